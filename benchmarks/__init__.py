@@ -1,0 +1,1 @@
+"""Time rollserve against its peers: `python -m benchmarks --help`."""

@@ -1,0 +1,84 @@
+"""Drive OpenVINO GenAI's `ContinuousBatchingPipeline` in a closed loop. Argument: the exported model's folder."""
+
+import itertools
+import sys
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import Any
+
+import openvino  # type: ignore[import-not-found, unused-ignore]
+import openvino_genai  # type: ignore[import-not-found, unused-ignore]
+
+from benchmarks.drivers.protocol import serve
+from benchmarks.traffic import Request, Trace
+
+_SCHEDULER = {"enable_prefix_caching": True, "max_num_batched_tokens": 256, "cache_size": 1}
+
+
+@dataclass
+class Generation:
+    handle: Any
+    sent_at: float
+    prompt_tokens: int
+    token_times: list[float] = field(default_factory=list)
+
+    def collect(self, now: float) -> None:
+        while self.handle.can_read():
+            for output in self.handle.read().values():
+                self.token_times += [now] * len(output.generated_ids)
+
+    def is_running(self) -> bool:
+        return bool(self.handle.get_status() == openvino_genai.GenerationStatus.RUNNING)
+
+    def trace(self) -> Trace:
+        return Trace(self.sent_at, self.token_times, self.prompt_tokens, len(self.token_times))
+
+
+class Pipeline:
+    def __init__(self, folder: str) -> None:
+        scheduler = openvino_genai.SchedulerConfig()
+        for name, value in _SCHEDULER.items():
+            setattr(scheduler, name, value)
+        arithmetic = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+        # The default cache is 8-bit, which changes the output. Every other contender keeps 16 bits or more.
+        cache = "bf16" if arithmetic == "bf16" else "f16"
+        properties = {"KV_CACHE_PRECISION": cache}
+        self._pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
+        self._tokenizer = self._pipeline.get_tokenizer()
+        self._request_ids = itertools.count()
+        self.version = metadata.version("openvino-genai")
+        self.settings = (
+            f"`ContinuousBatchingPipeline` in process; f16 weights, {arithmetic} arithmetic (its default on this CPU), "
+            f"{cache} KV cache; " + ", ".join(f"`{name}={value}`" for name, value in _SCHEDULER.items())
+        )
+
+    def answer(self, requests: Sequence[Request], clients: int) -> list[Trace]:
+        waiting = deque(requests)
+        started: list[Generation] = []
+        running: list[Generation] = []
+        while waiting or running:
+            while waiting and len(running) < clients:
+                started.append(self._submit(waiting.popleft()))
+                running.append(started[-1])
+            self._pipeline.step()
+            now = time.perf_counter()
+            for generation in running:
+                generation.collect(now)
+            running = [generation for generation in running if generation.is_running()]
+        return [generation.trace() for generation in started]
+
+    def _submit(self, request: Request) -> Generation:
+        sent_at = time.perf_counter()
+        config = openvino_genai.GenerationConfig(
+            max_new_tokens=request.new_tokens, ignore_eos=True, do_sample=False, apply_chat_template=False
+        )
+        token_ids = self._tokenizer.encode(request.prompt).input_ids
+        handle = self._pipeline.add_request(next(self._request_ids), token_ids, config)
+        return Generation(handle, sent_at, token_ids.size)
+
+
+if __name__ == "__main__":
+    serve(lambda: Pipeline(sys.argv[1]))

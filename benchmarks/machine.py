@@ -1,0 +1,30 @@
+"""Facts about the hardware, which every figure has to be quoted with."""
+
+import platform
+from pathlib import Path
+
+import psutil
+
+_VECTOR_EXTENSIONS = ("avx2", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve")
+
+
+def usable_cores() -> int:
+    """Physical cores, less any that this process may not run on."""
+    allowed = len(psutil.Process().cpu_affinity() or ()) if psutil.LINUX else psutil.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def cpu_description() -> str:
+    """Virtual machines blur the CPU's name, so the family and the vector extensions go with it."""
+    info = _cpuinfo()
+    flags = (info.get("flags") or info.get("Features", "")).split()
+    details = [f"family {info['cpu family']}"] if "cpu family" in info else []
+    details += [extension for extension in _VECTOR_EXTENSIONS if extension in flags]
+    name = info.get("model name") or platform.processor() or platform.machine()
+    return f"{name} ({', '.join(details)})" if details else name
+
+
+def _cpuinfo() -> dict[str, str]:
+    path = Path("/proc/cpuinfo")
+    lines = path.read_text().splitlines() if path.exists() else []
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
