@@ -1,0 +1,88 @@
+"""Opens a checkpoint without reading it: the weights stay memory-mapped until they are packed."""
+
+import ctypes
+import mmap
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ...capabilities.architectures import refusal
+from ...generation.backend import LoadError
+from ...generation.tokenizer import Tokenizer
+
+STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+
+class Checkpoint:
+    def __init__(self, path: str, trust_remote_code: bool) -> None:
+        transformers.logging.disable_progress_bar()
+        self._path = Path(path)
+        self._options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+        self.config = self._read("config.json", transformers.AutoConfig)
+        if reason := refusal(self.config.to_dict()):
+            raise LoadError(reason)
+
+    def _read(self, what: str, auto_class: Any, **options: Any) -> Any:
+        try:
+            return auto_class.from_pretrained(self._path, **self._options, **options)
+        except (OSError, ValueError, SafetensorError) as error:
+            if "trust_remote_code" in str(error):
+                raise LoadError("the model runs code of its own; allow that with option.trust_remote_code=true") from error
+            raise LoadError(f"cannot read {what} in {self._path}: {str(error).splitlines()[0]}") from error
+
+    def open_tokenizer(self) -> tuple[Tokenizer, int | None]:
+        """The tokenizer, and its own end-of-text id."""
+        tokenizer = self._read("the tokenizer", transformers.AutoTokenizer)
+        # With no tokenizer files, transformers builds an empty one without a word.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+            raise LoadError(f"{self._path} has no tokenizer: add tokenizer.json or the vocabulary files")
+        return Tokenizer(tokenizer), tokenizer.eos_token_id
+
+    def _stored_dtype(self) -> torch.dtype | str:
+        """What the files hold. config.json may say otherwise, and following it would copy and round every weight."""
+        matrices: Counter[str] = Counter()
+        for file in self._path.glob("*.safetensors"):
+            try:
+                with safe_open(file, "pt") as tensors:
+                    parts = [tensors.get_slice(name) for name in tensors.keys()]  # noqa: SIM118 - not a dict
+            except SafetensorError as error:
+                raise LoadError(f"{file} is damaged or incomplete: {error}") from error
+            matrices.update(part.get_dtype() for part in parts if len(part.get_shape()) == 2)
+        return STORED_DTYPES.get(matrices.most_common(1)[0][0], "auto") if matrices else "auto"
+
+    def open_model(self) -> Any:
+        model, found = self._read(
+            "the weights",
+            transformers.AutoModelForCausalLM,
+            dtype=self._stored_dtype(),
+            attn_implementation="eager",
+            experts_implementation="eager",
+            output_loading_info=True,
+        )
+        if missing := sorted(found["missing_keys"]):
+            raise LoadError(f"the checkpoint lacks {len(missing)} weight(s), such as {missing[0]}")
+        if not model.is_backend_compatible():
+            raise LoadError(
+                f"the architecture {model.config.model_type!r} is not supported: "
+                "its attention does not go through transformers' attention interface"
+            )
+        return model.eval().requires_grad_(False)
+
+
+def drop_pages(weight: Tensor) -> None:
+    """Give back the memory of a weight that has been packed; it must not be read again.
+
+    Freeing the tensor is not enough, since one mapping of the file lives as long as any tensor in it.
+    """
+    if sys.platform != "linux" or weight.device.type != "cpu" or not weight.is_contiguous():
+        return
+    start = weight.data_ptr() + -weight.data_ptr() % mmap.PAGESIZE
+    length = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if length > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)

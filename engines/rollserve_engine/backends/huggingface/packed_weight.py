@@ -1,0 +1,83 @@
+"""Puts packed weights inside an unmodified transformers model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from ...generation.backend import Report
+from ...kernels.interface import Kernels, Linear
+from ...protocol.messages import LoadProgress
+from .checkpoint import drop_pages
+
+MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+
+
+class PackedWeight:
+    """Stands where a weight matrix stood. Modules run their own code, and torch hands their products to us."""
+
+    def __init__(self, linear: Linear[Any], kernels: Kernels[Any], transposed: bool) -> None:
+        self.linear, self.transposed = linear, transposed
+        self.dtype, self.device = kernels.dtype, kernels.device
+        self.shape = torch.Size((linear.inputs, linear.outputs) if transposed else (linear.outputs, linear.inputs))
+
+    def unpack(self) -> Tensor:
+        """For a use that is not a product: slow, but right."""
+        weight = self.linear.lookup(torch.arange(self.linear.outputs, device=self.device))
+        return weight.T if self.transposed else weight
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.unpack(), name)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        match args:
+            case (x, PackedWeight(transposed=False) as weight, *rest) if function is functional.linear:
+                bias = rest[0] if rest else kwargs.get("bias")
+                return weight.linear(x) if bias is None else weight.linear(x).add_(bias)
+            case (ids, PackedWeight(transposed=False) as weight, *_) if function is functional.embedding:
+                return weight.linear.lookup(ids)
+            case (bias, x, PackedWeight(transposed=True) as weight) if function is torch.addmm and not kwargs:
+                return weight.linear(x).add_(bias)
+            case (x, PackedWeight(transposed=True) as weight) if function in MATMULS:
+                return weight.linear(x)
+        return function(*(arg.unpack() if isinstance(arg, PackedWeight) else arg for arg in args), **kwargs)
+
+
+def find_matrices(model: nn.Module) -> list[tuple[nn.Module, str, bool]]:
+    """Each weight that is worth packing: its module, its name, and whether it is stored [inputs, outputs]."""
+    found: list[tuple[nn.Module, str, bool]] = []
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.Embedding | Conv1D):
+            found.append((module, "weight", isinstance(module, Conv1D)))
+        elif hasattr(module, "is_transposed"):  # transformers' mark on a stack of experts
+            stacks = [name for name, weight in module.named_parameters(recurse=False) if weight.dim() == 3]
+            found += [(module, name, bool(module.is_transposed)) for name in stacks]
+    return found
+
+
+def pack_in_place(model: nn.Module, kernels: Kernels[Any], report: Report) -> None:
+    def pack(matrix: Tensor, transposed: bool) -> PackedWeight:
+        linear = kernels.pack([matrix.T if transposed else matrix], consumed=drop_pages)
+        drop_pages(matrix)
+        return PackedWeight(linear, kernels, transposed)
+
+    matrices = find_matrices(model)
+    # Tied weights are packed once. The originals stay referenced, so that no address can stand for two of them.
+    packed: dict[int, tuple[Tensor, PackedWeight | list[PackedWeight]]] = {}
+    for index, (module, name, transposed) in enumerate(matrices):
+        report(LoadProgress("packing weights", index, len(matrices), "matrices"))
+        weight = module.get_parameter(name)
+        if weight.data_ptr() not in packed:
+            stand_in = pack(weight, transposed) if weight.dim() == 2 else [pack(part, transposed) for part in weight]
+            packed[weight.data_ptr()] = (weight, stand_in)
+        delattr(module, name)
+        vars(module)[name] = packed[weight.data_ptr()][1]

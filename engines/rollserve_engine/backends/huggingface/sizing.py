@@ -1,0 +1,61 @@
+"""How long a sequence may be, and how large the cache."""
+
+import logging
+from operator import itemgetter
+from typing import Any
+
+import torch
+
+from ...capabilities.architectures import rope_length_cap
+from ...capabilities.machine import available_memory
+from ...generation.backend import LoadError
+from ...kernels.interface import BLOCK_SIZE
+from ...protocol.messages import Load
+from .runner import Runner
+
+log = logging.getLogger(__name__)
+
+UNSTATED_CONTEXT = 2048
+# The rest of a computer's free memory is left to other programs and to the steps themselves.
+CPU_CACHE_SHARE = 0.5
+GPU_STEP_RESERVE = 2 << 30
+
+
+def context_length(config: Any, request: Load, runner: Runner) -> int:
+    text_config = config.get_text_config()
+    length = getattr(text_config, "max_position_embeddings", None) or request.max_length or UNSTATED_CONTEXT
+    limits = {
+        "that is the model's own limit": length,
+        "its RoPE type changes every position's encoding beyond that": rope_length_cap(text_config.to_dict()),
+        "its sliding window is applied only through a mask": runner.length_cap,
+    }
+    reason, limit = min(((reason, value) for reason, value in limits.items() if value), key=itemgetter(1))
+    wanted = request.max_length or length
+    if limit < wanted:
+        log.warning("Sequences are limited to %d tokens, not %d: %s", limit, wanted, reason)
+    return int(min(limit, wanted))
+
+
+def cache_blocks(request: Load, runner: Runner, max_length: int) -> int:
+    kernels = runner.kernels
+    block_bytes = sum(shape.elements for shape in runner.cache_shapes) * kernels.cache_dtype.itemsize * BLOCK_SIZE
+    if kernels.device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(kernels.device)
+        room = free - max(GPU_STEP_RESERVE, int(total * (1 - request.gpu_memory_utilization)))
+        share = request.memory_share
+    else:
+        room, share = available_memory(), request.memory_share * CPU_CACHE_SHARE
+
+    if request.cache_tokens:
+        blocks = -(-request.cache_tokens // BLOCK_SIZE)
+        if blocks * block_bytes > room:
+            raise LoadError(
+                f"option.kv_cache_tokens={request.cache_tokens} needs {blocks * block_bytes / 1e6:.0f} MB, "
+                f"but {max(room, 0) / 1e6:.0f} MB are free"
+            )
+        return blocks
+    blocks = min(int(room * share) // block_bytes, request.max_batch_size * -(-max_length // BLOCK_SIZE))
+    if blocks < 1:
+        raise LoadError(f"after the weights, {max(room, 0) / 1e6:.0f} MB are free: too little for a key-value cache")
+    return blocks

@@ -1,0 +1,62 @@
+"""What the batcher needs from a back end."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+from ..protocol.messages import Load, LoadProgress
+from .sequence import Chunk
+from .tokenizer import Tokenizer
+
+Report = Callable[[LoadProgress], None]
+
+
+class LoadError(Exception):
+    """A load failed for a reason that the message gives in full; no traceback is needed."""
+
+
+@dataclass(frozen=True)
+class Capacity:
+    blocks: int
+    block_size: int
+    max_length: int  # prompt plus output; never more than the blocks hold
+    prefill_tokens: int
+    vocabulary_size: int
+    shares_prefixes: bool = True
+
+
+class Result(NamedTuple):
+    """The answer to one chunk. `logits` need stay valid only until the next `submit`."""
+
+    id: int
+    logits: Tensor | None = None  # [chunk.logit_count, vocabulary]
+    best: tuple[int, float] | None = None  # the last row's likeliest token and its log-probability, if already known
+    error: str | None = None
+
+
+class Backend(ABC):
+    tokenizer: Tokenizer
+    eos_token_ids: frozenset[int]
+    capacity: Capacity
+    description: str
+
+    @classmethod
+    @abstractmethod
+    def load(cls, request: Load, report: Report) -> Self: ...
+
+    @abstractmethod
+    def submit(self, chunks: Sequence[Chunk]) -> None:
+        """Start on these chunks. Each must get exactly one result, even if its sequence is released first."""
+
+    @abstractmethod
+    def collect(self) -> list[Result]:
+        """Whichever chunks are done, in any order. A slow back end returns now and then with none."""
+
+    def release(self, sequence_id: int) -> None:  # noqa: B027 - a paged back end keeps nothing per sequence
+        """The sequence has ended, or was preempted and will start again."""
+
+    def set_threads(self, threads: int) -> None:  # noqa: B027 - only a back end on the CPU cares
+        """Use this many cores from the next step on."""

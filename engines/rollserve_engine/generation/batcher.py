@@ -1,0 +1,90 @@
+"""The step: schedule, run, turn the results into events."""
+
+import logging
+
+from ..protocol.messages import Advanced, Failed, Generate, Message, Preempted, Status
+from .backend import Backend, Result
+from .job import GenerationError, Job
+from .scheduler import Scheduler
+from .sequence import Chunk
+
+log = logging.getLogger(__name__)
+
+
+class Batcher:
+    def __init__(self, backend: Backend, max_batch_size: int, prefix_caching: bool = True) -> None:
+        capacity = backend.capacity
+        self.backend = backend
+        self.scheduler = Scheduler(
+            capacity.blocks,
+            capacity.block_size,
+            max_batch_size,
+            capacity.prefill_tokens,
+            share_prefixes=prefix_caching and capacity.shares_prefixes,
+        )
+        self.jobs: dict[int, Job] = {}
+        self._cancelled_in_flight: set[int] = set()
+        self._events: list[Message] = []
+        self._prefix_hit_tokens = 0
+
+    def add(self, request: Generate) -> None:
+        job = self.jobs[request.id] = Job(request, self.backend)
+        self.scheduler.add(job.sequence)
+
+    def cancel(self, job_id: int) -> None:
+        job = self.jobs.get(job_id)
+        if job is None:  # It ended while the cancellation was on its way.
+            return
+        if job.sequence.in_flight:
+            self._cancelled_in_flight.add(job_id)
+            self.backend.release(job_id)
+        else:
+            self._remove(job)
+
+    def take_events(self) -> list[Message]:
+        events, self._events = self._events, []
+        return events
+
+    def take_status(self) -> Status:
+        scheduler, hits, self._prefix_hit_tokens = self.scheduler, self._prefix_hit_tokens, 0
+        return Status(len(scheduler.running), len(scheduler.pool.holders) * scheduler.block_size, hits)
+
+    def schedule(self) -> list[Chunk]:
+        plan = self.scheduler.schedule()
+        for job_id in plan.preempted:
+            self.backend.release(job_id)
+            self._events.append(Preempted(job_id))
+        self._events += map(Advanced, plan.admitted)
+        self._prefix_hit_tokens += plan.prefix_hit_tokens
+        return plan.chunks
+
+    def run(self, chunks: list[Chunk]) -> None:
+        if chunks:
+            self.backend.submit(chunks)
+        for result in self.backend.collect():
+            job = self.jobs[result.id]
+            cancelled = result.id in self._cancelled_in_flight
+            self._cancelled_in_flight.discard(result.id)
+            self.scheduler.complete(job.sequence, succeeded=result.error is None and not cancelled)
+            if not cancelled:
+                self._events += self._advance(job, result)
+            if cancelled or job.finished:
+                self._remove(job)
+
+    def _advance(self, job: Job, result: Result) -> list[Message]:
+        error = result.error
+        if error is None:
+            try:
+                return job.advance(result) or [Advanced(result.id)]
+            except GenerationError as known:
+                error = str(known)
+            except Exception as unexpected:  # One request's fault must not end its neighbours.
+                log.exception("Generation failed")
+                error = f"{type(unexpected).__name__}: {unexpected}"
+        job.finished = True
+        return [Failed(result.id, error)]
+
+    def _remove(self, job: Job) -> None:
+        self.scheduler.remove(job.sequence)
+        self.backend.release(job.sequence.id)
+        del self.jobs[job.sequence.id]

@@ -1,0 +1,111 @@
+"""One request inside the worker: from its logits to its events."""
+
+import math
+
+from torch import Tensor
+
+from ..protocol.messages import FinishReason, Generate, Message, PromptScored, ScoredToken, Token
+from .backend import Backend, Result
+from .detokenizer import Detokenizer
+from .sampler import Sampler
+from .sequence import Sequence
+from .stops import StopStrings
+
+LOWEST_LOGPROB = -9999.0  # JSON has no -inf
+
+
+class GenerationError(Exception):
+    pass
+
+
+class Job:
+    def __init__(self, request: Generate, backend: Backend) -> None:
+        self.parameters = parameters = request.parameters
+        self.sequence = Sequence(request.id, list(request.prompt_ids))
+        self.sequence.needs_all_logits = parameters.score_prompt and not request.replay
+        self.finished = False
+        self._prompt_length = len(request.prompt_ids)
+        self._max_length = min(self._prompt_length + parameters.max_new_tokens, backend.capacity.max_length)
+        self._special_ids = backend.tokenizer.special_ids
+        self._eos_ids = frozenset() if parameters.ignore_eos else backend.eos_token_ids
+        self._sampler = Sampler(parameters, request.prompt_ids, {*self._eos_ids, *parameters.stop_token_ids})
+        self._text = Detokenizer(backend.tokenizer, request.prompt_ids, parameters.skip_special_tokens)
+        self._stops = StopStrings(parameters.stop, parameters.include_stop)
+        self._prompt_text = Detokenizer(backend.tokenizer, [], skip_special_tokens=False)
+        self._scored_prompt: list[ScoredToken] = []
+        # Through the ordinary path, so that penalties and held-back text are as the earlier worker had them.
+        for token_id in request.replay:
+            self._emit(token_id, 0.0)
+
+    def advance(self, result: Result) -> list[Message]:
+        """The events that a computed chunk gives rise to."""
+        events: list[Message] = []
+        if result.logits is None:
+            return events
+        if self.sequence.needs_all_logits:
+            self._score_prompt(result.logits)
+        if self.sequence.pending:
+            return events
+        if self.sequence.needs_all_logits:
+            self.sequence.needs_all_logits = False
+            events.append(PromptScored(self.sequence.id, self._scored_prompt))
+        return [*events, self._next_token(result.logits, result.best)]
+
+    def _score_prompt(self, logits: Tensor) -> None:
+        tokens, scored = self.sequence.tokens, self._scored_prompt
+        first_row = self.sequence.computed - len(logits)
+        # After a preemption the prompt is computed again, and what is already scored is passed over.
+        for position in range(len(scored), min(self.sequence.computed + 1, self._prompt_length)):
+            logprobs = _log_probabilities(logits[position - 1 - first_row]) if position else None
+            entry = self._describe(tokens[position], logprobs, self._prompt_text)
+            entry.text = self._prompt_text.push(tokens[position])
+            scored.append(entry)
+
+    def _describe(self, token_id: int, logprobs: Tensor | None, text: Detokenizer) -> ScoredToken:
+        def describe(id: int) -> ScoredToken:
+            logprob = None if logprobs is None else float(logprobs[id])
+            return ScoredToken(id, text.spell(id), logprob, id in self._special_ids)
+
+        entry = describe(token_id)
+        if logprobs is not None and self.parameters.alternatives:
+            likeliest = logprobs.topk(min(self.parameters.alternatives, len(logprobs)))
+            entry.alternatives = [describe(id) for id in likeliest.indices.tolist()]
+        return entry
+
+    def _next_token(self, logits: Tensor, best: tuple[int, float] | None) -> Token:
+        reports_rivals = self.parameters.alternatives is not None
+        if best and self._sampler.takes_the_best and not reports_rivals and not math.isnan(best[1]):
+            return self._emit(*best)
+        logprobs = _log_probabilities(logits[-1])
+        token_id = self._sampler.choose(logits[-1])
+        scored = self._describe(token_id, logprobs, self._text) if reports_rivals else None
+        return self._emit(token_id, float(logprobs[token_id]), scored)
+
+    def _emit(self, token_id: int, logprob: float, scored: ScoredToken | None = None) -> Token:
+        self.sequence.tokens.append(token_id)
+        self._sampler.accept(token_id)
+        length = len(self.sequence.tokens)
+        reason: FinishReason | None = None
+        if token_id in self._eos_ids:
+            reason, marker_shown = "eos_token", not self.parameters.skip_special_tokens
+        elif token_id in self.parameters.stop_token_ids:
+            reason, marker_shown = "stop_sequence", self.parameters.include_stop
+        piece = self._text.push(token_id) if reason is None or marker_shown else ""
+        if reason is None and length >= self._max_length:
+            reason = "length"
+        if reason:
+            piece += self._text.flush()
+        text = self._stops.push(piece, may_stop=length - self._prompt_length > self.parameters.min_tokens)
+        if self._stops.matched:
+            reason = "stop_sequence"
+        if reason:
+            text += self._stops.flush()
+            self.finished = True
+        return Token(self.sequence.id, token_id, text, logprob, token_id in self._special_ids, reason, scored)
+
+
+def _log_probabilities(logits: Tensor) -> Tensor:
+    logprobs = logits.float().log_softmax(0)
+    if logprobs[0].isnan():
+        raise GenerationError("the model produced NaN or infinite logits; option.dtype=fp32 may help")
+    return logprobs.clamp_(min=LOWEST_LOGPROB)

@@ -1,0 +1,120 @@
+"""Chooses a request's next token.
+
+Sampling adds Gumbel noise to the scores and takes the best. The noise is a hash of (seed, position, token id), so there
+is no generator whose state a neighbour, a preemption or a restart could disturb.
+"""
+
+import hashlib
+import math
+import struct
+from collections import Counter
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from ..protocol.messages import Parameters
+
+LOW_32_BITS = (1 << 32) - 1
+FIRST_NUCLEUS = 64
+
+
+def _scramble(x: Tensor) -> Tensor:
+    """A bijection of 32-bit values. The multiplier is small enough that an int64 cannot overflow."""
+    for _ in range(2):
+        x = ((x ^ (x >> 16)) * 0x45D9F3B) & LOW_32_BITS
+    return x ^ (x >> 16)
+
+
+def gumbel_noise(seed: int, position: int, token_ids: Tensor) -> Tensor:
+    first, second = struct.unpack("<II", hashlib.blake2b(f"{seed} {position}".encode(), digest_size=8).digest())
+    uniform = (_scramble(_scramble(token_ids ^ first) ^ second).double() + 0.5) / (1 << 32)
+    return uniform.log_().neg_().log_().neg_()
+
+
+def _nucleus(scores: Tensor, top_p: float) -> Tensor:
+    """Indices of the fewest tokens whose probabilities reach `top_p`, without sorting a whole vocabulary for them."""
+    probabilities, size = scores.softmax(0), FIRST_NUCLEUS
+    while True:
+        top = probabilities.topk(min(size, len(scores)))
+        mass = top.values.cumsum(0)
+        if mass[-1] >= top_p or size >= len(scores):
+            return top.indices[: int((mass < top_p).sum()) + 1]
+        size *= 16
+
+
+def _typical(scores: Tensor, typical_p: float) -> Tensor:
+    logprobs = scores.log_softmax(0)
+    probabilities = logprobs.exp()
+    order = (logprobs - (logprobs * probabilities).nansum()).abs().argsort(stable=True)
+    return order[: int((probabilities[order].cumsum(0) < typical_p).sum()) + 1]
+
+
+def candidates(logits: Tensor, parameters: Parameters) -> tuple[Tensor, Tensor]:
+    """The ids that may be drawn and their scores, filtered in the order that transformers uses."""
+    # Shifted first, so that the smallest temperature gives 0 and -inf, never NaN.
+    scores = (logits - logits.max()) / max(parameters.temperature, torch.finfo(logits.dtype).tiny)
+    ids = torch.arange(len(scores), device=scores.device)
+    if 0 < parameters.top_k < len(scores):
+        scores, ids = scores.topk(parameters.top_k)
+    if parameters.top_p < 1:
+        kept = _nucleus(scores, parameters.top_p)
+        scores, ids = scores[kept], ids[kept]
+    if parameters.min_p > 0:
+        kept = scores >= math.log(parameters.min_p)
+        scores, ids = scores[kept], ids[kept]
+    if parameters.typical_p < 1:
+        kept = _typical(scores, parameters.typical_p)
+        scores, ids = scores[kept], ids[kept]
+    return ids, scores
+
+
+class Sampler:
+    def __init__(self, parameters: Parameters, prompt_ids: list[int], ending_ids: Collection[int]) -> None:
+        self._parameters = parameters
+        self._ending_ids = list(ending_ids)
+        self._prompt_length = self._position = len(prompt_ids)
+        self._seen = set(prompt_ids) if parameters.repetition_penalty != 1 else set()
+        self._generated: Counter[int] = Counter()
+        self._counts_matter = bool(parameters.presence_penalty or parameters.frequency_penalty)
+        self._adjusts = bool(self._seen or self._counts_matter or parameters.logit_bias)
+
+    @property
+    def _too_short_to_end(self) -> bool:
+        return self._position - self._prompt_length < self._parameters.min_tokens
+
+    @property
+    def takes_the_best(self) -> bool:
+        """Whether the next token is simply the likeliest one."""
+        return not (self._parameters.temperature or self._adjusts or self._too_short_to_end)
+
+    def choose(self, logits: Tensor) -> int:
+        logits = self._adjust(logits.to(torch.float32, copy=True))
+        if not self._parameters.temperature:
+            return int(logits.argmax())
+        ids, scores = candidates(logits, self._parameters)
+        return int(ids[(scores + gumbel_noise(self._parameters.seed, self._position, ids)).argmax()])
+
+    def accept(self, token_id: int) -> None:
+        self._position += 1
+        if self._seen:
+            self._seen.add(token_id)
+        if self._counts_matter:
+            self._generated[token_id] += 1
+
+    def _adjust(self, logits: Tensor) -> Tensor:
+        parameters = self._parameters
+        if parameters.logit_bias:
+            ids = logits.new_tensor([entry.token_id for entry in parameters.logit_bias], dtype=torch.long)
+            logits[ids] += logits.new_tensor([entry.bias for entry in parameters.logit_bias])
+        if self._seen:
+            ids = logits.new_tensor(list(self._seen), dtype=torch.long)
+            seen, penalty = logits[ids], parameters.repetition_penalty
+            logits[ids] = torch.where(seen < 0, seen * penalty, seen / penalty).nan_to_num()
+        if self._generated:
+            ids = logits.new_tensor(list(self._generated), dtype=torch.long)
+            counts = logits.new_tensor(list(self._generated.values()))
+            logits[ids] -= counts * parameters.frequency_penalty + parameters.presence_penalty
+        if self._too_short_to_end:
+            logits[self._ending_ids] = -math.inf
+        return logits

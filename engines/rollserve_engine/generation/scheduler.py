@@ -1,0 +1,132 @@
+"""Decides what each step computes.
+
+The oldest sequence always comes first, for tokens and for blocks, and any sequence fits the cache by itself. So every
+sequence ends, whatever arrives after it.
+"""
+
+from bisect import insort
+from dataclasses import dataclass, field
+from itertools import count
+from operator import attrgetter
+
+from .blocks import BlockPool, extend_hashes
+from .sequence import Chunk, Sequence
+
+by_arrival = attrgetter("arrival")
+
+
+@dataclass
+class Plan:
+    prefill_budget: int
+    chunks: list[Chunk] = field(default_factory=list)
+    admitted: list[int] = field(default_factory=list)
+    preempted: list[int] = field(default_factory=list)
+    prefix_hit_tokens: int = 0
+
+
+class Scheduler:
+    def __init__(self, blocks: int, block_size: int, max_running: int, prefill_tokens: int, share_prefixes: bool) -> None:
+        self.pool = BlockPool(blocks)
+        self.block_size = block_size
+        self.max_running = max_running
+        self.prefill_tokens = prefill_tokens
+        self.share_prefixes = share_prefixes
+        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []
+        self._arrivals = count()
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._arrivals)
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Not for a sequence in flight: the back end may still be writing to its blocks."""
+        (self.running if sequence.blocks else self.waiting).remove(sequence)
+        self.pool.release(sequence.blocks)
+        sequence.blocks, sequence.computed = [], 0
+
+    def schedule(self) -> Plan:
+        plan = Plan(self.prefill_tokens)
+        for sequence in list(self.running):
+            if sequence.in_flight or not sequence.blocks:
+                continue
+            if not self._make_room(sequence, plan):
+                return plan
+            self._run(sequence, plan)
+        while self.waiting and plan.prefill_budget and not plan.preempted and self._admit(self.waiting[0]):
+            sequence = self.waiting.pop(0)
+            insort(self.running, sequence, key=by_arrival)
+            plan.admitted.append(sequence.id)
+            plan.prefix_hit_tokens += sequence.computed
+            self._run(sequence, plan)
+        return plan
+
+    def complete(self, sequence: Sequence, *, succeeded: bool = True) -> None:
+        """The back end has answered for the sequence's chunk."""
+        done, sequence.in_flight = sequence.in_flight, 0
+        if not succeeded:
+            return
+        newly_full = range(sequence.computed // self.block_size, (sequence.computed + done) // self.block_size)
+        sequence.computed += done
+        if self.share_prefixes and newly_full:
+            extend_hashes(sequence.block_hashes, sequence.tokens, self.block_size)
+            for index in newly_full:
+                self.pool.publish(sequence.blocks[index], sequence.block_hashes[index])
+
+    def _run(self, sequence: Sequence, plan: Plan) -> None:
+        length = sequence.pending
+        if length > 1:  # A single token is always run, so that no prompt can silence a stream.
+            length = min(length, plan.prefill_budget)
+            plan.prefill_budget -= length
+        if length:
+            start, sequence.in_flight = sequence.computed, length
+            logit_count = length if sequence.needs_all_logits else int(length == sequence.pending)
+            tokens = sequence.tokens[start : start + length]
+            plan.chunks.append(Chunk(sequence.id, tokens, start, sequence.blocks, logit_count))
+
+    def _blocks_needed(self, sequence: Sequence) -> int:
+        return -(-len(sequence.tokens) // self.block_size)
+
+    def _make_room(self, sequence: Sequence, plan: Plan) -> bool:
+        """Give a running sequence a block for its newest token, preempting younger ones, or at last itself."""
+        while len(sequence.blocks) < self._blocks_needed(sequence):
+            if self.pool.available:
+                sequence.blocks.append(self.pool.allocate())
+                continue
+            victim = next(other for other in reversed(self.running) if not other.in_flight)
+            if victim is sequence and sequence is not self.running[-1]:
+                return False  # The younger ones are in flight; the first to land gives way.
+            self.remove(victim)
+            insort(self.waiting, victim, key=by_arrival)
+            plan.preempted.append(victim.id)
+            if victim is sequence:
+                return False
+        return True
+
+    def _admit(self, sequence: Sequence) -> bool:
+        if len(self.running) >= self.max_running:
+            return False
+        shared: list[int] = []
+        if self.share_prefixes and not sequence.needs_all_logits:
+            extend_hashes(sequence.block_hashes, sequence.tokens, self.block_size)
+            # The last token is always computed, for its logits.
+            hashes = sequence.block_hashes[: (len(sequence.tokens) - 1) // self.block_size]
+            shared = self.pool.find_prefix(hashes)
+            if len(shared) < len(hashes) and self._being_computed(len(shared), hashes[len(shared)]):
+                return False
+        fresh = self._blocks_needed(sequence) - len(shared)
+        if fresh + sum(block not in self.pool.holders for block in shared) > self.pool.available:
+            return False
+        for block in shared:
+            self.pool.share(block)
+        sequence.blocks = shared + [self.pool.allocate() for _ in range(fresh)]
+        sequence.computed = len(shared) * self.block_size
+        return True
+
+    def _being_computed(self, index: int, content_hash: bytes) -> bool:
+        """Waiting a step for a neighbour's block is cheaper than computing the same one beside it."""
+        return any(
+            other.computed // self.block_size <= index < len(other.block_hashes)
+            and other.block_hashes[index] == content_hash
+            for other in self.running
+        )

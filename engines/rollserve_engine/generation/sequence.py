@@ -1,0 +1,30 @@
+"""A request as the scheduler sees it: ids and counts."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+@dataclass(eq=False)
+class Sequence:
+    id: int
+    tokens: list[int]  # the prompt, then what was generated
+    needs_all_logits: bool = False  # its prompt is being scored, so no cached prefix may stand in for it
+    arrival: int = 0
+    computed: int = 0  # how many tokens have their keys and values in the cache
+    in_flight: int = 0  # how many more a back end is working on
+    blocks: list[int] = field(default_factory=list)
+    block_hashes: list[bytes] = field(default_factory=list)
+
+    @property
+    def pending(self) -> int:
+        return len(self.tokens) - self.computed
+
+
+class Chunk(NamedTuple):
+    """One sequence's part of a step."""
+
+    id: int
+    tokens: list[int]
+    start: int
+    blocks: list[int]
+    logit_count: int  # logits are wanted for this many of the last tokens

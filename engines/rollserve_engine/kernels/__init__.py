@@ -1,0 +1,1 @@
+"""The arithmetic of a forward pass: compiled for the CPU, or in plain torch for any device."""

@@ -1,0 +1,181 @@
+"""Paged attention.
+
+For each block, layer and head the cache holds the keys as [width][token] and then the values as [token][width]. A
+block's scores are therefore one vector, and both products keep their sums in registers with no horizontal additions.
+The query heads that share a key head are handled together, so keys and values are read once for all of them.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from ..interface import BLOCK_SIZE, CacheShape
+from .code import I32, I64, Pointer, Value, Variable
+from .compiler import Task
+from .maths import STORAGE, exp, load_floats, narrow, tanh
+from .memory import CACHE_LINE
+
+QUERIES_AT_ONCE = 6
+MOST_VECTORS = 4  # per query, in either product
+# A tile is a few consecutive tokens of one sequence, described by these words.
+TILE_ROW, TILE_LENGTH, TILE_POSITION, TILE_TABLE, TILE_WORDS = range(5)
+
+
+class Head:
+    """Finds one key head of one tile in the cache."""
+
+    def __init__(self, task: Task, tile_index: Value, shape: CacheShape, dtype: torch.dtype) -> None:
+        # Tiles and block tables change every step, so the operation holds only where to find them.
+        layout = task.pointer("layout", I64).follow(I64)
+        tile = layout + tile_index * TILE_WORDS
+        self.row, self.length, self.position = tile[TILE_ROW], tile[TILE_LENGTH], tile[TILE_POSITION]
+        self.shape, self.dtype = shape, dtype
+        self.size = BLOCK_SIZE * (shape.key_width + shape.value_width)
+        self._table = layout + tile[TILE_TABLE]
+        self._base = task.pointer("cache", STORAGE[dtype]) + task.column * self.size
+        self._block_stride = task.integer("block_stride")
+
+    def keys(self, block: Value) -> Pointer:
+        return self._base + self._table[block] * self._block_stride
+
+    def values(self, block: Value) -> Pointer:
+        return self.keys(block) + BLOCK_SIZE * self.shape.key_width
+
+
+def store(task: Task, shape: CacheShape, dtype: torch.dtype) -> None:
+    head = Head(task, task.start, shape, dtype)
+    with task.loop(0, head.length) as token:
+        block, slot = (head.position + token) // BLOCK_SIZE, (head.position + token) % BLOCK_SIZE
+        k = task.pointer("k") + ((head.row + token) * task.integer("k_stride") + task.column * shape.key_width)
+        v = task.pointer("v") + ((head.row + token) * task.integer("v_stride") + task.column * shape.value_width)
+        keys, values = head.keys(block) + slot, head.values(block) + slot * shape.value_width
+        for offset, count in task.each_vector(shape.key_width, task.target.lanes):
+            narrowed = narrow((k + offset).load(count), keys.element)
+            for lane in range(count):
+                keys[(offset + lane) * BLOCK_SIZE] = narrowed.lane(lane)
+        for offset, count in task.each_vector(shape.value_width, task.target.lanes):
+            (values + offset).store(narrow((v + offset).load(count), values.element))
+
+
+@dataclass
+class Queries:
+    """Up to QUERIES_AT_ONCE consecutive (token, query head) pairs of a tile, and the blocks that they can see."""
+
+    task: Task
+    head: Head
+    group: int
+    first: Value
+    count: Value
+
+    def __post_init__(self) -> None:
+        self.last_position = self.position(self.count - 1)
+        self.first_block = (self.position(0) - self.task.integer("window") + 1).at_least(0) // BLOCK_SIZE
+        self.end_block = self.last_position // BLOCK_SIZE + 1
+
+    def position(self, query: Value | int) -> Value:
+        return self.head.position + (self.first + query) // self.group
+
+    def query_head(self, query: Value | int) -> Value:
+        return self.task.column * self.group + (self.first + query) % self.group
+
+    def locate(self, name: str, query: int, width: int) -> Pointer:
+        row = self.head.row + (self.first + query) // self.group
+        return self.task.pointer(name) + (row * self.task.integer(f"{name}_stride") + self.query_head(query) * width)
+
+    def scores(self, query: Value | int) -> Pointer:
+        line = self.task.thread * QUERIES_AT_ONCE + query
+        return self.task.pointer("scores") + line * self.task.integer("scores_stride")
+
+    def vectors_per_query(self, count: int) -> int:
+        budget = self.task.target.accumulators * self.task.target.lanes // BLOCK_SIZE
+        return max(1, min(MOST_VECTORS, budget // count))
+
+
+def _score(task: Task, queries: Queries, count: int) -> None:
+    head, reach = queries.head, queries.vectors_per_query(count)
+    q = [queries.locate("q", query, head.shape.key_width) for query in range(count)]
+    with task.loop(queries.first_block, queries.end_block, reach) as block:
+        # Past the end the last block is scored again, into spare room that nothing reads.
+        keys = [head.keys((block + index).at_most(queries.end_block - 1)) for index in range(reach)]
+        with task.when(queries.first.equals(0)):
+            _prefetch(task, head, block + reach, (block + 2 * reach).at_most(queries.end_block))
+        sums = [[Variable(task.floats(0.0, BLOCK_SIZE)) for _ in keys] for _ in q]
+        with task.loop(0, head.shape.key_width) as dimension:
+            columns = [load_floats(key + dimension * BLOCK_SIZE, BLOCK_SIZE) for key in keys]
+            _accumulate(sums, [row[dimension] for row in q], columns)
+        for query, totals in enumerate(sums):
+            for index, total in enumerate(totals):
+                (queries.scores(query) + (block + index) * BLOCK_SIZE).store(total)
+
+
+def _prefetch(task: Task, head: Head, first_block: Value, end_block: Value) -> None:
+    """Blocks lie scattered, so the processor cannot guess the next one."""
+    with task.loop(first_block, end_block) as block:
+        keys = head.keys(block)
+        with task.loop(0, head.size, CACHE_LINE // head.dtype.itemsize) as offset:
+            (keys + offset).prefetch()
+
+
+def _accumulate(sums: list[list[Variable]], factors: list[Value], vectors: list[Value]) -> None:
+    for factor, totals in zip(factors, sums, strict=True):
+        for vector, total in zip(vectors, totals, strict=True):
+            total.set(vector.times_plus(factor, total))
+
+
+def _softmax(task: Task, queries: Queries, query: Value, capped: bool, sinks: bool) -> Value:
+    """Turn one query's scores into weights, and give the sum by which they are still to be divided."""
+    scores, position = queries.scores(query), queries.position(query)
+    sink = task.pointer("sinks")[queries.query_head(query)] if sinks else task.floats(-math.inf, None)
+    first, end = queries.first_block * BLOCK_SIZE, queries.end_block * BLOCK_SIZE
+    highest = Variable(sink.widen(BLOCK_SIZE))
+    with task.loop(first, end, BLOCK_SIZE) as offset:
+        values = (scores + offset).load(BLOCK_SIZE) * task.real("scale")
+        if capped:
+            values = tanh(values / task.real("softcap")) * task.real("softcap")
+        distance = (position - offset).convert("trunc", I32) - task.iota(BLOCK_SIZE)
+        values = values.where((distance >= 0) & (distance < task.integer("window").convert("trunc", I32)), -math.inf)
+        (scores + offset).store(values)
+        highest.set(highest.at_least(values))
+    best = highest.fold(Value.at_least)
+    total = Variable(task.floats(0.0, BLOCK_SIZE))
+    with task.loop(first, end, BLOCK_SIZE) as offset:
+        weights = exp((scores + offset).load(BLOCK_SIZE) - best)
+        (scores + offset).store(weights)
+        total.set(total + weights)
+    return total.fold(Value.__add__) + exp(sink - best) if sinks else total.fold(Value.__add__)
+
+
+def _blend(task: Task, queries: Queries, count: int, divisors: Pointer) -> None:
+    head, width = queries.head, queries.head.shape.value_width
+    weights = [queries.scores(query) for query in range(count)]
+    for start, span in task.each_vector(width, queries.vectors_per_query(count) * BLOCK_SIZE):
+        pieces = [(start + offset, min(BLOCK_SIZE, span - offset)) for offset in range(0, span, BLOCK_SIZE)]
+        sums = [[Variable(task.floats(0.0, lanes)) for _, lanes in pieces] for _ in weights]
+        with task.loop(queries.first_block, queries.end_block) as block:
+            values, base = head.values(block), block * BLOCK_SIZE
+            # Slots after the last token may hold another request's NaN, which a zero weight does not cancel.
+            with task.loop(0, (queries.last_position + 1 - base).at_most(BLOCK_SIZE)) as slot:
+                vectors = [load_floats(values + (slot * width + offset), lanes) for offset, lanes in pieces]
+                _accumulate(sums, [line[base + slot] for line in weights], vectors)
+        for query, totals in enumerate(sums):
+            out, factor = queries.locate("out", query, width), 1.0 / divisors[query]
+            for (offset, _), total in zip(pieces, totals, strict=True):
+                (out + offset).store(total * factor)
+
+
+def attend(task: Task, shape: CacheShape, dtype: torch.dtype, group: int, capped: bool, sinks: bool) -> None:
+    head = Head(task, task.start, shape, dtype)
+    divisors = task.stack(QUERIES_AT_ONCE)
+    pairs, unit = head.length * group, math.gcd(group, QUERIES_AT_ONCE)
+    possible_counts = range(unit, QUERIES_AT_ONCE + 1, unit)
+    with task.loop(0, pairs, QUERIES_AT_ONCE) as first:
+        queries = Queries(task, head, group, first, (pairs - first).at_most(QUERIES_AT_ONCE))
+        with task.when(first.equals(0)):
+            _prefetch(task, head, queries.first_block, (queries.first_block + MOST_VECTORS).at_most(queries.end_block))
+        for count in task.each_case(queries.count, possible_counts):
+            _score(task, queries, count)
+        with task.loop(0, queries.count) as query:
+            divisors[query] = _softmax(task, queries, query, capped, sinks)
+        for count in task.each_case(queries.count, possible_counts):
+            _blend(task, queries, count, divisors)

@@ -1,0 +1,77 @@
+"""The compiled kernels behind the common interface."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..interface import CacheShape, Consumed, Kernels, Rows, keep
+from . import rowwise
+from .cache import CpuCache, dense_heads
+from .compiler import Grid, NativeOp, kernel
+from .linear import PackedLinear
+from .memory import CACHE_LINE, Arena
+from .target import Target, host_target
+from .threads import ThreadTeam
+
+ROWS_PER_TASK = 8
+
+
+class CpuKernels(Kernels[NativeOp]):
+    """Float32 arithmetic over weights held in `weight_dtype`. With 16-bit weights the cache is 16-bit too."""
+
+    def __init__(self, weight_dtype: torch.dtype, threads: int, target: Target | None = None) -> None:
+        self._target = target or host_target()
+        self._team = ThreadTeam(threads)
+        self._arena = Arena()
+        half = torch.float16 if self._target.converts_float16 else torch.float32
+        self._weight_dtype = half if weight_dtype == torch.float16 else weight_dtype
+        self.device, self.dtype = torch.device("cpu"), torch.float32
+        self.cache_dtype = torch.float32 if weight_dtype == torch.float32 else half
+        self.description = f"{self._target.lanes * 32}-bit {self._target.cpu} kernels"
+
+    def set_threads(self, threads: int) -> None:
+        self._team.size = min(threads, self._team.most)
+
+    def buffer(self, rows: int, width: int) -> Tensor:
+        # Rows an odd number of cache lines apart do not evict one another.
+        per_line = CACHE_LINE // 4
+        return self._arena.zeros(rows, (-(-width // per_line) | 1) * per_line, dtype=self.dtype)[:, :width]
+
+    def pack(self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = keep) -> PackedLinear:
+        outputs = len(weights[0]) if gated else sum(len(part) for part in weights)
+        linear = PackedLinear(weights[0].shape[1], outputs, gated, self._weight_dtype, self._target, self._team, self._arena)
+        linear.fill(weights, bias, consumed)
+        return linear
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, rows: Rows) -> NativeOp:
+        return kernel(rowwise.rms_norm, self._target, *x.shape[1:]).bind(
+            Grid(rows, ROWS_PER_TASK),
+            x=dense_heads(x),
+            x_stride=x.stride(0),
+            out=dense_heads(out),
+            out_stride=out.stride(0),
+            weight=weight.to(self.dtype, copy=True),
+            epsilon=epsilon,
+        )
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, rows: Rows) -> NativeOp:
+        return kernel(rowwise.rotate, self._target, *x.shape[1:]).bind(
+            Grid(rows, ROWS_PER_TASK), x=dense_heads(x), x_stride=x.stride(0), cos=cos, sin=sin
+        )
+
+    def cache(self, shapes: Sequence[CacheShape], blocks: int) -> CpuCache:
+        return CpuCache(shapes, blocks, self.cache_dtype, self._target, self._team.most)
+
+    def program(self, ops: Sequence[NativeOp]) -> Callable[[], None]:
+        return self._team.program(ops)
+
+    def summarize(self, logits: Tensor) -> tuple[list[int], list[float]]:
+        rows, width = logits.shape
+        tokens, totals = torch.empty(rows, dtype=torch.int64), torch.empty(rows)
+        op = kernel(rowwise.summarize, self._target, width).bind(
+            Grid(Rows(rows), 1), logits=logits, stride=logits.stride(0), tokens=tokens, totals=totals
+        )
+        self._team.program([op])()
+        return tokens.tolist(), [-math.log(total) + 0.0 for total in totals.tolist()]

@@ -1,0 +1,48 @@
+"""Vector functions for kernels, accurate to about one float32 rounding."""
+
+import math
+
+import torch
+from llvmlite import ir
+
+from .code import F16, F32, I16, I32, Pointer, Value
+
+FLOAT16_MAX = 65504.0
+STORAGE = {torch.float32: F32, torch.float16: F16, torch.bfloat16: I16}
+
+# Adding this pushes a float's fraction out of the mantissa, leaving the nearest integer in its low bits.
+_ROUNDER = 1.5 * 2**23
+# ln 2 in two parts; the first has so few bits that multiples of it are exact.
+_LN2_HIGH = 0.693359375
+_LN2_LOW = math.log(2) - _LN2_HIGH
+_SMALLEST, _LARGEST = -87.0, 88.0
+
+
+def exp(x: Value) -> Value:
+    """e^x = 2^n * e^r with |r| <= ln(2)/2. Exactly 0 far below zero, which is what masks rely on."""
+    bounded = x.at_most(_LARGEST).at_least(_SMALLEST)
+    shifted = bounded.times_plus(1 / math.log(2), _ROUNDER)
+    n = shifted - _ROUNDER
+    r = n.times_plus(-_LN2_LOW, n.times_plus(-_LN2_HIGH, bounded))
+    series = x.code.floats(1 / math.factorial(7), x.lanes)
+    for power in reversed(range(7)):
+        series = series.times_plus(r, 1 / math.factorial(power))
+    two_to_n = ((shifted.convert("bitcast", I32) + 127) << 23).convert("bitcast", F32)
+    return x.code.floats(0.0, x.lanes).where(x < _SMALLEST, series * two_to_n)
+
+
+def tanh(x: Value) -> Value:
+    return 1.0 - 2.0 / (exp(x * 2.0) + 1.0)
+
+
+def silu(x: Value) -> Value:
+    return x / (exp(0.0 - x) + 1.0)
+
+
+def load_floats(source: Pointer, lanes: int) -> Value:
+    values = source.load(lanes)
+    return values.convert("fpext", F32) if source.element == F16 else values
+
+
+def narrow(values: Value, element: ir.Type) -> Value:
+    return values.at_most(FLOAT16_MAX).at_least(-FLOAT16_MAX).convert("fptrunc", F16) if element == F16 else values

@@ -1,0 +1,124 @@
+"""What a runner may ask of a set of kernels.
+
+An operation is bound to its buffers once and can then run any number of times. It reads how many rows are live from a
+`Rows`, so one recorded program serves every batch size.
+"""
+
+import ctypes
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+BLOCK_SIZE = 16
+
+Op = TypeVar("Op")
+Rows = ctypes.c_int64
+Consumed = Callable[[Tensor], None]
+
+
+def keep(rows: Tensor) -> None:
+    """Leave the source of packed weights as it is."""
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of one sequence. The spans of a step lie end to end in the batch's rows."""
+
+    start: int
+    length: int
+    blocks: Sequence[int]
+
+
+class CacheShape(NamedTuple):
+    """What one layer stores for one token."""
+
+    heads: int
+    key_width: int
+    value_width: int
+
+    @property
+    def elements(self) -> int:
+        return self.heads * (self.key_width + self.value_width)
+
+
+@dataclass(frozen=True)
+class AttentionRule:
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+
+class Linear(ABC, Generic[Op]):
+    """The seam that every matrix product passes through."""
+
+    inputs: int
+    outputs: int
+
+    @abstractmethod
+    def multiply(self, x: Tensor, out: Tensor, rows: Rows, *, accumulate: bool = False) -> Op:
+        """Set `out` to `x @ weight.T + bias`, or add that to it."""
+
+    @abstractmethod
+    def __call__(self, x: Tensor) -> Tensor:
+        """The same product, computed now, into a new tensor."""
+
+    @abstractmethod
+    def lookup(self, ids: Tensor) -> Tensor:
+        """Rows of the weight, so that an embedding tied to the output head needs no copy of its own."""
+
+
+class PagedCache(ABC, Generic[Op]):
+    """Keys and values of all layers, in blocks of `BLOCK_SIZE` tokens."""
+
+    @abstractmethod
+    def begin_step(self, spans: Sequence[Span]) -> None:
+        """Say where the rows of the next batch belong."""
+
+    @abstractmethod
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionRule) -> list[Op]:
+        """Store `k` and `v`, then attend causally. All four tensors are [rows, heads, width]."""
+
+
+class Kernels(ABC, Generic[Op]):
+    device: torch.device
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    description: str
+
+    def buffer(self, rows: int, width: int) -> Tensor:
+        return torch.zeros(rows, width, dtype=self.dtype, device=self.device)
+
+    def set_threads(self, threads: int) -> None:
+        """Use this many cores from now on, if these kernels run on cores."""
+
+    @abstractmethod
+    def pack(
+        self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = keep
+    ) -> Linear[Op]:
+        """Stack [outputs, inputs] matrices into one product. Gated, the two give `silu(first) * second`.
+
+        `consumed` is called with each run of rows as soon as it has been copied.
+        """
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, rows: Rows) -> Op:
+        """Normalise the last axis of [rows, groups, width]."""
+
+    @abstractmethod
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, rows: Rows) -> Op:
+        """Apply RoPE in place to [rows, heads, width]; `cos` and `sin` are [rows, width / 2]."""
+
+    @abstractmethod
+    def cache(self, shapes: Sequence[CacheShape], blocks: int) -> PagedCache[Op]: ...
+
+    @abstractmethod
+    def program(self, ops: Sequence[Op]) -> Callable[[], None]:
+        """A function that runs the operations in order."""
+
+    @abstractmethod
+    def summarize(self, logits: Tensor) -> tuple[list[int], list[float]]:
+        """Each row's best token and that token's log-probability, which is NaN if the row is not usable."""

@@ -1,0 +1,154 @@
+"""The kernels in plain torch. They run on any device, and the compiled ones are tested against them."""
+
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .interface import BLOCK_SIZE, AttentionRule, CacheShape, Consumed, Kernels, Linear, PagedCache, Rows, Span, keep
+
+TorchOp = Callable[[], object]
+
+# Bounds the keys that one batched attention call gathers from the cache.
+GATHERED_TOKENS = 1 << 16
+
+
+class TorchLinear(Linear[TorchOp]):
+    def __init__(self, weight: Tensor, bias: Tensor | None, gated: bool) -> None:
+        self.weight, self.bias, self.gated = weight, bias, gated
+        self.inputs = weight.shape[1]
+        self.outputs = weight.shape[0] // (2 if gated else 1)
+
+    def multiply(self, x: Tensor, out: Tensor, rows: Rows, *, accumulate: bool = False) -> TorchOp:
+        write = Tensor.add_ if accumulate else Tensor.copy_
+        return lambda: write(out[: rows.value], self(x[: rows.value]))
+
+    def __call__(self, x: Tensor) -> Tensor:
+        product = functional.linear(x, self.weight, self.bias)
+        if not self.gated:
+            return product
+        gate, up = product.chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        return functional.embedding(ids, self.weight)
+
+
+class Group(NamedTuple):
+    """Spans of equal length, which attend in one call."""
+
+    rows: Tensor  # [spans, length]
+    distance: Tensor  # [spans, length, context]: query position minus key position
+    slots: Tensor  # [spans, context]
+
+
+def group_spans(spans: Sequence[Span]) -> list[list[tuple[int, Span]]]:
+    """Batch the one-token spans, longest first so that little is padded. Each comes with its first row."""
+    placed = list(zip(accumulate((span.length for span in spans), initial=0), spans, strict=False))
+    groups = [[entry] for entry in placed if entry[1].length > 1]
+    singles = sorted((entry for entry in placed if entry[1].length == 1), key=lambda entry: -entry[1].start)
+    while singles:
+        size = max(1, GATHERED_TOKENS // (singles[0][1].start + 1))
+        groups.append(singles[:size])
+        del singles[:size]
+    return groups
+
+
+class TorchCache(PagedCache[TorchOp]):
+    def __init__(self, shapes: Sequence[CacheShape], blocks: int, device: torch.device, dtype: torch.dtype) -> None:
+        def allocate(heads: int, width: int) -> Tensor:
+            return torch.empty(blocks * BLOCK_SIZE, heads, width, device=device, dtype=dtype)
+
+        self.device = device
+        self.keys = [allocate(shape.heads, shape.key_width) for shape in shapes]
+        self.values = [allocate(shape.heads, shape.value_width) for shape in shapes]
+        self.groups: list[Group] = []
+        self.slots = torch.empty(0, dtype=torch.long)
+
+    def begin_step(self, spans: Sequence[Span]) -> None:
+        slots = [
+            span.blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
+            for span in spans
+            for position in range(span.start, span.start + span.length)
+        ]
+        self.slots = torch.tensor(slots, device=self.device)
+        self.groups = [self._locate(members) for members in group_spans(spans)]
+
+    def _locate(self, members: list[tuple[int, Span]]) -> Group:
+        width = max(len(span.blocks) for _, span in members)
+        tables = [[*span.blocks, *[0] * (width - len(span.blocks))] for _, span in members]
+        first_rows, starts = torch.tensor([(row, span.start) for row, span in members], device=self.device).T
+        offsets = torch.arange(members[0][1].length, device=self.device)
+        positions = starts[:, None] + offsets
+        context = torch.arange(max(span.start + span.length for _, span in members), device=self.device)
+        # Padding repeats a real token: unwritten memory may hold NaN, which a zero weight does not cancel.
+        written = torch.minimum(context, positions[:, -1:])
+        slots = torch.tensor(tables, device=self.device).gather(1, written // BLOCK_SIZE) * BLOCK_SIZE
+        return Group(first_rows[:, None] + offsets, positions[..., None] - context, slots + written % BLOCK_SIZE)
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionRule) -> list[TorchOp]:
+        keys, values = self.keys[layer], self.values[layer]
+
+        def run() -> None:
+            keys[self.slots] = k[: len(self.slots)].to(keys.dtype)
+            values[self.slots] = v[: len(self.slots)].to(values.dtype)
+            for group in self.groups:
+                out[group.rows] = attention(q[group.rows], keys[group.slots], values[group.slots], group.distance, rule)
+
+        return [run]
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, distance: Tensor, rule: AttentionRule) -> Tensor:
+    """Grouped-query attention over [spans, tokens, heads, width] tensors."""
+    grouped = q.unflatten(2, (k.shape[2], -1)).float()
+    scores = torch.einsum("sqhgd,skhd->shgqk", grouped, k.float()) * rule.scale
+    if rule.softcap:
+        scores = torch.tanh(scores / rule.softcap) * rule.softcap
+    hidden = distance < 0 if rule.window is None else (distance < 0) | (distance >= rule.window)
+    scores.masked_fill_(hidden[:, None, None], -torch.inf)
+    if rule.sinks is None:
+        weights = scores.softmax(-1)
+    else:
+        sinks = rule.sinks.float().view(1, k.shape[2], -1, 1, 1).expand(*scores.shape[:-1], 1)
+        weights = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
+    return torch.einsum("shgqk,skhd->sqhgd", weights.to(q.dtype), v.to(q.dtype)).flatten(2, 3)
+
+
+class TorchKernels(Kernels[TorchOp]):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype, self.cache_dtype = device, dtype, dtype
+        self.description = f"torch kernels on {device}"
+
+    def pack(self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = keep) -> TorchLinear:
+        weight = torch.cat([part.to(self.device, self.dtype) for part in weights])
+        for part in weights:
+            consumed(part)
+        return TorchLinear(weight, None if bias is None else bias.to(self.device, self.dtype), gated)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, rows: Rows) -> TorchOp:
+        weight = weight.to(self.device, self.dtype, copy=True)
+        return lambda: out[: rows.value].copy_(functional.rms_norm(x[: rows.value], weight.shape, weight, epsilon))
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, rows: Rows) -> TorchOp:
+        def run() -> None:
+            live, c, s = x[: rows.value], cos[: rows.value, None], sin[: rows.value, None]
+            low, high = live.chunk(2, dim=-1)
+            live.copy_(torch.cat([low * c - high * s, high * c + low * s], dim=-1))
+
+        return run
+
+    def cache(self, shapes: Sequence[CacheShape], blocks: int) -> TorchCache:
+        return TorchCache(shapes, blocks, self.device, self.cache_dtype)
+
+    def program(self, ops: Sequence[TorchOp]) -> Callable[[], None]:
+        def run() -> None:
+            for op in ops:
+                op()
+
+        return run
+
+    def summarize(self, logits: Tensor) -> tuple[list[int], list[float]]:
+        return logits.argmax(-1).tolist(), logits.float().log_softmax(-1).amax(-1).tolist()

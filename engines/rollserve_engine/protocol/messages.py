@@ -1,0 +1,186 @@
+"""The messages. They travel as JSON, so fields hold only numbers, strings, lists and other messages."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FinishReason = Literal["length", "eos_token", "stop_sequence"]
+
+MESSAGE_TYPES: dict[str, type] = {}
+
+
+class Message:
+    def __init_subclass__(cls) -> None:
+        MESSAGE_TYPES[cls.__name__] = cls
+
+
+@dataclass
+class TokenBias(Message):
+    token_id: int
+    bias: float
+
+
+@dataclass
+class Parameters(Message):
+    """How to generate. A temperature of 0 is greedy."""
+
+    max_new_tokens: int
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: list[TokenBias] = field(default_factory=list)
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop: list[str] = field(default_factory=list)
+    stop_token_ids: list[int] = field(default_factory=list)
+    include_stop: bool = False
+    skip_special_tokens: bool = True
+    truncate: int | None = None
+    must_fit: bool = False  # refuse, instead of stopping early, when the context has no room for max_new_tokens
+    alternatives: int | None = None  # how many likeliest tokens to report at each position
+    score_prompt: bool = False
+
+
+# From the front end.
+
+
+@dataclass
+class Load(Message):
+    model_path: str
+    max_batch_size: int
+    threads: int
+    heartbeat: float = 1.0  # seconds
+    memory_share: float = 1.0  # of what is free, where several workers draw on it
+    backend_class: str | None = None
+    device: str = "cpu"
+    dtype: str = "auto"
+    runner: str = "auto"
+    trust_remote_code: bool = False
+    max_length: int | None = None
+    prefill_tokens: int | None = None
+    cache_tokens: int | None = None
+    gpu_memory_utilization: float = 0.9
+    prefix_caching: bool = True
+    extra: dict[str, Any] = field(default_factory=dict)  # every `option.` key, for a back end of the user's own
+
+
+@dataclass
+class Tokenize(Message):
+    """Check a request's prompts. It takes no batch slot, so a bad request hears at once however busy the worker is."""
+
+    id: int
+    prompts: list[str | list[int]]
+    parameters: Parameters
+
+
+@dataclass
+class Generate(Message):
+    id: int
+    prompt_ids: list[int]
+    parameters: Parameters
+    replay: list[int] = field(default_factory=list)  # tokens that an earlier worker made; they are not sent again
+
+
+@dataclass
+class Cancel(Message):
+    id: int
+
+
+@dataclass
+class SetThreads(Message):
+    """The worker's share of the cores has changed."""
+
+    threads: int
+
+
+# From the worker.
+
+
+@dataclass
+class LoadProgress(Message):
+    phase: str
+    done: int = 0
+    total: int = 0
+    unit: str = ""
+
+
+@dataclass
+class Ready(Message):
+    description: str
+    max_length: int
+    cache_tokens: int
+
+
+@dataclass
+class LoadFailed(Message):
+    message: str
+
+
+@dataclass
+class Status(Message):
+    """Ends every frame of the step loop, which also sends one when idle: silence means that the loop is stuck."""
+
+    running: int = 0
+    cache_tokens_used: int = 0
+    prefix_hit_tokens: int = 0  # since the last status
+
+
+@dataclass
+class Tokenized(Message):
+    id: int
+    prompt_ids: list[list[int]]
+    prompt_texts: list[str | None]  # given only for the prompts that came as ids
+
+
+@dataclass
+class Advanced(Message):
+    """The job was scheduled, or a chunk of its prompt was computed."""
+
+    id: int
+
+
+@dataclass
+class Preempted(Message):
+    id: int
+
+
+@dataclass
+class ScoredToken(Message):
+    token_id: int
+    text: str
+    logprob: float | None  # None for a prompt's first token, which nothing predicts
+    special: bool = False
+    alternatives: list["ScoredToken"] = field(default_factory=list)
+
+
+@dataclass
+class PromptScored(Message):
+    id: int
+    tokens: list[ScoredToken]
+
+
+@dataclass
+class Token(Message):
+    """One generated token. With a finish reason it is the job's last event."""
+
+    id: int
+    token_id: int
+    text: str  # what this token releases: part of a character, or of a possible stop string, waits for a later one
+    logprob: float
+    special: bool = False
+    finish_reason: FinishReason | None = None
+    scored: ScoredToken | None = None  # its own spelling and its rivals, when alternatives were asked for
+
+
+@dataclass
+class Failed(Message):
+    """The job's last event."""
+
+    id: int
+    message: str
+    bad_request: bool = False

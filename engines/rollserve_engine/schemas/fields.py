@@ -1,0 +1,111 @@
+"""Reads typed values out of a JSON object, with errors that name the field."""
+
+import json
+import math
+from typing import Any
+
+from .request import InvalidRequest
+
+LARGEST_INTEGER = 2**64
+
+
+def show(value: object) -> str:
+    if isinstance(value, list | dict):
+        return f"{'a list' if isinstance(value, list) else 'an object'} of {len(value)} item(s)"
+    text = json.dumps(value[:60] if isinstance(value, str) else value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def checked_text(name: str, value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise InvalidRequest(f"`{name}` must be a non-empty string, not {show(value)}", name)
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(f"`{name}` holds half of a surrogate pair at character {error.start}", name) from None
+    return value
+
+
+def checked_ids(name: str, value: object) -> list[int]:
+    if not isinstance(value, list) or not all(type(id) is int for id in value):
+        raise InvalidRequest(f"`{name}` must be a list of token ids", name)
+    return value
+
+
+def _as_number(value: object) -> int | float | None:
+    """Shell scripts and forms often send numbers as strings."""
+    if isinstance(value, str) and len(value) < 40:
+        for convert in (int, float):
+            try:
+                value = convert(value)
+                break
+            except ValueError:
+                continue
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) <= LARGEST_INTEGER:
+        return None
+    return value
+
+
+class Fields:
+    """A null counts as absent. Where several names are given they are aliases, and the first one present wins."""
+
+    def __init__(self, name: str, value: object) -> None:
+        if not isinstance(value, dict):
+            raise InvalidRequest(f"{name} must be a JSON object, not {show(value)}")
+        self._values: dict[str, Any] = value
+        self._read: set[str] = set()
+
+    def find(self, *names: str) -> tuple[str, Any]:
+        self._read.update(names)
+        return next(((name, self._values[name]) for name in names if self._values.get(name) is not None), (names[0], None))
+
+    def nested(self, name: str) -> "Fields":
+        value = self.find(name)[1]
+        return Fields(f"`{name}`", {} if value is None else value)
+
+    def unread(self) -> list[str]:
+        return [name for name, value in self._values.items() if name not in self._read and value not in (None, False)]
+
+    def flag(self, *names: str) -> bool | None:
+        name, value = self.find(*names)
+        if isinstance(value, str) and value.lower() in ("true", "false"):
+            return value.lower() == "true"
+        if value is None or isinstance(value, bool):
+            return value
+        raise InvalidRequest(f"`{name}` must be true or false, not {show(value)}", name)
+
+    def text(self, *names: str) -> str | None:
+        name, value = self.find(*names)
+        return None if value is None else checked_text(name, value)
+
+    def integer(self, *names: str, least: float = -math.inf, most: float = math.inf) -> int | None:
+        name, value = self.find(*names)
+        if value is None:
+            return None
+        number = _as_number(value)
+        if number is None or number != int(number) or not least <= number <= most:
+            raise InvalidRequest(f"`{name}` must be a whole number{_range(least, most)}, not {show(value)}", name)
+        return int(number)
+
+    def number(self, name: str, default: float, *, least: float = 0, most: float = math.inf, zero: bool = True) -> float:
+        value = self.find(name)[1]
+        if value is None:
+            return default
+        number = _as_number(value)
+        if number is None or not least <= number <= most or (number == 0 and not zero):
+            allowed = _range(least, most) + ("" if zero else " other than 0")
+            raise InvalidRequest(f"`{name}` must be a number{allowed}, not {show(value)}", name)
+        return float(number)
+
+    def refuse(self, *names: str, unless: object = None) -> None:
+        """For a feature that we lack and whose absence would change the answer."""
+        for name in names:
+            value = self.find(name)[1]
+            if value and value != unless:
+                raise InvalidRequest(f"`{name}` is not supported" + (f" above {unless}" if unless == 1 else ""), name)
+
+
+def _range(least: float, most: float) -> str:
+    if most < math.inf:
+        return f" from {least:g} to {most:g}"
+    return f" of at least {least:g}" if least > -math.inf else ""

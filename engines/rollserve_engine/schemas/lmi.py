@@ -1,0 +1,88 @@
+"""DJL's generation request, `{"inputs": ..., "parameters": {...}}`, and the choice of its reply's format."""
+
+from dataclasses import dataclass
+
+from .fields import Fields, checked_text, show
+from .lmi_replies import Buffered, Details, JsonInPieces, JsonLines, ServerSentEvents
+from .parameters import MAX_ALTERNATIVES, read_parameters
+from .rendering import Renderer
+from .request import GenerationRequest, InvalidRequest
+
+DEFAULT_MAX_NEW_TOKENS = 30
+FORMATTERS = ("json", "jsonlines", "sse")
+STREAMS = {"json": JsonInPieces, "jsonlines": JsonLines, "sse": ServerSentEvents}
+
+
+@dataclass(frozen=True)
+class ReplyDefaults:
+    """The model's settings that bear on a reply's format."""
+
+    output_formatter: str | None = None
+    enable_streaming: bool = False
+    tgi_compat: bool = False
+
+
+def choose_stream(asked: str | None, stream: bool | None, accept: str, model: ReplyDefaults) -> str | None:
+    """The format in which to stream, or None for one buffered document. The first rule that matches decides."""
+    accept = accept.strip().lower()
+    if asked:
+        return asked if asked != "json" or stream else None
+    if stream is False:
+        return None
+    if model.output_formatter in ("jsonlines", "sse"):
+        return model.output_formatter
+    if model.output_formatter == "json":
+        return "json" if stream or model.enable_streaming else None
+    if stream:
+        return "sse" if model.tgi_compat or "text/event-stream" in accept else "jsonlines"
+    if model.enable_streaming and accept != "application/json":
+        return "jsonlines"
+    return None
+
+
+def parse(document: object, accept: str, model: ReplyDefaults, fallback_seed: int) -> Renderer:
+    """Check a body, and give the renderer of its reply, which holds the typed request."""
+    body = Fields("the body", document)
+    body.refuse("messages", "adapters")
+    prompts = _read_inputs(body)
+    fields = body.nested("parameters")
+    fields.refuse("n", "best_of", "num_beams", "num_return_sequences", unless=1)
+    fields.refuse("grammar", "adapter_id")
+
+    max_new_tokens = fields.integer("max_new_tokens", "max_tokens", least=1) or DEFAULT_MAX_NEW_TOKENS
+    parameters, seed_given = read_parameters(fields, max_new_tokens, _read_temperature(fields), fallback_seed)
+    parameters.alternatives = fields.integer("top_n_tokens", least=0, most=MAX_ALTERNATIVES) or None
+    parameters.score_prompt = bool(fields.flag("decoder_input_details"))
+    wanted = fields.flag("details")
+    implied = model.tgi_compat or parameters.score_prompt or bool(parameters.alternatives)
+    details = Details(implied if wanted is None else wanted, bool(fields.flag("return_full_text")), model.tgi_compat)
+
+    formatter = fields.text("output_formatter")
+    if formatter is not None and formatter not in FORMATTERS:
+        raise InvalidRequest(f"`output_formatter` must be one of {', '.join(FORMATTERS)}, not {show(formatter)}")
+    outer, inner = body.flag("stream"), fields.flag("stream")
+    stream = choose_stream(formatter, inner if outer is None else outer, accept, model)
+
+    request = GenerationRequest(prompts, parameters, seed_given, ignored=body.unread() + fields.unread())
+    # Several texts cannot grow side by side in one document.
+    if stream is None or (stream == "json" and len(prompts) > 1):
+        return Buffered(request, details)
+    return STREAMS[stream](request, details)
+
+
+def _read_inputs(body: Fields) -> list[str | list[int]]:
+    inputs = body.find("inputs")[1]
+    if inputs is None:
+        hint = "; send OpenAI's `prompt` to /v1/completions" if "prompt" in body.unread() else ""
+        raise InvalidRequest(f'the body has no `inputs`, as in {{"inputs": "Hello"}}{hint}', "inputs")
+    if not isinstance(inputs, list):
+        return [checked_text("inputs", inputs)]
+    if not inputs:
+        raise InvalidRequest("`inputs` is an empty list", "inputs")
+    return [checked_text(f"inputs[{index}]", text) for index, text in enumerate(inputs)]
+
+
+def _read_temperature(fields: Fields) -> float:
+    do_sample = fields.flag("do_sample")
+    temperature = fields.number("temperature", 1.0 if do_sample else 0.0)
+    return 0.0 if do_sample is False else temperature

@@ -1,0 +1,124 @@
+"""DJL's reply formats. A streamed line carries both `token` and `outputs`, so readers of any DJL version can use it."""
+
+from dataclasses import dataclass
+
+from ..protocol.messages import ScoredToken, Token
+from .rendering import Document, Output, Renderer, json_line, server_sent_event, to_json
+from .request import GenerationRequest
+
+
+@dataclass(frozen=True)
+class Details:
+    wanted: bool
+    full_text: bool
+    tgi_compat: bool
+
+
+class LmiRenderer(Renderer):
+    def __init__(self, request: GenerationRequest, details: Details) -> None:
+        super().__init__(request)
+        self._details = details
+
+    def _token(self, token: Token | ScoredToken) -> Document:
+        fields: Document = {"id": token.token_id, "text": token.text, "log_prob": token.logprob, "logprob": token.logprob}
+        if token.special:
+            fields["special_token"] = True
+        if self._details.tgi_compat:
+            fields["special"] = token.special
+        return fields
+
+    def _alternatives(self, token: Token) -> list[Document]:
+        return [self._token(rival) for rival in token.scored.alternatives] if token.scored else []
+
+    def _lead(self, output: Output) -> str:
+        return output.prompt if self._details.full_text else ""
+
+    def _describe(self, output: Output, *, with_tokens: bool) -> Document:
+        """The `details` member, if it was asked for."""
+        if not self._details.wanted:
+            return {}
+        details: Document = {
+            "finish_reason": output.tokens[-1].finish_reason,
+            "generated_tokens": len(output.tokens),
+            "inputs": output.prompt,
+        }
+        if self._details.tgi_compat:
+            details |= {"seed": output.seed, "input_length": output.prompt_length}
+        if with_tokens:
+            details["tokens"] = [self._token(token) for token in output.tokens]
+        if output.scored_prompt or self._details.tgi_compat:
+            details["prefill"] = [self._token(token) for token in output.scored_prompt]
+        if self.request.parameters.alternatives:
+            details["top_tokens"] = [self._alternatives(token) for token in output.tokens]
+        return {"details": details}
+
+    def _result(self, output: Output, *, with_tokens: bool) -> Document:
+        return {"generated_text": self._lead(output) + output.text, **self._describe(output, with_tokens=with_tokens)}
+
+
+class Buffered(LmiRenderer):
+    def end(self) -> str:
+        results = [self._result(output, with_tokens=True) for output in self.outputs]
+        return to_json(results if len(results) > 1 or self._details.tgi_compat else results[0])
+
+
+class JsonInPieces(LmiRenderer):
+    """The buffered document's bytes, sent as they become known."""
+
+    streams = True
+
+    def token(self, index: int, token: Token) -> str:
+        if len(self.outputs[0].tokens) > 1:
+            return to_json(token.text)[1:-1]
+        opening = to_json({"generated_text": self._lead(self.outputs[0]) + token.text})[:-2]
+        return "[" + opening if self._details.tgi_compat else opening
+
+    def _close(self, members: Document) -> str:
+        closing = '", ' + to_json(members)[1:] if members else '"}'
+        return closing + "]" if self._details.tgi_compat else closing
+
+    def end(self) -> str:
+        return self._close(self._describe(self.outputs[0], with_tokens=True))
+
+    def failure(self, code: int, message: str) -> str:
+        return self._close({"error": message, "code": code})
+
+
+class JsonLines(LmiRenderer):
+    content_type = "application/jsonlines"
+    streams = True
+    frame = staticmethod(json_line)
+
+    def token(self, index: int, token: Token) -> str:
+        texts = [""] * len(self.outputs)
+        texts[index] = token.text
+        record: Document = {"index": index} if len(texts) > 1 else {}
+        record |= {"token": self._token(token), "outputs": texts}
+        if self._details.tgi_compat:
+            record |= {"generated_text": None, "details": None}
+        if token.scored:
+            record["top_tokens"] = self._alternatives(token)
+        if token.finish_reason:
+            record |= self._result(self.outputs[index], with_tokens=False)
+        return self.frame(record)
+
+    def end(self) -> str:
+        return ""
+
+    def failure(self, code: int, message: str) -> str:
+        generated = sum(len(output.tokens) for output in self.outputs)
+        return self.frame(
+            {
+                "token": self._token(ScoredToken(-1, "", -1.0, special=True)),
+                "outputs": [""] * len(self.outputs),
+                "generated_text": "",
+                "details": {"finish_reason": "error", "generated_tokens": generated},
+                "error": message,
+                "code": code,
+            }
+        )
+
+
+class ServerSentEvents(JsonLines):
+    content_type = "text/event-stream"
+    frame = staticmethod(server_sent_event)

@@ -1,0 +1,82 @@
+"""What every wire format shares: each is a view of one stream of events."""
+
+import json
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..protocol.messages import PromptScored, ScoredToken, Token, Tokenized
+from .request import GenerationRequest
+
+Event = Tokenized | PromptScored | Token
+Document = dict[str, Any]
+
+_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False).encode
+# Legal in JSON, but clients that use `splitlines` would cut a record at them.
+_LINE_SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+
+def to_json(value: object) -> str:
+    text = _encode(value)
+    return text if text.isascii() else text.translate(_LINE_SEPARATORS)
+
+
+def json_line(value: object) -> str:
+    return to_json(value) + "\n"
+
+
+def server_sent_event(value: object) -> str:
+    return f"data: {to_json(value)}\n\n"
+
+
+@dataclass
+class Output:
+    """All that is known so far about one generated text."""
+
+    prompt: str
+    prompt_length: int
+    seed: int
+    scored_prompt: list[ScoredToken] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(token.text for token in self.tokens)
+
+
+class Renderer(ABC):
+    content_type = "application/json"
+    streams = False
+
+    def __init__(self, request: GenerationRequest) -> None:
+        self.request = request
+        self.outputs: list[Output] = []
+
+    def feed(self, index: int, event: Event) -> str:
+        """The text to send for this event; often none."""
+        match event:
+            case Token():
+                self.outputs[index].tokens.append(event)
+                return self.token(index, event)
+            case PromptScored():
+                self.outputs[index].scored_prompt = event.tokens
+            case Tokenized():
+                self.outputs = [self._start(event, output) for output in range(self.request.outputs)]
+        return ""
+
+    def _start(self, event: Tokenized, index: int) -> Output:
+        source = index // self.request.copies
+        given = self.request.prompts[source]
+        prompt = given if isinstance(given, str) else event.prompt_texts[source] or ""
+        return Output(prompt, len(event.prompt_ids[source]), self.request.parameters_for(index).seed)
+
+    def token(self, index: int, token: Token) -> str:
+        return ""
+
+    @abstractmethod
+    def end(self) -> str:
+        """What follows the last token."""
+
+    def failure(self, code: int, message: str) -> str:
+        """How a stream that has begun ends in an error. A buffered reply fails with a status instead."""
+        raise NotImplementedError

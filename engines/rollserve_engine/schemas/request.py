@@ -1,0 +1,36 @@
+"""A generation request, whichever API it came through."""
+
+from dataclasses import dataclass, field, replace
+
+from ..protocol.messages import Parameters
+
+MAX_INPUTS = 256
+
+
+class InvalidRequest(Exception):
+    """The client's mistake. The message names the field and says what would be right."""
+
+    def __init__(self, message: str, parameter: str | None = None) -> None:
+        super().__init__(message)
+        self.parameter = parameter
+
+
+@dataclass
+class GenerationRequest:
+    prompts: list[str | list[int]]
+    parameters: Parameters
+    seed_given: bool = False
+    copies: int = 1  # answers to each prompt
+    ignored: list[str] = field(default_factory=list)  # fields that have no effect
+
+    def __post_init__(self) -> None:
+        if self.outputs > MAX_INPUTS:
+            raise InvalidRequest(f"the request asks for {self.outputs} texts; the limit is {MAX_INPUTS}")
+
+    @property
+    def outputs(self) -> int:
+        return len(self.prompts) * self.copies
+
+    def parameters_for(self, index: int) -> Parameters:
+        """With the client's seed a prompt gets the text that it would get alone. Without, every text has its own."""
+        return replace(self.parameters, seed=self.parameters.seed + (index % self.copies if self.seed_given else index))

@@ -1,0 +1,56 @@
+"""The worker's end of the socket."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+from typing import NoReturn
+
+from ..protocol.frames import FrameReader, encode
+from ..protocol.messages import Message
+
+log = logging.getLogger(__name__)
+
+
+def _exit(status: int) -> NoReturn:
+    """With nobody left to serve, end at once, and take along whatever this worker has started."""
+    if status == 0 and os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGKILL)
+    os._exit(status)
+
+
+class Channel:
+    """Reads on a thread of its own, so that the worker notices the front end's death even in a load or a long step."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.set_inheritable(False)
+        connection.setblocking(True)
+        self.inbox: SimpleQueue[Message] = SimpleQueue()
+        self.deliver: Callable[[Message], object] = self.inbox.put
+        self._connection = connection
+        self._sending = threading.Lock()
+        threading.Thread(target=self._read, name="channel", daemon=True).start()
+
+    def send(self, messages: Sequence[Message]) -> None:
+        frame = encode(messages)
+        with self._sending:
+            try:
+                self._connection.sendall(frame)
+            except ConnectionError:
+                _exit(0)
+
+    def _read(self) -> None:
+        reader = FrameReader()
+        try:
+            while data := self._connection.recv(1 << 16):
+                for message in reader.feed(data):
+                    self.deliver(message)
+        except ConnectionError:
+            pass
+        except Exception:
+            log.exception("Could not read from the front end")
+            _exit(1)
+        _exit(0)

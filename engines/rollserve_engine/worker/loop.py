@@ -1,0 +1,73 @@
+"""The step loop, with tokenizing kept off it."""
+
+import contextlib
+import gc
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from queue import Empty
+from typing import NoReturn
+
+import torch
+
+from ..generation.admission import Refused, admit
+from ..generation.backend import Backend
+from ..generation.batcher import Batcher
+from ..protocol.messages import Cancel, Failed, Generate, Load, Message, Ready, SetThreads, Tokenize
+from .channel import Channel
+
+log = logging.getLogger(__name__)
+
+TOKENIZER_THREADS = 4  # so that a huge prompt does not hold up the small ones behind it
+
+
+def _answer(request: Tokenize, backend: Backend) -> Message:
+    try:
+        return admit(request, backend)
+    except Refused as refusal:
+        return Failed(request.id, str(refusal), bad_request=True)
+    except Exception as error:
+        log.exception("Tokenizing failed")
+        return Failed(request.id, f"tokenizing failed: {error}")
+
+
+@torch.inference_mode()
+def serve(channel: Channel, backend: Backend, settings: Load) -> NoReturn:
+    batcher = Batcher(backend, settings.max_batch_size, settings.prefix_caching)
+    tokenizers = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer")
+
+    def deliver(message: Message) -> None:
+        if isinstance(message, Tokenize):
+            tokenizers.submit(lambda: channel.send([_answer(message, backend)]))
+        else:
+            channel.inbox.put(message)
+
+    channel.deliver = deliver
+    # A full collection over all that transformers has imported would stall every stream for tenths of a second.
+    gc.collect()
+    gc.freeze()
+    capacity = backend.capacity
+    channel.send([Ready(backend.description, capacity.max_length, capacity.blocks * capacity.block_size)])
+
+    while True:
+        while not channel.inbox.empty():
+            _apply(channel.inbox.get(), batcher)
+        chunks = batcher.schedule()
+        # One frame holds the last step's tokens and what this step starts.
+        channel.send([*batcher.take_events(), batcher.take_status()])
+        if batcher.jobs:
+            batcher.run(chunks)
+        else:
+            with contextlib.suppress(Empty):
+                _apply(channel.inbox.get(timeout=settings.heartbeat), batcher)
+
+
+def _apply(message: Message, batcher: Batcher) -> None:
+    match message:
+        case Generate():
+            batcher.add(message)
+        case Cancel():
+            batcher.cancel(message.id)
+        case SetThreads():
+            batcher.backend.set_threads(message.threads)
+        case _:
+            raise TypeError(f"unexpected message {message!r}")
