@@ -1,6 +1,7 @@
 """A closed-loop client for an OpenAI-style `/v1/completions`.
 
-It shares its cores with the server, so while the clock runs it only stamps and keeps bytes. Parsing comes after.
+It shares its cores with the server, so while the clock runs it only stamps and keeps what the sockets deliver. Each
+request has a connection of its own, whose closing marks the end, so that even HTTP can be parsed afterwards.
 """
 
 import asyncio
@@ -8,8 +9,10 @@ import json
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from urllib.parse import SplitResult, urlsplit
 
-import aiohttp
+import httptools
+import uvloop
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.traffic import Request, Trace
@@ -20,21 +23,53 @@ Arrival = tuple[float, bytes]
 
 
 @dataclass
-class _Exchange:
-    body: bytes
+class _Exchange(asyncio.Protocol):
+    message: bytes
     sent_at: float = 0.0
     arrivals: list[Arrival] = field(default_factory=list)
+    closed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def data_received(self, data: bytes) -> None:
+        self.arrivals.append((time.perf_counter(), data))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed.set()
+
+
+class _Response:
+    """The status and the pieces of the body, each with the time at which it came."""
+
+    def __init__(self, arrivals: Iterable[Arrival]) -> None:
+        self.body: list[Arrival] = []
+        parser = httptools.HttpResponseParser(self)
+        for arrived_at, received in arrivals:
+            self._arrived_at = arrived_at
+            parser.feed_data(received)
+        self.status = parser.get_status_code()
+
+    def on_body(self, body: bytes) -> None:
+        self.body.append((self._arrived_at, body))
 
 
 def generate_load(base_url: str, model: str, requests: Sequence[Request], clients: int) -> list[Trace]:
     """Each client sends the next request as soon as its last is answered. Traces are in the order of `requests`."""
-    exchanges = [_Exchange(_encode(model, request)) for request in requests]
-    url = f"{base_url}/v1/completions"
+    url = urlsplit(f"{base_url.rstrip('/')}/v1/completions")
+    exchanges = [_Exchange(_encode(url, model, request)) for request in requests]
     try:
-        asyncio.run(_run_clients(url, exchanges, clients))
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise BenchmarkError(f"a request to {url} failed: {error!r}") from error
-    return [parse_stream(exchange.sent_at, exchange.arrivals) for exchange in exchanges]
+        uvloop.run(_run_clients(url, exchanges, clients))
+        return [_trace(exchange) for exchange in exchanges]
+    except (OSError, httptools.HttpParserError, json.JSONDecodeError) as error:
+        raise BenchmarkError(f"a request to {url.geturl()} failed: {error!r}") from error
+
+
+def _trace(exchange: _Exchange) -> Trace:
+    if not exchange.arrivals:
+        raise BenchmarkError("the server hung up without an answer")
+    response = _Response(exchange.arrivals)
+    if response.status != 200:
+        text = b"".join(piece for _, piece in response.body).decode(errors="replace")
+        raise BenchmarkError(f"the server answered {response.status}: {text}")
+    return parse_stream(exchange.sent_at, response.body)
 
 
 def parse_stream(sent_at: float, arrivals: Iterable[Arrival]) -> Trace:
@@ -63,8 +98,8 @@ def _events(arrivals: Iterable[Arrival]) -> Iterator[Arrival]:
         yield from ((arrived_at, line.removeprefix(b"data:").strip()) for line in lines if line.startswith(b"data:"))
 
 
-def _encode(model: str, request: Request) -> bytes:
-    body = {
+def _encode(url: SplitResult, model: str, request: Request) -> bytes:
+    fields = {
         "model": model,
         "prompt": request.prompt,
         "max_tokens": request.new_tokens,
@@ -73,29 +108,33 @@ def _encode(model: str, request: Request) -> bytes:
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    return json.dumps(body).encode()
+    body = json.dumps(fields).encode()
+    head = (
+        f"POST {url.path} HTTP/1.1\r\nHost: {url.netloc}\r\nConnection: close\r\n"
+        f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+    )
+    return head.encode() + body
 
 
-async def _run_clients(url: str, exchanges: Sequence[_Exchange], clients: int) -> None:
+async def _run_clients(url: SplitResult, exchanges: Sequence[_Exchange], clients: int) -> None:
     waiting = iter(exchanges)
 
-    async def client(session: aiohttp.ClientSession) -> None:
+    async def client() -> None:
         for exchange in waiting:
-            await _send(session, url, exchange)
+            async with asyncio.timeout(_REQUEST_SECONDS):
+                await _send(url, exchange)
 
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=clients),
-        timeout=aiohttp.ClientTimeout(total=None),
-        headers={"Content-Type": "application/json"},
-    ) as session:
-        await asyncio.gather(*(client(session) for _ in range(clients)))
+    await asyncio.gather(*(client() for _ in range(clients)))
 
 
-async def _send(session: aiohttp.ClientSession, url: str, exchange: _Exchange) -> None:
+async def _send(url: SplitResult, exchange: _Exchange) -> None:
+    secure = url.scheme == "https"
     exchange.sent_at = time.perf_counter()
-    # One deadline for the whole request: a read timeout would set a new timer for every token.
-    async with asyncio.timeout(_REQUEST_SECONDS), session.post(url, data=exchange.body) as response:
-        if response.status != 200:
-            raise BenchmarkError(f"{url} answered {response.status}: {await response.text()}")
-        while received := await response.content.readany():
-            exchange.arrivals.append((time.perf_counter(), received))
+    transport, _ = await asyncio.get_running_loop().create_connection(
+        lambda: exchange, url.hostname or "", url.port or (443 if secure else 80), ssl=secure or None
+    )
+    try:
+        transport.write(exchange.message)
+        await exchange.closed.wait()
+    finally:
+        transport.close()
