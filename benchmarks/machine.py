@@ -17,11 +17,16 @@ def usable_cores() -> int:
 def cpu_description() -> str:
     """Virtual machines blur the CPU's name, so the family and the vector extensions go with it."""
     info = _cpuinfo()
-    flags = (info.get("flags") or info.get("Features", "")).split()
     details = [f"family {info['cpu family']}"] if "cpu family" in info else []
-    details += [extension for extension in _VECTOR_EXTENSIONS if extension in flags]
+    details += vector_extensions()
     name = info.get("model name") or platform.processor() or platform.machine()
     return f"{name} ({', '.join(details)})" if details else name
+
+
+def vector_extensions() -> list[str]:
+    info = _cpuinfo()
+    flags = (info.get("flags") or info.get("Features", "")).split()
+    return [extension for extension in _VECTOR_EXTENSIONS if extension in flags]
 
 
 def _cpuinfo() -> dict[str, str]:

@@ -20,7 +20,8 @@ def _setting(results: Results) -> str:
         f"Model: {results.model}, {_megabytes(results.weight_bytes)} MB of weights. "
         f"CPU: {results.cpu}, {results.cores} cores.\n"
         f"Rounds: {results.rounds}, with the contenders alternated. Speeds and times are medians over the rounds.\n"
-        "Memory is the resident set summed over a contender's processes, in its worst round."
+        "Memory is the resident set summed over a contender's processes, in its worst round.\n"
+        "A load lasts from launching the process until it has made one token."
     )
 
 

@@ -8,7 +8,7 @@ from benchmarks.stats import Speed, median_speed
 
 @dataclass(frozen=True)
 class Load:
-    """One start of a contender, from launching its process until it is ready."""
+    """One start of a contender, from launching its process until it has made one token."""
 
     round: int
     contender: str

@@ -18,7 +18,7 @@ from benchmarks.results import Load, Results, Timing
 from benchmarks.stats import summarize
 from benchmarks.traffic import Request, Trace
 from benchmarks.vocabulary import Vocabulary
-from benchmarks.workloads import WARM_UP, Workload
+from benchmarks.workloads import FIRST_TOKEN, WARM_UP, Workload
 
 # Short-lived helpers, such as a compiler, come and go during a load. Under a workload the sampler must stay cheap.
 _LOAD_SAMPLE_SECONDS = 0.05
@@ -49,6 +49,8 @@ class Rounds:
         try:
             with PeakMemory(pid, _LOAD_SAMPLE_SECONDS) as peak:
                 description = contender.wait_until_loaded()
+                # Some engines touch their weights only when first asked, which is still part of loading them.
+                contender.answer(FIRST_TOKEN.draw(self._vocabulary, number), FIRST_TOKEN.clients)
             load = Load(number, name, description, time.perf_counter() - launched_at, peak.bytes)
             self._results.loads.append(load)
             self._records.write({"kind": "load", **asdict(load)})
@@ -70,7 +72,7 @@ class Rounds:
         self._results.timings.append(timing)
         self._records.write({"kind": "timing", **asdict(timing), "traces": [asdict(trace) for trace in traces]})
         rate = timing.speed.tokens_per_second
-        print(f"round {number}  {name:<10} {workload.name:<7} {rate:7.1f} tokens/s", file=sys.stderr)
+        print(f"round {number}  {name:<18} {workload.name:<7} {rate:7.1f} tokens/s", file=sys.stderr)
 
 
 def running_order(names: list[str], rounds: int) -> Iterator[tuple[int, str]]:

@@ -47,5 +47,7 @@ WORKLOADS = {
     )
 }
 
+FIRST_TOKEN = Workload("first token", clients=1, requests=1, own_tokens=(8, 8), new_tokens=(1, 1))
+
 # Staggered endings walk through every batch size, since some engines compile a kernel per shape on first meeting it.
 WARM_UP = Workload("warm-up", clients=16, requests=16, own_tokens=(32, 160), new_tokens=(4, 34))

@@ -10,13 +10,15 @@ from benchmarks.contenders.llama_cpp_build import build_server, fetch_source
 from benchmarks.peer_environment import LLAMA_CPP_CARRIER, PeerEnvironment, pinned
 from benchmarks.workspace import Command, Workspace
 
-_TUNING = "--parallel 16 --ctx-size 12288 --cont-batching --flash-attn on --cache-prompt"
+# Batches ran much faster on one KV buffer for all slots than on one each.
+_TUNING = "--parallel 16 --ctx-size 12288 --kv-unified --cont-batching --flash-attn on --cache-prompt"
 
 
 def prepare(workspace: Workspace, checkpoint: Checkpoint) -> Contender:
     peers = PeerEnvironment.prepare(workspace)
     server = build_server(peers)
-    precision = "f16"
+    # With bfloat16 instructions, that format is faster than float16 on batches and level with it on one request.
+    precision = "bf16" if "avx512_bf16" in machine.vector_extensions() else "f16"
     weights = _convert(peers, checkpoint, precision)
     tuning = f"{_TUNING} --threads {machine.usable_cores()}"
 

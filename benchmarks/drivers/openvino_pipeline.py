@@ -1,10 +1,14 @@
-"""Drive OpenVINO GenAI's `ContinuousBatchingPipeline` in a closed loop. Argument: the exported model's folder."""
+"""Drive OpenVINO GenAI's `ContinuousBatchingPipeline` in a closed loop.
+
+Arguments: the exported model's folder, and the scheduler's settings as JSON.
+"""
 
 import itertools
+import json
 import sys
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
@@ -14,8 +18,6 @@ import openvino_genai  # type: ignore[import-not-found, unused-ignore]
 
 from benchmarks.drivers.protocol import serve
 from benchmarks.traffic import Request, Trace
-
-_SCHEDULER = {"enable_prefix_caching": True, "max_num_batched_tokens": 256, "cache_size": 1}
 
 
 @dataclass
@@ -38,12 +40,12 @@ class Generation:
 
 
 class Pipeline:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, scheduling: Mapping[str, int]) -> None:
         scheduler = openvino_genai.SchedulerConfig()
-        for name, value in _SCHEDULER.items():
+        for name, value in scheduling.items():
             setattr(scheduler, name, value)
         arithmetic = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
-        # The default cache is 8-bit, which changes the output. Every other contender keeps 16 bits or more.
+        # The default 8-bit cache is lossy, and was no faster on these workloads.
         cache = "bf16" if arithmetic == "bf16" else "f16"
         properties = {"KV_CACHE_PRECISION": cache}
         self._pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
@@ -52,7 +54,7 @@ class Pipeline:
         self.version = metadata.version("openvino-genai")
         self.settings = (
             f"`ContinuousBatchingPipeline` in process; f16 weights, {arithmetic} arithmetic (its default on this CPU), "
-            f"{cache} KV cache; " + ", ".join(f"`{name}={value}`" for name, value in _SCHEDULER.items())
+            f"{cache} KV cache; " + ", ".join(f"`{name}={value}`" for name, value in scheduling.items())
         )
 
     def answer(self, requests: Sequence[Request], clients: int) -> list[Trace]:
@@ -81,4 +83,4 @@ class Pipeline:
 
 
 if __name__ == "__main__":
-    serve(lambda: Pipeline(sys.argv[1]))
+    serve(lambda: Pipeline(sys.argv[1], json.loads(sys.argv[2])))
