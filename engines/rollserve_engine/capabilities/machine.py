@@ -33,7 +33,9 @@ def cgroup_memory_left(root: Path = ROOT) -> int | None:
         usage = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes")
         statistics = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
         # Cached files count as used, but the kernel drops them before it kills anything.
-        files = sum(int(statistics.get(f"total_{kind}", statistics.get(kind, 0))) for kind in ("inactive_file", "active_file"))
+        files = sum(
+            int(statistics.get(f"total_{kind}", statistics.get(kind, 0))) for kind in ("inactive_file", "active_file")
+        )
         left += [max(0, int(limit) - int(usage) + files) for limit in limits if limit.isdigit() and usage]
     return min(left, default=None)
 
@@ -41,7 +43,9 @@ def cgroup_memory_left(root: Path = ROOT) -> int | None:
 def cgroup_cores(root: Path = ROOT) -> int | None:
     quotas = []
     for folder in _cgroup_folders("cpu", root):
-        words = _read(folder / "cpu.max") or f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+        words = (
+            _read(folder / "cpu.max") or f"{_read(folder / 'cpu.cfs_quota_us')} {_read(folder / 'cpu.cfs_period_us')}"
+        )
         match words.split():
             case [quota, period] if quota.isdigit():
                 # Rounded down: a throttled thread stalls all the others.

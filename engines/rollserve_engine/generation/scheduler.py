@@ -25,7 +25,9 @@ class Plan:
 
 
 class Scheduler:
-    def __init__(self, blocks: int, block_size: int, max_running: int, prefill_tokens: int, share_prefixes: bool) -> None:
+    def __init__(
+        self, blocks: int, block_size: int, max_running: int, prefill_tokens: int, share_prefixes: bool
+    ) -> None:
         self.pool = BlockPool(blocks)
         self.block_size = block_size
         self.max_running = max_running

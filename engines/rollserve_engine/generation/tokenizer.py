@@ -12,7 +12,9 @@ class Tokenizer:
             self._fast.no_truncation()
             self._fast.no_padding()
         added = tokenizer.added_tokens_decoder
-        self.special_ids = frozenset({*tokenizer.all_special_ids, *(id for id, token in added.items() if token.special)})
+        self.special_ids = frozenset(
+            {*tokenizer.all_special_ids, *(id for id, token in added.items() if token.special)}
+        )
         self.longest_token: int = max(map(len, tokenizer.get_vocab()))
 
     def encode(self, text: str) -> list[int]:

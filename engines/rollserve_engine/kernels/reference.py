@@ -122,7 +122,9 @@ class TorchKernels(Kernels[TorchOp]):
         self.device, self.dtype, self.cache_dtype = device, dtype, dtype
         self.description = f"torch kernels on {device}"
 
-    def pack(self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = keep) -> TorchLinear:
+    def pack(
+        self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = keep
+    ) -> TorchLinear:
         weight = torch.cat([part.to(self.device, self.dtype) for part in weights])
         for part in weights:
             consumed(part)

@@ -57,7 +57,9 @@ class Fields:
 
     def find(self, *names: str) -> tuple[str, Any]:
         self._read.update(names)
-        return next(((name, self._values[name]) for name in names if self._values.get(name) is not None), (names[0], None))
+        return next(
+            ((name, self._values[name]) for name in names if self._values.get(name) is not None), (names[0], None)
+        )
 
     def nested(self, name: str) -> "Fields":
         value = self.find(name)[1]
@@ -87,7 +89,9 @@ class Fields:
             raise InvalidRequest(f"`{name}` must be a whole number{_range(least, most)}, not {show(value)}", name)
         return int(number)
 
-    def number(self, name: str, default: float, *, least: float = 0, most: float = math.inf, zero: bool = True) -> float:
+    def number(
+        self, name: str, default: float, *, least: float = 0, most: float = math.inf, zero: bool = True
+    ) -> float:
         value = self.find(name)[1]
         if value is None:
             return default

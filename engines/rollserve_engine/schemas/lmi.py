@@ -10,7 +10,11 @@ from .request import GenerationRequest, InvalidRequest
 
 DEFAULT_MAX_NEW_TOKENS = 30
 FORMATTERS = ("json", "jsonlines", "sse")
-STREAMS = {"json": JsonInPieces, "jsonlines": JsonLines, "sse": ServerSentEvents}
+STREAMS: dict[str, type[JsonInPieces | JsonLines]] = {
+    "json": JsonInPieces,
+    "jsonlines": JsonLines,
+    "sse": ServerSentEvents,
+}
 
 
 @dataclass(frozen=True)

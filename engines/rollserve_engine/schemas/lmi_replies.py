@@ -20,7 +20,12 @@ class LmiRenderer(Renderer):
         self._details = details
 
     def _token(self, token: Token | ScoredToken) -> Document:
-        fields: Document = {"id": token.token_id, "text": token.text, "log_prob": token.logprob, "logprob": token.logprob}
+        fields: Document = {
+            "id": token.token_id,
+            "text": token.text,
+            "log_prob": token.logprob,
+            "logprob": token.logprob,
+        }
         if token.special:
             fields["special_token"] = True
         if self._details.tgi_compat:

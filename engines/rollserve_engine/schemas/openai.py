@@ -52,7 +52,11 @@ def parse_completion(document: object, identity: Identity, fallback_seed: int) -
     stream, include_usage = body.flag("stream"), body.nested("stream_options").flag("include_usage")
 
     request = GenerationRequest(prompts, parameters, seed_given, copies, body.unread())
-    return CompletionStream(request, identity, echo, bool(include_usage)) if stream else Completion(request, identity, echo)
+    return (
+        CompletionStream(request, identity, echo, bool(include_usage))
+        if stream
+        else Completion(request, identity, echo)
+    )
 
 
 def _read_prompts(body: Fields) -> list[str | list[int]]:
@@ -60,7 +64,9 @@ def _read_prompts(body: Fields) -> list[str | list[int]]:
     if prompt is None or prompt == []:
         raise InvalidRequest("`prompt` is required: a string, a list of token ids, or a list of either", "prompt")
     entries = prompt if isinstance(prompt, list) and not isinstance(prompt[0], int) else [prompt]
-    return [checked_ids("prompt", entry) if isinstance(entry, list) else checked_text("prompt", entry) for entry in entries]
+    return [
+        checked_ids("prompt", entry) if isinstance(entry, list) else checked_text("prompt", entry) for entry in entries
+    ]
 
 
 def _logprobs(tokens: list[ScoredToken], offset: int) -> Document:
@@ -68,7 +74,9 @@ def _logprobs(tokens: list[ScoredToken], offset: int) -> Document:
         "tokens": [token.text for token in tokens],
         "token_logprobs": [token.logprob for token in tokens],
         "top_logprobs": [
-            None if token.logprob is None else {rival.text: rival.logprob for rival in [*reversed(token.alternatives), token]}
+            None
+            if token.logprob is None
+            else {rival.text: rival.logprob for rival in [*reversed(token.alternatives), token]}
             for token in tokens
         ],
         "text_offset": list(accumulate((len(token.text) for token in tokens[:-1]), initial=offset)),
@@ -79,7 +87,12 @@ class Completion(Renderer):
     def __init__(self, request: GenerationRequest, identity: Identity, echo: bool) -> None:
         super().__init__(request)
         self._echo = echo
-        self._head = {"id": identity.id, "object": "text_completion", "created": identity.created, "model": identity.model}
+        self._head = {
+            "id": identity.id,
+            "object": "text_completion",
+            "created": identity.created,
+            "model": identity.model,
+        }
         self._offsets = [0] * request.outputs
 
     def _choice(self, index: int, tokens: list[Token], *, first: bool) -> Document:
@@ -113,7 +126,10 @@ class CompletionStream(Completion):
         self._include_usage = include_usage
 
     def token(self, index: int, token: Token) -> str:
-        chunk: Document = {**self._head, "choices": [self._choice(index, [token], first=len(self.outputs[index].tokens) == 1)]}
+        chunk: Document = {
+            **self._head,
+            "choices": [self._choice(index, [token], first=len(self.outputs[index].tokens) == 1)],
+        }
         if self._include_usage:
             chunk["usage"] = None
         return server_sent_event(chunk)

@@ -10,7 +10,9 @@ MAX_ALTERNATIVES = 20
 MAX_BIASES = 1024
 
 
-def read_parameters(fields: Fields, max_new_tokens: int, temperature: float, fallback_seed: int) -> tuple[Parameters, bool]:
+def read_parameters(
+    fields: Fields, max_new_tokens: int, temperature: float, fallback_seed: int
+) -> tuple[Parameters, bool]:
     """The parameters, and whether the client chose the seed."""
     seed = fields.integer("seed")
     stop_token_ids = checked_ids("stop_token_ids", fields.find("stop_token_ids")[1] or [])

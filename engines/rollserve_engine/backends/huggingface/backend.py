@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -45,17 +45,21 @@ class HuggingFaceBackend(Backend):
         max_length = context_length(checkpoint.config, request, runner)
         blocks = cache_blocks(request, runner, max_length)
         if blocks * BLOCK_SIZE < max_length:
-            log.warning("Sequences are limited to %d tokens, not %d: the cache holds no more", blocks * BLOCK_SIZE, max_length)
+            log.warning(
+                "Sequences are limited to %d tokens, not %d: the cache holds no more", blocks * BLOCK_SIZE, max_length
+            )
             max_length = blocks * BLOCK_SIZE
         runner.attach(runner.kernels.cache(runner.cache_shapes, blocks))
         self.capacity = Capacity(blocks, BLOCK_SIZE, max_length, prefill_tokens, loader.probe.vocabulary_size)
 
         eos = loader.generation_config.eos_token_id
         eos = tokenizer_eos if eos is None else eos
-        listed = eos if isinstance(eos, list) else [eos]
+        listed: list[Any] = eos if isinstance(eos, list) else [eos]
         self.eos_token_ids = frozenset(id for id in listed if id in range(self.capacity.vocabulary_size))
         precisions = f"{loader.weight_dtype} weights, {runner.kernels.cache_dtype} cache".replace("torch.", "")
-        self.description = f"{checkpoint.config.model_type}, {runner.name} runner, {runner.kernels.description}, {precisions}"
+        self.description = (
+            f"{checkpoint.config.model_type}, {runner.name} runner, {runner.kernels.description}, {precisions}"
+        )
         self._submitted: Sequence[Chunk] = ()
 
     def set_threads(self, threads: int) -> None:

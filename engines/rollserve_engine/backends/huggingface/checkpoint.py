@@ -33,7 +33,9 @@ class Checkpoint:
             return auto_class.from_pretrained(self._path, **self._options, **options)
         except (OSError, ValueError, SafetensorError) as error:
             if "trust_remote_code" in str(error):
-                raise LoadError("the model runs code of its own; allow that with option.trust_remote_code=true") from error
+                raise LoadError(
+                    "the model runs code of its own; allow that with option.trust_remote_code=true"
+                ) from error
             raise LoadError(f"cannot read {what} in {self._path}: {str(error).splitlines()[0]}") from error
 
     def open_tokenizer(self) -> tuple[Tokenizer, int | None]:

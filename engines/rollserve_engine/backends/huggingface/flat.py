@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
@@ -15,7 +14,9 @@ from .runner import Batch, Runner, flatten
 HOOK = "rollserve_paged"
 
 
-def _hook(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any) -> tuple[Tensor, None]:
+def _hook(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
     if attention_mask is not None or "rollserve_runner" not in options:
         raise LoadError("its attention needs a mask of its own, or does not pass our arguments on")
     rule = AttentionRule(

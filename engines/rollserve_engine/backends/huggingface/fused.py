@@ -36,7 +36,11 @@ class FusedRunner(Runner):
         config, decoder = model.config, model.model
         self.kernels = kernels
         self._rows = Rows(0)
-        heads, kv_heads, width = config.num_attention_heads, config.num_key_value_heads, decoder.layers[0].self_attn.head_dim
+        heads, kv_heads, width = (
+            config.num_attention_heads,
+            config.num_key_value_heads,
+            decoder.layers[0].self_attn.head_dim,
+        )
         self.cache_shapes = [CacheShape(kv_heads, width, width)] * len(decoder.layers)
 
         self._residual = kernels.buffer(max_rows, config.hidden_size)

@@ -25,7 +25,9 @@ TOLERANCE = {torch.float32: 0.01, torch.float16: 0.15, torch.bfloat16: 0.15}
 
 def open_device(name: str) -> torch.device:
     if name == "cuda" and not torch.cuda.is_available():
-        raise LoadError(f"torch {torch.__version__} cannot use this machine's GPU; load_on_devices=cpu serves without it")
+        raise LoadError(
+            f"torch {torch.__version__} cannot use this machine's GPU; load_on_devices=cpu serves without it"
+        )
     return torch.device(name)
 
 
@@ -70,7 +72,9 @@ class Loader:
         try:
             return self._checked(FlatRunner, max_rows)
         except LoadError as reason:
-            raise LoadError(f"the architecture {self._checkpoint.config.model_type!r} is not supported: {reason}") from reason
+            raise LoadError(
+                f"the architecture {self._checkpoint.config.model_type!r} is not supported: {reason}"
+            ) from reason
 
     def _checked(self, build: Callable[[Any, Kernels[Any], int, Report], Runner], max_rows: int) -> Runner:
         kernels = make_kernels(self._device, self.weight_dtype, self._request.threads)
@@ -85,6 +89,8 @@ class Loader:
             error = self.probe.error(runner)
         if error > tolerance:
             hint = "" if kernels.dtype == torch.float32 else "; if rounding is the cause, option.dtype=fp32 avoids it"
-            raise LoadError(f"its logits differ from the stock forward's by {error:.1%} (allowed: {tolerance:.0%}){hint}")
+            raise LoadError(
+                f"its logits differ from the stock forward's by {error:.1%} (allowed: {tolerance:.0%}){hint}"
+            )
         log.info("The %s runner's logits are within %.3f%% of the stock forward's", runner.name, error * 100)
         return runner

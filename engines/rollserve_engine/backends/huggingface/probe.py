@@ -41,7 +41,7 @@ class Upcasting(TorchFunctionMode):
         if function is functional.embedding:
             return self._upcast(function(*args, **kwargs))
         if function is functional.linear and self._is_matrix(args[1]):
-            x, weight, bias = (*args, kwargs.get("bias"))[:3]
+            x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else kwargs.get("bias")
             slices = weight.split(max(1, UPCAST_AT_ONCE // weight.shape[1]))
             product = torch.cat([functional.linear(x.float(), self._upcast(part)) for part in slices], dim=-1)
             return product if bias is None else product + bias

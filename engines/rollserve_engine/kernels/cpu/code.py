@@ -175,7 +175,9 @@ class Pointer:
 
     def atomic(self, operation: str, operand: Value | int) -> Value:
         """Apply `add` or `xchg`, and give the value from before."""
-        return Value(self.code, self.code.builder.atomic_rmw(operation, self.node, self.code.value(operand).node, "seq_cst"))
+        return Value(
+            self.code, self.code.builder.atomic_rmw(operation, self.node, self.code.value(operand).node, "seq_cst")
+        )
 
 
 class Code:
@@ -207,7 +209,9 @@ class Code:
         """Call an LLVM intrinsic or a function of the C library."""
         module = self.function.module
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        return Value(self, self.builder.call(module.globals.get(name) or ir.Function(module, signature, name), arguments))
+        return Value(
+            self, self.builder.call(module.globals.get(name) or ir.Function(module, signature, name), arguments)
+        )
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:

@@ -44,9 +44,9 @@ def compile_module(module: ir.Module, target: Target) -> dict[str, int]:
 
 
 class Grid(NamedTuple):
-    """How an operation splits into tasks: `count` rows in runs of `grain`, times `columns`."""
+    """How an operation splits into tasks: so many `units` in runs of `grain`, times `columns`."""
 
-    count: Rows
+    units: Rows
     grain: int
     columns: int = 1
 
@@ -90,7 +90,7 @@ class Kernel:
     def bind(self, grid: Grid, **arguments: Tensor | float) -> NativeOp:
         values = [arguments[name] for name in self._names]
         words = [value.data_ptr() if isinstance(value, Tensor) else value for value in values]
-        record = self._layout.pack(self._address, addressof(grid.count), grid.grain, grid.columns, *words)
+        record = self._layout.pack(self._address, addressof(grid.units), grid.grain, grid.columns, *words)
         return NativeOp(record, (grid, values))
 
 

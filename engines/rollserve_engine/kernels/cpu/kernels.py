@@ -39,9 +39,13 @@ class CpuKernels(Kernels[NativeOp]):
         per_line = CACHE_LINE // 4
         return self._arena.zeros(rows, (-(-width // per_line) | 1) * per_line, dtype=self.dtype)[:, :width]
 
-    def pack(self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = keep) -> PackedLinear:
+    def pack(
+        self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = keep
+    ) -> PackedLinear:
         outputs = len(weights[0]) if gated else sum(len(part) for part in weights)
-        linear = PackedLinear(weights[0].shape[1], outputs, gated, self._weight_dtype, self._target, self._team, self._arena)
+        linear = PackedLinear(
+            weights[0].shape[1], outputs, gated, self._weight_dtype, self._target, self._team, self._arena
+        )
         linear.fill(weights, bias, consumed)
         return linear
 

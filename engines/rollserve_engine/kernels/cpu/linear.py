@@ -149,7 +149,7 @@ class PackedLinear(Linear[NativeOp]):
 
     def __call__(self, x: Tensor) -> Tensor:
         flat = x.reshape(-1, x.shape[-1]).float().contiguous()
-        out = flat.new_empty((flat.shape[0], self.outputs))
+        out: Tensor = flat.new_empty((flat.shape[0], self.outputs))
         self._team.program([self.multiply(flat, out, Rows(flat.shape[0]))])()
         return out.view(*x.shape[:-1], self.outputs)
 

@@ -71,7 +71,9 @@ def _lead(code: Code, control: Pointer, program: Value, length: Value, counters:
     (control + OPEN).atomic("xchg", control[RUNS])
     sleepers = (control + SLEEPERS).atomic("xchg", 0)
     with code.when(sleepers > 0):
-        code.call("write", I64, control[WAKE_WRITE].convert("trunc", I32).node, (control + WAKE_BYTES).node, sleepers.node)
+        code.call(
+            "write", I64, control[WAKE_WRITE].convert("trunc", I32).node, (control + WAKE_BYTES).node, sleepers.node
+        )
     _work(code, control, code.value(0))
     (control + OPEN).atomic("xchg", 0)
     _wait_while(code, lambda: (control + INSIDE).atomic_load() > 0)

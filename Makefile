@@ -1,0 +1,44 @@
+PYTHON ?= python3
+# For a CUDA or CPU build in particular, add pip's options: make serve TORCH='torch==2.13.0 --index-url ...'
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: serve test test-slow lint format bench chaos docs
+
+serve: .venv/installed
+	exec $(BIN)/rollserve serve $(ARGS)
+
+test: lint
+	$(BIN)/pytest -n 2 --dist loadfile
+
+test-slow: .venv/installed-dev
+	$(BIN)/pytest -m slow
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/installed-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: .venv/installed-dev
+	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: .venv/installed-dev
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+docs: .venv/installed-dev
+	$(BIN)/python -m rollserve.config.reference docs/configuration.md
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install $(TORCH)
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install -e ".[dev]"
+	touch $@

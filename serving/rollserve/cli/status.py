@@ -1,0 +1,112 @@
+"""`rollserve status`."""
+
+import json
+import os
+import socket
+import ssl
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import click
+
+from ..config import kinds
+from ..config.entries import ConfigError
+from ..config.server import load_server_config
+
+TIMEOUT = 10
+COLUMNS = ("Model", "Status", "Queue", "Device", "Worker", "PID", "State", "Jobs", "Cache")
+
+
+class Client:
+    def __init__(self, address: kinds.Address, key: str | None, insecure: bool) -> None:
+        self._address, self._insecure = address, insecure
+        self._headers = {"Authorization": b"Bearer " + key.encode()} if key else {}
+
+    def _connect(self) -> HTTPConnection:
+        scheme, host, port = self._address
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        if scheme == "https":
+            context = ssl.create_default_context()
+            if self._insecure:
+                context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            return HTTPSConnection(host, port, timeout=TIMEOUT, context=context)
+        if scheme == "http":
+            return HTTPConnection(host, port, timeout=TIMEOUT)
+        connection = HTTPConnection("localhost")
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.settimeout(TIMEOUT)
+        connection.sock.connect(host)
+        return connection
+
+    def get(self, path: str) -> Any:
+        try:
+            connection = self._connect()
+            connection.request("GET", path, headers=self._headers)
+            reply = connection.getresponse()
+            document = json.load(reply)
+            connection.close()
+        except (OSError, HTTPException, ValueError) as error:
+            raise click.ClickException(f"no rollserve answers at {self._address}: {error}") from error
+        if reply.status != 200:
+            raise click.ClickException(f"{self._address} answered {reply.status}: {document.get('message')}")
+        return document
+
+    def describe_all(self) -> list[Any]:
+        names: dict[str, None] = {}
+        page: Any = {"nextPageToken": "0"}
+        while "nextPageToken" in page:
+            page = self.get(f"/models?next_page_token={page['nextPageToken']}")
+            names |= dict.fromkeys(entry["modelName"] for entry in page["models"])
+        return [version for name in names for version in self.get(f"/models/{quote(name, safe='')}")]
+
+
+def _rows(version: Any) -> list[list[str]]:
+    model = version["models"][0]
+    title = ":".join(filter(None, [model["modelName"], version.get("version")]))
+    lead = [title, model["status"], str(model["requestInQueue"])]
+    rows = []
+    for group in model["workerGroups"]:
+        kind, index = group["device"]["deviceType"], group["device"]["deviceId"]
+        device = f"{kind}{index if index >= 0 else ''} ({group['minWorkers']}-{group['maxWorkers']})"
+        for worker in group["workers"]:
+            state = worker["loading"]["phase"] if "loading" in worker else worker["status"]
+            cache = f"{worker['cacheTokensUsed']}/{worker['cacheTokens']}" if "cacheTokens" in worker else ""
+            rows.append([*lead, device, str(worker["id"]), str(worker["pid"]), state, str(worker["jobs"]), cache])
+        if not group["workers"]:
+            rows.append([*lead, device, "", "", model["loading"]["phase"] if "loading" in model else "no workers"])
+    return rows
+
+
+@click.command()
+@click.argument("address", required=False)
+@click.option("-f", "--config-file", type=Path, metavar="FILE", help="The server's settings, for its address and key.")
+@click.option("-k", "--insecure", is_flag=True, help="Accept a self-signed certificate.")
+@click.option("--json", "as_json", is_flag=True, help="Print the management API's descriptions.")
+def status(address: str | None, config_file: Path | None, insecure: bool, as_json: bool) -> None:
+    """Show a running server's models and workers. The key comes from the settings or SERVING_MANAGEMENT_API_KEY."""
+    from rich.console import Console
+    from rich.table import Table
+
+    try:
+        settings = load_server_config(config_file, [], os.environ).settings
+        place = kinds.ADDRESS.parse(address) if address else settings.management_address or settings.inference_address
+    except ConfigError as error:
+        raise click.ClickException(str(error)) from error
+    except ValueError:
+        raise click.ClickException(f"the address must be {kinds.ADDRESS.expected}, not {address!r}") from None
+    versions = Client(place, settings.management_api_key or settings.api_key, insecure).describe_all()
+    if as_json:
+        click.echo(json.dumps(versions, indent=2))
+        return
+    table = Table(*COLUMNS, box=None, pad_edge=False)
+    for row in (row for version in versions for row in _rows(version)):
+        table.add_row(*row)
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 1000  # A pipe has no width to fold to.
+    console.print(table if versions else "No models are loaded.")
+    for model in (version["models"][0] for version in versions):
+        if "error" in model:
+            console.print(f"{model['modelName']}: {model['error']}")

@@ -1,0 +1,121 @@
+"""The types of values. Each turns text into a value, or raises ValueError."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+
+@dataclass(frozen=True)
+class Kind:
+    expected: str  # completes "must be ..."
+    parse: Callable[[str], Any]
+    free_text: bool = False  # quotes and `#` may be part of the value
+
+
+def _number(convert: Callable[[str], float], expected: str, allowed: Callable[[float], bool]) -> Kind:
+    def parse(text: str) -> float:
+        value = convert(text)
+        if not (math.isfinite(value) and allowed(value)) or "_" in text:
+            raise ValueError(text)
+        return value
+
+    return Kind(expected, parse)
+
+
+def choice(*names: str, **synonyms: Any) -> Kind:
+    return mapped({name: name for name in names} | synonyms, f"one of {', '.join(names)}")
+
+
+def mapped(meanings: Mapping[str, Any], expected: str) -> Kind:
+    folded = {name.lower(): meaning for name, meaning in meanings.items()}
+
+    def parse(text: str) -> Any:
+        if text.lower() not in folded:
+            raise ValueError(text)
+        return folded[text.lower()]
+
+    return Kind(expected, parse)
+
+
+TRUTH = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
+
+TEXT = Kind("text", str, free_text=True)
+WORDS = Kind(
+    "a list, split by commas", lambda text: tuple(re.findall(r"[^,\s][^,]*?(?=\s*(?:,|$))", text)), free_text=True
+)
+BOOLEAN = mapped(TRUTH, "true or false")
+COUNT = _number(int, "a whole number, 0 or more", lambda value: value >= 0)
+POSITIVE = _number(int, "a whole number, 1 or more", lambda value: value >= 1)
+SECONDS = _number(float, "a number of seconds above 0", lambda value: value > 0)
+FRACTION = _number(float, "a number above 0 and at most 1", lambda value: 0 < value <= 1)
+HTTP_STATUS = _number(int, "an HTTP status from 400 to 599", lambda value: 400 <= value <= 599)
+DEGREE = Kind(
+    "a whole number, 1 or more, or max", lambda text: "max" if text.lower() == "max" else POSITIVE.parse(text)
+)
+
+
+def _variables(text: str) -> dict[str, str]:
+    pairs = [pair.strip().partition("=") for pair in text.split(",")]
+    if not all(name and separator and "\0" not in name + value for name, separator, value in pairs):
+        raise ValueError(text)
+    return {name: value for name, _, value in pairs}
+
+
+VARIABLES = Kind("a list such as A=1,B=2", _variables, free_text=True)
+
+
+def _devices(text: str) -> str:
+    if not re.fullmatch(r"\*|(cpu|-1|(gpu)?\d+)(\s*;\s*(cpu|-1|(gpu)?\d+))*;?", text.lower()):
+        raise ValueError(text)
+    return re.sub(r"\s", "", text.lower()).rstrip(";")
+
+
+DEVICES = Kind("*, or a list such as 0;1, gpu0 or cpu", _devices)
+
+
+class Address(NamedTuple):
+    scheme: str  # http, https or unix
+    host: str  # or the socket's path
+    port: int = 0
+
+    def __str__(self) -> str:
+        if self.scheme == "unix":
+            return f"unix:{self.host}"
+        return f"{self.scheme}://{f'[{self.host}]' if ':' in self.host else self.host}:{self.port}"
+
+
+def _address(text: str) -> Address:
+    if text.startswith("unix:") and len(text) > len("unix:"):
+        return Address("unix", re.sub(r"^unix:(//(?=/))?", "", text))
+    url = urlsplit(text)
+    if url.scheme not in ("http", "https") or not url.hostname or url.path not in ("", "/"):
+        raise ValueError(text)
+    return Address(url.scheme, url.hostname, (443 if url.scheme == "https" else 80) if url.port is None else url.port)
+
+
+ADDRESS = Kind("http://host:port, https://host:port or unix:/path", _address)
+
+
+class Rate(NamedTuple):
+    events: int
+    seconds: float
+
+    def __str__(self) -> str:
+        return f"{self.events}/PT{self.seconds:g}S"
+
+
+def _rate(text: str) -> Rate:
+    match = re.fullmatch(r"(\d+)(?:/P(?:(\d+)D)?(?:T(?:(\d+)H)?(?:(\d+)M)?(?:([\d.]+)S)?)?)?", text.upper())
+    if not match:
+        raise ValueError(text)
+    units = zip(match.groups()[1:], (86400, 3600, 60, 1), strict=True)
+    seconds = sum(float(amount or 0) * unit for amount, unit in units) if "/" in text else 60
+    if not seconds:
+        raise ValueError(text)
+    return Rate(int(match[1]), seconds)
+
+
+RATE = Kind("a count per minute, or a count and a period such as 5/PT10S", _rate)

@@ -1,0 +1,196 @@
+"""The table of a model's settings."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from . import kinds
+from .kinds import BOOLEAN, COUNT, POSITIVE, SECONDS, TEXT
+from .table import setting
+
+ENGINES = kinds.choice("Python", "MPI", "DeepSpeed", "FasterTransformer")
+BATCHERS = kinds.choice("auto", "scheduler", "vllm", "lmi-dist", "trtllm", "tnx", "deepspeed", "disable")
+DTYPES = kinds.choice("auto", "fp32", "fp16", "bf16", float32="fp32", float16="fp16", half="fp16", bfloat16="bf16")
+STREAMING = kinds.mapped(kinds.TRUTH | {"huggingface": True, "deepspeed": True}, "true or false")
+
+
+def _workers(key: str, default: int | None, help: str, **details: object) -> Any:
+    snake = key.replace("Workers", "_workers")
+    return setting(key, COUNT if "min" in key else POSITIVE, default, help, aliases=(snake, snake[:-1]), **details)
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    engine: str = setting("engine", ENGINES, "Python", "Every value runs the same Python worker.")
+    model_id: str | None = setting(
+        "option.model_id",
+        TEXT,
+        None,
+        "A hub id or a directory. Unset, the weights lie in the model directory.",
+        aliases=("s3url",),
+    )
+    revision: str | None = setting("option.revision", TEXT, None, "The hub branch, tag or commit.")
+    trust_remote_code: bool = setting(
+        "option.trust_remote_code",
+        BOOLEAN,
+        False,
+        "Run the checkpoint's own Python code.",
+        variables=("HF_MODEL_TRUST_REMOTE_CODE",),
+    )
+    served_model_name: str | None = setting(
+        "option.served_model_name", TEXT, None, "A further name for OpenAI's `model`."
+    )
+    entry_point: str | None = setting(
+        "option.entryPoint", TEXT, None, "Only DJL's built-in `djl_python.*` handlers are accepted."
+    )
+    task: str = setting("option.task", kinds.choice("text-generation"), "text-generation", "The only task served.")
+    dtype: str = setting(
+        "option.dtype",
+        DTYPES,
+        "auto",
+        "The weights' precision. `auto` is the checkpoint's; `fp32` is float32 throughout.",
+        aliases=("data_type",),
+    )
+
+    rolling_batch: str = setting(
+        "option.rolling_batch", BATCHERS, "auto", "Every named batcher maps to ours; `disable` is refused."
+    )
+    max_rolling_batch_size: int = setting(
+        "option.max_rolling_batch_size",
+        POSITIVE,
+        32,
+        "Sequences that one worker holds at a time.",
+        aliases=("max_num_seqs", "max_num_sequences"),
+        variables=("MAX_BATCH_SIZE",),
+    )
+    prefill_tokens: int | None = setting(
+        "option.max_rolling_batch_prefill_tokens",
+        POSITIVE,
+        None,
+        "Prompt tokens computed in one step. Unset: 192 on a CPU, 2048 on a GPU.",
+        aliases=("max_num_batched_tokens", "max_num_tokens"),
+        variables=("MAX_BATCH_PREFILL_TOKENS",),
+    )
+    max_model_len: int | None = setting(
+        "option.max_model_len",
+        POSITIVE,
+        None,
+        "Tokens in a prompt and its output together. Unset: the model's limit.",
+        aliases=("n_positions", "max_tokens"),
+    )
+    prefix_caching: bool = setting(
+        "option.enable_prefix_caching",
+        BOOLEAN,
+        True,
+        "Reuse the cache of a prompt's beginning across requests.",
+        aliases=("enable_kv_cache_reuse",),
+    )
+    kv_cache_tokens: int | None = setting(
+        "option.kv_cache_tokens", POSITIVE, None, "Each worker's cache, in tokens. Unset: sized from free memory."
+    )
+    gpu_memory_utilization: float = setting(
+        "option.gpu_memory_utilization",
+        kinds.FRACTION,
+        0.9,
+        "The share of a GPU's memory that may be filled.",
+        variables=("CUDA_MEMORY_FRACTION",),
+    )
+    threads: int | None = setting(
+        "option.threads", POSITIVE, None, "Each CPU worker's threads. Unset: the workers divide the usable cores."
+    )
+    runner: str = setting(
+        "option.runner", kinds.choice("auto", "fused", "flat"), "auto", "Forces a runner, to compare the two."
+    )
+    backend_class: str | None = setting("option.backend_class", TEXT, None, "`module:Class` of a back end of your own.")
+    env: dict[str, str] | None = setting("option.env", kinds.VARIABLES, None, "Variables for the workers.", secret=True)
+
+    output_formatter: str | None = setting(
+        "option.output_formatter",
+        kinds.choice("json", "jsonlines", "sse"),
+        None,
+        "The reply's format. Unset: each request decides.",
+    )
+    enable_streaming: bool = setting("option.enable_streaming", STREAMING, False, "Stream to clients that do not say.")
+    tgi_compat: bool = setting("option.tgi_compat", BOOLEAN, False, "Reply in the shapes of Text Generation Inference.")
+
+    min_workers: int = _workers("minWorkers", 1, "Workers kept on each device; 0 scales to zero.", server_wide=True)
+    max_workers: int | None = _workers(
+        "maxWorkers", None, "The most workers on each device. Unset: `minWorkers`, or 1.", server_wide=True
+    )
+    cpu_min_workers: int | None = _workers("cpu.minWorkers", None, "Beats `minWorkers` on the CPU.")
+    cpu_max_workers: int | None = _workers("cpu.maxWorkers", None, "Beats `maxWorkers` on the CPU.")
+    gpu_min_workers: int | None = _workers("gpu.minWorkers", None, "Beats `minWorkers` on a GPU.")
+    gpu_max_workers: int | None = _workers("gpu.maxWorkers", None, "Beats `maxWorkers` on a GPU.")
+    load_on_devices: str = setting(
+        "load_on_devices", kinds.DEVICES, "*", "`*` is every GPU, or the CPU if there is none.", server_wide=True
+    )
+    tensor_parallel_degree: int | str = setting(
+        "option.tensor_parallel_degree",
+        kinds.DEGREE,
+        1,
+        "GPUs set aside for each worker. It computes on the first alone.",
+        aliases=("tensor_parallel_size",),
+        variables=("TENSOR_PARALLEL_DEGREE",),
+    )
+    job_queue_size: int = setting(
+        "job_queue_size",
+        POSITIVE,
+        1000,
+        "Prompts that may wait for a batch slot.",
+        server_wide=True,
+        variables=("MAX_CONCURRENT_REQUESTS",),
+    )
+    max_idle_time: float = setting(
+        "max_idle_time", SECONDS, 60, "Idleness after which a worker above the minimum stops.", server_wide=True
+    )
+    retry_threshold: int = setting(
+        "retry_threshold", COUNT, 10, "Worker failures in a row that are tolerated.", server_wide=True
+    )
+    retry_reset_time: float = setting(
+        "retry_reset_time", SECONDS, 60, "Healthy time after which failures are forgiven.", server_wide=True
+    )
+    required_memory_mb: int | None = setting(
+        "required_memory_mb", COUNT, None, "What a worker needs, in place of our estimate."
+    )
+    reserved_memory_mb: int = setting(
+        "reserved_memory_mb", COUNT, 500, "Memory that a load must leave free.", server_wide=True
+    )
+
+    model_loading_timeout: float = setting(
+        "option.model_loading_timeout",
+        SECONDS,
+        240,
+        "Time without progress after which a load fails.",
+        variables=("MODEL_LOADING_TIMEOUT",),
+    )
+    predict_timeout: float = setting(
+        "option.predict_timeout",
+        SECONDS,
+        120,
+        "Time for one step, after which the worker is replaced.",
+        aliases=("prediction_timeout",),
+        variables=("PREDICT_TIMEOUT",),
+    )
+    queue_timeout: float | None = setting(
+        "queue_timeout", SECONDS, None, "The longest wait for a batch slot. Unset: `predict_timeout`.", server_wide=True
+    )
+    chunked_read_timeout: float | None = setting(
+        "chunked_read_timeout",
+        SECONDS,
+        None,
+        "The longest silence of a running generation; never its total time. Unset: `predict_timeout` + 10.",
+        server_wide=True,
+    )
+    log_model_metric: bool = setting(
+        "log_model_metric", BOOLEAN, False, "Log latency percentiles.", aliases=("log_request_metric",)
+    )
+    metrics_aggregation: int = setting("metrics_aggregation", POSITIVE, 1000, "Requests for each such line.")
+
+    extra: dict[str, str] = field(default_factory=dict)  # the keys that are not in this table
+
+    @property
+    def wait_limit(self) -> float:
+        return self.queue_timeout or self.predict_timeout
+
+    @property
+    def silence_limit(self) -> float:
+        return self.chunked_read_timeout or self.predict_timeout + 10

@@ -1,0 +1,92 @@
+"""What can go wrong with a request. Each class says whose fault it is, and maps to one status."""
+
+from typing import ClassVar
+
+
+class ServingError(Exception):
+    status: ClassVar[int] = 500
+    type: ClassVar[str] = "EngineException"  # DJL's clients know errors by Java's class names
+    status_setting: ClassVar[str | None] = "server_error_http_code"  # the server key that overrides the status
+
+
+class BadRequest(ServingError):
+    status, type, status_setting = 400, "BadRequestException", "bad_request_http_code"
+
+
+class Refusal(ServingError):
+    """A client's mistake with a status of its own."""
+
+    type, status_setting = "BadRequestException", None
+
+
+class Unauthorized(Refusal):
+    status, type = 401, "UnauthorizedException"
+
+
+class Forbidden(Refusal):
+    status, type = 403, "ForbiddenException"
+
+
+class ModelNotFound(Refusal):
+    status, type = 404, "ModelNotFoundException"
+
+
+class RouteNotFound(Refusal):
+    status, type = 404, "ResourceNotFoundException"
+
+
+class MethodNotAllowed(Refusal):
+    status, type = 405, "MethodNotAllowedException"
+
+
+class Conflict(Refusal):
+    status = 409
+
+
+class TooLarge(Refusal):
+    status = 413
+
+
+class InvalidInput(Refusal):
+    """A generation request that the model cannot take."""
+
+    status = 424
+
+    def __init__(self, message: str, parameter: str | None = None) -> None:
+        super().__init__(message)
+        self.parameter = parameter
+
+
+class SlowReader(Refusal):
+    status = 408
+
+
+class GenerationFailed(ServingError):
+    status, status_setting = 424, None
+
+
+class LoadFailed(ServingError):
+    pass
+
+
+class OutOfMemory(LoadFailed):
+    status, type, status_setting = 507, "WlmOutOfMemoryException", None
+
+
+class Unavailable(ServingError):
+    status, type, status_setting = 503, "WlmException", "wlm_error_http_code"
+
+
+class QueueFull(Unavailable):
+    type, status_setting = "WlmCapacityException", "throttle_error_http_code"
+
+
+class ChunkTimeout(ServingError):
+    status, type, status_setting = 504, "TimeoutException", None
+
+
+class ClientLeft(Refusal):
+    status = 499  # never sent; it is for logs and metrics
+
+    def __init__(self) -> None:
+        super().__init__("the client closed the connection")

@@ -1,0 +1,67 @@
+"""Puts the routes together, each behind its guards."""
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from ..errors import MethodNotAllowed, RouteNotFound
+from ..models.registry import Registry
+from .envelope import Envelope
+from .error_rates import ErrorRates
+from .guards import RefuseForeignPages, RequireKey
+from .inference import InferenceApi
+from .management import ManagementApi
+from .monitoring import Monitoring
+from .openai import OpenAiApi
+from .replies import server_json
+
+
+async def _preflight(request: Request) -> Response:
+    """A browser sends it without the key."""
+    return server_json({})
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    path = request.scope["path"][:200]
+    if isinstance(error, HTTPException) and error.status_code == 405:
+        raise MethodNotAllowed(f"{path} does not take {request.method}")
+    raise RouteNotFound(f"there is no route {path} at this address")
+
+
+def _guarded(routes: list[Route], *guards: Middleware) -> list[Route]:
+    return [Route(route.path, route.endpoint, methods=route.methods, middleware=guards) for route in routes]
+
+
+class Apis:
+    def __init__(self, registry: Registry) -> None:
+        self._context = registry.context
+        self._settings = settings = registry.context.config.settings
+        self._error_rates = ErrorRates(settings)
+        monitoring = Monitoring(registry, self._error_rates)
+
+        # The management key opens everything; without an `api_key`, inference is open anyway.
+        inference_key = Middleware(
+            RequireKey, [settings.api_key, settings.api_key and settings.management_api_key], "api_key"
+        )
+        key_name = "management_api_key" if settings.management_api_key else "api_key"
+        management_key = Middleware(RequireKey, [getattr(settings, key_name)], key_name)
+
+        generating = InferenceApi(registry).routes() + OpenAiApi(registry).routes()
+        metrics = [Route(path, monitoring.metrics) for path in ("/metrics", "/server/metrics")]
+        self.common = [Route("/ping", monitoring.ping, methods=["GET", "POST"]), *_guarded(metrics, inference_key)]
+        self.inference = _guarded(generating, inference_key) + [
+            Route(route.path, _preflight, methods=["OPTIONS"]) for route in generating
+        ]
+        self.management = _guarded(
+            ManagementApi(registry).routes(), Middleware(RefuseForeignPages, settings), management_key
+        )
+
+    def app(self, routes: list[Route]) -> ASGIApp:
+        envelope = Middleware(Envelope, self._settings, self._context.metrics, self._error_rates)
+        return Starlette(
+            routes=[*routes, *self.common], middleware=[envelope], exception_handlers={HTTPException: _no_route}
+        )

@@ -1,0 +1,83 @@
+"""Who may call what."""
+
+import hmac
+import ipaddress
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ..config.server import ServerConfig
+from ..config.server_settings import ServerSettings
+from ..errors import Forbidden, Unauthorized
+from ..models.sources import HUB_ID, local_path
+
+SAGEMAKER_ROOT = "/opt/ml"
+
+
+class RequireKey:
+    def __init__(self, app: ASGIApp, keys: Sequence[str | None], setting: str) -> None:
+        self._app, self._setting = app, setting
+        self._keys = [key.encode() for key in keys if key]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._keys:
+            scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+            given = token.strip().encode("latin-1")
+            if scheme.lower() != "bearer" or not any(hmac.compare_digest(given, key) for key in self._keys):
+                raise Unauthorized(f"this route needs the header `Authorization: Bearer <{self._setting}>`")
+        await self._app(scope, receive, send)
+
+
+def _as_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+class RefuseForeignPages:
+    """A browser lets any page send requests to a local server, and one under a rebound name read the replies."""
+
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
+        self._app = app
+        self._names = ["localhost", "*.localhost", *(name.lower() for name in settings.allowed_hosts)]
+        self._has_key = bool(settings.management_api_key or settings.api_key)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        if (origin and origin.lower().partition("://")[2] != host) or headers.get("sec-fetch-site") in (
+            "cross-site",
+            "same-site",
+        ):
+            raise Forbidden("a web page from another origin may not manage this server")
+        local = _as_address((scope.get("server") or [""])[0])
+        # Scripts reach a remote server by any name; they send no Origin, which a page must do to change anything.
+        if not self._has_key and (origin or (local and local.is_loopback)) and not self._is_ours(host):
+            raise Forbidden(f"management is not served under the name {host[:100]!r}; add it to allowed_hosts")
+        await self._app(scope, receive, send)
+
+    def _is_ours(self, host: str) -> bool:
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+        except ValueError:
+            return False
+        return not name or bool(_as_address(name)) or any(fnmatchcase(name, pattern) for pattern in self._names)
+
+
+def check_model_url(url: str, config: ServerConfig) -> None:
+    """Loading a model may run its code. Judged before anything is read, so that the answer reveals no file."""
+    settings, path = config.settings, local_path(url, config.home)
+    roots = [
+        local_path(entry, config.home) for entry in (settings.model_store, SAGEMAKER_ROOT, *settings.allowed_model_urls)
+    ]
+    if path and any(root and path.resolve().is_relative_to(root.resolve()) for root in roots):
+        return
+    is_hub_id = HUB_ID.fullmatch(url) and not Path(config.home, url).exists()
+    if is_hub_id and any(fnmatchcase(url, pattern) for pattern in settings.allowed_model_urls):
+        return
+    raise Forbidden(f"models may be loaded only from the model store, {SAGEMAKER_ROOT} and allowed_model_urls")

@@ -1,0 +1,187 @@
+"""DJL's management routes."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from ..config import kinds
+from ..config.entries import ConfigError, Entry
+from ..errors import BadRequest, InvalidInput, ModelNotFound, ServingError, Unavailable
+from ..models.model import Health, Model, Origin
+from ..models.registry import Registry
+from ..models.sources import Source, locate
+from ..workers.placement import Group, choose_devices, plan_group
+from .body import parse_json, read_bytes
+from .descriptions import describe, summarize
+from .guards import check_model_url
+from .replies import server_json
+
+PAGE_SIZE = 100
+LONGEST_NAME = 256
+MOST_WORKERS = 1024
+MAX_BODY_BYTES = 1 << 16
+LEVELS = kinds.choice("debug", "info", "warning", "error", "critical", warn="warning", trace="debug", fatal="critical")
+OWN_PARAMETERS = {"url", "model_name", "model_version", "synchronous"}
+# Registration parameters, and the model keys that they set. Any other is refused: a key such as option.env runs code.
+SETTING_PARAMETERS = {
+    "device": "load_on_devices",
+    **{
+        key: key
+        for key in (
+            "engine",
+            "batch_size",
+            "max_batch_delay",
+            "max_idle_time",
+            "job_queue_size",
+            "min_worker",
+            "max_worker",
+        )
+    },
+}
+
+
+def _value(parameters: Mapping[str, str], name: str, kind: kinds.Kind, default: Any = None) -> Any:
+    try:
+        return kind.parse(parameters[name].strip()) if parameters.get(name) else default
+    except ValueError:
+        raise BadRequest(f"`{name}` must be {kind.expected}, not {parameters[name][:60]!r}") from None
+
+
+def _name(parameters: Mapping[str, str], key: str) -> str | None:
+    name = parameters.get(key) or None
+    if name and (len(name) > LONGEST_NAME or "/" in name or not name.isprintable() or name in (".", "..", "invoke")):
+        raise BadRequest(
+            f"`{key}` must be at most {LONGEST_NAME} printable characters, without `/`, and usable in a path"
+        )
+    return name
+
+
+class ManagementApi:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._config = registry.context.config
+
+    def routes(self) -> list[Route]:
+        routes = [
+            Route("/models", self.list_models),
+            Route("/models", self.register, methods=["POST"]),
+            Route("/server/logging", self.set_log_level, methods=["GET", "POST", "PUT"]),
+        ]
+        for path in ("/models/{model}", "/models/{model}/{version}"):
+            routes += [
+                Route(path, self.describe),
+                Route(path, self.scale, methods=["PUT"]),
+                Route(path, self.unregister, methods=["DELETE"]),
+            ]
+        return routes
+
+    def _addressed(self, request: Request) -> list[Model]:
+        return self._registry.versions(request.path_params["model"], request.path_params.get("version"))
+
+    async def list_models(self, request: Request) -> Response:
+        first = _value(request.query_params, "next_page_token", kinds.COUNT, 0)
+        end = first + min(PAGE_SIZE, _value(request.query_params, "limit", kinds.POSITIVE, PAGE_SIZE))
+        models = self._registry.models
+        return server_json(
+            {
+                "nextPageToken": str(end) if end < len(models) else None,
+                "models": [summarize(m) for m in models[first:end]],
+            }
+        )
+
+    async def describe(self, request: Request) -> Response:
+        return server_json([describe(model) for model in self._addressed(request)])
+
+    async def register(self, request: Request) -> Response:
+        parameters = {**request.query_params, **await self._json_parameters(request)}
+        synchronous = _value(parameters, "synchronous", kinds.BOOLEAN, True)
+        try:
+            model = self._registry.add(self._source(parameters), Origin.API)
+        except ConfigError as error:
+            raise BadRequest(str(error)) from error
+        if not synchronous:
+            self._registry.in_background(model.load())
+            return server_json({"status": f'Model "{model.name}" registration scheduled.'}, 202)
+        try:
+            await model.load()
+        except ServingError:
+            await self._registry.remove(model)
+            raise
+        return server_json({"status": f'Model "{model.name}" registered.'})
+
+    async def _json_parameters(self, request: Request) -> dict[str, str]:
+        data = await read_bytes(request, MAX_BODY_BYTES)
+        try:
+            document = await parse_json(data) if data else {}
+        except InvalidInput as error:
+            raise BadRequest(str(error)) from error
+        if not isinstance(document, dict) or any(isinstance(value, list | dict) for value in document.values()):
+            raise BadRequest("the body must be a JSON object of strings, numbers and booleans")
+        return {name: str(value) for name, value in document.items() if value is not None}
+
+    def _source(self, parameters: dict[str, str]) -> Source:
+        if unknown := sorted(parameters.keys() - OWN_PARAMETERS - SETTING_PARAMETERS.keys()):
+            known = ", ".join(sorted({*OWN_PARAMETERS, *SETTING_PARAMETERS}))
+            raise BadRequest(f"{unknown[0][:60]!r} is not a parameter; they are {known}")
+        url = parameters.get("url")
+        if not url:
+            raise BadRequest("`url` is required: a model's directory or hub id")
+        try:
+            check_model_url(url, self._config)
+            source = locate(url, self._config.home)
+        except ConfigError as error:
+            raise ModelNotFound(str(error)) from error
+        except (ValueError, OSError, RuntimeError) as error:  # a NUL, a name too long, a loop of links
+            raise BadRequest(f"`url` is not a usable path: {type(error).__name__}") from error
+        overrides = [
+            Entry(key, parameters[name], f"the parameter `{name}`")
+            for name, key in SETTING_PARAMETERS.items()
+            if parameters.get(name)
+        ]
+        name, version = _name(parameters, "model_name") or source.name, _name(parameters, "model_version")
+        return replace(source, name=name, version=version, overrides=(*source.overrides, *overrides))
+
+    async def scale(self, request: Request) -> Response:
+        query, models = request.query_params, self._addressed(request)
+        if unknown := sorted(query.keys() - {"min_worker", "max_worker", "device", "synchronous"}):
+            raise BadRequest(f"{unknown[0][:60]!r} is not a parameter; they are min_worker, max_worker and device")
+        least, most = _value(query, "min_worker", kinds.COUNT), _value(query, "max_worker", kinds.POSITIVE)
+        if max(least or 0, most or 0) > MOST_WORKERS or (least is not None and most is not None and least > most):
+            raise BadRequest(f"min_worker must be at most max_worker, and both at most {MOST_WORKERS}")
+        device = _value(query, "device", kinds.DEVICES)
+        for model in models:
+            if model.health in (Health.PENDING, Health.FAILED):
+                raise Unavailable(f"model {model.title} is {model.health}, and cannot be scaled")
+        for model in models:
+            await model.pool.rescale(self._rescaled(model, device, least, most))
+        counts = f"min workers:{-1 if least is None else least} max workers:{most or -1}"
+        return server_json({"status": f'Workflow "{models[0].name}" worker scaled. New Worker configuration {counts}'})
+
+    def _rescaled(self, model: Model, listing: str | None, least: int | None, most: int | None) -> list[Group]:
+        """A bound that is given moves the other one if it must."""
+        groups = {group.device: group for group in model.pool.groups}
+        try:
+            gpus, degree = len(self._registry.context.launcher.gpus), model.settings.tensor_parallel_degree
+            devices = choose_devices(listing, gpus, degree) if listing else list(groups)
+        except ConfigError as error:
+            raise BadRequest(str(error)) from error
+        for device in devices:
+            old = groups.get(device) or plan_group(model.settings, device)
+            new_most = most or max(old.most, least or 0)
+            groups[device] = Group(device, min(old.least if least is None else least, new_most), new_most)
+        return list(groups.values())
+
+    async def unregister(self, request: Request) -> Response:
+        models = self._addressed(request)
+        await asyncio.gather(*map(self._registry.remove, models))
+        return server_json({"status": f'Model or workflow "{models[0].name}" unregistered'})
+
+    async def set_log_level(self, request: Request) -> Response:
+        logging.getLogger("rollserve").setLevel(_value(request.query_params, "level", LEVELS, "info").upper())
+        return server_json({"status": "OK"})

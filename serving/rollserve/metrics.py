@@ -1,0 +1,100 @@
+"""What the server counts, in Prometheus' terms."""
+
+import contextlib
+import logging
+import statistics
+import time
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+
+from rollserve_engine.protocol.messages import Status
+
+log = logging.getLogger("rollserve.metrics")
+
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+MODEL_LABELS = ("model", "version")
+
+COUNTERS = {
+    "prompt_tokens": "Prompt tokens admitted",
+    "generated_tokens": "Tokens generated",
+    "prefix_hit_tokens": "Tokens found in the prefix cache instead of computed",
+    "preemptions": "Sequences put back to wait because the cache was full",
+    "worker_restarts": "Worker failures that were followed by a new start",
+    "resumptions": "Running generations taken back from a dead worker",
+}
+HISTOGRAMS = {
+    "queue_wait_seconds": ("From a request's arrival to its first step", SECONDS),
+    "time_to_first_token_seconds": ("From a request's arrival to its first token", SECONDS),
+    "time_per_token_seconds": ("A generation's mean time for each token after the first", SECONDS),
+    "request_seconds": ("From a request's arrival to its last token", SECONDS),
+    "batch_size": ("Sequences in a step", SIZES),
+}
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter(
+            "rollserve_requests", "HTTP requests, by the status that ended them", ["api", "status"], registry=registry
+        )
+        self.counters = {
+            name: Counter(f"rollserve_{name}", help, MODEL_LABELS, registry=registry) for name, help in COUNTERS.items()
+        }
+        self.histograms = {
+            name: Histogram(f"rollserve_{name}", help, MODEL_LABELS, buckets=buckets, registry=registry)
+            for name, (help, buckets) in HISTOGRAMS.items()
+        }
+
+    def forget(self, labels: tuple[str, str]) -> None:
+        for family in (*self.counters.values(), *self.histograms.values()):
+            with contextlib.suppress(KeyError):
+                family.remove(*labels)
+
+
+class ModelMetrics:
+    def __init__(self, metrics: Metrics, labels: tuple[str, str], log_every: int | None = None) -> None:
+        self._counters = {name: family.labels(*labels) for name, family in metrics.counters.items()}
+        self._histograms = {name: family.labels(*labels) for name, family in metrics.histograms.items()}
+        self.preemptions, self.resumptions = self._counters["preemptions"], self._counters["resumptions"]
+        self.restarts = self._counters["worker_restarts"]
+        self.time_to_first_token = self._histograms["time_to_first_token_seconds"]
+        self.tokens = 0  # since the last step: a Prometheus counter takes a lock, too dear for every token
+        self._name, self._log_every = labels[0], log_every
+        self._samples: list[tuple[float, float, float]] = []
+
+    def admitted(self, waited: float, prompt_tokens: int) -> None:
+        self._histograms["queue_wait_seconds"].observe(waited)
+        self._counters["prompt_tokens"].inc(prompt_tokens)
+
+    def stepped(self, status: Status) -> None:
+        if self.tokens:
+            self._counters["generated_tokens"].inc(self.tokens)
+            self.tokens = 0
+        if status.prefix_hit_tokens:
+            self._counters["prefix_hit_tokens"].inc(status.prefix_hit_tokens)
+        if status.running:
+            self._histograms["batch_size"].observe(status.running)
+
+    def finished(self, arrived: float, first_token: float, tokens: int) -> None:
+        now = time.monotonic()
+        per_token = (now - first_token) / max(1, tokens - 1)
+        self._histograms["request_seconds"].observe(now - arrived)
+        if tokens > 1:
+            self._histograms["time_per_token_seconds"].observe(per_token)
+        if self._log_every:
+            self._samples.append((now - arrived, first_token - arrived, per_token))
+            if len(self._samples) >= self._log_every:
+                self._log_percentiles()
+
+    def _log_percentiles(self) -> None:
+        parts = []
+        for name, values in zip(
+            ("RequestLatency", "FirstTokenLatency", "TokenLatency"), zip(*self._samples, strict=True), strict=True
+        ):
+            deciles = statistics.quantiles(values, n=10, method="inclusive") if len(values) > 1 else values * 9
+            parts.append(f"{name} p50={deciles[4] * 1000:.1f} p90={deciles[8] * 1000:.1f}")
+        log.info("%s: over %d request(s), in ms: %s", self._name, len(self._samples), "; ".join(parts))
+        self._samples.clear()

@@ -1,0 +1,64 @@
+"""Gets a model's files onto this machine, and refuses at once what no worker could load."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from rollserve_engine.capabilities.architectures import refusal
+from rollserve_engine.protocol.messages import LoadProgress
+
+from ..config.model_settings import ModelSettings
+from ..errors import LoadFailed
+from ..workers.footprint import Footprint, measure
+from .sources import HUB_ID, SCHEME, local_path
+
+Report = Callable[[LoadProgress], None]
+
+WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")  # in order of preference
+
+
+def read_config(file: Path) -> dict[str, Any]:
+    try:
+        config = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise LoadFailed(f"cannot read {file}: {error}") from error
+    if not isinstance(config, dict):
+        raise LoadFailed(f"{file} does not hold a JSON object")
+    if reason := refusal(config):
+        raise LoadFailed(reason)
+    return config
+
+
+def _find(settings: ModelSettings, directory: Path | None, report: Report) -> Path:
+    model_id = settings.model_id
+    if model_id is None:
+        assert directory
+        return directory
+    if SCHEME.match(model_id) and not model_id.startswith("file:"):
+        raise LoadFailed(
+            f"option.model_id: {model_id.partition(':')[0]}: URLs are not supported; give a hub id or a directory"
+        )
+    for base in filter(None, (directory, Path.cwd())):
+        path = local_path(model_id, base)
+        if path and path.is_dir():
+            return path
+    if not HUB_ID.fullmatch(model_id):
+        raise LoadFailed(f"option.model_id: there is no directory {model_id!r}, and it is not a hub id")
+    from .hub import download  # The hub client is slow to import, and local models do not need it.
+
+    return download(model_id, settings, report)
+
+
+def fetch(settings: ModelSettings, directory: Path | None, report: Report) -> tuple[Path, Footprint]:
+    """The directory with the checkpoint, and what loading it will take. Blocks while it downloads."""
+    path = _find(settings, directory, report)
+    if settings.backend_class:  # It has its own idea of a model's files.
+        return path, Footprint()
+    if not (path / "config.json").is_file():
+        raise LoadFailed(f"{path} has no config.json: put the checkpoint there, or name one with option.model_id")
+    config = read_config(path / "config.json")
+    weights = next(filter(None, (list(path.glob(pattern)) for pattern in WEIGHT_PATTERNS)), None)
+    if not weights:
+        raise LoadFailed(f"{path} has no weights ({' or '.join(WEIGHT_PATTERNS)})")
+    return path, measure(weights, config)

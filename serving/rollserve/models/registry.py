@@ -1,0 +1,114 @@
+"""The models being served, by name and version."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Coroutine
+from itertools import count
+from typing import Any
+
+from ..errors import BadRequest, Conflict, ModelNotFound, ServingError, Unavailable
+from .model import Context, Model, Origin
+from .sources import Source
+
+log = logging.getLogger("rollserve.model")
+
+STOPPING = "the server is shutting down"
+
+
+class Registry:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.stopping = False
+        self._models: dict[tuple[str, str | None], Model] = {}
+        self._unlisted: set[Model] = set()  # replacements that are loading, and removed models that are draining
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._turns = count()
+
+    @property
+    def models(self) -> list[Model]:
+        return sorted(self._models.values(), key=lambda model: model.labels)
+
+    def versions(self, name: str, version: str | None = None) -> list[Model]:
+        found = [model for model in self._models.values() if model.name == name and version in (None, model.version)]
+        if not found:
+            wanted = name if version is None else f"{name}/{version}"
+            raise ModelNotFound(f"there is no model {wanted[:200]!r}; {self._offer()}")
+        return found
+
+    def choose(self, name: str | None, version: str | None = None) -> Model:
+        """Without a version, requests take turns among the versions that can serve."""
+        versions = self.versions(name or self._default_name(), version)
+        usable = (
+            [model for model in versions if model.can_serve] or [m for m in versions if not m.pool.failure] or versions
+        )
+        return usable[next(self._turns) % len(usable)] if len(usable) > 1 else usable[0]
+
+    def _default_name(self) -> str:
+        for origin in (Origin.STARTUP, Origin.WATCH):
+            names = {model.name for model in self._models.values() if model.origin is origin}
+            if len(names) == 1:
+                return names.pop()
+            if names:
+                break
+        raise BadRequest(f"name a model, with model_name or /predictions/{{model}}; {self._offer()}")
+
+    def _offer(self) -> str:
+        names = sorted({model.name for model in self._models.values()})
+        return f"the models are: {', '.join(names[:20])}" if names else "no model is loaded"
+
+    def add(self, source: Source, origin: Origin) -> Model:
+        """Register a model, which the caller then loads. Requests for it wait meanwhile."""
+        if self.stopping:
+            raise Unavailable(STOPPING)
+        if existing := self._models.get((source.name, source.version)):
+            raise Conflict(f"the model {existing.title!r} is already registered, from {existing.source.url}")
+        model = self._models[source.name, source.version] = Model(source, origin, self.context)
+        return model
+
+    def in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        """For a load or a removal that nobody waits for. A model logs its own failure, and shows it in its status."""
+
+        async def run() -> None:
+            with contextlib.suppress(ServingError):
+                await work
+
+        task = asyncio.create_task(run())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def is_listed(self, model: Model) -> bool:
+        return self._models.get((model.name, model.version)) is model
+
+    async def remove(self, model: Model) -> None:
+        """Return once its running requests have finished and its workers are gone."""
+        if self.is_listed(model):
+            del self._models[model.name, model.version]
+            self.context.metrics.forget(model.labels)
+        await self._retire(model, f"model {model.title} was unloaded")
+
+    async def replace(self, old: Model) -> None:
+        """Load the model afresh beside the old one, and only then switch. If that fails, the old one serves on."""
+        if self.stopping:
+            raise Unavailable(STOPPING)
+        new = Model(old.source, old.origin, self.context)
+        self._unlisted.add(new)
+        try:
+            await new.load()
+            if not self.is_listed(old):
+                raise ModelNotFound(f"model {old.title} was unloaded meanwhile")
+        except ServingError:
+            await self._retire(new, "its load failed")
+            raise
+        self._unlisted.discard(new)
+        self._models[old.name, old.version] = new
+        self.in_background(self._retire(old, f"model {old.title} was replaced"))
+
+    async def _retire(self, model: Model, reason: str) -> None:
+        self._unlisted.add(model)
+        await model.close(reason, grace=None)
+        self._unlisted.discard(model)
+
+    async def shut_down(self, grace: float) -> None:
+        self.stopping = True
+        await asyncio.gather(*(model.close(STOPPING, grace) for model in {*self._models.values(), *self._unlisted}))

@@ -1,0 +1,113 @@
+"""`--watch`: keeps the served models in step with the store."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..config.entries import ConfigError
+from ..errors import ServingError
+from .model import Model, Origin
+from .registry import Registry
+from .sources import Source, scan_store
+
+log = logging.getLogger("rollserve.watch")
+
+POLL_INTERVAL = 0.5
+SETTLE_TIME = 2.0  # without a change, before a directory counts as completely copied
+
+Fingerprint = frozenset[tuple[str, int, int]]
+
+
+def fingerprint(directory: Path) -> Fingerprint:
+    """Polled, since change notifications do not cross network mounts or container volumes."""
+    files = set()
+    for folder, subfolders, names in os.walk(directory):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".") and name != "__pycache__"]
+        for name in names:
+            # An editor's swap file is no change, but a copy in progress under a hidden name is.
+            if not name.endswith(("~", ".swp", ".DS_Store")):
+                with contextlib.suppress(OSError):
+                    status = os.stat(os.path.join(folder, name))
+                    files.add((os.path.join(folder, name), status.st_size, status.st_mtime_ns))
+    return frozenset(files)
+
+
+@dataclass
+class Watched:
+    source: Source
+    seen: Fingerprint | None  # None: it is gone
+    changed_at: float
+    handled: Fingerprint | None = None
+    busy: bool = False
+
+
+class Watcher:
+    def __init__(self, store: Path, registry: Registry) -> None:
+        self._store, self._registry = store, registry
+        self._warnings: set[str] = set()
+        self._watched = {path: Watched(source, state, 0.0, state) for path, (source, state) in self._look().items()}
+
+    def _look(self) -> dict[Path, tuple[Source, Fingerprint]]:
+        sources, warnings = scan_store(self._store)
+        self._warnings = set(warnings)
+        return {source.directory: (source, fingerprint(source.directory)) for source in sources if source.directory}
+
+    async def run(self) -> None:
+        log.info("Watching %s", self._store)
+        while not self._registry.stopping:
+            await asyncio.sleep(POLL_INTERVAL)
+            known = self._warnings
+            try:
+                found = await asyncio.to_thread(self._look)
+            except OSError as error:
+                log.warning("Cannot read %s: %s", self._store, error.strerror)
+                continue
+            for warning in self._warnings - known:
+                log.warning("%s", warning)
+            self._compare(found)
+
+    def _compare(self, found: dict[Path, tuple[Source, Fingerprint]]) -> None:
+        now = time.monotonic()
+        for path, (source, state) in found.items():
+            self._watched.setdefault(path, Watched(source, state, now))
+        for path, entry in list(self._watched.items()):
+            current = found[path][1] if path in found else None
+            if current != entry.seen:
+                entry.seen, entry.changed_at = current, now
+            elif entry.busy or now - entry.changed_at < SETTLE_TIME:
+                continue
+            elif current != entry.handled:
+                entry.handled, entry.busy = current, True
+                self._registry.in_background(self._apply(entry))
+            elif current is None:
+                del self._watched[path]
+
+    async def _apply(self, entry: Watched) -> None:
+        source, registry = entry.source, self._registry
+        model = next(
+            (m for m in registry.models if m.source.directory == source.directory and m.origin is not Origin.API), None
+        )
+        try:
+            if entry.handled is None:
+                if model:
+                    log.info("%s is gone; unloading %s", source.directory, model.title)
+                    await registry.remove(model)
+            elif model:
+                log.info("%s has changed; replacing the workers of %s", source.directory, model.title)
+                await registry.replace(model)
+                log.info("%s now serves with its new files", model.title)
+            else:
+                log.info("%s is new", source.directory)
+                await registry.add(source, Origin.WATCH).load()
+        except (ConfigError, ServingError) as error:
+            self._explain(source, model, error)
+        finally:
+            entry.busy = False
+
+    def _explain(self, source: Source, model: Model | None, error: Exception) -> None:
+        outcome = "keeps its old workers" if model and model.can_serve else "is not served"
+        log.error("%s %s: %s", source.name, outcome, "; ".join(str(error).splitlines()))

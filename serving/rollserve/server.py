@@ -1,0 +1,131 @@
+"""The server's life: listen, load, serve, drain."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import re
+import resource
+import signal
+from collections.abc import Sequence
+
+from .config.entries import ConfigError
+from .config.server import ServerConfig
+from .errors import Conflict, LoadFailed, Unavailable
+from .http.app import Apis
+from .http.listener import Listener
+from .metrics import Metrics
+from .models.model import Context, Model, Origin
+from .models.registry import Registry
+from .models.sources import startup_sources
+from .models.watcher import Watcher
+from .workers.launcher import Launcher
+
+log = logging.getLogger("rollserve")
+
+FAIL_FAST_STATUS = 137
+WANTED_FILES = 1 << 16
+
+
+def _allow_many_connections() -> None:
+    """The usual soft limit of 1,024 files is less than one full queue."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        wanted = WANTED_FILES if hard == resource.RLIM_INFINITY else min(hard, WANTED_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+class Server:
+    def __init__(self, config: ServerConfig, models: Sequence[str], watch: bool) -> None:
+        """`models` are the entries of `load_models`, if the command line replaces them."""
+        self._config, self._settings, self._watch = config, config.settings, watch
+        self._entries = list(models) or re.findall(r"[^,\s]+", self._settings.load_models)
+        self._store = config.home / self._settings.model_store
+        self._registry = Registry(Context(config, Launcher(), Metrics(), self._on_model_given_up))
+        self._listeners: list[Listener] = []
+        self._exit: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+
+    async def run(self) -> int:
+        """The exit status. Raises ConfigError for what is wrong before anything loads."""
+        _allow_many_connections()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
+        try:
+            self._bind()
+            watcher = Watcher(self._store, self._registry) if self._watch else None
+            starting = asyncio.create_task(self._start(self._register_startup_models(), watcher))
+            status = await self._exit
+            await self._registry.shut_down(self._settings.shutdown_timeout if status != 1 else 0)
+            starting.cancel()
+            return status
+        finally:
+            await asyncio.gather(*(listener.close() for listener in self._listeners))
+
+    def _bind(self) -> None:
+        apis, settings = Apis(self._registry), self._settings
+        apart = settings.management_address not in (None, settings.inference_address)
+        routes = apis.inference if apart else apis.inference + apis.management
+        self._listeners.append(Listener(settings.inference_address, apis.app(routes), self._config))
+        if apart and settings.management_address:
+            self._listeners.append(Listener(settings.management_address, apis.app(apis.management), self._config))
+
+    def _open_ports(self) -> None:
+        for listener, purpose in zip(self._listeners, ("Listening", "Management is"), strict=False):
+            listener.open()
+            log.info("%s on %s", purpose, listener.address)
+
+    def _register_startup_models(self) -> list[Model]:
+        sources = startup_sources(self._store, self._entries, self._config.home, os.environ.get("HF_MODEL_ID"))
+        if not sources:
+            log.warning("There are no models: put a model directory into %s, or name one with -m", self._store)
+        try:
+            return [self._registry.add(source, Origin.STARTUP) for source in sources]
+        except Conflict as error:
+            raise ConfigError(f"two models have one name: {error}") from error
+
+    async def _start(self, models: list[Model], watcher: Watcher | None) -> None:
+        try:
+            if not self._settings.wait_model_loading:
+                self._open_ports()
+            await asyncio.gather(*map(self._load, models))
+            if self._exit.done():
+                return
+            if self._settings.wait_model_loading:
+                self._open_ports()
+            log.info(
+                "Ready on %s, serving %s", self._listeners[0].address, ", ".join(m.title for m in models) or "no model"
+            )
+            if watcher:
+                await watcher.run()
+        except Exception:
+            log.exception("The server cannot go on")
+            self._stop(1)
+
+    async def _load(self, model: Model) -> None:
+        try:
+            await model.load()
+        except LoadFailed:
+            self._stop(1)
+        except Unavailable:  # It was unloaded, or the server stopped, before it was ready.
+            pass
+
+    def _stop(self, status: int) -> None:
+        if not self._exit.done():
+            self._exit.set_result(status)
+
+    def _on_signal(self, number: int) -> None:
+        if not self._exit.done():
+            limit = self._settings.shutdown_timeout
+            log.info(
+                "%s: finishing running requests, for at most %g s; Ctrl-C ends them now",
+                signal.Signals(number).name,
+                limit,
+            )
+            self._stop(0)
+        elif number == signal.SIGINT:
+            self._registry.in_background(self._registry.shut_down(0))
+
+    def _on_model_given_up(self) -> None:
+        if self._settings.fail_fast:
+            log.error("Exiting, since fail_fast is set")
+            self._stop(FAIL_FAST_STATUS)

@@ -1,0 +1,1 @@
+"""A model's workers: starting, feeding, scaling and replacing them."""

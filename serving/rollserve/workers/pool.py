@@ -1,0 +1,261 @@
+"""A model's workers. One step, `_reconcile`, moves them toward what the settings and the queue call for."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from rollserve_engine.protocol.messages import Message, SetThreads, Status
+from rollserve_engine.schemas.request import GenerationRequest
+
+from ..config.model_settings import ModelSettings
+from ..errors import LoadFailed, ServingError, Unavailable
+from ..metrics import ModelMetrics
+from .dispatcher import Dispatcher
+from .failures import Failures
+from .launcher import Blueprint, Launcher
+from .placement import Device, Group
+from .request import Request
+from .scaling import Member, plan_changes
+from .worker import State, Worker
+
+log = logging.getLogger("rollserve.pool")
+
+TICK = 0.25  # for what only time changes: idleness and back-off
+
+
+class Pool:
+    def __init__(
+        self,
+        name: str,
+        settings: ModelSettings,
+        groups: list[Group],
+        launcher: Launcher,
+        metrics: ModelMetrics,
+        *,
+        never_give_up: bool = False,
+        gave_up: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.name, self.settings, self.groups = name, settings, groups
+        self.workers: list[Worker] = []
+        self.failure: ServingError | None = None
+        self.dispatcher = Dispatcher(settings, self.workers, metrics, self._schedule_reconcile)
+        self.dispatcher.clock.pause(True)
+        self._launcher, self._metrics = launcher, metrics
+        self._never_give_up, self._gave_up = never_give_up, gave_up
+        self._failures = Failures(settings.retry_reset_time)
+        self._blueprint: Blueprint | None = None
+        self._has_served = False
+        self._start_error: ServingError | None = None
+        self._closed: ServingError | None = None
+        self._stopped = False
+        self._reconcile_due = False
+        self._tick: asyncio.TimerHandle | None = None
+        self._change = asyncio.Event()
+        launcher.tenants.append(groups)
+
+    def ready_count(self, device: Device | None = None) -> int:
+        return sum(worker.state is State.READY and device in (None, worker.device) for worker in self.workers)
+
+    @property
+    def at_strength(self) -> bool:
+        return all(self.ready_count(group.device) >= group.least for group in self.groups)
+
+    def submit(self, body: GenerationRequest) -> Request:
+        if refusal := self._closed or self.failure:
+            raise Unavailable(f"model {self.name} is not available: {refusal}")
+        return self.dispatcher.submit(body)
+
+    async def start(self, blueprint: Blueprint) -> None:
+        for group in self.groups:
+            self._launcher.check_memory(blueprint, group.device, max(1, group.least))
+        self._blueprint = blueprint
+        await self._settle()
+
+    async def rescale(self, groups: list[Group]) -> None:
+        """If the workers that this calls for cannot start, the old bounds hold."""
+        before = list(self.groups)
+        for group in groups:
+            missing = group.least - sum(worker.device == group.device for worker in self.workers)
+            if missing > 0 and self._blueprint:
+                self._launcher.check_memory(self._blueprint, group.device, missing)
+        self.groups[:] = groups
+        try:
+            await self._settle()
+        except LoadFailed:
+            if self.groups == groups:
+                self.groups[:] = [
+                    replace(group, least=0) for group in groups if all(group.device != old.device for old in before)
+                ] + before
+            raise
+
+    async def _settle(self) -> None:
+        """Return once every group has its least number of ready workers, or raise what prevents that."""
+        self._start_error, self._failures.no_start_before = None, 0.0
+        self._reconcile()
+        await self._until(lambda: bool(self.at_strength or self.failure or self._start_error or self._closed))
+        if not self.at_strength:
+            raise self.failure or self._start_error or self._closed or AssertionError
+
+    def fail(self, error: ServingError) -> None:
+        self.failure = self.failure or error
+        self._stop_everything(Unavailable(f"model {self.name} has failed: {error}"))
+
+    async def close(self, reason: str, grace: float | None) -> None:
+        """Admit nothing more, give running work `grace` seconds, and return when every process is gone."""
+        self._closed = self._closed or Unavailable(reason)
+        self._schedule_reconcile()
+        try:
+            async with asyncio.timeout(grace):
+                await self._until(lambda: not self.dispatcher.requests)
+        except TimeoutError:
+            log.warning("%s: ending %d unfinished request(s)", self.name, len(self.dispatcher.requests))
+        self._stop_everything(Unavailable(reason))
+        await self._until(lambda: not self.workers)
+
+    def _stop_everything(self, error: ServingError) -> None:
+        self._stopped = True
+        self._launcher.tenants[:] = [groups for groups in self._launcher.tenants if groups is not self.groups]
+        for request in list(self.dispatcher.requests.values()):
+            self.dispatcher.end(request, error)
+        for worker in self.workers:
+            worker.stop()
+        self._schedule_reconcile()
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            self._change.clear()
+            await self._change.wait()
+
+    def _schedule_reconcile(self) -> None:
+        if not self._reconcile_due:
+            self._reconcile_due = True
+            asyncio.get_running_loop().call_soon(self._reconcile)
+
+    def _reconcile(self) -> None:
+        self._reconcile_due = False
+        self._change.set()
+        if self._stopped or not self._blueprint:
+            return
+        self.dispatcher.dispatch()
+        self._scale(self._blueprint)
+        for worker in self.workers:
+            if worker.state is State.DRAINING and not worker.load:
+                worker.stop()
+        self._divide_cores()
+        recovering = not self.ready_count() or any(worker.state is State.LOADING for worker in self.workers)
+        self.dispatcher.clock.pause(recovering)
+        if self._tick is None:
+            self._tick = asyncio.get_running_loop().call_later(TICK, self._on_tick)
+
+    def _on_tick(self) -> None:
+        self._tick = None
+        self._reconcile()
+
+    def _scale(self, blueprint: Blueprint) -> None:
+        now, settings = time.monotonic(), self.settings
+        active = {worker.id: worker for worker in self.workers if worker.state in (State.LOADING, State.READY)}
+        members = [Member(w.id, w.device, w.state is State.LOADING, w.load, now - w.last_used) for w in active.values()]
+        waiting = self.dispatcher.waiting
+        changes = plan_changes(self.groups, members, waiting, settings.max_rolling_batch_size, settings.max_idle_time)
+        for worker_id in changes.retire:
+            log.info(
+                "%s is no longer needed, and stops after its %d job(s)", active[worker_id].name, active[worker_id].load
+            )
+            active[worker_id].state = State.DRAINING
+        # A dying worker still holds its memory and its jobs, and its death may call for a pause.
+        if any(worker.state is State.ENDING for worker in self.workers) or (self._closed and not waiting):
+            return
+        on_cpu = sum(not device.gpus for device in changes.start) + len(self._cpu_workers())
+        for device in changes.start:
+            if self._stopped or time.monotonic() < self._failures.no_start_before:
+                break
+            try:
+                worker = self._launcher.start(blueprint, device, self._launcher.threads_each(settings, on_cpu), self)
+            except LoadFailed as error:
+                self._start_failed(error)
+            else:
+                log.info("%s: started on %s, pid %d", worker.name, device, worker.process.pid)
+                self.workers.append(worker)
+
+    def _cpu_workers(self) -> list[Worker]:
+        return [worker for worker in self.workers if not worker.device.gpus and worker.state is not State.ENDING]
+
+    def _divide_cores(self) -> None:
+        workers = self._cpu_workers()
+        threads = self._launcher.threads_each(self.settings, len(workers))
+        for worker in workers:
+            if worker.ready and worker.threads != threads:
+                worker.threads = threads
+                worker.send(SetThreads(threads))
+
+    def worker_ready(self, worker: Worker) -> None:
+        assert worker.ready
+        log.info(
+            "%s is ready: %s, %d thread(s); context of %d tokens, cache of %d",
+            *(
+                worker.name,
+                worker.ready.description,
+                worker.threads,
+                worker.ready.max_length,
+                worker.ready.cache_tokens,
+            ),
+        )
+        self._has_served = True
+        self._failures.recovered(time.monotonic())
+        self._schedule_reconcile()
+
+    def worker_said(self, worker: Worker, message: Message) -> None:
+        if isinstance(message, Status):
+            self._metrics.stepped(message)
+        else:
+            self.dispatcher.handle(message)
+
+    def worker_ended(self, worker: Worker, fault: str | None) -> None:
+        self.workers.remove(worker)
+        self.dispatcher.recover(worker)
+        self._schedule_reconcile()
+        if fault is None or self._stopped:
+            return
+        if not worker.load_refused:
+            log.error("%s (pid %d) %s", worker.name, worker.process.pid, fault)
+            for line in worker.process.last_lines:
+                log.error("%s last wrote: %s", worker.name, line)
+        if worker.ready:
+            self._count_failure(f"a worker {fault}")
+        else:
+            self._start_failed(LoadFailed(fault if worker.load_refused else f"the worker {fault}"))
+
+    def _start_failed(self, error: LoadFailed) -> None:
+        self._start_error = error
+        self._change.set()
+        if not self._has_served:  # It has never worked, so trying again would only delay the news.
+            self.fail(error)
+            return
+        log.error("%s: a new worker could not start: %s", self.name, error)
+        if self.ready_count() and self.at_strength:
+            self._failures.hold_off(time.monotonic())
+        else:
+            self._count_failure(str(error), condemns=not self.ready_count())
+
+    def _count_failure(self, what: str, *, condemns: bool = True) -> None:
+        now, limit = time.monotonic(), self.settings.retry_threshold
+        self._failures.record(now)
+        if self._failures.count > limit and condemns and not self._never_give_up:
+            error = LoadFailed(
+                f"{self._failures.count} worker failure(s) passed retry_threshold={limit}; the last: {what}"
+            )
+            log.error("%s has failed: %s", self.name, error)
+            self.fail(error)
+            self._gave_up()
+        else:
+            self._metrics.restarts.inc()
+            delay = self._failures.no_start_before - now
+            log.warning(
+                "%s: failure %d (retry_threshold=%d); the next start is in %g s",
+                self.name,
+                self._failures.count,
+                limit,
+                round(delay, 2),
+            )

@@ -1,0 +1,85 @@
+"""A worker's process on this machine: its socket, its output, and its end."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+
+log = logging.getLogger("rollserve.worker")
+
+LAST_LINES = 20
+LONGEST_LINE = 8192
+LEVELS = logging.getLevelNamesMapping()
+# Libraries size their own thread pools for the whole machine, and ours divides the cores among the workers.
+QUIET_LIBRARIES = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "PYTHONFAULTHANDLER": "1",
+    "PYTHONUNBUFFERED": "1",
+}
+
+
+def describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    hint = " (if nobody sent it, the system ran out of memory)" if status == -signal.SIGKILL else ""
+    try:
+        return f"was killed by {signal.Signals(-status).name}{hint}"
+    except ValueError:
+        return f"was killed by signal {-status}"
+
+
+class WorkerProcess:
+    """The socket is one of a pair, so it has no path to guard or clean up, and it closes when either side dies."""
+
+    def __init__(self, name: str, variables: Mapping[str, str], exited: Callable[[int], object]) -> None:
+        self.last_lines: deque[str] = deque(maxlen=LAST_LINES)
+        self._name = name
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith("SERVING_")}
+        self.socket, theirs = socket.socketpair()
+        with theirs:
+            # In a group of its own, Ctrl-C reaches the front end alone, and one signal ends all that it has started.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "rollserve_engine.worker", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env={**QUIET_LIBRARIES, **inherited, **variables},
+                process_group=0,
+            )
+        self.pid = self._process.pid
+        self._reaped = False
+        self._relay = threading.Thread(target=self._relay_output, daemon=True)
+        self._relay.start()
+        threading.Thread(target=self._wait, args=(asyncio.get_running_loop(), exited), daemon=True).start()
+
+    def kill(self) -> None:
+        if not self._reaped:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    def _relay_output(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as output:
+            while raw := output.readline(LONGEST_LINE):
+                if line := raw.decode(errors="replace").rstrip():
+                    self.last_lines.append(line)
+                    word, _, rest = line.partition(" ")
+                    log.log(LEVELS.get(word, logging.INFO), "%s: %s", self._name, rest if word in LEVELS else line)
+
+    def _wait(self, loop: asyncio.AbstractEventLoop, exited: Callable[[int], object]) -> None:
+        status = self._process.wait()
+        self.kill()  # its children
+        self._reaped = True
+        self._relay.join(timeout=1)
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(exited, status)
