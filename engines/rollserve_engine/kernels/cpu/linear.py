@@ -149,9 +149,9 @@ class PackedLinear(Linear[NativeOp]):
 
     def __call__(self, x: Tensor) -> Tensor:
         flat = x.reshape(-1, x.shape[-1]).float().contiguous()
-        out: Tensor = flat.new_empty((flat.shape[0], self.outputs))
-        self._team.program([self.multiply(flat, out, Rows(flat.shape[0]))])()
-        return out.view(*x.shape[:-1], self.outputs)
+        out = torch.empty(*x.shape[:-1], self.outputs)
+        self._team.program([self.multiply(flat, out.view(-1, self.outputs), Rows(flat.shape[0]))])()
+        return out
 
     def lookup(self, ids: Tensor) -> Tensor:
         lanes = self._target.lanes

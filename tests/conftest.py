@@ -1,0 +1,28 @@
+import contextlib
+
+import pytest
+from hypothesis import settings
+
+from tests.support.server import Server, scripted_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts a server whose store is `tmp_path / "models"`. With `model`, it holds a scripted model named m."""
+    with contextlib.ExitStack() as running:
+
+        def start(*flags, model=None, **options):
+            if model is not None:
+                scripted_model(tmp_path / "models/m", model)
+            return running.enter_context(Server(tmp_path, *flags, **options))
+
+        yield start
+
+
+@pytest.fixture
+def gate(tmp_path):
+    """A file for a script to wait on."""
+    return tmp_path / "gate"

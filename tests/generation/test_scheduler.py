@@ -1,0 +1,146 @@
+"""The scheduler and the block pool, with no model: a dictionary stands in for the cache."""
+
+import random
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollserve_engine.generation.blocks import BlockPool
+from rollserve_engine.generation.scheduler import Scheduler
+from rollserve_engine.generation.sequence import Sequence
+
+BLOCK = 4
+
+
+class Simulation:
+    """Checks every invariant at every move. Each cache slot holds the whole context that produced it."""
+
+    def __init__(self, blocks=64, max_running=8, budget=16, share=True):
+        self.scheduler = Scheduler(blocks, BLOCK, max_running, budget, share)
+        self.live, self.targets, self.flying, self.cache = {}, {}, {}, {}
+        self.finished, self.computed, self.preemptions = [], 0, 0
+
+    def add(self, prompt, new_tokens):
+        sequence = Sequence(len(self.targets), list(prompt))
+        self.live[sequence.id], self.targets[sequence.id] = sequence, len(prompt) + new_tokens
+        self.scheduler.add(sequence)
+        return sequence.id
+
+    def schedule(self):
+        plan = self.scheduler.schedule()
+        assert sum(len(chunk.tokens) for chunk in plan.chunks if len(chunk.tokens) > 1) <= self.scheduler.prefill_tokens
+        assert not self.flying.keys() & {*plan.preempted, *(chunk.id for chunk in plan.chunks)}
+        self.flying |= {chunk.id: chunk for chunk in plan.chunks}
+        self.preemptions += len(plan.preempted)
+        self.check()
+        return plan
+
+    def land(self, id):
+        chunk, sequence = self.flying.pop(id), self.live[id]
+        for position in range(chunk.start + len(chunk.tokens)):
+            block, context = chunk.blocks[position // BLOCK], tuple(sequence.tokens[: position + 1])
+            if position >= chunk.start:
+                assert self.scheduler.pool.holders[block] == 1, "wrote to a shared block"
+                self.cache[block, position % BLOCK] = context
+            assert self.cache[block, position % BLOCK] == context
+        self.computed += len(chunk.tokens)
+        self.scheduler.complete(sequence)
+        assert chunk.logit_count == (sequence.pending == 0)
+        if chunk.logit_count:
+            sequence.tokens.append(sum(sequence.tokens) % 2)
+            if len(sequence.tokens) == self.targets[id]:
+                self.finished.append(id)
+                self.drop(id)
+
+    def drop(self, id):
+        self.scheduler.remove(self.live.pop(id))
+        self.check()
+
+    def step(self):
+        plan = self.schedule()
+        for id in list(self.flying):
+            self.land(id)
+        return plan
+
+    def finish(self):
+        while self.live:
+            assert self.step().chunks or not self.live or self.schedule().chunks, "nothing can run"
+        assert self.scheduler.pool.available == self.scheduler.pool.size
+
+    def check(self):
+        scheduler = self.scheduler
+        assert scheduler.pool.holders == Counter(block for sequence in self.live.values() for block in sequence.blocks)
+        assert all(0 <= block < scheduler.pool.size for block in scheduler.pool.holders)
+        assert len(scheduler.running) <= scheduler.max_running
+        assert sorted(sequence.id for sequence in scheduler.running + scheduler.waiting) == sorted(self.live)
+
+
+@given(st.integers(0, 2**32), st.integers(2, 14), st.integers(1, 6), st.integers(1, 12), st.booleans())
+def test_no_block_is_leaked_or_owned_twice_in_any_order_of_completion(seed, blocks, max_running, budget, share):
+    chance, simulation = random.Random(seed), Simulation(blocks, max_running, budget, share)
+    stems = [chance.choices([0, 1], k=blocks * BLOCK) for _ in range(2)]
+    for _ in range(120):
+        if chance.random() < 0.3:
+            length = chance.randint(1, blocks * BLOCK - 1)
+            simulation.add(chance.choice(stems)[:length], chance.randint(1, blocks * BLOCK - length))
+        simulation.schedule()
+        for id in chance.sample(list(simulation.flying), chance.randint(0, len(simulation.flying))):
+            simulation.land(id)
+        if (grounded := sorted(simulation.live.keys() - simulation.flying)) and chance.random() < 0.1:
+            simulation.drop(chance.choice(grounded))
+    simulation.finish()
+    pool = simulation.scheduler.pool
+    assert sorted(pool.allocate() for _ in range(blocks)) == list(range(blocks))
+
+
+@given(st.integers(0, 2**32), st.integers(0, 6))
+def test_a_request_that_needs_the_whole_cache_is_not_starved_by_endless_small_ones(seed, ahead):
+    chance, simulation = random.Random(seed), Simulation(blocks=8, max_running=4, budget=5)
+    for _ in range(ahead):
+        simulation.add(chance.choices([0, 1], k=3), 9)
+    large = simulation.add([2] * 10, 22)
+    for _ in range(400):
+        if len(simulation.scheduler.waiting) < 3:
+            simulation.add(chance.choices([0, 1], k=3), 9)
+        simulation.schedule()
+        for id in [id for id in simulation.flying if chance.random() < 0.6]:
+            simulation.land(id)
+    assert large in simulation.finished
+
+
+def test_a_long_prompt_is_chunked_and_running_streams_keep_their_pace():
+    simulation = Simulation(budget=10)
+    running = simulation.add([1], 20)
+    simulation.step()
+    joining = simulation.add([2] * 25, 2)
+    steps = [{chunk.id: len(chunk.tokens) for chunk in simulation.step().chunks} for _ in range(5)]
+    assert [step[running] for step in steps] == [1] * 5
+    assert [step.get(joining) for step in steps] == [10, 10, 5, 1, None]
+
+
+def test_requests_that_arrive_together_compute_their_common_prefix_once():
+    simulation = Simulation(budget=1000)
+    for tail in range(8):
+        simulation.add([7] * 40 + [10 + tail], 1)
+    simulation.finish()
+    assert simulation.computed == 40 + 8
+
+
+def test_the_youngest_is_preempted_and_everyone_finishes():
+    simulation = Simulation(blocks=4, share=False)
+    older, younger = simulation.add([1] * 4, 12), simulation.add([2] * 4, 12)
+    preempted = [id for _ in range(6) for id in simulation.step().preempted]
+    simulation.finish()
+    assert (preempted, simulation.finished) == ([younger], [older, younger])
+
+
+def test_blank_blocks_are_reused_before_new_memory_is_touched_and_cached_ones_go_last():
+    pool = BlockPool(3)
+    cached, blank = pool.allocate(), pool.allocate()
+    pool.publish(cached, b"prefix")
+    pool.release([cached, blank])
+    assert [pool.allocate(), pool.allocate()] == [blank, 2]
+    assert pool.find_prefix([b"prefix"]) == [cached]
+    assert pool.allocate() == cached
+    assert pool.find_prefix([b"prefix"]) == []
