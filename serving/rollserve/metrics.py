@@ -35,7 +35,7 @@ HISTOGRAMS = {
 class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.registry = registry = CollectorRegistry()
+        self.registry = registry = CollectorRegistry(auto_describe=True)
         ProcessCollector(registry=registry)
         self.requests = Counter(
             "rollserve_requests", "HTTP requests, by the status that ended them", ["api", "status"], registry=registry

@@ -4,7 +4,6 @@ import hmac
 import ipaddress
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -12,8 +11,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..config.server import ServerConfig
 from ..config.server_settings import ServerSettings
-from ..errors import Forbidden, Unauthorized
-from ..models.sources import HUB_ID, local_path
+from ..errors import Forbidden, ModelNotFound, Unauthorized
+from ..models.sources import HUB_ID, Source, from_hub, local_path, locate
 
 SAGEMAKER_ROOT = "/opt/ml"
 
@@ -69,15 +68,16 @@ class RefuseForeignPages:
         return not name or bool(_as_address(name)) or any(fnmatchcase(name, pattern) for pattern in self._names)
 
 
-def check_model_url(url: str, config: ServerConfig) -> None:
-    """Loading a model may run its code. Judged before anything is read, so that the answer reveals no file."""
+def allowed_source(url: str, config: ServerConfig) -> Source:
+    """Loading a model may run its code. Outside the allowed places, the answer does not tell whether a file exists."""
     settings, path = config.settings, local_path(url, config.home)
-    roots = [
-        local_path(entry, config.home) for entry in (settings.model_store, SAGEMAKER_ROOT, *settings.allowed_model_urls)
-    ]
-    if path and any(root and path.resolve().is_relative_to(root.resolve()) for root in roots):
-        return
-    is_hub_id = HUB_ID.fullmatch(url) and not Path(config.home, url).exists()
-    if is_hub_id and any(fnmatchcase(url, pattern) for pattern in settings.allowed_model_urls):
-        return
+    places = (settings.model_store, SAGEMAKER_ROOT, *settings.allowed_model_urls)
+    roots = [root.resolve() for place in places if (root := local_path(place, config.home))]
+    inside = path is not None and any(map(path.resolve().is_relative_to, roots))
+    if inside and path and path.exists():
+        return locate(url, config.home)
+    if HUB_ID.fullmatch(url) and any(fnmatchcase(url, pattern) for pattern in settings.allowed_model_urls):
+        return from_hub(url)
+    if inside:
+        raise ModelNotFound(f"there is nothing at {path}")
     raise Forbidden(f"models may be loaded only from the model store, {SAGEMAKER_ROOT} and allowed_model_urls")

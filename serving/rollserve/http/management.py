@@ -12,14 +12,14 @@ from starlette.routing import Route
 
 from ..config import kinds
 from ..config.entries import ConfigError, Entry
-from ..errors import BadRequest, InvalidInput, ModelNotFound, ServingError, Unavailable
+from ..errors import BadRequest, InvalidInput, ServingError, Unavailable
 from ..models.model import Health, Model, Origin
 from ..models.registry import Registry
-from ..models.sources import Source, locate
+from ..models.sources import Source
 from ..workers.placement import Group, choose_devices, plan_group
 from .body import parse_json, read_bytes
 from .descriptions import describe, summarize
-from .guards import check_model_url
+from .guards import allowed_source
 from .replies import server_json
 
 PAGE_SIZE = 100
@@ -133,10 +133,7 @@ class ManagementApi:
         if not url:
             raise BadRequest("`url` is required: a model's directory or hub id")
         try:
-            check_model_url(url, self._config)
-            source = locate(url, self._config.home)
-        except ConfigError as error:
-            raise ModelNotFound(str(error)) from error
+            source = allowed_source(url, self._config)
         except (ValueError, OSError, RuntimeError) as error:  # a NUL, a name too long, a loop of links
             raise BadRequest(f"`url` is not a usable path: {type(error).__name__}") from error
         overrides = [

@@ -95,6 +95,7 @@ class Registry:
         self._unlisted.add(new)
         try:
             await new.load()
+            await new.pool.prove()
             if not self.is_listed(old):
                 raise ModelNotFound(f"model {old.title} was unloaded meanwhile")
         except ServingError:

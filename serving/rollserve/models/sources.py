@@ -50,6 +50,10 @@ def _from_directory(directory: Path) -> Source:
     return Source(model_name(directory.name), f"file:{directory}/", directory)
 
 
+def from_hub(hub_id: str) -> Source:
+    return Source(model_name(hub_id), hub_id, None, overrides=(Entry("option.model_id", hub_id, "the model's URL"),))
+
+
 def local_path(url: str, base: Path) -> Path | None:
     """Where a URL points on this machine, whether or not anything is there."""
     if url.startswith("file:"):
@@ -71,7 +75,7 @@ def locate(url: str, base: Path) -> Source:
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     if HUB_ID.fullmatch(url):
-        return Source(model_name(url), url, None, overrides=(Entry("option.model_id", url, "the model's URL"),))
+        return from_hub(url)
     raise ConfigError(f"there is no directory {path}, and {url!r} is not a hub id")
 
 

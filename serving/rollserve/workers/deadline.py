@@ -38,6 +38,10 @@ class Deadline:
         if self._handle is None:
             self._handle = asyncio.get_running_loop().call_later(self._seconds, self._check)
 
+    @property
+    def share_left(self) -> float:
+        return 1.0 if self._handle is None else (self._due - self._now()) / self._seconds
+
     def start_unless_running(self) -> None:
         if self._handle is None:
             self.restart()

@@ -155,6 +155,7 @@ class Dispatcher:
         for request in [self.requests[request_id] for request_id in worker.tokenizing]:
             request.worker = None
             request.strikes += 1
+            request.waiting.restart()
             self._blame(request, request.strikes)
 
     def _blame(self, request: Request, strikes: int) -> None:
@@ -213,12 +214,19 @@ class Dispatcher:
     def _set_waiting(self, job: Job) -> None:
         job.running = False
         job.silence.stop()
-        job.waiting.start_unless_running()
+        job.waiting.restart()
 
     def _wait_deadline(self, request: Request) -> Deadline:
+        def expired() -> None:
+            # By default this timer and the one that finds a frozen worker run out together; the cure goes first.
+            if any(worker.dying for worker in self._workers):
+                deadline.restart()
+            else:
+                self.end(request, Unavailable(f"no batch slot came free within {limit:g} s (queue_timeout)"))
+
         limit = self._settings.wait_limit
-        message = f"no batch slot came free within {limit:g} s (queue_timeout)"
-        return Deadline(limit, lambda: self.end(request, Unavailable(message)), self.clock.now)
+        deadline = Deadline(limit, expired, self.clock.now)
+        return deadline
 
     def _on_silence(self, job: Job) -> None:
         stage = f"after {len(job.generated)} token(s)" if job.generated else "before its first token"

@@ -10,7 +10,7 @@ from rollserve_engine.protocol.messages import Message, SetThreads, Status
 from rollserve_engine.schemas.request import GenerationRequest
 
 from ..config.model_settings import ModelSettings
-from ..errors import LoadFailed, ServingError, Unavailable
+from ..errors import LoadFailed, OutOfMemory, ServingError, Unavailable
 from ..metrics import ModelMetrics
 from .dispatcher import Dispatcher
 from .failures import Failures
@@ -90,6 +90,12 @@ class Pool:
                 ] + before
             raise
 
+    async def prove(self) -> None:
+        """See one worker load, even where the minimum is none."""
+        first, *others = self.groups
+        await self.rescale([replace(first, least=max(1, first.least)), *others])
+        await self.rescale([first, *others])
+
     async def _settle(self) -> None:
         """Return once every group has its least number of ready workers, or raise what prevents that."""
         self._start_error, self._failures.no_start_before = None, 0.0
@@ -144,8 +150,7 @@ class Pool:
             if worker.state is State.DRAINING and not worker.load:
                 worker.stop()
         self._divide_cores()
-        recovering = not self.ready_count() or any(worker.state is State.LOADING for worker in self.workers)
-        self.dispatcher.clock.pause(recovering)
+        self.dispatcher.clock.pause(any(worker.state is State.LOADING for worker in self.workers))
         if self._tick is None:
             self._tick = asyncio.get_running_loop().call_later(TICK, self._on_tick)
 
@@ -230,7 +235,8 @@ class Pool:
     def _start_failed(self, error: LoadFailed) -> None:
         self._start_error = error
         self._change.set()
-        if not self._has_served:  # It has never worked, so trying again would only delay the news.
+        # What has never worked will not work on a second try; but memory may come free for a model at zero workers.
+        if not self._has_served and not (self.at_strength and isinstance(error, OutOfMemory)):
             self.fail(error)
             return
         log.error("%s: a new worker could not start: %s", self.name, error)

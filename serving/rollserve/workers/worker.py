@@ -18,6 +18,7 @@ from .process import WorkerProcess, describe_exit
 from .progress import LoadMonitor
 
 EXIT_GRACE = 2.0  # for a process whose socket has closed to end by itself, so that we learn its own status
+NEARLY_STUCK = 0.1  # of predict_timeout
 
 _ids = count(1)
 
@@ -76,6 +77,10 @@ class Worker(asyncio.Protocol):
     @property
     def load(self) -> int:
         return len(self.jobs) + len(self.tokenizing)
+
+    @property
+    def dying(self) -> bool:
+        return self.state is State.ENDING or self._heartbeat.share_left < NEARLY_STUCK
 
     def send(self, message: Message) -> None:
         if self._transport and not self._transport.is_closing():

@@ -1,0 +1,1 @@
+"""`make chaos`: mixed traffic against a real server whose workers are killed, frozen and rescaled."""

@@ -1,0 +1,128 @@
+"""Each limit gives a quick refusal that names it; deferred results have their own."""
+
+import json
+
+import psutil
+import pytest
+
+from tests.support.scripted import prompt
+from tests.support.server import Server, body, scripted_model, text_of, wait_until
+
+SETTINGS = {
+    "max_request_size": 12_000_000,
+    "request_read_timeout": 2,
+    "deferred_result_ttl": 3,
+    "deferred_result_memory_mb": 1,
+    "response_write_timeout": 6,
+}
+DEFER = {"x-synchronous": "false"}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    home = tmp_path_factory.mktemp("home")
+    scripted_model(home / "models/m")
+    with Server(home, settings=SETTINGS) as server:
+        yield server.ready()
+
+
+def echo(size, **parameters):
+    """A request whose reply has that many bytes."""
+    return body("x" * size + ">", 1, return_full_text=True, truncate=4, **parameters)
+
+
+def test_body_size_is_checked_before_and_while_reading(server):
+    head = b"POST /invocations HTTP/1.1\r\nHost: x\r\n"
+    for unfinished in (
+        b"Content-Length: 99000000\r\n\r\n",
+        b"Transfer-Encoding: chunked\r\n\r\nffffff\r\n" + b"x" * 12_000_001,
+    ):
+        with server.connect() as connection:
+            connection.sendall(head + unfinished)
+            reply = connection.makefile("rb")
+            assert reply.readline().startswith(b"HTTP/1.1 413")
+            assert any(b"max_request_size" in line for line in reply)
+
+
+@pytest.mark.parametrize(
+    ("content", "limit"),
+    [
+        ('{"inputs": ' + "[" * 100_000, "nested more than 64"),
+        ('{"inputs": [' + "0," * 5_000_000, "more than 500000 JSON values"),
+        (json.dumps(body(["a"] * 257)), "limit is 256"),
+        (json.dumps(body("a", stop=["a"] * 65)), "limit is 64"),
+        ('{"inputs": "a", "x": ' + "9" * 100_000 + "}", "4300 digits"),
+    ],
+    ids=range(5),
+)
+def test_limits_on_a_body(server, content, limit):
+    reply = server.client.post("/invocations", content=content)
+    assert reply.status_code == 424
+    assert limit in reply.json()["error"]
+
+
+def test_brackets_and_quotes_inside_a_prompt_are_only_text(server):
+    assert server.post(body('\\"[{,\\' * 200_000 + ">", truncate=4)).status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("sent", "answer"),
+    [
+        (b"POST /invoc", b"request_read_timeout"),
+        (b"POST /invocations HTTP/1.1\r\nContent-Length: 9\r\n\r\n{", b"request_read_timeout"),
+        (b"GET /ping HTTP/1.1\r\nX: " + b"x" * 66_000, b"431"),
+    ],
+    ids=range(3),
+)
+def test_a_request_that_never_ends_is_cut_off(server, sent, answer):
+    with server.connect() as connection:
+        connection.sendall(sent)
+        assert answer in connection.makefile("rb").read()
+
+
+def test_the_time_to_send_does_not_bound_the_reply(server):
+    assert len(server.generate(prompt(delay=0.1), 30)) == 30
+
+
+def test_a_client_that_stops_reading_loses_its_slot_and_then_its_connection(server):
+    with server.send_raw(body(["a>"] * 32, 90_000, stream=True), receive_buffer=4096) as connection:
+        server.wait_for_metric("running_sequences", 32)
+        server.wait_for_metric("running_sequences", 0)
+        port, process = connection.getsockname()[1], psutil.Process(server.process.pid)
+        wait_until(lambda: port not in [entry.raddr.port for entry in process.net_connections("tcp") if entry.raddr])
+    server.wait_for_log("the client fell more than 4096 tokens behind")
+
+
+def poll(server, token, **headers):
+    return server.client.post("/invocations", headers={"x-starting-token": token, **headers})
+
+
+def test_a_deferred_stream_is_read_in_pages_and_then_expires(server, gate):
+    document = body(prompt(say="abc", hold=f"0:{gate}", delay=0.05), stream=True)
+    reply = server.post(document, headers={"x-amzn-sagemaker-custom-attributes": "x-synchronous=false"})
+    first = token = reply.headers["x-next-token"]
+    assert (reply.status_code, reply.content) == (200, b"")
+    assert (poll(server, token).status_code, poll(server, token).headers["x-next-token"]) == (202, token)
+    gate.touch()
+    pages = []
+    while token:
+        reply = poll(server, token, **{"x-max-items": "1"})
+        token = reply.headers.get("x-next-token")
+        assert reply.headers.get("x-amzn-sagemaker-custom-attributes") == (token and f"x-next-token={token}")
+        pages += [reply.text] if reply.text else []
+    assert len(pages) > 1
+    assert text_of(map(json.loads, "".join(pages).splitlines())) == "abc"
+    wait_until(lambda: poll(server, first).status_code == 400, "the result to expire")
+
+
+def test_deferred_results_keep_their_status_and_their_memory_bound(server):
+    def finished(document):
+        token = server.post(document, headers=DEFER).headers["x-next-token"]
+        wait_until(lambda: poll(server, token).status_code != 202)
+        return token
+
+    assert poll(server, finished(body(prompt(error=0)))).status_code == 424
+    older, newer = finished(echo(600_000)), finished(echo(600_000))
+    assert [poll(server, token).status_code for token in (older, newer, newer + "x")] == [400, 200, 400]
+    too_large = poll(server, finished(echo(1_100_000)))
+    assert (too_large.status_code, "deferred_result_memory_mb" in too_large.text) == (507, True)

@@ -1,0 +1,47 @@
+import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
+
+from tests.support.scripted import expected_text, prompt
+from tests.support.server import scripted_model, text_of, wait_until
+
+
+def test_an_edit_replaces_the_workers_with_no_failed_request(start, tmp_path):
+    server = start("--watch", model={}).ready()
+    directory, texts, done = tmp_path / "models/m", [], threading.Event()
+
+    def keep_asking():
+        while not done.is_set():
+            texts.append(server.generate(prompt(delay=0.005)))
+
+    with ThreadPoolExecutor(1) as pool:
+        asking = pool.submit(keep_asking)
+        try:
+            scripted_model(directory, {"maxWorkers": "lots"})
+            server.wait_for_log(r"m keeps its old workers: .*serving.properties:2: maxWorkers must be")
+            scripted_model(directory, {"option.load_error": tmp_path, "minWorkers": 0})
+            server.wait_for_log("m keeps its old workers: the script says no")
+            assert server.client.get("/ping").status_code == 200
+            scripted_model(directory, {"option.salt": "new"})
+            wait_until(lambda: asking.done() or texts[-1] != texts[0])
+        finally:
+            done.set()
+        asking.result()
+    assert [text for text, _ in groupby(texts)] == [expected_text(prompt(delay=0.005), 8, salt) for salt in ("", "new")]
+
+
+def test_a_dropped_directory_loads_once_it_is_still_and_a_removed_one_drains(start, tmp_path, gate):
+    server = start("--watch").ready()
+    directory = scripted_model(tmp_path / "models/m")
+    with (directory / "weights").open("wb", buffering=0) as copy:
+        # A copy that goes on for longer than the time in which a directory counts as still.
+        wait_until(lambda: copy.write(b"x") and copy.tell() > 200)
+        assert server.client.get("/models").json() == {"models": []}
+    server.wait_for_log(r"m worker \d+ is ready")
+
+    stream = server.stream(prompt(say="ab", hold=f"1:{gate}")).read(1)
+    shutil.rmtree(directory)
+    wait_until(lambda: server.client.get("/models/m").status_code == 404)
+    gate.touch()
+    assert text_of(stream.read().records) == "ab"
