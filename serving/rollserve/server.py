@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import ctypes
 import logging
 import os
+import platform
 import re
 import resource
 import signal
@@ -25,6 +27,7 @@ log = logging.getLogger("rollserve")
 
 FAIL_FAST_STATUS = 137
 WANTED_FILES = 1 << 16
+M_MMAP_THRESHOLD = -3
 
 
 def _allow_many_connections() -> None:
@@ -33,6 +36,12 @@ def _allow_many_connections() -> None:
     with contextlib.suppress(ValueError, OSError):
         wanted = WANTED_FILES if hard == resource.RLIM_INFINITY else min(hard, WANTED_FILES)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def _return_large_buffers() -> None:
+    """Left to itself, glibc keeps as much memory as the largest body that it has seen."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 << 10)
 
 
 class Server:
@@ -48,6 +57,7 @@ class Server:
     async def run(self) -> int:
         """The exit status. Raises ConfigError for what is wrong before anything loads."""
         _allow_many_connections()
+        _return_large_buffers()
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         try:

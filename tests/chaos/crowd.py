@@ -27,9 +27,7 @@ def heavy_bodies():
         b'{"inputs": "a", "x": [' + b",".join([b"9" * 4000] * (fill // 4001)) + b"]}",
         json.dumps(body("é" * (fill // 2)), ensure_ascii=False).encode(),
         json.dumps(body(["é" * (fill // 512)] * 256), ensure_ascii=False).encode(),
-        json.dumps(
-            body("é\u2028" * (fill // 5), 1, truncate=4, return_full_text=True, details=True), ensure_ascii=False
-        ).encode(),
+        json.dumps(body("\u2028" * 5_999_999, 1, truncate=4, return_full_text=True, details=True)).encode(),
     ]
 
 

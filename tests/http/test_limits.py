@@ -51,9 +51,10 @@ def test_body_size_is_checked_before_and_while_reading(server):
         ('{"inputs": [' + "0," * 5_000_000, "more than 500000 JSON values"),
         (json.dumps(body(["a"] * 257)), "limit is 256"),
         (json.dumps(body("a", stop=["a"] * 65)), "limit is 64"),
-        ('{"inputs": "a", "x": ' + "9" * 100_000 + "}", "4300 digits"),
+        ('{"inputs": "a", "x": ' + "9" * 100_000 + "}", "more than 64 digits"),
+        (json.dumps(body(["a" * 30_000] * 256)), "limit is 6000000"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_limits_on_a_body(server, content, limit):
     reply = server.client.post("/invocations", content=content)
@@ -62,7 +63,7 @@ def test_limits_on_a_body(server, content, limit):
 
 
 def test_brackets_and_quotes_inside_a_prompt_are_only_text(server):
-    assert server.post(body('\\"[{,\\' * 200_000 + ">", truncate=4)).status_code == 200
+    assert server.post(body('\\"[{, \\' * 200_000 + ">", truncate=4)).status_code == 200
 
 
 @pytest.mark.parametrize(

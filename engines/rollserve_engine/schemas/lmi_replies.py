@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..protocol.messages import ScoredToken, Token
-from .rendering import Document, Output, Renderer, json_line, server_sent_event, to_json
+from .rendering import Document, Output, Renderer, json_line, json_list, server_sent_event, to_json
 from .request import GenerationRequest
 
 
@@ -64,7 +64,7 @@ class LmiRenderer(Renderer):
 class Buffered(LmiRenderer):
     def end(self) -> str:
         results = [self._result(output, with_tokens=True) for output in self.outputs]
-        return to_json(results if len(results) > 1 or self._details.tgi_compat else results[0])
+        return json_list(results) if len(results) > 1 or self._details.tgi_compat else to_json(results[0])
 
 
 class JsonInPieces(LmiRenderer):
@@ -111,13 +111,12 @@ class JsonLines(LmiRenderer):
         return ""
 
     def failure(self, code: int, message: str) -> str:
-        generated = sum(len(output.tokens) for output in self.outputs)
         return self.frame(
             {
                 "token": self._token(ScoredToken(-1, "", -1.0, special=True)),
                 "outputs": [""] * len(self.outputs),
                 "generated_text": "",
-                "details": {"finish_reason": "error", "generated_tokens": generated},
+                "details": {"finish_reason": "error", "generated_tokens": self.token_count},
                 "error": message,
                 "code": code,
             }

@@ -6,7 +6,7 @@ from itertools import accumulate
 from ..protocol.messages import ScoredToken, Token
 from .fields import Fields, checked_ids, checked_text
 from .parameters import MAX_ALTERNATIVES, read_parameters
-from .rendering import Document, Renderer, server_sent_event, to_json
+from .rendering import Document, Renderer, json_list, server_sent_event, to_json
 from .request import MAX_INPUTS, GenerationRequest, InvalidRequest
 
 DEFAULT_MAX_TOKENS = 16
@@ -108,12 +108,12 @@ class Completion(Renderer):
 
     def _usage(self) -> Document:
         prompt = sum(output.prompt_length for output in self.outputs[:: self.request.copies])
-        generated = sum(len(output.tokens) for output in self.outputs)
+        generated = self.token_count
         return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
 
     def end(self) -> str:
         choices = [self._choice(index, output.tokens, first=True) for index, output in enumerate(self.outputs)]
-        return to_json({**self._head, "choices": choices, "usage": self._usage()})
+        return f'{to_json(self._head)[:-1]}, "choices": {json_list(choices)}, "usage": {to_json(self._usage())}}}'
 
 
 class CompletionStream(Completion):

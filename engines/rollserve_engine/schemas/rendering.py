@@ -2,6 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,12 +14,20 @@ Document = dict[str, Any]
 
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False).encode
 # Legal in JSON, but clients that use `splitlines` would cut a record at them.
-_LINE_SEPARATORS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+_LINE_SEPARATORS = {chr(code): f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 
 def to_json(value: object) -> str:
     text = _encode(value)
-    return text if text.isascii() else text.translate(_LINE_SEPARATORS)
+    if not text.isascii():
+        for separator, escaped in _LINE_SEPARATORS.items():
+            text = text.replace(separator, escaped)
+    return text
+
+
+def json_list(items: Iterable[object]) -> str:
+    """Item by item, so that a thread which renders a long list lets others run in between."""
+    return f"[{', '.join(to_json(item) for item in items)}]"
 
 
 def json_line(value: object) -> str:
@@ -51,6 +60,10 @@ class Renderer(ABC):
     def __init__(self, request: GenerationRequest) -> None:
         self.request = request
         self.outputs: list[Output] = []
+
+    @property
+    def token_count(self) -> int:
+        return sum(len(output.tokens) for output in self.outputs)
 
     def feed(self, index: int, event: Event) -> str:
         """The text to send for this event; often none."""

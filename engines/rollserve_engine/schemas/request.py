@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from ..protocol.messages import Parameters
 
 MAX_INPUTS = 256
+MAX_CHARACTERS = 6_000_000  # in all of a request's prompts; more than a million tokens
 
 
 class InvalidRequest(Exception):
@@ -26,10 +27,16 @@ class GenerationRequest:
     def __post_init__(self) -> None:
         if self.outputs > MAX_INPUTS:
             raise InvalidRequest(f"the request asks for {self.outputs} texts; the limit is {MAX_INPUTS}")
+        if self.characters > MAX_CHARACTERS:
+            raise InvalidRequest(f"the prompts have {self.characters} characters in all; the limit is {MAX_CHARACTERS}")
 
     @property
     def outputs(self) -> int:
         return len(self.prompts) * self.copies
+
+    @property
+    def characters(self) -> int:
+        return sum(map(len, self.prompts)) * self.copies
 
     def parameters_for(self, index: int) -> Parameters:
         """With the client's seed a prompt gets the text that it would get alone. Without, every text has its own."""

@@ -2,8 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator
-from itertools import accumulate
+import re
+from collections.abc import AsyncGenerator, Iterator
 from typing import NamedTuple, NoReturn
 from urllib.parse import parse_qsl
 
@@ -15,9 +15,10 @@ from ..errors import InvalidInput, TooLarge
 
 MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 500_000
+MAX_DIGITS = 64
 MAX_FORM_FIELDS = 64
 INLINE_BYTES = 1 << 16  # Larger bodies are parsed on a thread.
-NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+BRACKET = re.compile(r"[][{}]")
 
 _large_parses = asyncio.Semaphore(1)
 
@@ -42,16 +43,35 @@ async def read_bytes(request: Request, limit: int) -> bytes:
     return b"".join(parts)
 
 
-def _check_structure(data: bytes) -> None:
+def _outside_strings(text: str) -> Iterator[str]:
+    """The text without its strings' contents, a piece at a time."""
+    in_string, carried = False, ""
+    for start in range(0, len(text), INLINE_BYTES):
+        piece = (carried + text[start : start + INLINE_BYTES]).replace("\\\\", "").replace('\\"', "")
+        carried = "\\" if piece.endswith("\\") else ""
+        parts = piece.split('"')
+        yield "".join(parts[in_string::2])
+        in_string ^= len(parts) % 2 == 0
+
+
+def _check_structure(text: str) -> None:
     """Python's parser holds the interpreter lock throughout, so what it may be given is bounded beforehand."""
-    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
-    pieces = unescaped.split(b'"', 2 * MAX_JSON_VALUES)
-    structure = b"".join(pieces[::2])
-    brackets = structure.translate(None, NOT_BRACKETS)
-    if max(len(pieces) // 2, structure.count(b",") + len(brackets) // 2) >= MAX_JSON_VALUES:
-        raise InvalidInput(f"the body holds more than {MAX_JSON_VALUES} JSON values, which is the limit")
-    if max(accumulate(1 if bracket in b"[{" else -1 for bracket in brackets), default=0) > MAX_JSON_DEPTH:
-        raise InvalidInput(f"the body's JSON is nested more than {MAX_JSON_DEPTH} deep, which is the limit")
+    values = depth = 0
+    for piece in _outside_strings(text):
+        brackets = BRACKET.findall(piece)
+        values += piece.count(",") + len(brackets) // 2
+        if values > MAX_JSON_VALUES:
+            raise InvalidInput(f"the body holds more than {MAX_JSON_VALUES} JSON values, which is the limit")
+        for bracket in brackets:
+            depth += 1 if bracket in "[{" else -1
+            if depth > MAX_JSON_DEPTH:
+                raise InvalidInput(f"the body's JSON is nested more than {MAX_JSON_DEPTH} deep, which is the limit")
+
+
+def _integer(digits: str) -> int:
+    if len(digits) > MAX_DIGITS:
+        raise InvalidInput(f"the body holds a number of more than {MAX_DIGITS} digits, which is the limit")
+    return int(digits)
 
 
 def _refuse_constant(name: str) -> NoReturn:
@@ -72,12 +92,12 @@ def _decode(data: bytes, charset: str | None) -> str:
 
 def _parse(data: bytes, charset: str | None) -> object:
     text = _decode(data, charset)
-    if not text.strip():
+    if not text or text.isspace():
         raise InvalidInput("the body is empty; send a JSON object")
-    _check_structure(text.encode())
+    _check_structure(text)
     try:
         # Not strict: a prompt pasted into a shell command brings its line ends and tabs along.
-        return json.loads(text, parse_constant=_refuse_constant, strict=False)
+        return json.loads(text, parse_int=_integer, parse_constant=_refuse_constant, strict=False)
     except ValueError as error:
         raise InvalidInput(f"the body is not valid JSON: {error}") from None
 

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from rollserve_engine.schemas.rendering import Renderer
+from rollserve_engine.schemas.rendering import Event, Renderer
 
 from ..errors import ClientLeft, ServingError
 from ..models.model import Model
@@ -20,6 +20,7 @@ log = logging.getLogger("rollserve.http")
 
 MOST_NAMED = 16
 LONGEST_NAME = 64
+LONG_PROMPTS = 200_000  # characters, which a reply may repeat
 
 
 @lru_cache(maxsize=256)
@@ -44,25 +45,36 @@ class Generation(Response):
     def cancel(self, error: ServingError) -> None:
         self._dispatcher.end(self._request, error)
 
+    async def _render(self, events: list[tuple[int, Event]] | None) -> bytes:
+        """The bytes for these events, or for the end. Those that can run to megabytes are made on a thread."""
+        renderer, request = self.renderer, self.renderer.request
+
+        def render() -> bytes:
+            pieces = [renderer.feed(index, event) for index, event in events] if events else [renderer.end()]
+            return "".join(pieces).encode()
+
+        whole_texts = not events and not renderer.streams and request.outputs > 1
+        return await asyncio.to_thread(render) if whole_texts or request.characters > LONG_PROMPTS else render()
+
     async def chunks(self) -> AsyncGenerator[bytes]:
         """Raises if the request fails before there is any output. After that, a failure is the last record."""
         renderer, started = self.renderer, False
         try:
             while events := await self._request.take_events():
-                if text := "".join([renderer.feed(index, event) for index, event in events]):
+                if chunk := await self._render(events):
                     started = True
-                    yield text.encode()
-            last = renderer.end()
+                    yield chunk
+            last = await self._render(None)
         except ServingError as error:
             if not started:
                 raise
             self._exchange.error = error
-            last = renderer.failure(error.status, str(error))
+            last = renderer.failure(error.status, str(error)).encode(errors="replace")
         finally:
             self.cancel(ClientLeft())
-            self._exchange.tokens = sum(len(output.tokens) for output in renderer.outputs)
+            self._exchange.tokens = renderer.token_count
         if last:
-            yield last.encode()
+            yield last
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch_the_client() -> None:
