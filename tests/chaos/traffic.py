@@ -56,8 +56,8 @@ class Call:
             document["inputs"] = "x" * UNREAD_BYTES + self.prompt
             parameters |= {"truncate": 8, "return_full_text": True}
         data = BAD_BODIES[int(self.dice * len(BAD_BODIES))] if self.kind == "bad" else json.dumps(document).encode()
-        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nConnection: close\r\nX-Request-Id: {self.id}\r\nContent-Length: {len(data)}\r\n\r\n"
-        return head.encode() + data
+        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nConnection: close\r\nX-Request-Id: {self.id}\r\n"
+        return f"{head}Content-Length: {len(data)}\r\n\r\n".encode() + data
 
     def judge(self, raw):
         reply = http.client.HTTPResponse(SimpleNamespace(makefile=lambda mode: io.BytesIO(raw)))

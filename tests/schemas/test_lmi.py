@@ -112,8 +112,9 @@ def test_a_bad_value_is_named(field, value):
         parse(**{field: value})
 
 
-FIELDS = """inputs prompt parameters stream stream_options include_usage max_new_tokens max_tokens temperature top_k top_p
-seed stop stop_token_ids logit_bias n best_of logprobs echo details truncate output_formatter num_beams model 7 ٣"""
+FIELDS = """inputs prompt parameters stream stream_options include_usage max_new_tokens max_tokens temperature top_k
+top_p seed stop stop_token_ids logit_bias n best_of logprobs echo details truncate output_formatter num_beams
+model 7 ٣"""
 KEYS = st.sampled_from(FIELDS.split())
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
@@ -157,8 +158,8 @@ def test_every_format_carries_the_same_text(pieces, extras, tgi_compat):
 def test_the_exact_bytes():
     assert render(parse(), ["Hi ", "é\u2028"]) == '{"generated_text": "Hi é\\u2028"}'
     assert render(parse(stream=True, details=True), ["Hi"]) == (
-        '{"token": {"id": 9, "text": "Hi", "log_prob": -0.5, "logprob": -0.5}, "outputs": ["Hi"], "generated_text": "Hi", '
-        '"details": {"finish_reason": "length", "generated_tokens": 1, "inputs": "x"}}\n'
+        '{"token": {"id": 9, "text": "Hi", "log_prob": -0.5, "logprob": -0.5}, "outputs": ["Hi"], '
+        '"generated_text": "Hi", "details": {"finish_reason": "length", "generated_tokens": 1, "inputs": "x"}}\n'
     )
     tgi = json.loads(render(parse(ReplyDefaults(tgi_compat=True)), ["Hi"]))[0]["details"]
     assert (tgi["prefill"], tgi["tokens"][0]["special"]) == ([], False)

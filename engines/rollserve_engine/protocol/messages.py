@@ -50,6 +50,14 @@ class Parameters(Message):
 
 
 @dataclass
+class Rendezvous(Message):
+    """Where rank 0 waits for the other ranks. It tells the front end, which tells them."""
+
+    host: str
+    port: int
+
+
+@dataclass
 class Load(Message):
     model_path: str
     max_batch_size: int
@@ -57,7 +65,14 @@ class Load(Message):
     heartbeat: float = 1.0  # seconds
     memory_share: float = 1.0  # of what is free, where several workers draw on it
     backend_class: str | None = None
+    deepspeed: bool = False
+    rank: int = 0
+    ranks: int = 1
+    host: str = "127.0.0.1"  # this process's address, as the other ranks reach it
+    rendezvous: Rendezvous | None = None
+    rank_timeout: float = 600  # a last resort: the front end's own timers end a stalled group first
     device: str = "cpu"
+    split_over: list[str] = field(default_factory=list)  # further devices, which take some of the layers
     dtype: str = "auto"
     runner: str = "auto"
     trust_remote_code: bool = False

@@ -73,7 +73,9 @@ def _rows(version: Any) -> list[list[str]]:
         for worker in group["workers"]:
             state = worker["loading"]["phase"] if "loading" in worker else worker["status"]
             cache = f"{worker['cacheTokensUsed']}/{worker['cacheTokens']}" if "cacheTokens" in worker else ""
-            rows.append([*lead, device, str(worker["id"]), str(worker["pid"]), state, str(worker["jobs"]), cache])
+            rows.append(
+                [*lead, device, str(worker["id"]), str(worker.get("pid", "")), state, str(worker["jobs"]), cache]
+            )
         if not group["workers"]:
             rows.append([*lead, device, "", "", model["loading"]["phase"] if "loading" in model else "no workers"])
     return rows

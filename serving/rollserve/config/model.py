@@ -64,11 +64,11 @@ def _unprefixed_variables(environ: Mapping[str, str]) -> list[str]:
 
 def _substitutions(resolved: Resolved[ModelSettings]) -> list[str]:
     settings, notes = resolved.settings, {}
-    if settings.engine != "Python":
-        notes["engine"] = "runs as an ordinary Python worker"
-    if settings.rolling_batch != "auto":
+    if settings.engine not in ("Python", "DeepSpeed"):
+        notes["engine"] = "runs as Python workers, and needs no MPI"
+    if settings.rolling_batch not in ("auto", "deepspeed"):
         notes["rolling_batch"] = "is served by rollserve's own rolling batcher"
-    if settings.entry_point:
+    if settings.entry_point not in (None, "djl_python.huggingface", "djl_python.deepspeed"):
         notes["entry_point"] = "is served by rollserve's own text generation"
     if settings.enable_streaming and settings.output_formatter is None:
         notes["enable_streaming"] = "streams jsonlines; for one JSON document, set option.output_formatter=json"

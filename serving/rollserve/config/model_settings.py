@@ -20,7 +20,7 @@ def _workers(key: str, default: int | None, help: str, **details: object) -> Any
 
 @dataclass(frozen=True)
 class ModelSettings:
-    engine: str = setting("engine", ENGINES, "Python", "Every value runs the same Python worker.")
+    engine: str = setting("engine", ENGINES, "Python", "`DeepSpeed` selects that back end. `MPI` needs no MPI.")
     model_id: str | None = setting(
         "option.model_id",
         TEXT,
@@ -52,7 +52,10 @@ class ModelSettings:
     )
 
     rolling_batch: str = setting(
-        "option.rolling_batch", BATCHERS, "auto", "Every named batcher maps to ours; `disable` is refused."
+        "option.rolling_batch",
+        BATCHERS,
+        "auto",
+        "Every name runs our batcher. `deepspeed` selects that back end; `disable` is refused.",
     )
     max_rolling_batch_size: int = setting(
         "option.max_rolling_batch_size",
@@ -123,11 +126,11 @@ class ModelSettings:
     load_on_devices: str = setting(
         "load_on_devices", kinds.DEVICES, "*", "`*` is every GPU, or the CPU if there is none.", server_wide=True
     )
-    tensor_parallel_degree: int | str = setting(
+    tensor_parallel_degree: int | str | None = setting(
         "option.tensor_parallel_degree",
         kinds.DEGREE,
-        1,
-        "GPUs set aside for each worker. It computes on the first alone.",
+        None,
+        "The ranks, and GPUs, of each worker; `max` is all GPUs. Unset: `max` for `engine=MPI` or `DeepSpeed`, else 1.",
         aliases=("tensor_parallel_size",),
         variables=("TENSOR_PARALLEL_DEGREE",),
     )
@@ -186,6 +189,18 @@ class ModelSettings:
     metrics_aggregation: int = setting("metrics_aggregation", POSITIVE, 1000, "Requests for each such line.")
 
     extra: dict[str, str] = field(default_factory=dict)  # the keys that are not in this table
+
+    @property
+    def degree(self) -> int | str:
+        return self.tensor_parallel_degree or ("max" if self.engine in ("MPI", "DeepSpeed") else 1)
+
+    @property
+    def names_deepspeed(self) -> bool:
+        return (
+            self.engine == "DeepSpeed"
+            or self.entry_point == "djl_python.deepspeed"
+            or self.rolling_batch == "deepspeed"
+        )
 
     @property
     def wait_limit(self) -> float:

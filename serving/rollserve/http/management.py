@@ -164,7 +164,7 @@ class ManagementApi:
         """A bound that is given moves the other one if it must."""
         groups = {group.device: group for group in model.pool.groups}
         try:
-            gpus, degree = len(self._registry.context.launcher.gpus), model.settings.tensor_parallel_degree
+            gpus, degree = len(self._registry.context.launcher.gpus), model.settings.degree
             devices = choose_devices(listing, gpus, degree) if listing else list(groups)
         except ConfigError as error:
             raise BadRequest(str(error)) from error

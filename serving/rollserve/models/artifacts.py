@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollserve_engine.capabilities.architectures import refusal
 from rollserve_engine.protocol.messages import LoadProgress
@@ -16,6 +16,12 @@ from .sources import HUB_ID, SCHEME, local_path
 Report = Callable[[LoadProgress], None]
 
 WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")  # in order of preference
+
+
+class Files(NamedTuple):
+    path: Path
+    footprint: Footprint
+    config: dict[str, Any]
 
 
 def read_config(file: Path) -> dict[str, Any]:
@@ -50,15 +56,15 @@ def _find(settings: ModelSettings, directory: Path | None, report: Report) -> Pa
     return download(model_id, settings, report)
 
 
-def fetch(settings: ModelSettings, directory: Path | None, report: Report) -> tuple[Path, Footprint]:
+def fetch(settings: ModelSettings, directory: Path | None, report: Report) -> Files:
     """The directory with the checkpoint, and what loading it will take. Blocks while it downloads."""
     path = _find(settings, directory, report)
     if settings.backend_class:  # It has its own idea of a model's files.
-        return path, Footprint()
+        return Files(path, Footprint(), {})
     if not (path / "config.json").is_file():
         raise LoadFailed(f"{path} has no config.json: put the checkpoint there, or name one with option.model_id")
     config = read_config(path / "config.json")
     weights = next(filter(None, (list(path.glob(pattern)) for pattern in WEIGHT_PATTERNS)), None)
     if not weights:
         raise LoadFailed(f"{path} has no weights ({' or '.join(WEIGHT_PATTERNS)})")
-    return path, measure(weights, config)
+    return Files(path, measure(weights, config), config)

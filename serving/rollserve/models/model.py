@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
-from pathlib import Path
 
 from rollserve_engine.protocol.messages import LoadProgress
 
@@ -16,18 +15,17 @@ from ..config.model_settings import ModelSettings
 from ..config.server import ServerConfig
 from ..errors import LoadFailed, ServingError, Unavailable
 from ..metrics import Metrics, ModelMetrics
-from ..workers.footprint import Footprint
 from ..workers.launcher import Blueprint, Launcher
 from ..workers.placement import placement_warnings, plan_groups
 from ..workers.pool import Pool
 from ..workers.progress import LoadMonitor
 from ..workers.worker import State
-from .artifacts import fetch
+from .artifacts import Files, fetch
 from .sources import Source
 
 log = logging.getLogger("rollserve.model")
 
-Fetched = tuple[Path, Footprint] | ServingError
+Fetched = Files | ServingError
 
 
 class Origin(Enum):
@@ -105,8 +103,8 @@ class Model:
 
     async def load(self) -> None:
         try:
-            path, footprint = await self._fetch_files()
-            await self.pool.start(Blueprint(self.title, self.settings, path, footprint))
+            files = await self._fetch_files()
+            await self.pool.start(Blueprint(self.title, self.settings, *files))
         except LoadFailed as error:
             log.error("%s failed to load: %s", self.title, error)
             self.pool.fail(error)
@@ -123,7 +121,7 @@ class Model:
         if not self._files.done():
             self._files.set_result(outcome)
 
-    async def _fetch_files(self) -> tuple[Path, Footprint]:
+    async def _fetch_files(self) -> Files:
         loop, timeout = asyncio.get_running_loop(), self.settings.model_loading_timeout
         self._download = monitor = LoadMonitor(
             self.title, "finding its files", timeout, lambda stall: self._settle_files(LoadFailed(stall))

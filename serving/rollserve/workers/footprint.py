@@ -18,7 +18,7 @@ class Footprint:
     bytes_per_weight: int = 4
     cache_values_per_token: int = 0
 
-    def needs(self, settings: ModelSettings) -> tuple[int, str]:
+    def needs(self, settings: ModelSettings, ranks: int = 1) -> tuple[int, str]:
         """The bytes that one worker needs, and what they are for."""
         if settings.required_memory_mb:
             return settings.required_memory_mb * MB, "required_memory_mb"
@@ -26,7 +26,10 @@ class Footprint:
         tokens = settings.kv_cache_tokens or min(LEAST_CACHE_TOKENS, settings.max_model_len or LEAST_CACHE_TOKENS)
         weights, cache = self.file_bytes * size // self.bytes_per_weight, tokens * self.cache_values_per_token * size
         parts = f"{weights // MB} of weights, {cache // MB} of cache for {tokens} tokens"
-        return weights + cache + PROCESS_BYTES, f"{parts}, {PROCESS_BYTES // MB} for the process"
+        return (
+            weights + cache + ranks * PROCESS_BYTES,
+            f"{parts}, {ranks * PROCESS_BYTES // MB} for {ranks} process(es)",
+        )
 
 
 def measure(files: list[Path], config: dict[str, Any]) -> Footprint:

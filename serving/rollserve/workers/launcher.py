@@ -1,18 +1,24 @@
 """Starts workers on this machine, and shares its cores and memory among them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
+from rollserve_engine.capabilities.architectures import Config
 from rollserve_engine.capabilities.machine import available_memory, usable_cores
 from rollserve_engine.protocol.messages import Load
 
 from ..config.model_settings import ModelSettings
 from ..errors import LoadFailed, OutOfMemory
 from .footprint import MB, Footprint
+from .layout import Layout, plan_layout
 from .placement import Device, Gpu, Group, find_gpus
+from .process import Exited, Process, WorkerProcess
 from .worker import Owner, State, Worker
 
 HEARTBEATS_PER_TIMEOUT = 4
+LONGEST_LOAD = 3600  # that one rank waits for another
 
 
 @dataclass(frozen=True)
@@ -23,6 +29,13 @@ class Blueprint:
     settings: ModelSettings
     path: Path
     footprint: Footprint
+    config: Config  # its config.json
+
+    @property
+    def variables(self) -> dict[str, str]:
+        # The files are all here; only a model's own code may want more.
+        offline = {} if self.settings.trust_remote_code else {"HF_HUB_OFFLINE": "1"}
+        return offline | (self.settings.env or {})
 
 
 @dataclass
@@ -33,13 +46,23 @@ class Launcher:
     tenants: list[list[Group]] = field(default_factory=list)
     _promised: dict[Worker, int] = field(default_factory=dict)
 
-    def threads_each(self, settings: ModelSettings, workers: int) -> int:
-        return settings.threads or max(1, self.cores // max(1, workers))
+    def layout(self, blueprint: Blueprint, device: Device) -> Layout:
+        return plan_layout(blueprint.settings, device, blueprint.config, self.cores)
+
+    def threads_each(self, settings: ModelSettings, processes: int) -> int:
+        return settings.threads or max(1, self.cores // max(1, processes))
+
+    def divide_cores(self, settings: ModelSettings, workers: Sequence[Worker]) -> None:
+        """Among one model's live CPU workers."""
+        threads = self.threads_each(settings, sum(len(worker.processes) for worker in workers))
+        for worker in workers:
+            if worker.ready:
+                worker.set_threads(threads)
 
     def check_memory(self, blueprint: Blueprint, device: Device, workers: int = 1) -> int:
         """The bytes that one worker will take on the device, if there is room for that many of them."""
         settings = blueprint.settings
-        need, parts = blueprint.footprint.needs(settings)
+        need, parts = blueprint.footprint.needs(settings, self.layout(blueprint, device).ranks)
         free = self._free_bytes(device)
         reserved = 0 if device.gpus else settings.reserved_memory_mb * MB
         if free is not None and workers * need + reserved > free:
@@ -56,20 +79,63 @@ class Launcher:
         """Less what the workers that are still loading will take."""
         self._promised = {worker: size for worker, size in self._promised.items() if worker.state is State.LOADING}
         promised = sum(size for worker, size in self._promised.items() if worker.device == device)
-        free = dict(find_gpus()).get(self.gpus[device.gpus[0]].uuid) if device.gpus else available_memory()
-        return None if free is None else max(0, free - promised)
+        if not device.gpus:
+            return max(0, available_memory() - promised)
+        free = [dict(find_gpus()).get(self.gpus[index].uuid) for index in device.gpus]
+        return None if None in free else max(0, sum(filter(None, free)) - promised)
 
-    def start(self, blueprint: Blueprint, device: Device, threads: int, owner: Owner) -> Worker:
-        settings, need = blueprint.settings, self.check_memory(blueprint, device)
+    def start(self, blueprint: Blueprint, device: Device, workers: int, owner: Owner) -> Worker:
+        """Start one of that many workers which will share the cores."""
+        need = self.check_memory(blueprint, device)
+        layout = self.layout(blueprint, device)
+        threads = self.threads_each(blueprint.settings, workers * layout.ranks)
+        loads = [self.describe_load(blueprint, device, layout, rank, threads) for rank in range(layout.ranks)]
+        try:
+            worker = Worker(
+                blueprint.name, device, loads, partial(self.spawn, blueprint, device), blueprint.settings, owner
+            )
+        except OSError as error:
+            raise LoadFailed(f"cannot start a worker: {error}") from error
+        self._promised[worker] = need
+        return worker
+
+    def spawn(self, blueprint: Blueprint, device: Device, names: list[str], exited: Exited) -> Sequence[Process]:
+        """The one place where processes begin: a launcher for other machines replaces it."""
+        variables = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus[index].uuid for index in device.gpus)}
+        variables |= blueprint.variables
+        processes: list[Process] = []
+
+        def report(rank: int, how: str) -> None:
+            if len(processes) == len(names):
+                exited(rank, how)
+
+        try:
+            for rank, name in enumerate(names):
+                processes.append(WorkerProcess(name, variables, partial(report, rank)))
+        except OSError:
+            for process in processes:
+                process.kill()
+                process.socket.close()
+            raise
+        return processes
+
+    def describe_load(self, blueprint: Blueprint, device: Device, layout: Layout, rank: int, threads: int) -> Load:
+        settings = blueprint.settings
         sharers = sum(group.most for groups in self.tenants for group in groups if group.device == device)
-        load = Load(
+        gpus = [f"cuda:{index}" for index in range(len(device.gpus))]
+        return Load(
             model_path=str(blueprint.path),
             max_batch_size=settings.max_rolling_batch_size,
             threads=threads,
             heartbeat=min(1.0, settings.predict_timeout / HEARTBEATS_PER_TIMEOUT),
-            memory_share=1 / max(1, sharers),
+            memory_share=1 / max(1, sharers) / (1 if gpus else layout.ranks),
             backend_class=settings.backend_class,
-            device="cuda" if device.gpus else "cpu",
+            deepspeed=layout.deepspeed,
+            rank=rank,
+            ranks=layout.ranks,
+            rank_timeout=max(LONGEST_LOAD, 2 * settings.predict_timeout),
+            device=gpus[rank] if gpus else "cpu",
+            split_over=[] if layout.deepspeed else gpus[1:],
             dtype=settings.dtype,
             runner=settings.runner,
             trust_remote_code=settings.trust_remote_code,
@@ -80,12 +146,3 @@ class Launcher:
             prefix_caching=settings.prefix_caching,
             extra=settings.extra,
         )
-        variables = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus[index].uuid for index in device.gpus)}
-        if not settings.trust_remote_code:  # The files are all here; only a model's own code may want more.
-            variables["HF_HUB_OFFLINE"] = "1"
-        try:
-            worker = Worker(blueprint.name, device, load, variables | (settings.env or {}), settings, owner)
-        except OSError as error:
-            raise LoadFailed(f"cannot start a worker: {error}") from error
-        self._promised[worker] = need
-        return worker

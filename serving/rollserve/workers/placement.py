@@ -65,14 +65,12 @@ def plan_group(settings: ModelSettings, device: Device) -> Group:
 
 
 def plan_groups(settings: ModelSettings, gpu_count: int) -> list[Group]:
-    devices = choose_devices(settings.load_on_devices, gpu_count, settings.tensor_parallel_degree)
+    devices = choose_devices(settings.load_on_devices, gpu_count, settings.degree)
     return [plan_group(settings, device) for device in devices]
 
 
 def placement_warnings(settings: ModelSettings, groups: list[Group]) -> list[str]:
     warnings = []
-    if settings.tensor_parallel_degree not in (1, "max") or any(len(group.device.gpus) > 1 for group in groups):
-        warnings.append("option.tensor_parallel_degree splits nothing: a worker uses one device")
     for kind, other in (("cpu", "gpu"), ("gpu", "cpu")):
         if all(group.device.kind == other for group in groups):
             given = [

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from rollserve_engine.protocol.messages import Message, SetThreads, Status
+from rollserve_engine.protocol.messages import Message, Status
 from rollserve_engine.schemas.request import GenerationRequest
 
 from ..config.model_settings import ModelSettings
@@ -68,6 +68,8 @@ class Pool:
         return self.dispatcher.submit(body)
 
     async def start(self, blueprint: Blueprint) -> None:
+        for warning in {self._launcher.layout(blueprint, group.device).warning for group in self.groups} - {None}:
+            log.warning("%s: %s", self.name, warning)
         for group in self.groups:
             self._launcher.check_memory(blueprint, group.device, max(1, group.least))
         self._blueprint = blueprint
@@ -149,7 +151,7 @@ class Pool:
         for worker in self.workers:
             if worker.state is State.DRAINING and not worker.load:
                 worker.stop()
-        self._divide_cores()
+        self._launcher.divide_cores(self.settings, self._cpu_workers())
         self.dispatcher.clock.pause(any(worker.state is State.LOADING for worker in self.workers))
         if self._tick is None:
             self._tick = asyncio.get_running_loop().call_later(TICK, self._on_tick)
@@ -177,36 +179,21 @@ class Pool:
             if self._stopped or time.monotonic() < self._failures.no_start_before:
                 break
             try:
-                worker = self._launcher.start(blueprint, device, self._launcher.threads_each(settings, on_cpu), self)
+                worker = self._launcher.start(blueprint, device, on_cpu, self)
             except LoadFailed as error:
                 self._start_failed(error)
             else:
-                log.info("%s: started on %s, pid %d", worker.name, device, worker.process.pid)
+                pids = "".join(f", pid {process.pid}" for process in worker.processes if process.pid)
+                log.info("%s: started on %s%s", worker.name, device, pids)
                 self.workers.append(worker)
 
     def _cpu_workers(self) -> list[Worker]:
         return [worker for worker in self.workers if not worker.device.gpus and worker.state is not State.ENDING]
 
-    def _divide_cores(self) -> None:
-        workers = self._cpu_workers()
-        threads = self._launcher.threads_each(self.settings, len(workers))
-        for worker in workers:
-            if worker.ready and worker.threads != threads:
-                worker.threads = threads
-                worker.send(SetThreads(threads))
-
     def worker_ready(self, worker: Worker) -> None:
         assert worker.ready
-        log.info(
-            "%s is ready: %s, %d thread(s); context of %d tokens, cache of %d",
-            *(
-                worker.name,
-                worker.ready.description,
-                worker.threads,
-                worker.ready.max_length,
-                worker.ready.cache_tokens,
-            ),
-        )
+        sizes = f"context of {worker.ready.max_length} tokens, cache of {worker.ready.cache_tokens}"
+        log.info("%s is ready: %s, %d thread(s); %s", worker.name, worker.ready.description, worker.threads, sizes)
         self._has_served = True
         self._failures.recovered(time.monotonic())
         self._schedule_reconcile()
@@ -224,8 +211,8 @@ class Pool:
         if fault is None or self._stopped:
             return
         if not worker.load_refused:
-            log.error("%s (pid %d) %s", worker.name, worker.process.pid, fault)
-            for line in worker.process.last_lines:
+            log.error("%s (pid %s) %s", worker.name, worker.culprit.pid, fault)
+            for line in worker.culprit.last_lines:
                 log.error("%s last wrote: %s", worker.name, line)
         if worker.ready:
             self._count_failure(f"a worker {fault}")

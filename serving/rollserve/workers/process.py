@@ -11,6 +11,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
+from typing import Protocol
 
 log = logging.getLogger("rollserve.worker")
 
@@ -37,10 +38,31 @@ def describe_exit(status: int) -> str:
         return f"was killed by signal {-status}"
 
 
+Exited = Callable[[int, str], object]  # the rank, and how it ended: "was killed by ..."
+
+
+class Process(Protocol):
+    """All that a worker needs from a launcher, for each of its ranks. Its end is reported exactly once."""
+
+    socket: socket.socket  # carries its frames
+    last_lines: deque[str]
+
+    @property
+    def pid(self) -> int | None: ...
+
+    @property
+    def node(self) -> str | None: ...
+
+    def kill(self) -> None:
+        """End it and all that it has started. May be called at any time, and again."""
+
+
 class WorkerProcess:
     """The socket is one of a pair, so it has no path to guard or clean up, and it closes when either side dies."""
 
-    def __init__(self, name: str, variables: Mapping[str, str], exited: Callable[[int], object]) -> None:
+    node = None
+
+    def __init__(self, name: str, variables: Mapping[str, str], exited: Callable[[str], object]) -> None:
         self.last_lines: deque[str] = deque(maxlen=LAST_LINES)
         self._name = name
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("SERVING_")}
@@ -76,10 +98,10 @@ class WorkerProcess:
                     word, _, rest = line.partition(" ")
                     log.log(LEVELS.get(word, logging.INFO), "%s: %s", self._name, rest if word in LEVELS else line)
 
-    def _wait(self, loop: asyncio.AbstractEventLoop, exited: Callable[[int], object]) -> None:
+    def _wait(self, loop: asyncio.AbstractEventLoop, exited: Callable[[str], object]) -> None:
         status = self._process.wait()
         self.kill()  # its children
         self._reaped = True
         self._relay.join(timeout=1)
         with contextlib.suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(exited, status)
+            loop.call_soon_threadsafe(exited, describe_exit(status))

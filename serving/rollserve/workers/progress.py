@@ -33,14 +33,16 @@ class LoadMonitor:
         self._reminder.restart()
         self._stopped = False
 
-    def report(self, progress: LoadProgress) -> None:
+    def report(self, progress: LoadProgress, *, shown: bool = True) -> None:
         if self._stopped or progress == self.progress:
+            return
+        self._stall.restart()
+        if not shown:
             return
         if progress.phase != self.progress.phase or time.monotonic() - self._logged_at > LOG_INTERVAL:
             log.info("%s: %s", self._subject, describe(progress))
             self._logged_at = time.monotonic()
         self.progress = progress
-        self._stall.restart()
         self._reminder.restart()
 
     def stop(self) -> None:

@@ -1,21 +1,33 @@
 """One worker as the front end sees it."""
 
-import asyncio
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from enum import StrEnum
+from functools import partial
 from itertools import count
-from typing import Protocol, cast
+from typing import Protocol
 
-from rollserve_engine.protocol.frames import FrameReader, ProtocolError, encode
-from rollserve_engine.protocol.messages import Load, LoadFailed, LoadProgress, Message, Ready, Status
+from rollserve_engine.protocol.messages import (
+    Load,
+    LoadFailed,
+    LoadProgress,
+    Message,
+    Ready,
+    Rendezvous,
+    SetThreads,
+    Status,
+)
 
 from ..config.model_settings import ModelSettings
 from .deadline import Deadline
+from .link import Link
 from .placement import Device
-from .process import WorkerProcess, describe_exit
+from .process import Exited, Process
 from .progress import LoadMonitor
+
+Spawn = Callable[[list[str], Exited], Sequence[Process]]  # given each rank's name
 
 EXIT_GRACE = 2.0  # for a process whose socket has closed to end by itself, so that we learn its own status
 NEARLY_STUCK = 0.1  # of predict_timeout
@@ -36,19 +48,15 @@ class Owner(Protocol):
     def worker_ended(self, worker: "Worker", fault: str | None) -> None: ...
 
 
-class Worker(asyncio.Protocol):
+class Worker:
+    """One process, or a group of ranks that live and die together. Rank 0 speaks for them."""
+
     def __init__(
-        self,
-        model: str,
-        device: Device,
-        load: Load,
-        variables: Mapping[str, str],
-        settings: ModelSettings,
-        owner: Owner,
+        self, model: str, device: Device, loads: list[Load], spawn: Spawn, settings: ModelSettings, owner: Owner
     ) -> None:
         self.id = next(_ids)
         self.name = f"{model} worker {self.id}"
-        self.device, self.threads = device, load.threads
+        self.device, self.threads = device, loads[0].threads
         self.state = State.LOADING
         self.started = datetime.now(UTC)
         self.ready: Ready | None = None
@@ -58,21 +66,24 @@ class Worker(asyncio.Protocol):
         self.last_used = time.monotonic()
         self.load_refused = False
 
-        self._owner = owner
-        self._reader = FrameReader()
-        self._transport: asyncio.Transport | None = None
-        self._first_message = load
+        self._owner, self._loads = owner, loads
         self._fault: str | None = None
         self._stopped_on_purpose = False
-        self.process = WorkerProcess(self.name, variables, self._exited)
+        names = [f"{self.name} rank {load.rank}" for load in loads] if len(loads) > 1 else [self.name]
+        self.processes = spawn(names, self._exited)
+        self.culprit = self.processes[0]  # the process whose last lines explain a fault
+        self._alive = set(range(len(loads)))
+        self._links = [
+            Link(process.socket, partial(self._handle, rank), self._broken)
+            for rank, process in enumerate(self.processes)
+        ]
         self.monitor = LoadMonitor(
             self.name, "starting", settings.model_loading_timeout, lambda stall: self._kill(f"made {stall}")
         )
         stuck = f"was silent for {settings.predict_timeout:g} s (option.predict_timeout), and was killed"
         self._heartbeat = Deadline(settings.predict_timeout, lambda: self._kill(stuck))
         self._exit_grace = Deadline(EXIT_GRACE, lambda: self._kill("closed its socket, and was killed"))
-        loop = asyncio.get_running_loop()
-        self._connecting = loop.create_task(loop.connect_accepted_socket(lambda: self, self.process.socket))
+        self.send(loads[0])
 
     @property
     def load(self) -> int:
@@ -83,8 +94,14 @@ class Worker(asyncio.Protocol):
         return self.state is State.ENDING or self._heartbeat.share_left < NEARLY_STUCK
 
     def send(self, message: Message) -> None:
-        if self._transport and not self._transport.is_closing():
-            self._transport.write(encode([message]))
+        self._links[0].send(message)
+
+    def set_threads(self, threads: int) -> None:
+        """For each rank."""
+        if threads != self.threads:
+            self.threads = threads
+            for link in self._links:
+                link.send(SetThreads(threads))
 
     def stop(self) -> None:
         """A worker keeps nothing that needs saving."""
@@ -94,33 +111,26 @@ class Worker(asyncio.Protocol):
     def _kill(self, fault: str | None) -> None:
         self._fault = self._fault or fault
         self.state = State.ENDING
-        self.process.kill()
+        for process in self.processes:
+            process.kill()
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-        if self.state is State.ENDING:
-            self._transport.abort()
-        self.send(self._first_message)
-
-    def connection_lost(self, error: Exception | None) -> None:
-        if self.state is not State.ENDING:
+    def _broken(self, complaint: str | None) -> None:
+        if complaint:
+            self._kill(f"broke the protocol: {complaint}")
+        elif self.state is not State.ENDING:
             self.state = State.ENDING
             self._exit_grace.restart()
 
-    def data_received(self, data: bytes) -> None:
-        try:
-            for message in self._reader.feed(data):
-                self._handle(message)
-        except ProtocolError as error:
-            self._kill(f"broke the protocol: {error}")
-
-    def _handle(self, message: Message) -> None:
+    def _handle(self, rank: int, message: Message) -> None:
         match message:
             case LoadProgress():
-                self.monitor.report(message)
+                self.monitor.report(message, shown=rank == 0)
             case LoadFailed():
-                self.load_refused = True
+                self.load_refused = self.load_refused or self._fault is None
                 self._kill(message.message)
+            case Rendezvous():
+                for link, load in zip(self._links[1:], self._loads[1:], strict=True):
+                    link.send(replace(load, rendezvous=message))
             case Ready() if self.state is State.LOADING:
                 self.monitor.stop()
                 self._heartbeat.restart()
@@ -133,14 +143,17 @@ class Worker(asyncio.Protocol):
             case _:
                 self._owner.worker_said(self, message)
 
-    def _exited(self, status: int) -> None:
-        self.state = State.ENDING
+    def _exited(self, rank: int, how: str) -> None:
+        if self._fault is None:
+            self.culprit = self.processes[rank]
+        phase = "" if self.ready else f" while {self.monitor.progress.phase}"
+        self._kill(f"lost rank {rank}, which {how}{phase}" if len(self.processes) > 1 else how + phase)
+        self._alive.remove(rank)
+        if self._alive:
+            return
         self.monitor.stop()
         self._heartbeat.stop()
         self._exit_grace.stop()
-        if self._transport:
-            self._transport.abort()
-        phase = "" if self.ready else f" while {self.monitor.progress.phase}"
-        self._owner.worker_ended(
-            self, None if self._stopped_on_purpose else self._fault or describe_exit(status) + phase
-        )
+        for link in self._links:
+            link.close()
+        self._owner.worker_ended(self, None if self._stopped_on_purpose else self._fault)

@@ -149,7 +149,7 @@ class PackedLinear(Linear[NativeOp]):
 
     def __call__(self, x: Tensor) -> Tensor:
         flat = x.reshape(-1, x.shape[-1]).float().contiguous()
-        out = torch.empty(*x.shape[:-1], self.outputs)
+        out: Tensor = torch.empty(*x.shape[:-1], self.outputs)
         self._team.program([self.multiply(flat, out.view(-1, self.outputs), Rows(flat.shape[0]))])()
         return out
 
