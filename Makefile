@@ -3,16 +3,20 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: serve test test-slow lint format bench chaos docs
+.PHONY: serve serve-deepspeed test test-slow lint format bench chaos docs
 
 serve: .venv/installed
 	exec $(BIN)/rollserve serve $(ARGS)
+
+serve-deepspeed: .venv/installed
+	$(BIN)/pip install -q -e ".[deepspeed]"
+	exec $(BIN)/rollserve serve -s examples/deepspeed $(ARGS)
 
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
 
 test-slow: .venv/installed-dev
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow -n 2
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

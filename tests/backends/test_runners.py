@@ -13,6 +13,7 @@ from rollserve_engine.backends.huggingface.backend import HuggingFaceBackend
 from rollserve_engine.generation.backend import LoadError
 from rollserve_engine.generation.batcher import Batcher
 from rollserve_engine.generation.sequence import Chunk
+from rollserve_engine.kernels.split import SplitKernels
 from rollserve_engine.protocol.messages import Failed, Generate, Load, Parameters, Preempted, Token
 from tests.support import checkpoints
 from tests.support.checkpoints import FUSED, GPT, GROUPED, SERVED, SHAPE, assert_greedy, rope, save_tiny, stock_model
@@ -69,6 +70,21 @@ def test_float32_equals_transformers(tmp_path, name, device):
     assert batcher.take_status().prefix_hit_tokens > 0
     for index, prompt in enumerate(prompts):
         assert_greedy(model, prompt, [e.token_id for e in events if isinstance(e, Token) and e.id == index], 24)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["qwen2", "gpt2", "gpt_oss"])
+def test_a_model_split_by_layers_over_two_devices(tmp_path, name, device):
+    model, ids = stock_model(save_tiny(tmp_path, *SERVED[name])), list(range(5, 45))
+    backend = load(tmp_path, device=device, split_over=["cpu"], prefill_tokens=7)
+    assert f"split over {device}, cpu" in backend.description
+    assert [(part.device.type, len(part.keys)) for part in backend.runner._cache.parts] == [(device, 1), ("cpu", 1)]
+    torch.testing.assert_close(logits_of(backend, ids), model(torch.tensor([ids])).logits[0], atol=1e-3, rtol=0)
+
+
+def test_split_kernels_fill_their_devices_in_order_and_evenly():
+    kernels = SplitKernels([torch.device("cpu"), torch.device("meta")], torch.float32, total_weights=4 * 6)
+    assert [kernels.pack([torch.ones(2, 3)]).weight.device.type for _ in range(4)] == ["cpu", "cpu", "meta", "meta"]
 
 
 def errors_against_float32(path, ids, dtype, **options):

@@ -8,6 +8,7 @@ from rollserve.config.entries import ConfigError
 from rollserve.config.model_settings import ModelSettings
 from rollserve.workers.failures import Failures
 from rollserve.workers.footprint import measure
+from rollserve.workers.layout import plan_layout
 from rollserve.workers.placement import Device, Group, placement_warnings, plan_groups, visible_gpus
 from rollserve.workers.scaling import Member, plan_changes
 
@@ -22,6 +23,7 @@ CPU, GPU0, GPU1 = Device(), Device((0,)), Device((1,))
         (0, {"min_workers": 3}, "cpu 3-3"),
         (0, {"min_workers": 0}, "cpu 0-1"),
         (0, {"min_workers": 4, "max_workers": 2}, "cpu 2-2"),
+        (2, {"engine": "DeepSpeed"}, "gpu0+gpu1 1-1"),
         (2, {}, "gpu0 1-1, gpu1 1-1"),
         (4, {"tensor_parallel_degree": 2}, "gpu0+gpu1 1-1, gpu2+gpu3 1-1"),
         (5, {"tensor_parallel_degree": 2, "load_on_devices": "1"}, "gpu2+gpu3 1-1"),
@@ -45,6 +47,35 @@ def test_placement(gpus, settings, expected):
 def test_a_layout_that_does_not_fit_gives_both_numbers(settings, error):
     with pytest.raises(ConfigError, match=error):
         plan_groups(ModelSettings(**settings), 2)
+
+
+LLAMA = {"model_type": "llama", "num_attention_heads": 9, "num_key_value_heads": 3}
+STARCODER = {"model_type": "gpt_bigcode", "n_head": 48, "num_key_value_heads": 1, "multi_query": True}
+NAMED = {"engine": "DeepSpeed"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "config", "expected", "warning"),
+    [
+        ({}, 0, LLAMA, (1, False), None),
+        ({}, 1, LLAMA, (1, False), None),
+        ({}, 2, LLAMA, (2, True), None),
+        (NAMED, 0, LLAMA, (1, True), None),
+        ({"rolling_batch": "deepspeed", "tensor_parallel_degree": "max"}, 0, LLAMA, (1, True), None),
+        ({"entry_point": "djl_python.deepspeed", "tensor_parallel_degree": 2}, 0, LLAMA, (2, True), None),
+        ({"engine": "MPI", "tensor_parallel_degree": 4}, 0, LLAMA, (1, False), "only engine=DeepSpeed"),
+        (NAMED | {"tensor_parallel_degree": 8}, 0, LLAMA, (3, True), "lowered to 3, as many as it has heads"),
+        (NAMED | {"tensor_parallel_degree": 8}, 0, STARCODER, (4, True), "lowered to 4, the number of cores"),
+        ({}, 8, STARCODER, (8, True), None),
+        (NAMED | {"tensor_parallel_degree": 2}, 0, STARCODER | {"multi_query": False}, (1, False), "cannot shard"),
+        ({}, 2, {"model_type": "gpt2", "n_head": 12}, (1, False), "split by layers over 2 GPUs"),
+        ({}, 2, LLAMA | {"num_key_value_heads": 1}, (1, False), "split by layers"),
+    ],
+)
+def test_ranks_and_back_end(settings, gpus, config, expected, warning):
+    layout = plan_layout(ModelSettings(**settings), Device(tuple(range(gpus))), config, cores=4)
+    assert layout[:2] == expected
+    assert warning in layout.warning if warning else layout.warning is None
 
 
 def test_worker_counts_without_effect_are_named():

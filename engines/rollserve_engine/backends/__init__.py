@@ -1,6 +1,7 @@
 """Back ends. Each is imported only when a model asks for it."""
 
 import importlib
+from importlib.util import find_spec
 
 from ..generation.backend import Backend, LoadError, Report
 from ..protocol.messages import Load, LoadProgress
@@ -10,6 +11,8 @@ DEFAULT = "rollserve_engine.backends.huggingface.backend:HuggingFaceBackend"
 
 def load_backend(request: Load, report: Report) -> Backend:
     report(LoadProgress("importing the back end"))
+    if request.deepspeed:
+        return _load_deepspeed(request, report)
     module_name, _, class_name = (request.backend_class or DEFAULT).partition(":")
     try:
         backend_class = getattr(importlib.import_module(module_name), class_name)
@@ -17,3 +20,17 @@ def load_backend(request: Load, report: Report) -> Backend:
         raise LoadError(f"cannot import the back end {module_name}:{class_name}: {error}") from error
     backend: Backend = backend_class.load(request, report)
     return backend
+
+
+def _load_deepspeed(request: Load, report: Report) -> Backend:
+    if not find_spec("deepspeed"):
+        raise LoadError(
+            'this model asks for DeepSpeed, which is not installed; in rollserve\'s folder, run: pip install ".[deepspeed]"'
+        )
+    from .deepspeed.group import open_store
+
+    # First, so that the other ranks do their slow imports while we do ours.
+    store = open_store(request, report)
+    from .deepspeed.backend import DeepSpeedBackend
+
+    return DeepSpeedBackend(request, report, store)

@@ -7,11 +7,11 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from ..protocol.messages import Load, LoadProgress
+from ..protocol.messages import Load, Message
 from .sequence import Chunk
 from .tokenizer import Tokenizer
 
-Report = Callable[[LoadProgress], None]
+Report = Callable[[Message], None]  # to the front end, during a load
 
 
 class LoadError(Exception):
@@ -60,3 +60,10 @@ class Backend(ABC):
 
     def set_threads(self, threads: int) -> None:  # noqa: B027 - only a back end on the CPU cares
         """Use this many cores from the next step on."""
+
+    def keep_alive(self) -> None:  # noqa: B027 - only a back end with other processes cares
+        """Called about once a second while there are no jobs."""
+
+    def follow(self) -> None:
+        """On every rank but the first, in place of the batcher: wait for one step, and take part in it."""
+        raise NotImplementedError

@@ -24,6 +24,14 @@ def keep(rows: Tensor) -> None:
     """Leave the source of packed weights as it is."""
 
 
+def in_order(functions: Sequence[Callable[[], object]]) -> Callable[[], None]:
+    def run() -> None:
+        for function in functions:
+            function()
+
+    return run
+
+
 class Span(NamedTuple):
     """Consecutive tokens of one sequence. The spans of a step lie end to end in the batch's rows."""
 
@@ -62,6 +70,10 @@ class Linear(ABC, Generic[Op]):
     def multiply(self, x: Tensor, out: Tensor, rows: Rows, *, accumulate: bool = False) -> Op:
         """Set `out` to `x @ weight.T + bias`, or add that to it."""
 
+    def multiply_in_python(self, x: Tensor, out: Tensor, rows: Rows, accumulate: bool) -> Callable[[], object]:
+        write = Tensor.add_ if accumulate else Tensor.copy_
+        return lambda: write(out[: rows.value], self(x[: rows.value]))
+
     @abstractmethod
     def __call__(self, x: Tensor) -> Tensor:
         """The same product, computed now, into a new tensor."""
@@ -88,6 +100,10 @@ class Kernels(ABC, Generic[Op]):
     dtype: torch.dtype
     cache_dtype: torch.dtype
     description: str
+
+    @property
+    def devices(self) -> Sequence[torch.device]:
+        return [self.device]
 
     def buffer(self, rows: int, width: int) -> Tensor:
         return torch.zeros(rows, width, dtype=self.dtype, device=self.device)
@@ -116,8 +132,8 @@ class Kernels(ABC, Generic[Op]):
     def cache(self, shapes: Sequence[CacheShape], blocks: int) -> PagedCache[Op]: ...
 
     @abstractmethod
-    def program(self, ops: Sequence[Op]) -> Callable[[], None]:
-        """A function that runs the operations in order."""
+    def program(self, ops: Sequence[Op | Callable[[], object]]) -> Callable[[], None]:
+        """A function that runs the operations in order. Any Python function may stand among them."""
 
     @abstractmethod
     def summarize(self, logits: Tensor) -> tuple[list[int], list[float]]:

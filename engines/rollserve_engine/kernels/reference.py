@@ -8,7 +8,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .interface import BLOCK_SIZE, AttentionRule, CacheShape, Consumed, Kernels, Linear, PagedCache, Rows, Span, keep
+from .interface import (
+    BLOCK_SIZE,
+    AttentionRule,
+    CacheShape,
+    Consumed,
+    Kernels,
+    Linear,
+    PagedCache,
+    Rows,
+    Span,
+    in_order,
+    keep,
+)
 
 TorchOp = Callable[[], object]
 
@@ -23,8 +35,7 @@ class TorchLinear(Linear[TorchOp]):
         self.outputs = weight.shape[0] // (2 if gated else 1)
 
     def multiply(self, x: Tensor, out: Tensor, rows: Rows, *, accumulate: bool = False) -> TorchOp:
-        write = Tensor.add_ if accumulate else Tensor.copy_
-        return lambda: write(out[: rows.value], self(x[: rows.value]))
+        return self.multiply_in_python(x, out, rows, accumulate)
 
     def __call__(self, x: Tensor) -> Tensor:
         product = functional.linear(x, self.weight, self.bias)
@@ -112,7 +123,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, distance: Tensor, rule: Attention
     if rule.sinks is None:
         weights = scores.softmax(-1)
     else:
-        sinks = rule.sinks.float().view(1, k.shape[2], -1, 1, 1).expand(*scores.shape[:-1], 1)
+        sinks = rule.sinks.to(scores).view(1, k.shape[2], -1, 1, 1).expand(*scores.shape[:-1], 1)
         weights = torch.cat([scores, sinks], -1).softmax(-1)[..., :-1]
     return torch.einsum("shgqk,skhd->sqhgd", weights.to(q.dtype), v.to(q.dtype)).flatten(2, 3)
 
@@ -142,15 +153,11 @@ class TorchKernels(Kernels[TorchOp]):
 
         return run
 
-    def cache(self, shapes: Sequence[CacheShape], blocks: int) -> TorchCache:
+    def cache(self, shapes: Sequence[CacheShape], blocks: int) -> PagedCache[TorchOp]:
         return TorchCache(shapes, blocks, self.device, self.cache_dtype)
 
     def program(self, ops: Sequence[TorchOp]) -> Callable[[], None]:
-        def run() -> None:
-            for op in ops:
-                op()
-
-        return run
+        return in_order(ops)
 
     def summarize(self, logits: Tensor) -> tuple[list[int], list[float]]:
         return logits.argmax(-1).tolist(), logits.float().log_softmax(-1).amax(-1).tolist()

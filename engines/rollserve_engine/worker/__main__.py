@@ -19,13 +19,15 @@ def main(descriptor: int) -> None:
     try:
         from ..backends import load_backend
         from ..generation.backend import LoadError
-        from .loop import serve
+        from .loop import follow, serve
     except ImportError as error:
         channel.send([LoadFailed(f"the worker's environment is incomplete: {error}")])
         return
 
     request = channel.inbox.get()
     assert isinstance(request, Load)
+    if request.rank:  # It would only repeat what rank 0 says.
+        logging.getLogger("rollserve_engine").setLevel(logging.ERROR)
     try:
         backend = load_backend(request, lambda progress: channel.send([progress]))
     except LoadError as error:
@@ -34,6 +36,8 @@ def main(descriptor: int) -> None:
         log.exception("The load failed")
         channel.send([LoadFailed(f"{type(error).__name__}: {error}")])
     else:
+        if request.rank:
+            follow(channel, backend)
         serve(channel, backend, request)
 
 

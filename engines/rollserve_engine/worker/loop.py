@@ -1,6 +1,5 @@
 """The step loop, with tokenizing kept off it."""
 
-import contextlib
 import gc
 import logging
 from concurrent.futures import ThreadPoolExecutor
@@ -42,9 +41,7 @@ def serve(channel: Channel, backend: Backend, settings: Load) -> NoReturn:
             channel.inbox.put(message)
 
     channel.deliver = deliver
-    # A full collection over all that transformers has imported would stall every stream for tenths of a second.
-    gc.collect()
-    gc.freeze()
+    _settle_garbage()
     capacity = backend.capacity
     channel.send([Ready(backend.description, capacity.max_length, capacity.blocks * capacity.block_size)])
 
@@ -56,9 +53,28 @@ def serve(channel: Channel, backend: Backend, settings: Load) -> NoReturn:
         channel.send([*batcher.take_events(), batcher.take_status()])
         if batcher.jobs:
             batcher.run(chunks)
-        else:
-            with contextlib.suppress(Empty):
-                _apply(channel.inbox.get(timeout=settings.heartbeat), batcher)
+            continue
+        try:
+            _apply(channel.inbox.get(timeout=settings.heartbeat), batcher)
+        except Empty:
+            backend.keep_alive()
+
+
+@torch.inference_mode()
+def follow(channel: Channel, backend: Backend) -> NoReturn:
+    """The life of every rank but the first."""
+    _settle_garbage()
+    while True:
+        while not channel.inbox.empty():
+            if isinstance(message := channel.inbox.get(), SetThreads):
+                backend.set_threads(message.threads)
+        backend.follow()
+
+
+def _settle_garbage() -> None:
+    """A full collection over all that transformers has imported would stall every stream for tenths of a second."""
+    gc.collect()
+    gc.freeze()
 
 
 def _apply(message: Message, batcher: Batcher) -> None:

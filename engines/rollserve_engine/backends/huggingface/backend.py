@@ -12,6 +12,7 @@ from ...kernels.interface import BLOCK_SIZE
 from ...protocol.messages import Load, LoadProgress
 from .checkpoint import Checkpoint
 from .loading import Loader, open_device
+from .peers import Peers
 from .runner import flatten
 from .sizing import cache_blocks, context_length
 
@@ -23,27 +24,22 @@ PREFILL_TOKENS = {"cpu": 192, "cuda": 2048}
 
 class HuggingFaceBackend(Backend):
     @classmethod
-    @torch.inference_mode()
     def load(cls, request: Load, report: Report) -> Self:
-        torch.set_num_threads(request.threads)
-        backend = cls(request, report)
-        report(LoadProgress("warming up"))
-        backend._compute([Chunk(0, [0], 0, [0], 1)])
-        # From here on torch sees only small tensors, and its threads would spin on the kernels' cores.
-        torch.set_num_threads(1)
-        return backend
+        return cls(request, report, Peers())
 
-    def __init__(self, request: Load, report: Report) -> None:
+    @torch.inference_mode()
+    def __init__(self, request: Load, report: Report, peers: Peers) -> None:
+        torch.set_num_threads(request.threads)
         report(LoadProgress("reading the tokenizer"))
         device = open_device(request.device)
         checkpoint = Checkpoint(request.model_path, request.trust_remote_code)
         self.tokenizer, tokenizer_eos = checkpoint.open_tokenizer()
-        loader = Loader(checkpoint, request, device, report)
+        loader = Loader(checkpoint, request, device, report, peers)
         prefill_tokens = request.prefill_tokens or PREFILL_TOKENS[device.type]
         self.runner = runner = loader.build_runner(prefill_tokens + request.max_batch_size)
 
         max_length = context_length(checkpoint.config, request, runner)
-        blocks = cache_blocks(request, runner, max_length)
+        blocks = -int(peers.largest(-cache_blocks(request, runner, max_length)))
         if blocks * BLOCK_SIZE < max_length:
             log.warning(
                 "Sequences are limited to %d tokens, not %d: the cache holds no more", blocks * BLOCK_SIZE, max_length
@@ -57,10 +53,13 @@ class HuggingFaceBackend(Backend):
         listed: list[Any] = eos if isinstance(eos, list) else [eos]
         self.eos_token_ids = frozenset(id for id in listed if id in range(self.capacity.vocabulary_size))
         precisions = f"{loader.weight_dtype} weights, {runner.kernels.cache_dtype} cache".replace("torch.", "")
-        self.description = (
-            f"{checkpoint.config.model_type}, {runner.name} runner, {runner.kernels.description}, {precisions}"
-        )
+        self.description = f"{checkpoint.config.model_type}, {peers.description}{runner.name} runner, {runner.kernels.description}, {precisions}"
         self._submitted: Sequence[Chunk] = ()
+
+        report(LoadProgress("warming up"))
+        self._compute([Chunk(0, [0], 0, [0], 1)])
+        # From here on torch sees only small tensors, and its threads would spin on the kernels' cores.
+        torch.set_num_threads(1)
 
     def set_threads(self, threads: int) -> None:
         self.runner.kernels.set_threads(threads)
@@ -70,16 +69,17 @@ class HuggingFaceBackend(Backend):
 
     def collect(self) -> list[Result]:
         chunks, self._submitted = self._submitted, ()
-        return self._compute_or_isolate(chunks) if chunks else []
+        return self._step(chunks) if chunks else []
 
-    def _compute_or_isolate(self, chunks: Sequence[Chunk]) -> list[Result]:
+    def _step(self, chunks: Sequence[Chunk]) -> list[Result]:
+        """If the batch fails, each chunk is tried alone, so that only the cause of it fails."""
         try:
             return self._compute(chunks)
         except Exception as error:
             if len(chunks) == 1:
                 log.exception("The forward pass failed")
                 return [Result(chunks[0].id, error=f"the forward pass failed: {type(error).__name__}: {error}")]
-        return [result for chunk in chunks for result in self._compute_or_isolate([chunk])]
+        return [result for chunk in chunks for result in self._step([chunk])]
 
     def _compute(self, chunks: Sequence[Chunk]) -> list[Result]:
         kernels = self.runner.kernels

@@ -10,7 +10,7 @@ from ...capabilities.architectures import fused_objection
 from ...generation.backend import Report
 from ...kernels.interface import AttentionRule, CacheShape, Kernels, Linear, PagedCache, Rows
 from ...protocol.messages import LoadProgress
-from .checkpoint import drop_pages
+from .peers import pack_layer
 from .runner import Batch, Runner
 
 
@@ -36,18 +36,17 @@ class FusedRunner(Runner):
         config, decoder = model.config, model.model
         self.kernels = kernels
         self._rows = Rows(0)
-        heads, kv_heads, width = (
-            config.num_attention_heads,
-            config.num_key_value_heads,
-            decoder.layers[0].self_attn.head_dim,
-        )
+        # From the weights, which may be one rank's share, and not from the config.
+        attention, mlp = decoder.layers[0].self_attn, decoder.layers[0].mlp
+        width = attention.head_dim
+        heads, kv_heads = len(attention.q_proj.weight) // width, len(attention.k_proj.weight) // width
         self.cache_shapes = [CacheShape(kv_heads, width, width)] * len(decoder.layers)
 
         self._residual = kernels.buffer(max_rows, config.hidden_size)
         self._normed = kernels.buffer(max_rows, config.hidden_size)
         self._qkv = kernels.buffer(max_rows, (heads + 2 * kv_heads) * width)
         self._attended = kernels.buffer(max_rows, heads * width)
-        self._inner = kernels.buffer(max_rows, config.intermediate_size)
+        self._inner = kernels.buffer(max_rows, len(mlp.up_proj.weight))
         all_heads = self._qkv.unflatten(1, (-1, width))
         self._q, self._k, self._v = all_heads.split([heads, kv_heads, kv_heads], dim=1)
         self._rotated = all_heads[:, : heads + kv_heads]
@@ -67,7 +66,7 @@ class FusedRunner(Runner):
     def _pack(self, *modules: nn.Module, gated: bool = False) -> Linear[Any]:
         weights = [module.get_parameter("weight") for module in modules]
         biases = [bias for module in modules if (bias := getattr(module, "bias", None)) is not None]
-        return self.kernels.pack(weights, torch.cat(biases) if biases else None, gated=gated, consumed=drop_pages)
+        return pack_layer(self.kernels, modules[0], weights, torch.cat(biases) if biases else None, gated)
 
     def _norm(self, module: Any, x: Tensor, out: Tensor) -> Any:
         return self.kernels.rms_norm(x, module.weight, module.variance_epsilon, out, self._rows)

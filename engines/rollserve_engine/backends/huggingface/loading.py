@@ -9,10 +9,12 @@ import torch
 from ...generation.backend import LoadError, Report
 from ...kernels.interface import Kernels
 from ...kernels.reference import TorchKernels
+from ...kernels.split import SplitKernels
 from ...protocol.messages import Load, LoadProgress
 from . import fused
 from .checkpoint import Checkpoint
 from .flat import FlatRunner
+from .peers import Peers
 from .probe import STEPS, Probe
 from .runner import Runner
 
@@ -24,7 +26,7 @@ TOLERANCE = {torch.float32: 0.01, torch.float16: 0.15, torch.bfloat16: 0.15}
 
 
 def open_device(name: str) -> torch.device:
-    if name == "cuda" and not torch.cuda.is_available():
+    if name.startswith("cuda") and not torch.cuda.is_available():
         raise LoadError(
             f"torch {torch.__version__} cannot use this machine's GPU; load_on_devices=cpu serves without it"
         )
@@ -39,16 +41,21 @@ def choose_dtype(name: str, stored: torch.dtype, device: torch.device) -> torch.
     return wanted
 
 
-def make_kernels(device: torch.device, weight_dtype: torch.dtype, threads: int) -> Kernels[Any]:
+def make_kernels(device: torch.device, weight_dtype: torch.dtype, request: Load, total_weights: int) -> Kernels[Any]:
+    if request.split_over:
+        return SplitKernels([device, *map(torch.device, request.split_over)], weight_dtype, total_weights)
     if device.type != "cpu":
         return TorchKernels(device, weight_dtype)
     from ...kernels.cpu.kernels import CpuKernels
 
-    return CpuKernels(weight_dtype, threads)
+    return CpuKernels(weight_dtype, request.threads)
 
 
 class Loader:
-    def __init__(self, checkpoint: Checkpoint, request: Load, device: torch.device, report: Report) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, request: Load, device: torch.device, report: Report, peers: Peers
+    ) -> None:
+        self._peers = peers
         self._checkpoint, self._request, self._device, self._report = checkpoint, request, device, report
         report(LoadProgress("opening the weights"))
         self._model = checkpoint.open_model()
@@ -77,16 +84,17 @@ class Loader:
             ) from reason
 
     def _checked(self, build: Callable[[Any, Kernels[Any], int, Report], Runner], max_rows: int) -> Runner:
-        kernels = make_kernels(self._device, self.weight_dtype, self._request.threads)
         model, self._model = self._model, None
+        self._peers.shard(model)
+        kernels = make_kernels(self._device, self.weight_dtype, self._request, model.num_parameters())
         runner = build(model, kernels, max_rows, self._report)
         self._report(LoadProgress("compiling and checking kernels"))
         tolerance = TOLERANCE[kernels.dtype]
-        error = self.probe.error(runner)
+        error = self._peers.largest(self.probe.error(runner))
         if error > tolerance and kernels.cache_dtype != kernels.dtype:
             log.info("A 16-bit cache moves this model's logits by %.1f%%; trying float32", error * 100)
             kernels.cache_dtype = kernels.dtype
-            error = self.probe.error(runner)
+            error = self._peers.largest(self.probe.error(runner))
         if error > tolerance:
             hint = "" if kernels.dtype == torch.float32 else "; if rounding is the cause, option.dtype=fp32 avoids it"
             raise LoadError(

@@ -12,6 +12,7 @@ from ...generation.backend import Report
 from ...kernels.interface import Kernels, Linear
 from ...protocol.messages import LoadProgress
 from .checkpoint import drop_pages
+from .peers import pack_layer
 
 MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
@@ -65,8 +66,8 @@ def find_matrices(model: nn.Module) -> list[tuple[nn.Module, str, bool]]:
 
 
 def pack_in_place(model: nn.Module, kernels: Kernels[Any], report: Report) -> None:
-    def pack(matrix: Tensor, transposed: bool) -> PackedWeight:
-        linear = kernels.pack([matrix.T if transposed else matrix], consumed=drop_pages)
+    def pack(module: nn.Module, matrix: Tensor, transposed: bool) -> PackedWeight:
+        linear = pack_layer(kernels, module, [matrix.T if transposed else matrix])
         drop_pages(matrix)
         return PackedWeight(linear, kernels, transposed)
 
@@ -77,7 +78,11 @@ def pack_in_place(model: nn.Module, kernels: Kernels[Any], report: Report) -> No
         report(LoadProgress("packing weights", index, len(matrices), "matrices"))
         weight = module.get_parameter(name)
         if weight.data_ptr() not in packed:
-            stand_in = pack(weight, transposed) if weight.dim() == 2 else [pack(part, transposed) for part in weight]
+            stand_in = (
+                pack(module, weight, transposed)
+                if weight.dim() == 2
+                else [pack(module, part, transposed) for part in weight]
+            )
             packed[weight.data_ptr()] = (weight, stand_in)
         delattr(module, name)
         vars(module)[name] = packed[weight.data_ptr()][1]

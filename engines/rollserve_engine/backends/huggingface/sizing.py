@@ -36,13 +36,20 @@ def context_length(config: Any, request: Load, runner: Runner) -> int:
     return int(min(limit, wanted))
 
 
+def _gpu_room(gpu: torch.device, request: Load) -> int:
+    free, total = torch.cuda.mem_get_info(gpu)
+    return free - max(GPU_STEP_RESERVE, int(total * (1 - request.gpu_memory_utilization)))
+
+
 def cache_blocks(request: Load, runner: Runner, max_length: int) -> int:
     kernels = runner.kernels
     block_bytes = sum(shape.elements for shape in runner.cache_shapes) * kernels.cache_dtype.itemsize * BLOCK_SIZE
     if kernels.device.type == "cuda":
         torch.cuda.empty_cache()
-        free, total = torch.cuda.mem_get_info(kernels.device)
-        room = free - max(GPU_STEP_RESERVE, int(total * (1 - request.gpu_memory_utilization)))
+        # Each GPU holds an equal run of layers, so the fullest one decides.
+        layers = len(runner.cache_shapes)
+        gpus = [device for device in kernels.devices if device.type == "cuda"]
+        room = min(_gpu_room(gpu, request) for gpu in gpus) * layers // -(-layers // len(gpus))
         share = request.memory_share
     else:
         room, share = available_memory(), request.memory_share * CPU_CACHE_SHARE

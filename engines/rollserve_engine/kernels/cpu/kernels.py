@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..interface import CacheShape, Consumed, Kernels, Rows, keep
+from ..interface import CacheShape, Consumed, Kernels, Rows, in_order, keep
 from . import rowwise
 from .cache import CpuCache, dense_heads
 from .compiler import Grid, NativeOp, kernel
@@ -68,8 +68,17 @@ class CpuKernels(Kernels[NativeOp]):
     def cache(self, shapes: Sequence[CacheShape], blocks: int) -> CpuCache:
         return CpuCache(shapes, blocks, self.cache_dtype, self._target, self._team.most)
 
-    def program(self, ops: Sequence[NativeOp]) -> Callable[[], None]:
-        return self._team.program(ops)
+    def program(self, ops: Sequence[NativeOp | Callable[[], object]]) -> Callable[[], None]:
+        """Each run of native operations is one call."""
+        parts: list[Callable[[], object]] = []
+        native: list[NativeOp] = []
+        for op in ops:
+            if isinstance(op, NativeOp):
+                native.append(op)
+            else:
+                parts += [self._team.program(native), op]
+                native = []
+        return in_order([*parts, self._team.program(native)])
 
     def summarize(self, logits: Tensor) -> tuple[list[int], list[float]]:
         rows, width = logits.shape

@@ -149,10 +149,11 @@ class PackedLinear(Linear[NativeOp]):
 
     def __call__(self, x: Tensor) -> Tensor:
         flat = x.reshape(-1, x.shape[-1]).float().contiguous()
-        out: Tensor = torch.empty(*x.shape[:-1], self.outputs)
+        out = torch.empty(*x.shape[:-1], self.outputs)
         self._team.program([self.multiply(flat, out.view(-1, self.outputs), Rows(flat.shape[0]))])()
         return out
 
     def lookup(self, ids: Tensor) -> Tensor:
         lanes = self._target.lanes
-        return self._vectors[ids // (2 * lanes), ids // lanes % 2, ids % lanes].float()
+        rows: Tensor = self._vectors[ids // (2 * lanes), ids // lanes % 2, ids % lanes]
+        return rows.float()

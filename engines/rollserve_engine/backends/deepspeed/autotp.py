@@ -1,0 +1,83 @@
+"""Has AutoTP cut a model, and turns its layers into plain ones that our runners can pack."""
+
+import contextlib
+import io
+import logging
+import os
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import distributed, nn
+
+from ...generation.backend import LoadError
+from ..huggingface.peers import PartialLinear, Peers
+from .group import RankGroup
+
+
+class AutoTensorParallel(Peers):
+    def __init__(self, group: RankGroup, device: torch.device) -> None:
+        self._group = group
+        self.description = f"DeepSpeed on {group.size} rank(s), "
+        os.environ["DS_ACCELERATOR"] = device.type
+        with contextlib.redirect_stdout(io.StringIO()):
+            import deepspeed
+
+            # That operator needs a compiler, and spins for ever when another rank dies.
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+            deepspeed.utils.logger.setLevel(logging.ERROR)
+            deepspeed.init_distributed("nccl" if device.type == "cuda" else "gloo", auto_mpi_discovery=False)
+
+    def largest(self, value: float) -> float:
+        return self._group.largest(value)
+
+    def shard(self, model: Any) -> None:
+        import deepspeed
+
+        head, world = model.get_output_embeddings(), distributed.group.WORLD
+        # Every rank needs the whole embedding; a share of the same matrix as the head would only add to that.
+        tied = head.weight.data_ptr() == model.get_input_embeddings().weight.data_ptr()
+        if tied:
+            model.set_output_embeddings(nn.Identity())
+        # DeepSpeed would cast every weight and RoPE's frequencies to one type. Packing sees to precision instead.
+        model.float = lambda: model
+        with contextlib.redirect_stdout(io.StringIO()):
+            deepspeed.init_inference(
+                model,
+                dtype=torch.float32,
+                keep_module_on_host=True,  # The shares stay views of the mapped file.
+                # Without `mpu` it makes a group of its own, with its own timeout; with that alone it shards nothing.
+                tensor_parallel={
+                    "tp_size": self._group.size,
+                    "tp_group": world,
+                    "mpu": SimpleNamespace(get_model_parallel_group=lambda: world),
+                },
+            )
+        del model.float
+        if tied:
+            model.set_output_embeddings(head)
+        for name, module in list(model.named_modules()):
+            if type(module).__module__.startswith("deepspeed."):
+                model.set_submodule(name, self._plain(module))
+
+    def _plain(self, layer: Any) -> nn.Linear:
+        from deepspeed.module_inject import layers
+
+        if isinstance(layer, layers.LinearAllreduce):
+            linear: nn.Linear = PartialLinear(self._group.add_up, self._input_columns(layer))
+        elif isinstance(layer, layers.LinearLayer) and not layer.gather_output:
+            linear = nn.Linear(1, 1, device="meta")
+        else:
+            raise LoadError(f"AutoTP made a layer that we cannot run: {type(layer).__name__}")
+        linear.weight, linear.bias = layer.weight, layer.bias
+        linear.out_features, linear.in_features = layer.weight.shape
+        return linear
+
+    def _input_columns(self, layer: Any) -> slice:
+        """The head is given all of the hidden state; the other summed layers only this rank's part of their input."""
+        from deepspeed.module_inject.layers import LmHeadLinearAllreduce
+
+        if not isinstance(layer, LmHeadLinearAllreduce):
+            return slice(None)
+        first = sum(layer._partition_sizes[: self._group.rank])
+        return slice(first, first + layer.weight.shape[1])

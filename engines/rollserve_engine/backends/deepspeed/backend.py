@@ -1,0 +1,55 @@
+"""Rank 0 runs the batcher and tells the other ranks each step; all of them run the forward on their shares."""
+
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import distributed
+
+from ...generation.backend import Report, Result
+from ...generation.sequence import Chunk
+from ...protocol.messages import Load, LoadProgress
+from ..huggingface.backend import HuggingFaceBackend
+from ..huggingface.loading import open_device
+from ..huggingface.runner import flatten
+from .autotp import AutoTensorParallel
+from .group import RankGroup, RankLost
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def _fatal() -> Iterator[None]:
+    """After an error on one rank the others are out of step. The front end restarts them all and resumes the jobs."""
+    try:
+        yield
+    except RankLost as error:
+        log.error("Lost another rank: %s", error)
+        os._exit(1)
+    except Exception:
+        log.exception("The forward pass failed")
+        os._exit(1)
+
+
+class DeepSpeedBackend(HuggingFaceBackend):
+    def __init__(self, request: Load, report: Report, store: distributed.Store) -> None:
+        device = open_device(request.device)
+        report(LoadProgress("waiting for the other ranks"))
+        self._group = RankGroup(request, store, device)
+        report(LoadProgress("importing DeepSpeed"))
+        super().__init__(request, report, AutoTensorParallel(self._group, device))
+
+    def _step(self, chunks: Sequence[Chunk]) -> list[Result]:
+        with _fatal():
+            self._group.share_step(chunks)
+            return self._compute(chunks)
+
+    def keep_alive(self) -> None:
+        with _fatal():
+            self._group.share_step()
+
+    def follow(self) -> None:
+        with _fatal():
+            if chunks := self._group.share_step():
+                self.runner.forward(flatten(chunks, self.runner.kernels.device))
