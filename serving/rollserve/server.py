@@ -11,6 +11,7 @@ import resource
 import signal
 from collections.abc import Sequence
 
+from .cluster.connection import connect
 from .config.entries import ConfigError
 from .config.server import ServerConfig
 from .errors import Conflict, LoadFailed, Unavailable
@@ -50,7 +51,7 @@ class Server:
         self._config, self._settings, self._watch = config, config.settings, watch
         self._entries = list(models) or re.findall(r"[^,\s]+", self._settings.load_models)
         self._store = config.home / self._settings.model_store
-        self._registry = Registry(Context(config, Launcher(), Metrics(), self._on_model_given_up))
+        self._registry: Registry
         self._listeners: list[Listener] = []
         self._exit: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 
@@ -58,6 +59,8 @@ class Server:
         """The exit status. Raises ConfigError for what is wrong before anything loads."""
         _allow_many_connections()
         _return_large_buffers()
+        launcher = await connect(self._settings.ray_address) if self._settings.ray_address else Launcher()
+        self._registry = Registry(Context(self._config, launcher, Metrics(), self._on_model_given_up))
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         try:

@@ -1,10 +1,19 @@
 """The table of the server's settings."""
 
+import re
 from dataclasses import dataclass
 
 from . import kinds
 from .kinds import ADDRESS, BOOLEAN, HTTP_STATUS, POSITIVE, RATE, SECONDS, TEXT, WORDS, Address, Rate
 from .table import setting
+
+
+def _host_and_port(text: str) -> str:
+    """Ray's other forms of address may start a cluster, or guess at one."""
+    match = re.fullmatch(r"(?:[\w.-]+|\[[\da-fA-F:]+\]):(\d+)", text)
+    if not match or not 0 < int(match[1]) < 1 << 16:
+        raise ValueError(text)
+    return text
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,12 @@ class ServerSettings:
         "health_check_override", BOOLEAN, False, "Replace workers for ever, whatever `retry_threshold` says."
     )
     shutdown_timeout: float = setting("shutdown_timeout", SECONDS, 23, "Time that running work gets after SIGTERM.")
+    ray_address: str | None = setting(
+        "ray_address",
+        kinds.Kind("the host:port of a Ray cluster's head", _host_and_port),
+        None,
+        "Run the workers on this [Ray cluster](clusters.md). Unset: on this machine.",
+    )
 
     max_request_size: int = setting("max_request_size", POSITIVE, 64 << 20, "Bytes in a request's body.")
     request_read_timeout: float = setting(

@@ -14,7 +14,7 @@ from ..errors import LoadFailed, OutOfMemory
 from .footprint import MB, Footprint
 from .layout import Layout, plan_layout
 from .placement import Device, Gpu, Group, find_gpus
-from .process import Exited, Process, WorkerProcess
+from .process import Exited, Process, WorkerProcess, log_output
 from .worker import Owner, State, Worker
 
 HEARTBEATS_PER_TIMEOUT = 4
@@ -38,13 +38,24 @@ class Blueprint:
         return offline | (self.settings.env or {})
 
 
+def require_memory(device: Device, need: int, parts: str, free: int, reserved: int, workers: int = 1) -> None:
+    if workers * need + reserved > free:
+        each = f"each of {workers} workers needs" if workers > 1 else "a worker needs"
+        kept = f", of which reserved_memory_mb keeps {reserved // MB}" if reserved else ""
+        raise OutOfMemory(
+            f"not enough memory on {device}: {each} about {need // MB} MB ({parts}), but {free // MB} MB are "
+            f"free{kept}. Use a smaller model, a 16-bit option.dtype, a lower option.kv_cache_tokens or fewer "
+            "workers, or correct the estimate with required_memory_mb"
+        )
+
+
 @dataclass
 class Launcher:
     cores: int = field(default_factory=usable_cores)
     gpus: list[Gpu] = field(default_factory=find_gpus)
     # The groups of all models: their caches fill later, from the same free memory.
     tenants: list[list[Group]] = field(default_factory=list)
-    _promised: dict[Worker, int] = field(default_factory=dict)
+    promised: dict[Worker, int] = field(default_factory=dict)
 
     def layout(self, blueprint: Blueprint, device: Device) -> Layout:
         return plan_layout(blueprint.settings, device, blueprint.config, self.cores)
@@ -63,22 +74,14 @@ class Launcher:
         """The bytes that one worker will take on the device, if there is room for that many of them."""
         settings = blueprint.settings
         need, parts = blueprint.footprint.needs(settings, self.layout(blueprint, device).ranks)
-        free = self._free_bytes(device)
-        reserved = 0 if device.gpus else settings.reserved_memory_mb * MB
-        if free is not None and workers * need + reserved > free:
-            each = f"each of {workers} workers needs" if workers > 1 else "a worker needs"
-            kept = f", of which reserved_memory_mb keeps {reserved // MB}" if reserved else ""
-            raise OutOfMemory(
-                f"not enough memory on {device}: {each} about {need // MB} MB ({parts}), but {free // MB} MB are "
-                f"free{kept}. Use a smaller model, a 16-bit option.dtype, a lower option.kv_cache_tokens or fewer "
-                "workers, or correct the estimate with required_memory_mb"
-            )
+        self.promised = {worker: size for worker, size in self.promised.items() if worker.state is State.LOADING}
+        if (free := self.free_bytes(device)) is not None:
+            require_memory(device, need, parts, free, 0 if device.gpus else settings.reserved_memory_mb * MB, workers)
         return need
 
-    def _free_bytes(self, device: Device) -> int | None:
+    def free_bytes(self, device: Device) -> int | None:
         """Less what the workers that are still loading will take."""
-        self._promised = {worker: size for worker, size in self._promised.items() if worker.state is State.LOADING}
-        promised = sum(size for worker, size in self._promised.items() if worker.device == device)
+        promised = sum(size for worker, size in self.promised.items() if worker.device == device)
         if not device.gpus:
             return max(0, available_memory() - promised)
         free = [dict(find_gpus()).get(self.gpus[index].uuid) for index in device.gpus]
@@ -96,7 +99,7 @@ class Launcher:
             )
         except OSError as error:
             raise LoadFailed(f"cannot start a worker: {error}") from error
-        self._promised[worker] = need
+        self.promised[worker] = need
         return worker
 
     def spawn(self, blueprint: Blueprint, device: Device, names: list[str], exited: Exited) -> Sequence[Process]:
@@ -111,7 +114,7 @@ class Launcher:
 
         try:
             for rank, name in enumerate(names):
-                processes.append(WorkerProcess(name, variables, partial(report, rank)))
+                processes.append(WorkerProcess(partial(log_output, name), variables, partial(report, rank)))
         except OSError:
             for process in processes:
                 process.kill()
@@ -119,16 +122,19 @@ class Launcher:
             raise
         return processes
 
+    def sharers(self, device: Device) -> int:
+        """The most workers, of all models, that may run on the device."""
+        return max(1, sum(group.most for groups in self.tenants for group in groups if group.device == device))
+
     def describe_load(self, blueprint: Blueprint, device: Device, layout: Layout, rank: int, threads: int) -> Load:
         settings = blueprint.settings
-        sharers = sum(group.most for groups in self.tenants for group in groups if group.device == device)
         gpus = [f"cuda:{index}" for index in range(len(device.gpus))]
         return Load(
             model_path=str(blueprint.path),
             max_batch_size=settings.max_rolling_batch_size,
             threads=threads,
             heartbeat=min(1.0, settings.predict_timeout / HEARTBEATS_PER_TIMEOUT),
-            memory_share=1 / max(1, sharers) / (1 if gpus else layout.ranks),
+            memory_share=1 / self.sharers(device) / (1 if gpus else layout.ranks),
             backend_class=settings.backend_class,
             deepspeed=layout.deepspeed,
             rank=rank,

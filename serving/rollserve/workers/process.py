@@ -38,6 +38,11 @@ def describe_exit(status: int) -> str:
         return f"was killed by signal {-status}"
 
 
+def log_output(name: str, line: str) -> None:
+    word, _, rest = line.partition(" ")
+    log.log(LEVELS.get(word, logging.INFO), "%s: %s", name, rest if word in LEVELS else line)
+
+
 Exited = Callable[[int, str], object]  # the rank, and how it ended: "was killed by ..."
 
 
@@ -62,9 +67,12 @@ class WorkerProcess:
 
     node = None
 
-    def __init__(self, name: str, variables: Mapping[str, str], exited: Callable[[str], object]) -> None:
+    def __init__(
+        self, wrote: Callable[[str], object], variables: Mapping[str, str], exited: Callable[[str], object]
+    ) -> None:
+        """`wrote` gets each line of its output, on another thread."""
         self.last_lines: deque[str] = deque(maxlen=LAST_LINES)
-        self._name = name
+        self._wrote = wrote
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("SERVING_")}
         self.socket, theirs = socket.socketpair()
         with theirs:
@@ -95,8 +103,7 @@ class WorkerProcess:
             while raw := output.readline(LONGEST_LINE):
                 if line := raw.decode(errors="replace").rstrip():
                     self.last_lines.append(line)
-                    word, _, rest = line.partition(" ")
-                    log.log(LEVELS.get(word, logging.INFO), "%s: %s", self._name, rest if word in LEVELS else line)
+                    self._wrote(line)
 
     def _wait(self, loop: asyncio.AbstractEventLoop, exited: Callable[[str], object]) -> None:
         status = self._process.wait()

@@ -1,0 +1,1 @@
+"""The second launcher: Ray places the workers on the nodes of a cluster."""

@@ -1,0 +1,75 @@
+"""The cluster's live nodes, kept up to date by a thread so that reading them never waits for Ray."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from typing import NamedTuple
+
+import ray
+
+log = logging.getLogger("rollserve.cluster")
+
+POLL = 1.0
+SUSPICION = 60.0  # Ray can take about this long to declare a silent node dead
+
+
+class Node(NamedTuple):
+    id: str
+    name: str  # its IP address, unless it was given a name
+    address: str
+    cpus: int
+    gpus: int
+
+
+def _list_nodes() -> tuple[dict[str, Node], dict[str, str]]:
+    """The live nodes, and why each of the others died."""
+    live, dead = {}, {}
+    for row in ray.nodes():  # type: ignore[no-untyped-call]
+        if row["Alive"]:
+            cpus, gpus = (int(row["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
+            live[row["NodeID"]] = Node(row["NodeID"], row["NodeName"], row["NodeManagerAddress"], cpus, gpus)
+        else:
+            dead[row["NodeID"]] = row.get("DeathReasonMessage", "")
+    return live, dead
+
+
+class Nodes:
+    def __init__(self) -> None:
+        self.live: dict[str, Node] = {}  # replaced whole, never changed
+        self._own = ray.get_runtime_context().get_node_id()
+        self._suspect_until: dict[str, float] = {}
+        self.refresh()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def refresh(self) -> None:
+        before, (self.live, dead) = self.live, _list_nodes()
+        for node in self.live.values():
+            if node.id not in before:
+                log.info("Ray node %s has %d CPU(s) and %d GPU(s)", node.name, node.cpus, node.gpus)
+        for node in before.values():
+            if node.id not in self.live:
+                log.error("Ray node %s was lost: %s", node.name, dead.get(node.id) or "Ray gives no reason")
+
+    def suspect(self, node_id: str) -> None:
+        """A worker sent to a node that is dead, but not yet known to be, would wait until it is."""
+        self._suspect_until[node_id] = time.monotonic() + SUSPICION
+
+    def choose(self, cpus: int, gpus: float, occupied: Counter[str | None]) -> str | None:
+        """The node with the fewest processes for its size. On a tie, one that does not also run the front end."""
+        now = time.monotonic()
+
+        def burden(node: Node) -> tuple[bool, float, bool]:
+            size = node.gpus if gpus else node.cpus
+            return self._suspect_until.get(node.id, 0) > now, occupied[node.id] / size, node.id == self._own
+
+        fitting = [node for node in self.live.values() if node.cpus >= cpus and node.gpus >= gpus]
+        return min(fitting, key=burden).id if fitting else None
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(POLL)
+            try:
+                self.refresh()
+            except Exception as error:
+                log.warning("Cannot list the Ray cluster's nodes: %s", error)
