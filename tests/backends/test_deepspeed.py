@@ -16,7 +16,10 @@ from tests.support.checkpoints import SERVED, SMOLLM2, assert_greedy, save_tiny,
 from tests.support.server import PATIENCE, REPOSITORY, Stream, is_gone, text_of, wait_until, write_properties
 
 TWO_RANKS = {"engine": "DeepSpeed", "option.tensor_parallel_degree": 2}
-SHARDED = "llama_biases qwen2 qwen3 mistral gpt_neox gpt_bigcode llama_gelu phi opt gptj starcoder2 gemma2 gemma3_text mixtral qwen3_moe"
+SHARDED = (
+    "llama_biases qwen2 qwen3 mistral gpt_neox gpt_bigcode llama_gelu phi opt gptj starcoder2 gemma2 gemma3_text "
+    "mixtral qwen3_moe"
+)
 
 REPORT = {"option.max_rolling_batch_size": 32}
 METRICS = {"gpu.minWorkers": 1, "gpu.maxWorkers": 1, "log_model_metric": "true", "metrics_aggregation": 10}

@@ -104,8 +104,6 @@ def test_nothing_is_ignored_in_silence(load, text, environ, warning):
         ("chunked_read_timeout=0\nengine=PyTorch", r"(?s)above 0.*engine must be one of Python"),
         ("option.model_id={{s3url}}", "unfilled placeholder"),
         ("\n\noption.model_id=C:\\users", r"properties:3: .*backslash"),
-        ("option.entryPoint=inference.py", "custom handlers"),
-        ("option.rolling_batch=disable", "not supported"),
     ],
 )
 def test_errors_give_the_place_and_the_fix(load, text, error):
@@ -116,9 +114,6 @@ def test_errors_give_the_place_and_the_fix(load, text, error):
 def test_files_that_would_be_passed_over_are_named(load, tmp_path):
     (tmp_path / "serving.properties.txt").touch()
     assert "serving.properties.txt is not read" in load("").warnings[0]
-    (tmp_path / "model.py").touch()
-    with pytest.raises(ConfigError, match=r"model\.py"):
-        load("")
 
 
 def test_the_settings_in_force_show_their_origin_and_no_secret(load):

@@ -25,7 +25,8 @@ def load_backend(request: Load, report: Report) -> Backend:
 def _load_deepspeed(request: Load, report: Report) -> Backend:
     if not find_spec("deepspeed"):
         raise LoadError(
-            'this model asks for DeepSpeed, which is not installed; in rollserve\'s folder, run: pip install ".[deepspeed]"'
+            "this model asks for DeepSpeed, which is not installed; "
+            'in the folder of rollserve, run: pip install ".[deepspeed]"'
         )
     from .deepspeed.group import open_store
 

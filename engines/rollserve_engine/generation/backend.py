@@ -42,10 +42,14 @@ class Backend(ABC):
     eos_token_ids: frozenset[int]
     capacity: Capacity
     description: str
+    trouble: str | None = None  # why it cannot serve for now
 
     @classmethod
     @abstractmethod
     def load(cls, request: Load, report: Report) -> Self: ...
+
+    def announce(self, sequence_id: int, prompt_length: int, max_length: int) -> None:  # noqa: B027 - few care
+        """A sequence is about to start, or to start again after a preemption. It will not pass `max_length` tokens."""
 
     @abstractmethod
     def submit(self, chunks: Sequence[Chunk]) -> None:

@@ -47,14 +47,18 @@ class Batcher:
 
     def take_status(self) -> Status:
         scheduler, hits, self._prefix_hit_tokens = self.scheduler, self._prefix_hit_tokens, 0
-        return Status(len(scheduler.running), len(scheduler.pool.holders) * scheduler.block_size, hits)
+        return Status(
+            len(scheduler.running), len(scheduler.pool.holders) * scheduler.block_size, hits, self.backend.trouble
+        )
 
     def schedule(self) -> list[Chunk]:
         plan = self.scheduler.schedule()
         for job_id in plan.preempted:
             self.backend.release(job_id)
             self._events.append(Preempted(job_id))
-        self._events += map(Advanced, plan.admitted)
+        for job_id in plan.admitted:
+            self.backend.announce(job_id, self.jobs[job_id].prompt_length, self.jobs[job_id].max_length)
+            self._events.append(Advanced(job_id))
         self._prefix_hit_tokens += plan.prefix_hit_tokens
         return plan.chunks
 

@@ -24,8 +24,8 @@ class Job:
         self.sequence = Sequence(request.id, list(request.prompt_ids))
         self.sequence.needs_all_logits = parameters.score_prompt and not request.replay
         self.finished = False
-        self._prompt_length = len(request.prompt_ids)
-        self._max_length = min(self._prompt_length + parameters.max_new_tokens, backend.capacity.max_length)
+        self.prompt_length = len(request.prompt_ids)
+        self.max_length = min(self.prompt_length + parameters.max_new_tokens, backend.capacity.max_length)
         self._special_ids = backend.tokenizer.special_ids
         self._eos_ids = frozenset() if parameters.ignore_eos else backend.eos_token_ids
         self._sampler = Sampler(parameters, request.prompt_ids, {*self._eos_ids, *parameters.stop_token_ids})
@@ -34,8 +34,7 @@ class Job:
         self._prompt_text = Detokenizer(backend.tokenizer, [], skip_special_tokens=False)
         self._scored_prompt: list[ScoredToken] = []
         # Through the ordinary path, so that penalties and held-back text are as the earlier worker had them.
-        for token_id in request.replay:
-            self._emit(token_id, 0.0)
+        self.replayed = [self._emit(token_id, 0.0) for token_id in request.replay]
 
     def advance(self, result: Result) -> list[Message]:
         """The events that a computed chunk gives rise to."""
@@ -55,7 +54,7 @@ class Job:
         tokens, scored = self.sequence.tokens, self._scored_prompt
         first_row = self.sequence.computed - len(logits)
         # After a preemption the prompt is computed again, and what is already scored is passed over.
-        for position in range(len(scored), min(self.sequence.computed + 1, self._prompt_length)):
+        for position in range(len(scored), min(self.sequence.computed + 1, self.prompt_length)):
             logprobs = _log_probabilities(logits[position - 1 - first_row]) if position else None
             entry = self._describe(tokens[position], logprobs, self._prompt_text)
             entry.text = self._prompt_text.push(tokens[position])
@@ -91,11 +90,11 @@ class Job:
         elif token_id in self.parameters.stop_token_ids:
             reason, marker_shown = "stop_sequence", self.parameters.include_stop
         piece = self._text.push(token_id) if reason is None or marker_shown else ""
-        if reason is None and length >= self._max_length:
+        if reason is None and length >= self.max_length:
             reason = "length"
         if reason:
             piece += self._text.flush()
-        text = self._stops.push(piece, may_stop=length - self._prompt_length > self.parameters.min_tokens)
+        text = self._stops.push(piece, may_stop=length - self.prompt_length > self.parameters.min_tokens)
         if self._stops.matched:
             reason = "stop_sequence"
         if reason:

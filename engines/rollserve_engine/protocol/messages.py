@@ -58,6 +58,18 @@ class Rendezvous(Message):
 
 
 @dataclass
+class Swarm(Message):
+    """How to reach a Petals swarm. Times are in seconds."""
+
+    initial_peers: list[str]
+    dht_prefix: str | None
+    connect_timeout: float
+    request_timeout: float  # for one step on one server
+    route_timeout: float  # for blocks that have no server
+    wait_limit: float  # for room in the servers' caches
+
+
+@dataclass
 class Load(Message):
     model_path: str
     max_batch_size: int
@@ -65,6 +77,8 @@ class Load(Message):
     heartbeat: float = 1.0  # seconds
     memory_share: float = 1.0  # of what is free, where several workers draw on it
     backend_class: str | None = None
+    adapter_path: str | None = None  # a PEFT checkpoint, of which `model_path` holds the base
+    swarm: Swarm | None = None
     deepspeed: bool = False
     rank: int = 0
     ranks: int = 1
@@ -143,6 +157,7 @@ class Status(Message):
     running: int = 0
     cache_tokens_used: int = 0
     prefix_hit_tokens: int = 0  # since the last status
+    trouble: str | None = None  # why the back end cannot serve for now
 
 
 @dataclass

@@ -8,8 +8,9 @@ from rollserve_engine.protocol.messages import Load
 
 from ..errors import LoadFailed
 from ..models.artifacts import Report, fetch
+from ..workers.blueprint import Blueprint
 from ..workers.footprint import MB
-from ..workers.launcher import Blueprint, require_memory
+from ..workers.launcher import require_memory
 from ..workers.placement import Device, find_gpus
 
 
@@ -27,12 +28,12 @@ class Assignment:
         """A directory must be at the front end's path. A hub model is fetched, at the commit that the front end got."""
         settings, path = self.blueprint.settings, self.blueprint.path
         if settings.model_id and path.parent.match(f"models--{settings.model_id.replace('/', '--')}/snapshots"):
-            return fetch(replace(settings, revision=path.name), None, report).path
+            return fetch(replace(settings, revision=path.name), None, report, lambda config: None).path
         if not path.is_dir():
             raise LoadFailed(
                 f"there is no directory {path}: mount or copy it to that path on every node, or use a hub id"
             )
-        return fetch(replace(settings, model_id=None), path, report).path
+        return fetch(replace(settings, model_id=None), path, report, lambda config: None).path
 
     def check_memory(self) -> None:
         settings = self.blueprint.settings

@@ -7,7 +7,8 @@ from dataclasses import replace
 from functools import partial
 
 from ..config.model_settings import ModelSettings
-from ..workers.launcher import Blueprint, Launcher
+from ..workers.blueprint import Blueprint
+from ..workers.launcher import Launcher
 from ..workers.layout import Layout
 from ..workers.placement import Device, Gpu
 from ..workers.process import Exited, Process

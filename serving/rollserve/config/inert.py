@@ -4,15 +4,12 @@ from fnmatch import fnmatchcase
 
 from .table import fold
 
-OWN_BATCHES = "the rolling batcher forms its own batches; see option.max_rolling_batch_size"
-
 MODEL_KEYS = {
-    OWN_BATCHES: "batch_size max_dynamic_batch_size max_batch_delay",
     "it is for Java engines": "translatorFactory translator batchifier application",
     "the weights are served unquantized": "quantize quantization load_in_?bit smoothquant_alpha awq_* calib_*",
     "adapters are not supported": "enable_lora max_loras max_cpu_loras max_lora_rank lora_*",
-    "chat, tools and reasoning are not supported": (
-        "chat_template chat_template_content_format enable_auto_tool_choice tool_call_parser reasoning_parser "
+    "tools and reasoning are not supported": (
+        "chat_template_content_format enable_auto_tool_choice tool_call_parser reasoning_parser "
         "enable_reasoning limit_mm_per_prompt"
     ),
     "speculative decoding is not supported": "speculative_* draft_model_tp_size",
@@ -20,7 +17,8 @@ MODEL_KEYS = {
     "option.max_model_len limits prompt and output together": "max_input_len max_output_len",
     "each request's parameters decide that": "decoding_strategy stop_sequence",
     "load_on_devices places the workers": "device_map pipeline_parallel_degree mpi_mode nc.*",
-    "it is for custom handlers, which are not supported": "handler async_mode pythonExecutable enable_venv *sessions*",
+    "a requirements.txt always gets an environment of its own": "enable_venv",
+    "stateful sessions are not supported": "*sessions*",
     "workers always load side by side, from memory-mapped files": "parallel_loading low_cpu_mem_usage load_format",
     "it tunes an engine that rollserve does not use": (
         "max_sparsity max_splits disable_flash_attn waiting_steps checkpoint deepspeed_config_path enable_cuda_graph "
@@ -34,7 +32,6 @@ MODEL_KEYS = {
 SERVER_KEYS = {
     "it is for DJL's Java server": "number_of_netty_threads use_native_io io_ratio plugin_folder cluster_address opts",
     "DJL ignores it too": "error_rate_model timeout_http_code engine",
-    OWN_BATCHES: "batch_size max_batch_delay",
     "an inference request never loads a model; use POST /models": "model_url_pattern",
     "metrics are always served": "prometheus",
     "downloads go to the Hugging Face cache; see HF_HOME": "download_dir",

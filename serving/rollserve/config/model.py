@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from . import inert
-from .entries import ConfigError, Entry, read_properties
+from .entries import Entry, read_properties
 from .model_settings import ModelSettings
 from .resolve import Resolved, Resolver, nearest
 from .server_settings import ServerSettings
@@ -41,13 +41,17 @@ def load_model_config(
 
     resolver = Resolver(ModelSettings, inert.MODEL_KEYS)
     resolved = resolver.resolve([registration, from_file, options, single_purpose, *server_defaults])
-    resolved.settings = replace(resolved.settings, extra={key: entry.value for key, entry in resolver.unknown.items()})
+    entries = [*resolved.sources.values(), *resolver.unknown.values()]
+    resolved.settings = replace(
+        resolved.settings,
+        extra={key: entry.value for key, entry in resolver.unknown.items()},
+        given={entry.key.removeprefix("option."): entry.value.strip() for entry in entries},
+    )
     if not resolved.settings.backend_class:  # A back end of the user's own may read any key.
         for key, entry in resolver.unknown.items():
             elsewhere = "it is a server key, for config.properties" if key in attributes(ServerSettings) else None
             resolved.warnings.append(resolver.explain_unknown(entry, elsewhere))
     resolved.warnings += _unprefixed_variables(environ) + _substitutions(resolved) + _unread_files(directory)
-    _refuse_unsupported(resolved, directory)
     return resolved
 
 
@@ -64,11 +68,12 @@ def _unprefixed_variables(environ: Mapping[str, str]) -> list[str]:
 
 def _substitutions(resolved: Resolved[ModelSettings]) -> list[str]:
     settings, notes = resolved.settings, {}
-    if settings.engine not in ("Python", "DeepSpeed"):
+    if settings.engine not in ("Python", "DeepSpeed", "Petals"):
         notes["engine"] = "runs as Python workers, and needs no MPI"
-    if settings.rolling_batch not in ("auto", "deepspeed"):
+    if settings.rolling_batch not in (None, "auto", "deepspeed", "petals", "disable"):
         notes["rolling_batch"] = "is served by rollserve's own rolling batcher"
-    if settings.entry_point not in (None, "djl_python.huggingface", "djl_python.deepspeed"):
+    entry_point = settings.entry_point or ""
+    if entry_point.startswith("djl_python.") and entry_point not in ("djl_python.huggingface", "djl_python.deepspeed"):
         notes["entry_point"] = "is served by rollserve's own text generation"
     if settings.enable_streaming and settings.output_formatter is None:
         notes["enable_streaming"] = "streams jsonlines; for one JSON document, set option.output_formatter=json"
@@ -85,24 +90,6 @@ def _substitutions(resolved: Resolved[ModelSettings]) -> list[str]:
 def _unread_files(directory: Path | None) -> list[str]:
     warnings = []
     for file in sorted(directory.iterdir()) if directory else ():
-        if file.name == "requirements.txt":
-            warnings.append(f"{file} has no effect: packages are not installed for a model")
-        elif file.name != PROPERTIES and not file.name.startswith(".") and nearest(file.name, [PROPERTIES]):
+        if file.name != PROPERTIES and not file.name.startswith(".") and nearest(file.name, [PROPERTIES]):
             warnings.append(f"{file} is not read: the name must be {PROPERTIES}")
     return warnings
-
-
-def _refuse_unsupported(resolved: Resolved[ModelSettings], directory: Path | None) -> None:
-    """Serving these in our own way would give replies that the user's clients do not expect."""
-    settings = resolved.settings
-    if settings.rolling_batch == "disable":
-        origin = resolved.sources["rolling_batch"].origin
-        raise ConfigError(f"{origin}: option.rolling_batch=disable is not supported; use auto")
-    if settings.entry_point and not settings.entry_point.startswith("djl_python."):
-        origin = resolved.sources["entry_point"].origin
-        raise ConfigError(f"{origin}: custom handlers such as {settings.entry_point!r} are not supported")
-    if directory and not settings.entry_point and (directory / "model.py").exists():
-        raise ConfigError(
-            f"{directory / 'model.py'}: custom handlers are not supported; "
-            "to serve the weights without it, set option.entryPoint=djl_python.huggingface"
-        )

@@ -3,13 +3,16 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollserve_engine.capabilities.tasks import TASK_ALIASES
+
 from . import kinds
 from .kinds import BOOLEAN, COUNT, POSITIVE, SECONDS, TEXT
 from .table import setting
 
-ENGINES = kinds.choice("Python", "MPI", "DeepSpeed", "FasterTransformer")
-BATCHERS = kinds.choice("auto", "scheduler", "vllm", "lmi-dist", "trtllm", "tnx", "deepspeed", "disable")
+ENGINES = kinds.choice("Python", "MPI", "DeepSpeed", "Petals", "FasterTransformer")
+BATCHERS = kinds.choice("auto", "scheduler", "vllm", "lmi-dist", "trtllm", "tnx", "deepspeed", "petals", "disable")
 DTYPES = kinds.choice("auto", "fp32", "fp16", "bf16", float32="fp32", float16="fp16", half="fp16", bfloat16="bf16")
+TASK = kinds.Kind("the name of a task", lambda text: TASK_ALIASES.get(text.lower(), text.lower()))
 STREAMING = kinds.mapped(kinds.TRUTH | {"huggingface": True, "deepspeed": True}, "true or false")
 
 
@@ -20,7 +23,9 @@ def _workers(key: str, default: int | None, help: str, **details: object) -> Any
 
 @dataclass(frozen=True)
 class ModelSettings:
-    engine: str = setting("engine", ENGINES, "Python", "`DeepSpeed` selects that back end. `MPI` needs no MPI.")
+    engine: str = setting(
+        "engine", ENGINES, "Python", "`DeepSpeed` and `Petals` select those back ends. `MPI` needs no MPI."
+    )
     model_id: str | None = setting(
         "option.model_id",
         TEXT,
@@ -40,9 +45,19 @@ class ModelSettings:
         "option.served_model_name", TEXT, None, "A further name for OpenAI's `model`."
     )
     entry_point: str | None = setting(
-        "option.entryPoint", TEXT, None, "Only DJL's built-in `djl_python.*` handlers are accepted."
+        "option.entryPoint",
+        TEXT,
+        None,
+        "A [handler](handlers.md)'s file or module. Unset: `model.py`, if there is one.",
     )
-    task: str = setting("option.task", kinds.choice("text-generation"), "text-generation", "The only task served.")
+    handler: str = setting("option.handler", TEXT, "handle", "The function to call in the entry point.")
+    task: str | None = setting("option.task", TASK, None, "The built-in [task](tasks.md). Unset: by the architecture.")
+    chat_template: str | None = setting(
+        "option.chat_template", TEXT, None, "A Jinja template, or its file, in place of the tokenizer's own."
+    )
+    python_executable: str | None = setting(
+        "option.pythonExecutable", TEXT, None, "The workers' interpreter.", variables=("PYTHON_EXECUTABLE",)
+    )
     dtype: str = setting(
         "option.dtype",
         DTYPES,
@@ -51,11 +66,26 @@ class ModelSettings:
         aliases=("data_type",),
     )
 
-    rolling_batch: str = setting(
+    rolling_batch: str | None = setting(
         "option.rolling_batch",
         BATCHERS,
-        "auto",
-        "Every name runs our batcher. `deepspeed` selects that back end; `disable` is refused.",
+        None,
+        "`disable` is plain mode; every other name runs our batcher, and `deepspeed` and `petals` select those back "
+        "ends. Unset: `auto`, unless the model has a `handle` of its own or a `batch_size` above 1.",
+    )
+    async_mode: bool = setting(
+        "option.async_mode", BOOLEAN, False, "Calls to a `handle` overlap. Without one, our batcher generates."
+    )
+    batch_size: int = setting(
+        "batch_size",
+        POSITIVE,
+        1,
+        "Requests in one handler call, in plain mode.",
+        aliases=("max_dynamic_batch_size",),
+        server_wide=True,
+    )
+    max_batch_delay: int = setting(
+        "max_batch_delay", COUNT, 100, "Milliseconds that a request waits for its batch to fill.", server_wide=True
     )
     max_rolling_batch_size: int = setting(
         "option.max_rolling_batch_size",
@@ -101,10 +131,25 @@ class ModelSettings:
         "option.threads", POSITIVE, None, "Each CPU worker's threads. Unset: the workers divide the usable cores."
     )
     runner: str = setting(
-        "option.runner", kinds.choice("auto", "fused", "flat"), "auto", "Forces a runner, to compare the two."
+        "option.runner", kinds.choice("auto", "fused", "flat", "fallback"), "auto", "Forces a runner, to compare them."
     )
     backend_class: str | None = setting("option.backend_class", TEXT, None, "`module:Class` of a back end of your own.")
     env: dict[str, str] | None = setting("option.env", kinds.VARIABLES, None, "Variables for the workers.", secret=True)
+
+    initial_peers: tuple[str, ...] = setting(
+        "option.initial_peers",
+        kinds.WORDS,
+        (),
+        "Addresses in a [Petals](petals.md) swarm, or `public` for the public one.",
+    )
+    dht_prefix: str | None = setting("option.dht_prefix", TEXT, None, "The model's name in the swarm.")
+    connect_timeout: float = setting("option.connect_timeout", SECONDS, 5, "Time to reach a server of the swarm.")
+    request_timeout: float = setting(
+        "option.request_timeout", SECONDS, 30, "Time for one step on a server of the swarm, before another is tried."
+    )
+    route_timeout: float = setting(
+        "option.route_timeout", SECONDS, 30, "The longest wait for blocks that no server of the swarm holds."
+    )
 
     output_formatter: str | None = setting(
         "option.output_formatter",
@@ -189,6 +234,8 @@ class ModelSettings:
     metrics_aggregation: int = setting("metrics_aggregation", POSITIVE, 1000, "Requests for each such line.")
 
     extra: dict[str, str] = field(default_factory=dict)  # the keys that are not in this table
+    # For a handler's warm-up call: every key that was given, as it was spelt but without `option.`, and its text.
+    given: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def degree(self) -> int | str:
@@ -201,6 +248,10 @@ class ModelSettings:
             or self.entry_point == "djl_python.deepspeed"
             or self.rolling_batch == "deepspeed"
         )
+
+    @property
+    def names_petals(self) -> bool:
+        return self.engine == "Petals" or self.rolling_batch == "petals"
 
     @property
     def wait_limit(self) -> float:

@@ -54,7 +54,7 @@ def describe(model: Model) -> Document:
         "status": model.health,
         "loadedAtStartup": model.origin is Origin.STARTUP,
         "loading": model.progress and vars(model.progress),
-        "error": pool.failure and str(pool.failure),
+        "error": str(pool.failure) if pool.failure else pool.trouble,
         "workerGroups": [_group(group, pool.workers) for group in pool.groups],
     }
     return {"workflowName": model.name, "version": model.version, "models": [details]}

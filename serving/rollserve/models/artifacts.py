@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rollserve_engine.capabilities.architectures import refusal
+from rollserve_engine.capabilities.architectures import Config
 from rollserve_engine.protocol.messages import LoadProgress
 
 from ..config.model_settings import ModelSettings
@@ -14,6 +14,7 @@ from ..workers.footprint import Footprint, measure
 from .sources import HUB_ID, SCHEME, local_path
 
 Report = Callable[[LoadProgress], None]
+Judge = Callable[[Config], None]  # raises LoadFailed for a config.json that cannot be served
 
 WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")  # in order of preference
 
@@ -22,6 +23,7 @@ class Files(NamedTuple):
     path: Path
     footprint: Footprint
     config: dict[str, Any]
+    adapter: Path | None = None  # a PEFT checkpoint, of which `path` holds the base
 
 
 def read_config(file: Path) -> dict[str, Any]:
@@ -31,12 +33,10 @@ def read_config(file: Path) -> dict[str, Any]:
         raise LoadFailed(f"cannot read {file}: {error}") from error
     if not isinstance(config, dict):
         raise LoadFailed(f"{file} does not hold a JSON object")
-    if reason := refusal(config):
-        raise LoadFailed(reason)
     return config
 
 
-def _find(settings: ModelSettings, directory: Path | None, report: Report) -> Path:
+def _find(settings: ModelSettings, directory: Path | None, report: Report, judge: Judge) -> Path:
     model_id = settings.model_id
     if model_id is None:
         assert directory
@@ -53,17 +53,23 @@ def _find(settings: ModelSettings, directory: Path | None, report: Report) -> Pa
         raise LoadFailed(f"option.model_id: there is no directory {model_id!r}, and it is not a hub id")
     from .hub import download  # The hub client is slow to import, and local models do not need it.
 
-    return download(model_id, settings, report)
+    return download(model_id, settings, report, judge)
 
 
-def fetch(settings: ModelSettings, directory: Path | None, report: Report) -> Files:
+def fetch_for_handler(settings: ModelSettings, directory: Path | None, report: Report) -> Files:
+    """For code that finds its own weights. A hub id is left to it, so the path is then the model's directory."""
+    base = directory or Path.cwd()
+    path = local_path(settings.model_id, base) if settings.model_id else None
+    return Files(path if path and path.is_dir() else base, Footprint(), {})
+
+
+def fetch(settings: ModelSettings, directory: Path | None, report: Report, judge: Judge) -> Files:
     """The directory with the checkpoint, and what loading it will take. Blocks while it downloads."""
-    path = _find(settings, directory, report)
-    if settings.backend_class:  # It has its own idea of a model's files.
-        return Files(path, Footprint(), {})
+    path = _find(settings, directory, report, judge)
     if not (path / "config.json").is_file():
         raise LoadFailed(f"{path} has no config.json: put the checkpoint there, or name one with option.model_id")
     config = read_config(path / "config.json")
+    judge(config)
     weights = next(filter(None, (list(path.glob(pattern)) for pattern in WEIGHT_PATTERNS)), None)
     if not weights:
         raise LoadFailed(f"{path} has no weights ({' or '.join(WEIGHT_PATTERNS)})")

@@ -14,7 +14,7 @@ from rollserve_engine.protocol.messages import LoadProgress
 
 from ..config.model_settings import ModelSettings
 from ..errors import LoadFailed
-from .artifacts import WEIGHT_PATTERNS, Report, read_config
+from .artifacts import WEIGHT_PATTERNS, Judge, Report, read_config
 
 log = logging.getLogger("rollserve.load")
 
@@ -54,7 +54,7 @@ def _explain(model_id: str, revision: str | None, error: Exception) -> LoadFaile
     return LoadFailed(f"cannot download {model_id}: {' '.join(str(error).split()) or type(error).__name__}")
 
 
-def download(model_id: str, settings: ModelSettings, report: Report) -> Path:
+def download(model_id: str, settings: ModelSettings, report: Report, judge: Judge) -> Path:
     revision = settings.revision
     report(LoadProgress(f"looking up {model_id}"))
     try:
@@ -72,7 +72,7 @@ def download(model_id: str, settings: ModelSettings, report: Report) -> Path:
     bar = _progress_bar(f"downloading {model_id}", report)
     try:
         # First the config, so that an unsupported model is refused before its weights are fetched.
-        read_config(Path(hub.hf_hub_download(model_id, "config.json", revision=revision, tqdm_class=bar)))
+        judge(read_config(Path(hub.hf_hub_download(model_id, "config.json", revision=revision, tqdm_class=bar))))
         patterns = [glob.escape(name) for name in files]
         return Path(hub.snapshot_download(model_id, revision=revision, allow_patterns=patterns, tqdm_class=bar))
     except LoadFailed:

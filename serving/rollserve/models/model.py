@@ -10,22 +10,24 @@ from enum import Enum, StrEnum, auto
 
 from rollserve_engine.protocol.messages import LoadProgress
 
+from ..config.entries import ConfigError
 from ..config.model import load_model_config
 from ..config.model_settings import ModelSettings
 from ..config.server import ServerConfig
 from ..errors import LoadFailed, ServingError, Unavailable
 from ..metrics import Metrics, ModelMetrics
-from ..workers.launcher import Blueprint, Launcher
+from ..workers.blueprint import Blueprint
+from ..workers.launcher import Launcher
 from ..workers.placement import placement_warnings, plan_groups
 from ..workers.pool import Pool
 from ..workers.progress import LoadMonitor
 from ..workers.worker import State
-from .artifacts import Files, fetch
+from .preparation import prepare
 from .sources import Source
 
 log = logging.getLogger("rollserve.model")
 
-Fetched = Files | ServingError
+Fetched = Blueprint | ServingError
 
 
 class Origin(Enum):
@@ -89,12 +91,14 @@ class Model:
             return Health.FAILED
         if not self._loaded:
             return Health.PENDING
-        return Health.HEALTHY if self.pool.at_strength else Health.UNHEALTHY
+        return Health.HEALTHY if self.pool.at_strength and not self.pool.trouble else Health.UNHEALTHY
 
     @property
     def can_serve(self) -> bool:
         """With no worker by choice, a request starts one."""
-        return self.health is Health.HEALTHY or (self.health is Health.UNHEALTHY and self.pool.ready_count() > 0)
+        if self.health is Health.UNHEALTHY:
+            return self.pool.ready_count() > 0 and not self.pool.trouble
+        return self.health is Health.HEALTHY
 
     @property
     def progress(self) -> LoadProgress | None:
@@ -103,8 +107,7 @@ class Model:
 
     async def load(self) -> None:
         try:
-            files = await self._fetch_files()
-            await self.pool.start(Blueprint(self.title, self.settings, *files))
+            await self.pool.start(await self._fetch_files())
         except LoadFailed as error:
             log.error("%s failed to load: %s", self.title, error)
             self.pool.fail(error)
@@ -112,8 +115,8 @@ class Model:
         self._loaded = True
 
     async def close(self, reason: str, grace: float | None) -> None:
-        if not self._loaded:  # Nothing is running, and the wait for the load has no bound.
-            grace = 0
+        if not self._loaded:  # The wait for a load has no bound, but a worker that is ready may have work.
+            grace = grace if self.pool.ready_count() else 0
             self._settle_files(Unavailable(reason))
         await self.pool.close(reason, grace)
 
@@ -121,7 +124,7 @@ class Model:
         if not self._files.done():
             self._files.set_result(outcome)
 
-    async def _fetch_files(self) -> Files:
+    async def _fetch_files(self) -> Blueprint:
         loop, timeout = asyncio.get_running_loop(), self.settings.model_loading_timeout
         self._download = monitor = LoadMonitor(
             self.title, "finding its files", timeout, lambda stall: self._settle_files(LoadFailed(stall))
@@ -133,7 +136,9 @@ class Model:
         def run() -> None:
             outcome: Fetched
             try:
-                outcome = fetch(self.settings, self.source.directory, report)
+                outcome = prepare(self.title, self.settings, self.source.directory, report)
+            except ConfigError as error:
+                outcome = LoadFailed(str(error))
             except Exception as error:
                 outcome = error if isinstance(error, LoadFailed) else LoadFailed(f"{type(error).__name__}: {error}")
             loop.call_soon_threadsafe(self._settle_files, outcome)

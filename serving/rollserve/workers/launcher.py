@@ -3,39 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 
-from rollserve_engine.capabilities.architectures import Config
 from rollserve_engine.capabilities.machine import available_memory, usable_cores
-from rollserve_engine.protocol.messages import Load
 
 from ..config.model_settings import ModelSettings
 from ..errors import LoadFailed, OutOfMemory
-from .footprint import MB, Footprint
+from .blueprint import Blueprint
+from .footprint import MB
 from .layout import Layout, plan_layout
+from .load import describe_load
 from .placement import Device, Gpu, Group, find_gpus
 from .process import Exited, Process, WorkerProcess, log_output
 from .worker import Owner, State, Worker
-
-HEARTBEATS_PER_TIMEOUT = 4
-LONGEST_LOAD = 3600  # that one rank waits for another
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    """What every worker of one model is started from."""
-
-    name: str
-    settings: ModelSettings
-    path: Path
-    footprint: Footprint
-    config: Config  # its config.json
-
-    @property
-    def variables(self) -> dict[str, str]:
-        # The files are all here; only a model's own code may want more.
-        offline = {} if self.settings.trust_remote_code else {"HF_HUB_OFFLINE": "1"}
-        return offline | (self.settings.env or {})
 
 
 def require_memory(device: Device, need: int, parts: str, free: int, reserved: int, workers: int = 1) -> None:
@@ -92,7 +71,8 @@ class Launcher:
         need = self.check_memory(blueprint, device)
         layout = self.layout(blueprint, device)
         threads = self.threads_each(blueprint.settings, workers * layout.ranks)
-        loads = [self.describe_load(blueprint, device, layout, rank, threads) for rank in range(layout.ranks)]
+        sharers = self.sharers(device)
+        loads = [describe_load(blueprint, device, layout, rank, threads, sharers) for rank in range(layout.ranks)]
         try:
             worker = Worker(
                 blueprint.name, device, loads, partial(self.spawn, blueprint, device), blueprint.settings, owner
@@ -125,30 +105,3 @@ class Launcher:
     def sharers(self, device: Device) -> int:
         """The most workers, of all models, that may run on the device."""
         return max(1, sum(group.most for groups in self.tenants for group in groups if group.device == device))
-
-    def describe_load(self, blueprint: Blueprint, device: Device, layout: Layout, rank: int, threads: int) -> Load:
-        settings = blueprint.settings
-        gpus = [f"cuda:{index}" for index in range(len(device.gpus))]
-        return Load(
-            model_path=str(blueprint.path),
-            max_batch_size=settings.max_rolling_batch_size,
-            threads=threads,
-            heartbeat=min(1.0, settings.predict_timeout / HEARTBEATS_PER_TIMEOUT),
-            memory_share=1 / self.sharers(device) / (1 if gpus else layout.ranks),
-            backend_class=settings.backend_class,
-            deepspeed=layout.deepspeed,
-            rank=rank,
-            ranks=layout.ranks,
-            rank_timeout=max(LONGEST_LOAD, 2 * settings.predict_timeout),
-            device=gpus[rank] if gpus else "cpu",
-            split_over=[] if layout.deepspeed else gpus[1:],
-            dtype=settings.dtype,
-            runner=settings.runner,
-            trust_remote_code=settings.trust_remote_code,
-            max_length=settings.max_model_len,
-            prefill_tokens=settings.prefill_tokens,
-            cache_tokens=settings.kv_cache_tokens,
-            gpu_memory_utilization=settings.gpu_memory_utilization,
-            prefix_caching=settings.prefix_caching,
-            extra=settings.extra,
-        )

@@ -12,9 +12,10 @@ from rollserve_engine.schemas.request import GenerationRequest
 from ..config.model_settings import ModelSettings
 from ..errors import LoadFailed, OutOfMemory, ServingError, Unavailable
 from ..metrics import ModelMetrics
+from .blueprint import Blueprint
 from .dispatcher import Dispatcher
 from .failures import Failures
-from .launcher import Blueprint, Launcher
+from .launcher import Launcher
 from .placement import Device, Group
 from .request import Request
 from .scaling import Member, plan_changes
@@ -61,6 +62,12 @@ class Pool:
     @property
     def at_strength(self) -> bool:
         return all(self.ready_count(group.device) >= group.least for group in self.groups)
+
+    @property
+    def trouble(self) -> str | None:
+        """Why no worker can serve for now, though they live."""
+        reasons = [worker.status.trouble for worker in self.workers if worker.state is State.READY]
+        return reasons[0] if reasons and all(reasons) else None
 
     def submit(self, body: GenerationRequest) -> Request:
         if refusal := self._closed or self.failure:

@@ -53,7 +53,8 @@ class HuggingFaceBackend(Backend):
         listed: list[Any] = eos if isinstance(eos, list) else [eos]
         self.eos_token_ids = frozenset(id for id in listed if id in range(self.capacity.vocabulary_size))
         precisions = f"{loader.weight_dtype} weights, {runner.kernels.cache_dtype} cache".replace("torch.", "")
-        self.description = f"{checkpoint.config.model_type}, {peers.description}{runner.name} runner, {runner.kernels.description}, {precisions}"
+        how = f"{peers.description}{runner.name} runner, {runner.kernels.description}"
+        self.description = f"{checkpoint.config.model_type}, {how}, {precisions}"
         self._submitted: Sequence[Chunk] = ()
 
         report(LoadProgress("warming up"))

@@ -65,7 +65,10 @@ class Probe:
                 tensor.data = tensor.data.float()
 
         def count(index: int) -> Callable[..., None]:
-            return lambda *_: report(LoadProgress("running the stock forward", index, len(found), "matrices"))
+            def hook(*_: object) -> None:
+                report(LoadProgress("running the stock forward", index, len(found), "matrices"))
+
+            return hook
 
         hooks = [module.register_forward_hook(count(index)) for index, (module, _, _) in enumerate(found)]
         with Upcasting(matrices, weight_dtype):

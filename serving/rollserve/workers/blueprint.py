@@ -1,0 +1,36 @@
+"""What every worker of one model is started from."""
+
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rollserve_engine.capabilities.architectures import Config
+
+from ..config.model_settings import ModelSettings
+from .footprint import Footprint
+from .mode import Plan
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    executable: str = sys.executable
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    name: str
+    settings: ModelSettings
+    directory: Path | None  # the model's own; none for a bare hub id
+    path: Path  # where the checkpoint is
+    footprint: Footprint
+    config: Config  # its config.json
+    adapter: Path | None = None  # a PEFT checkpoint, of which `path` holds the base
+    plan: Plan = field(default_factory=Plan)
+    interpreter: Interpreter = field(default_factory=Interpreter)
+
+    @property
+    def variables(self) -> dict[str, str]:
+        # The files are all here; only the model's own code, or the user's, may want more.
+        offline = {} if self.settings.trust_remote_code or self.plan.code else {"HF_HUB_OFFLINE": "1"}
+        return offline | self.interpreter.variables | (self.settings.env or {})

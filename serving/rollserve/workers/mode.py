@@ -1,0 +1,113 @@
+"""How a model answers: by the rolling batcher, by a handler, or by both. Decided without running the user's code."""
+
+import ast
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from rollserve_engine.capabilities.architectures import Config
+from rollserve_engine.capabilities.tasks import GENERATION_TASKS, infer_task
+
+from ..config.entries import ConfigError
+from ..config.model_settings import ModelSettings
+
+DEFAULT_FILE = "model.py"
+MODEL_FUNCTIONS = {"model_fn", "predict_fn", "init_handler", "prediction_handler"}
+
+
+class Mode(StrEnum):
+    ROLLING = "rolling"
+    PLAIN = "plain"  # one handler call at a time, for a request or a dynamic batch
+    ASYNC = "async"  # a coroutine for each request
+
+
+@dataclass(frozen=True)
+class UserCode:
+    entry: str  # a file's path, or a module's name
+    handles: bool  # it answers requests itself; otherwise it has only formatters for a built-in handler
+    is_async: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    mode: Mode = Mode.ROLLING
+    code: UserCode | None = None
+    task: str | None = None  # of the built-in handler
+
+    @property
+    def invokes(self) -> bool:
+        """Requests reach the worker as they came. In rolling mode it may then hand them back for the batcher."""
+        return self.mode is not Mode.ROLLING or self.code is not None
+
+
+def _top_level(node: ast.AST) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(node):
+        yield child
+        if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef | ast.Lambda):
+            yield from _top_level(child)
+
+
+def _bound_names(node: ast.AST) -> list[str]:
+    match node:
+        case ast.FunctionDef() | ast.AsyncFunctionDef():
+            return [node.name, *(ast.unparse(mark).rpartition(".")[2] for mark in node.decorator_list)]
+        case ast.Name(ctx=ast.Store()):
+            return [node.id]
+        case ast.ImportFrom() if not (node.module or "").startswith("djl_python"):
+            return [alias.asname or alias.name for alias in node.names]
+    return []
+
+
+def _read(file: Path, settings: ModelSettings) -> UserCode:
+    try:
+        nodes = list(_top_level(ast.parse(file.read_bytes(), file)))
+    except OSError as error:
+        raise ConfigError(f"cannot read the handler {file}: {error.strerror}") from None
+    except (SyntaxError, ValueError) as error:
+        if settings.python_executable:  # It may be written for a newer Python than ours.
+            return UserCode(str(file), True)
+        raise ConfigError(f"{file}:{getattr(error, 'lineno', 1)}: {getattr(error, 'msg', error)}") from None
+    names = {name for node in nodes for name in _bound_names(node)}
+    is_async = any(isinstance(node, ast.AsyncFunctionDef) and node.name == settings.handler for node in nodes)
+    return UserCode(str(file), bool(names & {settings.handler, *MODEL_FUNCTIONS}), is_async)
+
+
+def find_code(settings: ModelSettings, directory: Path | None) -> UserCode | None:
+    """Raises ConfigError if the entry point's file is missing or is not Python."""
+    entry, base = settings.entry_point, directory or Path.cwd()
+    if entry is None or entry.startswith("djl_python."):
+        if not (directory and (directory / DEFAULT_FILE).is_file()):
+            return None
+        code = _read(directory / DEFAULT_FILE, settings)
+        # Beside a built-in entry point only the file's formatters count, but in async mode its `handle` goes first.
+        return code if entry is None or code.is_async else UserCode(code.entry, False)
+    if entry.endswith(".py"):
+        return _read(base / entry, settings)
+    file = base / f"{entry.replace('.', '/')}.py"
+    return _read(file, settings) if file.is_file() else UserCode(entry, True)
+
+
+def _asks_for_rolling(settings: ModelSettings) -> bool:
+    return settings.rolling_batch not in (None, "disable")
+
+
+def needs_checkpoint(settings: ModelSettings, code: UserCode | None) -> bool:
+    """A user's own handler finds its own weights."""
+    return not (settings.backend_class or (code and code.handles))
+
+
+def plan_mode(settings: ModelSettings, code: UserCode | None, config: Config) -> Plan:
+    """`config` is the checkpoint's config.json, or empty if that is not known."""
+    if code and code.handles:
+        beside_built_in = (settings.entry_point or "").startswith("djl_python.")
+        if beside_built_in or (_asks_for_rolling(settings) and not code.is_async):
+            return Plan(Mode.ROLLING, code)
+        return Plan(Mode.ASYNC if code.is_async or settings.async_mode else Mode.PLAIN, code)
+    task = settings.task or infer_task(config)
+    # DJL's async mode is vLLM's batcher, and is written with `rolling_batch=disable`.
+    batched = settings.async_mode or (settings.entry_point or "").endswith("_async_service")
+    plain_asked = settings.rolling_batch == "disable" or (settings.batch_size > 1 and not _asks_for_rolling(settings))
+    own_back_end = settings.backend_class or settings.names_petals
+    rolling = own_back_end or (task in GENERATION_TASKS and (batched or not plain_asked))
+    return Plan(Mode.ROLLING if rolling else Mode.PLAIN, code, task)
