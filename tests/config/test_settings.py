@@ -103,6 +103,7 @@ def test_nothing_is_ignored_in_silence(load, text, environ, warning):
         ),
         ("chunked_read_timeout=0\nengine=PyTorch", r"(?s)above 0.*engine must be one of Python"),
         ("option.model_id={{s3url}}", "unfilled placeholder"),
+        ("minWorkers=" + "9" * 400, "minWorkers must be a whole number"),
         ("\n\noption.model_id=C:\\users", r"properties:3: .*backslash"),
     ],
 )

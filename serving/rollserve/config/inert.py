@@ -15,7 +15,7 @@ MODEL_KEYS = {
     "speculative decoding is not supported": "speculative_* draft_model_tp_size",
     "paging and chunking are always on": "paged_attention enable_chunked_prefill block_size tokens_per_block",
     "option.max_model_len limits prompt and output together": "max_input_len max_output_len",
-    "each request's parameters decide that": "decoding_strategy stop_sequence",
+    "each request's parameters decide that": "decoding_strategy",
     "load_on_devices places the workers": "device_map pipeline_parallel_degree mpi_mode nc.*",
     "a requirements.txt always gets an environment of its own": "enable_venv",
     "stateful sessions are not supported": "*sessions*",
@@ -34,7 +34,6 @@ SERVER_KEYS = {
     "DJL ignores it too": "error_rate_model timeout_http_code engine",
     "an inference request never loads a model; use POST /models": "model_url_pattern",
     "metrics are always served": "prometheus",
-    "downloads go to the Hugging Face cache; see HF_HOME": "download_dir",
 }
 
 

@@ -1,11 +1,12 @@
 """The types of values. Each turns text into a value, or raises ValueError."""
 
-import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
+
+LARGEST = 2**53  # A float holds it exactly, and a sum of such numbers fits 64 bits.
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Kind:
 def _number(convert: Callable[[str], float], expected: str, allowed: Callable[[float], bool]) -> Kind:
     def parse(text: str) -> float:
         value = convert(text)
-        if not (math.isfinite(value) and allowed(value)) or "_" in text:
+        if not (abs(value) <= LARGEST and allowed(value)) or "_" in text:
             raise ValueError(text)
         return value
 
@@ -55,6 +56,17 @@ HTTP_STATUS = _number(int, "an HTTP status from 400 to 599", lambda value: 400 <
 DEGREE = Kind(
     "a whole number, 1 or more, or max", lambda text: "max" if text.lower() == "max" else POSITIVE.parse(text)
 )
+
+FORMATS = ("json", "jsonlines", "sse", "none")
+
+
+def _formatter(text: str) -> str:
+    if not text.isidentifier():
+        raise ValueError(text)
+    return text.lower() if text.lower() in FORMATS else text
+
+
+FORMATTER = Kind(f"one of {', '.join(FORMATS)}, or the name of a function", _formatter)
 
 
 def _variables(text: str) -> dict[str, str]:

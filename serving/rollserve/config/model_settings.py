@@ -153,9 +153,12 @@ class ModelSettings:
 
     output_formatter: str | None = setting(
         "option.output_formatter",
-        kinds.choice("json", "jsonlines", "sse"),
+        kinds.FORMATTER,
         None,
-        "The reply's format. Unset: each request decides.",
+        "The reply's format. `none` is bare text; a function is one in the entry point. Unset: each request decides.",
+    )
+    stop_sequence: str | None = setting(
+        "option.stop_sequence", TEXT, None, 'Regular expressions that end a generation in plain mode: `["a", "b"]`.'
     )
     enable_streaming: bool = setting("option.enable_streaming", STREAMING, False, "Stream to clients that do not say.")
     tgi_compat: bool = setting("option.tgi_compat", BOOLEAN, False, "Reply in the shapes of Text Generation Inference.")

@@ -28,6 +28,12 @@ class ServerSettings:
     load_models: str = setting(
         "load_models", TEXT, "ALL", "`ALL`, `NONE`, or a list of `[name[:version[:engine[:devices]]]=]URL`."
     )
+    download_dir: str | None = setting(
+        "download_dir", TEXT, None, "Where [downloads and unpacked archives](sources.md) go. Unset: the user's cache."
+    )
+    max_unpacked_size_mb: int = setting(
+        "max_unpacked_size_mb", POSITIVE, 500_000, "The most that one archive or S3 prefix may take on disk."
+    )
     wait_model_loading: bool = setting(
         "wait_model_loading", BOOLEAN, False, "Keep the port closed until the startup models can serve."
     )
