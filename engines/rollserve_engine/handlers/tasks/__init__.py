@@ -1,0 +1,13 @@
+"""The built-in tasks of plain mode. Importing this package imports no torch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .base import Task, TaskRequest
+
+__all__ = ["Task", "TaskRequest", "load_task"]
+
+
+def load_task(properties: Mapping[str, Any]) -> Task:
+    """`properties` are those of a handler's warm-up call. Raises LoadError with the cause."""
+    raise NotImplementedError("no task is built in yet")
