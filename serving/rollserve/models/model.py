@@ -14,7 +14,7 @@ from ..config.entries import ConfigError
 from ..config.model import load_model_config
 from ..config.model_settings import ModelSettings
 from ..config.server import ServerConfig
-from ..errors import LoadFailed, ServingError, Unavailable
+from ..errors import LoadFailed, QueueFull, ServingError, Unavailable
 from ..metrics import Metrics, ModelMetrics
 from ..workers.blueprint import Blueprint
 from ..workers.launcher import Launcher
@@ -63,6 +63,7 @@ class Model:
         self._loaded = False
         self._download: LoadMonitor | None = None
         self._files: asyncio.Future[Fetched] = asyncio.get_running_loop().create_future()
+        self.callers_waiting = 0  # for the files
 
         resolved = load_model_config(source.directory, source.overrides, os.environ, context.config.model_defaults)
         self.settings: ModelSettings = resolved.settings
@@ -105,6 +106,21 @@ class Model:
         monitors = [self._download, *(worker.monitor for worker in self.pool.workers if worker.state is State.LOADING)]
         return next((monitor.progress for monitor in monitors if monitor), None)
 
+    async def blueprint(self) -> Blueprint:
+        """Waits until the files are here. Before that, `settings` and `pool` are provisional."""
+        if not self._files.done():
+            if self.callers_waiting >= (limit := self.settings.job_queue_size):
+                raise QueueFull(f"the queue is full: at most {limit} request(s) may wait (job_queue_size)")
+            self.callers_waiting += 1
+            try:
+                await asyncio.shield(self._files)
+            finally:
+                self.callers_waiting -= 1
+        outcome = self._files.result()
+        if isinstance(outcome, ServingError):
+            raise Unavailable(f"model {self.title} is not available: {outcome}")
+        return outcome
+
     async def load(self) -> None:
         try:
             await self.pool.start(await self._fetch_files())
@@ -146,7 +162,7 @@ class Model:
         # Not the loop's executor, which would make the server's exit wait for a download.
         threading.Thread(target=run, daemon=True).start()
         try:
-            outcome = await self._files
+            outcome = await asyncio.shield(self._files)
         finally:
             monitor.stop()
             self._download = None
