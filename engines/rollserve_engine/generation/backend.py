@@ -26,6 +26,7 @@ class Capacity:
     prefill_tokens: int
     vocabulary_size: int
     shares_prefixes: bool = True
+    encodes_prompt: bool = False  # an encoder-decoder: the output does not continue the prompt
 
 
 class Result(NamedTuple):

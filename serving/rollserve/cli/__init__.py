@@ -1,21 +1,29 @@
 """The `rollserve` command."""
 
+import importlib
+import pkgutil
 import sys
 
 import click
 
-from .serve import serve
-from .status import status
+
+class Commands(click.Group):
+    """Each module here holds the command of its own name, and is imported only when that is asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command = getattr(importlib.import_module(f"{__name__}.{cmd_name}"), cmd_name, None)
+        return command if isinstance(command, click.Command) else None
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="rollserve")
 def rollserve() -> None:
     """A rolling-batch model server."""
-
-
-rollserve.add_command(serve)
-rollserve.add_command(status)
 
 
 def main() -> None:

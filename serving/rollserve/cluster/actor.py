@@ -12,7 +12,7 @@ from rollserve_engine.protocol.frames import HEADER, FrameReader, encode
 from rollserve_engine.protocol.messages import Load, LoadFailed, LoadProgress
 
 from ..errors import ServingError
-from ..workers.process import WorkerProcess
+from ..workers.process import WorkerProcess, rank_variables
 from .assignment import Assignment
 from .threads import in_thread
 
@@ -86,6 +86,7 @@ class Relay:
 
         # Ray has set CUDA_VISIBLE_DEVICES, if it granted any GPU.
         variables = ({} if assignment.gpus else {"CUDA_VISIBLE_DEVICES": ""}) | assignment.blueprint.variables
+        variables |= rank_variables(assignment.rank, 0, assignment.ranks)  # Each actor sees its own GPU alone.
         try:
             report(LoadProgress(f"finding its files on node {node}"))
             path = await in_thread(lambda: assignment.find_files(report))

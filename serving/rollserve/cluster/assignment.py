@@ -17,6 +17,7 @@ from ..workers.placement import Device, find_gpus
 @dataclass(frozen=True)
 class Assignment:
     blueprint: Blueprint
+    rank: int
     ranks: int
     gpus: int  # that this process sees
     host: str

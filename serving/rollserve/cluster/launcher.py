@@ -102,4 +102,4 @@ class RayLauncher(Launcher):
             hosts = sum(other.cpus > 0 for other in self._nodes.live.values())
             sharers = max(len(beside) + 1, math.ceil(sharers * ranks / max(1, hosts)))
         portable = replace(blueprint, path=blueprint.path.absolute())
-        return Assignment(portable, ranks, gpus, node.address, process.threads, 1 / sharers, promised)
+        return Assignment(portable, process.rank, ranks, gpus, node.address, process.threads, 1 / sharers, promised)

@@ -52,7 +52,7 @@ class RemoteProcess:
         self.threads = 0  # that it loads with
         self.ended = False
         self.socket, self._near = socket.socketpair()
-        self._name, self._rank, self._reservation, self._nodes = name, rank, reservation, nodes
+        self._name, self.rank, self._reservation, self._nodes = name, rank, reservation, nodes
         self._assign, self._exited = assign, exited
         self._loop = asyncio.get_running_loop()
         self._killed = False
@@ -113,7 +113,7 @@ class RemoteProcess:
 
     def _place(self) -> None:
         self._near.sendall(encode([LoadProgress(f"waiting for {self._reservation} in the Ray cluster")]))
-        self._actor = self._reservation.create_actor(self._rank)
+        self._actor = self._reservation.create_actor(self.rank)
         node_id, cores = self._get(self._actor.locate.remote(), abandon=True)
         if node_id not in self._nodes.live:
             self._nodes.refresh()

@@ -13,7 +13,7 @@ from .footprint import MB
 from .layout import Layout, plan_layout
 from .load import describe_load
 from .placement import Device, Gpu, Group, find_gpus
-from .process import Exited, Process, WorkerProcess, log_output
+from .process import Exited, Process, WorkerProcess, log_output, rank_variables
 from .worker import Owner, State, Worker
 
 
@@ -94,7 +94,8 @@ class Launcher:
 
         try:
             for rank, name in enumerate(names):
-                processes.append(WorkerProcess(partial(log_output, name), variables, partial(report, rank)))
+                own = variables | rank_variables(rank, rank, len(names))
+                processes.append(WorkerProcess(partial(log_output, name), own, partial(report, rank)))
         except OSError:
             for process in processes:
                 process.kill()

@@ -38,6 +38,11 @@ def describe_exit(status: int) -> str:
         return f"was killed by signal {-status}"
 
 
+def rank_variables(rank: int, local_rank: int, ranks: int) -> dict[str, str]:
+    """As torchrun sets them, for code that looks there. `local_rank` indexes the GPUs that the process sees."""
+    return {"RANK": str(rank), "LOCAL_RANK": str(local_rank), "WORLD_SIZE": str(ranks)} if ranks > 1 else {}
+
+
 def log_output(name: str, line: str) -> None:
     word, _, rest = line.partition(" ")
     log.log(LEVELS.get(word, logging.INFO), "%s: %s", name, rest if word in LEVELS else line)
