@@ -61,10 +61,12 @@ def _start_logging(config: ServerConfig) -> None:
     configure_logging(
         file if settings.logging_config or file.is_file() else None, secrets, settings.access_log == "json"
     )
+    if settings.log_level:
+        log.setLevel(settings.log_level.upper())
     for line in config.resolved.in_force()[:-1]:
         log.info("%s", line)
-    for warning in config.resolved.warnings:
-        log.warning("%s", warning)
+    for finding in config.resolved.warnings:
+        log.log(finding.level, "%s", finding)
 
 
 def _run(config: ServerConfig, models: tuple[str, ...], watch: bool) -> int:

@@ -2,16 +2,27 @@
 
 import codecs
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import javaproperties
 
+from .findings import Finding, Level, error, has_error, in_order
+
 LINE_END = re.compile(r"\r\n|\r|\n")
+LARGEST_FILE = 1 << 20
 
 
 class ConfigError(Exception):
     """Settings that cannot be used. The message gives each problem's place and its fix."""
+
+
+def refuse_errors(findings: Sequence[Finding]) -> None:
+    """The warnings come along, since a misspelt key often explains the error."""
+    if has_error(findings):
+        lines = [f"{f}" if f.level is Level.ERROR else f"{f.level.name.lower()}: {f}" for f in in_order(findings)]
+        raise ConfigError("\n".join(lines))
 
 
 @dataclass(frozen=True)
@@ -19,6 +30,10 @@ class Entry:
     key: str
     value: str
     origin: str  # a file and line, a variable, or a flag
+
+    @property
+    def in_file(self) -> bool:
+        return self.origin.rpartition(":")[2].isdigit()
 
 
 def decode(data: bytes) -> str:
@@ -32,24 +47,30 @@ def decode(data: bytes) -> str:
         return data.decode("latin-1")
 
 
-def parse_properties(text: str, source: str) -> list[Entry]:
+def parse_properties(text: str, source: str) -> tuple[list[Entry], list[Finding]]:
     if "\0" in text:
-        raise ConfigError(f"{source}: this is not a text file; save it as UTF-8")
-    entries, line = [], 1
-    try:
-        for element in javaproperties.parse(text):
-            if isinstance(element, javaproperties.KeyValue):
-                entries.append(Entry(element.key, element.value, f"{source}:{line}"))
-            line += len(LINE_END.findall(element.source))
-    except javaproperties.InvalidUEscapeError as error:
-        raise ConfigError(
-            f"{source}:{line}: {error.escape} is not a \\uXXXX escape; write a backslash as \\\\"
-        ) from None
-    return entries
+        return [], [error(f"{source}:1", "this is not a text file", "save it as UTF-8")]
+    entries, findings, lines, done = [], [], LINE_END.split(text), 0
+    while done < len(lines):
+        try:
+            for element in javaproperties.parse("\n".join(lines[done:])):
+                # Java takes a line of no-break spaces for a key.
+                if isinstance(element, javaproperties.KeyValue) and (element.key + element.value).strip():
+                    entries.append(Entry(element.key.strip(), element.value, f"{source}:{done + 1}"))
+                done += element.source.count("\n")
+            break
+        except javaproperties.InvalidUEscapeError:
+            done += 1
+            findings.append(error(f"{source}:{done}", "\\u starts no \\uXXXX escape", "write a backslash as \\\\"))
+    return entries, findings
 
 
-def read_properties(path: Path) -> list[Entry]:
+def read_properties(path: Path) -> tuple[list[Entry], list[Finding]]:
     try:
-        return parse_properties(decode(path.read_bytes()), str(path))
-    except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+        with path.open("rb") as file:
+            data = file.read(LARGEST_FILE + 1)
+    except OSError as failure:
+        return [], [error(str(path.absolute()), f"cannot read it: {failure.strerror}")]
+    if len(data) > LARGEST_FILE:
+        return [], [error(f"{path}:1", f"at over {LARGEST_FILE} bytes, this is not a file of settings")]
+    return parse_properties(decode(data), str(path))

@@ -1,48 +1,147 @@
-"""Keys that DJL or its back ends read and that do nothing here, each with the reason to give the user."""
+"""Keys that DJL or its back ends read and that do nothing here, each with the reason and the fix to give the user."""
 
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from .entries import Entry
+from .findings import Finding, note, warning
 from .table import fold
 
-MODEL_KEYS = {
-    "it is for Java engines": "translatorFactory translator batchifier application",
-    "the weights are served unquantized": "quantize quantization load_in_?bit smoothquant_alpha awq_* calib_*",
-    "adapters are not supported": "enable_lora max_loras max_cpu_loras max_lora_rank lora_*",
-    "tools and reasoning are not supported": (
-        "chat_template_content_format enable_auto_tool_choice tool_call_parser reasoning_parser "
-        "enable_reasoning limit_mm_per_prompt"
+OFF = "false 0 no off none"
+ON = "true 1 yes on"
+
+
+@dataclass(frozen=True)
+class Inert:
+    keys: str  # patterns, split by blanks
+    reason: str
+    fix: str = "remove it"
+    harmless: str = ""  # the values that ask for what rollserve does anyway
+    loud: bool = False  # the replies, or the memory needed, are not what the key asks for
+
+    def finding(self, entry: Entry) -> Finding:
+        if entry.value.lower() in self.harmless.split():
+            return note(
+                entry.origin, f"{entry.key} has no effect: rollserve always works as {entry.value.lower()} asks"
+            )
+        verdict = "IS NOT APPLIED" if self.loud else "has no effect"
+        return warning(entry.origin, f"{entry.key} {verdict}: {self.reason}", self.fix)
+
+
+QUANTIZATION = Inert(
+    "quantize quantization load_in_4bit load_in_8bit",
+    "quantization is not supported, so the weights are served unquantized and need their full memory",
+    "remove it, and name a checkpoint that is not quantized",
+    OFF,
+    loud=True,
+)
+
+MODEL_KEYS = (
+    QUANTIZATION,
+    Inert("smoothquant_* awq_* calib_* quant_format", "it tunes quantization, which is not supported"),
+    Inert(
+        "enable_lora",
+        "adapters are not chosen per request, and `adapters/` is not loaded",
+        "serve each adapter as a model of its own, with its PEFT checkpoint as option.model_id",
+        OFF,
+        loud=True,
     ),
-    "speculative decoding is not supported": "speculative_* draft_model_tp_size",
-    "paging and chunking are always on": "paged_attention enable_chunked_prefill block_size tokens_per_block",
-    "option.max_model_len limits prompt and output together": "max_input_len max_output_len",
-    "each request's parameters decide that": "decoding_strategy",
-    "load_on_devices places the workers": "device_map pipeline_parallel_degree mpi_mode nc.*",
-    "a requirements.txt always gets an environment of its own": "enable_venv",
-    "stateful sessions are not supported": "*sessions*",
-    "workers always load side by side, from memory-mapped files": "parallel_loading low_cpu_mem_usage load_format",
-    "it tunes an engine that rollserve does not use": (
-        "max_sparsity max_splits disable_flash_attn waiting_steps checkpoint deepspeed_config_path enable_cuda_graph "
-        "triangular_masking return_tuple training_mp_size save_mp_checkpoint_path max_output_size kv_cache_dtype "
-        "kv_cache_free_gpu_mem_fraction cpu_offload_gb_per_gpu tokenizer_mode enforce_eager async_scheduling "
-        "use_custom_all_reduce use_fused_mlp multi_block_mode enable_trt_overlap batch_scheduler_policy lmcache_* "
-        "neuron_* rotary_* *_model_version gpu.required_memory_mb gpu.reserved_memory_mb"
+    Inert(
+        "max_loras max_cpu_loras max_lora_rank lora_* fully_sharded_loras",
+        "it tunes per-request adapters, which are not supported",
     ),
-}
+    Inert(
+        "enable_auto_tool_choice tool_call_parser reasoning_parser enable_reasoning",
+        "tool calls and reasoning are not parsed, and stay in the reply's text",
+        "parse them in the client, and remove it",
+        OFF,
+        loud=True,
+    ),
+    Inert("limit_mm_per_prompt chat_template_content_format", "generation takes only text", loud=True),
+    Inert(
+        "speculative_draft_model speculative_length speculative_config speculative_* draft_model_tp_size",
+        "speculative decoding is not supported, so the same text comes more slowly",
+        loud=True,
+    ),
+    Inert(
+        "decoding_strategy",
+        "generation is greedy unless the request asks for sampling",
+        "send do_sample=true with each request; there is no contrastive search",
+        "greedy",
+        loud=True,
+    ),
+    Inert(
+        "tokenizer hf_overrides rope_scaling rope_theta generation_config override_generation_config",
+        "the checkpoint's own tokenizer and configuration are used",
+        "change the checkpoint's files instead",
+        loud=True,
+    ),
+    Inert(
+        "enable_stateful_sessions sessions_expiration sessions_path",
+        "stateful sessions are not supported",
+        "keep the state outside the server, and remove it",
+        OFF,
+        loud=True,
+    ),
+    Inert(
+        "batch_size",
+        "with `option.` before it, it reaches only a handler, as under DJL",
+        "for dynamic batches write batch_size, and for rolling batches option.max_rolling_batch_size",
+    ),
+    Inert("paged_attention enable_chunked_prefill", "paging and chunking cannot be turned off", harmless=ON),
+    Inert("block_size tokens_per_block", "the cache's block size is fixed"),
+    Inert(
+        "kv_cache_free_gpu_mem_fraction kv_cache_dtype swap_space cpu_offload_gb cpu_offload_gb_per_gpu",
+        "the cache lies on the model's device, in a precision that follows the weights",
+        "size it with option.gpu_memory_utilization or option.kv_cache_tokens",
+        "auto",
+    ),
+    Inert(
+        "device_map",
+        "a worker uses the devices that it is given",
+        "choose them with load_on_devices, or spread the model with option.tensor_parallel_degree",
+    ),
+    Inert(
+        "gpu.required_memory_mb gpu.reserved_memory_mb",
+        "there are no separate amounts for GPUs",
+        "write it without `gpu.`",
+    ),
+    Inert("parallel_loading", "workers always load side by side", harmless=ON),
+    Inert("low_cpu_mem_usage load_format", "weights are always memory-mapped", harmless=f"{ON} auto"),
+    Inert("enable_venv", "a requirements.txt always gets an environment of its own", harmless=ON),
+    Inert("use_passive_workers", "every rank gets every request", harmless=OFF),
+    Inert("max_output_size", "a handler's output has no limit"),
+    Inert("translatorFactory translator batchifier application", "it is for Java engines"),
+    Inert(
+        "nc.* neuron_* enable_mixed_precision_accumulation load_split_model fuse_qkv attention_layout "
+        "group_query_attention context_length_estimate compiled_graph_path unroll",
+        "it is for Neuron, which is not supported",
+    ),
+    Inert(
+        "max_sparsity max_splits disable_flash_attn waiting_steps rolling_batch_type checkpoint deepspeed_config_path "
+        "enable_cuda_graph triangular_masking return_tuple training_mp_size save_mp_checkpoint_path tokenizer_mode "
+        "enforce_eager async_scheduling max_seq_len_to_capture disable_custom_all_reduce disable_log_* "
+        "distributed_executor_backend guided_decoding_backend enable_expert_parallel use_custom_all_reduce "
+        "use_fused_mlp multi_block_mode enable_trt_overlap batch_scheduler_policy lmcache_* rotary_* *_model_version",
+        "it tunes an engine that rollserve does not use",
+    ),
+)
 
-SERVER_KEYS = {
-    "it is for DJL's Java server": "number_of_netty_threads use_native_io io_ratio plugin_folder cluster_address opts",
-    "DJL ignores it too": "error_rate_model timeout_http_code engine",
-    "an inference request never loads a model; use POST /models": "model_url_pattern",
-    "metrics are always served": "prometheus",
-}
+SERVER_KEYS = (
+    Inert(
+        "number_of_netty_threads use_native_io io_ratio plugin_folder features",
+        "it is for DJL's Java server",
+    ),
+    Inert("cluster_address", "it is for DJL's own clusters", "set ray_address to use several machines"),
+    Inert("error_rate_model timeout_http_code", "DJL ignores it too"),
+    Inert("model_url_pattern", "an inference request never loads a model", "load models with POST /models"),
+    Inert("prometheus", "metrics are always served", harmless=ON),
+)
 
 
-def reason(key: str, table: dict[str, str]) -> str | None:
-    return next(
-        (why for why, keys in table.items() if any(fnmatchcase(fold(key), fold(pattern)) for pattern in keys.split())),
-        None,
-    )
+def find(key: str, table: tuple[Inert, ...]) -> Inert | None:
+    return next((row for row in table if any(fnmatchcase(fold(key), fold(p)) for p in row.keys.split())), None)
 
 
-def names(table: dict[str, str]) -> list[str]:
-    return [key for keys in table.values() for key in keys.split() if not {"*", "?"} & set(key)]
+def names(table: tuple[Inert, ...]) -> list[str]:
+    return [key for row in table for key in row.keys.split() if "*" not in key]

@@ -1,8 +1,10 @@
 """The types of values. Each turns text into a value, or raises ValueError."""
 
 import re
-from collections.abc import Callable, Mapping
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -13,7 +15,26 @@ LARGEST = 2**53  # A float holds it exactly, and a sum of such numbers fits 64 b
 class Kind:
     expected: str  # completes "must be ..."
     parse: Callable[[str], Any]
-    free_text: bool = False  # quotes and `#` may be part of the value
+    free_text: bool = False  # a `#` may be part of a word
+    verbatim: bool = False  # code, in which quotes, braces, `#` and line breaks have meanings of their own
+
+
+class Refused(ValueError):
+    """A bad value about which there is more to say than what was expected."""
+
+    def __init__(self, fix: str, reason: str | None = None) -> None:
+        super().__init__(fix)
+        self.fix, self.reason = fix, reason  # the reason completes "key=value ..."
+
+
+def closest(text: str, names: Iterable[str], cutoff: float = 0.8) -> str | None:
+    """The name that the text is most likely a slip for."""
+
+    def letters(name: str) -> str:
+        return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower())
+
+    by_letters = {letters(name): name for name in names}
+    return next((by_letters[match] for match in get_close_matches(letters(text), by_letters, 1, cutoff)), None)
 
 
 def _number(convert: Callable[[str], float], expected: str, allowed: Callable[[float], bool]) -> Kind:
@@ -31,12 +52,16 @@ def choice(*names: str, **synonyms: Any) -> Kind:
 
 
 def mapped(meanings: Mapping[str, Any], expected: str) -> Kind:
+    """A meaning may be a refusal."""
     folded = {name.lower(): meaning for name, meaning in meanings.items()}
 
     def parse(text: str) -> Any:
         if text.lower() not in folded:
-            raise ValueError(text)
-        return folded[text.lower()]
+            guess = closest(text, (name for name, meaning in meanings.items() if not isinstance(meaning, Refused)), 0.7)
+            raise Refused(f"did you mean {guess}?") if guess else ValueError(text)
+        if isinstance(meaning := folded[text.lower()], Refused):
+            raise Refused(meaning.fix, meaning.reason)
+        return meaning
 
     return Kind(expected, parse)
 
@@ -44,6 +69,7 @@ def mapped(meanings: Mapping[str, Any], expected: str) -> Kind:
 TRUTH = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 
 TEXT = Kind("text", str, free_text=True)
+CODE = Kind("text", str, free_text=True, verbatim=True)
 WORDS = Kind(
     "a list, split by commas", lambda text: tuple(re.findall(r"[^,\s][^,]*?(?=\s*(?:,|$))", text)), free_text=True
 )
@@ -53,17 +79,15 @@ POSITIVE = _number(int, "a whole number, 1 or more", lambda value: value >= 1)
 SECONDS = _number(float, "a number of seconds above 0", lambda value: value > 0)
 FRACTION = _number(float, "a number above 0 and at most 1", lambda value: 0 < value <= 1)
 HTTP_STATUS = _number(int, "an HTTP status from 400 to 599", lambda value: 400 <= value <= 599)
-DEGREE = Kind(
-    "a whole number, 1 or more, or max", lambda text: "max" if text.lower() == "max" else POSITIVE.parse(text)
-)
+# 0 is as good as unset: SageMaker gives SM_NUM_GPUS=0 to a machine without GPUs.
+DEGREE = Kind("a whole number, or max", lambda text: "max" if text.lower() == "max" else COUNT.parse(text) or None)
+LOG_LEVEL = choice("debug", "info", "warning", "error", "critical", warn="warning", trace="debug", fatal="critical")
 
 FORMATS = ("json", "jsonlines", "sse", "none")
 
 
 def _formatter(text: str) -> str:
-    if not text.isidentifier():
-        raise ValueError(text)
-    return text.lower() if text.lower() in FORMATS else text
+    return text if text.isidentifier() and text.lower() not in FORMATS else choice(*FORMATS).parse(text)
 
 
 FORMATTER = Kind(f"one of {', '.join(FORMATS)}, or the name of a function", _formatter)
@@ -71,7 +95,7 @@ FORMATTER = Kind(f"one of {', '.join(FORMATS)}, or the name of a function", _for
 
 def _variables(text: str) -> dict[str, str]:
     pairs = [pair.strip().partition("=") for pair in text.split(",")]
-    if not all(name and separator and "\0" not in name + value for name, separator, value in pairs):
+    if not all(re.fullmatch(r"[\w.-]+", name) and separator and "\0" not in value for name, separator, value in pairs):
         raise ValueError(text)
     return {name: value for name, _, value in pairs}
 
@@ -80,8 +104,10 @@ VARIABLES = Kind("a list such as A=1,B=2", _variables, free_text=True)
 
 
 def _devices(text: str) -> str:
+    if text.lower().startswith("nc"):
+        raise Refused("name GPUs or cpu", "names Neuron cores, which are not supported")
     if not re.fullmatch(r"\*|(cpu|-1|(gpu)?\d+)(\s*;\s*(cpu|-1|(gpu)?\d+))*;?", text.lower()):
-        raise ValueError(text)
+        raise Refused("write `;` between devices") if "," in text else ValueError(text)
     return re.sub(r"\s", "", text.lower()).rstrip(";")
 
 

@@ -1,95 +1,152 @@
-"""Where a model's settings come from, and which combinations cannot be served.
+"""Where a model's settings come from.
 
-Strongest first: registration parameters, serving.properties, OPTION_* variables, single-purpose variables, the server's
-defaults.
+Strongest first: registration parameters, SageMaker's variables, serving.properties, OPTION_* variables, single-purpose
+variables, the server's defaults.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from . import inert
-from .entries import Entry, read_properties
+from . import variables
+from .advice import advise, unread_files
+from .entries import Entry, read_properties, refuse_errors
+from .findings import Level, warning
+from .handler_source import HandlerSource, read_handler
+from .kinds import CODE, FORMATS, closest
 from .model_settings import ModelSettings
-from .resolve import Resolved, Resolver, nearest
-from .server_settings import ServerSettings
-from .table import attributes, fold, rows
+from .resolve import Layer, Resolved, Resolver
+from .table import attribute, bare, fold, rows
+from .values import PLACEHOLDER, show_value, tidy
+from .variables import Environment
 
 PROPERTIES = "serving.properties"
-PREFIX = "OPTION_"
+
+
+@dataclass
+class ModelConfig(Resolved[ModelSettings]):
+    handler: HandlerSource = field(default_factory=HandlerSource)
+    inherited: frozenset[str] = frozenset()  # the attributes that have the server's default for all models
 
 
 def load_model_config(
+    directory: Path | None, registration: Sequence[Entry], environ: Environment, server_defaults: Sequence[Layer] = ()
+) -> ModelConfig:
+    """Raises ConfigError, with every finding, if one of them is an error."""
+    config = examine_model_config(directory, registration, environ, server_defaults)
+    refuse_errors(config.findings)
+    return config
+
+
+def examine_model_config(
     directory: Path | None,
     registration: Sequence[Entry],
-    environ: Mapping[str, str],
-    server_defaults: Sequence[Sequence[Entry]] = (),
-) -> Resolved[ModelSettings]:
-    file = directory / PROPERTIES if directory else None
-    options = [
-        Entry("option." + name.removeprefix(PREFIX).lower(), value, f"${name}")
-        for name, value in environ.items()
-        if name.startswith(PREFIX) and value
+    environ: Environment,
+    server_defaults: Sequence[Layer] = (),
+    file: Path | None = None,
+) -> ModelConfig:
+    """Goes on past every error. `file` is read in place of the directory's serving.properties."""
+    misnamed = list(unread_files(directory, PROPERTIES)) if directory and not file else []
+    if directory and not file and os.path.lexists(directory / PROPERTIES):
+        file = directory / PROPERTIES
+    from_file, malformed = read_properties(file) if file else ([], [])
+    table = rows(ModelSettings).values()
+    hub_variables = variables.HUB_MODEL_VARIABLES if _is_hub_model(directory, registration, environ) else {}
+    layers = [
+        registration,
+        *variables.overriding(environ, table),
+        from_file,
+        variables.prefixed(environ, "OPTION_", "option."),
+        *variables.named(environ, hub_variables.items()),
+        *variables.single_purpose(environ, (row for row in table if not row.server_wide)),
+        *variables.for_handlers(environ),
     ]
-    single_purpose = [
-        Entry(row.key, environ[name], f"${name}")
-        for row in rows(ModelSettings).values()
-        for name in row.variables
-        if environ.get(name)
-    ]
-    from_file = read_properties(file) if file and file.exists() else []
-
-    resolver = Resolver(ModelSettings, inert.MODEL_KEYS)
-    resolved = resolver.resolve([registration, from_file, options, single_purpose, *server_defaults])
-    entries = [*resolved.sources.values(), *resolver.unknown.values()]
-    resolved.settings = replace(
-        resolved.settings,
-        extra={key: entry.value for key, entry in resolver.unknown.items()},
-        given={entry.key.removeprefix("option."): entry.value.strip() for entry in entries},
+    found = Resolver(ModelSettings, directory).resolve([*layers, *server_defaults])
+    own = {entry.origin for layer in layers for entry in layer}
+    config = ModelConfig(
+        **vars(found),
+        handler=read_handler(found.settings.entry_point, directory),
+        inherited=frozenset(name for name, entry in found.sources.items() if entry.origin not in own),
     )
-    if not resolved.settings.backend_class:  # A back end of the user's own may read any key.
-        for key, entry in resolver.unknown.items():
-            elsewhere = "it is a server key, for config.properties" if key in attributes(ServerSettings) else None
-            resolved.warnings.append(resolver.explain_unknown(entry, elsewhere))
-    resolved.warnings += _unprefixed_variables(environ) + _substitutions(resolved) + _unread_files(directory)
-    return resolved
+    arguments = variables.prefixed(environ, "ARGS_")
+    _tidy_unknown(config, directory)
+    _leave_to_handler(config)
+    _drop_missing_formatter(config)
+    config.findings += [*malformed, *misnamed, *advise(config, config.handler, directory, arguments, environ)]
+    config.settings = replace(
+        _with_implications(config),
+        extra={key: entry.value for key, entry in config.unknown.items()},
+        given=_given(config, [*layers, arguments], directory),
+    )
+    return config
 
 
-def _unprefixed_variables(environ: Mapping[str, str]) -> list[str]:
-    warnings = []
-    for row in rows(ModelSettings).values():
-        name = fold(row.key).upper()
-        # One-word names such as ENV and TASK belong to other programs.
-        if "_" in name and environ.get(name):
-            effect = "is used only where nothing else sets it" if name in row.variables else "has no effect"
-            warnings.append(f"${name} {effect}; the variable for {row.key} is {PREFIX}{name}")
-    return warnings
+def _is_hub_model(directory: Path | None, registration: Sequence[Entry], environ: Environment) -> bool:
+    hub_id = environ.get("HF_MODEL_ID")
+    if hub_id and any(entry.value == hub_id for entry in registration):
+        return True
+    path = Path(environ.get("MODEL_SERVER_HOME", ""), hub_id or "")
+    return bool(hub_id and directory and os.path.realpath(directory) == os.path.realpath(path))
 
 
-def _substitutions(resolved: Resolved[ModelSettings]) -> list[str]:
-    settings, notes = resolved.settings, {}
-    if settings.engine not in ("Python", "DeepSpeed", "Petals"):
-        notes["engine"] = "runs as Python workers, and needs no MPI"
-    if settings.rolling_batch not in (None, "auto", "deepspeed", "petals", "disable"):
-        notes["rolling_batch"] = "is served by rollserve's own rolling batcher"
-    entry_point = settings.entry_point or ""
-    if entry_point.startswith("djl_python.") and entry_point not in ("djl_python.huggingface", "djl_python.deepspeed"):
-        notes["entry_point"] = "is served by rollserve's own text generation"
-    if settings.enable_streaming and settings.output_formatter is None:
-        notes["enable_streaming"] = "streams jsonlines; for one JSON document, set option.output_formatter=json"
-    elif settings.enable_streaming and settings.output_formatter != "json":
-        notes["enable_streaming"] = (
-            f"has no effect: option.output_formatter={settings.output_formatter} streams already"
-        )
-    if settings.revision and not settings.model_id:
-        notes["revision"] = "has no effect without a hub id in option.model_id"
-    entries = [(resolved.sources[name], note) for name, note in notes.items()]
-    return [f"{entry.origin}: {entry.key}={entry.value.strip()} {note}" for entry, note in entries]
+def _tidy_unknown(config: ModelConfig, directory: Path | None) -> None:
+    for key, entry in config.unknown.items():
+        text = tidy(entry.value, CODE, directory)
+        config.unknown[key] = replace(entry, value=text)
+        if config.handler.mentions(key) and text != entry.value.strip():
+            problem = f"{entry.key} is read without its quotes or comment"
+            config.findings.append(warning(entry.origin, problem, "write the value alone"))
+        if config.handler.mentions(key) and text.startswith("{{") and PLACEHOLDER.fullmatch(text):
+            problem = f"{entry.key} seems to hold an unfilled placeholder"
+            config.findings.append(warning(entry.origin, problem, "put the real value in its place"))
 
 
-def _unread_files(directory: Path | None) -> list[str]:
-    warnings = []
-    for file in sorted(directory.iterdir()) if directory else ():
-        if file.name != PROPERTIES and not file.name.startswith(".") and nearest(file.name, [PROPERTIES]):
-            warnings.append(f"{file} is not read: the name must be {PROPERTIES}")
-    return warnings
+def _leave_to_handler(config: ModelConfig) -> None:
+    """A handler may give its own meaning to a key that only our back ends use, and DJL lets any value through."""
+    for name, (entry, finding) in config.refused.items():
+        row = rows(ModelSettings)[name]
+        ours_alone = row.scope and not row.server_wide
+        if ours_alone and config.handler.mentions(bare(entry.key)) and not PLACEHOLDER.search(entry.value):
+            problem = f"only {config.handler.name} gets this value: for rollserve, {finding.problem}"
+            config.findings[config.findings.index(finding)] = replace(finding, level=Level.WARNING, problem=problem)
+
+
+def _drop_missing_formatter(config: ModelConfig) -> None:
+    """As DJL does, fall back on the usual format."""
+    name, handler = config.settings.output_formatter, config.handler
+    if name is None or name in FORMATS or handler.mentions(name) or (handler.name and handler.text is None):
+        return
+    entry, guess = config.sources.pop("output_formatter"), closest(name, FORMATS, cutoff=0.65)
+    where = f"in {handler.name}" if handler.name else "in a model.py"
+    problem = f"{entry.key}={show_value(name)} has no effect: it is not a format, nor a function {where}"
+    fix = f"did you mean {guess}?" if guess else f"define the function, or write one of {', '.join(FORMATS)}"
+    config.findings.append(warning(entry.origin, problem, fix))
+    config.settings = replace(config.settings, output_formatter=None)
+
+
+def _with_implications(config: ModelConfig) -> ModelSettings:
+    settings = config.settings
+    if settings.mpi_mode and settings.engine == "Python":
+        settings, config.sources["engine"] = replace(settings, engine="MPI"), config.sources["mpi_mode"]
+    if settings.max_input_len and settings.max_output_len and not settings.max_model_len:
+        settings = replace(settings, max_model_len=settings.max_input_len + settings.max_output_len)
+        config.sources["max_model_len"] = config.sources["max_output_len"]
+    return settings
+
+
+def _given(config: ModelConfig, layers: Sequence[Layer], directory: Path | None) -> dict[str, str]:
+    """A key that lost to another name for the same setting is still there, since the handler may mean another thing."""
+    table = rows(ModelSettings)
+    texts: dict[str, tuple[str, str]] = {}
+    for entry in (entry for layer in reversed(layers) for entry in layer):
+        row = table.get(attribute(ModelSettings, entry.key) or "")
+        text = tidy(entry.value, row.kind if row else CODE, directory)
+        if not row or (text and not row.secret):
+            texts[fold(entry.key)] = bare(entry.key), text
+    for name, entry in config.sources.items():
+        if not (table[name].secret or name in config.inherited):
+            implied = attribute(ModelSettings, entry.key) != name
+            text = str(getattr(config.settings, name)) if implied else entry.value
+            texts[fold(table[name].key)] = bare(table[name].key), text
+    return dict(texts.values())

@@ -6,18 +6,46 @@ from typing import Any
 from rollserve_engine.capabilities.tasks import TASK_ALIASES
 
 from . import kinds
-from .kinds import BOOLEAN, COUNT, POSITIVE, SECONDS, TEXT
-from .table import setting
+from .entry_points import ENTRY_POINT
+from .kinds import BOOLEAN, CODE, COUNT, POSITIVE, SECONDS, TEXT, Refused
+from .table import Scope, setting
 
-ENGINES = kinds.choice("Python", "MPI", "DeepSpeed", "Petals", "FasterTransformer")
-BATCHERS = kinds.choice("auto", "scheduler", "vllm", "lmi-dist", "trtllm", "tnx", "deepspeed", "petals", "disable")
-DTYPES = kinds.choice("auto", "fp32", "fp16", "bf16", float32="fp32", float16="fp16", half="fp16", bfloat16="bf16")
+JAVA_ENGINES = (
+    *("PyTorch", "OnnxRuntime", "TensorFlow", "TFLite", "MXNet", "PaddlePaddle", "TensorRT", "DLR"),
+    *("XGBoost", "LightGBM", "Llama", "Rust"),
+)
+NOT_PYTHON = Refused(
+    "set engine=Python, and give a transformers checkpoint or a model.py that loads the model",
+    "is one of DJL's Java engines, and rollserve runs only Python models",
+)
+ENGINES = kinds.choice(
+    "Python", "MPI", "DeepSpeed", "Petals", "FasterTransformer", **dict.fromkeys(JAVA_ENGINES, NOT_PYTHON)
+)
+BATCHERS = kinds.choice(
+    *("auto", "scheduler", "vllm", "lmi-dist", "trtllm", "tnx", "deepspeed", "petals", "disable"),
+    true="auto",
+    # DJL 0.24 took any value for "on", and later versions refuse these.
+    **dict.fromkeys(("false", "none", "off"), Refused("did you mean disable?")),
+)
+QUANTIZED_DTYPES = ("int8", "int4", "fp8")
+DTYPES = kinds.choice(
+    *("auto", "fp32", "fp16", "bf16"),
+    **dict.fromkeys(("float32", "float", "torch.float32"), "fp32"),
+    **dict.fromkeys(("float16", "half", "torch.float16"), "fp16"),
+    **dict.fromkeys(("bfloat16", "torch.bfloat16"), "bf16"),
+    **dict.fromkeys(QUANTIZED_DTYPES, "auto"),
+)
 TASK = kinds.Kind("the name of a task", lambda text: TASK_ALIASES.get(text.lower(), text.lower()))
 STREAMING = kinds.mapped(kinds.TRUTH | {"huggingface": True, "deepspeed": True}, "true or false")
+WORKER_COUNTS = ("SAGEMAKER_NUM_MODEL_WORKERS", "SAGEMAKER_MODEL_SERVER_WORKERS")
 
 
 def _workers(key: str, default: int | None, help: str, **details: object) -> Any:
     snake = key.replace("Workers", "_workers")
+    if "." in key:
+        details["refines"] = snake.partition(".")[2]
+    else:
+        details |= {"server_wide": True, "overrides": WORKER_COUNTS}
     return setting(key, COUNT if "min" in key else POSITIVE, default, help, aliases=(snake, snake[:-1]), **details)
 
 
@@ -26,11 +54,12 @@ class ModelSettings:
     engine: str = setting(
         "engine", ENGINES, "Python", "`DeepSpeed` and `Petals` select those back ends. `MPI` needs no MPI."
     )
+    mpi_mode: bool = setting("option.mpi_mode", BOOLEAN, False, "Turns `engine=Python` into `engine=MPI`.")
     model_id: str | None = setting(
         "option.model_id",
         TEXT,
         None,
-        "A hub id or a directory. Unset, the weights lie in the model directory.",
+        "A hub id, a directory or [a URL](sources.md). Unset: the weights lie in the model directory.",
         aliases=("s3url",),
     )
     revision: str | None = setting("option.revision", TEXT, None, "The hub branch, tag or commit.")
@@ -39,21 +68,22 @@ class ModelSettings:
         BOOLEAN,
         False,
         "Run the checkpoint's own Python code.",
-        variables=("HF_MODEL_TRUST_REMOTE_CODE",),
+        variables=("HF_MODEL_TRUST_REMOTE_CODE", "HF_TRUST_REMOTE_CODE"),
     )
     served_model_name: str | None = setting(
         "option.served_model_name", TEXT, None, "A further name for OpenAI's `model`."
     )
     entry_point: str | None = setting(
         "option.entryPoint",
-        TEXT,
+        ENTRY_POINT,
         None,
         "A [handler](handlers.md)'s file or module. Unset: `model.py`, if there is one.",
+        variables=("DJL_ENTRY_POINT",),
     )
     handler: str = setting("option.handler", TEXT, "handle", "The function to call in the entry point.")
     task: str | None = setting("option.task", TASK, None, "The built-in [task](tasks.md). Unset: by the architecture.")
     chat_template: str | None = setting(
-        "option.chat_template", TEXT, None, "A Jinja template, or its file, in place of the tokenizer's own."
+        "option.chat_template", CODE, None, "A Jinja template, or its file, in place of the tokenizer's own."
     )
     python_executable: str | None = setting(
         "option.pythonExecutable", TEXT, None, "The workers' interpreter.", variables=("PYTHON_EXECUTABLE",)
@@ -64,6 +94,7 @@ class ModelSettings:
         "auto",
         "The weights' precision. `auto` is the checkpoint's; `fp32` is float32 throughout.",
         aliases=("data_type",),
+        scope=Scope.LOADING,
     )
 
     rolling_batch: str | None = setting(
@@ -80,12 +111,18 @@ class ModelSettings:
         "batch_size",
         POSITIVE,
         1,
-        "Requests in one handler call, in plain mode.",
+        "Requests in one handler call, in plain mode. `option.batch_size` is another key, which only a handler sees.",
         aliases=("max_dynamic_batch_size",),
         server_wide=True,
+        bare_only=True,
     )
     max_batch_delay: int = setting(
-        "max_batch_delay", COUNT, 100, "Milliseconds that a request waits for its batch to fill.", server_wide=True
+        "max_batch_delay",
+        COUNT,
+        100,
+        "Milliseconds that a request waits for its batch to fill.",
+        server_wide=True,
+        scope=Scope.PLAIN,
     )
     max_rolling_batch_size: int = setting(
         "option.max_rolling_batch_size",
@@ -94,6 +131,7 @@ class ModelSettings:
         "Sequences that one worker holds at a time.",
         aliases=("max_num_seqs", "max_num_sequences"),
         variables=("MAX_BATCH_SIZE",),
+        scope=Scope.ROLLING,
     )
     prefill_tokens: int | None = setting(
         "option.max_rolling_batch_prefill_tokens",
@@ -102,6 +140,7 @@ class ModelSettings:
         "Prompt tokens computed in one step. Unset: 192 on a CPU, 2048 on a GPU.",
         aliases=("max_num_batched_tokens", "max_num_tokens"),
         variables=("MAX_BATCH_PREFILL_TOKENS",),
+        scope=Scope.ROLLING,
     )
     max_model_len: int | None = setting(
         "option.max_model_len",
@@ -109,6 +148,21 @@ class ModelSettings:
         None,
         "Tokens in a prompt and its output together. Unset: the model's limit.",
         aliases=("n_positions", "max_tokens"),
+        scope=Scope.LOADING,
+    )
+    max_input_len: int | None = setting(
+        "option.max_input_len",
+        POSITIVE,
+        None,
+        "With `max_output_len`: their sum is the default of `max_model_len`.",
+        scope=Scope.LOADING,
+    )
+    max_output_len: int | None = setting(
+        "option.max_output_len",
+        POSITIVE,
+        None,
+        "See `max_input_len`. Neither is a limit by itself.",
+        scope=Scope.LOADING,
     )
     prefix_caching: bool = setting(
         "option.enable_prefix_caching",
@@ -116,9 +170,14 @@ class ModelSettings:
         True,
         "Reuse the cache of a prompt's beginning across requests.",
         aliases=("enable_kv_cache_reuse",),
+        scope=Scope.ROLLING,
     )
     kv_cache_tokens: int | None = setting(
-        "option.kv_cache_tokens", POSITIVE, None, "Each worker's cache, in tokens. Unset: sized from free memory."
+        "option.kv_cache_tokens",
+        POSITIVE,
+        None,
+        "Each worker's cache, in tokens. Unset: sized from free memory.",
+        scope=Scope.ROLLING,
     )
     gpu_memory_utilization: float = setting(
         "option.gpu_memory_utilization",
@@ -126,12 +185,17 @@ class ModelSettings:
         0.9,
         "The share of a GPU's memory that may be filled.",
         variables=("CUDA_MEMORY_FRACTION",),
+        scope=Scope.ROLLING,
     )
     threads: int | None = setting(
         "option.threads", POSITIVE, None, "Each CPU worker's threads. Unset: the workers divide the usable cores."
     )
     runner: str = setting(
-        "option.runner", kinds.choice("auto", "fused", "flat", "fallback"), "auto", "Forces a runner, to compare them."
+        "option.runner",
+        kinds.choice("auto", "fused", "flat", "fallback"),
+        "auto",
+        "Forces a runner, to compare them.",
+        scope=Scope.ROLLING,
     )
     backend_class: str | None = setting("option.backend_class", TEXT, None, "`module:Class` of a back end of your own.")
     env: dict[str, str] | None = setting("option.env", kinds.VARIABLES, None, "Variables for the workers.", secret=True)
@@ -141,14 +205,27 @@ class ModelSettings:
         kinds.WORDS,
         (),
         "Addresses in a [Petals](petals.md) swarm, or `public` for the public one.",
+        scope=Scope.PETALS,
     )
-    dht_prefix: str | None = setting("option.dht_prefix", TEXT, None, "The model's name in the swarm.")
-    connect_timeout: float = setting("option.connect_timeout", SECONDS, 5, "Time to reach a server of the swarm.")
+    dht_prefix: str | None = setting(
+        "option.dht_prefix", TEXT, None, "The model's name in the swarm.", scope=Scope.PETALS
+    )
+    connect_timeout: float = setting(
+        "option.connect_timeout", SECONDS, 5, "Time to reach a server of the swarm.", scope=Scope.PETALS
+    )
     request_timeout: float = setting(
-        "option.request_timeout", SECONDS, 30, "Time for one step on a server of the swarm, before another is tried."
+        "option.request_timeout",
+        SECONDS,
+        30,
+        "Time for one step on a server of the swarm, before another is tried.",
+        scope=Scope.PETALS,
     )
     route_timeout: float = setting(
-        "option.route_timeout", SECONDS, 30, "The longest wait for blocks that no server of the swarm holds."
+        "option.route_timeout",
+        SECONDS,
+        30,
+        "The longest wait for blocks that no server of the swarm holds.",
+        scope=Scope.PETALS,
     )
 
     output_formatter: str | None = setting(
@@ -156,16 +233,25 @@ class ModelSettings:
         kinds.FORMATTER,
         None,
         "The reply's format. `none` is bare text; a function is one in the entry point. Unset: each request decides.",
+        scope=Scope.ROLLING,
     )
     stop_sequence: str | None = setting(
-        "option.stop_sequence", TEXT, None, 'Regular expressions that end a generation in plain mode: `["a", "b"]`.'
+        "option.stop_sequence",
+        CODE,
+        None,
+        'Regular expressions that end a generation in plain mode: `["a", "b"]`.',
+        scope=Scope.PLAIN,
     )
-    enable_streaming: bool = setting("option.enable_streaming", STREAMING, False, "Stream to clients that do not say.")
-    tgi_compat: bool = setting("option.tgi_compat", BOOLEAN, False, "Reply in the shapes of Text Generation Inference.")
+    enable_streaming: bool = setting(
+        "option.enable_streaming", STREAMING, False, "Stream to clients that do not say.", scope=Scope.LOADING
+    )
+    tgi_compat: bool = setting(
+        "option.tgi_compat", BOOLEAN, False, "Reply in the shapes of Text Generation Inference.", scope=Scope.ROLLING
+    )
 
-    min_workers: int = _workers("minWorkers", 1, "Workers kept on each device; 0 scales to zero.", server_wide=True)
+    min_workers: int = _workers("minWorkers", 1, "Workers kept on each device; 0 scales to zero.")
     max_workers: int | None = _workers(
-        "maxWorkers", None, "The most workers on each device. Unset: `minWorkers`, or 1.", server_wide=True
+        "maxWorkers", None, "The most workers on each device. Unset: `minWorkers`, or 1."
     )
     cpu_min_workers: int | None = _workers("cpu.minWorkers", None, "Beats `minWorkers` on the CPU.")
     cpu_max_workers: int | None = _workers("cpu.maxWorkers", None, "Beats `maxWorkers` on the CPU.")
@@ -180,7 +266,15 @@ class ModelSettings:
         None,
         "The ranks, and GPUs, of each worker; `max` is all GPUs. Unset: `max` for `engine=MPI` or `DeepSpeed`, else 1.",
         aliases=("tensor_parallel_size",),
-        variables=("TENSOR_PARALLEL_DEGREE",),
+        variables=("TENSOR_PARALLEL_DEGREE", "SM_NUM_GPUS"),
+    )
+    pipeline_parallel_degree: int = setting(
+        "option.pipeline_parallel_degree",
+        POSITIVE,
+        1,
+        "Multiplies `tensor_parallel_degree`. A worker gets as many GPUs as under DJL, but there is no pipeline.",
+        aliases=("pipeline_parallel_size",),
+        variables=("PIPELINE_PARALLEL_DEGREE",),
     )
     job_queue_size: int = setting(
         "job_queue_size",
@@ -212,6 +306,7 @@ class ModelSettings:
         240,
         "Time without progress after which a load fails.",
         variables=("MODEL_LOADING_TIMEOUT",),
+        overrides=("SAGEMAKER_STARTUP_TIMEOUT",),
     )
     predict_timeout: float = setting(
         "option.predict_timeout",
@@ -220,6 +315,7 @@ class ModelSettings:
         "Time for one step, after which the worker is replaced.",
         aliases=("prediction_timeout",),
         variables=("PREDICT_TIMEOUT",),
+        overrides=("SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS",),
     )
     queue_timeout: float | None = setting(
         "queue_timeout", SECONDS, None, "The longest wait for a batch slot. Unset: `predict_timeout`.", server_wide=True
@@ -237,12 +333,15 @@ class ModelSettings:
     metrics_aggregation: int = setting("metrics_aggregation", POSITIVE, 1000, "Requests for each such line.")
 
     extra: dict[str, str] = field(default_factory=dict)  # the keys that are not in this table
-    # For a handler's warm-up call: every key that was given, as it was spelt but without `option.`, and its text.
+    # For a handler's warm-up call: the text of each key that was given, without `option.`; an alias under both names.
     given: dict[str, str] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def degree(self) -> int | str:
-        return self.tensor_parallel_degree or ("max" if self.engine in ("MPI", "DeepSpeed") else 1)
+        degree = self.tensor_parallel_degree or (
+            "max" if self.engine in ("MPI", "DeepSpeed", "FasterTransformer") else 1
+        )
+        return degree * self.pipeline_parallel_degree if isinstance(degree, int) else degree
 
     @property
     def names_deepspeed(self) -> bool:

@@ -2,14 +2,21 @@
 
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
+from . import inert
 from .model_settings import ModelSettings
-from .resolve import show_value
 from .server_settings import ServerSettings
 from .table import Setting, rows
+from .values import show_value
 
 TABLES = {"model": ModelSettings, "server": ServerSettings}
+INERT_TABLES = {"inert_model": inert.MODEL_KEYS, "inert_server": inert.SERVER_KEYS}
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
 def _row(setting: Setting) -> str:
@@ -18,18 +25,30 @@ def _row(setting: Setting) -> str:
     if setting.kind.expected.startswith("one of"):
         notes.append(f"It is {setting.kind.expected}.")
     if others := [*setting.aliases, *(f"${name}" for name in setting.variables)]:
-        notes.append(f"Also {', '.join(f'`{name}`' for name in others)}.")
+        notes.append(f"Also {_listed(others)}.")
+    if setting.overrides:
+        notes.append(f"Overridden by {_listed(f'${name}' for name in setting.overrides)}.")
     return f"| `{setting.key}`{' †' if setting.server_wide else ''} | {default} | {' '.join(notes)} |\n"
+
+
+def _inert_row(row: inert.Inert) -> str:
+    reason, fix = (text[0].upper() + text[1:] for text in (row.reason, row.fix))
+    return f"| {_listed(row.keys.split())}{' ‡' if row.loud else ''} | {reason} | {fix} |\n"
+
+
+def _table(name: str) -> str:
+    if name in INERT_TABLES:
+        return "| Keys | Why | Fix |\n|---|---|---|\n" + "".join(map(_inert_row, INERT_TABLES[name]))
+    return "| Key | Default | Meaning |\n|---|---|---|\n" + "".join(map(_row, rows(TABLES[name]).values()))
 
 
 def rewritten(page: str) -> str:
     def table(match: re.Match[str]) -> str:
-        body = "".join(map(_row, rows(TABLES[match[1]]).values()))
-        return f"<!-- {match[1]}:start -->\n| Key | Default | Meaning |\n|---|---|---|\n{body}<!-- {match[1]}:end -->"
+        return f"<!-- {match[1]}:start -->\n{_table(match[1])}<!-- {match[1]}:end -->"
 
     return re.sub(r"<!-- (\w+):start -->.*?<!-- \1:end -->", table, page, flags=re.DOTALL)
 
 
 if __name__ == "__main__":
     file = Path(sys.argv[1])
-    file.write_text(rewritten(file.read_text()))
+    file.write_text(rewritten(file.read_text("utf-8")), "utf-8")

@@ -1,122 +1,118 @@
 """Turns layers of entries into typed settings, and says what is wrong with them."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from difflib import get_close_matches
-from typing import Any, Generic, TypeVar
+from pathlib import Path
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from . import inert
-from .entries import ConfigError, Entry
-from .table import Setting, attributes, fold, rows
+from .entries import Entry
+from .findings import Finding, Level, in_order, note, warning
+from .table import attribute, fold, rows
+from .values import BadValue, parse, read_text, show_value
 
 Settings = TypeVar("Settings")
+Layer = Sequence[Entry]
 
-TRAILING_COMMENT = re.compile(r"\s+#.*", re.DOTALL)
-PLACEHOLDER = re.compile(r"\{\{.*\}\}")
+
+class InForce(NamedTuple):
+    key: str
+    value: str | None
+    origin: str | None  # none for a default
 
 
 @dataclass
 class Resolved(Generic[Settings]):
     settings: Settings
-    sources: dict[str, Entry]  # by attribute
-    warnings: list[str] = field(default_factory=list)
+    sources: dict[str, Entry] = field(default_factory=dict)  # by attribute; tidied
+    unknown: dict[str, Entry] = field(default_factory=dict)  # by folded key
+    refused: dict[str, tuple[Entry, Finding]] = field(default_factory=dict)  # by attribute; these keep their defaults
+    findings: list[Finding] = field(default_factory=list)
+
+    @property
+    def warnings(self) -> list[Finding]:
+        """With the notes."""
+        return [finding for finding in in_order(self.findings) if finding.level is not Level.ERROR]
+
+    def table(self) -> list[InForce]:
+        """Every row, with no secret in it."""
+        table = []
+        for name, row in rows(type(self.settings)).items():
+            value, source = getattr(self.settings, name), self.sources.get(name)
+            shown = None if value in (None, ()) else "***" if row.secret else show_value(value)
+            table.append(InForce(row.key, shown, source.origin if source else None))
+        return table
 
     def in_force(self) -> list[str]:
         """A line for each setting that was given, then one for all the defaults."""
-        given, defaults = [], []
-        for name, row in rows(type(self.settings)).items():
-            value = getattr(self.settings, name)
-            line = f"{row.key}={'***' if row.secret else show_value(value)}"
-            if name in self.sources:
-                given.append(f"{line}  ({self.sources[name].origin})")
-            elif value not in (None, ()) and not row.secret:
-                defaults.append(line)
-        return [*given, f"defaults: {', '.join(defaults)}"]
-
-
-def show_value(value: object) -> str:
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, float):
-        return f"{value:g}"
-    return ",".join(value) if type(value) is tuple else str(value)
-
-
-def nearest(key: str, known: Iterable[str]) -> str | None:
-    """The known key that this one is most likely a slip for. The prefix may be what is misspelt."""
-    by_folded = {fold(name): name for name in known}
-    guesses = (fold(key), fold(key).partition(".")[2])
-    matches = [match for guess in guesses for match in get_close_matches(guess, by_folded, n=1, cutoff=0.8)]
-    return by_folded[matches[0]] if matches else None
+        table = [row for row in self.table() if row.value is not None]
+        defaults = ", ".join(f"{key}={value}" for key, value, origin in table if not origin)
+        return [*(f"{key}={value}  ({origin})" for key, value, origin in table if origin), f"defaults: {defaults}"]
 
 
 class Resolver(Generic[Settings]):
-    def __init__(self, settings_class: type[Settings], inert_keys: dict[str, str]) -> None:
-        self._class, self._inert_keys = settings_class, inert_keys
-        self._rows, self._attributes = rows(settings_class), attributes(settings_class)
-        self.warnings: list[str] = []
-        self.unknown: dict[str, Entry] = {}
+    def __init__(self, settings_class: type[Settings], directory: Path | None) -> None:
+        """`directory` is where relative paths start."""
+        self._class, self._rows, self._directory = settings_class, rows(settings_class), directory
+        self._findings: list[Finding] = []
 
-    def resolve(self, layers: Sequence[Sequence[Entry]]) -> Resolved[Settings]:
-        """`layers` run from the strongest to the weakest."""
+    def resolve(self, layers: Sequence[Layer]) -> Resolved[Settings]:
+        """`layers` run from the strongest to the weakest. A bad value is an error among the findings."""
+        sources, refused = {}, {}
+        values: dict[str, Any] = {}
+        chosen = self._choose(layers)
+        for name in filter(chosen.__contains__, self._rows):
+            row, entry = self._rows[name], chosen.pop(name)
+            text, findings = read_text(row, entry, self._directory)
+            self._findings += findings
+            entry = Entry(entry.key, text, entry.origin)
+            try:
+                values[name] = parse(row, entry, text)
+                sources[name] = entry
+            except BadValue as bad:
+                refused[name] = entry, bad.finding
+                self._findings.append(bad.finding)
+        unknown = {fold(entry.key): entry for entry in chosen.values()}
+        return Resolved(self._class(**values), sources, unknown, refused, self._findings)
+
+    def _choose(self, layers: Sequence[Layer]) -> dict[str, Entry]:
+        """The winner for each attribute, and under `?key` for each key that is not in the table."""
         chosen: dict[str, Entry] = {}
         for layer in layers:
-            for name, entry in self._last_of_each(layer).items():
-                winner = chosen.setdefault(name, entry)
-                if winner.value.strip() != entry.value.strip() and entry.origin.startswith("$"):
-                    self.warnings.append(f"{entry.origin} has no effect: {winner.origin} sets {winner.key} and wins")
-        values, errors = {}, []
-        for name, entry in chosen.items():
-            try:
-                values[name] = self._parse(self._rows[name], entry)
-            except ConfigError as error:
-                errors.append(str(error))
-        if errors:
-            raise ConfigError("\n".join(errors))
-        return Resolved(self._class(**values), chosen, self.warnings)
+            stronger = dict(chosen)
+            for name, entry in self._one_of_each(layer).items():
+                row = self._rows.get(name)
+                if winner := stronger.get(name) or stronger.get((row and row.refines) or ""):
+                    self._overridden(entry, winner)
+                else:
+                    chosen[name] = entry
+        return chosen
 
-    def _last_of_each(self, layer: Sequence[Entry]) -> dict[str, Entry]:
+    def _overridden(self, loser: Entry, winner: Entry) -> None:
+        # Between two files, the weaker holds the server's defaults, which are there to be overridden.
+        if loser.value.strip().lower() != winner.value.strip().lower() and not (loser.in_file and winner.in_file):
+            problem = f"{loser.key} has no effect: {winner.origin} sets {winner.key} and wins"
+            self._findings.append(
+                note(loser.origin, problem) if loser.in_file else warning(loser.origin, problem, "remove one of them")
+            )
+
+    def _one_of_each(self, layer: Layer) -> dict[str, Entry]:
+        """The last wins, but an alias never beats the key's own name."""
         last: dict[str, Entry] = {}
         for entry in layer:
-            name = self._attributes.get(fold(entry.key))
-            if name is None:
-                self.unknown.setdefault(fold(entry.key), entry)
-            elif not entry.value.strip():
-                self.warnings.append(f"{entry.origin}: {entry.key} has no value, so it has no effect")
-            else:
-                if name in last:
-                    self.warnings.append(f"{entry.origin}: {entry.key} is set again, and replaces {last[name].origin}")
-                last[name] = entry
-        return last
-
-    def _parse(self, row: Setting, entry: Entry) -> Any:
-        text = entry.value.strip()
-        if not row.secret:
-            if PLACEHOLDER.search(text):
-                raise ConfigError(f"{entry.origin}: {entry.key} holds the unfilled placeholder {text!r}")
-            tidied = re.sub(r"""^(["'])(.*)\1$""", r"\2", TRAILING_COMMENT.sub("", text))
-            # A path may really hold quotes or a `#`; a hub id never does.
-            if tidied != text and (not row.kind.free_text or re.fullmatch(r"[\w.-]+(/[\w.-]+)?", tidied)):
-                self.warnings.append(
-                    f"{entry.origin}: {entry.key} is read as {tidied!r}, without its quotes or comment"
+            name = attribute(self._class, entry.key) or f"?{fold(entry.key)}"
+            row, earlier = self._rows.get(name), last.get(name)
+            if row and not read_text(row, entry, self._directory)[0]:
+                problem = f"{entry.key} has no value, so it has no effect"
+                self._findings.append(warning(entry.origin, problem, "give it one, or remove it"))
+                continue
+            if row and earlier and fold(earlier.key) == fold(row.key) != fold(entry.key):
+                problem = (
+                    f"{entry.key} has no effect: it is another name for {earlier.key}, which {earlier.origin} sets"
                 )
-                text = tidied
-        try:
-            return row.kind.parse(text)
-        except ValueError:
-            given = "" if row.secret else f", not {text!r}"
-            raise ConfigError(f"{entry.origin}: {entry.key} must be {row.kind.expected}{given}") from None
-
-    def explain_unknown(self, entry: Entry, elsewhere: str | None = None) -> str:
-        """Never shows the value: an unknown key may hold a secret."""
-        reason = inert.reason(entry.key, self._inert_keys) or elsewhere
-        if reason:
-            return f"{entry.origin}: {entry.key} has no effect: {reason}"
-        known = [key for row in self._rows.values() for key in (*row.aliases, row.key)] + inert.names(self._inert_keys)
-        guess = nearest(entry.key, known)
-        if guess and fold(guess) in self._attributes:
-            guess = self._rows[self._attributes[fold(guess)]].key
-        return f"{entry.origin}: {entry.key!r} is not a setting and has no effect" + (
-            f"; did you mean {guess}?" if guess else ""
-        )
+                self._findings.append(warning(entry.origin, problem, "remove one of them"))
+                continue
+            if earlier:
+                problem = f"{show_value(entry.key)} is set again, and replaces {earlier.origin}"
+                self._findings.append(warning(entry.origin, problem, "remove one of them"))
+            last[name] = entry
+        return last

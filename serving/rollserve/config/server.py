@@ -1,17 +1,27 @@
-"""Where the server's settings come from. Strongest first: SERVING_* variables, flags, config.properties."""
+"""Where the server's settings come from.
 
-from collections.abc import Mapping, Sequence
+Strongest first: SageMaker's variables, SERVING_* variables, flags, config.properties.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from . import inert
-from .entries import Entry, read_properties
+from . import inert, variables
+from .entries import Entry, read_properties, refuse_errors
+from .findings import Finding, error, note, warning
+from .kinds import POSITIVE
 from .model_settings import ModelSettings
-from .resolve import Resolved, Resolver
+from .resolve import Layer, Resolved, Resolver
 from .server_settings import ServerSettings
-from .table import attributes, fold, rows
+from .spelling import intended, misspelt
+from .table import attribute, fold, rows
+from .variables import PAYLOAD_VARIABLE, PORT_VARIABLE, Environment
 
-PREFIX = "SERVING_"
+JAVA_VARIABLES = ("SERVING_OPTS", "JAVA_OPTS")
+JAVA_LOG_LEVEL = re.compile(r"-Dai\.djl\.logging\.level=([^\s\"']*)")
+TLS_FILES = ("private_key_file", "certificate_file", "keystore")
 
 
 @dataclass(frozen=True)
@@ -26,48 +36,113 @@ class ServerConfig:
 
 
 def _is_model_default(entry: Entry) -> bool:
-    name = attributes(ModelSettings).get(fold(entry.key))
+    name = attribute(ModelSettings, entry.key)
     return name is not None and rows(ModelSettings)[name].server_wide
 
 
 def load_server_config(
-    file: Path | None,
-    flags: Sequence[Entry],
-    environ: Mapping[str, str],
-    host: str | None = None,
-    port: int | None = None,
+    file: Path | None, flags: Sequence[Entry], environ: Environment, host: str | None = None, port: int | None = None
 ) -> ServerConfig:
+    """Raises ConfigError, with every finding, if one of them is an error."""
+    config = examine_server_config(file, flags, environ, host, port)
+    refuse_errors(config.resolved.findings)
+    return config
+
+
+def examine_server_config(
+    file: Path | None, flags: Sequence[Entry], environ: Environment, host: str | None = None, port: int | None = None
+) -> ServerConfig:
+    """Goes on past every error."""
     home = Path(environ.get("MODEL_SERVER_HOME", ".")).absolute()
     file = file or next(filter(Path.is_file, [home / "conf/config.properties", home / "config.properties"]), None)
-    variables = [
-        Entry(name.removeprefix(PREFIX).lower(), value, f"${name}")
-        for name, value in environ.items()
-        if name.startswith(PREFIX) and value
+    from_file, findings = read_properties(file) if file else ([], [])
+    layers = [
+        *variables.overriding(environ, rows(ServerSettings).values()),
+        _payload_limit(environ, findings),
+        [entry for entry in variables.prefixed(environ, "SERVING_") if entry.origin != "$SERVING_OPTS"],
+        *_java_options(environ, findings),
+        *variables.single_purpose(environ, (row for row in rows(ModelSettings).values() if row.server_wide)),
+        flags,
+        from_file,
     ]
-    layers = [variables, flags, read_properties(file) if file else []]
-
-    resolver = Resolver(ServerSettings, inert.SERVER_KEYS)
-    resolved = resolver.resolve(layers)
-    for key, entry in resolver.unknown.items():
-        if not _is_model_default(entry):
-            elsewhere = "it is a model's key, for serving.properties" if key in attributes(ModelSettings) else None
-            resolved.warnings.append(resolver.explain_unknown(entry, elsewhere))
-    for flag in flags:
-        if (winner := resolved.sources[flag.key]) is not flag:
-            resolved.warnings.append(f"{flag.origin} has no effect: {winner.origin} wins")
+    own = [[entry for entry in layer if not _is_model_default(entry)] for layer in layers]
+    defaults = [list(filter(_is_model_default, layer)) for layer in layers]
+    resolved = Resolver(ServerSettings, home).resolve(own)
+    # A bad default would otherwise show only once a model takes it.
+    findings += [bad for _, bad in Resolver(ModelSettings, home).resolve(defaults).refused.values()]
     if host is not None or port is not None:
-        _move_address(resolved, host, port)
-    return ServerConfig(resolved, [list(filter(_is_model_default, layer)) for layer in layers], home)
+        _apply_flags(resolved, host, port)
+    if environ.get(PORT_VARIABLE):
+        _apply_sagemaker_port(resolved, environ[PORT_VARIABLE].strip(), port)
+    resolved.findings += [*findings, *map(_unknown, resolved.unknown.values()), *_unused_tls(resolved)]
+    resolved.findings += variables.strays(environ)
+    return ServerConfig(resolved, defaults, home)
 
 
-def _move_address(resolved: Resolved[ServerSettings], host: str | None, port: int | None) -> None:
-    source, settings = resolved.sources.get("inference_address"), resolved.settings
+def _payload_limit(environ: Environment, findings: list[Finding]) -> Layer:
+    text, origin = environ.get(PAYLOAD_VARIABLE, "").strip(), f"${PAYLOAD_VARIABLE}"
+    if text in ("", "0"):  # For batch transform, 0 is a stream of unknown size.
+        return []
+    try:
+        return [Entry("max_request_size", str(POSITIVE.parse(text) << 20), origin)]
+    except ValueError:
+        findings.append(error(origin, f"it must be a whole number of megabytes, not {text!r}", "correct it"))
+        return []
+
+
+def _java_options(environ: Environment, findings: list[Finding]) -> list[Layer]:
+    layers: list[Layer] = []
+    for name in JAVA_VARIABLES:
+        text = environ.get(name, "")
+        layers.append([Entry("log_level", level, f"${name}") for level in JAVA_LOG_LEVEL.findall(text)[-1:]])
+        if JAVA_LOG_LEVEL.sub("", text).strip(" \t\"'"):
+            findings.append(note(f"${name}", "there is no Java: only -Dai.djl.logging.level has an effect"))
+    return layers
+
+
+def _unknown(entry: Entry) -> Finding:
+    if row := inert.find(entry.key, inert.SERVER_KEYS):
+        return row.finding(entry)
+    if attribute(ModelSettings, entry.key) or inert.find(entry.key, inert.MODEL_KEYS):
+        fix = f"move it to serving.properties, or set OPTION_{fold(entry.key).upper()}"
+        return warning(entry.origin, f"{entry.key} has no effect: it is a model's key", fix)
+    defaults = [row.key for row in rows(ModelSettings).values() if row.server_wide]
+    return warning(entry.origin, *misspelt(entry, intended(entry, ServerSettings, defaults)))
+
+
+def _unused_tls(resolved: Resolved[ServerSettings]) -> Iterator[Finding]:
+    addresses = (resolved.settings.inference_address, resolved.settings.management_address)
+    if not any(address and address.scheme == "https" for address in addresses):
+        for entry in filter(None, map(resolved.sources.get, TLS_FILES)):
+            problem = f"{entry.key} has no effect, and nothing is encrypted: no address is https"
+            yield warning(entry.origin, problem, "write https:// in inference_address")
+
+
+def _apply_flags(resolved: Resolved[ServerSettings], host: str | None, port: int | None) -> None:
+    source = resolved.sources.get("inference_address")
     if source and source.origin.startswith("$"):
-        resolved.warnings.append(f"--host and --port have no effect: {source.origin} wins")
+        problem = f"these flags have no effect: {source.origin} wins"
+        resolved.findings.append(warning("--host/--port", problem, "unset the variable, or leave them out"))
+    else:
+        _move_address(resolved, host, port, "--host/--port")
+
+
+def _apply_sagemaker_port(resolved: Resolved[ServerSettings], text: str, flag: int | None) -> None:
+    """SageMaker sends its requests there, whatever else is set."""
+    origin = f"${PORT_VARIABLE}"
+    if not (re.fullmatch(r"[0-9]{1,5}", text) and int(text) < 1 << 16):
+        resolved.findings.append(error(origin, f"it must be a port's number, not {text!r}", "correct it"))
         return
+    if flag not in (None, int(text)):
+        resolved.findings.append(warning("--port", f"this flag has no effect: {origin} wins", "leave it out"))
+    _move_address(resolved, None, int(text), origin)
+
+
+def _move_address(resolved: Resolved[ServerSettings], host: str | None, port: int | None, origin: str) -> None:
+    settings = resolved.settings
     old = settings.inference_address
     new = old if old.scheme != "unix" else ServerSettings().inference_address
     new = new._replace(host=new.host if host is None else host.strip("[]"), port=new.port if port is None else port)
     management = new if settings.management_address == old else settings.management_address
     resolved.settings = replace(settings, inference_address=new, management_address=management)
-    resolved.sources["inference_address"] = Entry("inference_address", str(new), "--host/--port")
+    resolved.sources["inference_address"] = Entry("inference_address", str(new), origin)

@@ -7,6 +7,8 @@ from . import kinds
 from .kinds import ADDRESS, BOOLEAN, HTTP_STATUS, POSITIVE, RATE, SECONDS, TEXT, WORDS, Address, Rate
 from .table import setting
 
+KEYSTORES = kinds.choice("PKCS12", JKS=kinds.Refused("convert it with `keytool -importkeystore -deststoretype PKCS12`"))
+
 
 def _host_and_port(text: str) -> str:
     """Ray's other forms of address may start a cluster, or guess at one."""
@@ -54,7 +56,9 @@ class ServerSettings:
         "Run the workers on this [Ray cluster](clusters.md). Unset: on this machine.",
     )
 
-    max_request_size: int = setting("max_request_size", POSITIVE, 64 << 20, "Bytes in a request's body.")
+    max_request_size: int = setting(
+        "max_request_size", POSITIVE, 64 << 20, "Bytes in a request's body.", overrides=("SAGEMAKER_MAX_REQUEST_SIZE",)
+    )
     request_read_timeout: float = setting(
         "request_read_timeout", SECONDS, 60, "Time that a client has to send its request."
     )
@@ -96,9 +100,7 @@ class ServerSettings:
     )
     keystore: str | None = setting("keystore", TEXT, None, "A PKCS12 file; it wins over the PEM files.")
     keystore_pass: str = setting("keystore_pass", TEXT, "changeit", "The keystore's password.", secret=True)
-    keystore_type: str = setting(
-        "keystore_type", kinds.choice("PKCS12"), "PKCS12", "Java's own JKS format is not read."
-    )
+    keystore_type: str = setting("keystore_type", KEYSTORES, "PKCS12", "Java's own JKS format is not read.")
 
     error_rate_wlm: Rate | None = setting(
         "error_rate_wlm", RATE, None, "Queue and worker errors beyond which `/ping` fails until a restart."
@@ -121,6 +123,12 @@ class ServerSettings:
     )
     access_log: str = setting(
         "access_log", kinds.choice("text", "json", "off"), "text", "The form of the line logged for each request."
+    )
+    log_level: str | None = setting(
+        "log_level",
+        kinds.LOG_LEVEL,
+        None,
+        "The least level that is logged. Unset: what `logging_config` says, or `info`.",
     )
     logging_config: str | None = setting(
         "logging_config",

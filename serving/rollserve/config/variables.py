@@ -1,0 +1,91 @@
+"""The environment's variables as layers of entries, and those that only look as if they were read."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from .entries import Entry
+from .findings import Finding, warning
+from .kinds import TRUTH, closest
+from .model_settings import ModelSettings
+from .resolve import Layer
+from .server_settings import ServerSettings
+from .table import Setting, fold, rows
+
+Environment = Mapping[str, str]
+
+# They apply only to the model that HF_MODEL_ID adds.
+HUB_MODEL_VARIABLES = {
+    "HF_TASK": "option.task",
+    "HF_REVISION": "option.revision",
+    "HF_MODEL_REVISION": "option.revision",
+}
+# Text Generation Inference's that DJL does not translate either.
+TGI_ONLY = {"MAX_TOTAL_TOKENS": "OPTION_MAX_MODEL_LEN", "NUM_SHARD": "OPTION_TENSOR_PARALLEL_DEGREE"}
+PORT_VARIABLE, PAYLOAD_VARIABLE = "SAGEMAKER_BIND_TO_PORT", "SAGEMAKER_MAX_PAYLOAD_IN_MB"
+UNREAD = {
+    "SAGEMAKER_HEALTH_CHECK_OVERRIDE": "/ping fails when a startup model has no worker, not when it has too few",
+    "MAX_NETTY_BUFFER_SIZE": "a handler's output has no limit",
+    "NO_OMP_NUM_THREADS": "option.threads gives a worker its threads",
+}
+
+
+def prefixed(environ: Environment, prefix: str, key_prefix: str = "") -> list[Entry]:
+    """A name with a lower-case letter keeps its spelling."""
+    keys = {name: name.removeprefix(prefix) for name in sorted(environ) if name.startswith(prefix) and environ[name]}
+    return [
+        Entry(key_prefix + (key.lower() if key.isupper() else key), environ[name], f"${name}")
+        for name, key in keys.items()
+    ]
+
+
+def named(environ: Environment, pairs: Iterable[tuple[str, str]]) -> list[Layer]:
+    """A layer for each (variable, key), so that the first that is set wins."""
+    return [[Entry(key, environ[name], f"${name}")] for name, key in pairs if environ.get(name)]
+
+
+def overriding(environ: Environment, table: Iterable[Setting]) -> list[Layer]:
+    return named(environ, ((name, row.key) for row in table for name in row.overrides))
+
+
+def single_purpose(environ: Environment, table: Iterable[Setting]) -> list[Layer]:
+    return named(environ, ((name, row.key) for row in table for name in row.variables))
+
+
+def for_handlers(environ: Environment) -> list[Layer]:
+    """TGI's names for keys that only a user's handler can act on."""
+    graphs = TRUTH.get(environ.get("ENABLE_CUDA_GRAPHS", "").strip().lower())
+    eager = [] if graphs is None else [Entry("option.enforce_eager", str(not graphs).lower(), "$ENABLE_CUDA_GRAPHS")]
+    return [*named(environ, [("HF_MODEL_QUANTIZE", "option.quantize")]), eager]
+
+
+def unprefixed(environ: Environment, settings_class: type) -> Iterator[Finding]:
+    for row in rows(settings_class).values():
+        name = fold(row.key).upper()
+        prefix = "SERVING_" if settings_class is ServerSettings or row.server_wide else "OPTION_"
+        # One-word names such as ENV and TASK belong to other programs.
+        if "_" in name and environ.get(name) and not environ.get(prefix + name):
+            effect = "is used only where nothing else sets it" if name in row.variables else "has no effect"
+            yield warning(f"${name}", f"this variable {effect}", f"the variable for {row.key} is {prefix}{name}")
+
+
+def _near_miss(name: str, read: Iterable[str]) -> str | None:
+    """SageMaker sets many variables that are for other servers."""
+    return closest(name, read, cutoff=0.87) if name.startswith(("SAGEMAKER_", "HF_MODEL", "DJL_ENTRY")) else None
+
+
+def strays(environ: Environment) -> Iterator[Finding]:
+    """What concerns no model in particular."""
+    table = [*rows(ModelSettings).values(), *rows(ServerSettings).values()]
+    read = {name for row in table for name in (*row.variables, *row.overrides)}
+    read |= {*HUB_MODEL_VARIABLES, PORT_VARIABLE, PAYLOAD_VARIABLE, "HF_MODEL_ID", "HF_MODEL_QUANTIZE"}
+    for name in sorted(name for name, value in environ.items() if value):
+        problem = "this variable has no effect"
+        if name in UNREAD:
+            yield warning(f"${name}", f"{problem}: {UNREAD[name]}", "remove it")
+        elif name in HUB_MODEL_VARIABLES and not environ.get("HF_MODEL_ID"):
+            fix = f"set OPTION_{fold(HUB_MODEL_VARIABLES[name]).upper()}, which is for every model"
+            yield warning(f"${name}", f"{problem} without HF_MODEL_ID", fix)
+        elif name.upper().startswith(("OPTIONS_", "OPTION.", "OPTION-")):
+            yield warning(f"${name}", problem, f"did you mean OPTION_{name[len('OPTION_') :].lstrip('_').upper()}?")
+        elif name not in read and (right := TGI_ONLY.get(name) or _near_miss(name, read)):
+            yield warning(f"${name}", problem, f"did you mean {right}?")
+    yield from unprefixed(environ, ServerSettings)
