@@ -16,7 +16,7 @@ from .config.entries import ConfigError
 from .config.server import ServerConfig
 from .errors import Conflict, LoadFailed, Unavailable
 from .http.app import Apis
-from .http.listener import Listener
+from .http.listener import Listener, clash
 from .metrics import Metrics
 from .models.model import Context, Model, Origin
 from .models.registry import Registry
@@ -29,6 +29,7 @@ log = logging.getLogger("rollserve")
 FAIL_FAST_STATUS = 137
 WANTED_FILES = 1 << 16
 M_MMAP_THRESHOLD = -3
+TLS_FILES = ("private_key_file", "certificate_file", "keystore")
 
 
 def _allow_many_connections() -> None:
@@ -77,10 +78,23 @@ class Server:
     def _bind(self) -> None:
         apis, settings = Apis(self._registry), self._settings
         apart = settings.management_address not in (None, settings.inference_address)
+        if apart and settings.management_address and clash(settings.inference_address, settings.management_address):
+            raise ConfigError(
+                f"inference_address={settings.inference_address} and management_address={settings.management_address} "
+                "are the same place: spell them alike to serve both APIs there, or give each its own"
+            )
         routes = apis.inference if apart else apis.inference + apis.management
         self._listeners.append(Listener(settings.inference_address, apis.app(routes), self._config))
         if apart and settings.management_address:
             self._listeners.append(Listener(settings.management_address, apis.app(apis.management), self._config))
+        self._warn_of_unused_certificates()
+
+    def _warn_of_unused_certificates(self) -> None:
+        if all(listener.address.scheme != "https" for listener in self._listeners):
+            for name in TLS_FILES:
+                if entry := self._config.resolved.sources.get(name):
+                    reason = "no address is https://, so nothing is encrypted"
+                    log.warning("%s: %s has no effect: %s", entry.origin, entry.key, reason)
 
     def _open_ports(self) -> None:
         for listener, purpose in zip(self._listeners, ("Listening", "Management is"), strict=False):
@@ -110,6 +124,9 @@ class Server:
             )
             if watcher:
                 await watcher.run()
+        except ConfigError as error:
+            log.error("%s", error)
+            self._stop(1)
         except Exception:
             log.exception("The server cannot go on")
             self._stop(1)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..models.model import Health, Model, Origin
+from ..workers.mode import Mode
 from ..workers.placement import Group
 from ..workers.worker import State, Worker
 
@@ -43,14 +44,16 @@ def _group(group: Group, workers: list[Worker]) -> Document:
 
 def describe(model: Model) -> Document:
     settings, pool = model.settings, model.pool
+    plain = model.mode is Mode.PLAIN
     details = {
         "modelName": model.name,
         "modelUrl": model.source.url,
-        "batchSize": settings.max_rolling_batch_size,
-        "maxBatchDelayMillis": 0,
+        "mode": model.mode,
+        "batchSize": settings.batch_size if plain else settings.max_rolling_batch_size,
+        "maxBatchDelayMillis": settings.max_batch_delay if plain else 0,
         "maxIdleSeconds": round(settings.max_idle_time),
         "queueSize": settings.job_queue_size,
-        "requestInQueue": pool.dispatcher.waiting,
+        "requestInQueue": pool.dispatcher.waiting + model.callers_waiting,
         "status": model.health,
         "loadedAtStartup": model.origin is Origin.STARTUP,
         "loading": model.progress and vars(model.progress),

@@ -9,12 +9,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..config.server import ServerConfig
 from ..config.server_settings import ServerSettings
-from ..errors import Forbidden, ModelNotFound, Unauthorized
-from ..models.sources import HUB_ID, Source, from_hub, local_path, locate
-
-SAGEMAKER_ROOT = "/opt/ml"
+from ..errors import Forbidden, Unauthorized
 
 
 class RequireKey:
@@ -66,18 +62,3 @@ class RefuseForeignPages:
         except ValueError:
             return False
         return not name or bool(_as_address(name)) or any(fnmatchcase(name, pattern) for pattern in self._names)
-
-
-def allowed_source(url: str, config: ServerConfig) -> Source:
-    """Loading a model may run its code. Outside the allowed places, the answer does not tell whether a file exists."""
-    settings, path = config.settings, local_path(url, config.home)
-    places = (settings.model_store, SAGEMAKER_ROOT, *settings.allowed_model_urls)
-    roots = [root.resolve() for place in places if (root := local_path(place, config.home))]
-    inside = path is not None and any(map(path.resolve().is_relative_to, roots))
-    if inside and path and path.exists():
-        return locate(url, config.home)
-    if HUB_ID.fullmatch(url) and any(fnmatchcase(url, pattern) for pattern in settings.allowed_model_urls):
-        return from_hub(url)
-    if inside:
-        raise ModelNotFound(f"there is nothing at {path}")
-    raise Forbidden(f"models may be loaded only from the model store, {SAGEMAKER_ROOT} and allowed_model_urls")

@@ -7,6 +7,7 @@ import os
 import socket
 import stat
 from collections.abc import Iterator
+from typing import Any
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -34,15 +35,38 @@ def _remove_stale_socket(path: str) -> None:
             os.unlink(path)
 
 
+def _resolve(address: Address) -> tuple[socket.AddressFamily, Any]:
+    found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    family, *_, place = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return family, place
+
+
+def clash(one: Address, other: Address) -> bool:
+    """Whether two addresses, however they are spelt, are one port or one file. Binding both would not fail."""
+    if "unix" in (one.scheme, other.scheme):
+        return one.scheme == other.scheme and os.path.realpath(one.host) == os.path.realpath(other.host)
+    if one.port != other.port or not one.port:
+        return False
+    try:
+        hosts = {_resolve(address)[1][0] for address in (one, other)}
+    except OSError:  # Binding it will say so.
+        return False
+    return len(hosts) == 1 or "::" in hosts or ("0.0.0.0" in hosts and all(":" not in host for host in hosts))
+
+
+def _unusable(address: Address, error: OSError) -> ConfigError:
+    hint = "; choose another with --port" if error.errno == errno.EADDRINUSE and address.port else ""
+    return ConfigError(f"cannot listen on {address}: {error.strerror or error}{hint}")
+
+
 def _bind(address: Address) -> socket.socket:
     if address.scheme == "unix":
         _remove_stale_socket(address.host)
         bound = socket.socket(socket.AF_UNIX)
         bound.bind(address.host)
         return bound
-    found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
-    family, kind, protocol, _, place = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    bound = socket.socket(family, kind, protocol)
+    family, place = _resolve(address)
+    bound = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     bound.bind(place)
     return bound
@@ -73,14 +97,16 @@ class Listener:
         try:
             self._socket = _bind(address)
         except OSError as error:
-            hint = "; choose another with --port" if error.errno == errno.EADDRINUSE and address.port else ""
-            raise ConfigError(f"cannot listen on {address}: {error.strerror or error}{hint}") from error
+            raise _unusable(address, error) from error
         self.address = address if address.scheme == "unix" else address._replace(port=self._socket.getsockname()[1])
         self._server = _Server(options)
         self._serving: asyncio.Task[None] | None = None
 
     def open(self) -> None:
-        self._socket.listen(BACKLOG)
+        try:
+            self._socket.listen(BACKLOG)
+        except OSError as error:  # Until a socket listens, another server can take its port.
+            raise _unusable(self.address, error) from error
         self._serving = asyncio.create_task(self._server.serve([self._socket]))
 
     async def close(self) -> None:

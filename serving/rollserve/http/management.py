@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -13,20 +13,24 @@ from starlette.routing import Route
 from ..config import kinds
 from ..config.entries import ConfigError, Entry
 from ..errors import BadRequest, InvalidInput, ServingError, Unavailable
+from ..models.bounds import Bounds
 from ..models.model import Health, Model, Origin
+from ..models.permissions import allowed_source
 from ..models.registry import Registry
 from ..models.sources import Source
-from ..workers.placement import Group, choose_devices, plan_group
+from ..workers.placement import Device, choose_devices
 from .body import parse_json, read_bytes
 from .descriptions import describe, summarize
-from .guards import allowed_source
 from .replies import server_json
+
+log = logging.getLogger("rollserve.model")
 
 PAGE_SIZE = 100
 LONGEST_NAME = 256
 MOST_WORKERS = 1024
 MAX_BODY_BYTES = 1 << 16
 LEVELS = kinds.choice("debug", "info", "warning", "error", "critical", warn="warning", trace="debug", fatal="critical")
+SCALING_PARAMETERS = {"min_worker", "max_worker", "device", "synchronous"}
 OWN_PARAMETERS = {"url", "model_name", "model_version", "synchronous"}
 # Registration parameters, and the model keys that they set. Any other is refused: a key such as option.env runs code.
 SETTING_PARAMETERS = {
@@ -60,6 +64,20 @@ def _name(parameters: Mapping[str, str], key: str) -> str | None:
             f"`{key}` must be at most {LONGEST_NAME} printable characters, without `/`, and usable in a path"
         )
     return name
+
+
+def _bounds(parameters: Mapping[str, str]) -> Bounds:
+    least, most = _value(parameters, "min_worker", kinds.COUNT), _value(parameters, "max_worker", kinds.POSITIVE)
+    if max(least or 0, most or 0) > MOST_WORKERS or (least is not None and most is not None and least > most):
+        raise BadRequest(f"min_worker must be at most max_worker, and both at most {MOST_WORKERS}")
+    return Bounds(least, most)
+
+
+async def _scale_unwatched(model: Model, asked: Mapping[Device, Bounds]) -> None:
+    try:
+        await model.scale(asked)
+    except ServingError as error:
+        log.error("%s could not be scaled, and keeps its old bounds: %s", model.title, error)
 
 
 class ManagementApi:
@@ -99,7 +117,8 @@ class ManagementApi:
         return server_json([describe(model) for model in self._addressed(request)])
 
     async def register(self, request: Request) -> Response:
-        parameters = {**request.query_params, **await self._json_parameters(request)}
+        parameters = await self._parameters(request, {*OWN_PARAMETERS, *SETTING_PARAMETERS})
+        _bounds(parameters)
         synchronous = _value(parameters, "synchronous", kinds.BOOLEAN, True)
         try:
             model = self._registry.add(self._source(parameters), Origin.API)
@@ -115,7 +134,8 @@ class ManagementApi:
             raise
         return server_json({"status": f'Model "{model.name}" registered.'})
 
-    async def _json_parameters(self, request: Request) -> dict[str, str]:
+    async def _parameters(self, request: Request, known: Collection[str]) -> dict[str, str]:
+        """From the query and from a JSON body, which wins."""
         data = await read_bytes(request, MAX_BODY_BYTES)
         try:
             document = await parse_json(data) if data else {}
@@ -123,15 +143,18 @@ class ManagementApi:
             raise BadRequest(str(error)) from error
         if not isinstance(document, dict) or any(isinstance(value, list | dict) for value in document.values()):
             raise BadRequest("the body must be a JSON object of strings, numbers and booleans")
-        return {name: str(value) for name, value in document.items() if value is not None}
+        parameters = {
+            **request.query_params,
+            **{key: str(value) for key, value in document.items() if value is not None},
+        }
+        if unknown := sorted(parameters.keys() - known):
+            raise BadRequest(f"{unknown[0][:60]!r} is not a parameter; they are {', '.join(sorted(known))}")
+        return parameters
 
     def _source(self, parameters: dict[str, str]) -> Source:
-        if unknown := sorted(parameters.keys() - OWN_PARAMETERS - SETTING_PARAMETERS.keys()):
-            known = ", ".join(sorted({*OWN_PARAMETERS, *SETTING_PARAMETERS}))
-            raise BadRequest(f"{unknown[0][:60]!r} is not a parameter; they are {known}")
         url = parameters.get("url")
         if not url:
-            raise BadRequest("`url` is required: a model's directory or hub id")
+            raise BadRequest("`url` is required: a model's directory, archive, hub id or URL")
         try:
             source = allowed_source(url, self._config)
         except (ValueError, OSError, RuntimeError) as error:  # a NUL, a name too long, a loop of links
@@ -145,34 +168,32 @@ class ManagementApi:
         return replace(source, name=name, version=version, overrides=(*source.overrides, *overrides))
 
     async def scale(self, request: Request) -> Response:
-        query, models = request.query_params, self._addressed(request)
-        if unknown := sorted(query.keys() - {"min_worker", "max_worker", "device", "synchronous"}):
-            raise BadRequest(f"{unknown[0][:60]!r} is not a parameter; they are min_worker, max_worker and device")
-        least, most = _value(query, "min_worker", kinds.COUNT), _value(query, "max_worker", kinds.POSITIVE)
-        if max(least or 0, most or 0) > MOST_WORKERS or (least is not None and most is not None and least > most):
-            raise BadRequest(f"min_worker must be at most max_worker, and both at most {MOST_WORKERS}")
-        device = _value(query, "device", kinds.DEVICES)
+        parameters = await self._parameters(request, SCALING_PARAMETERS)
+        models, bounds = self._addressed(request), _bounds(parameters)
+        listing = _value(parameters, "device", kinds.DEVICES)
+        synchronous = _value(parameters, "synchronous", kinds.BOOLEAN, True)
         for model in models:
             if model.health in (Health.PENDING, Health.FAILED):
                 raise Unavailable(f"model {model.title} is {model.health}, and cannot be scaled")
-        for model in models:
-            await model.pool.rescale(self._rescaled(model, device, least, most))
-        counts = f"min workers:{-1 if least is None else least} max workers:{most or -1}"
-        return server_json({"status": f'Workflow "{models[0].name}" worker scaled. New Worker configuration {counts}'})
+        changes = [(model, dict.fromkeys(self._devices(model, listing), bounds)) for model in models]
+        for model, asked in changes:
+            if synchronous:
+                await model.scale(asked)
+            else:
+                self._registry.in_background(_scale_unwatched(model, asked))
+        counts = f"min workers:{-1 if bounds.least is None else bounds.least} max workers:{bounds.most or -1}"
+        outcome, status = ("scaled", 200) if synchronous else ("scaling scheduled", 202)
+        return server_json(
+            {"status": f'Workflow "{models[0].name}" worker {outcome}. New Worker configuration {counts}'}, status
+        )
 
-    def _rescaled(self, model: Model, listing: str | None, least: int | None, most: int | None) -> list[Group]:
-        """A bound that is given moves the other one if it must."""
-        groups = {group.device: group for group in model.pool.groups}
+    def _devices(self, model: Model, listing: str | None) -> list[Device]:
+        if not listing:
+            return [group.device for group in model.pool.groups]
         try:
-            gpus, degree = len(self._registry.context.launcher.gpus), model.settings.degree
-            devices = choose_devices(listing, gpus, degree) if listing else list(groups)
+            return choose_devices(listing, len(self._registry.context.launcher.gpus), model.settings.degree)
         except ConfigError as error:
             raise BadRequest(str(error)) from error
-        for device in devices:
-            old = groups.get(device) or plan_group(model.settings, device)
-            new_most = most or max(old.most, least or 0)
-            groups[device] = Group(device, min(old.least if least is None else least, new_most), new_most)
-        return list(groups.values())
 
     async def unregister(self, request: Request) -> Response:
         models = self._addressed(request)

@@ -3,31 +3,40 @@
 import asyncio
 import logging
 import os
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
+from functools import partial
+from pathlib import Path
 
 from rollserve_engine.protocol.messages import LoadProgress
 
+from ..cache import cache_directory
 from ..config.entries import ConfigError
 from ..config.model import load_model_config
 from ..config.model_settings import ModelSettings
+from ..config.resolve import Resolved
 from ..config.server import ServerConfig
 from ..errors import LoadFailed, QueueFull, ServingError, Unavailable
 from ..metrics import Metrics, ModelMetrics
+from ..urls import hide_credentials
 from ..workers.blueprint import Blueprint
 from ..workers.launcher import Launcher
-from ..workers.placement import placement_warnings, plan_groups
+from ..workers.mode import Mode
+from ..workers.placement import Device, Group, placement_warnings, plan_groups
 from ..workers.pool import Pool
-from ..workers.progress import LoadMonitor
 from ..workers.worker import State
+from .bounds import Bounds, bounded, registered
+from .downloads import Downloads, Report
+from .errors import BadSettings
+from .fetching import Fetcher
+from .locations import Location
+from .permissions import allows_url
 from .preparation import prepare
+from .retrieval import retrieve, with_local_entry_point
 from .sources import Source
 
 log = logging.getLogger("rollserve.model")
-
-Fetched = Blueprint | ServingError
 
 
 class Origin(Enum):
@@ -53,38 +62,85 @@ class Context:
     gave_up: Callable[[], object]
 
 
+def _downloads(config: ServerConfig) -> Downloads:
+    folder = config.settings.download_dir
+    return Downloads(
+        config.home / folder if folder else cache_directory("downloads"), config.settings.max_unpacked_size_mb
+    )
+
+
 class Model:
-    def __init__(self, source: Source, origin: Origin, context: Context) -> None:
-        """Reads the settings; raises ConfigError if they cannot be used."""
+    def __init__(
+        self, source: Source, origin: Origin, context: Context, scaled: Mapping[Device, Bounds] | None = None
+    ) -> None:
+        """Reads the settings if they are at hand; raises ConfigError if they cannot be used."""
         self.source, self.origin, self._context = source, origin, context
         self.name, self.version = source.name, source.version
         self.title = f"{self.name}:{self.version}" if self.version else self.name
         self.labels = (self.name, self.version or "")
-        self._loaded = False
-        self._download: LoadMonitor | None = None
-        self._files: asyncio.Future[Fetched] = asyncio.get_running_loop().create_future()
+        self.scaled = dict(scaled or {})  # what `scale` was asked for, which outlasts a reload
         self.callers_waiting = 0  # for the files
+        self._loaded = False
+        self._downloads = _downloads(context.config)
+        self._fetcher = Fetcher(self.title, self._downloads)
+        self._files: asyncio.Future[Blueprint | ServingError] = asyncio.get_running_loop().create_future()
+        self.settings: ModelSettings
+        self.pool: Pool
 
-        resolved = load_model_config(source.directory, source.overrides, os.environ, context.config.model_defaults)
-        self.settings: ModelSettings = resolved.settings
-        groups = plan_groups(self.settings, len(context.launcher.gpus))
         log.info("%s: loading %s", self.title, source.url)
-        for line in resolved.in_force():
-            log.info("%s:   %s", self.title, line)
-        for warning in resolved.warnings + placement_warnings(self.settings, groups):
-            log.warning("%s: %s", self.title, warning)
-        log.info("%s: workers: %s", self.title, ", ".join(f"{g.least} to {g.most} on {g.device}" for g in groups))
+        if source.packed:  # Until its serving.properties is here, the environment's settings stand in.
+            self._set_up(self._read_settings(None).settings, [])
+        else:
+            self._configure(source.directory)
 
-        log_every = self.settings.metrics_aggregation if self.settings.log_model_metric else None
+    def _read_settings(self, directory: Path | None) -> Resolved[ModelSettings]:
+        try:
+            return load_model_config(directory, self.source.overrides, os.environ, self._context.config.model_defaults)
+        except ConfigError as error:
+            raise ConfigError(hide_credentials(str(error))) from None
+
+    def _configure(self, directory: Path | None) -> None:
+        resolved = self._read_settings(directory)
+        settings, overridden = registered(resolved, self.source.overrides)
+        groups = plan_groups(settings, len(self._context.launcher.gpus))
+        for line in resolved.in_force():
+            log.info("%s:   %s", self.title, hide_credentials(line))
+        for warning in (*resolved.warnings, *overridden, *placement_warnings(settings, groups)):
+            log.warning("%s: %s", self.title, hide_credentials(warning))
+        groups = self._with_earlier_scaling(groups, settings)
+        log.info("%s: workers: %s", self.title, ", ".join(f"{g.least} to {g.most} on {g.device}" for g in groups))
+        self._set_up(settings, groups)
+
+    def _with_earlier_scaling(self, groups: list[Group], settings: ModelSettings) -> list[Group]:
+        width = next((len(group.device.gpus) for group in groups if group.device.gpus), None)
+        for device in list(self.scaled):
+            if width and len(device.gpus) not in (0, width):
+                log.warning("%s: the bounds that were set for %s no longer fit its parallel degree", self.title, device)
+                del self.scaled[device]
+        scaled = bounded(groups, self.scaled, settings)
+        if scaled != groups:
+            log.info("%s: the bounds that were set by PUT /models/%s still beat its settings", self.title, self.name)
+        return scaled
+
+    def _set_up(self, settings: ModelSettings, groups: list[Group]) -> None:
+        context = self._context
+        log_every = settings.metrics_aggregation if settings.log_model_metric else None
+        self.settings = settings
         self.pool = Pool(
             self.title,
-            self.settings,
+            settings,
             groups,
             context.launcher,
             ModelMetrics(context.metrics, self.labels, log_every),
             never_give_up=context.config.settings.health_check_override,
             gave_up=context.gave_up,
         )
+
+    @property
+    def mode(self) -> Mode | None:
+        """Unknown until the files are here."""
+        outcome = self._files.result() if self._files.done() else None
+        return outcome.plan.mode if isinstance(outcome, Blueprint) else None
 
     @property
     def health(self) -> Health:
@@ -103,7 +159,10 @@ class Model:
 
     @property
     def progress(self) -> LoadProgress | None:
-        monitors = [self._download, *(worker.monitor for worker in self.pool.workers if worker.state is State.LOADING)]
+        monitors = [
+            self._fetcher.monitor,
+            *(worker.monitor for worker in self.pool.workers if worker.state is State.LOADING),
+        ]
         return next((monitor.progress for monitor in monitors if monitor), None)
 
     async def blueprint(self) -> Blueprint:
@@ -123,49 +182,56 @@ class Model:
 
     async def load(self) -> None:
         try:
-            await self.pool.start(await self._fetch_files())
+            blueprint = await self._fetch_files()
+            self._settle_files(blueprint)
+            await self.pool.start(blueprint)
         except LoadFailed as error:
             log.error("%s failed to load: %s", self.title, error)
+            self._settle_files(error)
             self.pool.fail(error)
             raise
         self._loaded = True
 
+    async def scale(self, asked: Mapping[Device, Bounds]) -> None:
+        """If the workers that this calls for cannot start, the old bounds hold."""
+        before = self.scaled
+        self.scaled = after = before | {d: bounds.after(before.get(d, Bounds())) for d, bounds in asked.items()}
+        try:
+            await self.pool.rescale(bounded(self.pool.groups, asked, self.settings))
+        except LoadFailed:
+            if self.scaled is after:
+                self.scaled = before
+            raise
+
     async def close(self, reason: str, grace: float | None) -> None:
         if not self._loaded:  # The wait for a load has no bound, but a worker that is ready may have work.
             grace = grace if self.pool.ready_count() else 0
+            self._fetcher.stop(Unavailable(reason))
             self._settle_files(Unavailable(reason))
         await self.pool.close(reason, grace)
+        self._downloads.release()
 
-    def _settle_files(self, outcome: Fetched) -> None:
+    def _settle_files(self, outcome: Blueprint | ServingError) -> None:
         if not self._files.done():
             self._files.set_result(outcome)
 
     async def _fetch_files(self) -> Blueprint:
-        loop, timeout = asyncio.get_running_loop(), self.settings.model_loading_timeout
-        self._download = monitor = LoadMonitor(
-            self.title, "finding its files", timeout, lambda stall: self._settle_files(LoadFailed(stall))
+        directory = await self._fetch_directory(self.source.packed) if self.source.packed else self.source.directory
+
+        def step(report: Report) -> Blueprint:
+            return prepare(self.title, with_local_entry_point(self.settings, report), directory, report)
+
+        return await self._fetcher.run(step, self.settings.model_loading_timeout)
+
+    async def _fetch_directory(self, location: Location) -> Path:
+        permit = partial(allows_url, self._context.config) if self.origin is Origin.API else None
+        directory = await self._fetcher.run(
+            partial(retrieve, location, self.settings, permit=permit), self.settings.model_loading_timeout
         )
-
-        def report(progress: LoadProgress) -> None:
-            loop.call_soon_threadsafe(monitor.report, progress)
-
-        def run() -> None:
-            outcome: Fetched
-            try:
-                outcome = prepare(self.title, self.settings, self.source.directory, report)
-            except ConfigError as error:
-                outcome = LoadFailed(str(error))
-            except Exception as error:
-                outcome = error if isinstance(error, LoadFailed) else LoadFailed(f"{type(error).__name__}: {error}")
-            loop.call_soon_threadsafe(self._settle_files, outcome)
-
-        # Not the loop's executor, which would make the server's exit wait for a download.
-        threading.Thread(target=run, daemon=True).start()
+        provisional = self.pool
         try:
-            outcome = await asyncio.shield(self._files)
-        finally:
-            monitor.stop()
-            self._download = None
-        if isinstance(outcome, ServingError):
-            raise outcome
-        return outcome
+            self._configure(directory)
+        except ConfigError as error:
+            raise BadSettings(str(error).replace(f"{directory}/", f"{self.source.url.rstrip('/')}/")) from error
+        await provisional.close("the model's files have only just arrived; try again", 0)
+        return directory

@@ -91,11 +91,13 @@ class Registry:
         """Load the model afresh beside the old one, and only then switch. If that fails, the old one serves on."""
         if self.stopping:
             raise Unavailable(STOPPING)
-        new = Model(old.source, old.origin, self.context)
+        new = Model(old.source, old.origin, self.context, scaled := old.scaled)
         self._unlisted.add(new)
         try:
             await new.load()
             await new.pool.prove()
+            while old.scaled is not scaled:  # It was scaled meanwhile.
+                await new.scale(scaled := old.scaled)
             if not self.is_listed(old):
                 raise ModelNotFound(f"model {old.title} was unloaded meanwhile")
         except ServingError:

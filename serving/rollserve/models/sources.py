@@ -4,49 +4,47 @@ import logging
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 from ..config.entries import ConfigError, Entry
 from ..config.model import PROPERTIES
+from .layout import entries_of, innermost, is_model, only_archive
+from .locations import Kind, Location, classify, is_archive, without_suffix
 
 log = logging.getLogger("rollserve.store")
-
-MODEL_FILES = (PROPERTIES, "config.json", "model.py")
-ARCHIVES = (".zip", ".mar", ".tar", ".tar.gz", ".tgz")
-HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
-SCHEME = re.compile(r"[a-zA-Z][\w+.-]*://")
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
-    url: str
-    directory: Path | None  # none for a bare hub id
+    url: str  # for showing: it holds no credentials
+    directory: Path | None  # none for a bare hub id, and where it is `packed`
     version: str | None = None
     overrides: tuple[Entry, ...] = ()
+    packed: Location | None = None  # an archive, an S3 prefix or a URL, which becomes the directory once it is fetched
+
+    @property
+    def path(self) -> Path | None:
+        """The directory or the archive, if it is on this machine."""
+        return self.packed.path if self.packed and self.packed.kind is Kind.ARCHIVE else self.directory
 
 
 def model_name(text: str) -> str:
     return re.sub(r"\W", "_", text, flags=re.ASCII)
 
 
-def _visible(directory: Path) -> list[Path]:
-    return sorted(entry for entry in directory.iterdir() if not entry.name.startswith(".") and entry.name != "__MACOSX")
+def _from_packed(location: Location) -> Source:
+    url = str(location) if location.is_remote else f"file:{location.path}"
+    return Source(model_name(without_suffix(location.name)), url, None, packed=location)
 
 
-def _is_model(directory: Path) -> bool:
-    return any((directory / name).is_file() for name in MODEL_FILES)
+def _from_archive(archive: Path) -> Source:
+    return _from_packed(Location(Kind.ARCHIVE, str(archive)))
 
 
 def _from_directory(directory: Path) -> Source:
-    """A directory that holds nothing but another, as archives often unpack, stands for that one."""
-    while (
-        not _is_model(directory)
-        and len(entries := _visible(directory)) == 1
-        and entries[0].is_dir()
-        and not entries[0].is_symlink()
-    ):
-        directory = entries[0]
+    directory = innermost(directory)
+    if archive := only_archive(directory):
+        return replace(_from_archive(archive), name=model_name(directory.name))
     return Source(model_name(directory.name), f"file:{directory}/", directory)
 
 
@@ -54,29 +52,14 @@ def from_hub(hub_id: str) -> Source:
     return Source(model_name(hub_id), hub_id, None, overrides=(Entry("option.model_id", hub_id, "the model's URL"),))
 
 
-def local_path(url: str, base: Path) -> Path | None:
-    """Where a URL points on this machine, whether or not anything is there."""
-    if url.startswith("file:"):
-        parts = urlsplit(url)
-        return base / unquote(("" if parts.netloc == "localhost" else parts.netloc) + parts.path)
-    return None if SCHEME.match(url) else base / (Path(url).expanduser() if url.startswith("~/") else url)
-
-
 def locate(url: str, base: Path) -> Source:
-    path = local_path(url, base)
-    if path is None or url.endswith(ARCHIVES):
-        kind = "archives are" if path else f"{url.partition(':')[0]}: URLs are"
-        raise ConfigError(f"{kind} not supported; give a directory or a hub id")
+    location = classify(url, base)
+    if location.kind is not Kind.DIRECTORY:
+        return from_hub(url) if location.kind is Kind.HUB else _from_packed(location)
     try:
-        if path.is_dir():
-            return _from_directory(path.resolve() if path.name in ("", "..") else path)
-        if path.is_file():
-            raise ConfigError(f"{path} is a file; give the directory that holds it")
+        return _from_directory(location.path)
     except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-    if HUB_ID.fullmatch(url):
-        return from_hub(url)
-    raise ConfigError(f"there is no directory {path}, and {url!r} is not a hub id")
+        raise ConfigError(f"cannot read {location}: {error.strerror}") from None
 
 
 def parse_entry(entry: str, base: Path) -> Source:
@@ -94,24 +77,30 @@ def parse_entry(entry: str, base: Path) -> Source:
 
 def scan_store(store: Path) -> tuple[list[Source], list[str]]:
     """The store's models, and a warning for each entry that looks as if it was meant to be one."""
+    if store.is_file() and is_archive(store.name):
+        return [_from_archive(store)], []
     if not store.is_dir():
-        return [], [f"the model store {store} does not exist"]
-    if _is_model(store):
+        return [], [f"the model store {store} {'is not a directory' if store.exists() else 'does not exist'}"]
+    if is_model(store):
         return [_from_directory(store)], []
     sources, warnings = [], []
-    for entry in _visible(store):
+    for entry in entries_of(store):
         try:
-            source = _from_directory(entry) if entry.is_dir() else None
+            if entry.is_dir():
+                source = _from_directory(entry)
+                if source.directory is None or is_model(source.directory):
+                    sources.append(source)
+                else:
+                    warnings.append(f"{entry} is skipped: it has no {PROPERTIES} and no config.json")
+            elif is_archive(entry.name) and entry.is_file():
+                sources.append(_from_archive(entry))
         except OSError as error:
             warnings.append(f"{entry} is skipped: {error.strerror}")
-            continue
-        if source and source.directory and _is_model(source.directory):
-            sources.append(source)
-        elif source:
-            warnings.append(f"{entry} is skipped: it has no {PROPERTIES} and no config.json")
-        elif entry.name.endswith(ARCHIVES):
-            warnings.append(f"{entry} is skipped: archives are not supported; unpack it")
-    return sources, warnings
+    # People unpack an archive where it lies.
+    unpacked = {source.name: source.directory for source in sources if source.directory}
+    twins = [source for source in sources if source.packed and source.name in unpacked]
+    warnings += [f"{twin.path} is skipped: {unpacked[twin.name]} has the same name" for twin in twins]
+    return [source for source in sources if source not in twins], warnings
 
 
 def startup_sources(store: Path, entries: list[str], base: Path, hub_model: str | None) -> list[Source]:
@@ -119,9 +108,19 @@ def startup_sources(store: Path, entries: list[str], base: Path, hub_model: str 
     if [entry.upper() for entry in entries] == ["NONE"]:
         return []
     if [entry.upper() for entry in entries] == ["ALL"]:
-        sources, warnings = scan_store(store)
+        try:
+            sources, warnings = scan_store(store)
+        except OSError as error:
+            raise ConfigError(f"cannot read the model store {store}: {error.strerror}") from None
         for warning in warnings if store.is_dir() or not hub_model else ():
             log.warning("%s", warning)
     else:
         sources = [parse_entry(entry, base) for entry in entries]
-    return [*sources, locate(hub_model, base)] if hub_model else sources
+    if not hub_model:
+        return sources
+    try:
+        extra = locate(hub_model.strip(), base)
+    except ConfigError as error:
+        raise ConfigError(f"$HF_MODEL_ID: {error}") from None
+    # On SageMaker it often names /opt/ml/model, which is the store too.
+    return sources if extra.path and any(source.path == extra.path for source in sources) else [*sources, extra]

@@ -17,15 +17,19 @@ from .sources import Source, scan_store
 log = logging.getLogger("rollserve.watch")
 
 POLL_INTERVAL = 0.5
-SETTLE_TIME = 2.0  # without a change, before a directory counts as completely copied
+SETTLE_TIME = 2.0  # without a change, before a model counts as completely copied
 
 Fingerprint = frozenset[tuple[str, int, int]]
 
 
-def fingerprint(directory: Path) -> Fingerprint:
+def fingerprint(path: Path) -> Fingerprint:
     """Polled, since change notifications do not cross network mounts or container volumes."""
     files = set()
-    for folder, subfolders, names in os.walk(directory):
+    with contextlib.suppress(OSError):
+        if path.is_file():  # an archive
+            status = path.stat()
+            files.add((str(path), status.st_size, status.st_mtime_ns))
+    for folder, subfolders, names in os.walk(path):
         subfolders[:] = [name for name in subfolders if not name.startswith(".") and name != "__pycache__"]
         for name in names:
             # An editor's swap file is no change, but a copy in progress under a hidden name is.
@@ -49,12 +53,16 @@ class Watcher:
     def __init__(self, store: Path, registry: Registry) -> None:
         self._store, self._registry = store, registry
         self._warnings: set[str] = set()
-        self._watched = {path: Watched(source, state, 0.0, state) for path, (source, state) in self._look().items()}
+        try:
+            found = self._look()
+        except OSError as error:
+            raise ConfigError(f"cannot watch {store}: {error.strerror}") from None
+        self._watched = {path: Watched(source, state, 0.0, state) for path, (source, state) in found.items()}
 
     def _look(self) -> dict[Path, tuple[Source, Fingerprint]]:
         sources, warnings = scan_store(self._store)
         self._warnings = set(warnings)
-        return {source.directory: (source, fingerprint(source.directory)) for source in sources if source.directory}
+        return {source.path: (source, fingerprint(source.path)) for source in sources if source.path}
 
     async def run(self) -> None:
         log.info("Watching %s", self._store)
@@ -88,20 +96,18 @@ class Watcher:
 
     async def _apply(self, entry: Watched) -> None:
         source, registry = entry.source, self._registry
-        model = next(
-            (m for m in registry.models if m.source.directory == source.directory and m.origin is not Origin.API), None
-        )
+        model = next((m for m in registry.models if m.source.path == source.path and m.origin is not Origin.API), None)
         try:
             if entry.handled is None:
                 if model:
-                    log.info("%s is gone; unloading %s", source.directory, model.title)
+                    log.info("%s is gone; unloading %s", source.path, model.title)
                     await registry.remove(model)
             elif model:
-                log.info("%s has changed; replacing the workers of %s", source.directory, model.title)
+                log.info("%s has changed; replacing the workers of %s", source.path, model.title)
                 await registry.replace(model)
                 log.info("%s now serves with its new files", model.title)
             else:
-                log.info("%s is new", source.directory)
+                log.info("%s is new", source.path)
                 await registry.add(source, Origin.WATCH).load()
         except (ConfigError, ServingError) as error:
             self._explain(source, model, error)

@@ -1,0 +1,42 @@
+"""What a model's directory looks like, and what may lie about in one without meaning anything."""
+
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from ..config.model import PROPERTIES
+from .checkpoint import ADAPTER_CONFIG, CONFIG
+from .locations import is_archive
+
+MODEL_FILES = (PROPERTIES, CONFIG, ADAPTER_CONFIG, "model.py")
+LITTER = (".*", "__macosx", "lost+found", "thumbs.db", "desktop.ini")
+NOTES = ("readme", "license", "notice", "*.md", "readme.txt", "license.txt", "notice.txt", "*.sha256")
+
+
+def is_stray(name: str) -> bool:
+    return any(fnmatchcase(name.lower(), pattern) for pattern in (*LITTER, *NOTES))
+
+
+def entries_of(directory: Path) -> list[Path]:
+    return sorted(entry for entry in directory.iterdir() if not is_stray(entry.name))
+
+
+def is_model(directory: Path) -> bool:
+    return any((directory / name).is_file() for name in MODEL_FILES)
+
+
+def _only_entry(directory: Path) -> Path | None:
+    """A link does not count: it could lead out of the places from which models may be loaded."""
+    entries = [] if is_model(directory) else entries_of(directory)
+    return entries[0] if len(entries) == 1 and not entries[0].is_symlink() else None
+
+
+def innermost(directory: Path) -> Path:
+    """A directory that holds nothing but another, as archives often unpack, stands for that one."""
+    while (entry := _only_entry(directory)) and entry.is_dir():
+        directory = entry
+    return directory
+
+
+def only_archive(directory: Path) -> Path | None:
+    entry = _only_entry(directory)
+    return entry if entry and entry.is_file() and is_archive(entry.name) else None

@@ -1,0 +1,129 @@
+"""Places to fetch models from, all on loopback: a web server, and archives to put on it."""
+
+import hashlib
+import io
+import tarfile
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+from tests.support.server import SCRIPTED
+
+CHECKPOINT = {"config.json": '{"model_type": "llama"}', "model.safetensors": "weights"}
+
+
+def _bytes(content):
+    return content.encode() if isinstance(content, str) else content
+
+
+def properties(**values):
+    """Of a scripted model. `option_x` stands for `option.x`."""
+    pairs = SCRIPTED | {key.replace("option_", "option.", 1): value for key, value in values.items()}
+    return {"serving.properties": "".join(f"{key}={value}\n" for key, value in pairs.items())}
+
+
+def write_files(directory, files):
+    for name, content in files.items():
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_bytes(_bytes(content))
+    return directory
+
+
+def files_in(directory):
+    return {str(file.relative_to(directory)): file.read_text() for file in directory.rglob("*") if file.is_file()}
+
+
+def tar_of(files, mode="w:gz"):
+    """A content may be a tuple: the entry's type and its target."""
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode=mode) as archive:
+        for name, content in files.items():
+            entry = tarfile.TarInfo(name)
+            if isinstance(content, tuple):
+                (entry.type, entry.linkname), content = content, b""
+            entry.size = len(_bytes(content))
+            archive.addfile(entry, io.BytesIO(_bytes(content)))
+    return data.getvalue()
+
+
+def zip_of(files):
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return data.getvalue()
+
+
+class Exchange(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_GET(self):
+        self.server.requests.append((self.path, self.headers["authorization"]))
+        page = self.server.pages.get(unquote(urlsplit(self.path).path))
+        if callable(page):
+            page(self)
+        elif page is None:
+            self.answer(404, {"Content-Length": 0})
+        else:
+            self.send_file(page)
+
+    do_HEAD = do_GET
+
+    def answer(self, status, headers, data=b""):
+        self.send_response(status)
+        for name, value in {**headers, "Connection": "close"}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(data)
+
+    def send_file(self, content, upto=None, headers=None):
+        data = _bytes(content)
+        known = {"Content-Length": len(data), "ETag": f'"{hashlib.sha1(data).hexdigest()}"'}
+        self.answer(200, known | (headers or {}), data[:upto])
+
+    def log_message(self, *arguments):
+        pass
+
+
+def redirect(url):
+    return lambda exchange: exchange.answer(302, {"Location": url, "Content-Length": 0})
+
+
+class Held:
+    """A page that sends its first half, and the rest once `go` is set."""
+
+    def __init__(self, data):
+        self.data, self.half, self.go = data, len(data) // 2, threading.Event()
+
+    def __call__(self, exchange):
+        exchange.send_file(self.data, self.half)
+        self.go.wait()
+        exchange.wfile.write(self.data[self.half :])
+
+
+class Site(ThreadingHTTPServer):
+    """`pages` maps a path to its content, or to a function that answers."""
+
+    def __init__(self, tls=None):
+        super().__init__(("127.0.0.1", 0), Exchange)
+        self.pages, self.requests = {}, []
+        self.url = f"http{'s' if tls else ''}://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def put(self, path, page):
+        self.pages[path] = page
+        return self.url + path
+
+    def handle_error(self, request, client_address):
+        pass  # A client that has the file already hangs up after the headers.
+
+    def __exit__(self, *error):
+        for page in self.pages.values():
+            if isinstance(page, Held):
+                page.go.set()
+        self.shutdown()
+        self.server_close()
