@@ -7,7 +7,9 @@ import pytest
 from rollserve.config.entries import ConfigError, Entry
 from rollserve.config.findings import Level
 from rollserve.config.model import load_model_config
+from rollserve.config.model_settings import ModelSettings
 from rollserve.config.server import load_server_config
+from rollserve.models.sources import from_hub
 
 HANDLER = "def handle(inputs):\n    options = inputs.get_properties()\n    return "
 
@@ -221,3 +223,41 @@ def test_the_settings_in_force_show_their_origin_and_no_secret(load):
     shown = "\n".join([*config.in_force(), *map(str, config.warnings)])
     assert "option.max_rolling_batch_size=4  ($OPTION_MAX_NUM_SEQS)" in shown
     assert "hunter2" not in shown
+
+
+def test_every_variable_of_the_sagemaker_sdks_djlmodel():
+    environ = {
+        "HF_MODEL_ID": "org/m",
+        "HF_TASK": "text-generation",
+        "HF_TOKEN": "hunter2",
+        "OPTION_ENGINE": "MPI",
+        "OPTION_DTYPE": "bf16",
+        "OPTION_PARALLEL_LOADING": "True",
+        "OPTION_MODEL_LOADING_TIMEOUT": "900",
+        "OPTION_PREDICT_TIMEOUT": "30",
+        "OPTION_PREDICTION_TIMEOUT": "30",
+        "SERVING_MIN_WORKERS": "2",
+        "SERVING_MAX_WORKERS": "3",
+        "SERVING_JOB_QUEUE_SIZE": "7",
+        "TENSOR_PARALLEL_DEGREE": "4",
+        "SAGEMAKER_MULTI_MODEL": "True",
+    }
+    for spelling in ("OPTION_PREDICT_TIMEOUT", "OPTION_PREDICTION_TIMEOUT"):
+        sent = {name: value for name, value in environ.items() if name != spelling}
+        server = load_server_config(None, [], sent)
+        config = load_model_config(None, from_hub("org/m").overrides, sent, server.model_defaults)
+        assert server.settings.sagemaker_multi_model
+        assert config.settings == ModelSettings(
+            engine="MPI",
+            model_id="org/m",
+            task="text-generation",
+            dtype="bf16",
+            model_loading_timeout=900,
+            predict_timeout=30,
+            min_workers=2,
+            max_workers=3,
+            job_queue_size=7,
+            tensor_parallel_degree=4,
+            extra={"parallel_loading": "True"},
+        )
+        assert {finding.level for finding in (*server.resolved.findings, *config.findings)} == {Level.NOTE}

@@ -82,8 +82,26 @@ class ModelSettings:
     )
     handler: str = setting("option.handler", TEXT, "handle", "The function to call in the entry point.")
     task: str | None = setting("option.task", TASK, None, "The built-in [task](tasks.md). Unset: by the architecture.")
+    pooling: str | None = setting(
+        "option.pooling",
+        TEXT,
+        None,
+        "How an [embedding](tasks.md) is made of the tokens' vectors. Unset: as the checkpoint says.",
+        scope=Scope.EMBEDDING,
+    )
+    normalize: bool | None = setting(
+        "option.normalize",
+        BOOLEAN,
+        None,
+        "Scale embeddings to length 1. Unset: as the checkpoint says.",
+        scope=Scope.EMBEDDING,
+    )
     chat_template: str | None = setting(
-        "option.chat_template", CODE, None, "A Jinja template, or its file, in place of the tokenizer's own."
+        "option.chat_template",
+        CODE,
+        None,
+        "A Jinja template, or its file, in place of the tokenizer's own.",
+        scope=Scope.ROLLING,
     )
     python_executable: str | None = setting(
         "option.pythonExecutable", TEXT, None, "The workers' interpreter.", variables=("PYTHON_EXECUTABLE",)
@@ -128,7 +146,7 @@ class ModelSettings:
         "option.max_rolling_batch_size",
         POSITIVE,
         32,
-        "Sequences that one worker holds at a time.",
+        "Sequences that one worker holds at a time; in async mode, calls.",
         aliases=("max_num_seqs", "max_num_sequences"),
         variables=("MAX_BATCH_SIZE",),
         scope=Scope.ROLLING,
@@ -148,7 +166,7 @@ class ModelSettings:
         None,
         "Tokens in a prompt and its output together. Unset: the model's limit.",
         aliases=("n_positions", "max_tokens"),
-        scope=Scope.LOADING,
+        scope=Scope.ROLLING,
     )
     max_input_len: int | None = setting(
         "option.max_input_len",

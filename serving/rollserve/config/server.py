@@ -62,6 +62,7 @@ def examine_server_config(
         [entry for entry in variables.prefixed(environ, "SERVING_") if entry.origin != "$SERVING_OPTS"],
         *_java_options(environ, findings),
         *variables.single_purpose(environ, (row for row in rows(ModelSettings).values() if row.server_wide)),
+        *variables.single_purpose(environ, rows(ServerSettings).values()),
         flags,
         from_file,
     ]

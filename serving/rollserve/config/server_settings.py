@@ -56,6 +56,23 @@ class ServerSettings:
         "Run the workers on this [Ray cluster](clusters.md). Unset: on this machine.",
     )
 
+    sagemaker_runtime: bool = setting(
+        "sagemaker_runtime",
+        BOOLEAN,
+        False,
+        "Serve `/endpoints/{name}/...` as [SageMaker's runtime](sagemaker.md) does.",
+    )
+    sagemaker_batch: bool = setting(
+        "sagemaker_batch",
+        BOOLEAN,
+        False,
+        "Treat JSON bodies as lines of a batch transform.",
+        variables=("SAGEMAKER_BATCH",),
+    )
+    sagemaker_multi_model: bool = setting(
+        "sagemaker_multi_model", BOOLEAN, False, "Serve a multi-model endpoint.", variables=("SAGEMAKER_MULTI_MODEL",)
+    )
+
     max_request_size: int = setting(
         "max_request_size", POSITIVE, 64 << 20, "Bytes in a request's body.", overrides=("SAGEMAKER_MAX_REQUEST_SIZE",)
     )
@@ -84,6 +101,13 @@ class ServerSettings:
     )
     allowed_hosts: tuple[str, ...] = setting(
         "allowed_hosts", WORDS, (), "Host names under which management is served, beside `localhost` and IP addresses."
+    )
+    allow_request_handler_override: bool = setting(
+        "allow_request_handler_override",
+        BOOLEAN,
+        False,
+        "Let a request's `handler` header name the function to call.",
+        variables=("ALLOW_REQUEST_HANDLER_OVERRIDE",),
     )
     cors_allowed_origin: str | None = setting(
         "cors_allowed_origin", TEXT, None, "Sent as `Access-Control-Allow-Origin`."

@@ -14,6 +14,7 @@ class Scope(StrEnum):
     LOADING = "the built-in handlers"
     ROLLING = "rolling mode"
     PLAIN = "plain mode"
+    EMBEDDING = "embeddings"
     PETALS = "the Petals back end"
 
 

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ..urls import hide_credentials
 from .entries import Entry
 from .findings import Finding, error, warning
 from .kinds import Kind, Refused
@@ -14,7 +15,6 @@ QUOTED = re.compile(r"""(?:"([^"]*)"|'([^']*)'|[\u201c\u2018](.*)[\u201d\u2019])
 ONE_WORD = re.compile(r"[\w./:@+~-]+")
 # Jinja's and the shell's, and what a guide writes for "yours here".
 PLACEHOLDER = re.compile(r"\{\{.*\}\}|\$\{.*\}|^\{\w+\}$|<[\w ./:-]+>|^\$[A-Za-z_]\w*$")
-URL_SECRETS = re.compile(r"(?<=://)[^/\s]*(?=@)|(?<=\?)[^\s,]+")
 LONGEST_SHOWN = 200
 
 
@@ -29,7 +29,7 @@ def show_value(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.12g}"
     text = ",".join(value) if type(value) is tuple else str(value)
-    text = URL_SECRETS.sub("***", text) if "://" in text else text
+    text = hide_credentials(text)
     return text if len(text) <= LONGEST_SHOWN else f"{text[:LONGEST_SHOWN]}..."
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from .entries import Entry
-from .findings import Finding, warning
+from .findings import Finding, note, warning
 from .kinds import TRUTH, closest
 from .model_settings import ModelSettings
 from .resolve import Layer
@@ -61,10 +61,14 @@ def unprefixed(environ: Environment, settings_class: type) -> Iterator[Finding]:
     for row in rows(settings_class).values():
         name = fold(row.key).upper()
         prefix = "SERVING_" if settings_class is ServerSettings or row.server_wide else "OPTION_"
+        if settings_class is ServerSettings and name in row.variables:
+            continue
         # One-word names such as ENV and TASK belong to other programs.
         if "_" in name and environ.get(name) and not environ.get(prefix + name):
             effect = "is used only where nothing else sets it" if name in row.variables else "has no effect"
-            yield warning(f"${name}", f"this variable {effect}", f"the variable for {row.key} is {prefix}{name}")
+            # The SageMaker SDK itself sends the parallel degree in this form.
+            say = note if name.endswith("_PARALLEL_DEGREE") else warning
+            yield say(f"${name}", f"this variable {effect}", f"the variable for {row.key} is {prefix}{name}")
 
 
 def _near_miss(name: str, read: Iterable[str]) -> str | None:

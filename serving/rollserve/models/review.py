@@ -51,7 +51,11 @@ def _other_modes(config: ModelConfig, plan: Plan) -> Iterator[Finding]:
     unread = {Mode.ROLLING: {Scope.PLAIN}, Mode.PLAIN: {Scope.ROLLING}, Mode.ASYNC: {Scope.ROLLING, Scope.PLAIN}}
     for name, entry in config.sources.items():
         scope = rows(ModelSettings)[name].scope
-        if scope in unread[plan.mode] and name not in config.inherited and not config.handler.mentions(bare(entry.key)):
+        if name in config.inherited or config.handler.mentions(bare(entry.key)):
+            continue
+        if scope is Scope.EMBEDDING and plan.task not in (None, "text-embedding", "feature-extraction"):
+            yield warning(entry.origin, f"{entry.key} has no effect: the task is {plan.task}", "remove it")
+        elif scope in unread[plan.mode] and (plan.mode, name) != (Mode.ASYNC, "max_rolling_batch_size"):
             cause = "" if plan.mode is Mode.ROLLING else f", since {_why(config, plan)}"
             problem = f"{entry.key} has no effect: it is for {scope}, and this model runs in {plan.mode} mode{cause}"
             yield warning(entry.origin, problem, "remove it")
@@ -70,7 +74,10 @@ def _batching(config: ModelConfig, plan: Plan) -> Iterator[Finding]:
     elif plan.mode is Mode.PLAIN and "max_batch_delay" in sources.keys() - config.inherited:
         entry = sources["max_batch_delay"]
         yield warning(entry.origin, f"{entry.key} has no effect while batch_size is 1", "raise batch_size")
-    if plan.mode is not Mode.ROLLING and settings.rolling_batch not in (None, "auto", "disable"):
+    asked = settings.rolling_batch not in (None, "disable") and (
+        settings.rolling_batch != "auto" or _answers_itself(plan)
+    )
+    if plan.mode is not Mode.ROLLING and asked and not config.handler.mentions("rolling_batch"):
         entry = sources["rolling_batch"]
         yield warning(entry.origin, f"{written(entry)} has no effect: {_why(config, plan)}", "remove it")
     if plan.mode is Mode.ROLLING and settings.rolling_batch == "disable":
