@@ -12,8 +12,10 @@ DEFAULT_PORTS = {"http": 80, "https": 443}
 
 def _hide(match: re.Match[str]) -> str:
     text = match[0].rstrip(PUNCTUATION)
-    pieces = "://".join(USERINFO.sub("***@", piece) for piece in text.split("://"))
-    address, mark, _ = pieces.partition("?")
+    address, mark, query = text.partition("?")
+    if "@" in query and re.match(r"[^/]*$|[^/:]*:(?!\d+/)", address):  # The `?` may be part of a password.
+        return "***" + match[0][len(text) :]
+    address = "://".join(USERINFO.sub("***@", piece) for piece in address.split("://"))
     return address + (mark and "?***") + match[0][len(text) :]
 
 
@@ -29,9 +31,9 @@ def origin(url: str) -> tuple[str, str | None, int | None]:
 
 
 def _segments(url: str) -> list[str]:
-    """An S3 key is literal: it has no query and no escapes."""
+    """With the bucket first, for S3, whose names are literal: they have no query and no escapes."""
     if urlsplit(url).scheme == "s3":
-        return url.split("/")[3:]
+        return url.split("/")[2:]
     return [unquote(segment) for segment in urlsplit(url).path.split("/")[1:]]
 
 

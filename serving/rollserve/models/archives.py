@@ -53,13 +53,13 @@ class _ExactReader:
     """tarfile takes a missing header for the archive's end, and reads a header of any size into memory."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
+        self._stream, self.last = stream, b""
         self.seek, self.tell, self.seekable = stream.seek, stream.tell, stream.seekable
 
     def read(self, size: int) -> bytes:
         if not 0 <= size <= 2 * CHUNK:
             raise tarfile.ReadError(f"it has a header of {size} bytes")
-        data = self._stream.read(size)
+        self.last = data = self._stream.read(size)
         if len(data) < size:
             raise EOFError("it ends too early")
         return data
@@ -67,17 +67,19 @@ class _ExactReader:
 
 def _tar_members(stream: IO[bytes], count: Callable[[int], None]) -> Iterator[Member]:
     forms = {tarfile.DIRTYPE: Form.FOLDER, tarfile.SYMTYPE: Form.SYMLINK, tarfile.LNKTYPE: Form.HARD_LINK}
-    with tarfile.open(fileobj=cast(IO[bytes], _ExactReader(stream)), mode="r:") as archive:
+    reader = _ExactReader(stream)
+    with tarfile.open(fileobj=cast(IO[bytes], reader), mode="r:") as archive:
         for entry in archive:
             if entry.isreg():
                 yield Member(entry.name, Form.FILE, entry.mode, archive.extractfile(entry))
             else:
                 yield Member(entry.name, forms.get(entry.type, Form.SPECIAL), target=entry.linkname)
     # tarfile also stops in silence at a damaged header, and gzip checks its sum only at the very end.
-    while rest := stream.read(CHUNK):
-        count(len(rest))
+    rest = reader.last
+    while rest:
         if rest.strip(b"\0"):
             raise tarfile.ReadError("one of its headers is unreadable")
+        count(len(rest := stream.read(CHUNK)))
 
 
 def _zip_name(entry: zipfile.ZipInfo) -> str:
@@ -146,7 +148,9 @@ class _Unpacking:
             if member.mode & stat.S_IXUSR:
                 path.chmod(0o755)
         elif member.form is Form.HARD_LINK:
-            path.hardlink_to(inside(self._folder, member.target, self._name))
+            if not (original := inside(self._folder, member.target, self._name)).is_file():
+                raise FileNotFoundError(original)
+            path.hardlink_to(original)
         elif member.form is Form.SYMLINK:
             self._symlinks[path] = member.target
         elif member.form is Form.SPECIAL:

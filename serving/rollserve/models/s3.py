@@ -116,7 +116,9 @@ def _explain(location: Location, error: Exception, is_anonymous: bool) -> LoadFa
     if _code(error) in DENIED:
         advice = "no AWS credentials were found" if is_anonymous else "it takes s3:ListBucket and s3:GetObject"
         return LoadFailed(f"access to {location} is denied: {advice}")
-    return LoadFailed(f"cannot download {location}: {getattr(error, 'last_exception', error)}")
+    if isinstance(error, RetriesExceededError):
+        return LoadFailed(f"the download of {location} was cut off, again and again: {error.last_exception}")
+    return LoadFailed(f"cannot download {location}: {error}")
 
 
 def _fetch(prefix: Prefix, location: Location, open_lone_archive: bool, downloads: Downloads, report: Report) -> Path:
