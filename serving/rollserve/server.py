@@ -29,7 +29,6 @@ log = logging.getLogger("rollserve")
 FAIL_FAST_STATUS = 137
 WANTED_FILES = 1 << 16
 M_MMAP_THRESHOLD = -3
-TLS_FILES = ("private_key_file", "certificate_file", "keystore")
 
 
 def _allow_many_connections() -> None:
@@ -87,14 +86,6 @@ class Server:
         self._listeners.append(Listener(settings.inference_address, apis.app(routes), self._config))
         if apart and settings.management_address:
             self._listeners.append(Listener(settings.management_address, apis.app(apis.management), self._config))
-        self._warn_of_unused_certificates()
-
-    def _warn_of_unused_certificates(self) -> None:
-        if all(listener.address.scheme != "https" for listener in self._listeners):
-            for name in TLS_FILES:
-                if entry := self._config.resolved.sources.get(name):
-                    reason = "no address is https://, so nothing is encrypted"
-                    log.warning("%s: %s has no effect: %s", entry.origin, entry.key, reason)
 
     def _open_ports(self) -> None:
         for listener, purpose in zip(self._listeners, ("Listening", "Management is"), strict=False):

@@ -29,7 +29,6 @@ PAGE_SIZE = 100
 LONGEST_NAME = 256
 MOST_WORKERS = 1024
 MAX_BODY_BYTES = 1 << 16
-LEVELS = kinds.choice("debug", "info", "warning", "error", "critical", warn="warning", trace="debug", fatal="critical")
 SCALING_PARAMETERS = {"min_worker", "max_worker", "device", "synchronous"}
 OWN_PARAMETERS = {"url", "model_name", "model_version", "synchronous"}
 # Registration parameters, and the model keys that they set. Any other is refused: a key such as option.env runs code.
@@ -201,5 +200,5 @@ class ManagementApi:
         return server_json({"status": f'Model or workflow "{models[0].name}" unregistered'})
 
     async def set_log_level(self, request: Request) -> Response:
-        logging.getLogger("rollserve").setLevel(_value(request.query_params, "level", LEVELS, "info").upper())
+        logging.getLogger("rollserve").setLevel(_value(request.query_params, "level", kinds.LOG_LEVEL, "info").upper())
         return server_json({"status": "OK"})

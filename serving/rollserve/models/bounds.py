@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..config.entries import Entry
 from ..config.model_settings import ModelSettings
 from ..config.resolve import Resolved
 from ..workers.placement import Device, Group, plan_group
+
+MAXIMA = ("max_workers", "cpu_max_workers", "gpu_max_workers")
 
 
 class Bounds(NamedTuple):
@@ -34,20 +36,12 @@ def bounded(groups: Sequence[Group], bounds: Mapping[Device, Bounds], settings: 
     return list(by_device.values())
 
 
-def registered(resolved: Resolved[ModelSettings], parameters: Sequence[Entry]) -> tuple[ModelSettings, list[str]]:
-    """The settings with a registration's `min_worker` and `max_worker` above all others, and what that overrides."""
+def make_room(resolved: Resolved[ModelSettings], parameters: Sequence[Entry]) -> tuple[ModelSettings, list[str]]:
+    """The settings with each maximum raised to a registration's `min_worker`, and a warning for each."""
     settings, sources = resolved.settings, resolved.sources
-    changes: dict[str, int | None] = {}
-    warnings = []
-    for end in ("min_workers", "max_workers"):
-        if (winner := sources.get(end)) and winner in parameters:
-            for name in (f"cpu_{end}", f"gpu_{end}"):
-                if loser := sources.get(name):
-                    changes[name] = None
-                    warnings.append(f"{loser.origin}: {loser.key} has no effect: {winner.origin} wins")
-    if sources.get("min_workers") in parameters and sources.get("max_workers") not in parameters:
-        for name in ("max_workers", "cpu_max_workers", "gpu_max_workers"):
-            if (most := getattr(settings, name)) and most < settings.min_workers:
-                changes[name] = settings.min_workers
-                warnings.append(f"{sources[name].origin}: {sources[name].key} is raised to min_worker")
-    return replace(settings, **changes), warnings  # type: ignore[arg-type]
+    if sources.get("min_workers") not in parameters:
+        return settings, []
+    too_low = [name for name in MAXIMA if name in sources and getattr(settings, name) < settings.min_workers]
+    raised: dict[str, Any] = dict.fromkeys(too_low, settings.min_workers)
+    warnings = [f"{sources[name].origin}: {sources[name].key} is raised to `min_worker`" for name in too_low]
+    return replace(settings, **raised), warnings

@@ -13,9 +13,9 @@ from rollserve_engine.protocol.messages import LoadProgress
 
 from ..cache import cache_directory
 from ..config.entries import ConfigError
-from ..config.model import load_model_config
+from ..config.handler_source import read_handler
+from ..config.model import ModelConfig, load_model_config
 from ..config.model_settings import ModelSettings
-from ..config.resolve import Resolved
 from ..config.server import ServerConfig
 from ..errors import LoadFailed, QueueFull, ServingError, Unavailable
 from ..metrics import Metrics, ModelMetrics
@@ -26,7 +26,7 @@ from ..workers.mode import Mode
 from ..workers.placement import Device, Group, placement_warnings, plan_groups
 from ..workers.pool import Pool
 from ..workers.worker import State
-from .bounds import Bounds, bounded, registered
+from .bounds import Bounds, bounded, make_room
 from .downloads import Downloads, Report
 from .errors import BadSettings
 from .fetching import Fetcher
@@ -34,6 +34,7 @@ from .locations import Location
 from .permissions import allows_url
 from .preparation import prepare
 from .retrieval import retrieve, with_local_entry_point
+from .review import confirm_plan
 from .sources import Source
 
 log = logging.getLogger("rollserve.model")
@@ -86,6 +87,7 @@ class Model:
         self._files: asyncio.Future[Blueprint | ServingError] = asyncio.get_running_loop().create_future()
         self.settings: ModelSettings
         self.pool: Pool
+        self._config: ModelConfig
 
         log.info("%s: loading %s", self.title, source.url)
         if source.packed:  # Until its serving.properties is here, the environment's settings stand in.
@@ -93,20 +95,22 @@ class Model:
         else:
             self._configure(source.directory)
 
-    def _read_settings(self, directory: Path | None) -> Resolved[ModelSettings]:
-        try:
-            return load_model_config(directory, self.source.overrides, os.environ, self._context.config.model_defaults)
-        except ConfigError as error:
-            raise ConfigError(hide_credentials(str(error))) from None
+    def _read_settings(self, directory: Path | None) -> ModelConfig:
+        config, environ = self._context.config, dict(os.environ)
+        if directory and self.source.packed and self.source.variable:  # HF_TASK and the like go with that model.
+            environ[self.source.variable] = str(directory)
+        return load_model_config(directory, self.source.overrides, environ, config.model_defaults)
 
     def _configure(self, directory: Path | None) -> None:
-        resolved = self._read_settings(directory)
-        settings, overridden = registered(resolved, self.source.overrides)
+        self._config = config = self._read_settings(directory)
+        settings, raised = make_room(config, self.source.overrides)
         groups = plan_groups(settings, len(self._context.launcher.gpus))
-        for line in resolved.in_force():
+        for line in config.in_force():
             log.info("%s:   %s", self.title, hide_credentials(line))
-        for warning in (*resolved.warnings, *overridden, *placement_warnings(settings, groups)):
-            log.warning("%s: %s", self.title, hide_credentials(warning))
+        for finding in config.warnings:
+            log.log(finding.level, "%s: %s", self.title, hide_credentials(str(finding)))
+        for warning in (*raised, *placement_warnings(settings, groups)):
+            log.warning("%s: %s", self.title, warning)
         groups = self._with_earlier_scaling(groups, settings)
         log.info("%s: workers: %s", self.title, ", ".join(f"{g.least} to {g.most} on {g.device}" for g in groups))
         self._set_up(settings, groups)
@@ -183,6 +187,7 @@ class Model:
     async def load(self) -> None:
         try:
             blueprint = await self._fetch_files()
+            self._review(blueprint)
             self._settle_files(blueprint)
             await self.pool.start(blueprint)
         except LoadFailed as error:
@@ -211,6 +216,11 @@ class Model:
         await self.pool.close(reason, grace)
         self._downloads.release()
 
+    def _review(self, blueprint: Blueprint) -> None:
+        if blueprint.settings.entry_point != self.settings.entry_point:  # It was a URL, and can only now be read.
+            self._config.handler = read_handler(blueprint.settings.entry_point, blueprint.directory)
+        confirm_plan(self.title, self._config, blueprint.plan)
+
     def _settle_files(self, outcome: Blueprint | ServingError) -> None:
         if not self._files.done():
             self._files.set_result(outcome)
@@ -232,6 +242,8 @@ class Model:
         try:
             self._configure(directory)
         except ConfigError as error:
-            raise BadSettings(str(error).replace(f"{directory}/", f"{self.source.url.rstrip('/')}/")) from error
+            # Its file is best known by where it came from.
+            origin = self.source.url.partition("?")[0].rstrip("/")
+            raise BadSettings(str(error).replace(f"{directory}/", f"{origin}/")) from error
         await provisional.close("the model's files have only just arrived; try again", 0)
         return directory

@@ -21,6 +21,7 @@ class Source:
     version: str | None = None
     overrides: tuple[Entry, ...] = ()
     packed: Location | None = None  # an archive, an S3 prefix or a URL, which becomes the directory once it is fetched
+    variable: str | None = None  # that named it
 
     @property
     def path(self) -> Path | None:
@@ -119,7 +120,7 @@ def startup_sources(store: Path, entries: list[str], base: Path, hub_model: str 
     if not hub_model:
         return sources
     try:
-        extra = locate(hub_model.strip(), base)
+        extra = replace(locate(hub_model, base), variable="HF_MODEL_ID")
     except ConfigError as error:
         raise ConfigError(f"$HF_MODEL_ID: {error}") from None
     # On SageMaker it often names /opt/ml/model, which is the store too.
