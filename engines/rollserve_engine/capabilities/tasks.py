@@ -1,32 +1,61 @@
 """Which task a checkpoint is for, judged from its config.json."""
 
+import re
+from pathlib import Path
+
 from .architectures import Config
 
-GENERATION_TASKS = ("text-generation", "text2text-generation")
+GENERATION_TASKS = ("text-generation", "text2text-generation")  # those that the rolling batcher serves too
 BY_SUFFIX = {
     "ForCausalLM": "text-generation",
     "LMHeadModel": "text-generation",
     "ForConditionalGeneration": "text2text-generation",
+    "MTModel": "text2text-generation",
     "ForQuestionAnswering": "question-answering",
     "ForTokenClassification": "token-classification",
     "ForSequenceClassification": "text-classification",
     "ForMaskedLM": "fill-mask",
     "ForImageClassification": "image-classification",
+    "ForImageClassificationWithTeacher": "image-classification",
     "Model": "text-embedding",
 }
-TASKS = (*dict.fromkeys(BY_SUFFIX.values()), "zero-shot-classification", "feature-extraction")
-TASK_ALIASES = {"sentiment-analysis": "text-classification", "ner": "token-classification"}
+TASKS = (
+    *dict.fromkeys(BY_SUFFIX.values()),
+    *("zero-shot-classification", "feature-extraction", "summarization", "translation"),
+)
+TASK_ALIASES = {
+    "sentiment-analysis": "text-classification",
+    "ner": "token-classification",
+    **dict.fromkeys(("text_embedding", "embedding", "embed"), "text-embedding"),
+}
+LANGUAGE_PAIR = re.compile(r"translation_(\w+?)_to_(\w+)")
+SENTENCE_MODULES = "modules.json"
 
 
-def infer_task(config: Config) -> str | None:
+def infer_task(config: Config, directory: Path | None = None) -> str | None:
+    """An embedding model's config.json often names the head that it was first trained with: its files say more."""
+    modules = directory and directory / SENTENCE_MODULES
+    if modules and modules.is_file() and b"Pooling" in modules.read_bytes():
+        return "text-embedding"
+    generation = "text2text-generation" if config.get("is_encoder_decoder") else "text-generation"
     names = config.get("architectures") or ()
     if not names:
-        return "text2text-generation" if config.get("is_encoder_decoder") else "text-generation"
-    return next((task for suffix, task in BY_SUFFIX.items() if names[0].endswith(suffix)), None)
+        return generation
+    task = next((task for suffix, task in BY_SUFFIX.items() if names[0].endswith(suffix)), None)
+    # Some models with code of their own, such as ChatGLM, name a bare model and mean the generating one.
+    generates = task == "text-embedding" and "AutoModelForCausalLM" in (config.get("auto_map") or ())
+    return generation if task == "text-generation" or generates else task
+
+
+def task_family(task: str) -> str:
+    """`translation_en_to_de` is a translation."""
+    return "translation" if LANGUAGE_PAIR.fullmatch(task) else task
 
 
 def task_refusal(task: str | None, config: Config) -> str | None:
     """Why the built-in handler cannot serve this checkpoint in plain mode, if that is so."""
     if task is None:
         return f"no task is known for {config['architectures'][0]}; name one with option.task, or write a model.py"
-    return None if task in TASKS else f"the task {task!r} is not built in; they are {', '.join(TASKS)}"
+    if task_family(task) not in TASKS:
+        return f"the task {task!r} is not built in; they are {', '.join(TASKS)}"
+    return None

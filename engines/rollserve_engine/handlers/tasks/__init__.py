@@ -10,4 +10,6 @@ __all__ = ["Task", "TaskRequest", "load_task"]
 
 def load_task(properties: Mapping[str, Any]) -> Task:
     """`properties` are those of a handler's warm-up call. Raises LoadError with the cause."""
-    raise NotImplementedError("no task is built in yet")
+    from .catalog import load
+
+    return load(properties)

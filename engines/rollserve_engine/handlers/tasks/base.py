@@ -1,9 +1,11 @@
-"""What every task offers to the built-in handler."""
+"""What every task offers to the built-in handler, and how a batch keeps one request's fault from the others."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+Work = TypeVar("Work")
 
 
 @dataclass
@@ -26,3 +28,36 @@ class Task(ABC):
         Raises InvalidRequest before returning. Closing the iterator stops the generation.
         """
         return None
+
+
+class BatchingTask(Task, Generic[Work]):
+    """Checks each request by itself, then computes the good ones together."""
+
+    @abstractmethod
+    def prepare(self, document: Any) -> Work:
+        """Raises InvalidRequest."""
+
+    @abstractmethod
+    def compute(self, works: list[Work]) -> list[Any]:
+        """One result for each. It may be called again with a work that was part of a failed call."""
+
+    def run(self, requests: Sequence[TaskRequest]) -> list[Any]:
+        results: dict[int, Any] = {}
+        works: dict[int, Work] = {}
+        for index, request in enumerate(requests):
+            try:
+                works[index] = self.prepare(request.document)
+            except Exception as error:
+                results[index] = error
+        if works:
+            results.update(zip(works, self._compute_or_split(list(works.values())), strict=True))
+        return [results[index] for index in range(len(requests))]
+
+    def _compute_or_split(self, works: list[Work]) -> list[Any]:
+        try:
+            return self.compute(works)
+        except Exception as error:
+            if len(works) == 1:
+                return [error]
+        # Outside the `except`, so that the failed batch's tensors are freed first: it may have run out of memory.
+        return [result for work in works for result in self._compute_or_split([work])]
