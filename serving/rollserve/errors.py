@@ -65,6 +65,16 @@ class GenerationFailed(ServingError):
     status, status_setting = 424, None
 
 
+class ModelError(Refusal):
+    """A handler's own error reply, on its way through the stand-in for SageMaker's gateway."""
+
+    status = 424
+
+    def __init__(self, original_status: int, body: str) -> None:
+        super().__init__(body)
+        self.original_status = original_status
+
+
 class LoadFailed(ServingError):
     pass
 

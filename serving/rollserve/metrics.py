@@ -78,6 +78,15 @@ class ModelMetrics:
         if status.running:
             self._histograms["batch_size"].observe(status.running)
 
+    def called(self, waits: list[float]) -> None:
+        """A handler has been given a batch of requests that waited this long."""
+        self._histograms["batch_size"].observe(len(waits))
+        for wait in waits:
+            self._histograms["queue_wait_seconds"].observe(wait)
+
+    def answered(self, arrived: float) -> None:
+        self.finished(arrived, time.monotonic(), 0)
+
     def finished(self, arrived: float, first_token: float, tokens: int) -> None:
         now = time.monotonic()
         per_token = (now - first_token) / max(1, tokens - 1)

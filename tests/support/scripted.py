@@ -31,6 +31,8 @@ EOS, VOCABULARY, BLOCK = 256, 257, 4
 CERTAIN = torch.eye(VOCABULARY) * 60
 LETTERS = torch.full((61, VOCABULARY), -60.0)
 LETTERS[:, ord("a") : ord("z") + 1] = torch.randn(61, 26, generator=torch.Generator().manual_seed(0))
+# The last message is the script.
+CHAT_TEMPLATE = "{{ messages[-1].content }}"
 
 
 def prompt(**script):
@@ -56,6 +58,14 @@ class ByteTokenizer:
 
     def __init__(self):
         self.added_tokens_decoder = {EOS: SimpleNamespace(special=True)}
+
+    def apply_chat_template(self, messages, chat_template, **options):
+        import jinja2
+
+        def raise_exception(message):
+            raise jinja2.TemplateError(message)
+
+        return jinja2.Template(chat_template).render(messages=messages, raise_exception=raise_exception, **options)
 
     def get_vocab(self):
         return {"</s>": EOS}

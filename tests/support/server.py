@@ -7,6 +7,7 @@ import re
 import socket
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -44,6 +45,12 @@ def write_properties(file, properties):
 
 def scripted_model(directory, properties=None):
     return write_properties(directory / "serving.properties", SCRIPTED | (properties or {}))
+
+
+def handler_model(directory, source, properties=None):
+    write_properties(directory / "serving.properties", properties or {})
+    (directory / "model.py").write_text(textwrap.dedent(source))
+    return directory
 
 
 def body(text, length=8, stream=None, **parameters):
@@ -173,4 +180,6 @@ class Server:
                     child.kill()
             self.process.kill()
         self.process.wait()
-        assert error[0] or "Traceback" not in self.log, self.log
+        # A handler's tracebacks are the user's own; any other is a fault of ours.
+        ours = re.sub(r"(The (handler|output formatter|output's) .*\n.*)Traceback", r"\1", self.log)
+        assert error[0] or "Traceback" not in ours, self.log

@@ -1,7 +1,11 @@
 """Tokenizes and checks a request before it may queue, so that nothing in it can fail a shared step."""
 
-from ..protocol.messages import Parameters, Tokenize, Tokenized
+import json
+
+from ..protocol.messages import Chat, Parameters, Tokenize, Tokenized
 from .backend import Backend
+
+CUT_MARGIN = 64  # tokens
 
 
 class Refused(Exception):
@@ -15,32 +19,44 @@ def admit(request: Tokenize, backend: Backend) -> Tokenized:
     answer = Tokenized(request.id, [], [])
     for index, prompt in enumerate(request.prompts):
         name = f"prompt {index}" if len(request.prompts) > 1 else "the prompt"
-        ids = _encode(name, prompt, parameters, backend) if isinstance(prompt, str) else prompt
+        text = _spell(prompt, backend) if isinstance(prompt, Chat) else prompt
+        # A template writes its own special tokens.
+        ids = _encode(name, text, parameters, backend, text is prompt) if isinstance(text, str) else text
         if parameters.truncate:
             ids = ids[-parameters.truncate :]
-        _check_length(name, len(ids), parameters, backend.capacity.max_length)
+        if not ids:
+            raise Refused(f"{name} has no tokens")
+        check = _check_encoded if backend.capacity.encodes_prompt else _check_length
+        check(name, len(ids), parameters, backend.capacity.max_length)
         _check_ids(name, ids, backend)
         answer.prompt_ids.append(ids)
-        answer.prompt_texts.append(None if isinstance(prompt, str) else backend.tokenizer.decode(ids))
+        answer.prompt_texts.append(backend.tokenizer.decode(ids) if isinstance(prompt, list) else None)
     return answer
 
 
-def _encode(name: str, text: str, parameters: Parameters, backend: Backend) -> list[int]:
+def _spell(chat: Chat, backend: Backend) -> str:
+    if not backend.tokenizer.has_chat_template:
+        raise Refused("this model has no chat template: give it one with option.chat_template, or send plain text")
+    try:
+        return backend.tokenizer.spell_chat(**json.loads(chat.document))
+    except Exception as error:  # Templates raise to say what is wrong with a conversation.
+        raise Refused(f"the chat template cannot spell these messages: {error}") from error
+
+
+def _encode(name: str, text: str, parameters: Parameters, backend: Backend, add_special_tokens: bool) -> list[int]:
     # Tokenizing megabytes takes seconds and gigabytes, and a text this long cannot fit anyway.
     max_length, longest_token = backend.capacity.max_length, backend.tokenizer.longest_token
-    if len(text) > max_length * longest_token:
-        if not parameters.truncate:
-            raise Refused(
-                f"{name} has {len(text)} characters, which is at least {len(text) // longest_token} tokens, "
-                f"but the model's context holds {max_length}; shorten it, or set `truncate`"
-            )
-        text = text[-max_length * longest_token :]
-    return backend.tokenizer.encode(text)
+    if len(text) > max_length * longest_token and not parameters.truncate:
+        raise Refused(
+            f"{name} has {len(text)} characters, which is at least {len(text) // longest_token} tokens, "
+            f"but the model's context holds {max_length}; shorten it, or set `truncate`"
+        )
+    if parameters.truncate:  # With a margin, since a cut alters the tokens next to it.
+        text = text[-(min(parameters.truncate, max_length) + CUT_MARGIN) * longest_token :]
+    return backend.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
 def _check_length(name: str, length: int, parameters: Parameters, max_length: int) -> None:
-    if length == 0:
-        raise Refused(f"{name} has no tokens")
     if length >= max_length:
         raise Refused(
             f"{name} has {length} tokens, but the model's context holds {max_length}, output included; "
@@ -51,6 +67,21 @@ def _check_length(name: str, length: int, parameters: Parameters, max_length: in
             f"{name} has {length} tokens and {parameters.max_new_tokens} more were asked for, "
             f"but the model's context holds {max_length}"
         )
+
+
+def _check_encoded(name: str, length: int, parameters: Parameters, max_length: int) -> None:
+    """An encoder-decoder's prompt and output each have the whole length."""
+    if parameters.score_prompt:
+        raise Refused(
+            "an encoder-decoder does not predict its prompt, so it cannot score it; "
+            "leave out `decoder_input_details`, or `echo` with `logprobs`"
+        )
+    if length > max_length:
+        raise Refused(
+            f"{name} has {length} tokens, but the model's encoder takes {max_length}; shorten it, or set `truncate`"
+        )
+    if parameters.must_fit and parameters.max_new_tokens > max_length:
+        raise Refused(f"{parameters.max_new_tokens} tokens were asked for, but the model's decoder holds {max_length}")
 
 
 def _check_ids(name: str, ids: list[int], backend: Backend) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 
 class Tokenizer:
     def __init__(self, tokenizer: Any) -> None:
-        self._slow = tokenizer
+        self.original = tokenizer
+        self._chat_template: str | None = None
         self._fast = getattr(tokenizer, "backend_tokenizer", None)
         if self._fast is not None:
             self._fast.no_truncation()
@@ -17,14 +18,26 @@ class Tokenizer:
         )
         self.longest_token: int = max(map(len, tokenizer.get_vocab()))
 
-    def encode(self, text: str) -> list[int]:
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._chat_template or getattr(self.original, "chat_template", None))
+
+    def use_chat_template(self, template: str) -> None:
+        self._chat_template = template
+
+    def spell_chat(self, messages: list[Any], **options: Any) -> str:
+        return str(
+            self.original.apply_chat_template(messages, chat_template=self._chat_template, tokenize=False, **options)
+        )
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if self._fast is None:
-            return list(self._slow.encode(text, verbose=False))
+            return list(self.original.encode(text, add_special_tokens=add_special_tokens, verbose=False))
         # Unlike `encode`, the batch call releases the interpreter lock, so the step loop keeps running.
-        return list(self._fast.encode_batch([text])[0].ids)
+        return list(self._fast.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens are spelled out, and spaces are not tidied: that would rewrite text already sent."""
         if self._fast is None:
-            return str(self._slow.decode(ids, clean_up_tokenization_spaces=False))
+            return str(self.original.decode(ids, clean_up_tokenization_spaces=False))
         return str(self._fast.decode(ids, skip_special_tokens=False))

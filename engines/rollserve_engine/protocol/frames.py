@@ -1,4 +1,4 @@
-"""Framing: a version byte, a length, then a JSON list of messages."""
+"""Framing: a version byte, a length, then a JSON list of messages. Bytes follow the JSON as they are, after a NUL."""
 
 import json
 import struct
@@ -9,29 +9,25 @@ from .messages import MESSAGE_TYPES, Message
 
 VERSION = 1
 HEADER = struct.Struct("!BI")
-TYPE_KEY = " "  # no field, and no key of a settings file, is a single blank
+TYPE_KEY = " "  # no field, no header, and no key of a settings file is a single blank
 
 
 class ProtocolError(Exception):
     pass
 
 
-def _flatten(message: Message) -> dict[str, Any]:
-    return {TYPE_KEY: type(message).__name__, **vars(message)}
-
-
-def _revive(fields: dict[str, Any]) -> Any:
-    name = fields.pop(TYPE_KEY, None)
-    return fields if name is None else MESSAGE_TYPES[name](**fields)
-
-
-_encoder = json.JSONEncoder(default=_flatten, separators=(",", ":"), check_circular=False)
-_decoder = json.JSONDecoder(object_hook=_revive)
-
-
 def encode(messages: Sequence[Message]) -> bytes:
-    body = _encoder.encode(messages).encode("ascii")
-    return HEADER.pack(VERSION, len(body)) + body
+    attached: list[bytes] = []
+
+    def flatten(value: Message | bytes) -> dict[str, Any]:
+        if isinstance(value, bytes):
+            attached.append(value)
+            return {TYPE_KEY: "bytes", "size": len(value)}
+        return {TYPE_KEY: type(value).__name__, **vars(value)}
+
+    text = json.dumps(messages, default=flatten, separators=(",", ":"), check_circular=False).encode("ascii")
+    parts = [text, b"\0", *attached] if attached else [text]
+    return b"".join([HEADER.pack(VERSION, sum(map(len, parts))), *parts])
 
 
 class FrameReader:
@@ -39,6 +35,8 @@ class FrameReader:
 
     def __init__(self) -> None:
         self._buffer = bytearray()
+        self._decoder = json.JSONDecoder(object_hook=self._revive)
+        self._next_attached = 0
 
     def feed(self, data: bytes) -> Iterator[Message]:
         self._buffer += data
@@ -49,10 +47,22 @@ class FrameReader:
             end = HEADER.size + length
             if len(self._buffer) < end:
                 return
-            body = self._buffer[HEADER.size : end]
-            del self._buffer[:end]
+            separator = self._buffer.find(0, HEADER.size, end)
+            self._next_attached = separator + 1
             try:
-                messages = _decoder.decode(body.decode("ascii"))
+                text = self._buffer[HEADER.size : end if separator < 0 else separator].decode("ascii")
+                messages = self._decoder.decode(text)
             except (ValueError, KeyError, TypeError) as error:
                 raise ProtocolError(f"got an unreadable frame: {error!r}") from error
+            del self._buffer[:end]
             yield from messages
+
+    def _revive(self, fields: dict[str, Any]) -> Any:
+        name = fields.pop(TYPE_KEY, None)
+        if name is None:
+            return fields
+        if name != "bytes":
+            return MESSAGE_TYPES[name](**fields)
+        start, self._next_attached = self._next_attached, self._next_attached + fields["size"]
+        with memoryview(self._buffer) as view:
+            return bytes(view[start : self._next_attached])

@@ -1,4 +1,4 @@
-"""The messages. They travel as JSON, so fields hold only numbers, strings, lists and other messages."""
+"""The messages. They travel as JSON, so fields hold only numbers, strings, bytes, lists and other messages."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -66,7 +66,25 @@ class Swarm(Message):
     connect_timeout: float
     request_timeout: float  # for one step on one server
     route_timeout: float  # for blocks that have no server
-    wait_limit: float  # for room in the servers' caches
+
+
+@dataclass
+class Handling(Message):
+    """Present when requests come to the worker as calls."""
+
+    mode: str  # rolling, plain or async
+    entry: str | None  # the user's file or module
+    function: str | None  # its name for `handle`; None if only its formatters count
+    falls_through: bool  # what the user's function answers with None goes on to the built-in handler
+    directory: str  # the working directory
+    properties: dict[str, Any]  # for the warm-up call
+    task: str | None
+    has_checkpoint: bool  # `model_path` holds one
+    output_formatter: str | None  # a function's name
+    async_style: bool  # formatters that do not say what they take get the arguments of DJL's async mode
+    distributed: bool  # the user's code may start torch.distributed
+    load_timeout: float
+    call_timeout: float
 
 
 @dataclass
@@ -79,6 +97,8 @@ class Load(Message):
     backend_class: str | None = None
     adapter_path: str | None = None  # a PEFT checkpoint, of which `model_path` holds the base
     swarm: Swarm | None = None
+    handling: Handling | None = None
+    chat_template: str | None = None
     deepspeed: bool = False
     rank: int = 0
     ranks: int = 1
@@ -99,11 +119,57 @@ class Load(Message):
 
 
 @dataclass
+class Chat(Message):
+    """A prompt that the model's chat template spells out."""
+
+    document: str  # JSON: the arguments of `apply_chat_template`
+
+    def __len__(self) -> int:
+        return len(self.document)
+
+
+Prompt = str | list[int] | Chat
+
+
+@dataclass
+class Part(Message):
+    key: str | None
+    data: bytes
+
+
+@dataclass
+class Call(Message):
+    """A request for a handler, as it came."""
+
+    id: int
+    properties: dict[str, str]
+    parts: list[Part]
+
+
+@dataclass
+class Invoke(Message):
+    """One call of a handler, for a request or a batch. Each ends in a whole `Reply`, in `Delegated` or in `Ended`."""
+
+    calls: list[Call]
+
+
+STREAM_WINDOW = 1 << 20  # bytes that a handler's stream may run ahead of its client
+
+
+@dataclass
+class Consumed(Message):
+    """The client has taken this many more bytes of a handler's stream."""
+
+    id: int
+    size: int
+
+
+@dataclass
 class Tokenize(Message):
     """Check a request's prompts. It takes no batch slot, so a bad request hears at once however busy the worker is."""
 
     id: int
-    prompts: list[str | list[int]]
+    prompts: list[Prompt]
     parameters: Parameters
 
 
@@ -113,6 +179,8 @@ class Generate(Message):
     prompt_ids: list[int]
     parameters: Parameters
     replay: list[int] = field(default_factory=list)  # tokens that an earlier worker made; they are not sent again
+    origin: Call | None = None  # given when the user's output formatter is to see the tokens
+    replay_logprobs: list[float] = field(default_factory=list)  # for that formatter
 
 
 @dataclass
@@ -141,13 +209,14 @@ class LoadProgress(Message):
 @dataclass
 class Ready(Message):
     description: str
-    max_length: int
-    cache_tokens: int
+    max_length: int = 0  # both are 0 without a rolling batch
+    cache_tokens: int = 0
 
 
 @dataclass
 class LoadFailed(Message):
     message: str
+    out_of_memory: bool = False
 
 
 @dataclass
@@ -214,3 +283,46 @@ class Failed(Message):
     id: int
     message: str
     bad_request: bool = False
+
+
+@dataclass
+class Formatted(Message):
+    """What the user's output formatter made of the job's next token."""
+
+    id: int
+    text: str
+
+
+@dataclass
+class Reply(Message):
+    """A handler's answer. Without a body, `Piece`s follow and then `Ended`."""
+
+    id: int
+    status: int
+    headers: dict[str, str]
+    body: bytes | None
+    error: str | None = None  # for the log, and for APIs with their own shape of error
+    bad_request: bool = False
+
+
+@dataclass
+class Piece(Message):
+    id: int
+    data: bytes
+
+
+@dataclass
+class Ended(Message):
+    id: int
+    error: str | None = None
+    status: int = 424
+
+
+@dataclass
+class Delegated(Message):
+    """The handler leaves the request to the rolling batcher, with this body."""
+
+    id: int
+    body: bytes
+    headers: dict[str, str]  # for the reply
+    origin: Call | None  # as `Generate` takes it

@@ -66,7 +66,9 @@ class Fields:
         return Fields(f"`{name}`", {} if value is None else value)
 
     def unread(self) -> list[str]:
-        return [name for name, value in self._values.items() if name not in self._read and value not in (None, False)]
+        """A flag that is off asks for nothing, and clients send many."""
+        asking = (name for name, value in self._values.items() if value is not None and value is not False)
+        return [name for name in asking if name not in self._read]
 
     def flag(self, *names: str) -> bool | None:
         name, value = self.find(*names)
@@ -105,7 +107,7 @@ class Fields:
         """For a feature that we lack and whose absence would change the answer."""
         for name in names:
             value = self.find(name)[1]
-            if value and value != unless:
+            if value and unless not in (value, _as_number(value) or value):
                 raise InvalidRequest(f"`{name}` is not supported" + (f" above {unless}" if unless == 1 else ""), name)
 
 

@@ -12,6 +12,7 @@ class Details:
     wanted: bool
     full_text: bool
     tgi_compat: bool
+    async_mode: bool = False
 
 
 class LmiRenderer(Renderer):
@@ -89,23 +90,40 @@ class JsonInPieces(LmiRenderer):
         return self._close({"error": message, "code": code})
 
 
+class BareText(LmiRenderer):
+    content_type = "text/plain; charset=utf-8"
+    streams = True
+
+    def token(self, index: int, token: Token) -> str:
+        return (self._lead(self.outputs[0]) if len(self.outputs[0].tokens) == 1 else "") + token.text
+
+    def end(self) -> str:
+        return ""
+
+    def failure(self, code: int, message: str) -> str:
+        return "\n" + json_line({"error": message, "code": code})
+
+
 class JsonLines(LmiRenderer):
     content_type = "application/jsonlines"
     streams = True
     frame = staticmethod(json_line)
 
     def token(self, index: int, token: Token) -> str:
+        return self.frame(self._record(index, token))
+
+    def _record(self, index: int, token: Token) -> Document:
         texts = [""] * len(self.outputs)
         texts[index] = token.text
-        record: Document = {"index": index} if len(texts) > 1 else {}
+        record: Document = {"index": index} if len(texts) > 1 or self._details.async_mode else {}
         record |= {"token": self._token(token), "outputs": texts}
-        if self._details.tgi_compat:
+        if self._details.tgi_compat or self._details.async_mode:
             record |= {"generated_text": None, "details": None}
         if token.scored:
             record["top_tokens"] = self._alternatives(token)
         if token.finish_reason:
             record |= self._result(self.outputs[index], with_tokens=False)
-        return self.frame(record)
+        return record
 
     def end(self) -> str:
         return ""
@@ -119,6 +137,7 @@ class JsonLines(LmiRenderer):
                 "details": {"finish_reason": "error", "generated_tokens": self.token_count},
                 "error": message,
                 "code": code,
+                **({"error_type": "generation"} if self._details.tgi_compat else {}),
             }
         )
 

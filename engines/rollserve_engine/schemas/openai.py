@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from itertools import accumulate
 
-from ..protocol.messages import ScoredToken, Token
+from ..protocol.messages import Prompt, ScoredToken, Token
 from .fields import Fields, checked_ids, checked_text
 from .parameters import MAX_ALTERNATIVES, read_parameters
-from .rendering import Document, Renderer, json_list, server_sent_event, to_json
+from .rendering import Document, Renderer, json_line, json_list, server_sent_event, to_json
 from .request import MAX_INPUTS, GenerationRequest, InvalidRequest
 
 DEFAULT_MAX_TOKENS = 16
@@ -32,7 +32,7 @@ def requested_model(document: object) -> str | None:
     return Fields("the body", document).text("model")
 
 
-def parse_completion(document: object, identity: Identity, fallback_seed: int) -> Renderer:
+def parse_completion(document: object, identity: Identity, fallback_seed: int, *, bare_lines: bool = False) -> Renderer:
     body = Fields("the body", document)
     body.find("model", "user")
     body.refuse("suffix", "use_beam_search")
@@ -52,14 +52,12 @@ def parse_completion(document: object, identity: Identity, fallback_seed: int) -
     stream, include_usage = body.flag("stream"), body.nested("stream_options").flag("include_usage")
 
     request = GenerationRequest(prompts, parameters, seed_given, copies, body.unread())
-    return (
-        CompletionStream(request, identity, echo, bool(include_usage))
-        if stream
-        else Completion(request, identity, echo)
-    )
+    if stream:
+        return CompletionStream(request, identity, echo=echo, include_usage=bool(include_usage), bare_lines=bare_lines)
+    return Completion(request, identity, echo=echo)
 
 
-def _read_prompts(body: Fields) -> list[str | list[int]]:
+def _read_prompts(body: Fields) -> list[Prompt]:
     prompt = body.find("prompt")[1]
     if prompt is None or prompt == []:
         raise InvalidRequest("`prompt` is required: a string, a list of token ids, or a list of either", "prompt")
@@ -84,12 +82,14 @@ def _logprobs(tokens: list[ScoredToken], offset: int) -> Document:
 
 
 class Completion(Renderer):
-    def __init__(self, request: GenerationRequest, identity: Identity, echo: bool) -> None:
+    kind = "text_completion"
+
+    def __init__(self, request: GenerationRequest, identity: Identity, *, echo: bool = False) -> None:
         super().__init__(request)
         self._echo = echo
         self._head = {
             "id": identity.id,
-            "object": "text_completion",
+            "object": self.kind,
             "created": identity.created,
             "model": identity.model,
         }
@@ -119,11 +119,22 @@ class Completion(Renderer):
 class CompletionStream(Completion):
     content_type = "text/event-stream"
     streams = True
-    DONE = "data: [DONE]\n\n"
 
-    def __init__(self, request: GenerationRequest, identity: Identity, echo: bool, include_usage: bool) -> None:
-        super().__init__(request, identity, echo)
+    def __init__(
+        self,
+        request: GenerationRequest,
+        identity: Identity,
+        *,
+        echo: bool = False,
+        include_usage: bool = False,
+        bare_lines: bool = False,
+    ) -> None:
+        """With `bare_lines` the chunks are JSON lines, as DJL sends them."""
+        super().__init__(request, identity, echo=echo)
         self._include_usage = include_usage
+        self._frame, self._done = (json_line, "") if bare_lines else (server_sent_event, "data: [DONE]\n\n")
+        if bare_lines:
+            self.content_type = "application/jsonlines"
 
     def token(self, index: int, token: Token) -> str:
         chunk: Document = {
@@ -132,11 +143,11 @@ class CompletionStream(Completion):
         }
         if self._include_usage:
             chunk["usage"] = None
-        return server_sent_event(chunk)
+        return self._frame(chunk)
 
     def end(self) -> str:
-        usage = server_sent_event({**self._head, "choices": [], "usage": self._usage()}) if self._include_usage else ""
-        return usage + self.DONE
+        usage = self._frame({**self._head, "choices": [], "usage": self._usage()}) if self._include_usage else ""
+        return usage + self._done
 
     def failure(self, code: int, message: str) -> str:
-        return server_sent_event(error_document(500 if code == 424 else code, message)) + self.DONE
+        return self._frame(error_document(500 if code == 424 else code, message)) + self._done

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..protocol.messages import PromptScored, ScoredToken, Token, Tokenized
+from ..protocol.messages import Formatted, PromptScored, ScoredToken, Token, Tokenized
 from .request import GenerationRequest
 
-Event = Tokenized | PromptScored | Token
+Event = Tokenized | PromptScored | Token | Formatted
 Document = dict[str, Any]
 
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False).encode
@@ -73,6 +73,8 @@ class Renderer(ABC):
                 return self.token(index, event)
             case PromptScored():
                 self.outputs[index].scored_prompt = event.tokens
+            case Formatted():
+                return event.text
             case Tokenized():
                 self.outputs = [self._start(event, output) for output in range(self.request.outputs)]
         return ""
@@ -93,3 +95,31 @@ class Renderer(ABC):
     def failure(self, code: int, message: str) -> str:
         """How a stream that has begun ends in an error. A buffered reply fails with a status instead."""
         raise NotImplementedError
+
+
+class Verbatim(Renderer):
+    """For a user's output formatter, whose text arrives as events of its own."""
+
+    streams = True
+
+    def __init__(self, request: GenerationRequest, content_type: str) -> None:
+        super().__init__(request)
+        self.content_type = content_type
+        self._mid_line = False
+
+    def feed(self, index: int, event: Event) -> str:
+        if text := super().feed(index, event):
+            self._mid_line = not text.endswith("\n")
+        return text
+
+    def end(self) -> str:
+        return ""
+
+    def failure(self, code: int, message: str) -> str:
+        return error_record(code, message, self.content_type, self._mid_line)
+
+
+def error_record(code: int, message: str, content_type: str, mid_line: bool) -> str:
+    """Ends a stream whose framing is the user's own."""
+    frame = server_sent_event if content_type.startswith("text/event-stream") else json_line
+    return "\n" * mid_line + frame({"error": message, "code": code})

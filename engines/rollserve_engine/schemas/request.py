@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from ..protocol.messages import Parameters
+from ..protocol.messages import Parameters, Prompt
 
 MAX_INPUTS = 256
 MAX_CHARACTERS = 6_000_000  # in all of a request's prompts; more than a million tokens
@@ -18,7 +18,7 @@ class InvalidRequest(Exception):
 
 @dataclass
 class GenerationRequest:
-    prompts: list[str | list[int]]
+    prompts: list[Prompt]
     parameters: Parameters
     seed_given: bool = False
     copies: int = 1  # answers to each prompt

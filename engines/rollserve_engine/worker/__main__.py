@@ -1,44 +1,58 @@
 """`python -m rollserve_engine.worker FD` serves the front end at the other end of that socket."""
 
 import logging
+import os
 import socket
 import sys
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn
 
-from ..protocol.messages import Load, LoadFailed, LoadProgress
+from ..protocol.messages import Load, LoadFailed
 from .channel import Channel
+from .guard import guard_process_group
+from .output import start_logging
+from .startup import LoadRefused, start_backend
 
 log = logging.getLogger("rollserve_engine.worker")
 
 
-def main(descriptor: int) -> None:
-    # The front end reads the level off the start of each line.
-    logging.basicConfig(level=logging.WARNING, format="%(levelname)s %(message)s", stream=sys.stderr)
-    logging.getLogger("rollserve_engine").setLevel(logging.INFO)
-    channel = Channel(socket.socket(fileno=descriptor))
-    channel.send([LoadProgress("importing torch")])
-    try:
-        from ..backends import load_backend
-        from ..generation.backend import LoadError
-        from .loop import follow, serve
-    except ImportError as error:
-        channel.send([LoadFailed(f"the worker's environment is incomplete: {error}")])
-        return
+def _load(channel: Channel, request: Load) -> Callable[[], NoReturn]:
+    """Gives the loop to run from then on."""
+    if request.handling:
+        from .handling import load_handler
 
+        return load_handler(channel, request, request.handling)
+    backend = start_backend(channel, request)
+    from .loop import follow, serve
+
+    return partial(follow, channel, backend) if request.rank else partial(serve, channel, backend, request)
+
+
+def main(descriptor: int) -> None:
+    start_logging()
+    channel = Channel(socket.socket(fileno=descriptor))
+    guard_process_group()
     request = channel.inbox.get()
     assert isinstance(request, Load)
     if request.rank:  # It would only repeat what rank 0 says.
         logging.getLogger("rollserve_engine").setLevel(logging.ERROR)
     try:
-        backend = load_backend(request, lambda progress: channel.send([progress]))
-    except LoadError as error:
-        channel.send([LoadFailed(str(error))])
+        run = _load(channel, request)
+    except LoadRefused as refusal:
+        channel.send([LoadFailed(str(refusal), refusal.out_of_memory)])
     except Exception as error:
         log.exception("The load failed")
-        channel.send([LoadFailed(f"{type(error).__name__}: {error}")])
+        channel.send([LoadFailed(f"{type(error).__name__}: {error}", isinstance(error, MemoryError))])
     else:
-        if request.rank:
-            follow(channel, backend)
-        serve(channel, backend, request)
+        try:
+            run()
+        except SystemExit as leaving:
+            log.exception("The handler ended the process")
+            os._exit(leaving.code if isinstance(leaving.code, int) else 1)
+        except BaseException:
+            log.exception("The worker cannot go on")
+    os._exit(1)  # Python would wait for whatever threads a library has started.
 
 
 if __name__ == "__main__":

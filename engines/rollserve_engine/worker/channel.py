@@ -2,12 +2,10 @@
 
 import logging
 import os
-import signal
 import socket
 import threading
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
-from typing import NoReturn
 
 from ..protocol.frames import FrameReader, encode
 from ..protocol.messages import Message
@@ -15,15 +13,11 @@ from ..protocol.messages import Message
 log = logging.getLogger(__name__)
 
 
-def _exit(status: int) -> NoReturn:
-    """With nobody left to serve, end at once, and take along whatever this worker has started."""
-    if status == 0 and os.getpgrp() == os.getpid():
-        os.killpg(0, signal.SIGKILL)
-    os._exit(status)
-
-
 class Channel:
-    """Reads on a thread of its own, so that the worker notices the front end's death even in a load or a long step."""
+    """Reads on a thread of its own, so that the worker notices the front end's death even in a load or a long step.
+
+    With nobody left to serve, the process ends at once.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         connection.set_inheritable(False)
@@ -40,7 +34,7 @@ class Channel:
             try:
                 self._connection.sendall(frame)
             except ConnectionError:
-                _exit(0)
+                os._exit(0)
 
     def _read(self) -> None:
         reader = FrameReader()
@@ -52,5 +46,5 @@ class Channel:
             pass
         except Exception:
             log.exception("Could not read from the front end")
-            _exit(1)
-        _exit(0)
+            os._exit(1)
+        os._exit(0)

@@ -4,7 +4,7 @@ import gc
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from queue import Empty
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
@@ -13,6 +13,9 @@ from ..generation.backend import Backend
 from ..generation.batcher import Batcher
 from ..protocol.messages import Cancel, Failed, Generate, Load, Message, Ready, SetThreads, Tokenize
 from .channel import Channel
+
+if TYPE_CHECKING:
+    from .calls import Calls
 
 log = logging.getLogger(__name__)
 
@@ -30,15 +33,21 @@ def _answer(request: Tokenize, backend: Backend) -> Message:
 
 
 @torch.inference_mode()
-def serve(channel: Channel, backend: Backend, settings: Load) -> NoReturn:
+def serve(channel: Channel, backend: Backend, settings: Load, calls: "Calls | None" = None) -> NoReturn:
+    formatted = calls.formatted if calls else None
     batcher = Batcher(backend, settings.max_batch_size, settings.prefix_caching)
     tokenizers = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer")
 
     def deliver(message: Message) -> None:
         if isinstance(message, Tokenize):
             tokenizers.submit(lambda: channel.send([_answer(message, backend)]))
-        else:
+        elif not (calls and calls.take(message)):
             channel.inbox.put(message)
+
+    def apply(message: Message) -> None:
+        _apply(message, batcher)
+        if formatted and isinstance(message, Generate):
+            formatted.add(message, batcher)
 
     channel.deliver = deliver
     _settle_garbage()
@@ -47,15 +56,17 @@ def serve(channel: Channel, backend: Backend, settings: Load) -> NoReturn:
 
     while True:
         while not channel.inbox.empty():
-            _apply(channel.inbox.get(), batcher)
+            apply(channel.inbox.get())
+        # First, since a formatter that fails takes its job out of the next step.
+        events = formatted.apply(batcher.take_events(), batcher) if formatted else []
         chunks = batcher.schedule()
         # One frame holds the last step's tokens and what this step starts.
-        channel.send([*batcher.take_events(), batcher.take_status()])
+        channel.send([*events, *batcher.take_events(), batcher.take_status()])
         if batcher.jobs:
             batcher.run(chunks)
             continue
         try:
-            _apply(channel.inbox.get(timeout=settings.heartbeat), batcher)
+            apply(channel.inbox.get(timeout=settings.heartbeat))
         except Empty:
             backend.keep_alive()
 
@@ -64,6 +75,7 @@ def serve(channel: Channel, backend: Backend, settings: Load) -> NoReturn:
 def follow(channel: Channel, backend: Backend) -> NoReturn:
     """The life of every rank but the first."""
     _settle_garbage()
+    channel.send([Ready(backend.description)])
     while True:
         while not channel.inbox.empty():
             if isinstance(message := channel.inbox.get(), SetThreads):

@@ -18,6 +18,8 @@ from .management import ManagementApi
 from .monitoring import Monitoring
 from .openai import OpenAiApi
 from .replies import server_json
+from .sagemaker import SageMakerApi
+from .tgi import TgiApi
 
 
 async def _preflight(request: Request) -> Response:
@@ -50,9 +52,16 @@ class Apis:
         key_name = "management_api_key" if settings.management_api_key else "api_key"
         management_key = Middleware(RequireKey, [getattr(settings, key_name)], key_name)
 
-        generating = InferenceApi(registry).routes() + OpenAiApi(registry).routes()
+        apis = (
+            InferenceApi(registry, self._error_rates),
+            OpenAiApi(registry),
+            TgiApi(registry),
+            SageMakerApi(registry),
+        )
+        generating = [route for api in apis for route in api.routes()]
         metrics = [Route(path, monitoring.metrics) for path in ("/metrics", "/server/metrics")]
-        self.common = [Route("/ping", monitoring.ping, methods=["GET", "POST"]), *_guarded(metrics, inference_key)]
+        health = [Route(path, monitoring.ping, methods=["GET", "POST"]) for path in ("/ping", "/health")]
+        self.common = [*health, *_guarded(metrics, inference_key)]
         self.inference = _guarded(generating, inference_key) + [
             Route(route.path, _preflight, methods=["OPTIONS"]) for route in generating
         ]

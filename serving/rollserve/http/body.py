@@ -1,31 +1,66 @@
-"""Reads a request's body within its limits, and finds the JSON in it whatever the content type says."""
+"""Reads a request's body within its limits, and finds the JSON or the form in it whatever the content type says."""
 
 import asyncio
-import json
 import re
-from collections.abc import AsyncGenerator, Iterator
-from typing import NamedTuple, NoReturn
-from urllib.parse import parse_qsl
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+from urllib.parse import unquote_to_bytes
 
-from starlette.datastructures import UploadFile
+from starlette.datastructures import Headers, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
 from ..errors import InvalidInput, TooLarge
+from .bounded_json import INLINE_BYTES, decode_text, parse_json
 
-MAX_JSON_DEPTH = 64
-MAX_JSON_VALUES = 500_000
-MAX_DIGITS = 64
+__all__ = ["Body", "parse_json", "read_body", "read_bytes"]
+
 MAX_FORM_FIELDS = 64
-INLINE_BYTES = 1 << 16  # Larger bodies are parsed on a thread.
-BRACKET = re.compile(r"[][{}]")
+MAX_URLENCODED_BYTES = 1 << 20  # Unquoting is slow.
+JSON, URLENCODED, MULTIPART = "application/json", "application/x-www-form-urlencoded", "multipart/form-data"
+FORM_START = re.compile(rb"[\w.%+~*\[\]-]{1,256}=")
+REQUEST_KEY = re.compile(rb'"(inputs|messages|prompt|parameters)"\s*:')
 
-_large_parses = asyncio.Semaphore(1)
+Form = list[tuple[str, bytes]]
 
 
-class Body(NamedTuple):
-    document: object
-    fields: dict[str, str]  # a form's other fields
+@dataclass
+class Body:
+    data: bytes
+    content_type: str = JSON
+    form: Form = field(default_factory=list)
+    _document: object = None
+
+    @property
+    def media_type(self) -> str:
+        return self.content_type.partition(";")[0].strip().lower()
+
+    def form_value(self, name: str) -> str | None:
+        return next((decode_text(value, None) for key, value in self.form if key == name), None)
+
+    async def document(self) -> object:
+        if self._document is None:
+            self._document = await self._parse()
+        return self._document
+
+    async def _parse(self) -> object:
+        charset = self.content_type.lower().partition("charset=")[2].strip('" ')
+        # A browser's `fetch` calls its JSON plain text; but a prompt may begin with a brace too.
+        if self.media_type == "text/plain" and not (_opens(self.data, b"{") and REQUEST_KEY.search(self.data)):
+            return {"inputs": decode_text(self.data, charset)}
+        form = {name: value for name, value in self.form if name not in ("model_name", "model_version")}
+        if "inputs" in form:
+            document: dict[str, object] = {name: decode_text(value, None) for name, value in form.items()}
+            if "parameters" in form:
+                document["parameters"] = await parse_json(form["parameters"])
+            return document
+        if form and (self.media_type == MULTIPART or "data" in form):
+            return await parse_json(form.get("data") or next(iter(form.values())), charset)
+        return await parse_json(self.data, charset)
+
+
+def _opens(data: bytes, *marks: bytes) -> bool:
+    return data[:256].lstrip(b" \t\r\n\0\xef\xbb\xbf\xff\xfe").startswith(marks)
 
 
 async def read_bytes(request: Request, limit: int) -> bytes:
@@ -43,80 +78,14 @@ async def read_bytes(request: Request, limit: int) -> bytes:
     return b"".join(parts)
 
 
-def _outside_strings(text: str) -> Iterator[str]:
-    """The text without its strings' contents, a piece at a time."""
-    in_string, carried = False, ""
-    for start in range(0, len(text), INLINE_BYTES):
-        piece = (carried + text[start : start + INLINE_BYTES]).replace("\\\\", "").replace('\\"', "")
-        carried = "\\" if piece.endswith("\\") else ""
-        parts = piece.split('"')
-        yield "".join(parts[in_string::2])
-        in_string ^= len(parts) % 2 == 0
-
-
-def _check_structure(text: str) -> None:
-    """Python's parser holds the interpreter lock throughout, so what it may be given is bounded beforehand."""
-    values = depth = 0
-    for piece in _outside_strings(text):
-        brackets = BRACKET.findall(piece)
-        values += piece.count(",") + len(brackets) // 2
-        if values > MAX_JSON_VALUES:
-            raise InvalidInput(f"the body holds more than {MAX_JSON_VALUES} JSON values, which is the limit")
-        for bracket in brackets:
-            depth += 1 if bracket in "[{" else -1
-            if depth > MAX_JSON_DEPTH:
-                raise InvalidInput(f"the body's JSON is nested more than {MAX_JSON_DEPTH} deep, which is the limit")
-
-
-def _integer(digits: str) -> int:
-    if len(digits) > MAX_DIGITS:
-        raise InvalidInput(f"the body holds a number of more than {MAX_DIGITS} digits, which is the limit")
-    return int(digits)
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not a JSON value")
-
-
-def _decode(data: bytes, charset: str | None) -> str:
-    encoding: str = json.detect_encoding(data)
-    if encoding == "utf-8" and charset in ("iso-8859-1", "latin1", "windows-1252"):
-        encoding = "cp1252"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise InvalidInput(
-            f"the body is not valid {encoding.upper()}, at byte {error.start}; send it as UTF-8"
-        ) from None
-
-
-def _parse(data: bytes, charset: str | None) -> object:
-    text = _decode(data, charset)
-    if not text or text.isspace():
-        raise InvalidInput("the body is empty; send a JSON object")
-    _check_structure(text)
-    try:
-        # Not strict: a prompt pasted into a shell command brings its line ends and tabs along.
-        return json.loads(text, parse_int=_integer, parse_constant=_refuse_constant, strict=False)
-    except ValueError as error:
-        raise InvalidInput(f"the body is not valid JSON: {error}") from None
-
-
-async def parse_json(data: bytes, charset: str | None = None) -> object:
-    if len(data) <= INLINE_BYTES:
-        return _parse(data, charset)
-    async with _large_parses:
-        return await asyncio.to_thread(_parse, data, charset)
-
-
-async def _multipart(request: Request, data: bytes) -> dict[str, bytes]:
+async def _multipart(headers: Headers, data: bytes) -> Form:
     async def replay() -> AsyncGenerator[bytes]:
         for start in range(0, len(data), INLINE_BYTES):
             yield data[start : start + INLINE_BYTES]
             await asyncio.sleep(0)
 
     parser = MultiPartParser(
-        request.headers, replay(), max_files=MAX_FORM_FIELDS, max_fields=MAX_FORM_FIELDS, max_part_size=len(data)
+        headers, replay(), max_files=MAX_FORM_FIELDS, max_fields=MAX_FORM_FIELDS, max_part_size=len(data)
     )
     parser.spool_max_size = len(data) + 1  # It is in memory already, and the disk may be read-only.
     try:
@@ -124,48 +93,30 @@ async def _multipart(request: Request, data: bytes) -> dict[str, bytes]:
     except (MultiPartException, ValueError) as error:
         raise InvalidInput(f"the body is not a valid multipart form: {error}") from None
     try:
-        return {
-            name: await value.read() if isinstance(value, UploadFile) else value.encode()
-            for name, value in form.items()
-        }
+        return [
+            (name, await value.read() if isinstance(value, UploadFile) else value.encode())
+            for name, value in form.multi_items()
+        ]
     finally:
         await form.close()
 
 
-def _urlencoded(data: bytes) -> dict[str, bytes]:
-    """A small body only: unquoting is slow, and `curl -d` gives this type to anything."""
-    try:
-        return {
-            name: value.encode()
-            for name, value in parse_qsl(data[: INLINE_BYTES * 16].decode(), max_num_fields=MAX_FORM_FIELDS)
-        }
-    except ValueError:
-        return {}
+def _urlencoded(data: bytes) -> Form:
+    if len(data) > MAX_URLENCODED_BYTES or data.count(b"&") >= MAX_FORM_FIELDS:
+        raise TooLarge(
+            f"a URL-encoded form may have {MAX_URLENCODED_BYTES} bytes and {MAX_FORM_FIELDS} fields; "
+            "send JSON, or name the body's real content type"
+        )
+    pairs = (pair.partition(b"=") for pair in data.replace(b"+", b" ").split(b"&") if pair)
+    return [(decode_text(unquote_to_bytes(name), None), unquote_to_bytes(value)) for name, _, value in pairs]
 
 
 async def read_body(request: Request, limit: int) -> Body:
-    data = await read_bytes(request, limit)
-    media_type, _, options = request.headers.get("content-type", "").lower().replace(" ", "").partition(";")
-    charset = options.removeprefix("charset=").strip('"')
-    looks_like_json = data[:256].lstrip(b" \t\r\n\0\xef\xbb\xbf\xff\xfe").startswith(b"{")
-    form: dict[str, bytes] = {}
-    if looks_like_json:
-        pass
-    elif media_type == "text/plain":
-        return Body({"inputs": _decode(data, charset)}, {})
-    elif media_type == "multipart/form-data":
-        form = await _multipart(request, data)
-    elif media_type == "application/x-www-form-urlencoded":
-        form = _urlencoded(data)
-
-    fields: dict[str, str] = {
-        name: _decode(form.pop(name), None) for name in ("model_name", "model_version") if name in form
-    }
-    if "inputs" in form:
-        document: dict[str, object] = {name: _decode(value, None) for name, value in form.items()}
-        if "parameters" in form:
-            document["parameters"] = await parse_json(form["parameters"])
-        return Body(document, fields)
-    if form and (media_type == "multipart/form-data" or "data" in form):
-        data = form.get("data") or next(iter(form.values()))
-    return Body(await parse_json(data, charset), fields)
+    body = Body(await read_bytes(request, limit), request.headers.get("content-type", ""))
+    if body.media_type in (URLENCODED, MULTIPART) and _opens(body.data, b"{", b"["):  # as `curl -d` sends it
+        body.content_type = JSON
+    elif body.media_type == MULTIPART:
+        body.form = await _multipart(request.headers, body.data)
+    elif body.media_type == URLENCODED and FORM_START.match(body.data):
+        body.form = _urlencoded(body.data)
+    return body

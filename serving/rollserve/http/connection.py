@@ -3,14 +3,16 @@
 import asyncio
 import json
 from http import HTTPStatus
-from typing import ClassVar
+from typing import Any, ClassVar
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+import httptools
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from ..config.server_settings import ServerSettings
 from ..workers.deadline import Deadline
 
 MAX_HEADER_BYTES = 1 << 16
+MOST_PIPELINED = 16
 WRITE_CHECKS = 4  # in one response_write_timeout
 
 
@@ -20,6 +22,7 @@ class GuardedConnection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._header_bytes: int | None = 0  # None while a body is being read
+        self._answering: RequestResponseCycle | None = None  # `cycle` is the newest, which may be pipelined behind it
         self._unsent = self._stalled_checks = 0
         self._reading = Deadline(self.settings.request_read_timeout, self._on_slow_request)
         self._writing = Deadline(self.settings.response_write_timeout / WRITE_CHECKS, self._check_writes)
@@ -29,37 +32,75 @@ class GuardedConnection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._reading.stop()
         self._writing.stop()
+        if self._answering and not self._answering.response_complete:
+            self._answering.disconnected = True
+            self._answering.message_event.set()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
         if self._header_bytes is not None:
             self._header_bytes += len(data)
             self._reading.start_unless_running()
-        super().data_received(data)
+        try:
+            while data:
+                data = self._parse(data)
+        except httptools.HttpParserError as error:
+            self._refuse(HTTPStatus.BAD_REQUEST, f"this is not a valid HTTP/1.1 request: {error}")
         if self._header_bytes is not None and self._header_bytes > MAX_HEADER_BYTES:
-            self._refuse(
-                HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE,
-                f"the request's headers pass the limit of {MAX_HEADER_BYTES} bytes",
-            )
+            self._refuse_headers()
+
+    def _parse(self, data: bytes) -> bytes:
+        """Gives what must be parsed again: Java's client offers HTTP/2, and the parser then skips the body."""
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            kept = [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+            if len(kept) == len(self.headers):
+                raise httptools.HttpParserError("this server is not a proxy") from None
+            start = b"%s %s HTTP/1.1" % (self.parser.get_method(), self.url)
+            self.parser = httptools.HttpRequestParser(self)
+            return b"\r\n".join([start, *kept, b"", data[upgrade.args[0] :]])
+        return b""
 
     def on_message_begin(self) -> None:
         self._reading.start_unless_running()
         super().on_message_begin()
 
     def on_headers_complete(self) -> None:
+        if len(self.url) + sum(len(name) + len(value) for name, value in self.headers) > MAX_HEADER_BYTES:
+            self._refuse_headers()
+            raise httptools.HttpParserError
+        if self.parser.should_upgrade():
+            return
         self._header_bytes = None
         super().on_headers_complete()
+        if 0 < len(self.pipeline) < MOST_PIPELINED:  # Only by reading do we learn that the client has left.
+            self.flow.resume_reading()
 
     def on_message_complete(self) -> None:
-        self._header_bytes = 0
-        self._reading.stop()
-        super().on_message_complete()
+        if not self.parser.should_upgrade():
+            self._header_bytes = 0
+            self._reading.stop()
+            super().on_message_complete()
+
+    def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
+        self._answering = cycle
+        super()._start_asgi_task(cycle, app)
 
     def resume_writing(self) -> None:
         self._stalled_checks = 0
         super().resume_writing()
 
+    def _refuse_headers(self) -> None:
+        message = f"the request's headers pass the limit of {MAX_HEADER_BYTES} bytes"
+        self._refuse(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, message)
+
     def _on_slow_request(self) -> None:
+        earlier = self._answering
+        if earlier and not earlier.response_complete and (self._header_bytes is not None or self.pipeline):
+            self._reading.restart()  # What trails a request must not cut its reply short.
+            return
         limit = self.settings.request_read_timeout
         self._refuse(
             HTTPStatus.REQUEST_TIMEOUT, f"the request did not arrive within {limit:g} s (request_read_timeout)"
@@ -67,7 +108,8 @@ class GuardedConnection(HttpToolsProtocol):
 
     def _refuse(self, status: HTTPStatus, message: str) -> None:
         in_body = self._header_bytes is None
-        replying = self.cycle and self.cycle.response_started and (in_body or not self.cycle.response_complete)
+        cycle = self._answering
+        replying = cycle and cycle.response_started and (in_body or not cycle.response_complete)
         if not replying and not self.transport.is_closing():
             body = json.dumps({"code": status, "type": "BadRequestException", "message": message}, indent=2) + "\n"
             head = f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json"

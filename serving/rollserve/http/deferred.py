@@ -1,6 +1,7 @@
 """DJL's deferred results: `x-synchronous: false` gives a token at once, and the client polls with it."""
 
 import asyncio
+import logging
 import uuid
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -8,9 +9,13 @@ from dataclasses import dataclass, field
 from starlette.responses import Response
 
 from ..config.server_settings import ServerSettings
-from ..errors import BadRequest, OutOfMemory, ServingError
+from ..errors import BadRequest, OutOfMemory
+from .envelope import as_serving_error
+from .error_rates import ErrorRates
 from .replies import error_reply
-from .streaming import Generation
+from .streaming import Answer
+
+log = logging.getLogger("rollserve.http")
 
 TOKEN_LENGTH = 36
 ENTRY_BYTES, CHUNK_BYTES = 1024, 48  # Python's own overhead
@@ -18,7 +23,8 @@ ENTRY_BYTES, CHUNK_BYTES = 1024, 48  # Python's own overhead
 
 @dataclass(eq=False)
 class Result:
-    content_type: str
+    status: int = 200
+    headers: list[tuple[bytes, bytes]] = field(default_factory=list)
     chunks: list[bytes] = field(default_factory=list)
     size: int = 0
     error: Response | None = None
@@ -35,19 +41,19 @@ def _with_token(reply: Response, token: str) -> Response:
 class DeferredResults:
     """When memory runs out the oldest finished results go first, and then the one that is growing fails."""
 
-    def __init__(self, settings: ServerSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: ServerSettings, error_rates: ErrorRates) -> None:
+        self._settings, self._error_rates = settings, error_rates
         self._room = settings.deferred_result_memory_mb * 1_000_000
         self._results: dict[str, Result] = {}
         self._finished: OrderedDict[str, None] = OrderedDict()
 
-    def start(self, generation: Generation) -> Response:
-        token, result = str(uuid.uuid4()), Result(generation.renderer.content_type)
+    def start(self, answer: Answer) -> Response:
+        token, result = str(uuid.uuid4()), Result()
         if not self._take_room(result, ENTRY_BYTES):
-            generation.cancel(self._full())
+            answer.cancel(self._full())
             raise self._full()
         self._results[token] = result
-        result.task = asyncio.create_task(self._collect(token, result, generation))
+        result.task = asyncio.create_task(self._collect(token, result, answer))
         return _with_token(Response(), token)
 
     def poll(self, token: str, max_items: str | None) -> Response:
@@ -65,21 +71,27 @@ class DeferredResults:
             return _with_token(Response(status_code=202), token)
         first = min(int(offset), len(result.chunks))
         chunks = result.chunks[first : first + int(max_items) if max_items else None]
-        reply = Response(b"".join(chunks), headers={"content-type": result.content_type})
+        reply = Response(b"".join(chunks), result.status)
+        reply.raw_headers += result.headers
         more = result.task or first + len(chunks) < len(result.chunks)
         return _with_token(reply, f"{key}{first + len(chunks)}") if more else reply
 
-    async def _collect(self, token: str, result: Result, generation: Generation) -> None:
+    async def _collect(self, token: str, result: Result, answer: Answer) -> None:
         try:
-            async for chunk in generation.chunks():
+            async for chunk in answer.chunks():
                 if not self._take_room(result, len(chunk) + CHUNK_BYTES):
-                    generation.cancel(self._full())
+                    answer.cancel(self._full())
                     raise self._full()
+                result.status, result.headers = answer.status_code, answer.raw_headers
                 result.chunks.append(chunk)
-        except ServingError as error:
+        except Exception as raised:
+            answer.exchange.error = error = as_serving_error(raised, answer.exchange.id)
             result.error = error_reply(error, "", self._settings)
             self._room += result.size - ENTRY_BYTES
             result.chunks, result.size = [], ENTRY_BYTES
+        if failure := answer.exchange.error:
+            log.warning("The deferred request %s failed: %s", answer.exchange.id, failure)
+            self._error_rates.record(failure)
         result.task = None
         self._finished[token] = None
         result.expiry = asyncio.get_running_loop().call_later(self._settings.deferred_result_ttl, self._drop, token)

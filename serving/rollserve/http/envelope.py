@@ -1,5 +1,6 @@
 """What surrounds every request: its id, the common headers, errors as replies, and its line in the access log."""
 
+import asyncio
 import json
 import logging
 import re
@@ -14,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rollserve_engine.schemas.request import InvalidRequest
 
 from ..config.server_settings import ServerSettings
-from ..errors import ClientLeft, InvalidInput, ServingError
+from ..errors import ClientLeft, InvalidInput, ServingError, Unavailable
 from ..metrics import Metrics
 from .error_rates import ErrorRates
 from .replies import error_reply, status_of
@@ -30,7 +31,7 @@ NO_CACHING = {
     "x-content-type-options": "nosniff",
 }
 MANAGEMENT_PREFIXES = ("/models", "/server")
-POLLED_PATHS = ("/ping", "/metrics", "/server/metrics")
+POLLED_PATHS = ("/ping", "/health", "/metrics", "/server/metrics")
 
 
 @dataclass
@@ -60,19 +61,22 @@ class Envelope:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.monotonic()
-        given = Headers(scope=scope).get(self._settings.request_id_header_key, "")
+        headers = Headers(scope=scope)
+        given = headers.get(self._settings.request_id_header_key) or headers.get("x-amzn-sagemaker-inference-id", "")
         exchange = scope["rollserve.exchange"] = Exchange(given if REQUEST_ID.fullmatch(given) else str(uuid.uuid4()))
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
                 exchange.status = message["status"]
-                message["headers"] = [*message["headers"], *self._headers, (b"x-request-id", exchange.id.encode())]
+                own = dict(message["headers"])
+                common = (header for header in self._headers if header[0] not in own)
+                message["headers"] = [*message["headers"], *common, (b"x-request-id", exchange.id.encode())]
             await send(message)
 
         try:
             await self._app(scope, receive, send_with_headers)
-        except Exception as raised:
-            exchange.error = _as_serving_error(raised, exchange.id)
+        except (Exception, asyncio.CancelledError) as raised:
+            exchange.error = as_serving_error(raised, exchange.id)
             if exchange.status is None:
                 await error_reply(exchange.error, scope["path"], self._settings)(scope, receive, send_with_headers)
         self._record(scope, exchange, time.monotonic() - started)
@@ -82,9 +86,7 @@ class Envelope:
         if error:
             self._error_rates.record(error)
             status = status_of(error, self._settings) if status == 200 else status
-        api = (
-            "health" if path in POLLED_PATHS else "management" if path.startswith(MANAGEMENT_PREFIXES) else "inference"
-        )
+        api = _api_of(path)
         self._metrics.requests.labels(api, str(status)).inc()
         level = logging.DEBUG if api == "health" else logging.INFO
         if self._settings.access_log == "off" or not access_log.isEnabledFor(level):
@@ -110,7 +112,13 @@ class Envelope:
             )
 
 
-def _as_serving_error(error: Exception, request_id: str) -> ServingError:
+def _api_of(path: str) -> str:
+    if path in POLLED_PATHS:
+        return "health"
+    return "management" if path.startswith(MANAGEMENT_PREFIXES) and not path.endswith("/invoke") else "inference"
+
+
+def as_serving_error(error: BaseException, request_id: str) -> ServingError:
     match error:
         case ServingError():
             return error
@@ -118,5 +126,7 @@ def _as_serving_error(error: Exception, request_id: str) -> ServingError:
             return InvalidInput(str(error), error.parameter)
         case ClientDisconnect():
             return ClientLeft()
+        case asyncio.CancelledError():  # Only uvicorn cancels, as it closes.
+            return Unavailable("the server is shutting down")
     log.error("Request %s failed", request_id, exc_info=error)
     return ServingError(f"an internal error; the server's log has it under the request id {request_id}")

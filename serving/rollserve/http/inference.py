@@ -1,61 +1,76 @@
 """DJL's inference routes."""
 
-import secrets
-
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from rollserve_engine.schemas import lmi
-
+from ..config.server_settings import ServerSettings
 from ..errors import BadRequest, InvalidInput
+from ..models.model import Model
 from ..models.registry import Registry
 from .body import read_body
 from .deferred import DeferredResults
 from .envelope import exchange_of
-from .streaming import Generation
+from .error_rates import ErrorRates
+from .streaming import Answer
+from .submission import Submission, submit
+from .transform import Transform, is_transform
 
 ANY_METHOD = ["GET", "POST", "PUT", "PATCH", "DELETE"]
-SEED_BITS = 48  # exact in every client's JSON numbers
+CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
 
 
-def properties_of(request: Request) -> dict[str, str]:
+def properties_of(request: Request, settings: ServerSettings) -> dict[str, str]:
     """Headers, and SageMaker's custom attributes, the only way to pass one through its gateway."""
-    pairs = (pair.partition("=") for pair in request.headers.get("x-amzn-sagemaker-custom-attributes", "").split(";"))
-    return {**request.headers, **{name.strip().lower(): value.strip() for name, separator, value in pairs if separator}}
+    properties = dict(request.headers)
+    for pair in properties.get(CUSTOM_ATTRIBUTES, "").split(";"):
+        name, separator, value = pair.partition("=")
+        if separator:
+            properties[name.strip().lower()] = value.strip()
+    if settings.api_key:  # It is ours, and a handler might log it.
+        properties.pop("authorization", None)
+    if "handler" in properties and not settings.allow_request_handler_override:
+        raise BadRequest("the `handler` header is not allowed (ALLOW_REQUEST_HANDLER_OVERRIDE)")
+    return properties
+
+
+async def read_submission(request: Request, settings: ServerSettings) -> Submission:
+    properties = properties_of(request, settings)
+    body = await read_body(request, settings.max_request_size)
+    return Submission(body, exchange_of(request.scope), properties, request.query_params.multi_items())
+
+
+async def answer_invocation(model: Model, submission: Submission, settings: ServerSettings) -> Answer:
+    plan = (await model.blueprint()).plan
+    selectors = {*submission.properties, *dict(submission.query)} & {"adapter", "x-amzn-sagemaker-adapter-identifier"}
+    if selectors and not plan.has_own_handler:
+        raise InvalidInput("adapters are not supported")
+    if is_transform(submission.body, settings.sagemaker_batch, plan.has_own_handler):
+        return Transform(model, submission)
+    return await submit(model, submission)
 
 
 class InferenceApi:
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, error_rates: ErrorRates) -> None:
         self._registry = registry
         self._settings = registry.context.config.settings
-        self._deferred = DeferredResults(self._settings)
+        self._deferred = DeferredResults(self._settings, error_rates)
 
     def routes(self) -> list[Route]:
         paths = ("/invocations", "/predictions/{model}", "/predictions/{model}/{version}", "/models/{model}/invoke")
         return [Route(path, self.invoke, methods=["POST"] if path.endswith("invoke") else ANY_METHOD) for path in paths]
 
     async def invoke(self, request: Request) -> Response:
-        properties, path, query = properties_of(request), request.path_params, request.query_params
-        if token := properties.get("x-starting-token"):
-            return self._deferred.poll(token, properties.get("x-max-items"))
-        if "handler" in properties:
-            raise BadRequest("the `handler` header is not allowed")
-        if "adapter" in query or properties.keys() & {"adapter", "x-amzn-sagemaker-adapter-identifier"}:
-            raise InvalidInput("adapters are not supported")
+        path, query = request.path_params, request.query_params
         if "model" in path:  # An unknown model is told before its body is judged.
             self._registry.versions(path["model"], path.get("version"))
-
-        body = await read_body(request, self._settings.max_request_size)
+        submission = await read_submission(request, self._settings)
+        properties = submission.properties
+        if token := properties.get("x-starting-token"):
+            return self._deferred.poll(token, properties.get("x-max-items"))
         name, version = (
-            path.get(part) or query.get(key) or properties.get(key) or body.fields.get(key)
+            path.get(part) or query.get(key) or properties.get(key) or submission.body.form_value(key)
             for part, key in (("model", "model_name"), ("version", "model_version"))
         )
-        model = self._registry.choose(name, version)
-        settings = model.settings
-        defaults = lmi.ReplyDefaults(settings.output_formatter, settings.enable_streaming, settings.tgi_compat)
-        renderer = lmi.parse(body.document, properties.get("accept", ""), defaults, secrets.randbits(SEED_BITS))
-        generation = Generation(model, renderer, exchange_of(request.scope))
-        return (
-            self._deferred.start(generation) if properties.get("x-synchronous", "").lower() == "false" else generation
-        )
+        answer = await answer_invocation(self._registry.choose(name, version), submission, self._settings)
+        return self._deferred.start(answer) if properties.get("x-synchronous", "").lower() == "false" else answer

@@ -5,12 +5,13 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 
 from rollserve_engine.protocol.messages import (
     Advanced,
+    Call,
     Cancel,
     Failed,
+    Formatted,
     Generate,
     Message,
     Preempted,
@@ -25,7 +26,7 @@ from ..config.model_settings import ModelSettings
 from ..errors import ChunkTimeout, GenerationFailed, InvalidInput, QueueFull, ServingError, SlowReader, Unavailable
 from ..metrics import ModelMetrics
 from .deadline import Clock, Deadline
-from .request import Job, Request
+from .request import Job, Request, ids
 from .worker import State, Worker
 
 log = logging.getLogger("rollserve.queue")
@@ -33,6 +34,9 @@ log = logging.getLogger("rollserve.queue")
 MAX_UNREAD_EVENTS = 4096
 # A job that meets this many deaths with no token between them runs alone; one more, and it is the cause.
 SUSPECT_STRIKES = 2
+# What one worker is given to tokenize at a time. The rest waits here, where a client that leaves takes its work along.
+MOST_TOKENIZING, MOST_TOKENIZING_LONG = 64, 2
+LONG_PROMPTS = 50_000  # characters
 
 
 class Dispatcher:
@@ -42,7 +46,6 @@ class Dispatcher:
         self.clock = Clock()  # for waits: it stands still while a worker loads
         self.requests: dict[int, Request] = {}
         self._settings, self._workers, self._metrics, self._changed = settings, workers, metrics, changed
-        self._ids = count(1)
         self._untokenized: dict[int, Request] = {}
         self._jobs: dict[int, Job] = {}
         self._queue: OrderedDict[int, Job] = OrderedDict()
@@ -59,8 +62,8 @@ class Dispatcher:
     def _ready_workers(self) -> list[Worker]:
         return [worker for worker in self._workers if worker.state is State.READY]
 
-    def submit(self, body: GenerationRequest) -> Request:
-        request = Request(next(self._ids), body)
+    def submit(self, body: GenerationRequest, origin: Call | None = None) -> Request:
+        request = Request(next(ids), body, origin)
         self._untokenized[request.id] = request
         if self.waiting > self._settings.job_queue_size:
             del self._untokenized[request.id]
@@ -79,7 +82,7 @@ class Dispatcher:
             return
         request.ended, request.error = True, error
         request.waiting.stop()
-        self._stop_tokenizing(request)
+        self._untokenized.pop(request.id, None)
         for job in list(request.jobs):
             if job.worker:
                 job.worker.send(Cancel(job.id))
@@ -92,12 +95,7 @@ class Dispatcher:
         workers = self._ready_workers()
         if not workers:
             return
-        for request in self._untokenized.values():
-            if request.worker is None:
-                request.worker = min(workers, key=lambda worker: worker.load)
-                request.worker.tokenizing.add(request.id)
-                request.worker.send(Tokenize(request.id, request.body.prompts, request.body.parameters))
-
+        self._send_to_tokenize(workers)
         candidates = [worker for worker in workers if self._has_room(worker)]
         placed = []
         for job in self._queue.values():
@@ -108,7 +106,9 @@ class Dispatcher:
             if not (suspect and worker.jobs):
                 job.worker = worker
                 worker.jobs.add(job.id)
-                worker.send(Generate(job.id, job.prompt_ids, job.parameters, job.generated))
+                worker.send(
+                    Generate(job.id, job.prompt_ids, job.parameters, job.generated, job.request.origin, job.logprobs)
+                )
                 placed.append(job.id)
             # A suspect has its worker to itself, or keeps others from it until it is empty.
             if suspect or len(worker.jobs) >= self._settings.max_rolling_batch_size:
@@ -116,13 +116,30 @@ class Dispatcher:
         for job_id in placed:
             del self._queue[job_id]
 
+    def _send_to_tokenize(self, workers: list[Worker]) -> None:
+        for request in self._untokenized.values():
+            if request.worker:
+                continue
+            free = [worker for worker in workers if len(worker.tokenizing) < MOST_TOKENIZING]
+            if not free:
+                break
+            if long := request.body.characters > LONG_PROMPTS:
+                free = [worker for worker in free if sum(worker.tokenizing.values()) < MOST_TOKENIZING_LONG]
+            if free:
+                request.worker = min(free, key=lambda worker: worker.load)
+                request.worker.tokenizing[request.id] = long
+                request.worker.send(Tokenize(request.id, request.body.prompts, request.body.parameters))
+
     def _has_room(self, worker: Worker) -> bool:
         if len(worker.jobs) == 1 and self._jobs[next(iter(worker.jobs))].strikes >= SUSPECT_STRIKES:
             return False
         return len(worker.jobs) < self._settings.max_rolling_batch_size
 
-    def handle(self, message: Message) -> None:
+    def handle(self, worker: Worker, message: Message) -> None:
         """Events of requests that have ended meanwhile are dropped."""
+        if isinstance(message, Tokenized | Failed) and worker.tokenizing.pop(message.id, None) is not None:
+            worker.last_used = time.monotonic()
+            self._changed()
         match message:
             case Token() if job := self._jobs.get(message.id):
                 self._on_token(job, message)
@@ -131,7 +148,7 @@ class Dispatcher:
             case Preempted() if job := self._jobs.get(message.id):
                 self._metrics.preemptions.inc()
                 self._set_waiting(job)
-            case PromptScored() if job := self._jobs.get(message.id):
+            case PromptScored() | Formatted() if job := self._jobs.get(message.id):
                 job.request.events.append((job.index, message))
             case Tokenized() if request := self._untokenized.get(message.id):
                 self._enqueue(request, message)
@@ -142,7 +159,9 @@ class Dispatcher:
 
     def recover(self, worker: Worker) -> None:
         """Take back what a dead worker held. Its jobs go to the front of the queue, in their old order."""
-        for job in [self._jobs[job_id] for job_id in sorted(worker.jobs, reverse=True)]:
+        jobs = [self._jobs[job_id] for job_id in sorted(worker.jobs, reverse=True)]
+        explained = any(job.strikes for job in jobs)
+        for job in jobs:
             if job.request.ended:
                 continue
             job.worker = None
@@ -152,9 +171,9 @@ class Dispatcher:
             self._queue[job.id] = job
             self._queue.move_to_end(job.id, last=False)
             self._blame(job.request, job.strikes)
-        for request in [self.requests[request_id] for request_id in worker.tokenizing]:
+        for request in [self.requests[id] for id in worker.tokenizing if id in self.requests]:
             request.worker = None
-            request.strikes += 1
+            request.strikes += not explained
             request.waiting.restart()
             self._blame(request, request.strikes)
 
@@ -165,14 +184,12 @@ class Dispatcher:
             self.end(request, GenerationFailed(message))
 
     def _enqueue(self, request: Request, tokenized: Tokenized) -> None:
-        self._stop_tokenizing(request)
+        del self._untokenized[request.id]
         request.waiting.stop()
         request.events.append((0, tokenized))
         body = request.body
         for index in range(body.outputs):
-            job = Job(
-                next(self._ids), request, index, tokenized.prompt_ids[index // body.copies], body.parameters_for(index)
-            )
+            job = Job(next(ids), request, index, tokenized.prompt_ids[index // body.copies], body.parameters_for(index))
             job.waiting = self._wait_deadline(request)
             job.silence = Deadline(self._settings.silence_limit, partial(self._on_silence, job))
             job.waiting.restart()
@@ -198,6 +215,8 @@ class Dispatcher:
             job.first_token = time.monotonic()
             self._metrics.time_to_first_token.observe(job.first_token - request.arrived)
         job.generated.append(token.token_id)
+        if request.origin:
+            job.logprobs.append(token.logprob)
         self._metrics.tokens += 1
         job.silence.restart()
         request.events.append((job.index, token))
@@ -208,7 +227,7 @@ class Dispatcher:
             self._changed()
             if not request.jobs:
                 self.end(request)
-        elif len(request.events) > MAX_UNREAD_EVENTS:
+        elif len(request.events) > MAX_UNREAD_EVENTS * (2 if request.origin else 1):
             self.end(request, SlowReader(f"the client fell more than {MAX_UNREAD_EVENTS} tokens behind"))
 
     def _set_waiting(self, job: Job) -> None:
@@ -217,12 +236,15 @@ class Dispatcher:
         job.waiting.restart()
 
     def _wait_deadline(self, request: Request) -> Deadline:
+        return self.wait_deadline(partial(self.end, request), "batch slot")
+
+    def wait_deadline(self, give_up: Callable[[ServingError], None], wanted: str) -> Deadline:
         def expired() -> None:
             # By default this timer and the one that finds a frozen worker run out together; the cure goes first.
             if any(worker.dying for worker in self._workers):
                 deadline.restart()
             else:
-                self.end(request, Unavailable(f"no batch slot came free within {limit:g} s (queue_timeout)"))
+                give_up(Unavailable(f"no {wanted} came free within {limit:g} s (queue_timeout)"))
 
         limit = self._settings.wait_limit
         deadline = Deadline(limit, expired, self.clock.now)
@@ -234,13 +256,6 @@ class Dispatcher:
         self.end(
             job.request, ChunkTimeout(f"the model made no progress for {limit:g} s (chunked_read_timeout), {stage}")
         )
-
-    def _stop_tokenizing(self, request: Request) -> None:
-        self._untokenized.pop(request.id, None)
-        if request.worker:
-            request.worker.tokenizing.discard(request.id)
-            request.worker.last_used = time.monotonic()
-            request.worker = None
 
     def _forget(self, job: Job) -> None:
         job.waiting.stop()

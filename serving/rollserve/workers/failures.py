@@ -23,6 +23,6 @@ class Failures:
         self.count += 1
         self.no_start_before = now + delay
 
-    def hold_off(self, now: float) -> None:
+    def hold_off(self, now: float, *, briefly: bool = False) -> None:
         """For a start that failed while other workers serve: no reason to condemn the model, or to try again soon."""
-        self.no_start_before = now + LONGEST_DELAY
+        self.no_start_before = now + (FIRST_DELAY if briefly else LONGEST_DELAY)

@@ -37,7 +37,7 @@ class Launcher:
     promised: dict[Worker, int] = field(default_factory=dict)
 
     def layout(self, blueprint: Blueprint, device: Device) -> Layout:
-        return plan_layout(blueprint.settings, device, blueprint.config, self.cores)
+        return plan_layout(blueprint.settings, device, blueprint.config, self.cores, blueprint.plan)
 
     def threads_each(self, settings: ModelSettings, processes: int) -> int:
         return settings.threads or max(1, self.cores // max(1, processes))

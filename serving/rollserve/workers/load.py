@@ -1,10 +1,16 @@
 """The first message to a worker's process: what it is to load."""
 
-from rollserve_engine.protocol.messages import Load, Swarm
+import re
+from pathlib import Path
+
+from rollserve_engine.protocol.messages import Handling, Load, Swarm
+from rollserve_engine.schemas.lmi import FORMATTERS
 
 from ..config.model_settings import ModelSettings
+from ..errors import LoadFailed
 from .blueprint import Blueprint
-from .layout import Layout
+from .layout import Layout, runs_on_every_rank
+from .mode import async_style, falls_through, needs_checkpoint
 from .placement import Device
 
 HEARTBEATS_PER_TIMEOUT = 4
@@ -18,8 +24,52 @@ def _swarm(settings: ModelSettings) -> Swarm:
         connect_timeout=settings.connect_timeout,
         request_timeout=settings.request_timeout,
         route_timeout=settings.route_timeout,
-        wait_limit=settings.wait_limit,
     )
+
+
+def _handling(blueprint: Blueprint) -> Handling | None:
+    settings, plan = blueprint.settings, blueprint.plan
+    formatter = None if settings.output_formatter in FORMATTERS else settings.output_formatter
+    if not (plan.invokes or formatter):
+        return None
+    return Handling(
+        mode=plan.mode,
+        entry=plan.code.entry if plan.code else None,
+        function=settings.handler if plan.has_own_handler else None,
+        falls_through=plan.has_own_handler and falls_through(settings),
+        directory=str((blueprint.directory or blueprint.path).absolute()),
+        properties=settings.given,
+        task=plan.task,
+        has_checkpoint=needs_checkpoint(settings, plan.code),
+        output_formatter=formatter,
+        async_style=async_style(settings),
+        distributed=runs_on_every_rank(settings, plan),
+        load_timeout=settings.model_loading_timeout,
+        call_timeout=settings.predict_timeout,
+    )
+
+
+def _chat_template(blueprint: Blueprint) -> str | None:
+    template = blueprint.settings.chat_template
+    if template is None:
+        return None
+    if "{{" not in template and "{%" not in template:
+        file = (blueprint.directory or Path.cwd()) / template
+        try:
+            template = file.read_text("utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise LoadFailed(
+                f"option.chat_template is no Jinja template, and no file that can be read: {error}"
+            ) from None
+    import jinja2
+
+    try:
+        # `generation` is a tag that transformers adds.
+        plain = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", template)
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+    except jinja2.TemplateSyntaxError as error:
+        raise LoadFailed(f"option.chat_template, line {error.lineno}: {error.message}") from None
+    return template
 
 
 def describe_load(blueprint: Blueprint, device: Device, layout: Layout, rank: int, threads: int, sharers: int) -> Load:
@@ -35,6 +85,8 @@ def describe_load(blueprint: Blueprint, device: Device, layout: Layout, rank: in
         memory_share=1 / sharers / (1 if gpus else layout.ranks),
         backend_class=settings.backend_class,
         swarm=_swarm(settings) if settings.names_petals else None,
+        handling=_handling(blueprint),
+        chat_template=_chat_template(blueprint),
         deepspeed=layout.deepspeed,
         rank=rank,
         ranks=layout.ranks,

@@ -1,6 +1,7 @@
 """How a model answers: by the rolling batcher, by a handler, or by both. Decided without running the user's code."""
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
@@ -13,6 +14,7 @@ from ..config.entries import ConfigError
 from ..config.model_settings import ModelSettings
 
 DEFAULT_FILE = "model.py"
+SERVICES = re.compile(rb"djl_python\W.*\b(huggingface|deepspeed|tensorrt_llm|transformers_neuronx)\b")
 MODEL_FUNCTIONS = {"model_fn", "predict_fn", "init_handler", "prediction_handler"}
 
 
@@ -27,6 +29,7 @@ class UserCode:
     entry: str  # a file's path, or a module's name
     handles: bool  # it answers requests itself; otherwise it has only formatters for a built-in handler
     is_async: bool = False
+    uses_service: bool = False  # it, or a file beside it, imports a built-in service
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,10 @@ class Plan:
     mode: Mode = Mode.ROLLING
     code: UserCode | None = None
     task: str | None = None  # of the built-in handler
+
+    @property
+    def has_own_handler(self) -> bool:
+        return self.code is not None and self.code.handles
 
     @property
     def invokes(self) -> bool:
@@ -66,11 +73,12 @@ def _read(file: Path, settings: ModelSettings) -> UserCode:
         raise ConfigError(f"cannot read the handler {file}: {error.strerror}") from None
     except (SyntaxError, ValueError) as error:
         if settings.python_executable:  # It may be written for a newer Python than ours.
-            return UserCode(str(file), True)
+            return UserCode(str(file), True, uses_service=True)
         raise ConfigError(f"{file}:{getattr(error, 'lineno', 1)}: {getattr(error, 'msg', error)}") from None
     names = {name for node in nodes for name in _bound_names(node)}
     is_async = any(isinstance(node, ast.AsyncFunctionDef) and node.name == settings.handler for node in nodes)
-    return UserCode(str(file), bool(names & {settings.handler, *MODEL_FUNCTIONS}), is_async)
+    uses_service = any(SERVICES.search(other.read_bytes()) for other in file.parent.glob("*.py") if other.is_file())
+    return UserCode(str(file), bool(names & {settings.handler, *MODEL_FUNCTIONS}), is_async, uses_service)
 
 
 def find_code(settings: ModelSettings, directory: Path | None) -> UserCode | None:
@@ -85,29 +93,44 @@ def find_code(settings: ModelSettings, directory: Path | None) -> UserCode | Non
     if entry.endswith(".py"):
         return _read(base / entry, settings)
     file = base / f"{entry.replace('.', '/')}.py"
-    return _read(file, settings) if file.is_file() else UserCode(entry, True)
+    return _read(file, settings) if file.is_file() else UserCode(entry, True, uses_service=True)
 
 
 def _asks_for_rolling(settings: ModelSettings) -> bool:
     return settings.rolling_batch not in (None, "disable")
 
 
+def _delegates(settings: ModelSettings, code: UserCode) -> bool:
+    return _asks_for_rolling(settings) and code.uses_service and not code.is_async
+
+
+def falls_through(settings: ModelSettings) -> bool:
+    """Whether a built-in handler stands behind the user's."""
+    return (settings.entry_point or "").startswith("djl_python.")
+
+
+def async_style(settings: ModelSettings) -> bool:
+    """DJL's async mode is vLLM's batcher, and is written with `rolling_batch=disable`."""
+    return settings.async_mode or (settings.entry_point or "").endswith("_async_service")
+
+
 def needs_checkpoint(settings: ModelSettings, code: UserCode | None) -> bool:
-    """A user's own handler finds its own weights."""
-    return not (settings.backend_class or (code and code.handles))
+    """A user's own handler finds its own weights, unless it leaves the configured model to the batcher."""
+    if settings.backend_class:
+        return False
+    if code is None or not code.handles or falls_through(settings):
+        return True
+    return _delegates(settings, code) and bool(settings.model_id or Path(code.entry).with_name("config.json").is_file())
 
 
 def plan_mode(settings: ModelSettings, code: UserCode | None, config: Config) -> Plan:
     """`config` is the checkpoint's config.json, or empty if that is not known."""
     if code and code.handles:
-        beside_built_in = (settings.entry_point or "").startswith("djl_python.")
-        if beside_built_in or (_asks_for_rolling(settings) and not code.is_async):
+        if falls_through(settings) or _delegates(settings, code):
             return Plan(Mode.ROLLING, code)
         return Plan(Mode.ASYNC if code.is_async or settings.async_mode else Mode.PLAIN, code)
     task = settings.task or infer_task(config)
-    # DJL's async mode is vLLM's batcher, and is written with `rolling_batch=disable`.
-    batched = settings.async_mode or (settings.entry_point or "").endswith("_async_service")
     plain_asked = settings.rolling_batch == "disable" or (settings.batch_size > 1 and not _asks_for_rolling(settings))
     own_back_end = settings.backend_class or settings.names_petals
-    rolling = own_back_end or (task in GENERATION_TASKS and (batched or not plain_asked))
+    rolling = own_back_end or (task in GENERATION_TASKS and (async_style(settings) or not plain_asked))
     return Plan(Mode.ROLLING if rolling else Mode.PLAIN, code, task)

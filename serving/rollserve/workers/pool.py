@@ -3,10 +3,11 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
-from rollserve_engine.protocol.messages import Message, Status
+from rollserve_engine.protocol.messages import Call, Message, Part, Status
 from rollserve_engine.schemas.request import GenerationRequest
 
 from ..config.model_settings import ModelSettings
@@ -15,7 +16,9 @@ from ..metrics import ModelMetrics
 from .blueprint import Blueprint
 from .dispatcher import Dispatcher
 from .failures import Failures
+from .invoker import Invocation, Invoker
 from .launcher import Launcher
+from .mode import Mode
 from .placement import Device, Group
 from .request import Request
 from .scaling import Member, plan_changes
@@ -43,6 +46,7 @@ class Pool:
         self.failure: ServingError | None = None
         self.dispatcher = Dispatcher(settings, self.workers, metrics, self._schedule_reconcile)
         self.dispatcher.clock.pause(True)
+        self.invoker = Invoker(settings, self.workers, metrics, self._schedule_reconcile, self.dispatcher.wait_deadline)
         self._launcher, self._metrics = launcher, metrics
         self._never_give_up, self._gave_up = never_give_up, gave_up
         self._failures = Failures(settings.retry_reset_time)
@@ -51,6 +55,7 @@ class Pool:
         self._start_error: ServingError | None = None
         self._closed: ServingError | None = None
         self._stopped = False
+        self._handed_over = 0
         self._reconcile_due = False
         self._tick: asyncio.TimerHandle | None = None
         self._change = asyncio.Event()
@@ -69,12 +74,45 @@ class Pool:
         reasons = [worker.status.trouble for worker in self.workers if worker.state is State.READY]
         return reasons[0] if reasons and all(reasons) else None
 
-    def submit(self, body: GenerationRequest) -> Request:
+    @property
+    def batches(self) -> bool:
+        """Whether its workers run the rolling batcher."""
+        return self.invoker.mode is Mode.ROLLING
+
+    @property
+    def waiting(self) -> int:
+        """Prompts and calls for which no worker has room."""
+        return self.dispatcher.waiting + self.invoker.waiting
+
+    @property
+    def open_requests(self) -> int:
+        return len(self.dispatcher.requests) + len(self.invoker.invocations) + self._handed_over
+
+    def submit(self, body: GenerationRequest, origin: Call | None = None) -> Request:
+        if not self._handed_over or self._stopped:
+            self._refuse_if_closed()
+        return self.dispatcher.submit(body, origin)
+
+    def invoke(self, properties: dict[str, str], parts: list[Part]) -> Invocation:
+        self._refuse_if_closed()
+        return self.invoker.submit(properties, parts)
+
+    @contextmanager
+    def handing_over(self) -> Iterator[None]:
+        """Keeps a draining pool open for a request that its handler may yet pass on to the batcher."""
+        self._handed_over += 1
+        try:
+            yield
+        finally:
+            self._handed_over -= 1
+            self._schedule_reconcile()
+
+    def _refuse_if_closed(self) -> None:
         if refusal := self._closed or self.failure:
             raise Unavailable(f"model {self.name} is not available: {refusal}")
-        return self.dispatcher.submit(body)
 
     async def start(self, blueprint: Blueprint) -> None:
+        self.invoker.mode = blueprint.plan.mode
         for warning in {self._launcher.layout(blueprint, group.device).warning for group in self.groups} - {None}:
             log.warning("%s: %s", self.name, warning)
         for group in self.groups:
@@ -123,20 +161,25 @@ class Pool:
         self._schedule_reconcile()
         try:
             async with asyncio.timeout(grace):
-                await self._until(lambda: not self.dispatcher.requests)
+                await self._until(lambda: not self.open_requests)
         except TimeoutError:
-            log.warning("%s: ending %d unfinished request(s)", self.name, len(self.dispatcher.requests))
+            log.warning("%s: ending %d unfinished request(s)", self.name, self.open_requests)
         self._stop_everything(Unavailable(reason))
         await self._until(lambda: not self.workers)
 
     def _stop_everything(self, error: ServingError) -> None:
         self._stopped = True
         self._launcher.tenants[:] = [groups for groups in self._launcher.tenants if groups is not self.groups]
-        for request in list(self.dispatcher.requests.values()):
-            self.dispatcher.end(request, error)
+        self._end_requests(error)
         for worker in self.workers:
             worker.stop()
         self._schedule_reconcile()
+
+    def _end_requests(self, error: ServingError) -> None:
+        for request in list(self.dispatcher.requests.values()):
+            self.dispatcher.end(request, error)
+        for invocation in list(self.invoker.invocations.values()):
+            self.invoker.end(invocation, error)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -153,6 +196,9 @@ class Pool:
         self._change.set()
         if self._stopped or not self._blueprint:
             return
+        if self.at_strength and self.ready_count():
+            self._failures.recovered(time.monotonic())
+        self.invoker.dispatch()
         self.dispatcher.dispatch()
         self._scale(self._blueprint)
         for worker in self.workers:
@@ -171,8 +217,9 @@ class Pool:
         now, settings = time.monotonic(), self.settings
         active = {worker.id: worker for worker in self.workers if worker.state in (State.LOADING, State.READY)}
         members = [Member(w.id, w.device, w.state is State.LOADING, w.load, now - w.last_used) for w in active.values()]
-        waiting = self.dispatcher.waiting
-        changes = plan_changes(self.groups, members, waiting, settings.max_rolling_batch_size, settings.max_idle_time)
+        waiting = self.waiting
+        slots = settings.max_rolling_batch_size if self.batches else self.invoker.slots
+        changes = plan_changes(self.groups, members, waiting, slots, settings.max_idle_time)
         for worker_id in changes.retire:
             log.info(
                 "%s is no longer needed, and stops after its %d job(s)", active[worker_id].name, active[worker_id].load
@@ -199,32 +246,35 @@ class Pool:
 
     def worker_ready(self, worker: Worker) -> None:
         assert worker.ready
-        sizes = f"context of {worker.ready.max_length} tokens, cache of {worker.ready.cache_tokens}"
-        log.info("%s is ready: %s, %d thread(s); %s", worker.name, worker.ready.description, worker.threads, sizes)
+        ready = worker.ready
+        sizes = f"; context of {ready.max_length} tokens, cache of {ready.cache_tokens}" if ready.max_length else ""
+        log.info("%s is ready: %s, %d thread(s)%s", worker.name, ready.description, worker.threads, sizes)
         self._has_served = True
-        self._failures.recovered(time.monotonic())
         self._schedule_reconcile()
 
     def worker_said(self, worker: Worker, message: Message) -> None:
         if isinstance(message, Status):
             self._metrics.stepped(message)
-        else:
-            self.dispatcher.handle(message)
+        elif not (worker.calls and self.invoker.handle(message)):
+            self.dispatcher.handle(worker, message)
 
     def worker_ended(self, worker: Worker, fault: str | None) -> None:
         self.workers.remove(worker)
         self.dispatcher.recover(worker)
+        self.invoker.recover(worker, fault)
         self._schedule_reconcile()
         if fault is None or self._stopped:
             return
-        if not worker.load_refused:
+        if not worker.refusal:
             log.error("%s (pid %s) %s", worker.name, worker.culprit.pid, fault)
             for line in worker.culprit.last_lines:
                 log.error("%s last wrote: %s", worker.name, line)
         if worker.ready:
             self._count_failure(f"a worker {fault}")
+        elif worker.refusal:
+            self._start_failed((OutOfMemory if worker.refusal.out_of_memory else LoadFailed)(fault))
         else:
-            self._start_failed(LoadFailed(fault if worker.load_refused else f"the worker {fault}"))
+            self._start_failed(LoadFailed(f"the worker {fault}"))
 
     def _start_failed(self, error: LoadFailed) -> None:
         self._start_error = error
@@ -236,6 +286,10 @@ class Pool:
         log.error("%s: a new worker could not start: %s", self.name, error)
         if self.ready_count() and self.at_strength:
             self._failures.hold_off(time.monotonic())
+        elif self.at_strength and isinstance(error, OutOfMemory):  # No worker has failed; a later request may fit.
+            if not self.workers:
+                self._end_requests(error)
+            self._failures.hold_off(time.monotonic(), briefly=True)
         else:
             self._count_failure(str(error), condemns=not self.ready_count())
 

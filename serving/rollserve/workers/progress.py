@@ -16,7 +16,8 @@ REMINDER_INTERVAL = 10.0
 
 def describe(progress: LoadProgress) -> str:
     if not progress.total:
-        return progress.phase
+        counted = progress.unit == "bytes" and progress.done
+        return f"{progress.phase}, {progress.done / 1e6:.0f} MB so far" if counted else progress.phase
     if progress.unit == "bytes":
         return f"{progress.phase}, {progress.done / 1e6:.0f} of {progress.total / 1e6:.0f} MB"
     return f"{progress.phase}, {progress.done} of {progress.total} {progress.unit}"

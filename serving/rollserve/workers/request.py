@@ -3,9 +3,10 @@
 import asyncio
 import time
 from dataclasses import dataclass, field
+from itertools import count
 from typing import TYPE_CHECKING
 
-from rollserve_engine.protocol.messages import Parameters
+from rollserve_engine.protocol.messages import Call, Parameters
 from rollserve_engine.schemas.rendering import Event
 from rollserve_engine.schemas.request import GenerationRequest
 
@@ -15,6 +16,8 @@ from .deadline import Deadline
 if TYPE_CHECKING:
     from .worker import Worker
 
+ids = count(1)  # of requests, jobs and calls alike: a worker is told of each by its id alone
+
 
 @dataclass(eq=False)
 class Request:
@@ -22,6 +25,7 @@ class Request:
 
     id: int
     body: GenerationRequest
+    origin: Call | None = None  # given when the user's output formatter is to see the tokens
     waiting: Deadline = field(init=False)  # for a worker to tokenize it
     worker: "Worker | None" = None  # the one that is tokenizing it
     strikes: int = 0
@@ -59,6 +63,7 @@ class Job:
     waiting: Deadline = field(init=False)
     silence: Deadline = field(init=False)
     generated: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # kept only for an output formatter
     worker: "Worker | None" = None
     running: bool = False
     strikes: int = 0  # worker deaths that it has met since its last token

@@ -10,6 +10,7 @@ from itertools import count
 from typing import Protocol
 
 from rollserve_engine.protocol.messages import (
+    Invoke,
     Load,
     LoadFailed,
     LoadProgress,
@@ -62,9 +63,10 @@ class Worker:
         self.ready: Ready | None = None
         self.status = Status()
         self.jobs: set[int] = set()
-        self.tokenizing: set[int] = set()
+        self.tokenizing: dict[int, bool] = {}  # by request: whether its prompts are long
+        self.calls: set[int] = set()  # that its handler has not finished
         self.last_used = time.monotonic()
-        self.load_refused = False
+        self.refusal: LoadFailed | None = None  # its own reason for not loading
 
         self._owner, self._loads = owner, loads
         self._fault: str | None = None
@@ -72,7 +74,8 @@ class Worker:
         names = [f"{self.name} rank {load.rank}" for load in loads] if len(loads) > 1 else [self.name]
         self.processes = spawn(names, self._exited)
         self.culprit = self.processes[0]  # the process whose last lines explain a fault
-        self._alive = set(range(len(loads)))
+        self._alive, self._loading = set(range(len(loads))), set(range(len(loads)))
+        self._first_ready: Ready | None = None
         self._links = [
             Link(process.socket, partial(self._handle, rank), self._broken)
             for rank, process in enumerate(self.processes)
@@ -80,14 +83,14 @@ class Worker:
         self.monitor = LoadMonitor(
             self.name, "starting", settings.model_loading_timeout, lambda stall: self._kill(f"made {stall}")
         )
-        stuck = f"was silent for {settings.predict_timeout:g} s (option.predict_timeout), and was killed"
-        self._heartbeat = Deadline(settings.predict_timeout, lambda: self._kill(stuck))
+        self._patience = settings.predict_timeout
+        self._heartbeat = Deadline(settings.predict_timeout, self._on_silence)
         self._exit_grace = Deadline(EXIT_GRACE, lambda: self._kill("closed its socket, and was killed"))
         self.send(loads[0])
 
     @property
     def load(self) -> int:
-        return len(self.jobs) + len(self.tokenizing)
+        return len(self.jobs) + len(self.tokenizing) + len(self.calls)
 
     @property
     def dying(self) -> bool:
@@ -95,6 +98,21 @@ class Worker:
 
     def send(self, message: Message) -> None:
         self._links[0].send(message)
+
+    def send_call(self, message: Invoke) -> None:
+        """Without a batcher, every rank makes every call."""
+        for link in self._links[: 1 if self.ready and self.ready.max_length else None]:
+            link.send(message)
+
+    def kill_as_stuck(self) -> None:
+        self._kill(f"was silent for {self._patience:g} s (option.predict_timeout), and was killed")
+
+    def _on_silence(self) -> None:
+        handling = self._loads[0].handling
+        if self.calls and handling and handling.mode == "plain":  # Its calls have timers of their own.
+            self._heartbeat.restart()
+        else:
+            self.kill_as_stuck()
 
     def set_threads(self, threads: int) -> None:
         """For each rank."""
@@ -126,22 +144,29 @@ class Worker:
             case LoadProgress():
                 self.monitor.report(message, shown=rank == 0)
             case LoadFailed():
-                self.load_refused = self.load_refused or self._fault is None
+                self.refusal = message if self._fault is None else self.refusal
                 self._kill(message.message)
             case Rendezvous():
                 for link, load in zip(self._links[1:], self._loads[1:], strict=True):
                     link.send(replace(load, rendezvous=message))
             case Ready() if self.state is State.LOADING:
-                self.monitor.stop()
-                self._heartbeat.restart()
-                self.state, self.ready, self.last_used = State.READY, message, time.monotonic()
-                self._owner.worker_ready(self)
+                self._on_ready(rank, message)
             case Status():
-                self._heartbeat.restart()
+                if self.ready:
+                    self._heartbeat.restart()
                 self.status = message
                 self._owner.worker_said(self, message)
             case _:
                 self._owner.worker_said(self, message)
+
+    def _on_ready(self, rank: int, message: Ready) -> None:
+        self._loading.remove(rank)
+        self._first_ready = self._first_ready if rank else message
+        if not self._loading:
+            self.monitor.stop()
+            self._heartbeat.restart()
+            self.state, self.ready, self.last_used = State.READY, self._first_ready, time.monotonic()
+            self._owner.worker_ready(self)
 
     def _exited(self, rank: int, how: str) -> None:
         if self._fault is None:

@@ -50,6 +50,7 @@ class AutoTensorParallel(Peers):
                 tensor_parallel={
                     "tp_size": self._group.size,
                     "tp_group": world,
+                    "tp_grain_size": 16,  # With its default, a narrow matrix leaves some rank nothing.
                     "mpu": SimpleNamespace(get_model_parallel_group=lambda: world),
                 },
             )

@@ -1,0 +1,5 @@
+"""The parts of an input or an output."""
+
+from rollserve_engine.handlers.containers import PairList
+
+__all__ = ["PairList"]

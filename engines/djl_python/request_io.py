@@ -1,0 +1,12 @@
+"""What formatters make and are given."""
+
+from rollserve_engine.handlers.request_io import (
+    RequestInput,
+    RequestOutput,
+    Sequence,
+    TextGenerationOutput,
+    TextInput,
+    Token,
+)
+
+__all__ = ["RequestInput", "RequestOutput", "Sequence", "TextGenerationOutput", "TextInput", "Token"]

@@ -1,0 +1,1 @@
+"""Only `Token` is here: a rolling batcher of the user's own is not supported."""

@@ -1,0 +1,5 @@
+"""Where `Token` was in older releases."""
+
+from rollserve_engine.handlers.request_io import Token
+
+__all__ = ["Token"]

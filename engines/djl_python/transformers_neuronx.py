@@ -1,0 +1,6 @@
+"""DJL's Neuron handler. It is our one built-in handler: the model's settings choose the back end."""
+
+from rollserve_engine.handlers.service import HuggingFaceService as TransformersNeuronXService
+from rollserve_engine.handlers.service import handle
+
+__all__ = ["TransformersNeuronXService", "handle"]

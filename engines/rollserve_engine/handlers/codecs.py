@@ -1,0 +1,81 @@
+"""From a request's content type to a document, and from a prediction to the type that was asked for."""
+
+import csv
+import io
+from typing import Any
+
+from .inputs import Input, media_type
+from .outputs import Output
+
+CSV_COLUMNS = ("inputs", "question", "context")
+NDLIST_TYPES = ("tensor/ndlist", "application/x-npy")
+
+
+def numeric_csv(text: str) -> Any:
+    import numpy
+
+    return numpy.loadtxt(io.StringIO(text), delimiter=",", ndmin=2)
+
+
+def _decode_csv(inputs: Input, key: str | None, require_headers: bool) -> Any:
+    if not require_headers:
+        return numeric_csv(inputs.get_as_string(key))
+    rows = inputs.get_as_csv(key)
+    if not rows or not rows[0].keys() & set(CSV_COLUMNS):
+        raise ValueError(f"the CSV needs rows below a header that names one of {', '.join(CSV_COLUMNS)}")
+    return [row["inputs"] for row in rows] if "inputs" in rows[0] else rows
+
+
+def decode(inputs: Input, content_type: str | None, key: str | None = None, require_csv_headers: bool = True) -> Any:
+    kind = media_type(content_type)
+    if not kind and not inputs.get_as_bytes(key):
+        return {"inputs": ""}
+    if not kind or "application/json" in kind:
+        return inputs.get_as_json(key)
+    value: Any
+    if kind == "text/csv":
+        value = _decode_csv(inputs, key, require_csv_headers)
+    elif kind == "text/plain":
+        value = [inputs.get_as_string(key)]
+    elif kind == "application/x-www-form-urlencoded":
+        value = inputs.get_as_string(key)
+    elif kind.startswith("image/"):
+        value = inputs.get_as_image(key)
+    elif kind in (*NDLIST_TYPES, "tensor/npz"):
+        value = inputs.get_as_numpy(key)
+    else:
+        value = inputs.get_as_bytes(key)
+    return {"inputs": value}
+
+
+def _as_csv(prediction: Any) -> str:
+    rows = prediction.tolist() if hasattr(prediction, "tolist") else prediction
+    rows = rows if isinstance(rows, list) else [rows]
+    file = io.StringIO()
+    if rows and all(isinstance(row, dict) for row in rows):
+        writer = csv.DictWriter(file, list(dict.fromkeys(name for row in rows for name in row)))
+        writer.writeheader()
+        writer.writerows(rows)
+    else:
+        csv.writer(file).writerows(row if isinstance(row, list | tuple) else [row] for row in rows)
+    return file.getvalue()
+
+
+def _is_tensors(prediction: Any) -> bool:
+    items = prediction if isinstance(prediction, list | tuple) else [prediction]
+    return bool(items) and all(hasattr(item, "shape") for item in items)
+
+
+def encode(outputs: Output, prediction: Any, content_type: str | None, key: str | None = None) -> None:
+    kind = media_type(content_type)
+    if kind == "text/csv":
+        outputs.add(_as_csv(prediction), key)
+    elif kind == "tensor/npz" and _is_tensors(prediction):
+        outputs.add_as_npz(prediction, key)
+    elif kind not in ("", "*/*") and "json" not in kind and _is_tensors(prediction):
+        kind = "tensor/ndlist"
+        outputs.add_as_numpy(prediction, key)
+    else:
+        kind = "application/json"
+        outputs.add_as_json(prediction, key)
+    outputs.add_property("Content-Type", kind)

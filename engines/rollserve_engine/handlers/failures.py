@@ -1,0 +1,25 @@
+"""How a handler's exception reaches its caller."""
+
+from ..schemas.request import InvalidRequest
+from .outputs import Output
+
+OUT_OF_MEMORY = 507
+BAD_INPUT = "invalid input"
+MEMORY_WORDS = ("CUDA out of memory", "CUDA error: out of memory", "can't allocate memory")
+
+
+def status_of(error: BaseException) -> int:
+    by_name = type(error).__name__ in ("OutOfMemoryError", "MemoryError")
+    return OUT_OF_MEMORY if by_name or any(words in str(error) for words in MEMORY_WORDS) else 424
+
+
+def describe(error: BaseException) -> str:
+    """A bare key or an empty message would explain nothing."""
+    text = str(error).encode(errors="replace").decode()
+    return f"{type(error).__name__}: {text}".removesuffix(": ") if isinstance(error, KeyError) or not text else text
+
+
+def failure_output(error: BaseException) -> Output:
+    if isinstance(error, InvalidRequest):
+        return Output().error(describe(error), message=BAD_INPUT)
+    return Output().error(describe(error), status_of(error))

@@ -1,0 +1,29 @@
+"""What the built-in services know of the worker that they run in."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .outputs import Output
+from .request_io import TextInput
+
+
+class Deferred(Output):
+    """An output that the rolling batcher fills. Properties that are added to it become the reply's headers."""
+
+    def __init__(self, body: bytes, inputs: Any, request: TextInput) -> None:
+        super().__init__()
+        self.body, self.inputs, self.request = body, inputs, request
+
+
+@dataclass
+class Host:
+    """As it stands, no worker at all: a user's own tests call the handler."""
+
+    properties: Mapping[str, Any] = field(default_factory=dict)  # those that the server worked out, such as the task
+    input_formatter: Callable[..., Any] | None = None
+    start_batcher: Callable[[Mapping[str, Any]], Any] | None = None  # in rolling mode; it gives the tokenizer
+    service: Any = None  # the one that started it
+
+
+host = Host()

@@ -1,0 +1,90 @@
+"""Calls a user's input formatter in whichever of DJL's conventions it was written for."""
+
+import inspect
+import json
+from collections.abc import Callable
+from typing import Any
+
+from .inputs import Input
+from .request_io import TextInput
+
+
+def call_with_accepted(function: Callable[..., Any], *args: Any, **offered: Any) -> Any:
+    """Keyword arguments that the function does not take are left out."""
+    parameters = inspect.signature(function).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    filled = list(parameters)[: len(args)]
+    return function(*args, **{k: v for k, v in offered.items() if k not in filled and (takes_any or k in parameters)})
+
+
+def first_annotation(function: Callable[..., Any]) -> str:
+    """By its bare name in lower case; empty if there is none."""
+    annotation = next(iter(inspect.signature(function).parameters.values())).annotation
+    name = "" if annotation is inspect.Parameter.empty else getattr(annotation, "__name__", str(annotation))
+    return name.partition("[")[0].rpartition(".")[2].lower()
+
+
+class Payload(dict[str, Any]):
+    """Both the decoded body and the `Input`, for a formatter that does not say which it takes."""
+
+    def __init__(self, document: dict[str, Any], inputs: Input) -> None:
+        super().__init__(document)
+        self._inputs = inputs
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__.get("_inputs"), name)
+
+
+def _argument(formatter: Callable[..., Any], inputs: Input) -> Any:
+    wanted = first_annotation(formatter)
+    if wanted == "input":
+        return inputs
+    if wanted in ("dict", "mapping"):
+        return inputs.get_as_json()
+    try:
+        document = inputs.get_as_json()
+    except (ValueError, RecursionError):
+        return inputs
+    return Payload(document, inputs) if isinstance(document, dict) else inputs
+
+
+def document_of(text_input: TextInput) -> dict[str, Any]:
+    parameters = {**(text_input.parameters or {}), **(text_input.server_parameters or {})}
+    return {"inputs": text_input.input_text, "parameters": parameters, "adapters": text_input.adapters or None}
+
+
+def format_input(formatter: Callable[..., Any], inputs: Input, **offered: Any) -> tuple[dict[str, Any], TextInput]:
+    """The body that the request stands for, and the same as an output formatter is shown it."""
+    result = call_with_accepted(formatter, _argument(formatter, inputs), **offered)
+    if isinstance(result, TextInput):
+        return document_of(result), result
+    if not isinstance(result, dict):
+        raise TypeError(f"the input formatter must return a TextInput or a dict, not {type(result).__name__}")
+    return result, text_input_of(result)
+
+
+def text_input_of(document: Any) -> TextInput:
+    """Lenient, since the front end judges the body."""
+    document = document if isinstance(document, dict) else {}
+    parameters = document.get("parameters")
+    parameters = dict(parameters) if isinstance(parameters, dict) else {}
+    if document.get("stream") is not None:
+        parameters["stream"] = document["stream"]
+    text = document.get("inputs", document.get("prompt"))
+    return TextInput(input_text=text[0] if isinstance(text, list) and len(text) == 1 else text, parameters=parameters)
+
+
+def from_parse_input(parsed: Any) -> dict[str, Any]:
+    """DJL's `parse_input` gave a tuple that grew with its releases. The texts always came first."""
+    texts, *rest = parsed
+    if errors := next((item for item in rest if isinstance(item, dict)), None):
+        raise ValueError(next(iter(errors.values())))
+    lists = (item for item in rest if isinstance(item, list) and item and isinstance(item[0], dict))
+    return {"inputs": texts, "parameters": next(lists, [{}])[0]}
+
+
+def lenient_json(data: bytes) -> Any:
+    try:
+        return json.loads(data, strict=False)
+    except (ValueError, RecursionError):
+        return None

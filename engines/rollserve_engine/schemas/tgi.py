@@ -1,0 +1,43 @@
+"""Text Generation Inference's own routes. The request is DJL's; the replies differ in their frame and their errors."""
+
+from ..protocol.messages import Token
+from . import lmi
+from .fields import Fields
+from .lmi_replies import Buffered, Details, ServerSentEvents
+from .rendering import Document, Renderer, to_json
+from .request import InvalidRequest
+
+DEFAULT_MAX_NEW_TOKENS = 100
+ERROR_TYPES = {422: "validation", 429: "overloaded"}
+
+
+def error_document(status: int, message: str) -> Document:
+    return {"error": message, "error_type": ERROR_TYPES.get(status, "generation")}
+
+
+class Generated(Buffered):
+    def end(self) -> str:
+        return to_json(self._result(self.outputs[0], with_tokens=True))
+
+
+class Stream(ServerSentEvents):
+    def _record(self, index: int, token: Token) -> Document:
+        return {"index": len(self.outputs[0].tokens), **super()._record(index, token)}
+
+    def failure(self, code: int, message: str) -> str:
+        return self.frame(error_document(code, message))
+
+
+def parse(document: object, fallback_seed: int, *, stream: bool | None) -> Renderer:
+    """With `stream` unset the body decides, and an unstreamed result comes in a list, as at TGI's root."""
+    body = Fields("the body", document)
+    request, fields = lmi.read_request(body, fallback_seed, DEFAULT_MAX_NEW_TOKENS)
+    if len(request.prompts) > 1:
+        raise InvalidRequest("`inputs` must be one string here; /invocations takes a list", "inputs")
+    parameters = request.parameters
+    wanted = bool(fields.flag("details") or parameters.score_prompt or parameters.alternatives)
+    details, asked = Details(wanted, bool(fields.flag("return_full_text")), tgi_compat=True), body.flag("stream")
+    request.ignored = body.unread() + fields.unread()
+    if stream or (stream is None and asked):
+        return Stream(request, details)
+    return (Buffered if stream is None else Generated)(request, details)

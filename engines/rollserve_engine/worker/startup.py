@@ -1,0 +1,33 @@
+"""Loads a back end, and says in words why one cannot be loaded."""
+
+from typing import TYPE_CHECKING
+
+from ..protocol.messages import Load, LoadProgress
+from .channel import Channel
+
+if TYPE_CHECKING:
+    from ..generation.backend import Backend
+
+
+class LoadRefused(Exception):
+    """The message gives the reason in full; no traceback is needed."""
+
+    def __init__(self, message: str, *, out_of_memory: bool = False) -> None:
+        super().__init__(message)
+        self.out_of_memory = out_of_memory
+
+
+def start_backend(channel: Channel, request: Load) -> "Backend":
+    channel.send([LoadProgress("importing torch")])
+    try:
+        from ..backends import load_backend
+        from ..generation.backend import LoadError
+    except ImportError as error:
+        raise LoadRefused(f"the worker's environment is incomplete: {error}") from error
+    try:
+        backend = load_backend(request, lambda progress: channel.send([progress]))
+        if request.chat_template:
+            backend.tokenizer.use_chat_template(request.chat_template)
+    except LoadError as error:
+        raise LoadRefused(str(error)) from error
+    return backend

@@ -1,0 +1,83 @@
+"""Parses JSON within stated limits, and never for long on the event loop."""
+
+import asyncio
+import json
+import re
+from collections.abc import Iterator
+from typing import NoReturn
+
+from ..errors import InvalidInput
+
+MAX_JSON_DEPTH = 64
+MAX_JSON_VALUES = 500_000
+MAX_DIGITS = 64
+INLINE_BYTES = 1 << 16  # Larger bodies are parsed on a thread.
+BRACKET = re.compile(r"[][{}]")
+
+_large_parses = asyncio.Semaphore(1)
+
+
+def _outside_strings(text: str) -> Iterator[str]:
+    """The text without its strings' contents, a piece at a time."""
+    in_string, carried = False, ""
+    for start in range(0, len(text), INLINE_BYTES):
+        piece = (carried + text[start : start + INLINE_BYTES]).replace("\\\\", "").replace('\\"', "")
+        carried = "\\" if piece.endswith("\\") else ""
+        parts = piece.split('"')
+        yield "".join(parts[in_string::2])
+        in_string ^= len(parts) % 2 == 0
+
+
+def _check_structure(text: str) -> None:
+    """Python's parser holds the interpreter lock throughout, so what it may be given is bounded beforehand."""
+    values = depth = 0
+    for piece in _outside_strings(text):
+        brackets = BRACKET.findall(piece)
+        values += piece.count(",") + len(brackets) // 2
+        if values > MAX_JSON_VALUES:
+            raise InvalidInput(f"the body holds more than {MAX_JSON_VALUES} JSON values, which is the limit")
+        for bracket in brackets:
+            depth += 1 if bracket in "[{" else -1
+            if depth > MAX_JSON_DEPTH:
+                raise InvalidInput(f"the body's JSON is nested more than {MAX_JSON_DEPTH} deep, which is the limit")
+
+
+def _integer(digits: str) -> int:
+    if len(digits) > MAX_DIGITS:
+        raise InvalidInput(f"the body holds a number of more than {MAX_DIGITS} digits, which is the limit")
+    return int(digits)
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not a JSON value")
+
+
+def decode_text(data: bytes, charset: str | None) -> str:
+    encoding: str = json.detect_encoding(data)
+    if encoding == "utf-8" and charset in ("iso-8859-1", "latin1", "windows-1252"):
+        encoding = "cp1252"
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise InvalidInput(
+            f"the body is not valid {encoding.upper()}, at byte {error.start}; send it as UTF-8"
+        ) from None
+
+
+def _parse(data: bytes, charset: str | None) -> object:
+    text = decode_text(data, charset)
+    if not text or text.isspace():
+        raise InvalidInput("the body is empty; send a JSON object")
+    _check_structure(text)
+    try:
+        # Not strict: a prompt pasted into a shell command brings its line ends and tabs along.
+        return json.loads(text, parse_int=_integer, parse_constant=_refuse_constant, strict=False)
+    except ValueError as error:
+        raise InvalidInput(f"the body is not valid JSON: {error}") from None
+
+
+async def parse_json(data: bytes, charset: str | None = None) -> object:
+    if len(data) <= INLINE_BYTES:
+        return _parse(data, charset)
+    async with _large_parses:
+        return await asyncio.to_thread(_parse, data, charset)

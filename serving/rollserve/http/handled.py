@@ -1,0 +1,87 @@
+"""An answer from a handler, which may pass the request on to the rolling batcher."""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+
+from rollserve_engine.protocol.messages import Delegated, Part, Reply
+from rollserve_engine.schemas.rendering import Renderer, Verbatim, error_record
+
+from ..errors import ClientLeft, GenerationFailed, InvalidInput, OutOfMemory, ServingError
+from ..workers.pool import Pool
+from .bounded_json import parse_json
+from .envelope import Exchange
+from .generation import Generation
+from .streaming import Answer
+
+Parser = Callable[[object], Renderer]
+
+
+def _raw(headers: dict[str, str]) -> list[tuple[bytes, bytes]]:
+    return [(name.encode(), value.encode()) for name, value in headers.items()]
+
+
+def _as_error(reply: Reply) -> ServingError:
+    kind = InvalidInput if reply.bad_request else OutOfMemory if reply.status == 507 else GenerationFailed
+    return kind(reply.error or "")
+
+
+class Handled(Answer):
+    def __init__(
+        self, pool: Pool, properties: dict[str, str], parts: list[Part], parse: Parser, exchange: Exchange, strict: bool
+    ) -> None:
+        """A `strict` route has shapes of its own for errors and for generated text."""
+        super().__init__(exchange)
+        self._pool, self._parse, self._strict = pool, parse, strict
+        self._invocation = pool.invoke(properties, parts)
+        self._generation: Generation | None = None
+        self._cancelled: ServingError | None = None
+
+    def cancel(self, error: ServingError) -> None:
+        self._cancelled = error
+        self._pool.invoker.end(self._invocation, error)
+        if self._generation:
+            self._generation.cancel(error)
+
+    async def chunks(self) -> AsyncGenerator[bytes]:
+        try:
+            with self._pool.handing_over():
+                first = await self._pool.invoker.take(self._invocation)
+                head = self._invocation.head
+                assert head
+                rest = (
+                    (await self._delegate(head)).chunks() if isinstance(head, Delegated) else self._reply(head, first)
+                )
+            async with aclosing(rest):
+                async for chunk in rest:
+                    yield chunk
+        finally:
+            self.cancel(ClientLeft())
+
+    async def _delegate(self, head: Delegated) -> Generation:
+        renderer, origin = self._parse(await parse_json(head.body)), None if self._strict else head.origin
+        if self._cancelled:
+            raise self._cancelled
+        if origin:
+            guess = renderer.content_type if renderer.streams else "application/json"
+            renderer = Verbatim(renderer.request, head.headers.get("content-type", guess))
+        self._generation = generation = Generation(self._pool, renderer, self.exchange, origin)
+        self.raw_headers = list(dict(generation.raw_headers + _raw(head.headers)).items())
+        self.streams = generation.streams
+        return generation
+
+    async def _reply(self, head: Reply, chunk: bytes) -> AsyncGenerator[bytes]:
+        self.status_code, self.raw_headers, self.streams = head.status, _raw(head.headers), head.body is None
+        if head.error is not None:
+            if self._strict and head.status in (424, 507):
+                raise _as_error(head)
+            self.exchange.error = _as_error(head)
+        yield head.body or chunk
+        try:
+            while self.streams and (more := await self._pool.invoker.take(self._invocation)):
+                yield (chunk := more)
+        except ServingError as error:
+            self.exchange.error = error
+            content_type = head.headers.get("content-type", "")
+            yield error_record(error.status, str(error), content_type, not chunk.endswith(b"\n")).encode(
+                errors="replace"
+            )

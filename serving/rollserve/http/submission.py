@@ -1,0 +1,95 @@
+"""Takes a request to its model, whichever route it came by."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from rollserve_engine.protocol.messages import Part
+from rollserve_engine.schemas import chat, lmi, openai
+from rollserve_engine.schemas.rendering import Renderer
+
+from ..config.model_settings import ModelSettings
+from ..errors import InvalidInput
+from ..models.model import Model
+from ..workers.mode import Mode, async_style
+from .body import Body
+from .envelope import Exchange
+from .generation import Generation
+from .handled import Handled, Parser
+from .streaming import Answer
+
+SEED_BITS = 48  # exact in every client's JSON numbers
+OUR_QUERY = ("model_name", "model_version")
+
+
+@dataclass
+class Submission:
+    body: Body
+    exchange: Exchange
+    properties: dict[str, str] = field(default_factory=dict)
+    query: Sequence[tuple[str, str]] = ()
+
+    @property
+    def parts(self) -> list[Part]:
+        """As DJL gives them to a handler."""
+        form = self.body.form or [("data", self.body.data)]
+        return [Part(name, value) for name, value in [*((k, v.encode()) for k, v in self.query), *form]]
+
+
+def new_seed() -> int:
+    return secrets.randbits(SEED_BITS)
+
+
+def names_of(model: Model) -> list[str]:
+    """For OpenAI's `model`. Benchmark tools name a model by its hub id."""
+    settings = model.settings
+    hub_id = settings.model_id if settings.model_id and "://" not in settings.model_id else None
+    return [name for name in (settings.served_model_name, model.name, hub_id) if name]
+
+
+def parse_openai(model: Model, document: object, *, is_chat: bool, bare_lines: bool = False) -> Renderer:
+    name = f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}"
+    identity = openai.Identity(name, int(time.time()), openai.requested_model(document) or names_of(model)[0])
+    parse = chat.parse_chat if is_chat else openai.parse_completion
+    return parse(document, identity, new_seed(), bare_lines=bare_lines)
+
+
+def reply_defaults(settings: ModelSettings) -> lmi.ReplyDefaults:
+    formatter = settings.output_formatter if settings.output_formatter in lmi.FORMATTERS else None
+    return lmi.ReplyDefaults(formatter, settings.enable_streaming, settings.tgi_compat, async_style(settings))
+
+
+def parse_any(model: Model, submission: Submission, document: object) -> Renderer:
+    """As in DJL, the body's keys choose its schema."""
+    accept, defaults = submission.properties.get("accept", ""), reply_defaults(model.settings)
+    if isinstance(document, dict) and document.get("inputs") is None and document.keys() & {"messages", "prompt"}:
+        events = "text/event-stream" in accept or defaults.output_formatter == "sse"
+        renderer = parse_openai(model, document, is_chat="messages" in document, bare_lines=not events)
+    else:
+        renderer = lmi.parse(document, accept, defaults, new_seed())
+    renderer.request.ignored += [name for name, _ in submission.query if name not in OUR_QUERY]
+    return renderer
+
+
+async def submit(model: Model, submission: Submission, strict: Parser | None = None) -> Answer:
+    """`strict` reads the bodies of a route that has one schema; a user's formatters do not apply there."""
+    submission.exchange.model = model.title
+    plan = (await model.blueprint()).plan
+    parse = strict or partial(parse_any, model, submission)
+    if plan.mode is Mode.ROLLING and not (plan.has_own_handler if strict else plan.invokes):
+        return Generation(model.pool, parse(await submission.body.document()), submission.exchange)
+    properties = submission.properties | {"requestId": submission.exchange.id}
+    if submission.body.content_type:
+        properties["content-type"] = submission.body.content_type
+    return Handled(model.pool, properties, submission.parts, parse, submission.exchange, strict is not None)
+
+
+async def require_generation(model: Model) -> None:
+    """For routes that only the batcher, or a user's own handler, can serve."""
+    plan = (await model.blueprint()).plan
+    if plan.mode is not Mode.ROLLING and not plan.has_own_handler:
+        raise InvalidInput(
+            f"model {model.title} serves {plan.task} in plain mode, at /invocations; this route needs a rolling batch"
+        )
