@@ -93,8 +93,10 @@ class Server:
             log.info("%s on %s", purpose, listener.address)
 
     def _register_startup_models(self) -> list[Model]:
-        sources = startup_sources(self._store, self._entries, self._config.home, os.environ.get("HF_MODEL_ID"))
-        if not sources:
+        on_demand = self._settings.sagemaker_multi_model  # SageMaker registers each model itself.
+        entries = [] if on_demand and [entry.upper() for entry in self._entries] == ["ALL"] else self._entries
+        sources = startup_sources(self._store, entries, self._config.home, os.environ.get("HF_MODEL_ID"))
+        if not sources and not on_demand:
             log.warning("There are no models: put a model directory into %s, or name one with -m", self._store)
         try:
             return [self._registry.add(source, Origin.STARTUP) for source in sources]

@@ -1,14 +1,23 @@
 """Keys, addresses and TLS."""
 
+import asyncio
+import contextlib
 import json
 import socket
 import ssl
 
 import httpx
 import pytest
+from botocore.auth import SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.serialization import pkcs12
 
+from rollserve.config.kinds import ADDRESS
+from rollserve.errors import Unauthorized
+from rollserve.http.guards import RequireKey
+from rollserve.http.listener import clash
 from rollserve.http.tls import self_signed
 from tests.support.server import PATIENCE, body
 
@@ -34,6 +43,23 @@ def test_keys_open_their_routes_and_never_reach_the_log(start):
     assert "-secret" not in server.log
 
 
+@pytest.mark.parametrize(
+    ("path", "key_id", "accepted"),
+    [
+        ("/endpoints/m/invocations", "a/b,c", True),
+        ("/endpoints/m/invocations", "a", False),
+        ("/models", "a/b,c", False),
+    ],
+)
+def test_an_aws_client_gives_the_key_as_its_access_key_id(path, key_id, accepted):
+    request = AWSRequest("POST", f"http://127.0.0.1{path}")
+    SigV4Auth(Credentials(key_id, "dummy"), "sagemaker", "us-east-1").add_auth(request)
+    scope = {"path": path, "headers": [(b"authorization", request.headers["Authorization"].encode())]}
+    guard = RequireKey(lambda *_: asyncio.sleep(0), ["a/b,c"], "api_key")
+    with contextlib.nullcontext() if accepted else pytest.raises(Unauthorized):
+        asyncio.run(guard(scope, None, None))
+
+
 def test_each_address_serves_only_its_own_api(start, tmp_path_factory):
     path = tmp_path_factory.mktemp("s") / "m"
     with socket.socket(socket.AF_UNIX) as stale:
@@ -44,6 +70,42 @@ def test_each_address_serves_only_its_own_api(start, tmp_path_factory):
         assert [server.client.get(route).status_code for route in ("/models", "/ping", "/v1/models")] == [404, 200, 200]
         assert start(settings={"management_address": f"unix:{path}"}).process.wait(PATIENCE) == 1
         assert management.get("/models").status_code == 200
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "same"),
+    [
+        ("http://localhost:81", "http://127.0.0.1:81", True),
+        ("https://127.0.0.1:81", "http://127.0.0.1:81", True),
+        ("http://0.0.0.0:81", "http://127.0.0.1:81", True),
+        ("http://[::]:81", "http://127.0.0.1:81", True),
+        ("unix:a/../s", "unix:s", True),
+        ("http://0.0.0.0:81", "http://[::1]:81", False),
+        ("http://127.0.0.2:81", "http://127.0.0.1:81", False),
+        ("http://localhost:0", "http://127.0.0.1:0", False),
+        ("http://127.0.0.1:81", "unix:s", False),
+    ],
+)
+def test_addresses_that_are_one_place(one, other, same):
+    assert clash(ADDRESS.parse(one), ADDRESS.parse(other)) == same
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def test_two_spellings_of_one_port_are_explained(start):
+    port = free_port()
+    server = start("--port", port, settings={"management_address": f"http://localhost:{port}"})
+    assert server.process.wait(PATIENCE) == 1
+    assert "are the same place" in server.log
+
+
+def test_certificates_without_an_https_address_are_warned_about(start):
+    settings = {"keystore": "a.p12", "certificate_file": "a.pem", "private_key_file": "a.key"}
+    log = start(settings=settings).ready().log
+    assert all(f"{key} has no effect, and nothing is encrypted" in log for key in settings)
 
 
 @pytest.mark.parametrize("source", ["pem", "keystore", "self-signed"])
@@ -89,3 +151,13 @@ def test_wait_model_loading_keeps_the_port_closed(start, gate):
     assert "Listening" not in server.log
     gate.touch()
     assert server.listening().client.get("/ping").status_code == 200
+
+
+def test_a_port_that_is_taken_while_the_models_load_is_explained(start, gate):
+    port = free_port()
+    server = start("--port", port, model={"option.load_gate": gate}, settings={"wait_model_loading": "true"})
+    server.wait_for_log("started on cpu")
+    with socket.create_server(("127.0.0.1", port)):
+        gate.touch()
+        assert server.process.wait(PATIENCE) == 1
+    assert f"cannot listen on http://127.0.0.1:{port}" in server.log

@@ -3,7 +3,9 @@ import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote
 
+import psutil
 import pytest
 
 from tests.support.scripted import expected_text, prompt
@@ -15,6 +17,8 @@ def server(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     scripted_model(home / "models/m", {"log_model_metric": "true", "metrics_aggregation": 2})
     scripted_model(home / "allowed/idle", {"minWorkers": 0})
+    scripted_model(home / "allowed/by-device", {"cpu.minWorkers": 2, "cpu.maxWorkers": 2, "gpu.maxWorkers": 2})
+    scripted_model(home / "allowed/gated", {"minWorkers": 0, "cpu.maxWorkers": 1, "option.load_gate": home / "gate"})
     scripted_model(home / "allowed/salted", {"option.salt": "s"})
     scripted_model(home / "allowed/broken", {"option.load_error": home})
     scripted_model(home / "allowed-not/secret")
@@ -102,6 +106,38 @@ def test_listing_pages(server):
     assert [server.client.delete(f"/models/{name}").status_code for name in "aab"] == [200, 404, 200]
 
 
+def bounds(server, name):
+    (group,) = server.describe(name)["workerGroups"]
+    return group["minWorkers"], group["maxWorkers"]
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "expected"),
+    [
+        ("by-device", {"min_worker": 0, "max_worker": 3}, (0, 3)),
+        ("by-device", {"min_worker": 0}, (0, 2)),
+        ("by-device", {"max_worker": 1}, (1, 1)),
+        ("gated", {"min_worker": 2}, (2, 2)),
+    ],
+)
+def test_a_registrations_worker_counts_beat_the_files(server, name, parameters, expected):
+    server.client.post(
+        "/models", json={"url": f"allowed/{name}", "model_name": "w", "synchronous": False, **parameters}
+    )
+    assert (bounds(server, "w"), server.client.delete("/models/w").status_code) == (expected, 200)
+
+
+def test_scaling_reads_a_json_body_and_need_not_be_awaited(server):
+    client = server.client
+    assert client.post("/models", params={"url": "allowed/gated"}).status_code == 200
+    assert (client.put("/models/gated", json={"max_worker": 2}).status_code, bounds(server, "gated")) == (200, (0, 2))
+    for content in ('{"min_workers": 1}', '{"synchronous": "later"}', "[1]", "min_worker=1"):
+        assert client.put("/models/gated", content=content).status_code == 400
+    assert client.put("/models/gated?min_worker=1&synchronous=false").status_code == 202
+    wait_until(lambda: server.workers("gated", "LOADING"))
+    assert (bounds(server, "gated"), client.delete("/models/gated").status_code) == ((1, 2), 200)
+
+
 def test_a_failed_load_is_removed_if_awaited_and_never_fails_ping(server):
     reply = server.client.post("/models", params={"url": "allowed/broken"})
     assert (reply.status_code, reply.json()["message"]) == (500, "the script says no")
@@ -119,6 +155,7 @@ def test_a_failed_load_is_removed_if_awaited_and_never_fails_ping(server):
         ({"url": "allowed/missing/x"}, 404),
         ({"url": "models/not-a-hub-id"}, 404),
         ({"url": "allowed/idle", "max_worker": "x"}, 400),
+        ({"url": "allowed/idle", "min_worker": 3, "max_worker": 2}, 400),
         ({"url": "allowed/idle", "option.env": "A=1"}, 400),
         ({"url": "allowed/idle", "model_name": "a\nb"}, 400),
         ({"url": "allowed/idle", "device": "99"}, 400),
@@ -181,6 +218,31 @@ def test_the_log_level_can_change(server):
     server.client.get("/ping")
     server.wait_for_log("GET /ping 200")
     assert server.client.post("/server/logging?level=loud").status_code == 400
+
+
+def test_a_sagemaker_multi_model_endpoint(start, tmp_path):
+    with (scripted_model(tmp_path / "models/huge") / "weights").open("wb") as file:
+        file.truncate(psutil.virtual_memory().total)  # sparse
+    server = start(model={}, variables={"SAGEMAKER_MULTI_MODEL": "true"}).ready()
+    client, name, url = server.client, "a1-b.2 é:%41", str(tmp_path / "models/m")
+    path = f"/models/{quote(name)}"
+
+    def load(name, url):
+        return client.post("/models", json={"model_name": name, "url": url}).status_code
+
+    assert (client.get("/models").json(), client.get("/ping").status_code) == ({"models": []}, 200)
+    assert [load(name, url), load(name, url), load("invoke", "models/huge")] == [200, 409, 507]
+    assert client.get(path).json() == {"modelName": name, "modelUrl": url}
+    assert server.generate("a>", path=f"{path}/invoke") == expected_text("a>", 8)
+    (worker,) = client.get(path, params={"details": "true"}).json()[0]["models"][0]["workerGroups"][0]["workers"]
+    assert (client.delete(path).status_code, is_gone(worker["pid"])) == (200, True)
+    gone = [
+        client.get(path),
+        client.delete(path),
+        server.post(body("a>"), f"{path}/invoke"),
+        client.get("/models/invoke"),
+    ]
+    assert [reply.status_code for reply in gone] == [404] * 4
 
 
 def test_the_status_command(server):

@@ -1,16 +1,21 @@
-"""A model's life, in process and with no worker."""
+"""A model's life."""
 
 import asyncio
+from pathlib import Path
 
+import psutil
 import pytest
 
 from rollserve.config.server import load_server_config
 from rollserve.errors import LoadFailed, QueueFull, Unavailable
+from rollserve.http.descriptions import describe
 from rollserve.metrics import Metrics
 from rollserve.models.model import Context, Model, Origin
 from rollserve.models.sources import locate
 from rollserve.workers.launcher import Launcher
-from tests.support.server import scripted_model, write_properties
+from tests.support.origins import write_files
+from tests.support.scripted import prompt
+from tests.support.server import PATIENCE, is_gone, scripted_model, text_of, wait_until, write_properties
 
 
 def model_at(url, home):
@@ -52,3 +57,43 @@ def test_callers_are_told_of_a_failed_load_and_of_a_close(tmp_path):
             await second
 
     asyncio.run(scenario())
+
+
+def test_an_entry_point_may_be_a_url(tmp_path, site):
+    async def scenario():
+        url = site.put("/mine.py", "async def handle(inputs): ...")
+        model = model_at(
+            write_properties(tmp_path / "m/serving.properties", {"option.entryPoint": url, "minWorkers": 0}), tmp_path
+        )
+        await model.load()
+        return (await model.blueprint()).plan
+
+    plan = asyncio.run(scenario())
+    assert (plan.mode, Path(plan.code.entry).name, Path(plan.code.entry).is_file()) == ("async", "mine.py", True)
+
+
+def test_a_plain_model_is_described_with_its_dynamic_batch(tmp_path):
+    async def scenario():
+        write_files(tmp_path / "m", {"model.py": "def handle(inputs): ..."})
+        settings = {"batch_size": 4, "max_batch_delay": 25, "minWorkers": 0}
+        model = model_at(write_properties(tmp_path / "m/serving.properties", settings), tmp_path)
+        await model.load()
+        (described,) = describe(model)["models"]
+        assert [described[key] for key in ("mode", "batchSize", "maxBatchDelayMillis")] == ["plain", 4, 25]
+
+    asyncio.run(scenario())
+
+
+def test_sigterm_while_one_of_two_workers_loads_lets_the_others_stream_finish(start, tmp_path, gate):
+    server = start(model={"minWorkers": 2, "option.load_gate": (door := tmp_path / "door")}).listening()
+    late = psutil.Process(wait_until(lambda: server.workers()[1:])[0]["pid"])
+    late.suspend()
+    door.touch()
+    stream = server.stream(prompt(say="ab", hold=f"1:{gate}")).read(1)
+    door.unlink()
+    late.resume()
+    assert (server.describe()["status"], len(server.workers(status="READY"))) == ("PENDING", 1)
+    server.process.terminate()
+    server.wait_for_log("SIGTERM: finishing")
+    gate.touch()
+    assert (text_of(stream.read().records), server.process.wait(PATIENCE), is_gone(late.pid)) == ("ab", 0, True)

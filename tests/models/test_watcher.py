@@ -3,6 +3,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 
+from tests.support.origins import properties, tar_of, write_files
 from tests.support.scripted import expected_text, prompt
 from tests.support.server import scripted_model, text_of, wait_until
 
@@ -45,3 +46,17 @@ def test_a_dropped_directory_loads_once_it_is_still_and_a_removed_one_drains(sta
     wait_until(lambda: server.client.get("/models/m").status_code == 404)
     gate.touch()
     assert text_of(stream.read().records) == "ab"
+
+
+def test_an_archive_is_watched_and_a_reload_keeps_the_bounds_that_were_put(start, tmp_path):
+    def groups():
+        return [(group["minWorkers"], group["maxWorkers"]) for group in server.describe()["workerGroups"]]
+
+    server, store = start("--watch").ready(), tmp_path / "models"
+    write_files(store, {"m.tar.gz": tar_of(properties(minWorkers=0))})
+    wait_until(lambda: server.client.put("/models/m?max_worker=3").status_code == 200)
+    write_files(store, {"m.tar.gz": tar_of(properties(minWorkers=1, maxWorkers=1, option_salt="new"))})
+    server.wait_for_log("m now serves with its new files")
+    assert (groups(), server.generate("a>")) == ([(1, 3)], expected_text("a>", 8, "new"))
+    (store / "m.tar.gz").unlink()
+    wait_until(lambda: server.client.get("/models/m").status_code == 404)

@@ -13,6 +13,14 @@ from ..config.server_settings import ServerSettings
 from ..errors import Forbidden, Unauthorized
 
 
+def _given_key(authorization: str, is_aws: bool) -> str:
+    """AWS's clients cannot send a bearer token, so their access key id stands for one. The signature is not checked."""
+    scheme, _, token = authorization.partition(" ")
+    if is_aws and scheme == "AWS4-HMAC-SHA256" and token.startswith("Credential="):
+        return token.removeprefix("Credential=").rpartition("/aws4_request")[0].rsplit("/", 3)[0]  # date/region/service
+    return token.strip() if scheme.lower() == "bearer" else ""
+
+
 class RequireKey:
     def __init__(self, app: ASGIApp, keys: Sequence[str | None], setting: str) -> None:
         self._app, self._setting = app, setting
@@ -20,10 +28,11 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._keys:
-            scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-            given = token.strip().encode("latin-1")
-            if scheme.lower() != "bearer" or not any(hmac.compare_digest(given, key) for key in self._keys):
-                raise Unauthorized(f"this route needs the header `Authorization: Bearer <{self._setting}>`")
+            is_aws = scope["path"].startswith("/endpoints/")
+            given = _given_key(Headers(scope=scope).get("authorization", ""), is_aws).encode("latin-1")
+            if not any(hmac.compare_digest(given, key) for key in self._keys):
+                other_way = ", or that key as the AWS access key id" if is_aws else ""
+                raise Unauthorized(f"this route needs the header `Authorization: Bearer <{self._setting}>`{other_way}")
         await self._app(scope, receive, send)
 
 

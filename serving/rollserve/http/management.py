@@ -18,6 +18,7 @@ from ..models.model import Health, Model, Origin
 from ..models.permissions import allowed_source
 from ..models.registry import Registry
 from ..models.sources import Source
+from ..urls import hide_credentials
 from ..workers.placement import Device, choose_devices
 from .body import parse_json, read_bytes
 from .descriptions import describe, summarize
@@ -58,7 +59,8 @@ def _value(parameters: Mapping[str, str], name: str, kind: kinds.Kind, default: 
 
 def _name(parameters: Mapping[str, str], key: str) -> str | None:
     name = parameters.get(key) or None
-    if name and (len(name) > LONGEST_NAME or "/" in name or not name.isprintable() or name in (".", "..", "invoke")):
+    reserved = (".", "..", "invoke") if key == "model_version" else (".", "..")  # /models/{model}/invoke is a route
+    if name and (len(name) > LONGEST_NAME or "/" in name or not name.isprintable() or name in reserved):
         raise BadRequest(
             f"`{key}` must be at most {LONGEST_NAME} printable characters, without `/`, and usable in a path"
         )
@@ -113,7 +115,10 @@ class ManagementApi:
         )
 
     async def describe(self, request: Request) -> Response:
-        return server_json([describe(model) for model in self._addressed(request)])
+        models, details = self._addressed(request), _value(request.query_params, "details", kinds.BOOLEAN)
+        if self._config.settings.sagemaker_multi_model and not details:
+            return server_json({"modelName": models[0].name, "modelUrl": models[0].source.url})
+        return server_json([describe(model) for model in models])
 
     async def register(self, request: Request) -> Response:
         parameters = await self._parameters(request, {*OWN_PARAMETERS, *SETTING_PARAMETERS})
@@ -164,6 +169,8 @@ class ManagementApi:
             if parameters.get(name)
         ]
         name, version = _name(parameters, "model_name") or source.name, _name(parameters, "model_version")
+        if self._config.settings.sagemaker_multi_model:  # SageMaker knows a model by the URL that it gave.
+            source = replace(source, url=hide_credentials(url))
         return replace(source, name=name, version=version, overrides=(*source.overrides, *overrides))
 
     async def scale(self, request: Request) -> Response:

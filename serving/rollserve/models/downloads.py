@@ -40,7 +40,7 @@ def version_of(path: Path) -> str | None:
     return next(filter(VERSION.fullmatch, reversed(path.parts)), None)
 
 
-def _sizes(tree: Path) -> dict[str, int]:
+def sizes_in(tree: Path) -> dict[str, int]:
     sizes = {}
     for folder, _, names in os.walk(tree):
         for file in (Path(folder, name) for name in names):
@@ -87,7 +87,7 @@ class Slot:
         staged, entry = self.scratch / "entry", self.folder / f"v-{version}"
         (staged / "files").mkdir(parents=True)
         fill(staged / "files")
-        sizes = _sizes(staged / "files")
+        sizes = sizes_in(staged / "files")
         for done, name in enumerate(sizes):  # Else a power cut could keep the rename and lose the data.
             self.report(LoadProgress("writing to disk", done, len(sizes), "files"))
             if not (staged / "files" / name).is_symlink():
@@ -139,7 +139,7 @@ class Downloads:
                 try:
                     lock.acquire(LOCK_POLL)
                 except Timeout:  # The other's progress is ours.
-                    done = sum(_sizes(slot.scratch).values())
+                    done = sum(sizes_in(slot.scratch).values())
                     report(LoadProgress(f"waiting for another fetch of {name}", done, 0, "bytes"))
             try:
                 shutil.rmtree(slot.scratch, ignore_errors=True)

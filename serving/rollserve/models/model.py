@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, StrEnum, auto
 from functools import partial
 from pathlib import Path
@@ -21,13 +21,14 @@ from ..errors import LoadFailed, QueueFull, ServingError, Unavailable
 from ..metrics import Metrics, ModelMetrics
 from ..urls import hide_credentials
 from ..workers.blueprint import Blueprint
+from ..workers.footprint import Footprint
 from ..workers.launcher import Launcher
 from ..workers.mode import Mode
 from ..workers.placement import Device, Group, placement_warnings, plan_groups
 from ..workers.pool import Pool
 from ..workers.worker import State
 from .bounds import Bounds, bounded, make_room
-from .downloads import Downloads, Report
+from .downloads import Downloads, Report, sizes_in
 from .errors import BadSettings
 from .fetching import Fetcher
 from .locations import Location
@@ -38,6 +39,8 @@ from .review import confirm_plan
 from .sources import Source
 
 log = logging.getLogger("rollserve.model")
+
+MEMORY_PER_FILE_BYTE = 1.2  # DJL's rule
 
 
 class Origin(Enum):
@@ -68,6 +71,14 @@ def _downloads(config: ServerConfig) -> Downloads:
     return Downloads(
         config.home / folder if folder else cache_directory("downloads"), config.settings.max_unpacked_size_mb
     )
+
+
+def _with_guessed_size(blueprint: Blueprint) -> Blueprint:
+    """SageMaker unloads a model only after a 507, so a handler's own weights must count too."""
+    if blueprint.footprint.file_bytes or not blueprint.directory:
+        return blueprint
+    size = int(sum(sizes_in(blueprint.path).values()) * MEMORY_PER_FILE_BYTE)
+    return replace(blueprint, footprint=Footprint(size))
 
 
 class Model:
@@ -229,7 +240,8 @@ class Model:
         directory = await self._fetch_directory(self.source.packed) if self.source.packed else self.source.directory
 
         def step(report: Report) -> Blueprint:
-            return prepare(self.title, with_local_entry_point(self.settings, report), directory, report)
+            blueprint = prepare(self.title, with_local_entry_point(self.settings, report), directory, report)
+            return _with_guessed_size(blueprint) if self._context.config.settings.sagemaker_multi_model else blueprint
 
         return await self._fetcher.run(step, self.settings.model_loading_timeout)
 
