@@ -34,7 +34,7 @@ def advise(
     if not config.settings.backend_class:  # A back end of the user's own may read any key.
         yield from (_unknown(entry, handler) for key, entry in config.unknown.items() if not handler.mentions(key))
     for entry in arguments:
-        if not handler.mentions(entry.key) and (handler.text or not handler.name):
+        if not handler.may_read(entry.key):
             problem = "this variable has no effect: it reaches only a handler, and none mentions it"
             known = attribute(ModelSettings, entry.key)
             yield warning(entry.origin, problem, f"set OPTION_{entry.key.upper()}" if known else "remove it")
@@ -50,15 +50,19 @@ def advise(
 
 
 def _unknown(entry: Entry, handler: HandlerSource) -> Finding:
-    if row := inert.find(entry.key, inert.MODEL_KEYS):
-        return row.finding(entry)
+    row = inert.find(entry.key, inert.MODEL_KEYS)
+    left = note(entry.origin, f"{show_value(entry.key)} is left to {handler.name}: rollserve does not read it")
+    if row:
+        return left if handler.unseen and not row.loud else row.finding(entry)
     if attribute(ServerSettings, entry.key) or inert.find(entry.key, inert.SERVER_KEYS):
         fix = f"move it to config.properties, or set SERVING_{fold(entry.key).upper()}"
         return warning(entry.origin, f"{entry.key} has no effect: it is a server key", fix)
     guess = intended(entry, ModelSettings, (f"option.{name}" for name in inert.names(inert.MODEL_KEYS)))
     problem, fix = misspelt(entry, guess)
-    if handler.name and handler.text is None and not guess:
-        return note(entry.origin, f"{show_value(entry.key)!r} is not a setting, and is left to {handler.name}")
+    if handler.unseen and not guess:
+        return left
+    if not (handler.name or guess):
+        fix += ", or add the model.py that reads it"
     return warning(entry.origin, problem + (f" ({handler.name} does not mention it)" if handler.text else ""), fix)
 
 

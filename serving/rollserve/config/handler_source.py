@@ -16,6 +16,13 @@ class HandlerSource:
     name: str | None = None  # none if there is no code of the user's
     text: str | None = None  # of its file and of the local modules that it imports; none if they cannot be found
 
+    @property
+    def unseen(self) -> bool:
+        return self.name is not None and self.text is None
+
+    def may_read(self, key: str) -> bool:
+        return self.unseen or self.mentions(key)
+
     def mentions(self, word: str) -> bool:
         """A handler looks its properties up in any letter case."""
         return bool(self.text and re.search(rf"(?<!\w){re.escape(word)}(?!\w)", self.text, re.IGNORECASE))

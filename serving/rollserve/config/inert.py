@@ -21,9 +21,7 @@ class Inert:
 
     def finding(self, entry: Entry) -> Finding:
         if entry.value.lower() in self.harmless.split():
-            return note(
-                entry.origin, f"{entry.key} has no effect: rollserve always works as {entry.value.lower()} asks"
-            )
+            return note(entry.origin, f"{entry.key}={entry.value} changes nothing: rollserve always works that way")
         verdict = "IS NOT APPLIED" if self.loud else "has no effect"
         return warning(entry.origin, f"{entry.key} {verdict}: {self.reason}", self.fix)
 

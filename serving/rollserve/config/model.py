@@ -28,6 +28,7 @@ PROPERTIES = "serving.properties"
 class ModelConfig(Resolved[ModelSettings]):
     handler: HandlerSource = field(default_factory=HandlerSource)
     inherited: frozenset[str] = frozenset()  # the attributes that have the server's default for all models
+    unreadable: bool = False  # nothing could be made of the file
 
 
 def load_model_config(
@@ -68,6 +69,7 @@ def examine_model_config(
         **vars(found),
         handler=read_handler(found.settings.entry_point, directory),
         inherited=frozenset(name for name, entry in found.sources.items() if entry.origin not in own),
+        unreadable=bool(malformed and not from_file),
     )
     arguments = variables.prefixed(environ, "ARGS_")
     _tidy_unknown(config, directory)
@@ -83,10 +85,10 @@ def examine_model_config(
 
 
 def _is_hub_model(directory: Path | None, registration: Sequence[Entry], environ: Environment) -> bool:
-    hub_id = environ.get("HF_MODEL_ID")
+    hub_id = environ.get("HF_MODEL_ID", "").strip()
     if hub_id and any(entry.value == hub_id for entry in registration):
         return True
-    path = Path(environ.get("MODEL_SERVER_HOME", ""), hub_id or "")
+    path = Path(environ.get("MODEL_SERVER_HOME", ""), hub_id)
     return bool(hub_id and directory and os.path.realpath(directory) == os.path.realpath(path))
 
 
@@ -115,7 +117,7 @@ def _leave_to_handler(config: ModelConfig) -> None:
 def _drop_missing_formatter(config: ModelConfig) -> None:
     """As DJL does, fall back on the usual format."""
     name, handler = config.settings.output_formatter, config.handler
-    if name is None or name in FORMATS or handler.mentions(name) or (handler.name and handler.text is None):
+    if name is None or name in FORMATS or handler.may_read(name):
         return
     entry, guess = config.sources.pop("output_formatter"), closest(name, FORMATS, cutoff=0.65)
     where = f"in {handler.name}" if handler.name else "in a model.py"

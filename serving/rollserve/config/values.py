@@ -47,6 +47,8 @@ def tidy(value: str, kind: Kind, directory: Path | None) -> str:
 
 def read_text(row: Setting, entry: Entry, directory: Path | None) -> tuple[str, list[Finding]]:
     """The text that counts, and a warning if that is not what was written."""
+    if entry.origin.startswith("-"):  # The shell has dealt with a flag's quotes and comments.
+        return entry.value, []
     written = entry.value.strip()
     text = tidy(written, row.kind, directory)
     if text == written:

@@ -1,5 +1,6 @@
 """The environment's variables as layers of entries, and those that only look as if they were read."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from .entries import Entry
@@ -18,6 +19,7 @@ HUB_MODEL_VARIABLES = {
     "HF_REVISION": "option.revision",
     "HF_MODEL_REVISION": "option.revision",
 }
+PACKED = re.compile(r"^(s3|https?)://|\.(zip|mar|tar|tar\.gz|tgz)$", re.IGNORECASE)
 # Text Generation Inference's that DJL does not translate either.
 TGI_ONLY = {"MAX_TOTAL_TOKENS": "OPTION_MAX_MODEL_LEN", "NUM_SHARD": "OPTION_TENSOR_PARALLEL_DEGREE"}
 PORT_VARIABLE, PAYLOAD_VARIABLE = "SAGEMAKER_BIND_TO_PORT", "SAGEMAKER_MAX_PAYLOAD_IN_MB"
@@ -85,6 +87,9 @@ def strays(environ: Environment) -> Iterator[Finding]:
         problem = "this variable has no effect"
         if name in UNREAD:
             yield warning(f"${name}", f"{problem}: {UNREAD[name]}", "remove it")
+        elif name in HUB_MODEL_VARIABLES and PACKED.search(environ.get("HF_MODEL_ID", "")):
+            fix = f"set {HUB_MODEL_VARIABLES[name]} in its serving.properties"
+            yield warning(f"${name}", f"{problem}: HF_MODEL_ID names a whole model, not a hub id", fix)
         elif name in HUB_MODEL_VARIABLES and not environ.get("HF_MODEL_ID"):
             fix = f"set OPTION_{fold(HUB_MODEL_VARIABLES[name]).upper()}, which is for every model"
             yield warning(f"${name}", f"{problem} without HF_MODEL_ID", fix)

@@ -34,13 +34,9 @@ def review_plan(config: ModelConfig, plan: Plan) -> list[Finding]:
     )
 
 
-def _answers_itself(plan: Plan) -> bool:
-    return bool(plan.code and plan.code.handles)
-
-
 def _why(config: ModelConfig, plan: Plan) -> str:
     """The cause of a mode other than rolling."""
-    if _answers_itself(plan):
+    if plan.has_own_handler:
         return f"{config.handler.name} answers the requests"
     if plan.task not in GENERATION_TASKS:
         return f"the task is {plan.task}"
@@ -51,7 +47,7 @@ def _other_modes(config: ModelConfig, plan: Plan) -> Iterator[Finding]:
     unread = {Mode.ROLLING: {Scope.PLAIN}, Mode.PLAIN: {Scope.ROLLING}, Mode.ASYNC: {Scope.ROLLING, Scope.PLAIN}}
     for name, entry in config.sources.items():
         scope = rows(ModelSettings)[name].scope
-        if name in config.inherited or config.handler.mentions(bare(entry.key)):
+        if name in config.inherited or config.handler.may_read(bare(entry.key)):
             continue
         if scope is Scope.EMBEDDING and plan.task not in (None, "text-embedding", "feature-extraction"):
             yield warning(entry.origin, f"{entry.key} has no effect: the task is {plan.task}", "remove it")
@@ -75,7 +71,7 @@ def _batching(config: ModelConfig, plan: Plan) -> Iterator[Finding]:
         entry = sources["max_batch_delay"]
         yield warning(entry.origin, f"{entry.key} has no effect while batch_size is 1", "raise batch_size")
     asked = settings.rolling_batch not in (None, "disable") and (
-        settings.rolling_batch != "auto" or _answers_itself(plan)
+        settings.rolling_batch != "auto" or plan.has_own_handler
     )
     if plan.mode is not Mode.ROLLING and asked and not config.handler.mentions("rolling_batch"):
         entry = sources["rolling_batch"]
@@ -98,12 +94,15 @@ def _streaming(config: ModelConfig, plan: Plan) -> Iterator[Finding]:
     entry = config.sources["enable_streaming"]
     if plan.mode is Mode.ROLLING:
         if settings.output_formatter is None:
-            problem = f"{written(entry)} streams jsonlines, though DJL ignores it in rolling mode"
-            yield warning(entry.origin, problem, "for one JSON document, set option.output_formatter=json")
+            problem = f"{written(entry)} streams jsonlines, unless a request asks otherwise"
+            # Beside rolling_batch, DJL ignored it: clients may count on that.
+            yield (warning if settings.rolling_batch else note)(
+                entry.origin, problem, "for one JSON document, set option.output_formatter=json"
+            )
         elif settings.output_formatter != "json":
             problem = f"{written(entry)} has no effect: option.output_formatter={settings.output_formatter} decides"
             yield warning(entry.origin, problem, "remove it")
-    elif _answers_itself(plan):
+    elif plan.has_own_handler:
         if config.handler.text and not any(map(config.handler.mentions, ("enable_streaming", "HuggingFaceService"))):
             problem = f"{entry.key} has no effect: {config.handler.name} answers the requests, and does not mention it"
             yield warning(entry.origin, problem, "stream with Output.add_stream_content, or remove it")

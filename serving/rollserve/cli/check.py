@@ -1,0 +1,46 @@
+"""`rollserve check`."""
+
+import json
+import os
+from pathlib import Path
+
+import click
+
+SERVER_FILE = "config.properties"
+
+
+@click.command()
+@click.argument("path", required=False, type=Path)
+@click.option(
+    "-f", "--config-file", type=Path, metavar="FILE", help="Default: conf/config.properties, then config.properties."
+)
+@click.option("--gpus", type=click.IntRange(0, 1024), metavar="N", help="Plan for this many GPUs. Default: those here.")
+@click.option("--all", "with_defaults", is_flag=True, help="List the settings that have their defaults too.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+def check(path: Path | None, config_file: Path | None, gpus: int | None, with_defaults: bool, as_json: bool) -> int:
+    """Show how models would be served, and what is wrong with their settings.
+
+    PATH is a properties file, a model's directory or archive, or a store. Without it, the models are those that `serve`
+    would start with. Nothing is downloaded, loaded or run. The exit status is 1 if there is an error.
+    """
+    from rollserve_engine.capabilities.machine import usable_cores
+
+    from ..config.server import examine_server_config
+    from ..models.forecast import Machine
+    from ..models.survey import survey
+    from ..workers.placement import find_gpus
+    from ._check_report import as_document, as_text
+
+    if path and path.name == SERVER_FILE:
+        path, config_file = None, path
+    server = examine_server_config(config_file, [], os.environ)
+    machine = Machine(usable_cores(), len(find_gpus()) if gpus is None else gpus)
+    result = survey(path and Path(os.path.abspath(path)), server, machine)
+    document = as_document(result, machine, with_defaults)
+    if as_json:
+        click.echo(json.dumps(document, indent=2))
+    else:
+        # A name may hold what the terminal's encoding does not.
+        stream = click.get_text_stream("stdout", errors="backslashreplace")
+        click.echo(as_text(document), stream)
+    return 0 if result.ok else 1
