@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from pathlib import Path
 
 import click
@@ -40,7 +41,6 @@ def check(path: Path | None, config_file: Path | None, gpus: int | None, with_de
     if as_json:
         click.echo(json.dumps(document, indent=2))
     else:
-        # A name may hold what the terminal's encoding does not.
-        stream = click.get_text_stream("stdout", errors="backslashreplace")
-        click.echo(as_text(document), stream)
+        encoding = sys.stdout.encoding  # A name may hold what it does not.
+        click.echo(as_text(document).encode(encoding, "backslashreplace").decode(encoding))
     return 0 if result.ok else 1
