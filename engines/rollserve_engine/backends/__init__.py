@@ -7,13 +7,14 @@ from ..generation.backend import Backend, LoadError, Report
 from ..protocol.messages import Load, LoadProgress
 
 DEFAULT = "rollserve_engine.backends.huggingface.backend:HuggingFaceBackend"
+PETALS = "rollserve_engine.backends.petals.backend:PetalsBackend"
 
 
 def load_backend(request: Load, report: Report) -> Backend:
     report(LoadProgress("importing the back end"))
-    if request.deepspeed:
+    if request.deepspeed and not request.swarm:
         return _load_deepspeed(request, report)
-    module_name, _, class_name = (request.backend_class or DEFAULT).partition(":")
+    module_name, _, class_name = (request.backend_class or (PETALS if request.swarm else DEFAULT)).partition(":")
     try:
         backend_class = getattr(importlib.import_module(module_name), class_name)
     except (ImportError, AttributeError) as error:

@@ -22,11 +22,14 @@ class LoadError(Exception):
 class Capacity:
     blocks: int
     block_size: int
-    max_length: int  # prompt plus output; never more than the blocks hold
+    # Prompt plus output; never more than the blocks hold. With `encodes_prompt` it bounds each of the two, and the
+    # blocks hold both.
+    max_length: int
     prefill_tokens: int
     vocabulary_size: int
     shares_prefixes: bool = True
     encodes_prompt: bool = False  # an encoder-decoder: the output does not continue the prompt
+    decoder_start_id: int | None = None  # what an encoder-decoder's output follows
 
 
 class Result(NamedTuple):
@@ -59,6 +62,10 @@ class Backend(ABC):
     @abstractmethod
     def collect(self) -> list[Result]:
         """Whichever chunks are done, in any order. A slow back end returns now and then with none."""
+
+    def take_notices(self) -> list[Message]:
+        """Of chunks that take long: `Preempted` when one starts to wait its turn, `Advanced` while it gets on."""
+        return []
 
     def release(self, sequence_id: int) -> None:  # noqa: B027 - a paged back end keeps nothing per sequence
         """The sequence has ended, or was preempted and will start again."""

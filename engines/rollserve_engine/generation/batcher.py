@@ -65,7 +65,9 @@ class Batcher:
     def run(self, chunks: list[Chunk]) -> None:
         if chunks:
             self.backend.submit(chunks)
-        for result in self.backend.collect():
+        results = self.backend.collect()
+        self._events += self.backend.take_notices()
+        for result in results:
             job = self.jobs[result.id]
             cancelled = result.id in self._cancelled_in_flight
             self._cancelled_in_flight.discard(result.id)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import ray
 
@@ -12,6 +11,7 @@ from rollserve_engine.protocol.frames import HEADER, FrameReader, encode
 from rollserve_engine.protocol.messages import Load, LoadFailed, LoadProgress
 
 from ..errors import ServingError
+from ..workers.blueprint import Blueprint
 from ..workers.process import WorkerProcess, rank_variables
 from .assignment import Assignment
 from .threads import in_thread
@@ -84,14 +84,14 @@ class Relay:
         def write(line: str) -> None:
             loop.call_soon_threadsafe(self._add_line, line)
 
-        # Ray has set CUDA_VISIBLE_DEVICES, if it granted any GPU.
-        variables = ({} if assignment.gpus else {"CUDA_VISIBLE_DEVICES": ""}) | assignment.blueprint.variables
-        variables |= rank_variables(assignment.rank, 0, assignment.ranks)  # Each actor sees its own GPU alone.
         try:
             report(LoadProgress(f"finding its files on node {node}"))
-            path = await in_thread(lambda: assignment.find_files(report))
+            blueprint = await in_thread(lambda: assignment.localize(report))
             await in_thread(assignment.check_memory)
-            self._process = WorkerProcess(write, variables, exited.set_result)
+            # Ray has set CUDA_VISIBLE_DEVICES, if it granted any GPU.
+            variables = ({} if assignment.gpus else {"CUDA_VISIBLE_DEVICES": ""}) | blueprint.variables
+            variables |= rank_variables(assignment.rank, 0, assignment.ranks)  # Each actor sees its own GPU alone.
+            self._process = WorkerProcess(blueprint.interpreter.executable, write, variables, exited.set_result)
         except Exception as error:
             reason = str(error) if isinstance(error, ServingError) else f"{type(error).__name__}: {error}"
             self._add_frames(encode([LoadFailed(f"on node {node}: {reason}")]))
@@ -101,20 +101,20 @@ class Relay:
         self._fresh.set()
 
         reader, writer = await asyncio.open_connection(sock=self._process.socket)
-        forwarding = asyncio.create_task(self._forward(writer, assignment, path))
+        forwarding = asyncio.create_task(self._forward(writer, assignment, blueprint))
         with contextlib.suppress(ConnectionError):
             while data := await reader.read(CHUNK):
                 self._add_frames(data)
         forwarding.cancel()
         self._end(await exited)
 
-    async def _forward(self, writer: asyncio.StreamWriter, assignment: Assignment, path: Path) -> None:
+    async def _forward(self, writer: asyncio.StreamWriter, assignment: Assignment, blueprint: Blueprint) -> None:
         """The first frame is the `Load`. Those after it pass unread."""
         data = b""
         while len(data) < HEADER.size or len(data) < (end := HEADER.size + HEADER.unpack_from(data)[1]):
             data += await self._inbox.get()
         (load,) = FrameReader().feed(data[:end])
         assert isinstance(load, Load)
-        writer.write(encode([assignment.correct(load, path)]) + data[end:])
+        writer.write(encode([assignment.correct(load, blueprint)]) + data[end:])
         while True:
             writer.write(await self._inbox.get())

@@ -7,11 +7,19 @@ from rollserve_engine.capabilities.machine import available_memory
 from rollserve_engine.protocol.messages import Load
 
 from ..errors import LoadFailed
-from ..models.artifacts import Report, fetch
+from ..models.artifacts import Files, Report, fetch, fetch_copy
+from ..models.petals import fetch_for_client
+from ..models.preparation import prepare_interpreter
 from ..workers.blueprint import Blueprint
 from ..workers.footprint import MB
 from ..workers.launcher import require_memory
+from ..workers.mode import needs_checkpoint
 from ..workers.placement import Device, find_gpus
+
+
+def _require(path: Path) -> None:
+    if not path.is_dir():
+        raise LoadFailed(f"there is no directory {path}: mount or copy it to that path on every node, or use a hub id")
 
 
 @dataclass(frozen=True)
@@ -25,16 +33,28 @@ class Assignment:
     memory_share: float
     promised_bytes: int  # to processes that are still loading on the node
 
-    def find_files(self, report: Report) -> Path:
+    def localize(self, report: Report) -> Blueprint:
+        """The blueprint with this node's own files and environment."""
+        blueprint = self.blueprint
+        if blueprint.directory and (blueprint.plan.code or blueprint.interpreter.from_requirements):
+            _require(blueprint.directory)
+        files = self._find_files(report)
+        interpreter = prepare_interpreter(blueprint.settings, blueprint.directory, files.path, report)
+        return replace(blueprint, path=files.path, adapter=files.adapter, interpreter=interpreter)
+
+    def _find_files(self, report: Report) -> Files:
         """A directory must be at the front end's path. A hub model is fetched, at the commit that the front end got."""
-        settings, path = self.blueprint.settings, self.blueprint.path
+        settings, path = self.blueprint.settings, self.blueprint.adapter or self.blueprint.path
+        for_handler = not (settings.names_petals or needs_checkpoint(settings, self.blueprint.plan.code))
+        if files := fetch_copy(settings, path, report, for_handler=for_handler):
+            return files
+        bring = fetch_for_client if settings.names_petals else fetch
         if settings.model_id and path.parent.match(f"models--{settings.model_id.replace('/', '--')}/snapshots"):
-            return fetch(replace(settings, revision=path.name), None, report, lambda config: None).path
-        if not path.is_dir():
-            raise LoadFailed(
-                f"there is no directory {path}: mount or copy it to that path on every node, or use a hub id"
-            )
-        return fetch(replace(settings, model_id=None), path, report, lambda config: None).path
+            return bring(replace(settings, revision=path.name), None, report, lambda config: None)
+        _require(path)
+        if for_handler:
+            return Files(path, self.blueprint.footprint, {})
+        return bring(replace(settings, model_id=str(path)), self.blueprint.directory, report, lambda config: None)
 
     def check_memory(self) -> None:
         settings = self.blueprint.settings
@@ -47,11 +67,12 @@ class Assignment:
         elif (sizes := [gpu.free_bytes for gpu in find_gpus()]) and None not in sizes:
             require_memory(Device(tuple(range(self.gpus))), need, parts, sum(filter(None, sizes)), 0)
 
-    def correct(self, load: Load, path: Path) -> Load:
+    def correct(self, load: Load, local: Blueprint) -> Load:
         device, *split_over = [f"cuda:{index}" for index in range(self.gpus)] or ["cpu"]
         return replace(
             load,
-            model_path=str(path),
+            model_path=str(local.path),
+            adapter_path=str(local.adapter) if local.adapter else None,
             threads=self.threads,
             memory_share=self.memory_share,
             host=self.host,

@@ -101,5 +101,6 @@ class RayLauncher(Launcher):
         if not gpus:
             hosts = sum(other.cpus > 0 for other in self._nodes.live.values())
             sharers = max(len(beside) + 1, math.ceil(sharers * ranks / max(1, hosts)))
-        portable = replace(blueprint, path=blueprint.path.absolute())
+        directory, adapter = (path and path.absolute() for path in (blueprint.directory, blueprint.adapter))
+        portable = replace(blueprint, path=blueprint.path.absolute(), directory=directory, adapter=adapter)
         return Assignment(portable, process.rank, ranks, gpus, node.address, process.threads, 1 / sharers, promised)

@@ -1,33 +1,74 @@
 """All that a model needs before a worker can start."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from os import environ
 from pathlib import Path
 
 from rollserve_engine.capabilities.architectures import Config, refusal
+from rollserve_engine.capabilities.petals import TOKENIZER_VARIABLE, petals_refusal
 from rollserve_engine.capabilities.tasks import task_refusal
 
+from ..config.entries import Entry
+from ..config.model import load_model_config
 from ..config.model_settings import ModelSettings
 from ..errors import LoadFailed
-from ..workers.blueprint import Blueprint
+from ..workers.blueprint import Blueprint, Interpreter
 from ..workers.mode import Mode, UserCode, find_code, needs_checkpoint, plan_mode
+from . import petals
 from .artifacts import Report, fetch, fetch_for_handler
+from .retrieval import retrieve
+from .sources import Source
 
 
 def objection(settings: ModelSettings, code: UserCode | None, config: Config) -> str | None:
     """Why a checkpoint with this config.json cannot be served under these settings, if that is so."""
     plan = plan_mode(settings, code, config)
+    if settings.names_petals:
+        return petals.settings_objection(settings, plan) or petals_refusal(config)
     return refusal(config) if plan.mode is Mode.ROLLING else task_refusal(plan.task, config)
 
 
+def open_source(
+    source: Source, report: Report, defaults: Sequence[Sequence[Entry]] = ()
+) -> tuple[ModelSettings, Path | None]:
+    """For a command that runs without a server: the model's settings, and its directory, fetched if need be."""
+    directory = source.directory
+    if source.packed:
+        directory = retrieve(source.packed, load_model_config(None, (), environ, defaults).settings, report)
+    return load_model_config(directory, source.overrides, environ, defaults).settings, directory
+
+
 def prepare(name: str, settings: ModelSettings, directory: Path | None, report: Report) -> Blueprint:
-    """Blocks while it downloads. Raises LoadFailed or ConfigError."""
+    """Blocks while it downloads and builds. Raises LoadFailed or ConfigError."""
     code = find_code(settings, directory)
 
     def judge(config: Config) -> None:
         if reason := objection(settings, code, config):
             raise LoadFailed(reason)
 
-    if needs_checkpoint(settings, code):
+    if settings.names_petals:
+        if reason := petals.settings_objection(settings, plan_mode(settings, code, {})):
+            raise LoadFailed(reason)
+        files = petals.fetch_for_client(settings, directory, report, judge)
+        settings = replace(settings, dht_prefix=petals.prefix_of(settings, directory, files.config))
+    elif needs_checkpoint(settings, code):
         files = fetch(settings, directory, report, judge)
     else:
         files = fetch_for_handler(settings, directory, report)
-    return Blueprint(name, settings, directory, *files, plan=plan_mode(settings, code, files.config))
+    interpreter = prepare_interpreter(settings, directory, files.path, report)
+    plan = plan_mode(settings, code, files.config)
+    return Blueprint(name, settings, directory, *files, plan=plan, interpreter=interpreter)
+
+
+def prepare_interpreter(
+    settings: ModelSettings, directory: Path | None, checkpoint: Path, report: Report
+) -> Interpreter:
+    """The part of a blueprint that holds for one machine only."""
+    from .environments.interpreter import find_interpreter
+
+    exported = {}
+    if settings.names_petals:
+        exported[TOKENIZER_VARIABLE] = str(petals.export_tokenizer(settings, checkpoint, report))
+    interpreter = find_interpreter(settings, directory, report)
+    return replace(interpreter, variables=interpreter.variables | exported)

@@ -1,5 +1,6 @@
 """What every worker of one model is started from."""
 
+import os
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +16,14 @@ from .mode import Plan
 class Interpreter:
     executable: str = sys.executable
     variables: dict[str, str] = field(default_factory=dict)
+    engine: Path | None = None  # a folder with our engine packages, for an interpreter that is not ours
+    from_requirements: bool = False
+
+    def variables_with(self, others: dict[str, str]) -> dict[str, str]:
+        variables = self.variables | others
+        if self.engine:
+            variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self.engine), variables.get("PYTHONPATH")]))
+        return variables
 
 
 @dataclass(frozen=True)
@@ -33,4 +42,4 @@ class Blueprint:
     def variables(self) -> dict[str, str]:
         # The files are all here; only the model's own code, or the user's, may want more.
         offline = {} if self.settings.trust_remote_code or self.plan.code else {"HF_HUB_OFFLINE": "1"}
-        return offline | self.interpreter.variables | (self.settings.env or {})
+        return offline | self.interpreter.variables_with(self.settings.env or {})

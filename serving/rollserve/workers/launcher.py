@@ -86,6 +86,7 @@ class Launcher:
         """The one place where processes begin: a launcher for other machines replaces it."""
         variables = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus[index].uuid for index in device.gpus)}
         variables |= blueprint.variables
+        executable = blueprint.interpreter.executable
         processes: list[Process] = []
 
         def report(rank: int, how: str) -> None:
@@ -95,7 +96,7 @@ class Launcher:
         try:
             for rank, name in enumerate(names):
                 own = variables | rank_variables(rank, rank, len(names))
-                processes.append(WorkerProcess(partial(log_output, name), own, partial(report, rank)))
+                processes.append(WorkerProcess(executable, partial(log_output, name), own, partial(report, rank)))
         except OSError:
             for process in processes:
                 process.kill()

@@ -7,7 +7,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -73,7 +72,11 @@ class WorkerProcess:
     node = None
 
     def __init__(
-        self, wrote: Callable[[str], object], variables: Mapping[str, str], exited: Callable[[str], object]
+        self,
+        executable: str,
+        wrote: Callable[[str], object],
+        variables: Mapping[str, str],
+        exited: Callable[[str], object],
     ) -> None:
         """`wrote` gets each line of its output, on another thread."""
         self.last_lines: deque[str] = deque(maxlen=LAST_LINES)
@@ -83,7 +86,7 @@ class WorkerProcess:
         with theirs:
             # In a group of its own, Ctrl-C reaches the front end alone, and one signal ends all that it has started.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "rollserve_engine.worker", str(theirs.fileno())],
+                [executable, "-P", "-m", "rollserve_engine.worker", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

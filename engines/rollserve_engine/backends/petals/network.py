@@ -1,0 +1,162 @@
+"""All that is said to a swarm: joining it, asking who holds what, and inference on one server.
+
+Petals' own client is left out. Its failover does not work, it cannot be cancelled, and it can block for ever.
+"""
+
+import asyncio
+import contextlib
+import math
+import re
+import uuid
+from collections.abc import AsyncIterator, Iterable
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from hivemind import P2P, MSGPackSerializer, PeerID, deserialize_torch_tensor, serialize_torch_tensor
+from hivemind.dht import DHTNode
+from hivemind.proto.runtime_pb2 import ExpertRequest
+from petals.constants import PUBLIC_INITIAL_PEERS
+from petals.data_structures import ServerState
+from petals.server.handler import TransformerConnectionHandler
+from petals.utils.dht import _get_remote_module_infos, compute_spans
+from petals.utils.packaging import pack_args_kwargs
+from petals.utils.ping import ping
+from torch import Tensor
+
+from ...capabilities.petals import PUBLIC
+from ...capabilities.swarm import Holder, Leg
+from .daemon import RETICENT
+from .swarm import CacheFull, ServerFailed, TooLong, Unreachable
+
+STARTUP_TIMEOUT = 30
+LOOKUPS = SimpleNamespace(num_workers=32)  # all that Petals' lookup wants of a DHT process, which we do without
+
+
+class PetalsNetwork:
+    def __init__(self, peers: list[str], connect_timeout: float, request_timeout: float = 0) -> None:
+        self._timeouts = {"connect_timeout": connect_timeout, "request_timeout": request_timeout}
+        self._timeout, self._where = connect_timeout, ", ".join(peers)
+        self._public = peers == [PUBLIC]
+        self._peers = PUBLIC_INITIAL_PEERS if self._public else peers
+        self._node: Any = None
+
+    async def join(self) -> None:
+        """Or make sure that we still belong. A new daemon, unlike the old, holds no grudge against a peer's address."""
+        if self._node and await self._greet():
+            return
+        p2p = None
+        try:
+            # Many public servers can be reached only through a relay.
+            options = RETICENT | {"use_relay": self._public, "no_listen": True, "startup_timeout": STARTUP_TIMEOUT}
+            p2p = await P2P.create(self._peers, dht_mode="client", host_maddrs=None, **options)
+            node = await DHTNode.create(p2p, initial_peers=self._peers, client_mode=True, wait_timeout=self._timeout)
+        except Exception as error:
+            if p2p:
+                await p2p.shutdown()
+            raise Unreachable(f"no peer of the swarm answers at {self._where} ({_explain(error)})") from error
+        old, self._node = self._node, node
+        if old:
+            await old.p2p.shutdown()
+
+    async def leave(self) -> None:
+        await self._node.p2p.shutdown()
+
+    async def _greet(self) -> bool:
+        self._node.blacklist.clear()
+        ids = {PeerID.from_base58(peer.rpartition("/")[2]) for peer in self._peers}
+        return any(await asyncio.gather(*map(self._node.protocol.call_ping, ids)))
+
+    async def models(self) -> dict[str, int]:
+        found = await self._node.get("_petals.models", latest=True)
+        records = found.value.items() if found and isinstance(found.value, dict) else ()
+        sizes = {
+            prefix: isinstance(record.value, dict) and record.value.get("num_blocks") for prefix, record in records
+        }
+        return {prefix: size for prefix, size in sizes.items() if size and isinstance(size, int)}
+
+    async def holders(self, prefix: str, blocks: int, known: Iterable[Holder] = ()) -> list[Holder]:
+        uids = [f"{prefix}.{block}" for block in range(blocks)]
+        records = await _get_remote_module_infos(LOOKUPS, self._node, uids, None, None, True)
+        found = {holder.peer: holder for holder in known}
+        for span in compute_spans(records, min_state=ServerState.OFFLINE).values():
+            about, peer = span.server_info, span.peer_id.to_base58()
+            free = about.cache_tokens_left  # It counts keys and values, for each block.
+            found[peer] = Holder(
+                peer,
+                span.start,
+                span.end,
+                about.state.name.lower(),
+                about.public_name,
+                blocks_per_second=about.inference_rps,
+                free_tokens=free and free // (2 * max(1, span.length)),
+            )
+        return await asyncio.gather(*(self._ping(holder) for holder in found.values() if holder.state != "offline"))
+
+    async def _ping(self, holder: Holder) -> Holder:
+        """A server's record outlives it by minutes."""
+        time = await ping(PeerID.from_base58(holder.peer), None, self._node, wait_timeout=self._timeout)
+        return replace(holder, state="unreachable") if math.isinf(time) else replace(holder, round_trip=time)
+
+    def hop(self, prefix: str, leg: Leg, length: int) -> "PetalsHop":
+        return PetalsHop(self._node.p2p, self._timeouts, prefix, leg, length)
+
+
+class PetalsHop:
+    def __init__(self, p2p: Any, timeouts: dict[str, float], prefix: str, leg: Leg, length: int) -> None:
+        self._holder, self._timeouts = leg.holder, timeouts
+        self._stub = TransformerConnectionHandler.get_stub(p2p, PeerID.from_base58(leg.holder.peer))
+        self._uid = " ".join(f"{prefix}.{block}" for block in range(leg.start, leg.holder.end))
+        self._opening = {"max_length": length, "points": 0.0, "active_adapter": None}
+        self._id = str(uuid.uuid4())
+        self._requests: asyncio.Queue[Any] = asyncio.Queue()
+        self._replies: Any = None
+
+    async def step(self, states: Tensor) -> Tensor:
+        tensors, structure = pack_args_kwargs(states, torch.empty(0), torch.empty(0, dtype=torch.int64))
+        metadata = {"session_id": self._id, "step_id": str(uuid.uuid4()), "args_structure": structure}
+        request = ExpertRequest(
+            uid=self._uid,
+            tensors=[serialize_torch_tensor(tensor) for tensor in tensors],
+            metadata=MSGPackSerializer.dumps(metadata if self._replies else metadata | self._opening),
+        )
+        self._requests.put_nowait(request)
+        timer = "connect_timeout"
+        try:
+            if self._replies is None:
+                async with asyncio.timeout(self._timeouts[timer]):
+                    self._replies = await self._stub.rpc_inference(self._send())
+            timer = "request_timeout"
+            async with asyncio.timeout(self._timeouts[timer]):
+                reply = await anext(self._replies)
+            result: Tensor = deserialize_torch_tensor(reply.tensors[0])
+        except TimeoutError as error:
+            seconds = self._timeouts[timer]
+            raise ServerFailed(self._holder, f"gave no answer in {seconds:g} s (option.{timer})") from error
+        except Exception as error:
+            if limit := re.search(r"Cannot allocate KV cache .* max = (\d+)", str(error)):
+                raise TooLong(self._holder, int(limit[1])) from error
+            if "Could not allocate" in str(error):
+                raise CacheFull(self._holder) from error
+            raise ServerFailed(self._holder, f"failed: {_explain(error)}") from error
+        if result.shape != states.shape:
+            raise ServerFailed(self._holder, f"answered {list(states.shape)} with {list(result.shape)}")
+        return result
+
+    async def _send(self) -> AsyncIterator[Any]:
+        while True:
+            yield await self._requests.get()
+
+    async def close(self) -> None:
+        """Hangs up, which frees the server's cache, and waits for no answer."""
+        if self._replies is not None:
+            with contextlib.suppress(Exception):
+                await self._replies.aclose()
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, StopAsyncIteration | ConnectionError):
+        return "the connection was closed"
+    text = re.sub(r"^Failed to call handler `\S+` at \w+: |^Daemon failed to start: [\d/: ]*", "", str(error))
+    return " ".join(text.split())[:200] or type(error).__name__

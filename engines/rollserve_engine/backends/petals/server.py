@@ -1,0 +1,84 @@
+"""Petals' own server, kept from reaching out, and given the checkpoint in the form that it understands."""
+
+import json
+import tempfile
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from hivemind.p2p import P2PDaemonError
+from petals.data_structures import ServerState
+from petals.server import from_pretrained
+from petals.server.reachability import ReachabilityProtocol
+from petals.server.server import Server
+from petals.utils.convert_block import QuantType
+from torch import Tensor
+
+from ...capabilities.petals import context_length, signature, translate
+from ...generation.backend import LoadError
+from .daemon import RETICENT
+from .weights import read_block
+
+if TYPE_CHECKING:
+    from .node import Parent
+
+DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+UPDATE_PERIOD, RECORD_SECONDS, HEALTH_PERIOD = 10, 60, 5
+
+
+def _device(order: dict[str, Any]) -> str:
+    gpus = torch.cuda.device_count()
+    return str(order["device"] or (f"cuda:{order['index'] % gpus}" if gpus else "cpu"))
+
+
+def serve(parent: "Parent") -> None:
+    order = parent.order()
+    torch.set_num_threads(order["threads"])
+    folder, (start, end), device = Path(order["path"]), order["blocks"], _device(order)
+    config = json.loads((folder / "config.json").read_bytes())
+
+    def read(_: str, prefix: str, **options: object) -> dict[str, Tensor]:
+        block = int(prefix.split(".")[-2])
+        parent.tell(loading=block)
+        return read_block(folder, block)
+
+    # Its own reader wants the old names, and takes a damaged file as a reason to download for ever.
+    from_pretrained._load_state_dict_from_repo = read
+    ReachabilityProtocol.attach_to_dht = lambda dht: None  # a second daemon, which dials whom strangers name
+    with tempfile.TemporaryDirectory() as translated:
+        Path(translated, "config.json").write_text(json.dumps(translate(config)))
+        try:
+            server = Server(
+                converted_model_name_or_path=translated,
+                initial_peers=order["peers"],
+                dht_prefix=order["prefix"],
+                public_name=signature(config),
+                block_indices=f"{start}:{end}",
+                device=device,
+                torch_dtype=DTYPES.get(order["dtype"], "float32" if device == "cpu" else "auto"),
+                quant_type=QuantType.NONE,
+                attn_cache_tokens=order["cache_tokens"],
+                inference_max_length=min(order["cache_tokens"], context_length(config)),
+                max_batch_size=order["cache_tokens"],
+                num_handlers=1,
+                update_period=UPDATE_PERIOD,
+                expiration=RECORD_SECONDS,
+                mean_balance_check_period=HEALTH_PERIOD,
+                host_maddrs=[order["listen"]],
+                throughput=1.0,  # or it runs a speed test on the internet
+                skip_reachability_check=True,
+                reachable_via_relay=False,
+                **RETICENT,
+            )
+        except P2PDaemonError as error:
+            raise LoadError(f"cannot join the swarm at {', '.join(order['peers'])}: {error}") from error
+    threading.Thread(target=_tell_when_ready, args=(server, parent), daemon=True).start()
+    server.run()
+
+
+def _tell_when_ready(server: Any, parent: "Parent") -> None:
+    while server.module_container is None:
+        server.stop.wait(0.05)
+    parent.farewell = lambda: server.module_container.dht_announcer.announce(ServerState.OFFLINE)
+    parent.tell(peer=server.dht.peer_id.to_base58())

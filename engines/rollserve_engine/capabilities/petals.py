@@ -1,0 +1,132 @@
+"""Which checkpoints Petals can run, and how its transformers 4.34 must be told about them."""
+
+import hashlib
+import json
+import re
+from typing import Any
+
+from .architectures import GENERATING_SUFFIXES, Config
+
+TYPES = ("llama", "bloom", "falcon")
+DEFAULT_THETA = 10000.0
+PUBLIC = "public"  # in place of addresses
+ADDRESS = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/[^/\s,]+/(tcp|udp)/\d+(/[\w-]+)*/p2p/[1-9A-HJ-NP-Za-km-z]{40,}")
+TOKENIZER_VARIABLE = "ROLLSERVE_TOKENIZER"  # names the folder of the exported tokenizer
+SIGNATURE = "rollserve "
+BLOCK_WEIGHT = re.compile(r"(?:model\.|transformer\.)?(?:layers|h)\.(\d+)\.(.+)")
+
+
+def _rope(config: Config) -> dict[str, Any]:
+    """From any of the spellings that transformers has had."""
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    return {
+        "kind": rope.get("rope_type") or rope.get("type") or "default",
+        "theta": float(rope.get("rope_theta") or config.get("rope_theta") or DEFAULT_THETA),
+        "factor": float(rope.get("factor") or 1),
+        "share": rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1,
+    }
+
+
+def _first(config: Config, *names: str) -> int:
+    return next((config[name] for name in names if isinstance(config.get(name), int)), 0)
+
+
+def block_count(config: Config) -> int:
+    return _first(config, "num_hidden_layers", "n_layer")
+
+
+def width(config: Config) -> int:
+    return _first(config, "n_embed", "hidden_size")
+
+
+def context_length(config: Config) -> int:
+    return _first(config, "max_position_embeddings", "seq_length") or 2048
+
+
+def block_of(weight: str) -> int | None:
+    """None for the embeddings, the last norm and the head, which are the client's."""
+    match = BLOCK_WEIGHT.fullmatch(weight)
+    return int(match[1]) if match else None
+
+
+def petals_refusal(config: Config) -> str | None:
+    """transformers 4.34 ignores the fields that it does not know, so each of these would give wrong text in silence."""
+    kind = config.get("model_type")
+    if kind not in TYPES:
+        return f"Petals lacks the architecture {kind!r}: it has only {', '.join(TYPES)}"
+    reason = _obstacle(config)
+    return reason and f"Petals cannot run this {kind} checkpoint: {reason}"
+
+
+def _obstacle(config: Config) -> str | None:
+    size, heads, rope = width(config), _first(config, "num_attention_heads", "n_head"), _rope(config)
+    names = config.get("architectures") or ()
+    if not (size and heads and block_count(config)):
+        return "its config.json does not give the number of its layers, their width and their heads"
+    if names and not any(name.endswith(GENERATING_SUFFIXES) or name == "BloomModel" for name in names):
+        return f"{names[0]} does not generate text"
+    if config.get("quantization_config"):
+        return "its weights are quantized; use the unquantized checkpoint"
+    if rope["kind"] not in ("default", "linear", "dynamic"):
+        return f"it has no {rope['kind']!r} RoPE scaling"
+    if rope["share"] != 1:
+        return "it has no partial_rotary_factor"
+    known = {"head_dim": size // heads, "mlp_bias": False}
+    if config["model_type"] == "falcon":
+        known |= {"ffn_hidden_size": 4 * size}
+        if config.get("new_decoder_architecture"):
+            known |= {"num_ln_in_parallel_attn": 2, "parallel_attn": True}
+        if config.get("alibi") or config.get("activation", "gelu") != "gelu":
+            return "it has only the Falcon with RoPE and GELU"
+    for name, value in known.items():
+        if config.get(name) not in (None, value):
+            return f"{name} is {config[name]}, and it can only do {value}"
+    return None
+
+
+def translate(config: Config) -> dict[str, Any]:
+    """The config.json that means the same to transformers 4.34."""
+    rope = _rope(config)
+    # Dynamic scaling begins past the context length, which no request passes.
+    scaling = {"type": "linear", "factor": rope["factor"]} if rope["kind"] == "linear" and rope["factor"] != 1 else None
+    dropped = ("rope_parameters", "dtype", "head_dim", "auto_map")
+    return {name: value for name, value in config.items() if name not in dropped} | {
+        "rope_theta": rope["theta"],
+        "rope_scaling": scaling,
+        "torch_dtype": config.get("dtype") or config.get("torch_dtype"),
+    }
+
+
+def is_misread(config: Config) -> bool:
+    """Whether a stock Petals server, given this config.json as it is, computes something else."""
+    meant = translate(config)
+    read = config.get("rope_theta", DEFAULT_THETA), bool(config.get("rope_scaling"))
+    return read[0] != meant["rope_theta"] or (bool(meant["rope_scaling"]) and not read[1])
+
+
+def signature(config: Config) -> str:
+    """The name that our servers go by, so that a client can tell which of them compute its model."""
+    meant = translate(config)
+    facts = [config["model_type"], block_count(config), width(config), config.get("vocab_size")]
+    facts += [meant["rope_theta"], meant["rope_scaling"]]
+    return SIGNATURE + hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:8]
+
+
+def default_prefix(name: str, config: Config) -> str:
+    """Petals' own name for a hub id, so that a client finds stock servers. `name` may also be a folder's."""
+    kind, short = config["model_type"], name.rpartition("/")[2]
+    names = {"bloom": f"{name}-petals", "llama": short.removesuffix("-hf") + "-hf"}
+    return re.sub(r"[.\s]", "-", names.get(kind, short))
+
+
+def peers_refusal(peers: tuple[str, ...]) -> str | None:
+    if peers == (PUBLIC,):
+        return None
+    if PUBLIC in peers:
+        return f"`{PUBLIC}` cannot be mixed with addresses"
+    wrong = next((peer for peer in peers if not ADDRESS.fullmatch(peer)), None)
+    return wrong and f"{wrong!r} is not an address such as /ip4/10.0.0.5/tcp/31337/p2p/12D3KooW..."
+
+
+def prefix_refusal(prefix: str | None) -> str | None:
+    return f"{prefix!r} must hold no dot and no blank" if prefix and re.search(r"[.\s]", prefix) else None

@@ -1,0 +1,55 @@
+"""`rollserve prepare`."""
+
+import os
+from pathlib import Path
+
+import click
+
+from ..config.entries import ConfigError
+from ..errors import LoadFailed
+from ._terminal import Progress, show_warnings
+
+
+@click.command()
+@click.argument("models", nargs=-1, required=True, metavar="DIR...")
+@click.option("-f", "--config-file", type=Path, metavar="FILE", help="The server's settings, for its model defaults.")
+def prepare(models: tuple[str, ...], config_file: Path | None) -> None:
+    """Download weights and build environments ahead of time.
+
+    Each DIR is a model's directory, a store of them, or a hub id, an archive or a URL.
+    """
+    from ..config.server import load_server_config
+    from ..models import preparation
+    from ..models.retrieval import with_local_entry_point
+    from ..models.sources import locate, scan_store
+
+    show_warnings()
+    sources = []
+    try:
+        defaults = load_server_config(config_file, [], os.environ).model_defaults
+        for model in models:
+            found, warnings = (
+                scan_store(Path(model).resolve()) if os.path.isdir(model) else ([locate(model, Path())], [])
+            )
+            for warning in warnings:
+                click.echo(f"Warning: {warning}", err=True)
+            if not found:
+                raise ConfigError(f"{model} holds no model")
+            sources += found
+    except ConfigError as error:
+        raise click.ClickException(str(error)) from error
+
+    failed = []
+    for source in sources:
+        try:
+            report = Progress(source.name)
+            settings, directory = preparation.open_source(source, report, defaults)
+            blueprint = preparation.prepare(source.name, with_local_entry_point(settings, report), directory, report)
+        except (ConfigError, LoadFailed, OSError) as error:
+            click.echo(f"{source.name}: {error}", err=True)
+            failed.append(source.name)
+        else:
+            click.echo(f"{source.name} is prepared")
+            click.echo(f"  files:  {blueprint.path}\n  python: {blueprint.interpreter.executable}")
+    if failed:
+        raise click.ClickException(f"could not prepare {', '.join(failed)}")

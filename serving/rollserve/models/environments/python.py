@@ -1,0 +1,70 @@
+"""What an interpreter is, and which packages it has. It is asked, since it need not be ours."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from ...errors import LoadFailed
+
+OLDEST = (3, 11)
+TIMEOUT = 60
+QUESTION = """
+import json, os, sys, sysconfig
+from importlib import metadata
+found = [(path, list(metadata.distributions(path=[path]))) for path in sys.path if path]
+print(json.dumps({
+    "binary": os.path.realpath(sys.executable),
+    "version": sys.version_info[:2],
+    "abi": sysconfig.get_config_var("SOABI"),
+    "sites": [os.path.abspath(path) for path, some in found if some],
+    "packages": [(about["Name"], about["Version"]) for _, some in found for about in (one.metadata for one in some)],
+}))
+"""
+
+
+@dataclass(frozen=True)
+class Python:
+    executable: str
+    binary: str  # where the executable's links lead
+    version: tuple[int, int]
+    abi: str
+    sites: list[str]  # the folders that hold its packages
+    packages: dict[str, str]  # their versions
+
+
+def find_executable(name: str | None, directory: Path | None) -> str:
+    """A bare name is looked up on PATH, and a relative path starts at the model's directory."""
+    if name is None:
+        return sys.executable
+    wanted = str((directory or Path.cwd()) / os.path.expanduser(name)) if os.sep in name else name
+    if not (found := shutil.which(wanted)):
+        raise LoadFailed(f"option.pythonExecutable: there is no program {wanted}")
+    return str(Path(found).absolute())  # Not resolved: the link is what makes it a virtual environment's.
+
+
+def inspect(executable: str) -> Python:
+    needed = f"a working Python {'.'.join(map(str, OLDEST))} or newer"
+    try:
+        run = subprocess.run(
+            [executable, "-c", QUESTION], cwd="/", stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        reason = error.strerror if isinstance(error, OSError) else f"it gave no answer in {TIMEOUT} s"
+        raise LoadFailed(f"option.pythonExecutable: {executable} is not {needed}: {reason}") from error
+    try:
+        facts = json.loads(run.stdout.splitlines()[-1])
+        major, minor = facts["version"]
+    except (IndexError, ValueError, TypeError, KeyError):
+        said = run.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it did not answer as one"
+        raise LoadFailed(f"option.pythonExecutable: {executable} is not {needed}: {said}") from None
+    if (major, minor) < OLDEST:
+        raise LoadFailed(f"option.pythonExecutable: {executable} is Python {major}.{minor}, but workers need {needed}")
+    # Of two copies, the one that is earlier on the path counts.
+    packages = {str(canonicalize_name(name)): version for name, version in reversed(facts["packages"]) if name}
+    return Python(executable, facts["binary"], (major, minor), facts["abi"], facts["sites"], packages)

@@ -1,0 +1,1 @@
+"""Runs a private Petals swarm, for `rollserve swarm`."""

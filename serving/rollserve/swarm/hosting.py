@@ -1,0 +1,130 @@
+"""Starts a swarm, or servers that join one, and asks a swarm what it holds."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from rollserve_engine.capabilities import petals
+from rollserve_engine.capabilities.architectures import Config
+from rollserve_engine.capabilities.machine import usable_cores
+from rollserve_engine.capabilities.swarm import Holder, spell
+from rollserve_engine.protocol.messages import LoadProgress
+
+from ..config.entries import Entry
+from ..errors import LoadFailed
+from ..models.artifacts import Files, Report
+from ..models.environments.interpreter import find_interpreter
+from ..models.petals import fetch_part, prefix_of
+from ..models.preparation import open_source
+from ..models.sources import Source
+from ..urls import hide_credentials
+from .addresses import Host, identity_file, is_loopback
+from .nodes import Node, Nodes
+
+LEAST_CACHE_TOKENS = 16384
+# So that the settings need not name peers yet.
+NO_CLIENT = (Entry("engine", "Python", "rollserve swarm"), Entry("option.rolling_batch", "auto", "rollserve swarm"))
+
+Choose = Callable[[str, int], Sequence[range]]  # given the prefix and the number of blocks: each server's blocks
+
+
+class Holdings(NamedTuple):
+    blocks: int
+    servers: list[Holder]
+
+
+@dataclass(frozen=True)
+class Share:
+    """The part of a model that this machine is to serve."""
+
+    files: Files
+    prefix: str
+    spans: Sequence[range]
+
+
+class Hosting:
+    def __init__(self, source: Source | None, report: Report, wrote: Callable[[str], object]) -> None:
+        """Raises ConfigError. The model's own settings count, as they do for a client."""
+        source = source or Source("", "", None)
+        settings, self.directory = open_source(replace(source, overrides=(*source.overrides, *NO_CLIENT)), report)
+        self.settings = replace(settings, engine="Petals")
+        self._report, self._wrote = report, wrote
+
+    def fetch(self, choose: Choose) -> Share:
+        def judge(config: Config) -> None:
+            if reason := petals.petals_refusal(config):
+                raise LoadFailed(reason)
+
+        if reason := petals.prefix_refusal(self.settings.dht_prefix):
+            raise LoadFailed(f"the prefix {reason}")
+        config = fetch_part(self.settings, self.directory, self._report, judge, range(0)).config
+        prefix = prefix_of(self.settings, self.directory, config)
+        spans = choose(prefix, petals.block_count(config))
+        blocks = range(spans[0].start, spans[-1].stop)
+        return Share(fetch_part(self.settings, self.directory, self._report, judge, blocks), prefix, spans)
+
+    def model_id(self, share: Share) -> str:
+        """As a client in another folder must give it."""
+        given = self.settings.model_id
+        is_local = not given or ((self.directory or Path()) / given).exists()
+        return str(share.files.path.absolute()) if is_local else hide_credentials(given or "")
+
+    def nodes(self) -> Nodes:
+        interpreter = find_interpreter(self.settings, self.directory, self._report)
+        return Nodes(interpreter, self.settings.model_loading_timeout, self._wrote)
+
+    def survey(self, peers: Sequence[str]) -> dict[str, Holdings]:
+        """By prefix."""
+        with self.nodes() as nodes:
+            self._report(LoadProgress("asking the swarm"))
+            nodes.start("survey", "the survey").order(peers=peers, timeout=self.settings.connect_timeout)
+            models = nodes.next_progress()[1]["models"]
+        return {
+            prefix: Holdings(model["blocks"], [Holder(**server) for server in model["servers"]])
+            for prefix, model in sorted(models.items())
+        }
+
+    def start_servers(self, nodes: Nodes, share: Share) -> list[Node]:
+        self._report(LoadProgress("importing Petals"))
+        return [nodes.start("server", f"the server of blocks {spell([span])}") for span in share.spans]
+
+    def bootstrap(self, nodes: Nodes, host: Host, listen: str) -> list[str]:
+        """Its addresses, as other machines reach it if they can."""
+        nodes.start("bootstrap", "the bootstrap peer").order(listen=listen, identity=str(identity_file(host)))
+        addresses: list[str] = nodes.next_progress()[1]["addresses"]
+        return [address for address in addresses if not is_loopback(address)] or addresses
+
+    def serve(
+        self,
+        nodes: Nodes,
+        servers: Sequence[Node],
+        share: Share,
+        peers: Sequence[str],
+        listens: Sequence[str],
+        device: str | None,
+        cache_tokens: int | None,
+    ) -> dict[Node, Holder]:
+        """Returns when all of them serve."""
+        for index, (server, span) in enumerate(zip(servers, share.spans, strict=True)):
+            server.order(
+                path=str(share.files.path.absolute()),
+                prefix=share.prefix,
+                peers=peers,
+                listen=listens[index],
+                blocks=[span.start, span.stop],
+                index=index,
+                device=device,
+                dtype=self.settings.dtype,
+                threads=self.settings.threads or max(1, usable_cores() // len(servers)),
+                cache_tokens=cache_tokens or max(LEAST_CACHE_TOKENS, petals.context_length(share.files.config)),
+            )
+        spans, loaded, serving = dict(zip(servers, share.spans, strict=True)), 0, dict[Node, Holder]()
+        while len(serving) < len(servers):
+            node, report = nodes.next_progress()
+            if "peer" in report:
+                serving[node] = Holder(report["peer"], spans[node].start, spans[node].stop)
+            else:
+                self._report(LoadProgress("loading the blocks", loaded, sum(map(len, share.spans)), "blocks"))
+                loaded += 1
+        return {server: serving[server] for server in servers}
