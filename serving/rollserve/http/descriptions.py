@@ -53,7 +53,7 @@ def describe(model: Model) -> Document:
         "maxBatchDelayMillis": settings.max_batch_delay if plain else 0,
         "maxIdleSeconds": round(settings.max_idle_time),
         "queueSize": settings.job_queue_size,
-        "requestInQueue": pool.dispatcher.waiting + model.callers_waiting,
+        "requestInQueue": model.waiting,
         "status": model.health,
         "loadedAtStartup": model.origin is Origin.STARTUP,
         "loading": model.progress and vars(model.progress),

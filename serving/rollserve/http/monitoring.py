@@ -11,24 +11,26 @@ from starlette.responses import Response
 from ..metrics import MODEL_LABELS
 from ..models.model import Health, Model, Origin
 from ..models.registry import Registry
-from ..workers.pool import Pool
 from ..workers.progress import describe
 from ..workers.worker import State
 from .error_rates import ErrorRates
 from .replies import server_json
 
-GAUGES: dict[str, tuple[str, Callable[[Pool], float]]] = {
-    "queue_depth": ("Prompts that wait for a batch slot", lambda pool: pool.dispatcher.waiting),
-    "open_requests": ("Requests that have not ended", lambda pool: len(pool.dispatcher.requests)),
+GAUGES: dict[str, tuple[str, Callable[[Model], float]]] = {
+    "queue_depth": ("Prompts and calls that wait for a worker", lambda model: model.waiting),
+    "open_requests": ("Requests that have not ended", lambda model: model.pool.open_requests + model.callers_waiting),
     "running_sequences": (
         "Sequences in the workers' batches",
-        lambda pool: sum(w.status.running for w in pool.workers),
+        lambda model: sum(w.status.running for w in model.pool.workers),
     ),
     "cache_used_tokens": (
         "Cache that running sequences hold",
-        lambda pool: sum(w.status.cache_tokens_used for w in pool.workers),
+        lambda model: sum(w.status.cache_tokens_used for w in model.pool.workers),
     ),
-    "cache_size_tokens": ("Cache in all", lambda pool: sum(w.ready.cache_tokens for w in pool.workers if w.ready)),
+    "cache_size_tokens": (
+        "Cache in all",
+        lambda model: sum(w.ready.cache_tokens for w in model.pool.workers if w.ready),
+    ),
 }
 
 
@@ -43,7 +45,7 @@ class PoolGauges(Collector):
         for name, (help, read) in GAUGES.items():
             family = GaugeMetricFamily(f"rollserve_{name}", help, labels=MODEL_LABELS)
             for model in models:
-                family.add_metric(model.labels, read(model.pool))
+                family.add_metric(model.labels, read(model))
             yield family
         family = GaugeMetricFamily("rollserve_workers", "Workers, by state", labels=[*MODEL_LABELS, "state"])
         for model in models:

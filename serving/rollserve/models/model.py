@@ -158,6 +158,10 @@ class Model:
         return outcome.plan.mode if isinstance(outcome, Blueprint) else None
 
     @property
+    def waiting(self) -> int:
+        return self.callers_waiting + self.pool.waiting
+
+    @property
     def health(self) -> Health:
         if self.pool.failure:
             return Health.FAILED
