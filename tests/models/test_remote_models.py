@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.origins import Held, Site, properties, redirect, tar_of, write_files, zip_of
 from tests.support.scripted import expected_text
-from tests.support.server import PATIENCE, Server, wait_until
+from tests.support.server import PATIENCE, Server, wait_until, write_properties
 
 IDLE = zip_of(properties(minWorkers=0))
 
@@ -36,6 +36,28 @@ def test_the_port_opens_while_the_model_downloads(start, site, bucket, tmp_path)
     assert "s3:   option.revision=v7  ($HF_REVISION)" in server.log
     assert "secret" not in server.log + server.client.get("/models").text + str(described)
     assert len(list(tmp_path.glob("fetched/*/v-*"))) == 2
+
+
+def test_a_handler_from_a_url_is_given_its_weights_as_a_directory(start, site, bucket, tmp_path):
+    code = """
+import os
+from djl_python import Output
+
+def handle(inputs):
+    global place
+    if inputs.is_empty():
+        place = inputs.get_properties()["model_id"]
+        return None
+    return Output().add_as_json(os.listdir(place) if os.path.isdir(place) else [place])
+"""
+    settings = {"option.entryPoint": site.put("/code.py", code) + "?sig=secret"}
+    write_files(tmp_path / "models/packed", {"w.zip": zip_of({"a": ""})})
+    for name, model_id in {"packed": "w.zip", "s3": bucket.put("w/", {"b": ""}), "hub": "org/m"}.items():
+        write_properties(tmp_path / "models" / name / "serving.properties", settings | {"option.s3url": model_id})
+    server = start().ready()
+    replies = [server.post({"a": 1}, f"/predictions/{name}").json() for name in ("packed", "s3", "hub")]
+    assert replies == [["a"], ["b"], ["org/m"]]
+    assert "secret" not in server.log
 
 
 def test_a_stalled_download_ends_the_start_and_names_its_phase(start, site):

@@ -31,7 +31,7 @@ from .bounds import Bounds, bounded, make_room
 from .downloads import Downloads, Report, sizes_in
 from .errors import BadSettings
 from .fetching import Fetcher
-from .locations import Location
+from .locations import Location, is_archive, scheme_of
 from .permissions import allows_url
 from .preparation import prepare
 from .retrieval import retrieve, with_local_entry_point
@@ -71,6 +71,14 @@ def _downloads(config: ServerConfig) -> Downloads:
     return Downloads(
         config.home / folder if folder else cache_directory("downloads"), config.settings.max_unpacked_size_mb
     )
+
+
+def _with_unpacked_model_id(blueprint: Blueprint) -> Blueprint:
+    """A handler is told where a local archive's contents are. For a URL the worker does that, as nodes differ."""
+    settings, path = blueprint.settings, blueprint.adapter or blueprint.path
+    if not settings.model_id or scheme_of(settings.model_id) or not is_archive(settings.model_id):
+        return blueprint
+    return replace(blueprint, settings=replace(settings, given=settings.given | {"model_id": str(path)}))
 
 
 def _with_guessed_size(blueprint: Blueprint) -> Blueprint:
@@ -245,6 +253,7 @@ class Model:
 
         def step(report: Report) -> Blueprint:
             blueprint = prepare(self.title, with_local_entry_point(self.settings, report), directory, report)
+            blueprint = _with_unpacked_model_id(blueprint)
             return _with_guessed_size(blueprint) if self._context.config.settings.sagemaker_multi_model else blueprint
 
         return await self._fetcher.run(step, self.settings.model_loading_timeout)
