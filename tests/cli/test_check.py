@@ -150,6 +150,10 @@ def test_the_back_end_and_the_mode(check, tmp_path, text, config, code, expected
         ("option.model_id=/no/such", None, None, "1: error: .* no directory '/no/such'"),
         ("option.model_id=djl://ai.djl/a", None, HANDLER, "1: error: .* Java model zoo"),
         ("", LLAMA | {"quantization_config": {"quant_method": "awq"}}, None, r"None: error: .*quantized \(awq\)"),
+        ("", LLAMA | {"architectures": [7]}, None, "None: error: a field of config.json has the wrong type"),
+        ("engine=Petals\noption.initial_peers=host:1", LLAMA, None, "2: error: option.initial_peers"),
+        ("option.pythonExecutable=./none", LLAMA, None, "1: error: .* there is no program"),
+        ("", BERT, "@output_formatter\ndef f(output): ...", "None: warning: its output formatter is for rolling mode"),
         ("\ngpu.minWorkers=2", LLAMA, None, "2: warning: gpu.minWorkers has no effect"),
         ("\noption.tensor_parallel_degree=2", LLAMA, None, "2: warning: .* has no effect: on a CPU.* --gpus"),
     ],
@@ -251,7 +255,7 @@ def test_the_real_command_runs_no_code_imports_no_torch_and_opens_no_socket(tmp_
 
 def test_serving_logs_the_same_findings(check, start, tmp_path):
     properties = {"option.dht_prefix": "a", "batch_size": 2, "option.rolling_batch": "vllm", "gpu.maxWorkers": 2}
-    scripted_model(tmp_path / "models/m", properties | {"option.dtype": "'fp32'"})
+    scripted_model(tmp_path / "models/m", properties | {"option.dtype": "'fp32'", "minWorkers": 0})
     variables = {"SERVING_IO_RATIO": "1", "CUDA_VISIBLE_DEVICES": ""}
     log = start(variables=variables).ready().log
     found = findings(check(**variables))

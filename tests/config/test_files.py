@@ -87,6 +87,7 @@ def test_reading_goes_on_after_a_bad_escape():
         re.sub("=(.*)", r"=“\1”", CLEAN),
         re.sub("=(.*)", r"='\1'  # it's so", CLEAN),
         CLEAN.replace("\n", "  # why\n"),
+        CLEAN.replace("=fp16", '="fp16 # why"').replace("=2", "=2#why"),
     ],
 )
 def test_files_as_people_save_them_mean_the_same(load, saved):

@@ -91,6 +91,17 @@ def test_a_bad_variable_is_named(load, name):
         load(**{name: "JKS"})
 
 
+def test_a_slip_for_all_is_not_taken_for_a_hub_id(load):
+    assert load("load_models=all").settings.load_models == "all"
+    with pytest.raises(ConfigError, match=r"did you mean ALL\?"):
+        load("load_models=ALL.")
+
+
+def test_a_flags_value_is_taken_as_it_is(load):
+    config = load(flags=[Entry("model_store", "/a #b ", "--model-store")])
+    assert (config.settings.model_store, config.resolved.warnings) == ("/a #b ", [])
+
+
 def test_the_java_log_level_and_sagemakers_port_reach_a_running_server(start):
     variables = {"SERVING_OPTS": "-Dai.djl.logging.level=DEBUG", "SAGEMAKER_BIND_TO_PORT": "0"}
     server = start(settings={"inference_address": "http://127.0.0.1:1"}, variables=variables).ready()

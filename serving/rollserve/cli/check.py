@@ -33,7 +33,7 @@ def check(path: Path | None, config_file: Path | None, gpus: int | None, with_de
     from ._check_report import as_document, as_text
 
     path, config_file = (given and Path(os.path.abspath(given)) for given in (path, config_file))
-    if path and path.name == SERVER_FILE:
+    if path and path.name.lower() == SERVER_FILE:
         path, config_file = None, path
     server = examine_server_config(config_file, [], os.environ)
     machine = Machine(usable_cores(), len(find_gpus()) if gpus is None else gpus)

@@ -20,7 +20,11 @@ log = logging.getLogger("rollserve")
     "-s", "--model-store", type=Path, metavar="DIR", help="A directory of model directories, or one model's own."
 )
 @click.option(
-    "-m", "--models", multiple=True, metavar="URL...", help="Directories or hub ids to serve in place of the store's."
+    "-m",
+    "--models",
+    multiple=True,
+    metavar="URL...",
+    help="Directories, archives, hub ids or URLs to serve in place of the store's.",
 )
 @click.option("--host", help="Default: 127.0.0.1.")
 @click.option("--port", type=click.IntRange(0, 65535), help="Default: 8080. 0 picks a free one.")

@@ -40,7 +40,8 @@ def advise(
             yield warning(entry.origin, problem, f"set OPTION_{entry.key.upper()}" if known else "remove it")
     yield from (f for f in variables.unprefixed(environ, ModelSettings) if f.origin[1:] not in (handler.text or ""))
     yield from _substitutions(config)
-    yield from _model_id(config, directory)
+    if not handler.mentions("revision"):
+        yield from _revision(config, directory)
     yield from _petals(config, handler)
     if not handler.mentions("dtype") and "dtype" in config.sources:
         entry = config.sources["dtype"]
@@ -85,23 +86,12 @@ def _substitutions(config: Config) -> Iterator[Finding]:
             yield warning(entry.origin, problem, f"name a transformers checkpoint, not one compiled for {engine}")
 
 
-def _model_id(config: Config, directory: Path | None) -> Iterator[Finding]:
+def _revision(config: Config, directory: Path | None) -> Iterator[Finding]:
     model_id = config.settings.model_id
-    # Notebooks write `option.model_id=s3url`, and then replace the word with sed.
-    if model_id and attribute(ModelSettings, model_id) == "model_id" and not Path(directory or "", model_id).exists():
-        entry = config.sources["model_id"]
-        config.refused["model_id"] = (
-            entry,
-            error(
-                entry.origin,
-                f"{entry.key} holds the unfilled placeholder {model_id!r}",
-                "put the real value in its place",
-            ),
-        )
-        yield config.refused["model_id"][1]
-    if config.settings.revision and not model_id and "model_id" not in config.refused:
+    is_local = not model_id or os.path.exists(Path(directory or "", model_id))
+    if config.settings.revision and "model_id" not in config.refused and (is_local or "://" in (model_id or "")):
         entry = config.sources["revision"]
-        yield warning(entry.origin, f"{entry.key} has no effect without a hub id", "set option.model_id, or remove it")
+        yield warning(entry.origin, f"{entry.key} has no effect without a hub id in option.model_id", "remove it")
 
 
 def _petals(config: Config, handler: HandlerSource) -> Iterator[Finding]:
@@ -111,7 +101,10 @@ def _petals(config: Config, handler: HandlerSource) -> Iterator[Finding]:
             if rows(ModelSettings)[name].scope is Scope.PETALS and not handler.mentions(bare(entry.key)):
                 problem = f"{entry.key} has no effect: it is for {Scope.PETALS}"
                 yield warning(entry.origin, problem, "set engine=Petals, or remove it")
-    elif not settings.initial_peers and "initial_peers" not in config.refused:
+        return
+    for entry in filter(None, map(config.sources.get, ("runner", "prefix_caching", "gpu_memory_utilization"))):
+        yield warning(entry.origin, f"{entry.key} has no effect: the swarm's servers run the blocks", "remove it")
+    if not settings.initial_peers and "initial_peers" not in config.refused:
         entry = config.sources["engine" if settings.engine == "Petals" else "rolling_batch"]
         fix = "give the addresses of your swarm, or `public` for the public one, whose servers can read the prompts"
         yield error(entry.origin, f"{written(entry)} needs option.initial_peers", fix)

@@ -40,6 +40,16 @@ STREAMING = kinds.mapped(kinds.TRUTH | {"huggingface": True, "deepspeed": True},
 WORKER_COUNTS = ("SAGEMAKER_NUM_MODEL_WORKERS", "SAGEMAKER_MODEL_SERVER_WORKERS")
 
 
+def _model_id(text: str) -> str:
+    """Notebooks write `option.model_id=s3url`, and then replace the word with sed."""
+    if text.lower() in ("s3url", "model_id"):
+        raise Refused("put the real value in its place", "is an unfilled placeholder")
+    return text
+
+
+MODEL_ID = kinds.Kind("text", _model_id, free_text=True)
+
+
 def _workers(key: str, default: int | None, help: str, **details: object) -> Any:
     snake = key.replace("Workers", "_workers")
     if "." in key:
@@ -57,9 +67,9 @@ class ModelSettings:
     mpi_mode: bool = setting("option.mpi_mode", BOOLEAN, False, "Turns `engine=Python` into `engine=MPI`.")
     model_id: str | None = setting(
         "option.model_id",
-        TEXT,
+        MODEL_ID,
         None,
-        "A hub id, a directory or [a URL](sources.md). Unset: the weights lie in the model directory.",
+        "A hub id, a directory, an archive or [a URL](sources.md). Unset: the weights lie in the model directory.",
         aliases=("s3url",),
     )
     revision: str | None = setting("option.revision", TEXT, None, "The hub branch, tag or commit.")
@@ -77,7 +87,7 @@ class ModelSettings:
         "option.entryPoint",
         ENTRY_POINT,
         None,
-        "A [handler](handlers.md)'s file or module. Unset: `model.py`, if there is one.",
+        "A [handler](handlers.md)'s file, module or http(s) URL. Unset: `model.py`, if there is one.",
         variables=("DJL_ENTRY_POINT",),
     )
     handler: str = setting("option.handler", TEXT, "handle", "The function to call in the entry point.")

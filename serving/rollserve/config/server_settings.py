@@ -18,6 +18,17 @@ def _host_and_port(text: str) -> str:
     return text
 
 
+def _models(text: str) -> str:
+    """A slip for one of the two words would be taken for a hub id."""
+    word = kinds.closest(text, ("ALL", "NONE"), cutoff=1)
+    if word and word != text.upper() and "/" not in text:
+        raise kinds.Refused(f"did you mean {word}?")
+    return text
+
+
+MODELS = kinds.Kind("ALL, NONE or a list of models", _models, free_text=True)
+
+
 @dataclass(frozen=True)
 class ServerSettings:
     inference_address: Address = setting(
@@ -28,7 +39,7 @@ class ServerSettings:
     )
     model_store: str = setting("model_store", TEXT, "models", "A directory of model directories, or one model's own.")
     load_models: str = setting(
-        "load_models", TEXT, "ALL", "`ALL`, `NONE`, or a list of `[name[:version[:engine[:devices]]]=]URL`."
+        "load_models", MODELS, "ALL", "`ALL`, `NONE`, or a list of `[name[:version[:engine[:devices]]]=]URL`."
     )
     download_dir: str | None = setting(
         "download_dir", TEXT, None, "Where [downloads and unpacked archives](sources.md) go. Unset: the user's cache."
@@ -97,7 +108,8 @@ class ServerSettings:
         "allowed_model_urls",
         WORDS,
         (),
-        "Directories, and hub ids such as `org/*`, that `POST /models` may load from, beside the store and `/opt/ml`.",
+        "Directories, URL prefixes, and hub ids such as `org/*`, that `POST /models` may load from, beside the store "
+        "and `/opt/ml`.",
     )
     allowed_hosts: tuple[str, ...] = setting(
         "allowed_hosts", WORDS, (), "Host names under which management is served, beside `localhost` and IP addresses."

@@ -36,10 +36,10 @@ def show_value(value: object) -> str:
 def tidy(value: str, kind: Kind, directory: Path | None) -> str:
     """Without the blanks, the quotes and the comment that Java would keep."""
     text = value.strip()
-    if quoted := QUOTED.fullmatch(text):
-        tidied = "".join(quoted.groups("")).strip()
-    else:
-        tidied = re.sub(r"(^|\s)#.*" if kind.free_text else "#.*", "", text, flags=re.DOTALL).strip()
+    quoted = QUOTED.fullmatch(text)
+    tidied = "".join(quoted.groups("")).strip() if quoted else text
+    if not (quoted and kind.free_text):
+        tidied = re.sub(r"(^|\s)#.*" if kind.free_text else "#.*", "", tidied, flags=re.DOTALL).strip()
     if tidied == text or (kind.verbatim and not ONE_WORD.fullmatch(tidied)):
         return text
     return text if kind.free_text and os.path.exists(Path(directory or "", text)) else tidied

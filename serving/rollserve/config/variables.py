@@ -1,6 +1,5 @@
 """The environment's variables as layers of entries, and those that only look as if they were read."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from .entries import Entry
@@ -19,14 +18,14 @@ HUB_MODEL_VARIABLES = {
     "HF_REVISION": "option.revision",
     "HF_MODEL_REVISION": "option.revision",
 }
-PACKED = re.compile(r"^(s3|https?)://|\.(zip|mar|tar|tar\.gz|tgz)$", re.IGNORECASE)
 # Text Generation Inference's that DJL does not translate either.
 TGI_ONLY = {"MAX_TOTAL_TOKENS": "OPTION_MAX_MODEL_LEN", "NUM_SHARD": "OPTION_TENSOR_PARALLEL_DEGREE"}
 PORT_VARIABLE, PAYLOAD_VARIABLE = "SAGEMAKER_BIND_TO_PORT", "SAGEMAKER_MAX_PAYLOAD_IN_MB"
 UNREAD = {
-    "SAGEMAKER_HEALTH_CHECK_OVERRIDE": "/ping fails when a startup model has no worker, not when it has too few",
-    "MAX_NETTY_BUFFER_SIZE": "a handler's output has no limit",
-    "NO_OMP_NUM_THREADS": "option.threads gives a worker its threads",
+    "SAGEMAKER_HEALTH_CHECK_OVERRIDE": ("/ping fails when a model has no worker, not when it has too few", "remove it"),
+    "MAX_NETTY_BUFFER_SIZE": ("a handler's output has no limit", "remove it"),
+    "NO_OMP_NUM_THREADS": ("the workers divide the cores", "set OPTION_THREADS to choose otherwise"),
+    "DJL_OFFLINE": ("the hub and pip have switches of their own", "set HF_HUB_OFFLINE=1 and PIP_NO_INDEX=1"),
 }
 
 
@@ -86,10 +85,8 @@ def strays(environ: Environment) -> Iterator[Finding]:
     for name in sorted(name for name, value in environ.items() if value):
         problem = "this variable has no effect"
         if name in UNREAD:
-            yield warning(f"${name}", f"{problem}: {UNREAD[name]}", "remove it")
-        elif name in HUB_MODEL_VARIABLES and PACKED.search(environ.get("HF_MODEL_ID", "")):
-            fix = f"set {HUB_MODEL_VARIABLES[name]} in its serving.properties"
-            yield warning(f"${name}", f"{problem}: HF_MODEL_ID names a whole model, not a hub id", fix)
+            reason, fix = UNREAD[name]
+            yield warning(f"${name}", f"{problem}: {reason}", fix)
         elif name in HUB_MODEL_VARIABLES and not environ.get("HF_MODEL_ID"):
             fix = f"set OPTION_{fold(HUB_MODEL_VARIABLES[name]).upper()}, which is for every model"
             yield warning(f"${name}", f"{problem} without HF_MODEL_ID", fix)

@@ -22,6 +22,7 @@ from ..errors import LoadFailed
 from ..workers.layout import Layout, plan_layout
 from ..workers.mode import Mode, Plan, UserCode, find_code, needs_checkpoint, plan_mode
 from ..workers.placement import Group, placement_warnings, plan_groups
+from . import petals
 from .artifacts import Peek, peek
 from .checkpoint import CONFIG, weights_in
 from .locations import Kind, scheme_of
@@ -90,15 +91,28 @@ class _Forecaster:
             origin, problem = place.groups() if place else (self._origin("entry_point"), str(failure))
             self._findings.append(error(origin, problem, "correct the handler" if place else "correct its name"))
             return result
+        self._look_for_python()
         result.checkpoint = self._checkpoint(code)
+        try:
+            self._plan(result, code, machine)
+        except (TypeError, ValueError, AttributeError, LookupError) as failure:
+            if not (result.checkpoint and result.checkpoint.config):
+                raise
+            problem = f"a field of {CONFIG} has the wrong type: {failure}"
+            self._findings.append(
+                error(result.checkpoint.where, problem, "save the checkpoint again with transformers")
+            )
+            result.plan = None
+        return result
+
+    def _plan(self, result: Forecast, code: UserCode | None, machine: Machine) -> None:
         known = result.checkpoint.config if result.checkpoint else None
         result.plan = plan_mode(self._settings, code, known or {})
-        if result.checkpoint and self._objects(code, result.plan, known):
+        if self._objects(code, result.plan, known):
             result.plan = None
-            return result
+            return
         self._findings += review_plan(self._config, result.plan)
         result.workers = self._workers(result.plan, known or ASSUMED, machine)
-        return result
 
     def _origin(self, *names: str) -> str:
         """Of the first of these settings that was given, or else the model's own."""
@@ -131,6 +145,15 @@ class _Forecaster:
             problem = f"there is no module {entry} in {base}, and none is installed"
             self._findings.append(warning(self._origin("entry_point"), problem, self._entry_fix(f"{entry}.py", base)))
         return code
+
+    def _look_for_python(self) -> None:
+        if self._settings.python_executable:
+            from .environments.python import find_executable
+
+            try:
+                find_executable(self._settings.python_executable, self._directory)
+            except LoadFailed as failure:
+                self._missing(self._origin("python_executable"), str(failure), "correct it, or remove it")
 
     def _entry_fix(self, name: str, base: Path) -> str:
         guess = closest(name, (file.name for file in base.glob("*.py")), cutoff=0.7)
@@ -170,7 +193,11 @@ class _Forecaster:
 
     def _objects(self, code: UserCode | None, plan: Plan, known: Config | None) -> bool:
         task = self._settings.task
-        if task and plan.task and (reason := task_refusal(task, {})):
+        if self._settings.names_petals and not self._settings.initial_peers:
+            return False  # That is among the findings already.
+        if self._settings.names_petals and (reason := petals.settings_objection(self._settings, plan)):
+            self._findings.append(error(self._origin_of_key_in(reason, "engine"), *_split(reason, "correct it")))
+        elif task and plan.task and not self._settings.backend_class and (reason := task_refusal(task, {})):
             guess = closest(task, TASKS)
             fix = f"did you mean {guess}?" if guess else "name one of them, or write a model.py that does the task"
             if self._draft and not guess:

@@ -119,6 +119,9 @@ def _unused_code(config: ModelConfig, plan: Plan) -> Iterator[Finding]:
         if settings.handler != ModelSettings.handler:
             entry = config.sources["handler"]
             yield warning(entry.origin, f"{entry.key} has no effect: there is no model.py", "add one, or remove it")
+    elif plan.mode is not Mode.ROLLING and not plan.has_own_handler and handler.mentions("@output_formatter"):
+        problem = f"its output formatter is for rolling mode, and is never called, since {_why(config, plan)}"
+        yield warning(str(Path(plan.code.entry).absolute()), problem, "shape the reply in a `handle` of your own")
     elif not plan.code.handles:
         file = str(Path(plan.code.entry).absolute())
         if (settings.entry_point or "").startswith(PACKAGE) and handler.mentions(f"def {settings.handler}"):

@@ -99,13 +99,15 @@ def _at_startup(server: ServerConfig, findings: list[Finding]) -> list[Source]:
         findings.append(_skipped(record.getMessage(), store))
         return False
 
+    entries = _entries(server)
+    on_demand = server.settings.sagemaker_multi_model and server.settings.load_models.upper() == "ALL"
     log = logging.getLogger("rollserve.store")
     log.addFilter(collect)
     try:
-        sources = startup_sources(store, _entries(server), server.home, hub_model)
+        sources = startup_sources(store, [] if on_demand else entries, server.home, hub_model)
     finally:
         log.removeFilter(collect)
-    if not sources:
+    if not sources and not on_demand:
         findings.append(warning(str(store), "there are no models", "put a model's directory there"))
     elif hub_model and len(sources) > 1:
         problem = "this adds a model to the others, so /invocations needs a model_name"
