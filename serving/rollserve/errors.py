@@ -91,6 +91,10 @@ class QueueFull(Unavailable):
     type, status_setting = "WlmCapacityException", "throttle_error_http_code"
 
 
+class QueueTimeout(Unavailable):
+    pass
+
+
 class ChunkTimeout(ServingError):
     status, type, status_setting = 504, "TimeoutException", None
 

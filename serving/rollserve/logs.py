@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from .config.entries import ConfigError
+from .urls import hide_credentials
 
 FORMAT = "%(asctime)s %(levelname)-7s %(message)s"
 # Names, paths and a worker's output come from users: they must not forge a line or drive the terminal.
@@ -30,7 +31,7 @@ class Sanitizer(logging.Filter):
     def _mask(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "***")
-        return text
+        return hide_credentials(text)
 
 
 def configure_logging(file: Path | None, secrets: Iterable[str | None], json_access_log: bool = False) -> None:

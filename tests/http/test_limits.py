@@ -1,12 +1,13 @@
 """Each limit gives a quick refusal that names it; deferred results have their own."""
 
 import json
+import re
 
 import psutil
 import pytest
 
 from tests.support.scripted import prompt
-from tests.support.server import Server, body, scripted_model, text_of, wait_until
+from tests.support.server import PATIENCE, Server, body, handler_model, scripted_model, text_of, wait_until
 
 SETTINGS = {
     "max_request_size": 12_000_000,
@@ -127,3 +128,71 @@ def test_deferred_results_keep_their_status_and_their_memory_bound(server):
     assert [poll(server, token).status_code for token in (older, newer, newer + "x")] == [400, 200, 400]
     too_large = poll(server, finished(echo(1_100_000)))
     assert (too_large.status_code, "deferred_result_memory_mb" in too_large.text) == (507, True)
+
+
+def raw_post(document, *headers):
+    data = json.dumps(document).encode()
+    return b"\r\n".join([b"POST /invocations HTTP/1.1", b"Content-Length: %d" % len(data), *headers, b"", data])
+
+
+def exchange(server, sent):
+    with server.connect() as connection:
+        connection.sendall(sent)
+        return connection.makefile("rb").read()
+
+
+def test_an_offer_of_http2_is_declined_and_its_body_read(server):
+    offer = (b"Connection: Upgrade, HTTP2-Settings", b"Upgrade: h2c", b"HTTP2-Settings: AAMAAABk")
+    sent = raw_post(body("say=one>"), *offer) + raw_post(body("say=two>"), b"Connection: close")
+    assert re.findall(rb'"generated_text": "(\w+)"', exchange(server, sent)) == [b"one", b"two"]
+
+
+def test_headers_that_arrive_whole_have_their_limit_too(server):
+    assert exchange(server, raw_post({}, b"X: " + b"x" * 70_000)).startswith(b"HTTP/1.1 431")
+
+
+def test_what_trails_a_request_neither_cuts_its_reply_nor_hides_a_hang_up(server):
+    slow = body(prompt(delay=0.1), 30, stream=True)
+    with server.connect() as connection:
+        connection.sendall(raw_post(slow))
+        reply = connection.makefile("rb")
+        reply.readline()
+        connection.sendall(b"\r\nPOST /half")
+        assert any(b"generated_text" in line for line in reply)
+    with server.connect() as connection:
+        connection.sendall(raw_post(body(prompt(delay=0.01), 90_000, stream=False)) + raw_post(slow))
+        server.wait_for_metric("running_sequences", 1)
+    server.wait_for_metric("open_requests", 0)
+
+
+def test_a_form_is_never_cut_or_mended_in_silence(server):
+    assert server.client.post("/invocations", data={"inputs": "x" * 1_100_000}).status_code == 413
+    form = {"content-type": "application/x-www-form-urlencoded"}
+    assert "not valid UTF-8" in server.client.post("/invocations", content="inputs=%FF", headers=form).text
+
+
+def test_plain_text_may_begin_with_a_brace(server):
+    reply = server.client.post("/invocations", content="{ say=ab>", headers={"content-type": "text/plain"})
+    assert reply.json() == {"generated_text": "ab"}
+
+
+def test_whatever_has_no_effect_is_named(server):
+    reply = server.post(body("a>", n="1", length_penalty=0), params={"stream": "true"})
+    assert reply.headers["x-ignored-fields"] == "length_penalty, stream"
+
+
+def test_a_deferred_failure_is_logged(server):
+    server.post(body(prompt(error=0)), headers=DEFER | {"x-request-id": "later"})
+    server.wait_for_log("The deferred request later failed: the script says fail")
+
+
+def test_an_upload_that_shutdown_cuts_off_is_told_so(start, tmp_path):
+    handler_model(tmp_path / "models/m", "def handle(inputs): pass")
+    server = start().ready()
+    with server.connect() as connection:
+        connection.sendall(raw_post(body("a>"), b"Expect: 100-continue")[:-3])
+        reply = connection.makefile("rb")
+        assert b"100 Continue" in reply.readline()
+        server.process.terminate()
+        assert b"the server is shutting down" in reply.read()
+    assert server.process.wait(PATIENCE) == 0

@@ -57,9 +57,13 @@ def body(text, length=8, stream=None, **parameters):
     return {"inputs": text, "parameters": {"max_new_tokens": length, **parameters}, "stream": stream}
 
 
+def json_lines(text):
+    assert text.endswith("\n")
+    return [json.loads(line.removeprefix("data: ")) for line in text.split("\n") if line]
+
+
 def records(reply):
-    assert reply.text.endswith("\n")
-    return [json.loads(line.removeprefix("data: ")) for line in reply.text.split("\n") if line]
+    return json_lines(reply.text)
 
 
 def text_of(lines):

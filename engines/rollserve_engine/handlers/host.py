@@ -20,7 +20,7 @@ class Deferred(Output):
 class Host:
     """As it stands, no worker at all: a user's own tests call the handler."""
 
-    properties: Mapping[str, Any] = field(default_factory=dict)  # those that the server worked out, such as the task
+    properties: Mapping[str, Any] = field(default_factory=dict)  # where the server has put the configured model
     input_formatter: Callable[..., Any] | None = None
     start_batcher: Callable[[Mapping[str, Any]], Any] | None = None  # in rolling mode; it gives the tokenizer
     service: Any = None  # the one that started it

@@ -37,7 +37,7 @@ class HuggingFaceService:
         # The server has fetched the configured model already, but the user's code may name another.
         same_model = given.get("model_id") == host.properties.get("configured_model_id")
         known = {key: value for key, value in host.properties.items() if same_model and value is not None}
-        merged = {"task": known.get("task")} | given | {k: known[k] for k in ("model_id", "adapter_path") if k in known}
+        merged = given | {k: known[k] for k in ("model_id", "adapter_path") if k in known}
         place = merged.get("model_id") or merged.get("model_dir")
         self.hf_configs = SimpleNamespace(**{"model_id_or_path": place, "kwargs": {}, **given})
         if host.start_batcher:

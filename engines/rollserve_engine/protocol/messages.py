@@ -78,7 +78,6 @@ class Handling(Message):
     falls_through: bool  # what the user's function answers with None goes on to the built-in handler
     directory: str  # the working directory
     properties: dict[str, Any]  # for the warm-up call
-    task: str | None
     has_checkpoint: bool  # `model_path` holds one
     output_formatter: str | None  # a function's name
     async_style: bool  # formatters that do not say what they take get the arguments of DJL's async mode

@@ -75,7 +75,7 @@ def _warm_up_input(request: Load, handling: Handling) -> Input:
         inputs.properties["tensor_parallel_degree"] = str(1 + len(request.split_over))
     if "://" in inputs.properties.get("model_id", ""):  # The server has downloaded it.
         inputs.properties["model_id"] = request.adapter_path or request.model_path
-    host.properties = {"configured_model_id": inputs.properties.get("model_id"), "task": handling.task}
+    host.properties = {"configured_model_id": inputs.properties.get("model_id")}
     if handling.has_checkpoint:
         host.properties |= {"model_id": request.model_path, "adapter_path": request.adapter_path}
     return inputs

@@ -1,5 +1,6 @@
 """Loads a back end, and says in words why one cannot be loaded."""
 
+import os
 from typing import TYPE_CHECKING
 
 from ..protocol.messages import Load, LoadProgress
@@ -18,6 +19,7 @@ class LoadRefused(Exception):
 
 
 def start_backend(channel: Channel, request: Load) -> "Backend":
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Torch's idle threads would spin on our kernels' cores.
     channel.send([LoadProgress("importing torch")])
     try:
         from ..backends import load_backend

@@ -59,7 +59,7 @@ class Client:
         while "nextPageToken" in page:
             page = self.get(f"/models?next_page_token={page['nextPageToken']}")
             names |= dict.fromkeys(entry["modelName"] for entry in page["models"])
-        return [version for name in names for version in self.get(f"/models/{quote(name, safe='')}")]
+        return [version for name in names for version in self.get(f"/models/{quote(name, safe='')}?details=true")]
 
 
 def _rows(version: Any) -> list[list[str]]:

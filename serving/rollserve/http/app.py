@@ -17,6 +17,7 @@ from .inference import InferenceApi
 from .management import ManagementApi
 from .monitoring import Monitoring
 from .openai import OpenAiApi
+from .openapi import openapi
 from .replies import server_json
 from .sagemaker import SageMakerApi
 from .tgi import TgiApi
@@ -61,7 +62,7 @@ class Apis:
         generating = [route for api in apis for route in api.routes()]
         metrics = [Route(path, monitoring.metrics) for path in ("/metrics", "/server/metrics")]
         health = [Route(path, monitoring.ping, methods=["GET", "POST"]) for path in ("/ping", "/health")]
-        self.common = [*health, *_guarded(metrics, inference_key)]
+        self.common = [*health, Route("/openapi.json", openapi), *_guarded(metrics, inference_key)]
         self.inference = _guarded(generating, inference_key) + [
             Route(route.path, _preflight, methods=["OPTIONS"]) for route in generating
         ]

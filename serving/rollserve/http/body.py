@@ -46,7 +46,7 @@ class Body:
     async def _parse(self) -> object:
         charset = self.content_type.lower().partition("charset=")[2].strip('" ')
         # A browser's `fetch` calls its JSON plain text; but a prompt may begin with a brace too.
-        if self.media_type == "text/plain" and not (_opens(self.data, b"{") and REQUEST_KEY.search(self.data)):
+        if self.media_type == "text/plain" and not _is_request(self.data):
             return {"inputs": decode_text(self.data, charset)}
         form = {name: value for name, value in self.form if name not in ("model_name", "model_version")}
         if "inputs" in form:
@@ -61,6 +61,11 @@ class Body:
 
 def _opens(data: bytes, *marks: bytes) -> bool:
     return data[:256].lstrip(b" \t\r\n\0\xef\xbb\xbf\xff\xfe").startswith(marks)
+
+
+def _is_request(data: bytes) -> bool:
+    ends = data[:INLINE_BYTES] + data[-INLINE_BYTES:]
+    return _opens(data, b"{") and bool(REQUEST_KEY.search(ends.replace(b"\0", b"")))  # It may be UTF-16.
 
 
 async def read_bytes(request: Request, limit: int) -> bytes:

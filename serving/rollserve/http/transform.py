@@ -13,7 +13,7 @@ from typing import NamedTuple
 from rollserve_engine.schemas.rendering import json_line
 from rollserve_engine.schemas.request import InvalidRequest
 
-from ..errors import InvalidInput, QueueFull, ServingError
+from ..errors import InvalidInput, QueueFull, QueueTimeout, ServingError
 from ..models.model import Model
 from .body import Body
 from .bounded_json import parse_json
@@ -68,7 +68,7 @@ async def _answer(model: Model, submission: Submission, line: bytes) -> Result:
                 async with aclosing(answer.chunks()) as chunks:
                     data = b"".join([chunk async for chunk in chunks])
                 break
-            except QueueFull:
+            except (QueueFull, QueueTimeout):  # Nobody is waiting for this line in particular.
                 await asyncio.sleep(FULL_QUEUE_PAUSE)
         if exchange.error and answer.streams:
             raise exchange.error
@@ -81,7 +81,7 @@ async def _answer(model: Model, submission: Submission, line: bytes) -> Result:
 def concurrency(model: Model) -> int:
     """Enough to keep every batch full, and few enough that none waits long for its slot."""
     slots = max(model.settings.max_rolling_batch_size if model.pool.batches else 1, model.pool.invoker.slots)
-    return (slots + 1) * sum(group.most for group in model.pool.groups)
+    return 2 * slots * sum(group.most for group in model.pool.groups)
 
 
 async def answer_lines(model: Model, submission: Submission, lines: Iterable[bytes]) -> AsyncGenerator[Result]:

@@ -23,7 +23,15 @@ from rollserve_engine.protocol.messages import (
 from rollserve_engine.schemas.request import GenerationRequest
 
 from ..config.model_settings import ModelSettings
-from ..errors import ChunkTimeout, GenerationFailed, InvalidInput, QueueFull, ServingError, SlowReader, Unavailable
+from ..errors import (
+    ChunkTimeout,
+    GenerationFailed,
+    InvalidInput,
+    QueueFull,
+    QueueTimeout,
+    ServingError,
+    SlowReader,
+)
 from ..metrics import ModelMetrics
 from .deadline import Clock, Deadline
 from .request import Job, Request, ids
@@ -244,7 +252,7 @@ class Dispatcher:
             if any(worker.dying for worker in self._workers):
                 deadline.restart()
             else:
-                give_up(Unavailable(f"no {wanted} came free within {limit:g} s (queue_timeout)"))
+                give_up(QueueTimeout(f"no {wanted} came free within {limit:g} s (queue_timeout)"))
 
         limit = self._settings.wait_limit
         deadline = Deadline(limit, expired, self.clock.now)

@@ -39,7 +39,6 @@ def _handling(blueprint: Blueprint) -> Handling | None:
         falls_through=plan.has_own_handler and falls_through(settings),
         directory=str((blueprint.directory or blueprint.path).absolute()),
         properties=settings.given,
-        task=plan.task,
         has_checkpoint=needs_checkpoint(settings, plan.code),
         output_formatter=formatter,
         async_style=async_style(settings),

@@ -65,7 +65,8 @@ def plan_group(settings: ModelSettings, device: Device) -> Group:
 
 
 def plan_groups(settings: ModelSettings, gpu_count: int) -> list[Group]:
-    devices = choose_devices(settings.load_on_devices, gpu_count, settings.degree)
+    """A file that names GPUs still serves on a machine that has none."""
+    devices = choose_devices(settings.load_on_devices if gpu_count else "*", gpu_count, settings.degree)
     return [plan_group(settings, device) for device in devices]
 
 
@@ -79,6 +80,8 @@ def placement_warnings(settings: ModelSettings, groups: list[Group]) -> list[str
                 if getattr(settings, f"{kind}_{end}_workers") is not None
             ]
             warnings += [f"{key} has no effect: the model runs on the {other.upper()}" for key in given]
+    if not any(group.device.gpus for group in groups) and {*settings.load_on_devices.split(";")} - {"*", "cpu", "-1"}:
+        warnings.append("load_on_devices has no effect: this machine has no GPU, so the model runs on the CPU")
     for group in groups:
         if (asked := _least(settings, group.device)) > group.least:
             warnings.append(f"minWorkers is lowered from {asked} to maxWorkers, {group.most}, on {group.device}")

@@ -1,0 +1,280 @@
+openapi: 3.1.0
+info:
+  title: rollserve
+  description: Generation in the forms of DJL Serving, OpenAI, Text Generation Inference and SageMaker, and DJL's management API.
+security: [{}, {bearer: []}]
+
+x-shared:
+  - &model {name: model, in: path, required: true, schema: {type: string}}
+  - &version {name: version, in: path, required: true, schema: {type: string}}
+  - &endpoint {name: endpoint, in: path, required: true, schema: {type: string}}
+  - &error {description: What went wrong, content: {application/json: {schema: {$ref: "#/components/schemas/Error"}}}}
+  - &object {application/json: {schema: {type: object}}}
+  - &plain {"200": {description: OK, content: *object}, default: *error}
+  - &invocation
+    tags: [inference]
+    summary: Generate, or call the model's handler
+    description: The body's keys choose its schema. A model with a handler of its own takes any body.
+    parameters:
+      - {name: model_name, in: query, schema: {type: string}}
+      - {name: x-synchronous, in: header, schema: {type: boolean}, description: False defers the result.}
+      - {name: x-starting-token, in: header, schema: {type: string}, description: Polls a deferred result.}
+    requestBody: &any_request
+      content:
+        application/json:
+          schema:
+            anyOf:
+              - $ref: "#/components/schemas/Request"
+              - $ref: "#/components/schemas/ChatRequest"
+              - $ref: "#/components/schemas/CompletionRequest"
+        application/jsonlines: {schema: {type: string, description: "A request on each line; the reply has a result for each."}}
+        "*/*": {}
+    responses: &generated
+      "200":
+        description: One document, or a record for each token
+        content:
+          application/json: {schema: {anyOf: [{$ref: "#/components/schemas/Result"}, {type: array}, {type: object}]}}
+          application/jsonlines: {schema: {$ref: "#/components/schemas/Record"}}
+          text/event-stream: {schema: {$ref: "#/components/schemas/Record"}}
+      default: *error
+  - &tgi
+    tags: [tgi]
+    requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/Request"}}}}
+    responses: *generated
+  - &openai_replies
+    "200": {description: OpenAI's reply or stream, content: {application/json: {schema: {type: object}}, text/event-stream: {}}}
+    default: *error
+  - &health
+    get:
+      tags: [monitoring]
+      summary: Whether the startup models can serve
+      security: []
+      responses: {"200": {description: They can, content: *object}, "503": {description: "Not yet, or no longer"}, "500": {description: One has failed}}
+  - &metrics
+    get: {tags: [monitoring], summary: Prometheus metrics, responses: {"200": {description: OK, content: {text/plain: {}}}}}
+  - &managed
+    get: {tags: [management], summary: Describe the model and its workers, responses: {"200": {description: An entry for each version, content: {application/json: {schema: {type: array}}}}, default: *error}}
+    put:
+      tags: [management]
+      summary: Scale
+      parameters:
+        - {name: min_worker, in: query, schema: {type: integer, minimum: 0}}
+        - {name: max_worker, in: query, schema: {type: integer, minimum: 1}}
+        - {name: device, in: query, schema: {type: string}}
+        - {name: synchronous, in: query, schema: {type: boolean, default: true}}
+      responses: *plain
+    delete: {tags: [management], summary: Drain and unload, responses: *plain}
+
+paths:
+  /invocations: {post: *invocation}
+  /predictions/{model}: {parameters: [*model], post: *invocation}
+  /predictions/{model}/{version}: {parameters: [*model, *version], post: *invocation}
+  /models/{model}/invoke: {parameters: [*model], post: *invocation}
+  /v1/chat/completions:
+    post:
+      tags: [openai]
+      summary: Answer a conversation
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/ChatRequest"}}}}
+      responses: *openai_replies
+  /v1/completions:
+    post:
+      tags: [openai]
+      summary: Continue a text
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/CompletionRequest"}}}}
+      responses: *openai_replies
+  /v1/embeddings:
+    post:
+      tags: [openai]
+      summary: Embed texts
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/EmbeddingRequest"}}}}
+      responses: *plain
+  /v1/models: {get: {tags: [openai], summary: List the models, responses: *plain}}
+  /v1/models/{name}:
+    parameters: [{name: name, in: path, required: true, schema: {type: string}}]
+    get: {tags: [openai], summary: Show a model, responses: *plain}
+  /: {post: {<<: *tgi, summary: "Generate; `stream` in the body decides"}}
+  /generate: {post: {<<: *tgi, summary: Generate one document}}
+  /generate_stream: {post: {<<: *tgi, summary: Generate a stream of events}}
+  /info: {get: {tags: [tgi], summary: The model and its limits, responses: *plain}}
+  /execution-parameters: {get: {tags: [sagemaker], summary: How to send a batch transform, responses: *plain}}
+  /endpoints/{endpoint}/invocations:
+    parameters: [*endpoint]
+    post: {tags: [sagemaker], summary: "InvokeEndpoint, with sagemaker_runtime=true", requestBody: *any_request, responses: *generated}
+  /endpoints/{endpoint}/invocations-response-stream:
+    parameters: [*endpoint]
+    post:
+      tags: [sagemaker]
+      summary: InvokeEndpointWithResponseStream, with sagemaker_runtime=true
+      requestBody: *any_request
+      responses: {"200": {description: PayloadPart events, content: {application/vnd.amazon.eventstream: {}}}, default: *error}
+  /ping: *health
+  /health: *health
+  /metrics: *metrics
+  /server/metrics: *metrics
+  /openapi.json: {get: {tags: [monitoring], summary: This document, responses: *plain}}
+  /models:
+    get:
+      tags: [management]
+      summary: List the models
+      parameters:
+        - {name: limit, in: query, schema: {type: integer, minimum: 1, default: 100}}
+        - {name: next_page_token, in: query, schema: {type: string}}
+      responses: *plain
+    post:
+      tags: [management]
+      summary: Load a model
+      description: The same fields may come in the query.
+      requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/Registration"}}}}
+      responses: *plain
+  /models/{model}: {<<: *managed, parameters: [*model]}
+  /models/{model}/{version}: {<<: *managed, parameters: [*model, *version]}
+  /server/logging:
+    post:
+      tags: [management]
+      summary: Set the log level
+      parameters: [{name: level, in: query, schema: {type: string, default: info}}]
+      responses: *plain
+
+components:
+  securitySchemes:
+    bearer: {type: http, scheme: bearer, description: "`api_key`, or `management_api_key`"}
+  schemas:
+    Sampling:
+      type: object
+      properties:
+        temperature: {type: number, minimum: 0, description: 0 is greedy}
+        top_k: {type: integer, minimum: -1}
+        top_p: {type: number, minimum: 0, maximum: 1}
+        min_p: {type: number, minimum: 0, maximum: 1}
+        typical_p: {type: number, minimum: 0, maximum: 1}
+        repetition_penalty: {type: number, exclusiveMinimum: 0}
+        presence_penalty: {type: number, minimum: -2, maximum: 2}
+        frequency_penalty: {type: number, minimum: -2, maximum: 2}
+        logit_bias: {type: object, additionalProperties: {type: number, minimum: -100, maximum: 100}}
+        seed: {type: integer}
+        stop: {type: [string, array], items: {type: string}, maxItems: 64}
+        stop_sequences: {type: [string, array], items: {type: string}, maxItems: 64}
+        stop_token_ids: {type: array, items: {type: integer}, maxItems: 64}
+        include_stop_str_in_output: {type: boolean}
+        min_tokens: {type: integer, minimum: 0}
+        ignore_eos: {type: boolean}
+        skip_special_tokens: {type: boolean, default: true}
+        truncate: {type: integer, minimum: 1}
+    Request:
+      type: object
+      required: [inputs]
+      properties:
+        inputs: {type: [string, array], items: {type: string}, maxItems: 256}
+        stream: {type: boolean}
+        parameters:
+          $ref: "#/components/schemas/Sampling"
+          properties:
+            max_new_tokens: {type: integer, minimum: 1}
+            do_sample: {type: boolean}
+            details: {type: boolean}
+            return_full_text: {type: boolean}
+            decoder_input_details: {type: boolean}
+            top_n_tokens: {type: integer, minimum: 0, maximum: 20}
+            output_formatter: {enum: [json, jsonlines, sse, none]}
+      examples: [{inputs: Hello, parameters: {max_new_tokens: 8}}]
+    OpenAiRequest:
+      $ref: "#/components/schemas/Sampling"
+      properties:
+        model: {type: string}
+        max_tokens: {type: integer, minimum: 1}
+        n: {type: integer, minimum: 1, maximum: 256}
+        stream: {type: boolean}
+        stream_options: {type: object, properties: {include_usage: {type: boolean}}}
+    ChatRequest:
+      $ref: "#/components/schemas/OpenAiRequest"
+      required: [messages]
+      properties:
+        messages:
+          type: array
+          minItems: 1
+          items:
+            type: object
+            required: [role]
+            properties:
+              role: {enum: [system, developer, user, assistant, tool, function]}
+              content: {type: [string, array, "null"], items: {type: object}}
+        max_completion_tokens: {type: integer, minimum: 1}
+        logprobs: {type: boolean}
+        top_logprobs: {type: integer, minimum: 0, maximum: 20}
+        add_generation_prompt: {type: boolean, default: true}
+        continue_final_message: {type: boolean}
+        chat_template_kwargs: {type: object}
+      examples: [{messages: [{role: user, content: Hello}], max_completion_tokens: 8}]
+    CompletionRequest:
+      $ref: "#/components/schemas/OpenAiRequest"
+      required: [prompt]
+      properties:
+        prompt: {type: [string, array], items: {}}
+        echo: {type: boolean}
+        logprobs: {type: integer, minimum: 0, maximum: 20}
+      examples: [{prompt: Hello, max_tokens: 8}]
+    EmbeddingRequest:
+      type: object
+      required: [input]
+      properties:
+        model: {type: string}
+        input: {type: [string, array], items: {}}
+        encoding_format: {enum: [float, base64]}
+        dimensions: {type: integer, minimum: 1}
+    Registration:
+      type: object
+      properties:
+        url: {type: string}
+        model_name: {type: string}
+        model_version: {type: string}
+        engine: {type: string}
+        device: {type: string}
+        batch_size: {type: integer}
+        max_batch_delay: {type: integer}
+        max_idle_time: {type: number}
+        job_queue_size: {type: integer}
+        min_worker: {type: integer}
+        max_worker: {type: integer}
+        synchronous: {type: boolean, default: true}
+    Token:
+      type: object
+      required: [id, text]
+      properties:
+        id: {type: integer}
+        text: {type: string}
+        log_prob: {type: [number, "null"]}
+        logprob: {type: [number, "null"]}
+    Details:
+      type: [object, "null"]
+      properties:
+        finish_reason: {enum: [length, eos_token, stop_sequence, error]}
+        generated_tokens: {type: integer}
+        inputs: {type: string}
+        tokens: {type: array, items: {$ref: "#/components/schemas/Token"}}
+        prefill: {type: array, items: {$ref: "#/components/schemas/Token"}}
+    Result:
+      type: object
+      required: [generated_text]
+      properties:
+        generated_text: {type: string}
+        details: {$ref: "#/components/schemas/Details"}
+    Record:
+      type: object
+      description: One line or event of a stream. The last has `generated_text`, or `error`.
+      properties:
+        token: {$ref: "#/components/schemas/Token"}
+        outputs: {type: array, items: {type: string}}
+        index: {type: integer}
+        generated_text: {type: [string, "null"]}
+        details: {$ref: "#/components/schemas/Details"}
+        error: {type: string}
+        code: {type: integer}
+    Error:
+      type: object
+      description: "The cause is in `error` (a string; an object under /v1), in `message`, or under /endpoints in `Message`."
+      properties:
+        code: {type: integer}
+        type: {type: string}
+        message: {type: string}
+        Message: {type: string}
+        error: {type: [string, object]}
