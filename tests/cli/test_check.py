@@ -144,7 +144,7 @@ def test_the_back_end_and_the_mode(check, tmp_path, text, config, code, expected
         ("option.handler=run", LLAMA, None, "1: warning: .* there is no model.py"),
         ("", None, "x = 1\ndef handle(:", "2: error: invalid syntax"),
         ("option.entryPoint=modle.py", None, HANDLER, r"1: error: there is no modle.py.* did you mean model.py\?"),
-        ("option.entryPoint=not_installed", None, None, "1: warning: there is no module not_installed"),
+        ("option.entryPoint=not_installed", None, None, "1: error: there is no module not_installed"),
         ("option.task=text - generation", LLAMA, None, r"1: error: .* did you mean text-generation\?"),
         ("engine=Python", None, None, "None: error: no model is named"),
         ("option.model_id=/no/such", None, None, "1: error: .* no directory '/no/such'"),

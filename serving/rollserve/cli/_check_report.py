@@ -85,7 +85,7 @@ def _model(source: Source, seen: Forecast | None, with_defaults: bool) -> Docume
 def as_text(document: Document) -> str:
     lines = [line for model in document["models"] for line in (*_model_lines(model), "")]
     if document["settings"] or document["findings"]:
-        lines += [click.style("Server", bold=True), *_details(document), ""]
+        lines += [click.style("Server and store", bold=True), *_details(document), ""]
     counts = Counter(finding["level"] for part in (document, *document["models"]) for finding in part["findings"])
     totals = {"model": len(document["models"]), "error": counts["error"], "warning": counts["warning"]}
     summary = ", ".join(f"{count} {noun}{'s' * (count != 1)}" for noun, count in totals.items())

@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from dataclasses import dataclass, field
-from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -143,7 +143,7 @@ class _Forecaster:
         code = find_code(self._settings, self._directory)
         if code and self._config.handler.unseen and not self._is_installed(entry, base):
             problem = f"there is no module {entry} in {base}, and none is installed"
-            self._findings.append(warning(self._origin("entry_point"), problem, self._entry_fix(f"{entry}.py", base)))
+            self._missing(self._origin("entry_point"), problem, self._entry_fix(f"{entry}.py", base))
         return code
 
     def _look_for_python(self) -> None:
@@ -162,7 +162,8 @@ class _Forecaster:
     def _is_installed(self, module: str, base: Path) -> bool:
         """Or may be, in an environment that is not ours."""
         elsewhere = self._settings.python_executable or self._settings.env or (base / "requirements.txt").exists()
-        return bool(elsewhere or PathFinder.find_spec(module.partition(".")[0]))
+        package = module.partition(".")[0]  # To find a module within it, Python would import it.
+        return bool(elsewhere or (package.isidentifier() and find_spec(package)))
 
     def _checkpoint(self, code: UserCode | None) -> Peek | None:
         needed, model_id = needs_checkpoint(self._settings, code), self._settings.model_id

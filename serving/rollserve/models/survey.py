@@ -53,7 +53,7 @@ def survey(path: Path | None, server: ServerConfig, machine: Machine) -> Survey:
         else:
             draft = None if path.name in MODEL_FILES else path
             sources = [Source(model_name(path.stem if draft else path.parent.name), f"file:{path}", path.parent)]
-    except (ConfigError, OSError) as failure:
+    except (ConfigError, OSError, ValueError) as failure:
         origin = str(path) if path else _origin(server, "load_models", "model_store")
         problem = failure.strerror if isinstance(failure, OSError) else str(failure)
         return Survey(server, in_order([*findings, error(origin, str(problem), "correct the path")]), [])
@@ -118,7 +118,7 @@ def _at_startup(server: ServerConfig, findings: list[Finding]) -> list[Source]:
 def _as_listed(source: Source, server: ServerConfig) -> Source:
     """`load_models=test::MPI=/opt/ml/model` gives that directory a name and an engine."""
     for entry in _entries(server):
-        with contextlib.suppress(ConfigError):
+        with contextlib.suppress(ConfigError, ValueError):
             listed = parse_entry(entry, server.home)
             if listed.path and source.path and listed.path.resolve() == source.path.resolve():
                 return listed
