@@ -18,6 +18,7 @@ from tests.support.checkpoints import (
     GPT,
     GROUPED,
     byte_level_tokenizer,
+    rope,
     save_tiny,
     sentencepiece_tokenizer,
 )
@@ -131,6 +132,13 @@ def test_sampled_beams_follow_the_seed(tasks):
     documents = [body(TEXTS[:2], max_new_tokens=6, num_beams=2, do_sample=True, seed=seed) for seed in (1, 2, 1)]
     first, second, again = map(texts, run(tasks["t5"], *documents))
     assert first == again != second
+    assert new_text(tasks["t5"], TEXTS[0], max_new_tokens=2, num_beams=2, do_sample=True, temperature=1e-40, typical_p=0)
+
+
+def test_a_long_neighbour_does_not_switch_a_prompts_rope_frequencies(tmp_path):
+    factors = {"short_factor": [1.0] * 6, "long_factor": [9.0] * 6, "original_max_position_embeddings": 20}
+    task = load(save_tiny(tmp_path, "llama", GROUPED | rope("longrope", factor=4.0, **factors)))
+    assert ask(task, [TEXTS[0], LONG[:300]], max_new_tokens=8)[:1] == ask(task, TEXTS[0], max_new_tokens=8)
 
 
 def test_a_long_prompt_and_a_long_text_do_not_overflow_the_context_together(tasks):

@@ -1,5 +1,6 @@
 """Generates for many prompts at once with `generate()`, so that each gets the text that it would get alone."""
 
+import functools
 import logging
 import re
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import transformers
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ....capabilities.architectures import rope_length_cap
 from ....generation.tokenizer import Tokenizer
 from ....schemas.request import InvalidRequest
 from ..forward import agree
@@ -33,6 +35,9 @@ NEUTRAL = {
     "repetition_penalty": 1.0,
     "return_dict_in_generate": False,
 }
+
+# Making one reads the whole vocabulary, and StreamingUtils makes a generator for each call.
+_speller_of = functools.lru_cache(maxsize=4)(Tokenizer)
 
 
 class Chooser:
@@ -61,12 +66,13 @@ class Chooser:
 class Generator:
     def __init__(self, model: Any, tokenizer: Any, patterns: Sequence[re.Pattern[str]] = ()) -> None:
         self._model, self._tokenizer, self._patterns = model, tokenizer, patterns
-        self._speller = Tokenizer(tokenizer)
+        self._speller = _speller_of(tokenizer)
         self.defaults: dict[str, Any] = model.generation_config.to_diff_dict()
         self.defaults.setdefault("eos_token_id", tokenizer.eos_token_id)
         self.vocabulary: int = model.config.get_text_config(decoder=True).vocab_size
         self.has_encoder = bool(model.config.is_encoder_decoder)
         self._context = position_limit(model) or UNSTATED_LENGTH
+        self._shared_context = min(self._context, rope_length_cap(model.config.to_dict()) or self._context)
         self._pad_id = tokenizer.pad_token_id if tokenizer.pad_token_id in range(self.vocabulary) else 0
         self._pads = True
         # An end-of-text id that the model cannot produce is a common leftover in configs, and harmless.
@@ -168,6 +174,8 @@ class Generator:
     def _search_options(self, prompt: Prompt) -> dict[str, Any]:
         options, parameters = prompt.options, prompt.parameters
         sampling = {name: getattr(parameters, name) for name in SAMPLING} | {"do_sample": True}
+        # Near 0 these give transformers NaN or an error.
+        sampling |= {name: max(sampling[name], 1e-4) for name in ("temperature", "typical_p")}
         return {
             "num_beams": options.beams,
             "num_return_sequences": options.copies,
@@ -213,7 +221,7 @@ class Generator:
         # A finished row is still computed, so the longest prompt must have room for the longest text.
         positions = max(len(prompt.decoder_ids) for prompt in prompts) + steps
         tokens = rows * (max(len(prompt.ids) for prompt in prompts) + steps)
-        return rows <= BATCH_ROWS and tokens <= BATCH_TOKENS and positions <= self._context
+        return rows <= BATCH_ROWS and tokens <= BATCH_TOKENS and positions <= self._shared_context
 
     def _generate(self, prompts: Sequence[list[int]], **options: Any) -> Any:
         def padded(rows: list[Tensor], value: int) -> Tensor:

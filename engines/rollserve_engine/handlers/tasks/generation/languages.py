@@ -19,7 +19,7 @@ class Languages:
     def __init__(self, task: str, tokenizer: Any, defaults: Mapping[str, Any]) -> None:
         self._tokenizer = tokenizer
         self._ids: dict[str, int] = getattr(tokenizer, "lang_code_to_id", None) or tokenizer.get_added_vocab()
-        self._codes = {code.lower(): code for code in self._ids}  # option.task is read in lower case
+        self._codes: dict[str, str] = {code.lower(): code for code in self._ids}  # option.task is read in lower case
         self._has_default_target = defaults.get("forced_bos_token_id") is not None
         pair = LANGUAGE_PAIR.fullmatch(task)
         self._source: str = pair[1] if pair else tokenizer.src_lang
