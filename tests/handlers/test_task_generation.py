@@ -132,7 +132,9 @@ def test_sampled_beams_follow_the_seed(tasks):
     documents = [body(TEXTS[:2], max_new_tokens=6, num_beams=2, do_sample=True, seed=seed) for seed in (1, 2, 1)]
     first, second, again = map(texts, run(tasks["t5"], *documents))
     assert first == again != second
-    assert new_text(tasks["t5"], TEXTS[0], max_new_tokens=2, num_beams=2, do_sample=True, temperature=1e-40, typical_p=0)
+    assert new_text(
+        tasks["t5"], TEXTS[0], max_new_tokens=2, num_beams=2, do_sample=True, temperature=1e-40, typical_p=0
+    )
 
 
 def test_a_long_neighbour_does_not_switch_a_prompts_rope_frequencies(tmp_path):
