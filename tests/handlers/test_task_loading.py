@@ -44,6 +44,7 @@ def test_the_front_end_accepts_exactly_the_tasks_that_load():
         ({"architectures": ["T5WithLMHeadModel"], "is_encoder_decoder": True}, "text2text-generation"),
         ({"architectures": ["MarianMTModel"], "is_encoder_decoder": True}, "text2text-generation"),
         ({"architectures": ["ChatGLMModel"], "auto_map": {"AutoModelForCausalLM": "m.C"}}, "text-generation"),
+        ({"architectures": ["EncoderDecoderModel"], "is_encoder_decoder": True}, "text2text-generation"),
         ({"architectures": ["BertModel"]}, "text-embedding"),
         ({"architectures": ["DetrForObjectDetection"]}, None),
     ],
@@ -55,7 +56,8 @@ def test_the_architecture_names_the_task(config, task):
 def test_the_properties_choose_the_model_and_its_precision(classifier):
     task = load_task({"model_dir": str(classifier), "task": "Sentiment-Analysis"})
     assert task.description == "text-classification with BertForSequenceClassification, float32 on cpu"
-    half = load(classifier, dtype="bf16")
+    half = load(classifier, dtype="torch.bfloat16")
+    assert load(classifier, dtype="int8").model.dtype is torch.float32
     assert half.model.dtype is torch.bfloat16
     assert ask(half, TEXTS) == close_to(ask(task, TEXTS), 0.05)
 
@@ -69,7 +71,7 @@ def test_the_properties_choose_the_model_and_its_precision(classifier):
         ({"task": "image-classification"}, "preprocessor_config.json"),
         ({"task": "summarization"}, "needs an encoder-decoder"),
         ({"task": "object-detection"}, "'object-detection' is not built in"),
-        ({"dtype": "int8"}, "must be auto, fp32, fp16 or bf16"),
+        ({"dtype": "fp17"}, "must be auto, fp32, fp16 or bf16"),
         ({"stop_sequence": '["a", "(b"]'}, "'\\(b' is not a regular expression"),
         ({"stop_sequence": "a*"}, "matches the empty text"),
         ({"model_id": "/no/such/model"}, "is not a directory"),

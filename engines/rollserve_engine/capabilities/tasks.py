@@ -11,6 +11,7 @@ BY_SUFFIX = {
     "LMHeadModel": "text-generation",
     "ForConditionalGeneration": "text2text-generation",
     "MTModel": "text2text-generation",
+    "EncoderDecoderModel": "text2text-generation",
     "ForQuestionAnswering": "question-answering",
     "ForTokenClassification": "token-classification",
     "ForSequenceClassification": "text-classification",

@@ -14,8 +14,8 @@ from ...generation.backend import LoadError
 log = logging.getLogger("rollserve.tasks")
 
 DTYPES = {
-    "auto": None,
-    **dict.fromkeys(("fp32", "float32"), torch.float32),
+    **dict.fromkeys(("auto", "int8", "int4", "fp8")),  # The front end has warned that these are not quantized.
+    **dict.fromkeys(("fp32", "float32", "float"), torch.float32),
     **dict.fromkeys(("fp16", "float16", "half"), torch.float16),
     **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
 }
@@ -60,7 +60,7 @@ class Settings:
             trust_remote_code=word("trust_remote_code") in TRUE,
             task=TASK_ALIASES.get(word("task"), word("task")) or None,
             device_map=device_map,
-            dtype=_dtype(word("dtype") or "auto", device_map),
+            dtype=_dtype(word("dtype").removeprefix("torch.") or "auto", device_map),
             streams=word("enable_streaming") not in FALSE,
             streams_prompt=word("enable_streaming") == "huggingface",
             stop_patterns=_stop_patterns(text("stop_sequence")),
