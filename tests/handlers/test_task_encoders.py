@@ -2,12 +2,15 @@
 
 import base64
 import io
+import json
 
 import pytest
 import torch
 import transformers
 from PIL import Image
 
+from djl_python import Input
+from djl_python.huggingface import HuggingFaceService
 from rollserve_engine.handlers.tasks import images
 from tests.support.checkpoints import GPT, byte_level_tokenizer
 from tests.support.task_checkpoints import (
@@ -297,6 +300,15 @@ def test_images_come_as_pictures_bytes_or_base64(vision_path):
     expected = [pipeline(PICTURES), pipeline(PICTURES[:1], top_k=2), pipeline(PICTURES, function_to_apply="sigmoid")]
     assert results == close_to(expected)
     assert forwards == [5]
+
+
+def test_the_built_in_handler_takes_an_image_as_the_body(vision_path):
+    service, request = HuggingFaceService(), Input()
+    service.initialize({"model_id": str(vision_path), "device_id": "-1"})
+    request.properties["Content-Type"] = "image/png"
+    request.content.add("data", encoded(PICTURES[0]))
+    reply = service.inference(request)
+    assert json.loads(reply.content.value_at(0)) == close_to(ask(load(vision_path), PICTURES[0]))
 
 
 def test_a_bad_image_fails_alone(vision_path, tmp_path, monkeypatch):

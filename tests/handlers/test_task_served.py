@@ -19,9 +19,10 @@ IN_PAIRS = {"batch_size": 2, "max_batch_delay": 600_000}
 def store(tmp_path_factory):
     store = tmp_path_factory.mktemp("home") / "models"
     generator = save_tiny(store / "generator", "gpt2", GPT | {"tie_word_embeddings": False})
-    write_properties(generator / "serving.properties", {"option.rolling_batch": "disable"})
-    # As all-mpnet-base-v2 does, it names a head that it does not have.
-    embedder = save_head(store / "embedder", "ForMaskedLM")
+    write_properties(
+        generator / "serving.properties", {"option.rolling_batch": "disable", "option.enable_streaming": "true"}
+    )
+    embedder = save_head(store / "embedder", "")
     (embedder / "modules.json").write_text('[{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]')
     (embedder / "1_Pooling").mkdir()
     (embedder / "1_Pooling/config.json").write_text('{"pooling_mode": "cls"}')
@@ -58,15 +59,15 @@ def test_two_concurrent_calls_are_one_batch_and_get_their_own_answers(server, st
 
 def test_a_stream_joins_to_the_plain_reply(server, store):
     document = body(TEXTS[:2], max_new_tokens=9)
-    whole = server.post(document, "/predictions/generator").json()
-    streamed = server.post(document | {"stream": True}, "/predictions/generator")
+    whole = server.post(document | {"stream": False}, "/predictions/generator").json()
+    streamed = server.post(document, "/predictions/generator")
 
     assert whole == ask(load(store / "generator"), TEXTS[:2], max_new_tokens=9)
     assert streamed.headers["content-type"].startswith("application/jsonlines")
     steps = [line["outputs"] for line in records(streamed)]
     assert len(steps) == 9
     assert ["".join(pieces) for pieces in zip(TEXTS[:2], *steps, strict=True)] == [r["generated_text"] for r in whole]
-    refused = server.post(body("a", top_p=2) | {"stream": True}, "/predictions/generator")
+    refused = server.post(body("a", top_p=2), "/predictions/generator")
     assert (refused.status_code, "`top_p`" in refused.json()["error"]) == (424, True)
 
 
