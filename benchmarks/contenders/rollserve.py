@@ -1,6 +1,7 @@
 """rollserve as a user meets it: the `serve` command, a model store and HTTP."""
 
 import sys
+from collections.abc import Sequence
 from importlib import metadata
 
 from benchmarks.checkpoint import Checkpoint
@@ -11,10 +12,10 @@ from benchmarks.workspace import Command, Workspace
 _OPTIONS = ("option.rolling_batch=auto", "option.max_rolling_batch_size=32")
 
 
-def prepare(workspace: Workspace, checkpoint: Checkpoint) -> Contender:
+def prepare(workspace: Workspace, checkpoint: Checkpoint, engine: Sequence[str] = ("engine=Python",)) -> Contender:
     store = workspace.root / "store"
     (store / MODEL_NAME).mkdir(parents=True, exist_ok=True)
-    properties = ["engine=Python", f"option.model_id={checkpoint.folder}", *_OPTIONS]
+    properties = [*engine, f"option.model_id={checkpoint.folder}", *_OPTIONS]
     (store / MODEL_NAME / "serving.properties").write_text("\n".join(properties) + "\n")
 
     def command(port: int) -> Command:

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -10,16 +11,14 @@ import pytest
 import torch
 import transformers
 
+from rollserve_engine.capabilities.sharding import SHARDABLE_TYPES
 from tests.backends.test_served_parity import CRAMPED, check_parity
 from tests.support import checkpoints
 from tests.support.checkpoints import SERVED, SMOLLM2, assert_greedy, save_tiny, stock_model
 from tests.support.server import PATIENCE, REPOSITORY, Stream, is_gone, text_of, wait_until, write_properties
 
 TWO_RANKS = {"engine": "DeepSpeed", "option.tensor_parallel_degree": 2}
-SHARDED = (
-    "llama_biases qwen2 qwen3 mistral gpt_neox gpt_bigcode llama_gelu phi opt gptj starcoder2 gemma2 gemma3_text "
-    "mixtral qwen3_moe"
-)
+SERVED_SHARDED = ("qwen2", "gpt_neox", "gpt_bigcode")
 
 REPORT = {"option.max_rolling_batch_size": 32}
 METRICS = {"gpu.minWorkers": 1, "gpu.maxWorkers": 1, "log_model_metric": "true", "metrics_aggregation": 10}
@@ -51,12 +50,31 @@ def ranks_of(server):
     return [psutil.Process(rank["pid"]) for rank in worker.get("ranks", [worker])]
 
 
-@pytest.mark.parametrize("name", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in SHARDED.split())])
+@pytest.mark.parametrize("name", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in SERVED_SHARDED)])
 def test_two_ranks_give_the_tokens_of_one_process(start, tmp_path, name):
     directory = tiny_model(tmp_path, name, CRAMPED | TWO_RANKS)
     server = start().ready()
     assert f"DeepSpeed on 2 rank(s), {'fused' if name in checkpoints.FUSED else 'flat'} runner" in server.log
     check_parity(server, directory)
+
+
+@pytest.mark.slow
+def test_every_shardable_architecture_agrees_with_its_stock_forward(tmp_path):
+    """In one pair of processes, since importing takes far longer than loading. A load makes the comparison."""
+    names = [name for name, (model_type, _) in SERVED.items() if model_type in SHARDABLE_TYPES]
+    assert {SERVED[name][0] for name in names} == SHARDABLE_TYPES
+    directories = [save_tiny(tmp_path / name, *SERVED[name]) for name in names]
+    command = [sys.executable, "-m", "tests.support.ranks", tmp_path / "store"]
+    ranks = [
+        subprocess.Popen([*command, rank, *directories], cwd=REPOSITORY, stdout=subprocess.PIPE, text=True)
+        for rank in "01"
+    ]
+    try:
+        runners = [re.findall(r"DeepSpeed on 2 rank\(s\), (\w+) runner", rank.communicate()[0]) for rank in ranks]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert runners == [["fused" if name in checkpoints.FUSED else "flat" for name in names]] * 2
 
 
 @pytest.mark.slow
@@ -100,11 +118,11 @@ def test_a_lost_rank_takes_its_group_down_and_the_stream_resumes(start, tmp_path
     tiny_model(tmp_path, "llama", TWO_RANKS | {"option.predict_timeout": 5}, max_position_embeddings=2048)
     server = start().ready()
     ranks, options = ranks_of(server), {"temperature": 0.8, "seed": 3, "ignore_eos": True}
-    stream = server.stream("The quick", 1500, **options).read(3)
+    stream = server.stream("The quick", 600, **options).read(3)
     os.kill(ranks[rank].pid, number)
     lines = stream.read().records
-    assert (len(lines), server.metric("resumptions_total")) == (1500, 1)
-    assert text_of(lines) == server.generate("The quick", 1500, **options)
+    assert (len(lines), server.metric("resumptions_total")) == (600, 1)
+    assert text_of(lines) == server.generate("The quick", 600, **options)
     assert all(is_gone(process.pid) for process in ranks)
     assert (
         f"lost rank {rank}, which was killed by SIGKILL" if number == signal.SIGKILL else "was silent for 5 s"

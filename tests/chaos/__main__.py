@@ -31,4 +31,5 @@ def main(seed, parts):
     sys.exit(0 if kept else 1)
 
 
-main()
+if __name__ == "__main__":
+    main()

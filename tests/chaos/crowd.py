@@ -5,11 +5,14 @@ import json
 import resource
 import statistics
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from multiprocessing import get_context
 from urllib.parse import urlsplit
 
+import httpx
+
 from tests.support.scripted import expected_text
-from tests.support.server import Server, body, scripted_model
+from tests.support.server import PATIENCE, Server, body, scripted_model
 
 from .storm import Report
 from .traffic import Call, perform_all
@@ -29,6 +32,11 @@ def heavy_bodies():
         json.dumps(body(["é" * (fill // 512)] * 256), ensure_ascii=False).encode(),
         json.dumps(body("\u2028" * 5_999_999, 1, truncate=4, return_full_text=True, details=True)).encode(),
     ]
+
+
+def send_heavy_bodies(url):
+    for data in heavy_bodies():
+        httpx.post(f"{url}/invocations", content=data, timeout=PATIENCE, trust_env=False)
 
 
 def ping_until(server, work):
@@ -56,10 +64,9 @@ def run_crowd(home, streams):
         work = pool.submit(asyncio.run, perform_all(calls, urlsplit(server.url).port, streams, []))
         server.wait_for_metric("running_sequences", streams)
         crowded = ping_until(server, work)
-        bodies = heavy_bodies()
-        heavy = ping_until(
-            server, pool.submit(lambda: [server.client.post("/invocations", content=data) for data in bodies])
-        )
+        # In a process of its own, or handling such bodies would hold up the pings on this side.
+        with ProcessPoolExecutor(1, get_context("spawn")) as sender:
+            heavy = ping_until(server, sender.submit(send_heavy_bodies, server.url))
     return Report(
         {
             "open streams": streams,

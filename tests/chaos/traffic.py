@@ -52,6 +52,7 @@ class Call:
             }
         elif self.kind == "hang-up":
             document["stream"] = self.dice < 0.6
+            parameters["max_new_tokens"] = 400  # so that it is still running, and would hold its blocks for long
         elif self.kind == "never reads":
             document["inputs"] = "x" * UNREAD_BYTES + self.prompt
             parameters |= {"truncate": 8, "return_full_text": True}

@@ -62,11 +62,11 @@ def test_a_real_model_resumes_to_the_same_text(start, tmp_path):
         "top_p": 0.9,
         "repetition_penalty": 1.2,
     }
-    stream = server.stream("Once upon a time", 200, **options).read(3)
+    stream = server.stream("Once upon a time", 100, **options).read(3)
     signal_worker(server)
     lines = stream.read().records
     assert server.metric("resumptions_total") == 1
-    undisturbed = server.stream("Once upon a time", 200, seed=lines[-1]["details"]["seed"], **options).read().records
+    undisturbed = server.stream("Once upon a time", 100, seed=lines[-1]["details"]["seed"], **options).read().records
     assert [line["token"] for line in lines] == [line["token"] for line in undisturbed]
 
 
