@@ -152,7 +152,7 @@ def test_openai(server):
             chat.create(model="m", messages=said(TOO_LONG), stream=True)
         with pytest.raises(openai.APIError, match=BROKE):
             list(chat.create(model="m", messages=said(BREAKS), stream=True))
-        with pytest.raises(openai.NotFoundError, match="model_not_found"):
+        with pytest.raises(openai.NotFoundError, match="no model 'other'"):
             chat.create(model="other", messages=said(GOOD))
         assert ([model.id for model in client.models.list()], client.models.retrieve("m").id) == (
             ["echo", "m", "tgi_like"],

@@ -21,6 +21,7 @@ from ..errors import (
     Unauthorized,
     Unavailable,
 )
+from .reasons import Explained
 
 RETRY_AFTER_SECONDS = 1
 TGI_PATHS = {"/generate": False, "/generate_stream": True, "/": None}  # whether each streams
@@ -76,6 +77,7 @@ def _aws_error(error: ServingError, status: int, message: str) -> Response:
         kind = "ModelError"
         reply = _compact({"Message": summary, "OriginalStatusCode": status, "OriginalMessage": original}, 424)
     reply.headers["x-amzn-errortype"] = kind
+    reply.status_code = Explained(reply.status_code, message)  # LiteLLM drops the body.
     return reply
 
 

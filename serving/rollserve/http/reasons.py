@@ -1,0 +1,25 @@
+"""A status with a reason phrase of our own, which ASGI has no place for. Some clients show nothing else of an error."""
+
+import re
+from typing import Self
+
+from uvicorn.protocols.http import httptools_impl
+
+LONGEST_PHRASE = 300
+
+
+class Explained(int):
+    line: bytes
+
+    def __new__(cls, status: int, reason: str) -> Self:
+        explained = super().__new__(cls, status)
+        explained.line = f"HTTP/1.1 {status} {re.sub(r'[^ -~]', '?', reason[:LONGEST_PHRASE])}\r\n".encode()
+        return explained
+
+
+class _StatusLines(dict[int, bytes]):
+    def __getitem__(self, status: int) -> bytes:
+        return status.line if isinstance(status, Explained) else super().__getitem__(status)
+
+
+httptools_impl.STATUS_LINE = _StatusLines(httptools_impl.STATUS_LINE)
