@@ -27,7 +27,9 @@ def _warn_once(name: str) -> None:
 
 
 class Generation(Answer):
-    def __init__(self, pool: Pool, renderer: Renderer, exchange: Exchange, origin: Call | None = None) -> None:
+    def __init__(
+        self, pool: Pool, renderer: Renderer, exchange: Exchange, origin: Call | None = None, *, admitted: bool = False
+    ) -> None:
         super().__init__(exchange)
         self._renderer, self.streams = renderer, renderer.streams
         self.raw_headers = [(b"content-type", renderer.content_type.encode())]
@@ -36,7 +38,7 @@ class Generation(Answer):
             for name in ignored:
                 _warn_once(name)
         self._dispatcher = pool.dispatcher
-        self._request = pool.submit(renderer.request, origin)
+        self._request = pool.submit(renderer.request, origin, admitted=admitted)
 
     def cancel(self, error: ServingError) -> None:
         self._dispatcher.end(self._request, error)

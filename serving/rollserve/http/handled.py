@@ -21,7 +21,8 @@ def _raw(headers: dict[str, str]) -> list[tuple[bytes, bytes]]:
 
 
 def _as_error(reply: Reply) -> ServingError:
-    kind = InvalidInput if reply.bad_request else OutOfMemory if reply.status == 507 else GenerationFailed
+    theirs = reply.bad_request or (reply.status < 500 and reply.status != 424)
+    kind = InvalidInput if theirs else OutOfMemory if reply.status == 507 else GenerationFailed
     return kind(reply.error or "")
 
 
@@ -64,7 +65,7 @@ class Handled(Answer):
         if origin:
             guess = renderer.content_type if renderer.streams else "application/json"
             renderer = Verbatim(renderer.request, head.headers.get("content-type", guess))
-        self._generation = generation = Generation(self._pool, renderer, self.exchange, origin)
+        self._generation = generation = Generation(self._pool, renderer, self.exchange, origin, admitted=True)
         self.raw_headers = list(dict(generation.raw_headers + _raw(head.headers)).items())
         self.streams = generation.streams
         return generation

@@ -166,7 +166,10 @@ class Invoker:
                 if not invocation.ended:
                     invocation.set_timer(Deadline(self._settings.silence_limit, partial(self._on_silence, invocation)))
             case Piece():
-                invocation.timer.restart()
+                assert invocation.worker
+                # The streams of one dynamic batch take turns.
+                for call_id in invocation.worker.calls if self.mode is Mode.PLAIN else [message.id]:
+                    self.invocations[call_id].timer.restart()
                 if message.data and not invocation.ended:
                     invocation.pieces.append(message.data)
                     invocation.unconsumed += len(message.data)

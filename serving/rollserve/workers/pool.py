@@ -86,10 +86,11 @@ class Pool:
 
     @property
     def open_requests(self) -> int:
-        return len(self.dispatcher.requests) + len(self.invoker.invocations) + self._handed_over
+        return len(self.dispatcher.requests) + len(self.invoker.invocations)
 
-    def submit(self, body: GenerationRequest, origin: Call | None = None) -> Request:
-        if not self._handed_over or self._stopped:
+    def submit(self, body: GenerationRequest, origin: Call | None = None, *, admitted: bool = False) -> Request:
+        """`admitted`: it came in before any closing, and has been with the handler since."""
+        if not admitted or self._stopped:
             self._refuse_if_closed()
         return self.dispatcher.submit(body, origin)
 
@@ -161,7 +162,7 @@ class Pool:
         self._schedule_reconcile()
         try:
             async with asyncio.timeout(grace):
-                await self._until(lambda: not self.open_requests)
+                await self._until(lambda: not (self.open_requests or self._handed_over))
         except TimeoutError:
             log.warning("%s: ending %d unfinished request(s)", self.name, self.open_requests)
         self._stop_everything(Unavailable(reason))
