@@ -57,7 +57,7 @@ def prepare(name: str, settings: ModelSettings, directory: Path | None, report: 
     else:
         files = fetch_for_handler(settings, directory, report)
     interpreter = prepare_interpreter(settings, directory, files.path, report)
-    plan = plan_mode(settings, code, files.config)
+    plan = plan_mode(settings, code, files.config, files.path)
     return Blueprint(name, settings, directory, *files, plan=plan, interpreter=interpreter)
 
 
