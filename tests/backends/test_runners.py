@@ -9,45 +9,13 @@ import safetensors.torch
 import torch
 
 from rollserve_engine.backends.huggingface import fused
-from rollserve_engine.backends.huggingface.backend import HuggingFaceBackend
 from rollserve_engine.generation.backend import LoadError
 from rollserve_engine.generation.batcher import Batcher
-from rollserve_engine.generation.sequence import Chunk
 from rollserve_engine.kernels.split import SplitKernels
-from rollserve_engine.protocol.messages import Failed, Generate, Load, Parameters, Preempted, Token
+from rollserve_engine.protocol.messages import Failed, Generate, Parameters, Preempted, Token
 from tests.support import checkpoints
 from tests.support.checkpoints import FUSED, GPT, GROUPED, SERVED, SHAPE, assert_greedy, rope, save_tiny, stock_model
-
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
-
-
-def load(path, **options):
-    request = Load(str(path), **{"max_batch_size": 4, "threads": 2, "cache_tokens": 512, **options})
-    return HuggingFaceBackend.load(request, lambda progress: None)
-
-
-@torch.inference_mode()
-def logits_of(backend, ids):
-    size, rows = backend.capacity.prefill_tokens, []
-    for start in range(0, len(ids), size):
-        chunk = ids[start : start + size]
-        backend.submit([Chunk(0, chunk, start, list(range(len(ids) // 16 + 1)), len(chunk))])
-        rows.append(backend.collect()[0].logits.float().cpu())
-    return torch.cat(rows)
-
-
-@torch.inference_mode()
-def run_staggered(batcher, prompts, length):
-    """One prompt arrives every other step."""
-    arrivals, events = list(enumerate(prompts)), []
-    while arrivals or batcher.jobs:
-        if arrivals:
-            index, prompt = arrivals.pop(0)
-            batcher.add(Generate(index, prompt, Parameters(length)))
-        for _ in range(2):
-            batcher.run(batcher.schedule())
-            events += batcher.take_events()
-    return events
+from tests.support.in_process import DEVICES, load, logits_of, run_staggered
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -142,20 +110,10 @@ def test_a_wrong_fused_runner_steps_down_to_the_flat_one(tmp_path, monkeypatch, 
     )
 
 
-@pytest.mark.parametrize(
-    ("model_type", "options", "reason"),
-    [
-        ("bloom", {"hidden_size": 48, "n_layer": 2, "n_head": 4}, "attention interface"),
-        ("falcon", {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}, "attention interface"),
-        ("lfm2", GROUPED | {"layer_types": ["conv", "full_attention"]}, "convolution"),
-        ("xglm", {"d_model": 48, "ffn_dim": 72, "num_layers": 2, "attention_heads": 4}, "not supported"),
-        ("gemma3_text", GROUPED | {"head_dim": 16, "use_bidirectional_attention": True}, "logits differ"),
-    ],
-)
-def test_what_no_runner_serves_is_refused(tmp_path, model_type, options, reason):
-    with pytest.raises(LoadError, match=reason) as refusal:
-        load(save_tiny(tmp_path, model_type, options))
-    assert model_type in str(refusal.value)
+def test_a_model_that_is_not_causal_is_refused(tmp_path):
+    save_tiny(tmp_path, "gemma3_text", GROUPED | {"head_dim": 16, "use_bidirectional_attention": True})
+    with pytest.raises(LoadError, match="'gemma3_text' is not supported: its logits differ"):
+        load(tmp_path)
 
 
 def test_longrope_is_capped_at_its_original_length(tmp_path, caplog):

@@ -1,13 +1,28 @@
 """Greedy tokens from the real server against `generate()`, with staggered arrivals, preemption and prefix hits."""
 
+import os
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import peft
 import pytest
+import torch
 import transformers
 
 from tests.support import checkpoints
-from tests.support.checkpoints import CORPUS, DISTILGPT2, SERVED, SMOLLM2, assert_greedy, save_tiny, stock_model
-from tests.support.server import write_properties
+from tests.support.checkpoints import (
+    CORPUS,
+    DISTILGPT2,
+    FALLBACK,
+    FLAN_T5,
+    SERVED,
+    SMOLLM2,
+    assert_greedy,
+    save_adapter,
+    save_tiny,
+    stock_model,
+)
+from tests.support.server import body, text_of, write_properties
 
 LENGTH = 40
 CRAMPED = {
@@ -20,12 +35,12 @@ SHARED = CORPUS[0] + " " + CORPUS[2]
 PROMPTS = [SHARED, SHARED + " Then", CORPUS[1], SHARED + " But why", "Hello", SHARED]
 
 
-def check_parity(server, path):
+def check_parity(server, path, model=None, shares_prefixes=True):
     # Each request is sent once the one before it has its first token.
     streams = [server.stream(prompt, LENGTH).read(1) for prompt in PROMPTS[:2]]
     with ThreadPoolExecutor(len(PROMPTS)) as pool:
         streams += pool.map(lambda prompt: server.stream(prompt, LENGTH), PROMPTS[2:])
-    model, tokenizer = stock_model(path), transformers.AutoTokenizer.from_pretrained(path)
+    model, tokenizer = model or stock_model(path), transformers.AutoTokenizer.from_pretrained(path)
     for prompt, stream in zip(PROMPTS, streams, strict=True):
         tokens = [record["token"]["id"] for record in stream.read().records]
         assert_greedy(model, tokenizer.encode(prompt), tokens, LENGTH)
@@ -33,7 +48,7 @@ def check_parity(server, path):
             tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
     assert server.metric("preemptions_total") > 0
-    assert server.metric("prefix_hit_tokens_total") > 0
+    assert (server.metric("prefix_hit_tokens_total") > 0) == shares_prefixes
 
 
 @pytest.mark.parametrize(("model_id", "runner"), [(SMOLLM2, "fused"), (DISTILGPT2, "flat")])
@@ -53,3 +68,65 @@ def test_tiny_models_with_the_weights_in_the_model_directory(start, tmp_path, na
     before = sorted(directory.rglob("*"))
     check_parity(start().ready(), directory)
     assert sorted(directory.rglob("*")) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bloom", "qwen3_next"])
+def test_tiny_models_on_the_fallback_runner(start, tmp_path, name):
+    directory = save_tiny(write_properties(tmp_path / "models/m/serving.properties", CRAMPED), *FALLBACK[name])
+    server = start().ready()
+    assert "fallback runner," in server.log
+    check_parity(server, directory, shares_prefixes=False)
+
+
+@pytest.mark.slow
+def test_a_peft_checkpoint_finds_its_base(start, tmp_path):
+    base = save_tiny(tmp_path / "base", *SERVED["llama"])
+    directory = write_properties(tmp_path / "models/m/serving.properties", CRAMPED)
+    save_adapter(directory, stock_model(base), peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
+    server = start().ready()
+    assert "fused runner" in server.log
+    check_parity(server, base, peft.PeftModel.from_pretrained(stock_model(base), directory))
+
+
+TASKS = [
+    "Translate English to German: " + CORPUS[0],
+    "What is the capital of France?",
+    "Summarize: " + " ".join(CORPUS[:3]),
+    "Write a long story about a dog.",
+]
+
+
+def start_flan_t5(start, tmp_path):
+    properties = {"option.model_id": FLAN_T5, "option.output_formatter": "jsonlines"}
+    write_properties(tmp_path / "models/m/serving.properties", properties)
+    path = checkpoints.from_hub(FLAN_T5)
+    torch.set_num_threads(1)  # The worker needs the cores.
+    return start().ready(), stock_model(path), transformers.AutoTokenizer.from_pretrained(path)
+
+
+def test_flan_t5_streams_what_generate_gives(start, tmp_path):
+    server, model, tokenizer = start_flan_t5(start, tmp_path)
+    assert "t5, fallback runner," in server.log
+    with ThreadPoolExecutor(len(TASKS)) as pool:
+        streams = list(pool.map(lambda task: server.stream(task, 24, repetition_penalty=1.2).read(), TASKS))
+    for task, stream in zip(TASKS, streams, strict=True):
+        tokens = [record["token"]["id"] for record in stream.records]
+        assert_greedy(model, tokenizer.encode(task), tokens, 24, repetition_penalty=1.2)
+        text = tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        assert text_of(stream.records) == stream.records[-1]["generated_text"] == text
+
+    refused = server.post(body(TASKS[0], stream=False, details=True, decoder_input_details=True))
+    assert refused.is_client_error
+    assert "does not predict its prompt" in refused.text
+
+
+@pytest.mark.slow
+def test_an_encoder_decoders_stream_outlives_its_worker(start, tmp_path):
+    server, model, tokenizer = start_flan_t5(start, tmp_path)
+    (worker,) = server.workers()
+    stream = server.stream(TASKS[3], 120, min_new_tokens=120).read(5)
+    os.kill(worker["pid"], signal.SIGKILL)
+    tokens = [record["token"]["id"] for record in stream.read().records]
+    assert server.workers(status="READY")[0]["pid"] != worker["pid"]
+    assert_greedy(model, tokenizer.encode(TASKS[3]), tokens, 120, min_new_tokens=120)

@@ -1,6 +1,6 @@
 import pytest
 
-from rollserve_engine.capabilities.architectures import fused_objection, refusal, rope_length_cap
+from rollserve_engine.capabilities.architectures import flat_objection, fused_objection, refusal, rope_length_cap
 from rollserve_engine.capabilities.machine import cgroup_cores, cgroup_memory_left
 
 LLAMA = {"model_type": "llama", "hidden_act": "silu", "rope_parameters": {"rope_type": "default"}}
@@ -9,18 +9,26 @@ LLAMA = {"model_type": "llama", "hidden_act": "silu", "rope_parameters": {"rope_
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        *[
-            ({"model_type": name}, name)
-            for name in ("falcon", "bloom", "mpt", "gpt_neo", "llama4", "lfm2", "qwen3_next")
-        ],
-        ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
-        ({"model_type": "new", "layer_types": ["full_attention", "mamba"]}, "mamba"),
+        ({"model_type": "whisper", "is_encoder_decoder": True}, "sound"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "does not generate text"),
         (LLAMA | {"quantization_config": {"quant_method": "awq"}}, "awq"),
     ],
 )
 def test_refusals_name_their_cause(config, reason):
     assert reason in refusal(config)
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
+        ({"model_type": "new", "layer_types": ["full_attention", "mamba"]}, "mamba"),
+        ({"model_type": "llama4", "text_config": {"layer_types": ["chunked_attention"]}}, "chunked_attention"),
+    ],
+)
+def test_what_the_flat_runner_declines_is_not_refused(config, reason):
+    assert refusal(config) is None
+    assert reason in flat_objection(config)
 
 
 def test_the_fused_runner_declines_what_it_does_not_know():

@@ -92,7 +92,7 @@ def test_an_empty_store_gives_a_running_server_and_says_so(start):
         ({}, None, "has no config.json"),
         ({"option.model_id": "/no/such"}, None, "no directory '/no/such'"),
         ({"option.model_id": "org/uncached"}, None, "cannot download org/uncached"),
-        ({}, {"model_type": "bloom"}, "'bloom' is not supported"),
+        ({}, {"model_type": "whisper"}, "'whisper' is not supported"),
         ({}, {"model_type": "llama"}, "has no weights"),
         ({"option.backend_class": "no.such:Thing"}, None, "cannot import the back end no.such:Thing"),
     ],

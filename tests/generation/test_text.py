@@ -8,7 +8,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollserve_engine.generation.backend import Result
+from rollserve_engine.generation.backend import Capacity, Result
 from rollserve_engine.generation.job import Job
 from rollserve_engine.generation.tokenizer import Tokenizer
 from rollserve_engine.protocol.messages import Generate, Parameters
@@ -33,7 +33,7 @@ def tokenizer(request, tmp_path_factory):
 def speak(tokenizer, prompt_ids, ids, eos=(), replay=0, **parameters):
     """The tokens of a job whose model is certain of `ids`."""
     backend = SimpleNamespace(
-        tokenizer=tokenizer, eos_token_ids=frozenset(eos), capacity=SimpleNamespace(max_length=10**6)
+        tokenizer=tokenizer, eos_token_ids=frozenset(eos), capacity=Capacity(1, 10**6, 10**6, 1, 10**6)
     )
     job = Job(Generate(1, prompt_ids, Parameters(len(ids), **parameters), ids[:replay]), backend)
     tokens = []

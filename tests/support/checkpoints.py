@@ -10,6 +10,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 SMOLLM2, DISTILGPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+FLAN_T5 = "google/flan-t5-small"
 CORPUS = [
     "The quick brown fox jumps over the lazy dog, and the dog sleeps on.",
     "She sells sea shells by the sea shore; he counts one, two, three, 4, 5, 6, 7.",
@@ -80,6 +81,58 @@ FLAT = {
 }
 SERVED = FUSED | FLAT
 
+FALCON = {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+MAMBA = {"hidden_size": 48, "num_hidden_layers": 2, "state_size": 8}
+T5 = {"d_model": 48, "d_ff": 72, "d_kv": 12, "num_layers": 2, "num_heads": 4, "decoder_start_token_id": 0}
+BART = {"d_model": 48, "decoder_start_token_id": 2, "forced_eos_token_id": None} | {
+    f"{side}_{name}": value
+    for side in ("encoder", "decoder")
+    for name, value in {"layers": 2, "attention_heads": 4, "ffn_dim": 72}.items()
+}
+FALLBACK = {
+    "bloom": ("bloom", {"hidden_size": 48, "n_layer": 2, "n_head": 4}),
+    "falcon": ("falcon", FALCON),
+    "falcon_alibi": ("falcon", FALCON | {"alibi": True, "multi_query": False, "parallel_attn": False, "bias": True}),
+    "falcon_grouped": ("falcon", FALCON | {"new_decoder_architecture": True, "num_kv_heads": 2}),
+    "mpt": ("mpt", {"d_model": 48, "n_layers": 2, "n_heads": 4, "max_seq_len": 256}),
+    "gpt_neo": (
+        "gpt_neo",
+        {"hidden_size": 48, "num_layers": 2, "num_heads": 4, "window_size": 6}
+        | {"attention_types": [[["global", "local"], 1]]},
+    ),
+    "xglm": ("xglm", {"d_model": 48, "ffn_dim": 72, "num_layers": 2, "attention_heads": 4}),
+    "llama4_text": (
+        "llama4_text",
+        GROUPED
+        | {"head_dim": 12, "intermediate_size_mlp": 72, "num_local_experts": 4, "attention_chunk_size": 8}
+        | {"no_rope_layers": [1, 0], "floor_scale": 40, "attn_scale": 2.0},
+    ),
+    "lfm2": ("lfm2", GROUPED | {"layer_types": ["conv", "full_attention"]}),
+    "qwen3_next": (
+        "qwen3_next",
+        GROUPED
+        | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+        | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+        | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+        | {"shared_expert_intermediate_size": 24},
+    ),
+    "mamba": ("mamba", MAMBA),
+    "mamba2": ("mamba2", MAMBA | {"num_heads": 8, "head_dim": 12, "n_groups": 2, "chunk_size": 8}),
+    "jamba": (
+        "jamba",
+        GROUPED | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 4, "use_mamba_kernels": False},
+    ),
+    "falcon_h1": (
+        "falcon_h1",
+        GROUPED | {"mamba_d_ssm": 48, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 8},
+    ),
+    "t5": ("t5", T5 | {"feed_forward_proj": "gated-gelu"}),
+    "bart": ("bart", BART),
+    "mbart": ("mbart", BART),
+    "marian": ("marian", BART | {"decoder_vocab_size": VOCABULARY}),
+    "m2m_100": ("m2m_100", BART),
+}
+
 
 @functools.cache
 def byte_level_tokenizer():
@@ -105,6 +158,10 @@ def sentencepiece_tokenizer(directory):
     return transformers.LlamaTokenizer.from_pretrained(directory)
 
 
+def auto_class(config):
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
 def save_tiny(directory, model_type, options, dtype=torch.float32, tokenizer=None):
     common = {
         "vocab_size": VOCABULARY,
@@ -113,9 +170,8 @@ def save_tiny(directory, model_type, options, dtype=torch.float32, tokenizer=Non
         "eos_token_id": 0,
         "pad_token_id": 0,
     }
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(model_type, **common | options)
-    )
+    config = transformers.AutoConfig.for_model(model_type, **common | options)
+    model = auto_class(config).from_config(config)
     # The stock start (tiny weights, norms of 1, biases of 0) would hide most mistakes.
     generator = torch.Generator().manual_seed(0)
     for weight in model.requires_grad_(False).parameters():
@@ -126,27 +182,43 @@ def save_tiny(directory, model_type, options, dtype=torch.float32, tokenizer=Non
     return directory
 
 
+def save_adapter(directory, model, config, **options):
+    """A PEFT adapter of `model`, as if trained: a fresh one would change nothing."""
+    import peft
+
+    torch.manual_seed(0)
+    wrapped = peft.get_peft_model(model, config)
+    for weight in wrapped.parameters():
+        if weight.requires_grad:
+            weight.data += torch.randn(weight.shape) * 0.2
+    wrapped.save_pretrained(directory, **options)
+    return directory
+
+
 def from_hub(model_id):
     return snapshot_download(model_id, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns=["*/*"])
 
 
 def stock_model(path, dtype=torch.float32):
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return transformers.AutoModelForCausalLM.from_pretrained(path, dtype=dtype, **options).eval()
+    return (
+        auto_class(transformers.AutoConfig.from_pretrained(path)).from_pretrained(path, dtype=dtype, **options).eval()
+    )
 
 
-def assert_greedy(model, prompt_ids, tokens, length):
+def assert_greedy(model, prompt_ids, tokens, length, **options):
     """`tokens` must be those of `generate()`, up to a first divergence where its two best scores all but tie."""
     ids = torch.tensor([prompt_ids])
     reference = model.generate(
-        ids,
+        input_ids=ids,
         attention_mask=torch.ones_like(ids),
         max_new_tokens=length,
         do_sample=False,
         output_scores=True,
         return_dict_in_generate=True,
+        **options,
     )
-    expected = reference.sequences[0, len(prompt_ids) :].tolist()
+    expected = reference.sequences[0, -len(reference.scores) :].tolist()
     for ours, theirs, scores in zip(tokens, expected, reference.scores, strict=False):
         if ours != theirs:
             assert scores[0, theirs] - scores[0, ours] < TIE, f"{tokens} != {expected}"

@@ -20,14 +20,10 @@ FUSED_FIELDS = frozenset(
 )
 
 PAGED_LAYER_TYPES = frozenset({"full_attention", "sliding_attention"})
-GENERATING_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-_OWN_ATTENTION = "its attention does not go through transformers' attention interface"
-# Known ahead, so that the refusal comes before the download.
-UNSERVED_TYPES = {
-    **dict.fromkeys(("bloom", "falcon", "gpt_neo", "mpt"), _OWN_ATTENTION),
-    **dict.fromkeys(("llama4", "llama4_text"), "it has chunked attention"),
-    "lfm2": "it has convolution layers",
-    "qwen3_next": "it has linear attention",
+GENERATING_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "EncoderDecoderModel")
+OTHER_INPUTS = {
+    **dict.fromkeys(("whisper", "speech_to_text", "speech-encoder-decoder", "moonshine"), "sound"),
+    **dict.fromkeys(("vision-encoder-decoder", "pix2struct"), "images"),
 }
 
 
@@ -40,18 +36,28 @@ def refusal(config: Config) -> str | None:
 
 
 def _obstacle(config: Config) -> str | None:
-    if config.get("is_encoder_decoder"):
-        return "it is an encoder-decoder, and only decoders are served"
-    if config.get("model_type") in UNSERVED_TYPES:
-        return UNSERVED_TYPES[config["model_type"]]
-    if others := set(config.get("layer_types") or ()) - PAGED_LAYER_TYPES:
-        return f"its {', '.join(sorted(others))} layers do not fit a paged key-value cache"
+    if config.get("model_type") in OTHER_INPUTS:
+        return f"its input is {OTHER_INPUTS[config['model_type']]}, not text"
     names = config.get("architectures") or ()
     if names and not any(name.endswith(GENERATING_SUFFIXES) for name in names):
         return f"{names[0]} does not generate text, and only text generation is served"
     if quantization := config.get("quantization_config"):
         return f"its weights are quantized ({quantization.get('quant_method')}); use the unquantized checkpoint"
     return None
+
+
+def flat_objection(config: Config) -> str | None:
+    """Why the flat runner leaves this model to the fallback runner."""
+    if config.get("is_encoder_decoder"):
+        return "it is an encoder-decoder"
+    if others := set((config.get("text_config") or config).get("layer_types") or ()) - PAGED_LAYER_TYPES:
+        return f"its {', '.join(sorted(others))} layers do not fit a paged key-value cache"
+    return None
+
+
+def padded_length_cap(config: Config) -> int | None:
+    """Past this length Llama 4 scales its attention by the width of the batch's cache, which no short probe shows."""
+    return config["floor_scale"] - 1 if config.get("attn_temperature_tuning") and "floor_scale" in config else None
 
 
 def fused_objection(config: Config) -> str | None:

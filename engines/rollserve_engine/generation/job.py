@@ -25,11 +25,17 @@ class Job:
         self.sequence.needs_all_logits = parameters.score_prompt and not request.replay
         self.finished = False
         self.prompt_length = len(request.prompt_ids)
-        self.max_length = min(self.prompt_length + parameters.max_new_tokens, backend.capacity.max_length)
+        capacity = backend.capacity
+        # An encoder-decoder's output is a text of its own, which follows nothing but the decoder's start token.
+        room = capacity.max_length - (0 if capacity.encodes_prompt else self.prompt_length)
+        context = request.prompt_ids if capacity.decoder_start_id is None else [capacity.decoder_start_id]
+        self.max_length = self.prompt_length + min(parameters.max_new_tokens, room)
         self._special_ids = backend.tokenizer.special_ids
         self._eos_ids = frozenset() if parameters.ignore_eos else backend.eos_token_ids
-        self._sampler = Sampler(parameters, request.prompt_ids, {*self._eos_ids, *parameters.stop_token_ids})
-        self._text = Detokenizer(backend.tokenizer, request.prompt_ids, parameters.skip_special_tokens)
+        self._sampler = Sampler(parameters, context, {*self._eos_ids, *parameters.stop_token_ids})
+        self._text = Detokenizer(
+            backend.tokenizer, [] if capacity.encodes_prompt else context, parameters.skip_special_tokens
+        )
         self._stops = StopStrings(parameters.stop, parameters.include_stop)
         self._prompt_text = Detokenizer(backend.tokenizer, [], skip_special_tokens=False)
         self._scored_prompt: list[ScoredToken] = []

@@ -11,15 +11,41 @@ from ...generation.sequence import Chunk
 from ...kernels.interface import BLOCK_SIZE
 from ...protocol.messages import Load, LoadProgress
 from .checkpoint import Checkpoint
+from .fallback import FallbackRunner
 from .loading import Loader, open_device
 from .peers import Peers
-from .runner import flatten
+from .runner import PagedRunner, Runner, flatten
 from .sizing import cache_blocks, context_length
 
 log = logging.getLogger(__name__)
 
 # Prompt tokens per step: enough to keep the arithmetic busy, few enough that running streams barely pause.
 PREFILL_TOKENS = {"cpu": 192, "cuda": 2048}
+# What generate() would take from generation_config.json and we do not, each with the value that does nothing.
+UNAPPLIED = {
+    **dict.fromkeys(("num_beams", "repetition_penalty"), 1),
+    **dict.fromkeys(("do_sample", "min_length", "min_new_tokens", "no_repeat_ngram_size", "forced_eos_token_id"), 0),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens"), 0),
+}
+
+
+def _name_unapplied(generation_config: Any) -> None:
+    changed = generation_config.to_diff_dict()
+    if names := [name for name, idle in UNAPPLIED.items() if (changed.get(name) or idle) != idle]:
+        log.info("The checkpoint's generation settings %s are not applied: each request has its own", ", ".join(names))
+
+
+def _reserve_cache(request: Load, config: Any, runner: Runner, peers: Peers) -> tuple[int, int]:
+    """The number of blocks, and the length that they allow."""
+    max_length = context_length(config, request, runner)
+    sides = 1 if runner.decoder_start is None else 2  # An encoder-decoder's prompt and output may each be that long.
+    blocks = -int(peers.largest(-cache_blocks(request, runner, max_length * sides)))
+    held = blocks * BLOCK_SIZE // sides
+    if held < max_length:
+        log.warning("Sequences are limited to %d tokens, not %d: the cache holds no more", held, max_length)
+    if isinstance(runner, PagedRunner):
+        runner.attach(runner.kernels.cache(runner.cache_shapes, blocks))
+    return blocks, min(held, max_length)
 
 
 class HuggingFaceBackend(Backend):
@@ -32,38 +58,49 @@ class HuggingFaceBackend(Backend):
         torch.set_num_threads(request.threads)
         report(LoadProgress("reading the tokenizer"))
         device = open_device(request.device)
-        checkpoint = Checkpoint(request.model_path, request.trust_remote_code)
+        checkpoint = Checkpoint(request.model_path, request.trust_remote_code, request.adapter_path)
         self.tokenizer, tokenizer_eos = checkpoint.open_tokenizer()
         loader = Loader(checkpoint, request, device, report, peers)
         prefill_tokens = request.prefill_tokens or PREFILL_TOKENS[device.type]
         self.runner = runner = loader.build_runner(prefill_tokens + request.max_batch_size)
 
-        max_length = context_length(checkpoint.config, request, runner)
-        blocks = -int(peers.largest(-cache_blocks(request, runner, max_length)))
-        if blocks * BLOCK_SIZE < max_length:
-            log.warning(
-                "Sequences are limited to %d tokens, not %d: the cache holds no more", blocks * BLOCK_SIZE, max_length
-            )
-            max_length = blocks * BLOCK_SIZE
-        runner.attach(runner.kernels.cache(runner.cache_shapes, blocks))
-        self.capacity = Capacity(blocks, BLOCK_SIZE, max_length, prefill_tokens, loader.probe.vocabulary_size)
+        blocks, max_length = _reserve_cache(request, checkpoint.config, runner, peers)
+        self.capacity = Capacity(
+            blocks,
+            BLOCK_SIZE,
+            max_length,
+            prefill_tokens,
+            loader.probe.vocabulary_size,
+            shares_prefixes=isinstance(runner, PagedRunner),
+            encodes_prompt=runner.decoder_start is not None,
+            decoder_start_id=runner.decoder_start,
+        )
 
         eos = loader.generation_config.eos_token_id
         eos = tokenizer_eos if eos is None else eos
         listed: list[Any] = eos if isinstance(eos, list) else [eos]
         self.eos_token_ids = frozenset(id for id in listed if id in range(self.capacity.vocabulary_size))
+        _name_unapplied(loader.generation_config)
         precisions = f"{loader.weight_dtype} weights, {runner.kernels.cache_dtype} cache".replace("torch.", "")
-        how = f"{peers.description}{runner.name} runner, {runner.kernels.description}"
+        unbatched = " (unbatched)" if isinstance(runner, FallbackRunner) and not runner.batches else ""
+        how = f"{peers.description}{runner.name} runner{unbatched}, {runner.kernels.description}"
         self.description = f"{checkpoint.config.model_type}, {how}, {precisions}"
         self._submitted: Sequence[Chunk] = ()
 
         report(LoadProgress("warming up"))
+        runner.announce(0, 1)
         self._compute([Chunk(0, [0], 0, [0], 1)])
-        # From here on torch sees only small tensors, and its threads would spin on the kernels' cores.
-        torch.set_num_threads(1)
+        runner.release(0)
+        runner.set_threads(request.threads)
 
     def set_threads(self, threads: int) -> None:
-        self.runner.kernels.set_threads(threads)
+        self.runner.set_threads(threads)
+
+    def announce(self, sequence_id: int, prompt_length: int, max_length: int) -> None:
+        self.runner.announce(sequence_id, prompt_length)
+
+    def release(self, sequence_id: int) -> None:
+        self.runner.release(sequence_id)
 
     def submit(self, chunks: Sequence[Chunk]) -> None:
         self._submitted = chunks
@@ -85,7 +122,7 @@ class HuggingFaceBackend(Backend):
     def _compute(self, chunks: Sequence[Chunk]) -> list[Result]:
         kernels = self.runner.kernels
         logits = self.runner.forward(flatten(chunks, kernels.device))
-        best = list(zip(*kernels.summarize(logits), strict=True))
+        best = list(zip(*kernels.summarize(logits), strict=True)) if len(logits) else []
         results, end = [], 0
         for chunk in chunks:
             start, end = end, end + chunk.logit_count

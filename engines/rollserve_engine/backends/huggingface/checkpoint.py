@@ -17,33 +17,36 @@ from ...generation.backend import LoadError
 from ...generation.tokenizer import Tokenizer
 
 STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
 
 
 class Checkpoint:
-    def __init__(self, path: str, trust_remote_code: bool) -> None:
+    def __init__(self, path: str, trust_remote_code: bool, adapter_path: str | None = None) -> None:
         transformers.logging.disable_progress_bar()
-        self._path = Path(path)
+        self._path = self._tokenizer_path = Path(path)
+        if adapter_path and any((Path(adapter_path) / name).is_file() for name in TOKENIZER_FILES):
+            self._tokenizer_path = Path(adapter_path)
         self._options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
-        self.config = self._read("config.json", transformers.AutoConfig)
+        self.config = self._read("config.json", transformers.AutoConfig, self._path)
         if reason := refusal(self.config.to_dict()):
             raise LoadError(reason)
 
-    def _read(self, what: str, auto_class: Any, **options: Any) -> Any:
+    def _read(self, what: str, auto_class: Any, path: Path, **options: Any) -> Any:
         try:
-            return auto_class.from_pretrained(self._path, **self._options, **options)
-        except (OSError, ValueError, SafetensorError) as error:
+            return auto_class.from_pretrained(path, **self._options, **options)
+        except (OSError, ValueError, ImportError, SafetensorError) as error:
             if "trust_remote_code" in str(error):
                 raise LoadError(
                     "the model runs code of its own; allow that with option.trust_remote_code=true"
                 ) from error
-            raise LoadError(f"cannot read {what} in {self._path}: {str(error).splitlines()[0]}") from error
+            raise LoadError(f"cannot read {what} in {path}: {str(error).splitlines()[0]}") from error
 
     def open_tokenizer(self) -> tuple[Tokenizer, int | None]:
         """The tokenizer, and its own end-of-text id."""
-        tokenizer = self._read("the tokenizer", transformers.AutoTokenizer)
+        tokenizer = self._read("the tokenizer", transformers.AutoTokenizer, self._tokenizer_path, config=self.config)
         # With no tokenizer files, transformers builds an empty one without a word.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-            raise LoadError(f"{self._path} has no tokenizer: add tokenizer.json or the vocabulary files")
+            raise LoadError(f"{self._tokenizer_path} has no tokenizer: add tokenizer.json or the vocabulary files")
         return Tokenizer(tokenizer), tokenizer.eos_token_id
 
     def _stored_dtype(self) -> torch.dtype | str:
@@ -58,22 +61,19 @@ class Checkpoint:
             matrices.update(part.get_dtype() for part in parts if len(part.get_shape()) == 2)
         return STORED_DTYPES.get(matrices.most_common(1)[0][0], "auto") if matrices else "auto"
 
-    def open_model(self) -> Any:
+    def open_model(self, dtype: torch.dtype | None = None) -> Any:
+        """With a `dtype` other than the files', the weights are read and converted."""
         model, found = self._read(
             "the weights",
-            transformers.AutoModelForCausalLM,
-            dtype=self._stored_dtype(),
+            transformers.AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else transformers.AutoModelForCausalLM,
+            self._path,
+            dtype=dtype or self._stored_dtype(),
             attn_implementation="eager",
             experts_implementation="eager",
             output_loading_info=True,
         )
         if missing := sorted(found["missing_keys"]):
             raise LoadError(f"the checkpoint lacks {len(missing)} weight(s), such as {missing[0]}")
-        if not model.is_backend_compatible():
-            raise LoadError(
-                f"the architecture {model.config.model_type!r} is not supported: "
-                "its attention does not go through transformers' attention interface"
-            )
         return model.eval().requires_grad_(False)
 
 

@@ -5,13 +5,23 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from ...capabilities.architectures import flat_objection
 from ...generation.backend import LoadError, Report
 from ...generation.sequence import Chunk
 from ...kernels.interface import AttentionRule, CacheShape, Kernels, PagedCache
 from .packed_weight import pack_in_place
-from .runner import Batch, Runner, flatten
+from .runner import Batch, PagedRunner, flatten
 
 HOOK = "rollserve_paged"
+
+
+def objection(model: Any) -> str | None:
+    """Why the flat runner must not serve this model, if that is known without trying."""
+    if reason := flat_objection(model.config.to_dict()):
+        return reason
+    if not model.is_backend_compatible():
+        return "its attention does not go through transformers' attention interface"
+    return None
 
 
 def _hook(
@@ -33,14 +43,13 @@ def _hook(
 AttentionInterface.register(HOOK, _hook)
 
 
-class FlatRunner(Runner):
+class FlatRunner(PagedRunner):
     name = "flat"
 
     def __init__(self, model: Any, kernels: Kernels[Any], max_rows: int, report: Report) -> None:
         self.kernels = kernels
         self._model = model
         pack_in_place(model, kernels, report)
-        _move_the_rest(model, kernels)
         model.set_attn_implementation(HOOK)
 
         # Shapes come from what the hook sees, since a config does not tell them for every architecture.
@@ -80,16 +89,6 @@ class FlatRunner(Runner):
         )
         logits: Tensor = output.logits[0]
         return logits.contiguous()
-
-
-def _move_the_rest(model: nn.Module, kernels: Kernels[Any]) -> None:
-    """Bring norms, biases and tables to the kernels' device and precision, and off the checkpoint's mapping."""
-    for weight in model.parameters():
-        weight.data = weight.data.to(kernels.device, kernels.dtype if weight.is_floating_point() else None, copy=True)
-    for table in model.buffers():
-        # RoPE's frequencies are float32 for a reason.
-        sixteen_bit = table.is_floating_point() and table.itemsize == 2
-        table.data = table.data.to(kernels.device, kernels.dtype if sixteen_bit else None, copy=True)
 
 
 def _declared_window(config: Any) -> int | None:

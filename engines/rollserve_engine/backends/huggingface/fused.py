@@ -11,7 +11,7 @@ from ...generation.backend import Report
 from ...kernels.interface import AttentionRule, CacheShape, Kernels, Linear, PagedCache, Rows
 from ...protocol.messages import LoadProgress
 from .peers import pack_layer
-from .runner import Batch, Runner
+from .runner import Batch, PagedRunner
 
 
 def objection(model: Any) -> str | None:
@@ -29,7 +29,7 @@ class Layer(NamedTuple):
     after_attention: list[Any]
 
 
-class FusedRunner(Runner):
+class FusedRunner(PagedRunner):
     name = "fused"
 
     def __init__(self, model: Any, kernels: Kernels[Any], max_rows: int, report: Report) -> None:

@@ -1,5 +1,6 @@
 """Builds the fastest runner that agrees with the stock forward."""
 
+import gc
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -11,12 +12,13 @@ from ...kernels.interface import Kernels
 from ...kernels.reference import TorchKernels
 from ...kernels.split import SplitKernels
 from ...protocol.messages import Load, LoadProgress
-from . import fused
+from . import fallback_probe, flat, fused
 from .checkpoint import Checkpoint
-from .flat import FlatRunner
+from .fallback import FallbackRunner
+from .packed_weight import pack_in_place
 from .peers import Peers
-from .probe import STEPS, Probe
-from .runner import Runner
+from .probe import STEPS, Probe, deviation
+from .runner import PagedRunner, Runner
 
 log = logging.getLogger(__name__)
 
@@ -51,40 +53,130 @@ def make_kernels(device: torch.device, weight_dtype: torch.dtype, request: Load,
     return CpuKernels(weight_dtype, request.threads)
 
 
+def _hint(dtype: torch.dtype) -> str:
+    return "" if dtype == torch.float32 else "; if rounding is the cause, option.dtype=fp32 avoids it"
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
+
+
 class Loader:
     def __init__(
         self, checkpoint: Checkpoint, request: Load, device: torch.device, report: Report, peers: Peers
     ) -> None:
         self._peers = peers
         self._checkpoint, self._request, self._device, self._report = checkpoint, request, device, report
+        self._adapter = None
+        if request.adapter_path:
+            from .adapter import Adapter  # PEFT takes seconds to import.
+
+            self._adapter = Adapter(request.adapter_path)
         report(LoadProgress("opening the weights"))
-        self._model = checkpoint.open_model()
-        self.generation_config = self._model.generation_config
-        self.weight_dtype = choose_dtype(request.dtype, self._model.get_input_embeddings().weight.dtype, device)
-        self._fused_objection = fused.objection(self._model)
-        self.probe = Probe(self._model, self.weight_dtype, report)
+        # An adapter is merged in the precision that the model is opened in.
+        self._open_as = torch.float32 if self._adapter and request.dtype == "fp32" else None
+        model = checkpoint.open_model(self._open_as)
+        self.generation_config = model.generation_config
+        stored = model.get_input_embeddings().weight.dtype
+        self.weight_dtype = choose_dtype(request.dtype, stored, device)
+        try:
+            self._examine(model)
+        except RuntimeError as error:
+            if stored == torch.float32:
+                raise
+            log.info("The stock forward does not mix precisions (%s); checking against a float32 copy", error)
+            self._examine(checkpoint.open_model(torch.float32))
+            self._model = None
+
+    def _examine(self, model: Any) -> None:
+        unmerged = None
+        if self._adapter:
+            self._report(LoadProgress("merging the adapter"))
+            wrapped = self._adapter.attach(model)
+            unmerged = Probe(model, self.weight_dtype, self._report)
+            model = self._adapter.merge(wrapped)
+        self._model = model
+        self._objections = {"fused": fused.objection(model), "flat": flat.objection(model)}
+        self.probe = Probe(model, self.weight_dtype, self._report)
+        if unmerged:
+            error = deviation(self.probe.expected, unmerged.expected)
+            if error > TOLERANCE[self.weight_dtype]:
+                raise LoadError(f"merging the adapter changes its logits by {error:.1%}{_hint(self.weight_dtype)}")
+            log.info("The merged adapter's logits are within %.3f%% of PEFT's", error * 100)
+
+    def _open(self, dtype: torch.dtype | None) -> Any:
+        self._report(LoadProgress("opening the weights"))
+        model = self._checkpoint.open_model(dtype)
+        return self._adapter.merge(self._adapter.attach(model)) if self._adapter else model
+
+    def _take_model(self) -> Any:
+        """Packing uses a model up, so the next runner needs a new one."""
+        model, self._model = self._model, None
+        return self._open(self._open_as) if model is None else model
 
     def build_runner(self, max_rows: int) -> Runner:
         max_rows = max(max_rows, *map(sum, STEPS))
-        wanted, objection = self._request.runner, self._fused_objection
-        if wanted != "flat" and objection is None:
-            try:
-                return self._checked(fused.FusedRunner, max_rows)
-            except LoadError as disagreement:
-                objection = str(disagreement)
-                log.warning("The fused runner is set aside: %s", objection)
-            self._model = self._checkpoint.open_model()  # Packing has used up the first one.
-        if wanted == "fused":
-            raise LoadError(f"option.runner=fused cannot serve this model: {objection}")
+        wanted, alone = self._request.runner, self._request.ranks == 1
+        objection = None
+        for build in (fused.FusedRunner, flat.FlatRunner):
+            if wanted not in ("auto", build.name):
+                continue
+            objection = self._objections[build.name]
+            if objection is None:
+                try:
+                    return self._checked(build, max_rows)
+                except Exception as error:
+                    if not (alone or isinstance(error, LoadError)):
+                        raise  # The other ranks may be anywhere, so we cannot step down together.
+                    objection = _cause(error)
+                    log.warning("The %s runner is set aside: %s", build.name, objection)
+                gc.collect()  # A runner and its model refer to each other.
+            elif build.name == "flat":
+                log.info("The flat runner cannot serve this model: %s", objection)
+            if wanted == build.name:
+                raise LoadError(f"option.runner={wanted} cannot serve this model: {objection}")
+        if not alone:
+            why = objection or "option.runner=fallback"
+            raise LoadError(f"the fallback runner cannot be divided among ranks, and this model needs it: {why}")
         try:
-            return self._checked(FlatRunner, max_rows)
+            return self._fallback(max_rows)
         except LoadError as reason:
             raise LoadError(
                 f"the architecture {self._checkpoint.config.model_type!r} is not supported: {reason}"
             ) from reason
 
-    def _checked(self, build: Callable[[Any, Kernels[Any], int, Report], Runner], max_rows: int) -> Runner:
-        model, self._model = self._model, None
+    def _fallback(self, max_rows: int) -> FallbackRunner:
+        # One GPU gains nothing from packing, and transformers knows which of a model's weights must stay float32.
+        if self._device.type == "cpu" or self._request.split_over:
+            try:
+                return self._calibrated(*self._packed(), max_rows)
+            except LoadError as error:
+                if self._request.split_over:
+                    raise
+                log.warning("Packed weights are set aside, and the model is held in float32: %s", error)
+            gc.collect()
+            self.weight_dtype = torch.float32
+        self._model = None
+        model = self._open(self.weight_dtype).to(self._device)
+        return self._calibrated(model, TorchKernels(self._device, self.weight_dtype), max_rows)
+
+    def _packed(self) -> tuple[Any, Kernels[Any]]:
+        model = self._take_model()
+        kernels = make_kernels(self._device, self.weight_dtype, self._request, model.num_parameters())
+        pack_in_place(model, kernels, self._report)
+        return model, kernels
+
+    def _calibrated(self, model: Any, kernels: Kernels[Any], max_rows: int) -> FallbackRunner:
+        runner = FallbackRunner(model, kernels, max_rows)
+        try:
+            error = fallback_probe.calibrate(runner, self.probe, TOLERANCE[kernels.dtype], self._report)
+        except LoadError as reason:
+            raise LoadError(f"{reason}{_hint(kernels.dtype)}") from reason
+        log.info("The fallback runner's logits are within %.3f%% of the stock forward's", error * 100)
+        return runner
+
+    def _checked(self, build: Callable[[Any, Kernels[Any], int, Report], PagedRunner], max_rows: int) -> Runner:
+        model = self._take_model()
         self._peers.shard(model)
         kernels = make_kernels(self._device, self.weight_dtype, self._request, model.num_parameters())
         runner = build(model, kernels, max_rows, self._report)
@@ -96,7 +188,7 @@ class Loader:
             kernels.cache_dtype = kernels.dtype
             error = self._peers.largest(self.probe.error(runner))
         if error > tolerance:
-            hint = "" if kernels.dtype == torch.float32 else "; if rounding is the cause, option.dtype=fp32 avoids it"
+            hint = _hint(kernels.dtype)
             raise LoadError(
                 f"its logits differ from the stock forward's by {error:.1%} (allowed: {tolerance:.0%}){hint}"
             )

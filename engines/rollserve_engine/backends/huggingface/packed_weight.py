@@ -21,9 +21,19 @@ class PackedWeight:
     """Stands where a weight matrix stood. Modules run their own code, and torch hands their products to us."""
 
     def __init__(self, linear: Linear[Any], kernels: Kernels[Any], transposed: bool) -> None:
-        self.linear, self.transposed = linear, transposed
+        self.linear, self.transposed, self._kernels = linear, transposed, kernels
         self.dtype, self.device = kernels.dtype, kernels.device
         self.shape = torch.Size((linear.inputs, linear.outputs) if transposed else (linear.outputs, linear.inputs))
+
+    @property
+    def T(self) -> "PackedWeight":
+        return PackedWeight(self.linear, self._kernels, not self.transposed)
+
+    def __matmul__(self, x: Tensor) -> Tensor:
+        return self.unpack() @ x if self.transposed or x.dim() < 2 else self.linear(x.mT).mT
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.unpack()[index]
 
     def unpack(self) -> Tensor:
         """For a use that is not a product: slow, but right."""
@@ -53,6 +63,22 @@ class PackedWeight:
         return function(*(arg.unpack() if isinstance(arg, PackedWeight) else arg for arg in args), **kwargs)
 
 
+class PackedStack(list[PackedWeight]):
+    """Stands where a stack of experts' matrices stood."""
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((len(self), *self[0].shape))
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if function is not torch.bmm or kwargs:
+            return NotImplemented
+        return torch.stack([x @ weight for x, weight in zip(*args, strict=True)])
+
+
 def find_matrices(model: nn.Module) -> list[tuple[nn.Module, str, bool]]:
     """Each weight that is worth packing: its module, its name, and whether it is stored [inputs, outputs]."""
     found: list[tuple[nn.Module, str, bool]] = []
@@ -62,6 +88,8 @@ def find_matrices(model: nn.Module) -> list[tuple[nn.Module, str, bool]]:
         elif hasattr(module, "is_transposed"):  # transformers' mark on a stack of experts
             stacks = [name for name, weight in module.named_parameters(recurse=False) if weight.dim() == 3]
             found += [(module, name, bool(module.is_transposed)) for name in stacks]
+        elif type(module).__name__ == "Llama4TextExperts":
+            found += [(module, name, True) for name, _ in module.named_parameters(recurse=False)]
     return found
 
 
@@ -73,7 +101,7 @@ def pack_in_place(model: nn.Module, kernels: Kernels[Any], report: Report) -> No
 
     matrices = find_matrices(model)
     # Tied weights are packed once. The originals stay referenced, so that no address can stand for two of them.
-    packed: dict[int, tuple[Tensor, PackedWeight | list[PackedWeight]]] = {}
+    packed: dict[int, tuple[Tensor, PackedWeight | PackedStack]] = {}
     for index, (module, name, transposed) in enumerate(matrices):
         report(LoadProgress("packing weights", index, len(matrices), "matrices"))
         weight = module.get_parameter(name)
@@ -81,8 +109,19 @@ def pack_in_place(model: nn.Module, kernels: Kernels[Any], report: Report) -> No
             stand_in = (
                 pack(module, weight, transposed)
                 if weight.dim() == 2
-                else [pack(module, part, transposed) for part in weight]
+                else PackedStack(pack(module, part, transposed) for part in weight)
             )
             packed[weight.data_ptr()] = (weight, stand_in)
         delattr(module, name)
         vars(module)[name] = packed[weight.data_ptr()][1]
+    _move_the_rest(model, kernels)
+
+
+def _move_the_rest(model: nn.Module, kernels: Kernels[Any]) -> None:
+    """Bring norms, biases and tables to the kernels' device and precision, and off the checkpoint's mapping."""
+    for weight in model.parameters():
+        weight.data = weight.data.to(kernels.device, kernels.dtype if weight.is_floating_point() else None, copy=True)
+    for table in model.buffers():
+        # RoPE's frequencies are float32 for a reason.
+        sixteen_bit = table.is_floating_point() and table.itemsize == 2
+        table.data = table.data.to(kernels.device, kernels.dtype if sixteen_bit else None, copy=True)

@@ -15,11 +15,13 @@ from ...generation.sequence import Chunk
 from ...kernels.interface import BLOCK_SIZE
 from ...protocol.messages import LoadProgress
 from .packed_weight import MATMULS, find_matrices
-from .runner import Runner, flatten
+from .runner import PagedRunner, flatten
+from .stock_model import decoder_start
 
 LENGTH = 20  # a little over one block
 # The chunk lengths of the two prompts in three steps: prefill beside prefill, beside a single token, and after one.
 STEPS = ((11, 7), (1, 12), (8, 1))
+ENCODED_LENGTHS = (9, 4)  # how much of each prompt goes to an encoder; the rest stands for output
 BLOCKS_EACH = -(-LENGTH // BLOCK_SIZE)
 UPCAST_AT_ONCE = 1 << 20
 
@@ -37,16 +39,22 @@ class Upcasting(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs = dict(kwargs or {})
+        if function == Tensor.dtype.__get__ and id(args[0]) in self._matrices:  # type: ignore[attr-defined]
+            return torch.float32  # T5 and Mamba round their activations to a weight's type.
         if function is functional.embedding:
             return self._upcast(function(*args, **kwargs))
+        if function is functional.linear:
+            args += tuple(kwargs.pop(name) for name in ("input", "weight") if name in kwargs)
         if function is functional.linear and self._is_matrix(args[1]):
             x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else kwargs.get("bias")
             slices = weight.split(max(1, UPCAST_AT_ONCE // weight.shape[1]))
             product = torch.cat([functional.linear(x.float(), self._upcast(part)) for part in slices], dim=-1)
             return product if bias is None else product + bias
-        if (function is torch.addmm or function in MATMULS) and self._is_matrix(args[-1]):
-            args = (*args[:-1], self._upcast(args[-1]))
+        if function is torch.bmm and self._is_matrix(args[1]):
+            return torch.stack([x @ self._upcast(weight) for x, weight in zip(*args, strict=True)])
+        if function is torch.addmm or function in MATMULS:
+            args = tuple(self._upcast(arg) if self._is_matrix(arg) else arg for arg in args)
         return function(*args, **kwargs)
 
     def _is_matrix(self, weight: Tensor) -> bool:
@@ -56,8 +64,10 @@ class Upcasting(TorchFunctionMode):
 class Probe:
     def __init__(self, model: Any, weight_dtype: torch.dtype, report: Report) -> None:
         chance = random.Random(0)
-        vocabulary = model.get_input_embeddings().num_embeddings
-        self._prompts = [[chance.randrange(vocabulary) for _ in range(LENGTH)] for _ in range(2)]
+        vocabulary = len(model.get_input_embeddings().weight)
+        if model.config.is_encoder_decoder:  # Its two sides may have a vocabulary each.
+            vocabulary = min(vocabulary, len(model.get_output_embeddings().weight))
+        self.prompts = [[chance.randrange(vocabulary) for _ in range(LENGTH)] for _ in range(2)]
         found = find_matrices(model)
         matrices = {id(module.get_parameter(name)) for module, name, _ in found}
         for tensor in (*model.parameters(), *model.buffers()):
@@ -72,29 +82,40 @@ class Probe:
 
         hooks = [module.register_forward_hook(count(index)) for index, (module, _, _) in enumerate(found)]
         with Upcasting(matrices, weight_dtype):
-            self._expected: Tensor = model(input_ids=torch.tensor(self._prompts), use_cache=False).logits.float()
+            self.expected = self._stock_logits(model).float()
         for hook in hooks:
             hook.remove()
-        self.vocabulary_size = min(vocabulary, self._expected.shape[-1])
+        self.vocabulary_size = min(vocabulary, self.expected.shape[-1])
 
-    def error(self, runner: Runner) -> float:
-        """The runner's deviation as a share of the logits' spread; infinite if it gives NaN."""
+    def _stock_logits(self, model: Any) -> Tensor:
+        """[prompts, positions, vocabulary]. An encoder-decoder has none for the positions inside its input."""
+        start = decoder_start(model)
+        if start is None:
+            logits: Tensor = model(input_ids=torch.tensor(self.prompts), use_cache=False).logits
+            return logits
+        rows = []
+        for prompt, cut in zip(self.prompts, ENCODED_LENGTHS, strict=True):
+            given, output = torch.tensor([prompt[:cut]]), torch.tensor([[start, *prompt[cut:]]])
+            logits = model(input_ids=given, decoder_input_ids=output, use_cache=False).logits[0]
+            rows.append(functional.pad(logits, (0, 0, cut - 1, 0)))
+        return torch.stack(rows)
+
+    def error(self, runner: PagedRunner) -> float:
         runner.attach(runner.kernels.cache(runner.cache_shapes, 2 * BLOCKS_EACH))
         tables = [list(range(first, 2 * BLOCKS_EACH, 2))[::-1] for first in range(2)]
-        done, squared_error = [0, 0], 0.0
+        done, logits, expected = [0, 0], [], []
         for lengths in STEPS:
             chunks = [
-                Chunk(index, self._prompts[index][done[index] :][:length], done[index], tables[index], length)
+                Chunk(index, self.prompts[index][done[index] :][:length], done[index], tables[index], length)
                 for index, length in enumerate(lengths)
             ]
-            logits = runner.forward(flatten(chunks, runner.kernels.device)).float().cpu()
-            expected = torch.cat([self._expected[chunk.id, chunk.start :][: len(chunk.tokens)] for chunk in chunks])
-            squared_error += float(_spread(logits - expected))
+            logits.append(runner.forward(flatten(chunks, runner.kernels.device)).float().cpu())
+            expected += [self.expected[chunk.id, chunk.start :][: len(chunk.tokens)] for chunk in chunks]
             done = [before + length for before, length in zip(done, lengths, strict=True)]
-        error = math.sqrt(squared_error / float(_spread(self._expected)))
-        return math.inf if math.isnan(error) else error
+        return deviation(torch.cat(logits), torch.cat(expected))
 
 
-def _spread(logits: Tensor) -> Tensor:
-    """Adding a constant to a row changes no probability, so each row's mean is left out."""
-    return logits.var(-1).sum()
+def deviation(logits: Tensor, expected: Tensor) -> float:
+    """As a share of the expected logits' spread; infinite for NaN. A constant added to a row does not count."""
+    error = float(((logits - expected).var(-1).sum() / expected.var(-1).sum()).sqrt())
+    return math.inf if math.isnan(error) else error

@@ -18,6 +18,7 @@ class Batch(NamedTuple):
     positions: Tensor
     logit_rows: Tensor
     spans: list[Span]
+    chunks: Sequence[Chunk]
 
 
 def flatten(chunks: Sequence[Chunk], device: torch.device) -> Batch:
@@ -30,19 +31,51 @@ def flatten(chunks: Sequence[Chunk], device: torch.device) -> Batch:
         logit_rows += range(len(token_ids) - chunk.logit_count, len(token_ids))
     columns = torch.tensor(token_ids + positions + logit_rows, device=device)
     ids, places, rows = columns.split([len(token_ids), len(positions), len(logit_rows)])
-    return Batch(ids, places, rows, [Span(chunk.start, len(chunk.tokens), chunk.blocks) for chunk in chunks])
+    spans = [Span(chunk.start, len(chunk.tokens), chunk.blocks) for chunk in chunks]
+    return Batch(ids, places, rows, spans, chunks)
+
+
+class Footprint(NamedTuple):
+    """Bytes of cache."""
+
+    per_token: int
+    per_sequence: int = 0
 
 
 class Runner(ABC):
     name: str
     kernels: Kernels[Any]
-    cache_shapes: list[CacheShape]
     length_cap: int | None = None  # beyond which this runner would differ from the stock forward
+    decoder_start: int | None = None  # an encoder-decoder's first input
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> Tensor:
+        """Logits for `batch.logit_rows`."""
+
+    @abstractmethod
+    def footprint(self) -> Footprint: ...
+
+    @abstractmethod
+    def set_threads(self, threads: int) -> None: ...
+
+    def announce(self, sequence_id: int, prompt_length: int) -> None:  # noqa: B027 - a paged cache needs no telling
+        """A sequence is about to start."""
+
+    def release(self, sequence_id: int) -> None:  # noqa: B027
+        """Forget a sequence."""
+
+
+class PagedRunner(Runner):
+    cache_shapes: list[CacheShape]
 
     @abstractmethod
     def attach(self, cache: PagedCache[Any]) -> None:
         """Use this cache from now on."""
 
-    @abstractmethod
-    def forward(self, batch: Batch) -> Tensor:
-        """Logits for `batch.logit_rows`."""
+    def footprint(self) -> Footprint:
+        return Footprint(sum(shape.elements for shape in self.cache_shapes) * self.kernels.cache_dtype.itemsize)
+
+    def set_threads(self, threads: int) -> None:
+        self.kernels.set_threads(threads)
+        # Torch sees only small tensors, and its threads would spin on the kernels' cores.
+        torch.set_num_threads(1)

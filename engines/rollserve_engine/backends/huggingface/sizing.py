@@ -11,11 +11,12 @@ from ...capabilities.machine import available_memory
 from ...generation.backend import LoadError
 from ...kernels.interface import BLOCK_SIZE
 from ...protocol.messages import Load
-from .runner import Runner
+from .runner import PagedRunner, Runner
 
 log = logging.getLogger(__name__)
 
 UNSTATED_CONTEXT = 2048
+LENGTH_FIELDS = ("max_position_embeddings", "max_seq_len", "max_decoder_position_embeddings")
 # The rest of a computer's free memory is left to other programs and to the steps themselves.
 CPU_CACHE_SHARE = 0.5
 GPU_STEP_RESERVE = 2 << 30
@@ -23,7 +24,8 @@ GPU_STEP_RESERVE = 2 << 30
 
 def context_length(config: Any, request: Load, runner: Runner) -> int:
     text_config = config.get_text_config()
-    length = getattr(text_config, "max_position_embeddings", None) or request.max_length or UNSTATED_CONTEXT
+    stated = (getattr(text_config, name, None) or 0 for name in LENGTH_FIELDS)
+    length = next((value for value in stated if value > 0), request.max_length or UNSTATED_CONTEXT)
     limits = {
         "that is the model's own limit": length,
         "its RoPE type changes every position's encoding beyond that": rope_length_cap(text_config.to_dict()),
@@ -42,17 +44,21 @@ def _gpu_room(gpu: torch.device, request: Load) -> int:
 
 
 def cache_blocks(request: Load, runner: Runner, max_length: int) -> int:
-    kernels = runner.kernels
-    block_bytes = sum(shape.elements for shape in runner.cache_shapes) * kernels.cache_dtype.itemsize * BLOCK_SIZE
+    kernels, footprint = runner.kernels, runner.footprint()
+    block_bytes = footprint.per_token * BLOCK_SIZE
     if kernels.device.type == "cuda":
         torch.cuda.empty_cache()
-        # Each GPU holds an equal run of layers, so the fullest one decides.
-        layers = len(runner.cache_shapes)
-        gpus = [device for device in kernels.devices if device.type == "cuda"]
-        room = min(_gpu_room(gpu, request) for gpu in gpus) * layers // -(-layers // len(gpus))
+        if isinstance(runner, PagedRunner):
+            # Each GPU holds an equal run of layers, so the fullest one decides.
+            layers = len(runner.cache_shapes)
+            gpus = [device for device in kernels.devices if device.type == "cuda"]
+            room = min(_gpu_room(gpu, request) for gpu in gpus) * layers // -(-layers // len(gpus))
+        else:
+            room = _gpu_room(kernels.device, request)
         share = request.memory_share
     else:
         room, share = available_memory(), request.memory_share * CPU_CACHE_SHARE
+    room -= footprint.per_sequence * request.max_batch_size
 
     if request.cache_tokens:
         blocks = -(-request.cache_tokens // BLOCK_SIZE)

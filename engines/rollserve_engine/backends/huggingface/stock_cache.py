@@ -1,0 +1,123 @@
+"""Joins rows of transformers' own caches into one, padded on the left, and measures them."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import cache_utils as stock
+
+SPARE_TOKENS = 64  # a stacked cache is copied once in this many steps
+
+KEYED = (
+    stock.DynamicLayer,
+    stock.DynamicSlidingWindowLayer,
+    stock.LinearAttentionAndFullAttentionLayer,
+    stock.LinearAttentionAndSlidingWindowAttentionLayer,
+)
+
+
+class Row(NamedTuple):
+    """One sequence's part of a cache, or of one of its layers. Its tokens are the last `length`."""
+
+    holder: Any
+    place: int
+    length: int
+
+
+class RoomyLayer(stock.DynamicLayer):
+    """Appends in place, where the stock layer copies all that it holds for every token."""
+
+    def __init__(self, keys: Tensor, values: Tensor, length: int) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.lazy_initialization(keys, values)
+        self._rooms = (keys, values)
+        self.keys, self.values = keys[..., :length, :], values[..., :length, :]
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        end = start + key_states.shape[-2]
+        if end > self._rooms[0].shape[-2]:
+            more = (0, 0, 0, end + SPARE_TOKENS - self._rooms[0].shape[-2])
+            self._rooms = (torch.nn.functional.pad(self._rooms[0], more), torch.nn.functional.pad(self._rooms[1], more))
+        keys, values = (room[..., :end, :] for room in self._rooms)
+        keys[..., start:, :], values[..., start:, :] = key_states, value_states
+        self.keys, self.values = keys, values
+        return keys, values
+
+
+def stack_tokens(rows: Sequence[Row], spare: int = 0) -> Tensor:
+    """From tensors of [rows, ..., tokens, width]. A sliding window's holds fewer tokens than its sequence has."""
+    parts = [tensor[place, ..., -length:, :] for tensor, place, length in rows]
+    end = max(part.shape[-2] for part in parts)
+    stacked: Tensor = parts[0].new_zeros(len(parts), *parts[0].shape[:-2], end + spare, parts[0].shape[-1])
+    for target, part in zip(stacked, parts, strict=True):
+        target[..., end - part.shape[-2] : end, :] = part
+    return stacked
+
+
+def _stack_layer(rows: Sequence[Row], grows: bool) -> Any:
+    first, width = rows[0].holder, max(row.length for row in rows)
+    # By exact type: a subclass may keep something that would be left behind.
+    if type(first) not in (*KEYED, RoomyLayer, stock.LinearAttentionLayer, stock.DummyLayer):
+        raise TypeError(f"the rows of a {type(first).__name__} cannot be joined")
+    layer = copy.copy(first)
+    if getattr(first, "keys", None) is not None:
+        spare = SPARE_TOKENS if grows and type(first) in (stock.DynamicLayer, RoomyLayer) else 0
+        keys = stack_tokens([row._replace(holder=row.holder.keys) for row in rows], spare)
+        values = stack_tokens([row._replace(holder=row.holder.values) for row in rows], spare)
+        if spare:
+            return RoomyLayer(keys, values, width)
+        layer.keys, layer.values = keys, values
+    if isinstance(first, stock.DynamicSlidingWindowLayer):
+        layer.cumulative_length = width
+    if isinstance(first, stock.LinearAttentionLayer):
+        layer.cumulative_length_linear = torch.full_like(first.cumulative_length_linear, width)
+        for name in ("conv_states", "recurrent_states"):
+            states = {
+                key: None if state is None else torch.stack([vars(held)[name][key][place] for held, place, _ in rows])
+                for key, state in vars(first)[name].items()
+            }
+            setattr(layer, name, states)
+    return layer
+
+
+def _stack_layers(rows: Sequence[Row], grows: bool) -> Any:
+    if type(rows[0].holder) is not stock.DynamicCache:
+        raise TypeError(f"the rows of a {type(rows[0].holder).__name__} cannot be joined")
+    cache = copy.copy(rows[0].holder)
+    cache.layers = [
+        _stack_layer([row._replace(holder=row.holder.layers[layer]) for row in rows], grows)
+        for layer in range(len(cache.layers))
+    ]
+    return cache
+
+
+def stack(rows: Sequence[Row], encoded_lengths: Sequence[int]) -> Any:
+    """A new cache of these rows. Raises TypeError for a kind of cache that we do not know."""
+    if type(rows[0].holder) is not stock.EncoderDecoderCache:
+        return _stack_layers(rows, grows=True)
+    own = [row._replace(holder=row.holder.self_attention_cache) for row in rows]
+    cross = [
+        Row(row.holder.cross_attention_cache, row.place, length)
+        for row, length in zip(rows, encoded_lengths, strict=True)
+    ]
+    return stock.EncoderDecoderCache(_stack_layers(own, grows=True), _stack_layers(cross, grows=False))
+
+
+def bytes_in(thing: Any) -> int:
+    """The size of the tensors in a cache of any kind."""
+    seen, total, pending = set(), 0, [thing]
+    while pending:
+        item = pending.pop()
+        if id(item) in seen or isinstance(item, type | torch.nn.Module):
+            continue
+        seen.add(id(item))
+        if isinstance(item, Tensor):
+            total += item.nbytes
+        elif isinstance(item, list | tuple):
+            pending += item
+        else:
+            pending += (item if isinstance(item, dict) else getattr(item, "__dict__", {})).values()
+    return total
