@@ -50,7 +50,7 @@ class Client:
         except (OSError, HTTPException, ValueError) as error:
             raise click.ClickException(f"no rollserve answers at {self._address}: {error}") from error
         if reply.status != 200:
-            raise click.ClickException(f"{self._address} answered {reply.status}: {document.get('message')}")
+            raise click.ClickException(f"{self._address} answered {reply.status}: {document.get('message', document)}")
         return document
 
     def describe_all(self) -> list[Any]:
