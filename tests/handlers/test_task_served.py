@@ -22,7 +22,8 @@ def store(tmp_path_factory):
     write_properties(
         generator / "serving.properties", {"option.rolling_batch": "disable", "option.enable_streaming": "true"}
     )
-    embedder = save_head(store / "embedder", "")
+    # As all-mpnet-base-v2 does, it names the head that it was first trained with.
+    embedder = save_head(store / "embedder", "ForMaskedLM")
     (embedder / "modules.json").write_text('[{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]')
     (embedder / "1_Pooling").mkdir()
     (embedder / "1_Pooling/config.json").write_text('{"pooling_mode": "cls"}')
