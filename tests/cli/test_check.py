@@ -163,6 +163,14 @@ def test_findings_that_depend_on_the_model(check, tmp_path, text, config, code, 
     assert re.match(expected, only)
 
 
+def test_an_embedding_models_files_say_more_than_its_architecture(check, tmp_path):
+    (model(tmp_path / "m", config=LLAMA) / "modules.json").write_text(
+        '[{"type": "sentence_transformers.models.Pooling"}]'
+    )
+    (only,) = check("m")["models"]
+    assert (only["mode"], only["task"]) == ("plain", "text-embedding")
+
+
 def test_missing_weights_are_an_error(check, tmp_path):
     (model(tmp_path / "m", config=LLAMA) / "model.safetensors").unlink()
     assert "error: " + str(tmp_path / "m has no weights") in said(check("m/config.json"))[0]
@@ -191,6 +199,7 @@ def test_a_store(check, tmp_path):
 
 def test_a_path_that_holds_no_model(check, tmp_path):
     assert "no such file" in said(check("nowhere"))[0]
+    assert "not a usable file: URL" in said(check(SERVING_LOAD_MODELS="file://["))[0]
     (model(tmp_path / "m") / "serving.properties.txt").touch()
     assert [finding["fix"] for finding in findings(check("m"))][1:] == ["rename it to serving.properties"]
 

@@ -131,6 +131,8 @@ def test_what_a_handler_is_given(load):
         ("option.output_formatter=jsonline", {}, "nor a function .* did you mean jsonlines"),
         ("option.dht_prefix=a", {}, "it is for the Petals back end"),
         ("option.revision=a", {}, "without a hub id"),
+        ("option.revision=a\noption.model_id=s3://b/k", {}, "without a hub id"),
+        ("option.revision=a\noption.model_id=.", {}, "without a hub id"),
         ("option.entryPoint=djl_python.tensorrt_llm", {}, "without TensorRT-LLM"),
         ("inference_address=http://a", {}, "server key.* SERVING_INFERENCE_ADDRESS"),
         ("minWorkers=1\nminWorkers=2", {}, r"properties:2: minWorkers is set again, and replaces .*:1"),

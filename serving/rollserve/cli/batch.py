@@ -8,7 +8,7 @@ import click
 
 from ..config.entries import ConfigError, Entry
 from ..config.server import load_server_config
-from .serve import _start_logging
+from ._logging import start_logging
 
 
 @click.command()
@@ -37,7 +37,7 @@ def batch(
     flags = [Entry("model_store", str(model_store.absolute()), "--model-store")] if model_store else []
     try:
         config = load_server_config(config_file, flags, os.environ)
-        _start_logging(config)
+        start_logging(config)
         source = choose_source(config, model)
         results = Results(output, requests, source.url, overwrite)
         exit_status = uvloop.new_event_loop().run_until_complete(run_batch(config, source, requests, results))

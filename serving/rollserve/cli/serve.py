@@ -8,8 +8,7 @@ import click
 
 from ..config.entries import ConfigError, Entry
 from ..config.server import ServerConfig, load_server_config
-
-log = logging.getLogger("rollserve")
+from ._logging import start_logging
 
 
 @click.command()
@@ -46,7 +45,7 @@ def serve(
         flags.append(Entry("load_models", ",".join(entries), "--models"))
     try:
         config = load_server_config(config_file, flags, os.environ, host, port)
-        _start_logging(config)
+        start_logging(config)
         # Passed apart from the setting, whose commas and spaces would cut a path in two.
         from_flag = entries and config.resolved.sources["load_models"] in flags
         exit_status = _run(config, entries if from_flag else (), watch)
@@ -54,23 +53,6 @@ def serve(
         raise click.ClickException(str(error)) from error
     logging.shutdown()
     os._exit(exit_status)  # Python would wait for the threads of an unfinished download.
-
-
-def _start_logging(config: ServerConfig) -> None:
-    from ..logs import configure_logging
-
-    settings = config.settings
-    file = config.home / (settings.logging_config or "conf/logging.yaml")
-    secrets = [settings.api_key, settings.management_api_key, os.environ.get("HF_TOKEN")]
-    configure_logging(
-        file if settings.logging_config or file.is_file() else None, secrets, settings.access_log == "json"
-    )
-    if settings.log_level:
-        log.setLevel(settings.log_level.upper())
-    for line in config.resolved.in_force()[:-1]:
-        log.info("%s", line)
-    for finding in config.resolved.warnings:
-        log.log(finding.level, "%s", finding)
 
 
 def _run(config: ServerConfig, models: tuple[str, ...], watch: bool) -> int:

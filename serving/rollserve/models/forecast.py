@@ -107,7 +107,7 @@ class _Forecaster:
 
     def _plan(self, result: Forecast, code: UserCode | None, machine: Machine) -> None:
         known = result.checkpoint.config if result.checkpoint else None
-        result.plan = plan_mode(self._settings, code, known or {})
+        result.plan = plan_mode(self._settings, code, known or {}, result.checkpoint and result.checkpoint.path)
         if self._objects(code, result.plan, known):
             result.plan = None
             return

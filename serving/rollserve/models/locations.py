@@ -66,7 +66,10 @@ def scheme_of(text: str) -> str | None:
 def local_path(url: str, base: Path) -> Path | None:
     """Where a URL points on this machine, whether or not anything is there."""
     if url[:5].lower() == "file:":
-        parts = urlsplit(url)
+        try:
+            parts = urlsplit(url)
+        except ValueError as error:
+            raise ConfigError(f"{url!r} is not a usable file: URL: {error}") from None
         return base / unquote(("" if parts.netloc == "localhost" else parts.netloc) + parts.path)
     return None if SCHEME.match(url) else base / (Path(url).expanduser() if url.startswith("~/") else url)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..config.entries import ConfigError, Entry
+from ..config.findings import Finding, Level
 from ..config.model import PROPERTIES
 from .layout import entries_of, innermost, is_model, only_archive
 from .locations import Kind, Location, classify, is_archive, without_suffix
@@ -124,4 +125,9 @@ def startup_sources(store: Path, entries: list[str], base: Path, hub_model: str 
     except ConfigError as error:
         raise ConfigError(f"$HF_MODEL_ID: {error}") from None
     # On SageMaker it often names /opt/ml/model, which is the store too.
-    return sources if extra.path and any(source.path == extra.path for source in sources) else [*sources, extra]
+    if extra.path and any(source.path == extra.path for source in sources):
+        return sources
+    if sources:
+        problem = "this adds a model to the others, so /invocations needs a model_name"
+        log.warning(Finding(Level.WARNING, "$HF_MODEL_ID", problem, "to name a model's weights, set OPTION_MODEL_ID"))
+    return [*sources, extra]

@@ -53,7 +53,7 @@ def survey(path: Path | None, server: ServerConfig, machine: Machine) -> Survey:
         else:
             draft = None if path.name in MODEL_FILES else path
             sources = [Source(model_name(path.stem if draft else path.parent.name), f"file:{path}", path.parent)]
-    except (ConfigError, OSError, ValueError) as failure:
+    except (ConfigError, OSError) as failure:
         origin = str(path) if path else _origin(server, "load_models", "model_store")
         problem = failure.strerror if isinstance(failure, OSError) else str(failure)
         return Survey(server, in_order([*findings, error(origin, str(problem), "correct the path")]), [])
@@ -96,7 +96,7 @@ def _at_startup(server: ServerConfig, findings: list[Finding]) -> list[Source]:
     store, hub_model = server.home / server.settings.model_store, os.environ.get("HF_MODEL_ID")
 
     def collect(record: logging.LogRecord) -> bool:
-        findings.append(_skipped(record.getMessage(), store))
+        findings.append(record.msg if isinstance(record.msg, Finding) else _skipped(record.getMessage(), store))
         return False
 
     entries = _entries(server)
@@ -109,16 +109,13 @@ def _at_startup(server: ServerConfig, findings: list[Finding]) -> list[Source]:
         log.removeFilter(collect)
     if not sources and not on_demand:
         findings.append(warning(str(store), "there are no models", "put a model's directory there"))
-    elif hub_model and len(sources) > 1:
-        problem = "this adds a model to the others, so /invocations needs a model_name"
-        findings.append(warning("$HF_MODEL_ID", problem, "to give the store's model its weights, set OPTION_MODEL_ID"))
     return sources
 
 
 def _as_listed(source: Source, server: ServerConfig) -> Source:
     """`load_models=test::MPI=/opt/ml/model` gives that directory a name and an engine."""
     for entry in _entries(server):
-        with contextlib.suppress(ConfigError, ValueError):
+        with contextlib.suppress(ConfigError):
             listed = parse_entry(entry, server.home)
             if listed.path and source.path and listed.path.resolve() == source.path.resolve():
                 return listed
