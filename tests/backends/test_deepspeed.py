@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 
-from rollserve_engine.capabilities.sharding import SHARDABLE_TYPES
+from rollserve_engine.capabilities.sharding import SHARDABLE_TYPES, most_ranks
 from tests.backends.test_served_parity import CRAMPED, check_parity
 from tests.support import checkpoints
 from tests.support.checkpoints import SERVED, SMOLLM2, assert_greedy, save_tiny, stock_model
@@ -61,7 +61,7 @@ def test_two_ranks_give_the_tokens_of_one_process(start, tmp_path, name):
 @pytest.mark.slow
 def test_every_shardable_architecture_agrees_with_its_stock_forward(tmp_path):
     """In one pair of processes, since importing takes far longer than loading. A load makes the comparison."""
-    names = [name for name, (model_type, _) in SERVED.items() if model_type in SHARDABLE_TYPES]
+    names = [name for name, (kind, shape) in SERVED.items() if most_ranks({"model_type": kind, "n_head": 2, **shape})]
     assert {SERVED[name][0] for name in names} == SHARDABLE_TYPES
     directories = [save_tiny(tmp_path / name, *SERVED[name]) for name in names]
     command = [sys.executable, "-m", "tests.support.ranks", tmp_path / "store"]
