@@ -15,6 +15,7 @@ from rollserve.models.environments.interpreter import find_interpreter
 from rollserve.models.environments.requirements import Requirements
 from rollserve.models.environments.steps import Steps
 from rollserve.workers.blueprint import Interpreter
+from tests.support.cluster import Cluster, ClusterServer
 from tests.support.server import PATIENCE, is_gone, scripted_model, wait_until, write_properties
 from tests.support.wheels import write_project, write_wheel
 
@@ -206,3 +207,19 @@ def test_a_lent_package_comes_with_what_it_needs_and_no_more():
     assert {"torch", "sympy", "mpmath"} <= lent.keys()
     assert not {"jinja2", "markupsafe", "numpy", "transformers"} & lent.keys()
     assert {"torch", "torchgen"} <= {entry.name for entry in lending.top_level_entries(lent["torch"])}
+
+
+@pytest.mark.slow
+def test_a_ray_node_builds_its_own(tmp_path):
+    model = tmp_path / "models/m"
+    write_wheel(model / "requirements", "greeting", source="TEXT = 'hello'")
+    write_wheel(model / "requirements", "tqdm", "99", "SHADOW = True")
+    (model / "requirements.txt").write_text("greeting\ntqdm>=99\n")
+    (model / "model.py").write_text(HANDLER)
+    with Cluster() as cluster:
+        cluster.variables["ROLLSERVE_CACHE_DIR"] = str(tmp_path / "node")
+        cluster.start_node("head")
+        with ClusterServer(cluster, tmp_path, variables={"ROLLSERVE_CACHE_DIR": str(tmp_path / "front")}) as server:
+            text, *_, prefix = server.ready().post({}).json()
+    assert text == "hello"
+    assert Path(prefix).is_relative_to(tmp_path / "node")

@@ -1,0 +1,95 @@
+"""`python -m benchmarks.petals_swarm`: start-up times and tokens/s of SmolLM2 on a two-server swarm on loopback."""
+
+import contextlib
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.checkpoint import Checkpoint
+from benchmarks.errors import BenchmarkError
+from benchmarks.load_generator import generate_load
+from benchmarks.machine import cpu_description, usable_cores
+from benchmarks.stats import median_speed, summarize
+from benchmarks.vocabulary import Vocabulary
+from benchmarks.workloads import Workload
+from benchmarks.workspace import REPOSITORY, Command, log_tail
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ROLLSERVE = (sys.executable, "-m", "rollserve")
+WORKLOADS = [Workload("swarm", clients, clients, own_tokens=(32, 32), new_tokens=(32, 32)) for clients in (1, 4)]
+WARM_UP = Workload("warm-up", clients=1, requests=1, own_tokens=(32, 32), new_tokens=(4, 4))
+ROUNDS = 3
+_START_SECONDS = 600
+
+
+class _Started(NamedTuple):
+    seconds: float
+    announcement: re.Match[str]
+
+
+@contextlib.contextmanager
+def _running(command: Command, ready: str, log: Path, variables: Mapping[str, str]) -> Iterator[_Started]:
+    began = time.perf_counter()
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            [*ROLLSERVE, *command], stdout=output, stderr=output, env={**os.environ, **variables}
+        )
+    try:
+        while not (announcement := re.search(ready, log.read_text(errors="replace"), re.DOTALL)):
+            if process.poll() is not None or time.perf_counter() - began > _START_SECONDS:
+                raise BenchmarkError(f"rollserve {command[0]} did not start. {log_tail(log)}")
+            time.sleep(0.05)
+        yield _Started(time.perf_counter() - began, announcement)
+    finally:
+        process.terminate()
+        process.wait()
+
+
+def _speeds(url: str) -> Iterator[tuple[str, str]]:
+    vocabulary = Vocabulary.load(Checkpoint.fetch(MODEL).tokenizer_file)
+    generate_load(url, "bench", WARM_UP.draw(vocabulary, 0), 1)
+    for workload in WORKLOADS:
+        draws = (workload.draw(vocabulary, seed) for seed in range(ROUNDS))
+        speed = median_speed([summarize(generate_load(url, "bench", draw, workload.clients)) for draw in draws])
+        figures = f"{speed.tokens_per_second:.1f} tokens/s in all; first token after {speed.first_token_median:.2f} s"
+        yield f"{workload.clients} at a time, 32 tokens in and 32 out", figures
+
+
+def measure(folder: Path) -> Iterator[tuple[str, str]]:
+    # The swarm's environment and the weights come first, from the usual caches, and are not timed.
+    if subprocess.call([*ROLLSERVE, "prepare", REPOSITORY / "examples/petals"], stdout=sys.stderr):
+        raise BenchmarkError("rollserve prepare failed")
+    up = ["swarm", "up", MODEL, "--servers", "2", "--port", "0"]
+    with _running(up, r"(engine=.*)\nCtrl-C", folder / "swarm.log", {}) as swarm:
+        yield "`rollserve swarm up`, with the environment built", f"{swarm.seconds:.0f} s"
+        (folder / "bench").mkdir()
+        (folder / "bench/serving.properties").write_text(swarm.announcement[1])
+        serve: Command = ["serve", "-s", folder / "bench", "--port", "0"]
+        empty = {"DJL_VENV_DIR": str(folder / "environments"), "PIP_NO_CACHE_DIR": "1"}
+        with _running(serve, r"Ready on (\S+),", folder / "first.log", empty) as server:
+            yield "First `rollserve serve`, which builds the environment", f"{server.seconds:.0f} s"
+        with _running(serve, r"Ready on (\S+),", folder / "second.log", empty) as server:
+            yield "Second `rollserve serve`", f"{server.seconds:.0f} s"
+            yield from _speeds(server.announcement[1])
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            rows = list(measure(Path(folder)))
+        except BenchmarkError as error:
+            sys.exit(str(error))
+    print(f"{Path(MODEL).name} in float32, with the client and both servers on {usable_cores()} cores")
+    print(f"of {cpu_description()}. Speeds are the median of {ROUNDS} rounds.\n\n| What | Measured |\n|---|---|")
+    for name, figure in rows:
+        print(f"| {name} | {figure} |")
+
+
+if __name__ == "__main__":
+    main()
