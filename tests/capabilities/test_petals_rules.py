@@ -12,7 +12,7 @@ from rollserve_engine.capabilities.petals import default_prefix, is_misread, sig
 from rollserve_engine.capabilities.swarm import Holder, cheapest_route, divide, gaps, weakest
 
 LLAMA = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
-FALCON = LLAMA | {"model_type": "falcon"}
+FALCON = LLAMA | {"model_type": "falcon", "new_decoder_architecture": True}
 BLOCKS = 8
 SPANS = st.lists(st.lists(st.integers(0, BLOCKS), min_size=2, max_size=2, unique=True).map(sorted), max_size=6)
 
@@ -32,8 +32,10 @@ def holders(*spans):
         (LLAMA | {"mlp_bias": True}, {}, "mlp_bias is True"),
         (LLAMA | {"quantization_config": {"quant_method": "awq"}}, {}, "quantized"),
         (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, {}, "does not generate text"),
-        (FALCON | {"activation": "relu"}, {}, "RoPE and GELU"),
-        (FALCON | {"new_decoder_architecture": True, "num_ln_in_parallel_attn": 1}, {}, "num_ln_in_parallel_attn"),
+        (FALCON | {"activation": "relu"}, {}, "activation is relu"),
+        (FALCON | {"new_decoder_architecture": False}, {}, "only the layout of Falcon-40B"),
+        (FALCON | {"rope_parameters": {"rope_theta": 5e5}}, {}, "rope_theta of 10000"),
+        (FALCON | {"num_ln_in_parallel_attn": 1}, {}, "num_ln_in_parallel_attn"),
         (LLAMA, {"initial_peers": ("127.0.0.1:31337",)}, "option.initial_peers: '127.0.0.1:31337' is not an address"),
         (LLAMA, {"initial_peers": (LOOPBACK_PEER, "public")}, "cannot be mixed"),
         (LLAMA, {"dht_prefix": "v1.5"}, "option.dht_prefix: 'v1.5' must hold no dot"),

@@ -73,11 +73,13 @@ def _obstacle(config: Config) -> str | None:
         return "it has no partial_rotary_factor"
     known = {"head_dim": size // heads, "mlp_bias": False}
     if config["model_type"] == "falcon":
-        known |= {"ffn_hidden_size": 4 * size}
-        if config.get("new_decoder_architecture"):
-            known |= {"num_ln_in_parallel_attn": 2, "parallel_attn": True}
-        if config.get("alibi") or config.get("activation", "gelu") != "gelu":
-            return "it has only the Falcon with RoPE and GELU"
+        # Its Falcon block has these built in, whatever the config says.
+        if not config.get("new_decoder_architecture"):
+            return "it has only the layout of Falcon-40B and 180B (new_decoder_architecture)"
+        if rope["theta"] != DEFAULT_THETA or rope["kind"] == "linear":
+            return f"its Falcon has only unscaled RoPE with a rope_theta of {DEFAULT_THETA:g}"
+        known |= {"ffn_hidden_size": 4 * size, "num_ln_in_parallel_attn": 2, "parallel_attn": True}
+        known |= {"alibi": False, "activation": "gelu"}
     for name, value in known.items():
         if config.get(name) not in (None, value):
             return f"{name} is {config[name]}, and it can only do {value}"

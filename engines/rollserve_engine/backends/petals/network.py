@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import math
 import re
+import time
 import uuid
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import replace
@@ -31,6 +32,7 @@ from .daemon import RETICENT
 from .swarm import CacheFull, ServerFailed, TooLong, Unreachable
 
 STARTUP_TIMEOUT = 30
+VIGIL_INTERVAL, REFUSALS = 1.0, 2
 LOOKUPS = SimpleNamespace(num_workers=32)  # all that Petals' lookup wants of a DHT process, which we do without
 
 
@@ -96,17 +98,18 @@ class PetalsNetwork:
 
     async def _ping(self, holder: Holder) -> Holder:
         """A server's record outlives it by minutes."""
-        time = await ping(PeerID.from_base58(holder.peer), None, self._node, wait_timeout=self._timeout)
-        return replace(holder, state="unreachable") if math.isinf(time) else replace(holder, round_trip=time)
+        delay = await ping(PeerID.from_base58(holder.peer), None, self._node, wait_timeout=self._timeout)
+        return replace(holder, state="unreachable") if math.isinf(delay) else replace(holder, round_trip=delay)
 
     def hop(self, prefix: str, leg: Leg, length: int) -> "PetalsHop":
-        return PetalsHop(self._node.p2p, self._timeouts, prefix, leg, length)
+        return PetalsHop(self._node, self._timeouts, prefix, leg, length)
 
 
 class PetalsHop:
-    def __init__(self, p2p: Any, timeouts: dict[str, float], prefix: str, leg: Leg, length: int) -> None:
+    def __init__(self, node: Any, timeouts: dict[str, float], prefix: str, leg: Leg, length: int) -> None:
         self._holder, self._timeouts = leg.holder, timeouts
-        self._stub = TransformerConnectionHandler.get_stub(p2p, PeerID.from_base58(leg.holder.peer))
+        self._node, self._peer = node, PeerID.from_base58(leg.holder.peer)
+        self._stub = TransformerConnectionHandler.get_stub(node.p2p, self._peer)
         self._uid = " ".join(f"{prefix}.{block}" for block in range(leg.start, leg.holder.end))
         self._opening = {"max_length": length, "points": 0.0, "active_adapter": None}
         self._id = str(uuid.uuid4())
@@ -128,8 +131,7 @@ class PetalsHop:
                 async with asyncio.timeout(self._timeouts[timer]):
                     self._replies = await self._stub.rpc_inference(self._send())
             timer = "request_timeout"
-            async with asyncio.timeout(self._timeouts[timer]):
-                reply = await anext(self._replies)
+            reply = await self._receive()
             result: Tensor = deserialize_torch_tensor(reply.tensors[0])
         except TimeoutError as error:
             seconds = self._timeouts[timer]
@@ -143,6 +145,29 @@ class PetalsHop:
         if result.shape != states.shape:
             raise ServerFailed(self._holder, f"answered {list(states.shape)} with {list(result.shape)}")
         return result
+
+    async def _receive(self) -> Any:
+        async with asyncio.timeout(self._timeouts["request_timeout"]):
+            try:
+                async with asyncio.timeout(None) as alive:
+                    vigil = asyncio.create_task(self._watch(alive))
+                    try:
+                        return await anext(self._replies)
+                    finally:
+                        vigil.cancel()
+            except TimeoutError:
+                raise ConnectionError from None
+
+    async def _watch(self, alive: asyncio.Timeout) -> None:
+        """The daemon does not tell a reader that its peer has died. A ping that is refused does; a late one may only
+        mean that the link is slow."""
+        refusals, patience = 0, self._timeouts["connect_timeout"]
+        while refusals < REFUSALS:
+            await asyncio.sleep(VIGIL_INTERVAL / (1 + refusals))
+            began = time.monotonic()
+            failed = math.isinf(await ping(self._peer, None, self._node, wait_timeout=patience))
+            refusals = refusals + 1 if failed and time.monotonic() - began < patience else 0
+        alive.reschedule(0)
 
     async def _send(self) -> AsyncIterator[Any]:
         while True:
