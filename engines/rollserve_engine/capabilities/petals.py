@@ -71,7 +71,7 @@ def _obstacle(config: Config) -> str | None:
         return f"it has no {rope['kind']!r} RoPE scaling"
     if rope["share"] != 1:
         return "it has no partial_rotary_factor"
-    known = {"head_dim": size // heads, "mlp_bias": False}
+    known: dict[str, object] = {"head_dim": size // heads, "mlp_bias": False}
     if config["model_type"] == "falcon":
         # Its Falcon block has these built in, whatever the config says.
         if not config.get("new_decoder_architecture"):

@@ -67,8 +67,10 @@ def prepare_interpreter(
     """The part of a blueprint that holds for one machine only."""
     from .environments.interpreter import find_interpreter
 
-    exported = {}
+    own = {}
     if settings.names_petals:
-        exported[TOKENIZER_VARIABLE] = str(petals.export_tokenizer(settings, checkpoint, report))
+        own[TOKENIZER_VARIABLE] = str(petals.export_tokenizer(settings, checkpoint, report))
+        # A client mostly waits, and its threads should not spin on cores that a server may need.
+        own["OMP_WAIT_POLICY"] = environ.get("OMP_WAIT_POLICY", "PASSIVE")
     interpreter = find_interpreter(settings, directory, report)
-    return replace(interpreter, variables=interpreter.variables | exported)
+    return replace(interpreter, variables=interpreter.variables | own)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from typing import Protocol
 
 log = logging.getLogger("rollserve.worker")
+metrics_log = logging.getLogger("rollserve.metrics")
 
 LAST_LINES = 20
 LONGEST_LINE = 8192
@@ -44,7 +45,11 @@ def rank_variables(rank: int, local_rank: int, ranks: int) -> dict[str, str]:
 
 def log_output(name: str, line: str) -> None:
     word, _, rest = line.partition(" ")
-    log.log(LEVELS.get(word, logging.INFO), "%s: %s", name, rest if word in LEVELS else line)
+    text = rest if word in LEVELS else line
+    if "[METRICS]" in line:  # as DJL's handlers mark them
+        metrics_log.info("%s: %s", name, text)
+    else:
+        log.log(LEVELS.get(word, logging.INFO), "%s: %s", name, text)
 
 
 Exited = Callable[[int, str], object]  # the rank, and how it ended: "was killed by ..."
