@@ -56,7 +56,7 @@ BATCHED = """
         return output
 """
 ASYNC = """
-    import asyncio
+    import asyncio, time
     from djl_python import Output
     from djl_python.async_utils import create_non_stream_output, create_stream_chunk_output
 
@@ -79,6 +79,7 @@ ASYNC = """
             return count(asked.get("closed"), asked.get("fail"))
         if "hang" in asked:
             await asyncio.Event().wait()
+        time.sleep(asked.get("block", 0))
         if "meet" in asked:
             await barrier.wait()
             return create_non_stream_output({"met": asked["meet"]}, {"X-Own": "1"})
@@ -142,6 +143,7 @@ def server(tmp_path_factory):
     handler_model(store / "decorated", DECORATED)
     bound = handler_model(store / "bound", BOUND, {"option.entryPoint": "inference", "option.handler": "serve"})
     (bound / "model.py").rename(bound / "inference.py")
+    (handler_model(store / "starred", "from inner import *") / "inner.py").write_text("def handle(inputs): pass")
     (bound / "neighbour.py").write_text("WORD = 'hello'")
     with Server(home) as server:
         yield server.ready()
@@ -179,6 +181,9 @@ def test_headers_and_custom_attributes_are_properties_in_any_case(server):
     headers = {"X-Thing": "1", "X-Amzn-SageMaker-Custom-Attributes": "accept_eula = true; a=b", "x-request-id": "r1"}
     names = "['X-Thing', 'accept_eula', 'A', 'requestId']"
     assert value(server, f"[inputs.get_properties()[k] for k in {names}]", headers=headers) == ["1", "true", "b", "r1"]
+    assert "Mixed" in value(
+        server, "list(inputs.properties)", headers={"X-Amzn-SageMaker-Custom-Attributes": "Mixed=1"}
+    )
     assert value(server, "inputs.is_batch()", headers={"batch_size": "5"}) is False
     assert run(server, "None", headers={"handler": "fail"}).status_code == 400
 
@@ -189,6 +194,7 @@ def test_bodies_and_forms_arrive_as_parts(server):
     assert value(server, parts, content=b"\0\xff", params={"q": "1"}) == [["q", "1"], ["data", "\0\xff"]]
     assert value(server, parts, data={"a": ["1", "2"], "b": ""}) == [["a", "1"], ["a", "2"], ["b", ""]]
     assert value(server, parts, data={"a": "1"}, files={"f": b"\xff"}) == [["a", "1"], ["f", "\xff"]]
+    assert value(server, parts, files={"é": (None, b"\xff\0")}) == [["é", "\xff\0"]]
     as_curl_sends = {"headers": {"content-type": "application/x-www-form-urlencoded"}, "content": b'{"a": "x=y&z"}'}
     assert value(server, "decode(inputs, inputs.get_property('Content-Type'))", **as_curl_sends) == {"a": "x=y&z"}
     assert "'missing'" in run(server, "inputs.get_as_string('missing')").json()["error"]
@@ -220,6 +226,7 @@ def test_images_arrays_and_large_binary_bodies(server):
         ("Output().add_as_json(float('nan'))", 424, "application/json", "Out of range float"),
         ("Output().add_property('a', 'b\\r\\nc: d')", 424, "application/json", "no HTTP header"),
         ("Output(99)", 424, "application/json", "not an HTTP status"),
+        ("fail(asyncio.CancelledError())", 424, "application/json", "CancelledError"),
         ("fail(MemoryError())", 507, "application/json", "MemoryError"),
     ],
 )
@@ -344,6 +351,17 @@ def test_async_calls_overlap_and_a_late_one_fails_alone(server):
     )
 
 
+def test_no_worker_is_killed_for_time_that_is_not_its_calls(server):
+    def behind_finalize():
+        run(server, "Output().finalize(time.sleep, 1.2)", "quick")
+        return run(server, "time.sleep(1.2)", "quick").status_code
+
+    with ThreadPoolExecutor(8) as pool:
+        later = pool.submit(behind_finalize)
+        blocking = pool.map(lambda _: server.post({"block": 0.8}, "/predictions/async").status_code, range(7))
+        assert (list(blocking), later.result()) == ([200] * 7, 204)
+
+
 def test_an_async_stream(server, tmp_path):
     assert Stream(server.client, "/predictions/async", {"stream": 1}).read().records == [{"n": 0}, {"n": 1}]
     failed = Stream(server.client, "/predictions/async", {"stream": 1, "fail": 1}).read().records
@@ -360,6 +378,7 @@ def test_other_styles_of_entry_point(server):
     assert (reply.text, reply.headers["content-type"]) == ("15 as text/csv", "text/csv")
     assert server.post({"inputs": [[1, 2]]}, "/predictions/decorated").json() == {"predictions": [30]}
     assert server.post({}, "/predictions/bound").text == "hello"
+    assert server.post({}, "/predictions/starred").status_code == 204
 
 
 def test_a_deferred_call_keeps_its_status_and_headers(server):
@@ -411,7 +430,7 @@ def test_plain_workers_scale_with_the_queue(start, tmp_path, gate):
 
 
 RANKS = """
-    import os, torch, torch.distributed as distributed
+    import os, time, torch, torch.distributed as distributed
     from djl_python import Output
 
     def total(number):
@@ -422,13 +441,19 @@ RANKS = """
         if inputs.is_empty():
             assert inputs.get_property("tensor_parallel_degree") == int(os.environ["WORLD_SIZE"])
             return distributed.init_process_group("gloo")
-        return Output().add_stream_content(total(number) for number in inputs.get_as_json())
+        if inputs.get_property("hang"):
+            return time.sleep(999 * int(os.environ["RANK"]))
+        return Output().add_stream_content(time.sleep(0.01) or total(number) for number in inputs.get_as_json())
 """
 
 
 @pytest.mark.slow
 def test_a_handler_runs_on_every_rank(start, tmp_path):
-    handler_model(tmp_path / "models/two", RANKS, {"engine": "DeepSpeed", "option.tensor_parallel_degree": 2})
+    handler_model(
+        tmp_path / "models/two",
+        RANKS,
+        {"engine": "DeepSpeed", "option.tensor_parallel_degree": 2, "option.predict_timeout": 3, "queue_timeout": 99},
+    )
     handler_model(tmp_path / "models/one", RANKS, {"engine": "MPI"})
     server = start().ready()
     Stream(server.client, "/predictions/two", [1] * 500).read(1).reply.close()
@@ -439,3 +464,6 @@ def test_a_handler_runs_on_every_rank(start, tmp_path):
         "127.0.0.1",
         "::ffff:127.0.0.1",
     }
+    assert server.metric("worker_restarts_total") == 0
+    assert server.post({}, "/predictions/two", headers={"hang": "1"}).status_code == 204
+    server.wait_for_log("lost rank 1, which was silent for 3 s")

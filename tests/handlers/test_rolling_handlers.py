@@ -31,6 +31,9 @@ FORMATTERS = """
 CONVENTIONS = """
     import json
 
+    with open(__file__) as handle:
+        pass
+
     def four(request_output):
         token, index, first, last = request_output.sequences[0].get_next_token()
         return f"{index}{token.text}" + "." * last
@@ -52,12 +55,13 @@ PAYLOAD = """
         return {"messages": [{"role": "user", "content": payload.get("question")}]}
 """
 OWN_HANDLE = """
-    from djl_python import Output
     from djl_python.huggingface import HuggingFaceService
 
     class Service(HuggingFaceService):
         def parse_input(self, inputs):
             asked = inputs.get_as_json()
+            if "shout" in asked and self.input_format_configs.is_rolling_batch:
+                asked["parameters"]["output_formatter"] = lambda token, first, last, details, text: token.text.upper()
             return [asked["inputs"].replace("X", "x")], [1], [], [asked["parameters"]], {}, [inputs]
 
     service = Service()
@@ -67,9 +71,8 @@ OWN_HANDLE = """
             service.initialize(inputs.get_properties())
         if inputs.is_empty():
             return None
-        if inputs.get_property("accept_eula") != "true":
-            return Output().error("accept the licence first", 403)
-        return service.inference(inputs).add_property("X-Own", "yes")
+        output = service.inference(inputs).add_property("X-Own", "yes")
+        return output if inputs.get_property("accept_eula") == "true" else output.error("accept the licence first", 403)
 """
 FALLS_THROUGH = """
     from djl_python.async_utils import create_non_stream_output
@@ -134,6 +137,24 @@ def test_a_strict_route_passes_the_formatters_by(server):
     assert reply.json()["choices"][0]["text"] == "ab"
 
 
+def test_a_request_may_bring_a_formatter_and_a_strict_route_is_not_reformatted(server):
+    assert server.post(body("say=ab>") | {"shout": 1}, "/predictions/own", headers=EULA).text == "AB"
+    reply = server.post({"model": "own", "prompt": "say=X>", "temperature": 0}, "/v1/completions", headers=EULA)
+    assert reply.json()["choices"][0]["text"] == "X"
+
+
+def test_formatted_texts_follow_one_another_and_an_unstreamed_failure_has_a_status(server):
+    assert server.post(body(["say=ab>", "say=CD>"]), "/predictions/four").text == "0a1b2.0C1D2."
+    assert server.post(body(prompt(error=2), stream=False), "/predictions/four").status_code == 424
+
+
+@pytest.mark.parametrize("content_type", ["text/plain", "application/octet-stream", "application/json; charset=latin1"])
+def test_the_service_finds_json_as_the_server_does(server, content_type):
+    content = '{"inputs": "say=é>"}'.encode("latin-1" if "latin" in content_type else "utf-8")
+    reply = server.client.post("/predictions/vllm", content=content, headers={"content-type": content_type})
+    assert reply.json()["answer"] == "é"
+
+
 def test_each_convention_of_output_formatter(server):
     assert server.post(body("say=ab>"), "/predictions/four").text == "0a1b2."
     assert server.post(body("say=ab>", details=True), "/predictions/legacy").json() == ["ab", "eos_token"]
@@ -164,3 +185,15 @@ def test_a_handle_of_the_users_own_streams_from_the_batcher(server, gate):
     for reply in replies:
         reply.close()
     wait_until(lambda: not server.metric("running_sequences", model="own") + server.metric("open_requests"))
+
+
+def test_a_service_that_is_initialized_too_late_says_so(start, tmp_path):
+    source = """
+        from djl_python.huggingface import HuggingFaceService
+
+        def handle(inputs):
+            if not inputs.is_empty():
+                HuggingFaceService().initialize({})
+    """
+    handler_model(tmp_path / "models/m", source, SCRIPTED | {"option.rolling_batch": "auto"})
+    assert "must be initialized in the warm-up call" in start().ready().post({}).json()["error"]

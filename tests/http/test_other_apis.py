@@ -3,6 +3,7 @@
 import json
 from types import SimpleNamespace
 
+import httpx
 import pytest
 from openapi_spec_validator import validate
 
@@ -160,3 +161,28 @@ def test_the_openapi_document_is_valid_and_whole(server):
     for name in ("Request", "ChatRequest", "CompletionRequest"):
         reply = server.post(document["components"]["schemas"][name]["examples"][0])
         assert (reply.status_code, "x-ignored-fields" in reply.headers) == (200, False)
+
+
+@pytest.mark.parametrize("patience", [20, 0.2])
+def test_shutdown_finishes_a_transform_or_cuts_it_off(start, tmp_path, patience):
+    source = """
+        import time
+        from djl_python import Output
+
+        def handle(inputs):
+            if not inputs.is_empty():
+                time.sleep(0.1)
+                return [Output().add(b"\\xff"), Output().add("1.10").add_property("content-type", "text/plain"),
+                        Output(400).add("no")][inputs.get_as_json()["n"]]
+    """
+    handler_model(tmp_path / "models/m", source)
+    server = start(variables={"SAGEMAKER_BATCH": "true"}, settings={"shutdown_timeout": patience}).ready()
+    content = ('{"n": 0}\n{"n": 1}\n{"n": 2}\n' * 5).encode("utf-16")
+    with server.client.stream("POST", "/invocations", content=content, headers=LINES) as reply:
+        server.process.terminate()
+        if patience < 1:
+            with pytest.raises(httpx.RemoteProtocolError):
+                reply.read()
+        else:
+            reply.read()
+            assert records(reply) == [{"base64": "/w=="}, "1.10", {"code": 400, "error": "no"}] * 5

@@ -11,17 +11,19 @@ from .request_io import TextInput
 class Deferred(Output):
     """An output that the rolling batcher fills. Properties that are added to it become the reply's headers."""
 
-    def __init__(self, body: bytes, inputs: Any, request: TextInput) -> None:
+    def __init__(self, body: bytes, inputs: Any, request: TextInput, formatter: Callable[..., Any] | None) -> None:
         super().__init__()
-        self.body, self.inputs, self.request = body, inputs, request
+        self.body, self.inputs, self.request, self.formatter = body, inputs, request, formatter
 
 
 @dataclass
 class Host:
     """As it stands, no worker at all: a user's own tests call the handler."""
 
-    properties: Mapping[str, Any] = field(default_factory=dict)  # where the server has put the configured model
+    fetched: Mapping[str, Any] = field(default_factory=dict)  # where the server has put the configured model
+    configured: Mapping[str, Any] = field(default_factory=dict)  # the warm-up call's, before the user's code had them
     input_formatter: Callable[..., Any] | None = None
+    output_formatter: Callable[..., Any] | None = None
     start_batcher: Callable[[Mapping[str, Any]], Any] | None = None  # in rolling mode; it gives the tokenizer
     service: Any = None  # the one that started it
 

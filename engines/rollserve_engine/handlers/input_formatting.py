@@ -80,7 +80,11 @@ def from_parse_input(parsed: Any) -> dict[str, Any]:
     if errors := next((item for item in rest if isinstance(item, dict)), None):
         raise ValueError(next(iter(errors.values())))
     lists = (item for item in rest if isinstance(item, list) and item and isinstance(item[0], dict))
-    return {"inputs": texts, "parameters": next(lists, [{}])[0]}
+    each: list[Any] = next(lists, [{}])
+    first, *others = each
+    if any(parameters != first for parameters in others):
+        raise ValueError("parse_input gave one request's texts different parameters, which is not supported")
+    return {"inputs": texts, "parameters": first}
 
 
 def lenient_json(data: bytes) -> Any:

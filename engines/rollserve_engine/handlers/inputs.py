@@ -23,6 +23,7 @@ class Input:
         self.properties: dict[str, Any] = Properties()
         self.content = PairList()
         self.function_name: str | None = None
+        self.strict = False  # It came by a route with one schema, where formatters do not apply.
 
     def __str__(self) -> str:
         """Without values: headers and bodies may hold secrets."""
@@ -116,6 +117,7 @@ def input_of(calls: Sequence[Call]) -> Input:
         inputs.properties["batch_size"] = str(len(calls))
     else:  # A client's header must not make its request look like a batch.
         inputs.properties.pop("batch_size", None)
+    inputs.strict = all(call.strict for call in calls)
     inputs.function_name = inputs.properties.get("handler")
     return inputs
 

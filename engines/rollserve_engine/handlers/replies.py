@@ -83,7 +83,7 @@ def _error_in(output: Output, body: bytes) -> str:
     try:
         return str(json.loads(body)["error"])
     except (ValueError, TypeError, KeyError):
-        return str(output.message)
+        return body[:1000].decode(errors="replace").strip() or str(output.message)
 
 
 def reply_of(call_id: int, output: Output, *, streams: bool = False) -> Reply:

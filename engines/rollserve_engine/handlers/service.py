@@ -2,11 +2,13 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 from ..schemas.request import InvalidRequest
+from ..schemas.sniffing import encoding_of, is_request, opens_with
 from .codecs import decode, encode
 from .failures import failure_output
 from .host import Deferred, host
@@ -18,9 +20,53 @@ from .request_io import TextInput
 log = logging.getLogger(__name__)
 
 
+# What a user's code may change between the warm-up call and `initialize`, in rolling mode.
+FOLLOWED = ("model_id", "revision", "output_formatter")
+DEFAULT_CONFIGS = {
+    **dict.fromkeys(("trust_remote_code", "tgi_compat", "enable_lora", "mpi_mode", "low_cpu_mem_usage"), False),
+    **dict.fromkeys(("model_id", "task", "dtype", "revision", "quantize", "device_map", "output_formatter"), None),
+    "tensor_parallel_degree": 1,
+    "max_rolling_batch_size": 32,
+    "batch_size": 1,
+}
+NOT_JSON = ("image/", "audio/", "tensor/", "text/csv", "application/x-npy")
+
+
+def _configs(given: Mapping[str, Any], place: object) -> SimpleNamespace:
+    configs = SimpleNamespace(**{**DEFAULT_CONFIGS, "model_id_or_path": place, "kwargs": {}, **given})
+    for name, default in DEFAULT_CONFIGS.items():
+        if isinstance(text := given.get(name), str) and default is not None:
+            flag = text.lower() in ("true", "1", "yes", "on")
+            setattr(configs, name, flag if default is False else int(text) if text.isdigit() else text)
+    return configs
+
+
 def _form_document(inputs: Input) -> dict[str, Any]:
     document: dict[str, Any] = {"inputs": inputs.get_as_string("inputs")}
     return document | {key: inputs.get_as_json(key) for key in ("parameters", "stream") if inputs.contains_key(key)}
+
+
+def _json_text(inputs: Input) -> str | None:
+    """The body, if it is meant as JSON: by the same rules as without a model.py."""
+    content_type, data = inputs.get_property("content-type"), inputs.get_as_bytes()
+    kind, is_form = media_type(content_type), inputs.contains_key("inputs") and not inputs.contains_key("data")
+    if is_form or kind.startswith(NOT_JSON) or (kind == "text/plain" and not is_request(data)):
+        return None
+    if kind == "application/octet-stream" and not opens_with(data, b"{"):
+        return None
+    return str(data.decode(encoding_of(data, content_type)))
+
+
+@contextmanager
+def _reading(inputs: Input) -> Iterator[None]:
+    try:
+        yield
+    except json.JSONDecodeError as error:
+        raise InvalidRequest(f"the body is not valid JSON: {error}") from None
+    except (ValueError, OSError, RecursionError) as error:
+        raise InvalidRequest(
+            f"the body cannot be read as {inputs.get_property('content-type') or 'JSON'}: {error}"
+        ) from None
 
 
 class HuggingFaceService:
@@ -29,26 +75,43 @@ class HuggingFaceService:
         self.model: Any = None  # none in rolling mode, whose weights are packed
         self.tokenizer: Any = None
         self.hf_configs: Any = None
-        self.rolling_batch = False
+        self.input_format_configs: Any = None
+        self.rolling_batch: Any = None
         self._task: Any = None
 
     def initialize(self, properties: Mapping[str, Any]) -> None:
         given = dict(properties)
         # The server has fetched the configured model already, but the user's code may name another.
-        same_model = given.get("model_id") == host.properties.get("configured_model_id")
-        known = {key: value for key, value in host.properties.items() if same_model and value is not None}
-        merged = given | {k: known[k] for k in ("model_id", "adapter_path") if k in known}
-        place = merged.get("model_id") or merged.get("model_dir")
-        self.hf_configs = SimpleNamespace(**{"model_id_or_path": place, "kwargs": {}, **given})
+        merged = given | dict(host.fetched if given.get("model_id") == host.configured.get("model_id") else {})
+        merged = {key: value for key, value in merged.items() if value is not None}
+        self.hf_configs = _configs(given, merged.get("model_id") or merged.get("model_dir"))
         if host.start_batcher:
-            self.tokenizer, self.rolling_batch = host.start_batcher(merged), True
-            host.service = self
+            self._start_batcher(given, host.start_batcher(merged))
         else:
             from .tasks import load_task
 
-            self._task = load_task({key: value for key, value in merged.items() if value is not None})
+            self._task = load_task(merged)
             self.model, self.tokenizer = self._task.model, self._task.tokenizer
+        self.input_format_configs = SimpleNamespace(
+            is_rolling_batch=bool(self.rolling_batch),
+            is_adapters_supported=False,
+            tokenizer=self.tokenizer,
+            output_formatter=self.hf_configs.output_formatter,
+        )
         self.initialized = True
+
+    def _start_batcher(self, given: Mapping[str, Any], tokenizer: Any) -> None:
+        self.tokenizer, self.rolling_batch = tokenizer, SimpleNamespace(get_tokenizer=lambda: tokenizer)
+        host.service = self
+        if callable(formatter := given.get("output_formatter")):
+            host.output_formatter = formatter
+        followed = FOLLOWED if callable(formatter) else FOLLOWED[:-1]
+        if changed := [
+            key for key, value in given.items() if key not in followed and value != host.configured.get(key)
+        ]:
+            log.warning(
+                "The handler has set %s, to no effect on the batcher: use serving.properties", ", ".join(changed)
+            )
 
     @property
     def description(self) -> str:
@@ -62,9 +125,15 @@ class HuggingFaceService:
 
     def reformat(self, inputs: Input) -> tuple[Any, TextInput] | None:
         """The body that the user's own code makes of a request, if there is such code."""
-        offered = {"tokenizer": self.tokenizer, "configs": self.hf_configs, "is_rolling_batch": self.rolling_batch}
-        offered |= {"model_config": getattr(self.model, "config", None)}
-        offered |= dict.fromkeys(("peft_config", "rolling_batch", "adapter_registry", "output_formatter"))
+        if inputs.strict:
+            return None
+        offered = {
+            "tokenizer": self.tokenizer,
+            "configs": self.hf_configs,
+            "is_rolling_batch": bool(self.rolling_batch),
+        }
+        offered |= {"model_config": getattr(self.model, "config", None), "rolling_batch": self.rolling_batch}
+        offered |= dict.fromkeys(("peft_config", "adapter_registry", "output_formatter"))
         if getattr(self.parse_input, "__func__", None) is not OWN_PARSE_INPUT:
             document = from_parse_input(call_with_accepted(self.parse_input, inputs, **offered))
             return document, text_input_of(document)
@@ -79,27 +148,34 @@ class HuggingFaceService:
         return Separate(outputs) if len(outputs) > 1 else outputs[0]
 
     def defer(self, inputs: Input) -> Deferred:
+        formatter = host.output_formatter
         if reformatted := self.reformat(inputs):
             document, request = reformatted
+            parameters = document.get("parameters") or {}
+            for chosen in (parameters.get("output_formatter"), request.output_formatter):
+                formatter = chosen if callable(chosen) else formatter
+            if callable(parameters.get("output_formatter")):
+                document = document | {"parameters": parameters | {"output_formatter": None}}
             body = compact_json(document).encode()
         else:
-            is_json = "json" in media_type(inputs.get_property("content-type") or "json")
-            body = bytes(inputs.get_as_bytes()) if is_json else compact_json(self._decode(inputs)).encode()
+            with _reading(inputs):
+                text = _json_text(inputs)
+                body = (compact_json(self._decode(inputs)) if text is None else text).encode()
             request = text_input_of(lenient_json(body))
         request.tokenizer = request.tokenizer or self.tokenizer
         request.client_request_id = request.client_request_id or inputs.get_property("requestId")
-        return Deferred(body, inputs, request)
+        return Deferred(body, inputs, request, None if inputs.strict else formatter)
 
     def _decode(self, inputs: Input) -> Any:
-        content_type = inputs.get_property("content-type")
-        try:
+        with _reading(inputs):
+            if (text := _json_text(inputs)) is not None:
+                return json.loads(text, strict=False)
             if inputs.contains_key("inputs") and not inputs.contains_key("data"):
                 return _form_document(inputs)
-            return decode(inputs, None if "form" in media_type(content_type) else content_type)
-        except json.JSONDecodeError as error:
-            raise InvalidRequest(f"the body is not valid JSON: {error}") from None
-        except (ValueError, OSError, RecursionError) as error:
-            raise InvalidRequest(f"the body cannot be read as {content_type or 'JSON'}: {error}") from None
+            document = decode(inputs, inputs.get_property("content-type"))
+        if self.rolling_batch and not isinstance(document["inputs"], list | str):
+            raise InvalidRequest("the body is neither JSON nor text, and this model generates from text")
+        return document
 
     def _answer(self, batch: list[Input]) -> list[Output]:
         from .tasks import TaskRequest

@@ -143,6 +143,7 @@ class Call(Message):
     id: int
     properties: dict[str, str]
     parts: list[Part]
+    strict: bool = False  # its route has one schema, so the user's formatters do not apply
 
 
 @dataclass
@@ -306,6 +307,8 @@ class Reply(Message):
 
 @dataclass
 class Piece(Message):
+    """With no data, only a sign of life."""
+
     id: int
     data: bytes
 

@@ -98,22 +98,24 @@ class Renderer(ABC):
 
 
 class Verbatim(Renderer):
-    """For a user's output formatter, whose text arrives as events of its own."""
+    """For a user's output formatter, whose text arrives as events of its own. Several texts follow one another."""
 
-    streams = True
-
-    def __init__(self, request: GenerationRequest, content_type: str) -> None:
+    def __init__(self, request: GenerationRequest, content_type: str, streams: bool) -> None:
         super().__init__(request)
-        self.content_type = content_type
+        self.content_type, self.streams = content_type, streams
+        self._held: list[list[str]] = [[] for _ in range(request.outputs)]
         self._mid_line = False
 
     def feed(self, index: int, event: Event) -> str:
-        if text := super().feed(index, event):
-            self._mid_line = not text.endswith("\n")
+        text = super().feed(index, event)
+        if index or not self.streams:
+            self._held[index].append(text)
+            return ""
+        self._mid_line = not text.endswith("\n") if text else self._mid_line
         return text
 
     def end(self) -> str:
-        return ""
+        return "".join(text for pieces in self._held for text in pieces)
 
     def failure(self, code: int, message: str) -> str:
         return error_record(code, message, self.content_type, self._mid_line)

@@ -107,7 +107,7 @@ class AsyncCalls(Calls):
                     item = await anext(items, END)
                     messages = streamer.end() if item is END else streamer.push(item)
                     ending = messages.pop() if streamer.done else None
-                    self._send_pieces(flow, messages)
+                    self._send_pieces(call_id, messages)
                     if ending:
                         return ending
                     await asyncio.sleep(0)

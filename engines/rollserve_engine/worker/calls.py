@@ -122,14 +122,15 @@ class Calls(ABC):
 
     def _send(self, messages: Sequence[Message]) -> None:
         """Other ranks make the same calls, and their answers are dropped."""
-        if not self._request.rank:
-            self._channel.send([*messages, Status()] if self.beats else messages)
+        own = () if self._request.rank else messages
+        self._channel.send([*own, Status()] if self.beats else own)
 
-    def _send_pieces(self, flow: Flow, messages: Sequence[Message]) -> None:
-        if not flow.cancelled:
-            if not self._request.rank:
-                flow.sent += sum(len(message.data) for message in messages if isinstance(message, Piece))
-            self._send(messages)
+    def _send_pieces(self, call_id: int, messages: Sequence[Message]) -> None:
+        flow = self._flows[call_id]
+        if flow.cancelled or self._request.rank:
+            messages = [Piece(call_id, b"")]
+        flow.sent += sum(len(message.data) for message in messages if isinstance(message, Piece))
+        self._send(messages)
 
     def _apply_threads(self) -> None:
         if self._threads != self._wanted_threads and (torch := sys.modules.get("torch")):
@@ -137,14 +138,16 @@ class Calls(ABC):
             torch.set_num_threads(self._threads)
 
     def _whole_answer(self, call: Call, output: Output) -> Message:
-        if not isinstance(output, Deferred):
+        if not isinstance(output, Deferred) or output.code >= 300:
             return reply_of(call.id, output)
-        origin = call_of(call.id, output.inputs) if self.formatted else None
-        if self.formatted:
-            self.formatted.remember(call.id, output)
-        return Delegated(call.id, output.body, headers_of(output), origin)
+        if not output.content.is_empty():
+            raise HandlerMistake("the handler added to an output that the batcher fills; use an output formatter")
+        if not (self.formatted and output.formatter):
+            return Delegated(call.id, output.body, headers_of(output), None)
+        self.formatted.remember(call.id, output)
+        return Delegated(call.id, output.body, headers_of(output), call_of(call.id, output.inputs))
 
-    def _failure(self, error: Exception) -> Output:
+    def _failure(self, error: BaseException) -> Output:
         if isinstance(error, HandlerMistake):
             log.error("%s", error)
             return Output().error(error, error.status)
@@ -152,7 +155,7 @@ class Calls(ABC):
             log.error("The handler raised", exc_info=error)
         return failure_output(error)
 
-    def _stream_failure(self, call_id: int, error: Exception) -> Ended:
+    def _stream_failure(self, call_id: int, error: BaseException) -> Ended:
         self._failure(error)
         return Ended(call_id, describe(error), status_of(error))
 
@@ -192,16 +195,20 @@ class SerialCalls(Calls):
             output = self._call(calls)
             pairs = list(zip(calls, split(output, len(calls)), strict=True))
             whole = [self._whole_answer(call, answer) for call, answer in pairs if answer.stream_content is None]
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             failure = self._failure(error)
             self._send([reply_of(call.id, failure) for call in calls])
             return
-        self._send(whole)
+        if whole:
+            self._send(whole)
         for call, answer in pairs:
             if answer.stream_content is not None:
                 self._stream(call.id, answer)
-        with traceback_if_stuck(self.handling.call_timeout if output.finalize_function else None):
-            self._finalize(output)
+        if output.finalize_function:
+            with traceback_if_stuck(self.handling.call_timeout):
+                self._finalize(output)
+            # The next call may have been waiting, and its time starts only now.
+            self._send([Piece(call_id, b"") for call_id in list(self._flows)])
 
     def _call(self, calls: list[Call]) -> Output:
         inputs = input_of(calls)
@@ -222,11 +229,11 @@ class SerialCalls(Calls):
                     item = self.settle(anext(items, END)) if isinstance(items, AsyncIterator) else next(items, END)
                 messages = streamer.end() if item is END else streamer.push(item)
                 ending = [messages.pop()] if streamer.done else []
-                self._send_pieces(flow, messages)
+                self._send_pieces(call_id, messages)
                 while flow.held_back:
                     changed.wait()
                     changed.clear()
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             ending = [self._stream_failure(call_id, error)]
         with suppress(Exception):
             self.settle(source.aclose() if hasattr(source, "aclose") else source.close())

@@ -1,9 +1,9 @@
 """Passes the batcher's tokens through a user's output formatter. A formatter that raises fails its own job alone."""
 
 import logging
-from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING
 
 from ..handlers.failures import describe
 from ..handlers.host import Deferred, host
@@ -19,11 +19,12 @@ log = logging.getLogger(__name__)
 
 # For requests that were refused, or went to another worker. One that has been forgotten is formatted again.
 MOST_REMEMBERED, MOST_REMEMBERED_BYTES = 1024, 64 << 20
+MOST_FORMATTERS = 16  # A request may bring its own.
 
 
 class FormattedJobs:
-    def __init__(self, formatter: Callable[..., Any], async_style: bool) -> None:
-        self._start = choose_convention(formatter, async_style)
+    def __init__(self, async_style: bool) -> None:
+        self.convention_of = lru_cache(MOST_FORMATTERS)(partial(choose_convention, async_style=async_style))
         self._remembered: dict[int, Deferred] = {}
         self._latest: tuple[int, Deferred] | None = None  # A request's texts come one after another.
         self._sessions: dict[int, Session] = {}
@@ -50,7 +51,9 @@ class FormattedJobs:
             return
         try:
             deferred = self._recall(request.origin)
-            session = self._start(deferred.request, lenient_json(deferred.body), request.prompt_ids)
+            session = self.convention_of(deferred.formatter)(
+                deferred.request, lenient_json(deferred.body), request.prompt_ids
+            )
             for token, logprob in zip(batcher.jobs[request.id].replayed, request.replay_logprobs, strict=True):
                 session.push(replace(token, logprob=logprob))
         except Exception as error:

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+TOO_LATE = "in rolling mode the service must be initialized in the warm-up call, for which inputs.is_empty() is true"
+
 
 class BatcherStarter:
     """In rolling mode the back end is loaded when a service is initialized, with what the user's code gave it."""
@@ -37,9 +39,12 @@ class BatcherStarter:
     def __init__(self, channel: Channel, request: Load) -> None:
         self._channel, self._request = channel, request
         self.backend: Backend | None = None
+        self.too_late = False
 
     def __call__(self, properties: Mapping[str, Any]) -> Any:
         if self.backend is None:
+            if self.too_late:
+                raise HandlerMistake(TOO_LATE)
             path = str(properties.get("model_id") or self._request.model_path)
             if not Path(path).is_dir() and not self._request.backend_class:
                 from huggingface_hub import snapshot_download
@@ -75,9 +80,9 @@ def _warm_up_input(request: Load, handling: Handling) -> Input:
         inputs.properties["tensor_parallel_degree"] = str(1 + len(request.split_over))
     if "://" in inputs.properties.get("model_id", ""):  # The server has downloaded it.
         inputs.properties["model_id"] = request.adapter_path or request.model_path
-    host.properties = {"configured_model_id": inputs.properties.get("model_id")}
+    host.configured = dict(inputs.properties)
     if handling.has_checkpoint:
-        host.properties |= {"model_id": request.model_path, "adapter_path": request.adapter_path}
+        host.fetched = {"model_id": request.model_path, "adapter_path": request.adapter_path}
     return inputs
 
 
@@ -115,7 +120,7 @@ def load_handler(channel: Channel, request: Load, handling: Handling) -> Callabl
         channel.send([LoadProgress(doing)])
         with traceback_if_stuck(handling.load_timeout if handling.function else None):
             calls.entry = entry = open_entry(handling)
-            host.input_formatter = entry.input_formatter
+            host.input_formatter, host.output_formatter = entry.input_formatter, entry.output_formatter
             channel.send([LoadProgress(doing := "making the warm-up call" if entry.own else "loading the model")])
             _warm_up(calls, entry, handling, _warm_up_input(request, handling))
     except LoadRefused:
@@ -124,6 +129,9 @@ def load_handler(channel: Channel, request: Load, handling: Handling) -> Callabl
         raise _explain(error, doing) from error
     if starter.backend:
         return partial(_serve_beside_batcher, channel, request, starter.backend, calls)
+    starter.too_late = True
+    if host.start_batcher and request.ranks > 1:  # The other ranks start only with the service.
+        raise LoadRefused(TOO_LATE)
     if entry.output_formatter and not entry.own:
         log.warning("The output formatter has no effect: it is for rolling mode, and this model is in plain mode")
     what = f"the handler of {Path(handling.entry or '').name}" if entry.own else service.service.description
@@ -143,8 +151,9 @@ def _serve_beside_batcher(channel: Channel, request: Load, backend: "Backend", c
     if request.rank:
         follow(channel, backend)
     calls.beats = False
-    if formatter := calls.entry.output_formatter:
-        calls.formatted = FormattedJobs(formatter, calls.handling.async_style)
+    calls.formatted = FormattedJobs(calls.handling.async_style)
+    if host.output_formatter:
+        calls.formatted.convention_of(host.output_formatter)
 
     def step() -> None:
         try:

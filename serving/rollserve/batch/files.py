@@ -5,13 +5,14 @@ import fcntl
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..config.entries import ConfigError
 
 FORMAT_VERSION = 1
-FAILED_START = b'{"code": '
+FAILURE = re.compile(rb'\{"code": [45]\d\d, "error": "')
 
 
 def read_requests(file: Path) -> Iterator[bytes]:
@@ -38,13 +39,16 @@ class Results:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise ConfigError(f"another run is writing {path}") from None
-        if overwrite:
-            self._file.truncate(0)
-        if path.stat().st_size:
+        self._identity, self._fresh = identity, overwrite or not path.stat().st_size
+        if not self._fresh:
             self._check_resumable(path, identity)
-        else:
-            self._marker.write_text(json.dumps(identity) + "\n")
         self.done = self.failed = 0
+
+    def begin(self) -> None:
+        """Only once the model has loaded, so that a failed load costs no earlier results."""
+        if self._fresh:
+            self._file.truncate(0)
+            self._marker.write_text(json.dumps(self._identity) + "\n")
         self._keep_whole_lines()
 
     def _check_resumable(self, path: Path, identity: dict[str, object]) -> None:
@@ -67,7 +71,7 @@ class Results:
 
     def _count(self, line: bytes) -> None:
         self.done += 1
-        self.failed += line.startswith(FAILED_START) and b'"error": ' in line
+        self.failed += bool(FAILURE.match(line))
 
     def write(self, line: bytes) -> None:
         self._file.write(line)

@@ -49,9 +49,10 @@ def choose_source(config: ServerConfig, wanted: str | None) -> Source:
 
 async def _fill(model: Model, requests: Path, results: Results) -> None:
     total, tokens = sum(1 for _ in read_requests(requests)), 0
+    await model.load()
+    results.begin()
     if results.done:
         log.info("Resuming after %d of %d request(s)", results.done, total)
-    await model.load()
     submission = Submission(Body(b""), Exchange("batch"), {"accept": "application/json"})
     lines = islice(read_requests(requests), results.done, None)
     console, started = Console(stderr=True), time.monotonic()
@@ -60,8 +61,6 @@ async def _fill(model: Model, requests: Path, results: Results) -> None:
         bar, logged_at = progress.add_task("", total=total, completed=results.done), started
         async with aclosing(answer_lines(model, submission, lines)) as answers:
             async for answer in answers:
-                if answer.error and model.pool.failure:  # That is no result; a later run tries the line again.
-                    raise model.pool.failure
                 results.write(answer.line)
                 tokens, now = tokens + answer.tokens, time.monotonic()
                 state = f"{results.failed} failed" + (f", {tokens / (now - started):.0f} tokens/s" if tokens else "")
@@ -89,7 +88,7 @@ async def run_batch(config: ServerConfig, source: Source, requests: Path, result
         why = (
             "Interrupted" if signals else "The model failed" if isinstance(error, LoadFailed) else f"Stopped ({error})"
         )
-        log.error("%s after %d request(s); the same command carries on from there", why, results.done)
+        log.error("%s after %d request(s); the same command, without --overwrite, carries on", why, results.done)
         return 128 + signals[0] if signals else 1
     finally:
         await model.close("the batch has ended", 0)

@@ -2,13 +2,15 @@
 
 import asyncio
 import re
-from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
+from io import BytesIO
+from typing import cast
 from urllib.parse import unquote_to_bytes
 
-from starlette.datastructures import Headers, UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
+from python_multipart.multipart import Field, File, FormParser, parse_options_header
 from starlette.requests import Request
+
+from rollserve_engine.schemas.sniffing import is_request, opens_with
 
 from ..errors import InvalidInput, TooLarge
 from .bounded_json import INLINE_BYTES, decode_text, parse_json
@@ -19,7 +21,6 @@ MAX_FORM_FIELDS = 64
 MAX_URLENCODED_BYTES = 1 << 20  # Unquoting is slow.
 JSON, URLENCODED, MULTIPART = "application/json", "application/x-www-form-urlencoded", "multipart/form-data"
 FORM_START = re.compile(rb"[\w.%+~*\[\]-]{1,256}=")
-REQUEST_KEY = re.compile(rb'"(inputs|messages|prompt|parameters)"\s*:')
 
 Form = list[tuple[str, bytes]]
 
@@ -36,7 +37,7 @@ class Body:
         return self.content_type.partition(";")[0].strip().lower()
 
     def form_value(self, name: str) -> str | None:
-        return next((decode_text(value, None) for key, value in self.form if key == name), None)
+        return next((decode_text(value) for key, value in self.form if key == name), None)
 
     async def document(self) -> object:
         if self._document is None:
@@ -44,28 +45,17 @@ class Body:
         return self._document
 
     async def _parse(self) -> object:
-        charset = self.content_type.lower().partition("charset=")[2].strip('" ')
-        # A browser's `fetch` calls its JSON plain text; but a prompt may begin with a brace too.
-        if self.media_type == "text/plain" and not _is_request(self.data):
-            return {"inputs": decode_text(self.data, charset)}
+        if self.media_type == "text/plain" and not is_request(self.data):
+            return {"inputs": decode_text(self.data, self.content_type)}
         form = {name: value for name, value in self.form if name not in ("model_name", "model_version")}
         if "inputs" in form:
-            document: dict[str, object] = {name: decode_text(value, None) for name, value in form.items()}
+            document: dict[str, object] = {name: decode_text(value) for name, value in form.items()}
             if "parameters" in form:
                 document["parameters"] = await parse_json(form["parameters"])
             return document
         if form and (self.media_type == MULTIPART or "data" in form):
-            return await parse_json(form.get("data") or next(iter(form.values())), charset)
-        return await parse_json(self.data, charset)
-
-
-def _opens(data: bytes, *marks: bytes) -> bool:
-    return data[:256].lstrip(b" \t\r\n\0\xef\xbb\xbf\xff\xfe").startswith(marks)
-
-
-def _is_request(data: bytes) -> bool:
-    ends = data[:INLINE_BYTES] + data[-INLINE_BYTES:]
-    return _opens(data, b"{") and bool(REQUEST_KEY.search(ends.replace(b"\0", b"")))  # It may be UTF-16.
+            return await parse_json(form.get("data") or next(iter(form.values())), self.content_type)
+        return await parse_json(self.data, self.content_type)
 
 
 async def read_bytes(request: Request, limit: int) -> bytes:
@@ -83,27 +73,27 @@ async def read_bytes(request: Request, limit: int) -> bytes:
     return b"".join(parts)
 
 
-async def _multipart(headers: Headers, data: bytes) -> Form:
-    async def replay() -> AsyncGenerator[bytes]:
-        for start in range(0, len(data), INLINE_BYTES):
-            yield data[start : start + INLINE_BYTES]
-            await asyncio.sleep(0)
+async def _multipart(content_type: str, data: bytes) -> Form:
+    """Not Starlette's parser, which makes text of every field that has no file name."""
+    form: Form = []
 
-    parser = MultiPartParser(
-        headers, replay(), max_files=MAX_FORM_FIELDS, max_fields=MAX_FORM_FIELDS, max_part_size=len(data)
-    )
-    parser.spool_max_size = len(data) + 1  # It is in memory already, and the disk may be read-only.
+    def add(part: Field | File) -> None:
+        if len(form) >= MAX_FORM_FIELDS:
+            raise TooLarge(f"a form may have {MAX_FORM_FIELDS} fields")
+        value = part.value if isinstance(part, Field) else cast(BytesIO, part.file_object).getvalue()
+        form.append((decode_text(part.field_name or b""), value or b""))
+
     try:
-        form = await parser.parse()
-    except (MultiPartException, ValueError) as error:
+        boundary = parse_options_header(content_type)[1].get(b"boundary")
+        # It is in memory already, and the disk may be read-only.
+        parser = FormParser(MULTIPART, add, add, boundary=boundary, config={"MAX_MEMORY_FILE_SIZE": len(data) + 1})
+        for start in range(0, len(data), INLINE_BYTES):
+            parser.write(data[start : start + INLINE_BYTES])
+            await asyncio.sleep(0)
+        parser.finalize()
+    except ValueError as error:
         raise InvalidInput(f"the body is not a valid multipart form: {error}") from None
-    try:
-        return [
-            (name, await value.read() if isinstance(value, UploadFile) else value.encode())
-            for name, value in form.multi_items()
-        ]
-    finally:
-        await form.close()
+    return form
 
 
 def _urlencoded(data: bytes) -> Form:
@@ -113,15 +103,15 @@ def _urlencoded(data: bytes) -> Form:
             "send JSON, or name the body's real content type"
         )
     pairs = (pair.partition(b"=") for pair in data.replace(b"+", b" ").split(b"&") if pair)
-    return [(decode_text(unquote_to_bytes(name), None), unquote_to_bytes(value)) for name, _, value in pairs]
+    return [(decode_text(unquote_to_bytes(name)), unquote_to_bytes(value)) for name, _, value in pairs]
 
 
 async def read_body(request: Request, limit: int) -> Body:
     body = Body(await read_bytes(request, limit), request.headers.get("content-type", ""))
-    if body.media_type in (URLENCODED, MULTIPART) and _opens(body.data, b"{", b"["):  # as `curl -d` sends it
+    if body.media_type in (URLENCODED, MULTIPART) and opens_with(body.data, b"{", b"["):  # as `curl -d` sends it
         body.content_type = JSON
     elif body.media_type == MULTIPART:
-        body.form = await _multipart(request.headers, body.data)
+        body.form = await _multipart(body.content_type, body.data)
     elif body.media_type == URLENCODED and FORM_START.match(body.data):
         body.form = _urlencoded(body.data)
     return body

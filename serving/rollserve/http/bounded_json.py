@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import NoReturn
 
+from rollserve_engine.schemas.sniffing import encoding_of
+
 from ..errors import InvalidInput
 
 MAX_JSON_DEPTH = 64
@@ -52,10 +54,8 @@ def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON value")
 
 
-def decode_text(data: bytes, charset: str | None) -> str:
-    encoding: str = json.detect_encoding(data)
-    if encoding == "utf-8" and charset in ("iso-8859-1", "latin1", "windows-1252"):
-        encoding = "cp1252"
+def decode_text(data: bytes, content_type: str | None = None) -> str:
+    encoding = encoding_of(data, content_type)
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -64,8 +64,8 @@ def decode_text(data: bytes, charset: str | None) -> str:
         ) from None
 
 
-def _parse(data: bytes, charset: str | None) -> object:
-    text = decode_text(data, charset)
+def _parse(data: bytes, content_type: str | None) -> object:
+    text = decode_text(data, content_type)
     if not text or text.isspace():
         raise InvalidInput("the body is empty; send a JSON object")
     _check_structure(text)
@@ -76,8 +76,8 @@ def _parse(data: bytes, charset: str | None) -> object:
         raise InvalidInput(f"the body is not valid JSON: {error}") from None
 
 
-async def parse_json(data: bytes, charset: str | None = None) -> object:
+async def parse_json(data: bytes, content_type: str | None = None) -> object:
     if len(data) <= INLINE_BYTES:
-        return _parse(data, charset)
+        return _parse(data, content_type)
     async with _large_parses:
-        return await asyncio.to_thread(_parse, data, charset)
+        return await asyncio.to_thread(_parse, data, content_type)

@@ -2,11 +2,13 @@
 
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from typing import Any
 
-from rollserve_engine.protocol.messages import Delegated, Part, Reply
+from rollserve_engine.protocol.messages import Delegated, Reply
 from rollserve_engine.schemas.rendering import Renderer, Verbatim, error_record
 
 from ..errors import ClientLeft, GenerationFailed, InvalidInput, OutOfMemory, ServingError
+from ..workers.invoker import Invocation
 from ..workers.pool import Pool
 from .bounded_json import parse_json
 from .envelope import Exchange
@@ -26,14 +28,15 @@ def _as_error(reply: Reply) -> ServingError:
     return kind(reply.error or "")
 
 
+def _declines_stream(document: Any) -> bool:
+    asked = document.get("stream")
+    return ((document.get("parameters") or {}).get("stream") if asked is None else asked) is False
+
+
 class Handled(Answer):
-    def __init__(
-        self, pool: Pool, properties: dict[str, str], parts: list[Part], parse: Parser, exchange: Exchange, strict: bool
-    ) -> None:
-        """A `strict` route has shapes of its own for errors and for generated text."""
+    def __init__(self, pool: Pool, invocation: Invocation, parse: Parser, exchange: Exchange) -> None:
         super().__init__(exchange)
-        self._pool, self._parse, self._strict = pool, parse, strict
-        self._invocation = pool.invoke(properties, parts)
+        self._pool, self._invocation, self._parse = pool, invocation, parse
         self._generation: Generation | None = None
         self._cancelled: ServingError | None = None
 
@@ -45,7 +48,7 @@ class Handled(Answer):
 
     async def chunks(self) -> AsyncGenerator[bytes]:
         try:
-            with self._pool.handing_over():
+            with self._pool.held_open():
                 first = await self._pool.invoker.take(self._invocation)
                 head = self._invocation.head
                 assert head
@@ -59,12 +62,15 @@ class Handled(Answer):
             self.cancel(ClientLeft())
 
     async def _delegate(self, head: Delegated) -> Generation:
-        renderer, origin = self._parse(await parse_json(head.body)), None if self._strict else head.origin
+        document = await parse_json(head.body)
+        renderer, origin = self._parse(document), None if self._invocation.call.strict else head.origin
         if self._cancelled:
             raise self._cancelled
         if origin:
             guess = renderer.content_type if renderer.streams else "application/json"
-            renderer = Verbatim(renderer.request, head.headers.get("content-type", guess))
+            renderer = Verbatim(
+                renderer.request, head.headers.get("content-type", guess), not _declines_stream(document)
+            )
         self._generation = generation = Generation(self._pool, renderer, self.exchange, origin, admitted=True)
         self.raw_headers = list(dict(generation.raw_headers + _raw(head.headers)).items())
         self.streams = generation.streams
@@ -73,7 +79,7 @@ class Handled(Answer):
     async def _reply(self, head: Reply, chunk: bytes) -> AsyncGenerator[bytes]:
         self.status_code, self.raw_headers, self.streams = head.status, _raw(head.headers), head.body is None
         if head.error is not None:
-            if self._strict and head.status in (424, 507):
+            if self._invocation.call.strict and head.status in (424, 507):
                 raise _as_error(head)
             self.exchange.error = _as_error(head)
         yield head.body or chunk

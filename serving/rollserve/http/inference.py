@@ -13,20 +13,15 @@ from .deferred import DeferredResults
 from .envelope import exchange_of
 from .error_rates import ErrorRates
 from .streaming import Answer
-from .submission import Submission, submit
+from .submission import Submission, custom_attributes, submit
 from .transform import Transform, is_transform
 
 ANY_METHOD = ["GET", "POST", "PUT", "PATCH", "DELETE"]
-CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
 
 
 def properties_of(request: Request, settings: ServerSettings) -> dict[str, str]:
-    """Headers, and SageMaker's custom attributes, the only way to pass one through its gateway."""
     properties = dict(request.headers)
-    for pair in properties.get(CUSTOM_ATTRIBUTES, "").split(";"):
-        name, separator, value = pair.partition("=")
-        if separator:
-            properties[name.strip().lower()] = value.strip()
+    properties |= {name.lower(): value for name, value in custom_attributes(properties).items()}
     if settings.api_key:  # It is ours, and a handler might log it.
         properties.pop("authorization", None)
     if "handler" in properties and not settings.allow_request_handler_override:

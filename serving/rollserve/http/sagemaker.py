@@ -12,9 +12,10 @@ from ..models.model import Model
 from ..models.registry import Registry
 from ..models.sources import model_name
 from . import event_stream
-from .inference import CUSTOM_ATTRIBUTES, answer_invocation, read_submission
+from .inference import answer_invocation, read_submission
 from .replies import server_json
 from .streaming import WRITTEN_AT_ONCE, Answer
+from .submission import CUSTOM_ATTRIBUTES
 
 MOST_PAYLOAD_MB = 6  # SageMaker's own default
 RETURNED_HEADERS = (CUSTOM_ATTRIBUTES, "x-ignored-fields")

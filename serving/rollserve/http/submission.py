@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -21,6 +21,7 @@ from .handled import Handled, Parser
 from .streaming import Answer
 
 SEED_BITS = 48  # exact in every client's JSON numbers
+CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
 OUR_QUERY = ("model_name", "model_version")
 
 
@@ -30,12 +31,19 @@ class Submission:
     exchange: Exchange
     properties: dict[str, str] = field(default_factory=dict)
     query: Sequence[tuple[str, str]] = ()
+    admitted: bool = False  # It is one line of a request that came in earlier.
 
     @property
     def parts(self) -> list[Part]:
         """As DJL gives them to a handler."""
         form = self.body.form or [("data", self.body.data)]
         return [Part(name, value) for name, value in [*((k, v.encode()) for k, v in self.query), *form]]
+
+
+def custom_attributes(headers: Mapping[str, str]) -> dict[str, str]:
+    """The only way to pass a header through SageMaker's gateway."""
+    pairs = (pair.partition("=") for pair in headers.get(CUSTOM_ATTRIBUTES, "").split(";"))
+    return {name.strip(): value.strip() for name, separator, value in pairs if separator}
 
 
 def new_seed() -> int:
@@ -79,11 +87,16 @@ async def submit(model: Model, submission: Submission, strict: Parser | None = N
     plan = (await model.blueprint()).plan
     parse = strict or partial(parse_any, model, submission)
     if plan.mode is Mode.ROLLING and not (plan.has_own_handler if strict else plan.invokes):
-        return Generation(model.pool, parse(await submission.body.document()), submission.exchange)
-    properties = submission.properties | {"requestId": submission.exchange.id}
+        return Generation(
+            model.pool, parse(await submission.body.document()), submission.exchange, admitted=submission.admitted
+        )
+    spelt = {name.lower(): name for name in custom_attributes(submission.properties)}
+    properties = {spelt.get(name, name): value for name, value in submission.properties.items()}
+    properties["requestId"] = submission.exchange.id
     if submission.body.content_type:
         properties["content-type"] = submission.body.content_type
-    return Handled(model.pool, properties, submission.parts, parse, submission.exchange, strict is not None)
+    invocation = model.pool.invoke(properties, submission.parts, strict=bool(strict), admitted=submission.admitted)
+    return Handled(model.pool, invocation, parse, submission.exchange)
 
 
 async def require_generation(model: Model) -> None:

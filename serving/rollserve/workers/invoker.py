@@ -88,8 +88,8 @@ class Invoker:
     def waiting(self) -> int:
         return len(self._queue) and max(0, len(self._queue) - sum(map(self._room, self._workers)))
 
-    def submit(self, properties: dict[str, str], parts: list[Part]) -> Invocation:
-        invocation = Invocation(Call(next(ids), properties, parts))
+    def submit(self, properties: dict[str, str], parts: list[Part], strict: bool) -> Invocation:
+        invocation = Invocation(Call(next(ids), properties, parts, strict))
         self._queue[invocation.call.id] = invocation
         if self.waiting > (limit := self._settings.job_queue_size):
             del self._queue[invocation.call.id]
@@ -152,6 +152,8 @@ class Invoker:
     def _watch_worker(self, invocation: Invocation) -> None:
         assert invocation.worker
         limit = self._settings.predict_timeout + (ASYNC_GRACE if self.mode is Mode.ASYNC else 0)
+        if invocation.streaming:  # It learns that its client has left only when its next item is made.
+            limit = max(limit, self._settings.silence_limit)
         invocation.set_timer(Deadline(limit, invocation.worker.kill_as_stuck))
 
     def handle(self, message: Message) -> bool:
@@ -163,7 +165,9 @@ class Invoker:
         match message:
             case Advanced():  # The handler has returned a stream.
                 invocation.streaming = True
-                if not invocation.ended:
+                if invocation.ended:
+                    self._watch_worker(invocation)
+                else:
                     invocation.set_timer(Deadline(self._settings.silence_limit, partial(self._on_silence, invocation)))
             case Piece():
                 assert invocation.worker
@@ -204,6 +208,10 @@ class Invoker:
         worker, invocation.worker = invocation.worker, None
         worker.calls.remove(invocation.call.id)
         worker.last_used = time.monotonic()
+        # An async handler that blocks has kept the others from starting.
+        for other in map(self.invocations.__getitem__, worker.calls):
+            if not other.streaming:
+                other.timer.restart()
         if not error and not isinstance(invocation.head, Delegated):
             self._metrics.answered(invocation.arrived)
         self.end(invocation, error)

@@ -55,12 +55,24 @@ def _top_level(node: ast.AST) -> Iterator[ast.AST]:
             yield from _top_level(child)
 
 
+def _with_star_imports(file: Path, seen: set[Path]) -> Iterator[ast.AST]:
+    seen.add(file)
+    for node in _top_level(ast.parse(file.read_bytes(), file)):
+        yield node
+        if isinstance(node, ast.ImportFrom) and node.module and node.names[0].name == "*":
+            stem = file.parent / node.module.replace(".", "/")
+            for other in {stem.with_suffix(".py"), stem / "__init__.py"} - seen:
+                if other.is_file():
+                    yield from _with_star_imports(other, seen)
+
+
 def _bound_names(node: ast.AST) -> list[str]:
     match node:
         case ast.FunctionDef() | ast.AsyncFunctionDef():
             return [node.name, *(ast.unparse(mark).rpartition(".")[2] for mark in node.decorator_list)]
-        case ast.Name(ctx=ast.Store()):
-            return [node.id]
+        case ast.Assign() | ast.AnnAssign():
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            return [name.id for target in targets for name in ast.walk(target) if isinstance(name, ast.Name)]
         case ast.ImportFrom() if not (node.module or "").startswith("djl_python"):
             return [alias.asname or alias.name for alias in node.names]
     return []
@@ -68,13 +80,15 @@ def _bound_names(node: ast.AST) -> list[str]:
 
 def _read(file: Path, settings: ModelSettings) -> UserCode:
     try:
-        nodes = list(_top_level(ast.parse(file.read_bytes(), file)))
+        nodes = list(_with_star_imports(file, set()))
     except OSError as error:
         raise ConfigError(f"cannot read the handler {file}: {error.strerror}") from None
     except (SyntaxError, ValueError) as error:
         if settings.python_executable:  # It may be written for a newer Python than ours.
             return UserCode(str(file), True, uses_service=True)
-        raise ConfigError(f"{file}:{getattr(error, 'lineno', 1)}: {getattr(error, 'msg', error)}") from None
+        raise ConfigError(
+            f"{getattr(error, 'filename', None) or file}:{getattr(error, 'lineno', 1)}: {getattr(error, 'msg', error)}"
+        ) from None
     names = {name for node in nodes for name in _bound_names(node)}
     is_async = any(isinstance(node, ast.AsyncFunctionDef) and node.name == settings.handler for node in nodes)
     uses_service = any(SERVICES.search(other.read_bytes()) for other in file.parent.glob("*.py") if other.is_file())

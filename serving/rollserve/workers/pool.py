@@ -54,8 +54,8 @@ class Pool:
         self._has_served = False
         self._start_error: ServingError | None = None
         self._closed: ServingError | None = None
-        self._stopped = False
-        self._handed_over = 0
+        self.stopped = False
+        self._held_open = 0
         self._reconcile_due = False
         self._tick: asyncio.TimerHandle | None = None
         self._change = asyncio.Event()
@@ -89,27 +89,26 @@ class Pool:
         return len(self.dispatcher.requests) + len(self.invoker.invocations)
 
     def submit(self, body: GenerationRequest, origin: Call | None = None, *, admitted: bool = False) -> Request:
-        """`admitted`: it came in before any closing, and has been with the handler since."""
-        if not admitted or self._stopped:
-            self._refuse_if_closed()
+        """`admitted`: it is a later part of a request that is `held_open`."""
+        self.admit(admitted)
         return self.dispatcher.submit(body, origin)
 
-    def invoke(self, properties: dict[str, str], parts: list[Part]) -> Invocation:
-        self._refuse_if_closed()
-        return self.invoker.submit(properties, parts)
+    def invoke(self, properties: dict[str, str], parts: list[Part], *, strict: bool, admitted: bool) -> Invocation:
+        self.admit(admitted)
+        return self.invoker.submit(properties, parts, strict)
 
     @contextmanager
-    def handing_over(self) -> Iterator[None]:
-        """Keeps a draining pool open for a request that its handler may yet pass on to the batcher."""
-        self._handed_over += 1
+    def held_open(self) -> Iterator[None]:
+        """Keeps a draining pool open for a request with more to submit: its lines, or what its handler passes on."""
+        self._held_open += 1
         try:
             yield
         finally:
-            self._handed_over -= 1
+            self._held_open -= 1
             self._schedule_reconcile()
 
-    def _refuse_if_closed(self) -> None:
-        if refusal := self._closed or self.failure:
+    def admit(self, admitted: bool = False) -> None:
+        if (refusal := self._closed or self.failure) and (self.stopped or not admitted):
             raise Unavailable(f"model {self.name} is not available: {refusal}")
 
     async def start(self, blueprint: Blueprint) -> None:
@@ -162,14 +161,14 @@ class Pool:
         self._schedule_reconcile()
         try:
             async with asyncio.timeout(grace):
-                await self._until(lambda: not (self.open_requests or self._handed_over))
+                await self._until(lambda: not (self.open_requests or self._held_open))
         except TimeoutError:
             log.warning("%s: ending %d unfinished request(s)", self.name, self.open_requests)
         self._stop_everything(Unavailable(reason))
         await self._until(lambda: not self.workers)
 
     def _stop_everything(self, error: ServingError) -> None:
-        self._stopped = True
+        self.stopped = True
         self._launcher.tenants[:] = [groups for groups in self._launcher.tenants if groups is not self.groups]
         self._end_requests(error)
         for worker in self.workers:
@@ -195,7 +194,7 @@ class Pool:
     def _reconcile(self) -> None:
         self._reconcile_due = False
         self._change.set()
-        if self._stopped or not self._blueprint:
+        if self.stopped or not self._blueprint:
             return
         if self.at_strength and self.ready_count():
             self._failures.recovered(time.monotonic())
@@ -231,7 +230,7 @@ class Pool:
             return
         on_cpu = sum(not device.gpus for device in changes.start) + len(self._cpu_workers())
         for device in changes.start:
-            if self._stopped or time.monotonic() < self._failures.no_start_before:
+            if self.stopped or time.monotonic() < self._failures.no_start_before:
                 break
             try:
                 worker = self._launcher.start(blueprint, device, on_cpu, self)
@@ -264,7 +263,7 @@ class Pool:
         self.dispatcher.recover(worker)
         self.invoker.recover(worker, fault)
         self._schedule_reconcile()
-        if fault is None or self._stopped:
+        if fault is None or self.stopped:
             return
         if not worker.refusal:
             log.error("%s (pid %s) %s", worker.name, worker.culprit.pid, fault)

@@ -85,6 +85,9 @@ class Worker:
         )
         self._patience = settings.predict_timeout
         self._heartbeat = Deadline(settings.predict_timeout, self._on_silence)
+        self._invokes = 0
+        self._followers: dict[int, Deadline] = {}  # of the ranks that make a handler's calls beside rank 0
+        self._heard_at_invoke: dict[int, int] = {}
         self._exit_grace = Deadline(EXIT_GRACE, lambda: self._kill("closed its socket, and was killed"))
         self.send(loads[0])
 
@@ -101,6 +104,7 @@ class Worker:
 
     def send_call(self, message: Invoke) -> None:
         """Without a batcher, every rank makes every call."""
+        self._invokes += 1
         for link in self._links[: 1 if self.ready and self.ready.max_length else None]:
             link.send(message)
 
@@ -151,6 +155,8 @@ class Worker:
                     link.send(replace(load, rendezvous=message))
             case Ready() if self.state is State.LOADING:
                 self._on_ready(rank, message)
+            case Status() if rank:
+                self._heard_from(rank)
             case Status():
                 if self.ready:
                     self._heartbeat.restart()
@@ -159,8 +165,24 @@ class Worker:
             case _:
                 self._owner.worker_said(self, message)
 
+    def _heard_from(self, rank: int) -> None:
+        if rank not in self._followers:
+            self._followers[rank] = Deadline(self._patience, partial(self._on_silent_follower, rank))
+        self._followers[rank].restart()
+        self._heard_at_invoke[rank] = self._invokes
+
+    def _on_silent_follower(self, rank: int) -> None:
+        """In the present call it may be waiting for rank 0, which has timers of its own."""
+        if self.calls and self._invokes <= self._heard_at_invoke[rank] + 1:
+            self._followers[rank].restart()
+        else:
+            self.culprit = self.culprit if self._fault else self.processes[rank]
+            self._kill(f"lost rank {rank}, which was silent for {self._patience:g} s (option.predict_timeout)")
+
     def _on_ready(self, rank: int, message: Ready) -> None:
         self._loading.remove(rank)
+        if rank and (handling := self._loads[0].handling) and handling.distributed:
+            self._heard_from(rank)
         self._first_ready = self._first_ready if rank else message
         if not self._loading:
             self.monitor.stop()
@@ -177,8 +199,8 @@ class Worker:
         if self._alive:
             return
         self.monitor.stop()
-        self._heartbeat.stop()
-        self._exit_grace.stop()
+        for timer in (self._heartbeat, self._exit_grace, *self._followers.values()):
+            timer.stop()
         for link in self._links:
             link.close()
         self._owner.worker_ended(self, None if self._stopped_on_purpose else self._fault)
