@@ -133,6 +133,14 @@ def test_other_arguments_are_a_command(engine, arguments, status, text):
     assert (actual, text in output) == (status, True), output
 
 
+def test_caches_go_to_tmp_unless_one_is_mounted(engine, tmp_path):
+    code = "import huggingface_hub as h, rollserve.cache as r; print(h.constants.HF_HOME, r.cache_directory('x'))"
+    command, mounted = ("python", "-c", code), "/root/.cache/huggingface"
+    assert run_to_end(engine, Launch(command)) == (0, "/tmp/.cache/huggingface /tmp/.cache/rollserve/x\n")
+    launch = Launch(command, volumes={mounted: tmp_path}, user=0)
+    assert run_to_end(engine, launch) == (0, f"{mounted} /tmp/.cache/rollserve/x\n")
+
+
 @pytest.fixture(scope="class")
 def container(engine, files, tmp_path_factory):
     """Serves SmolLM2 with the image's own command."""
