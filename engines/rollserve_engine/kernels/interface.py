@@ -94,6 +94,10 @@ class PagedCache(ABC, Generic[Op]):
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionRule) -> list[Op]:
         """Store `k` and `v`, then attend causally. All four tensors are [rows, heads, width]."""
 
+    def record(self, run: Callable[[], None], rows: Rows, max_rows: int, max_sequences: int) -> Callable[[], None]:
+        """A faster stand-in for `run`, a program that attends through this cache and that keeps its buffers."""
+        return run
+
 
 class Kernels(ABC, Generic[Op]):
     device: torch.device

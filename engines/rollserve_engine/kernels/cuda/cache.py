@@ -1,0 +1,99 @@
+"""The paged cache on a GPU, and the launches that write and read it."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ..interface import BLOCK_SIZE, AttentionRule, CacheShape, PagedCache, Rows, Span
+from ..reference import TorchOp
+from . import attention, rowwise
+from .graphs import Recorder, padded_extents
+from .launch import LANES, lanes_for, row_stride
+from .plan import TILE_TOKENS, Extent, lay_out
+
+NO_WINDOW = 1 << 30
+# Keys are split until a step has about this many programs: a few for each multiprocessor of a large card.
+BUSY_PROGRAMS = 512
+MOST_SPLITS = 32
+# Of a block of queries, keys or values. Shared memory holds up to five.
+BLOCK_BYTES = 16 << 10
+# Graphs read their plan at a fixed address. This is room for the block tables of 16 million tokens.
+RECORDED_PLAN_SIZE = 1 << 20
+
+
+class TritonCache(PagedCache[TorchOp]):
+    def __init__(self, shapes: Sequence[CacheShape], blocks: int, device: torch.device, dtype: torch.dtype) -> None:
+        def allocate(heads: int, width: int) -> Tensor:
+            return torch.empty(blocks * BLOCK_SIZE, heads, width, device=device, dtype=dtype)
+
+        self.device = device
+        self.keys = [allocate(shape.heads, shape.key_width) for shape in shapes]
+        self.values = [allocate(shape.heads, shape.value_width) for shape in shapes]
+        self._extent = Extent(0, 0, 0)
+        self._plan = self._recorded_plan = torch.empty(0, dtype=torch.int32, device=device)
+        self._graphs: dict[Extent, Callable[[], None]] = {}
+        self._replay: Callable[[], None] | None = None
+
+    def begin_step(self, spans: Sequence[Span]) -> None:
+        needed = Extent.of(spans)
+        self._extent = next((extent for extent in self._graphs if extent.holds(needed)), needed)
+        plan = lay_out(spans, self._extent)
+        self._replay = self._graphs.get(self._extent) if len(plan) <= len(self._recorded_plan) else None
+        if self._replay:
+            self._plan = self._recorded_plan
+            self._plan[: len(plan)].copy_(plan, non_blocking=True)
+        else:
+            self._plan = plan.to(self.device, non_blocking=True)
+
+    def record(self, run: Callable[[], None], rows: Rows, max_rows: int, max_sequences: int) -> Callable[[], None]:
+        recorder, graphs = Recorder(self.device), {}
+        self._plan = self._recorded_plan = self._plan.new_empty(RECORDED_PLAN_SIZE)
+        extents = padded_extents(max_rows, max_sequences)
+        for extent in sorted(extents, reverse=True):  # The smaller ones then fit in the first one's scratch memory.
+            self._extent, rows.value = extent, extent.rows
+            self._plan[: extent.tables_at].copy_(lay_out([], extent))
+            graphs[extent] = recorder(run)
+        self._graphs = {extent: graphs[extent] for extent in extents}
+
+        def step() -> None:
+            (self._replay or run)()
+
+        return step
+
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionRule) -> list[TorchOp]:
+        keys, values = self.keys[layer], self.values[layer]
+        heads, (kv_heads, key_width), value_width = q.shape[1], keys.shape[1:], values.shape[2]
+        if (k.shape[1:], v.shape[1:], q.shape[2]) != (keys.shape[1:], values.shape[1:], key_width) or heads % kv_heads:
+            raise ValueError(f"attention {layer} was given tensors that do not fit its cache")
+        group, key_lanes, value_lanes = heads // kv_heads, lanes_for(key_width), lanes_for(value_width)
+        # Float32 products run on registers, not on the matrix units.
+        largest = 32 if q.dtype == torch.float32 else 64
+        block = max(16, min(largest, BLOCK_BYTES // (max(key_lanes, value_lanes) * q.itemsize)))
+        sinks = None if rule.sinks is None else rule.sinks.to(self.device).contiguous()
+        window = NO_WINDOW if rule.window is None else min(rule.window, NO_WINDOW)
+        scoring = (window, float(rule.scale), float(rule.softcap) if rule.softcap else None)
+        out_row = row_stride(out)
+        shape = (row_stride(q), out_row, kv_heads, group, key_width, value_width, key_lanes, value_lanes)
+        sizes = (kv_heads * key_width, kv_heads * value_width)
+        stored = (row_stride(k), row_stride(v), *sizes, LANES)
+
+        def launch(tiles: int, at: int, tokens: int, queries: int, splits: int, partials: Tensor | None) -> None:
+            grid = (tiles * splits, kv_heads, -(-tokens * group // queries))
+            tensors = (q, keys, values, out, partials, sinks, self._plan)
+            attention.attend[grid](*tensors, at, splits, *scoring, *shape, queries, block, num_stages=2)
+
+        def run() -> None:
+            extent = self._extent
+            rowwise.store[extent.rows, -(-max(sizes) // LANES)](k, v, keys, values, self._plan, *stored)
+            if extent.tiles:
+                launch(extent.tiles, extent.tiles_at, TILE_TOKENS, block, 1, None)
+            if extent.singles:
+                splits = min(MOST_SPLITS, -(-BUSY_PROGRAMS // (extent.singles * kv_heads)))
+                partials = q.new_empty((extent.singles, heads, splits, value_width + 2), dtype=torch.float32)
+                launch(extent.singles, extent.singles_at, 1, 16, splits, partials)
+                attention.merge[extent.singles, heads](
+                    partials, out, self._plan, extent.singles_at, splits, out_row, value_width, value_lanes, MOST_SPLITS
+                )
+
+        return [run]

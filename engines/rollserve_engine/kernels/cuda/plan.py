@@ -1,0 +1,68 @@
+"""A step as the kernels read it: one array of integers, which reaches the GPU in one copy.
+
+It holds each row's slot in the cache, the tiles of the one-token spans, the tiles of the longer spans, and the block
+tables. A tile is (first row, tokens, first position, where its block table begins).
+"""
+
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from ..interface import BLOCK_SIZE, Span
+
+TILE_TOKENS = 64
+TILE_FIELDS = 4
+NO_SLOT = -1
+
+
+class Extent(NamedTuple):
+    """The size of a step, which alone decides the grids of its kernels."""
+
+    rows: int
+    singles: int
+    tiles: int
+
+    @classmethod
+    def of(cls, spans: Sequence[Span]) -> Self:
+        longer = [span.length for span in spans if span.length > 1]
+        singles = len(spans) - len(longer)
+        return cls(singles + sum(longer), singles, sum(-(-length // TILE_TOKENS) for length in longer))
+
+    def holds(self, other: Self) -> bool:
+        return self.rows >= other.rows and self.singles >= other.singles and self.tiles >= other.tiles
+
+    @property
+    def singles_at(self) -> int:
+        return self.rows
+
+    @property
+    def tiles_at(self) -> int:
+        return self.singles_at + self.singles * TILE_FIELDS
+
+    @property
+    def tables_at(self) -> int:
+        return self.tiles_at + self.tiles * TILE_FIELDS
+
+
+def lay_out(spans: Sequence[Span], extent: Extent) -> Tensor:
+    """What the spans leave of `extent` is padding: rows without a slot, and tiles without tokens."""
+    plan = array("i", [NO_SLOT]) * extent.rows + array("i", [0]) * (extent.tables_at - extent.rows)
+    row, next_single, next_tile = 0, extent.singles_at, extent.tiles_at
+    for start, length, blocks in spans:
+        table = len(plan)
+        plan.extend(blocks)
+        for offset, position in enumerate(range(start, start + length)):
+            plan[row + offset] = blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
+        if length == 1:
+            plan[next_single : next_single + TILE_FIELDS] = array("i", (row, 1, start, table))
+            next_single += TILE_FIELDS
+        else:
+            for offset in range(0, length, TILE_TOKENS):
+                tile = (row + offset, min(TILE_TOKENS, length - offset), start + offset, table)
+                plan[next_tile : next_tile + TILE_FIELDS] = array("i", tile)
+                next_tile += TILE_FIELDS
+        row += length
+    return torch.frombuffer(plan, dtype=torch.int32)
