@@ -47,6 +47,7 @@ class Backend(ABC):
     capacity: Capacity
     description: str
     trouble: str | None = None  # why it cannot serve for now
+    samples_on_device: bool = False  # its logits are costly to read, so a step's tokens are chosen together
 
     @classmethod
     @abstractmethod

@@ -4,6 +4,7 @@ import logging
 
 from ..protocol.messages import Advanced, Failed, Generate, Message, Preempted, Status
 from .backend import Backend, Result
+from .batch_sampler import Choice, choose_together
 from .job import GenerationError, Job
 from .scheduler import Scheduler
 from .sequence import Chunk
@@ -67,21 +68,35 @@ class Batcher:
             self.backend.submit(chunks)
         results = self.backend.collect()
         self._events += self.backend.take_notices()
+        choices = self._choose_together(results) if self.backend.samples_on_device else {}
         for result in results:
             job = self.jobs[result.id]
             cancelled = result.id in self._cancelled_in_flight
             self._cancelled_in_flight.discard(result.id)
             self.scheduler.complete(job.sequence, succeeded=result.error is None and not cancelled)
             if not cancelled:
-                self._events += self._advance(job, result)
+                self._events += self._advance(job, result, choices.get(result.id))
             if cancelled or job.finished:
                 self._remove(job)
 
-    def _advance(self, job: Job, result: Result) -> list[Message]:
+    def _choose_together(self, results: list[Result]) -> dict[int, Choice | None]:
+        """A job that gets no choice here makes its own, and so meets any error alone."""
+        due = {
+            result.id: (result.logits, draw)
+            for result in results
+            if result.logits is not None and (draw := self.jobs[result.id].due_draw)
+        }
+        try:
+            return dict(zip(due, choose_together(list(due.values())), strict=True))
+        except Exception:
+            log.exception("Sampling the batch failed")
+            return {}
+
+    def _advance(self, job: Job, result: Result, choice: Choice | None) -> list[Message]:
         error = result.error
         if error is None:
             try:
-                return job.advance(result) or [Advanced(result.id)]
+                return job.advance(result, choice) or [Advanced(result.id)]
             except GenerationError as known:
                 error = str(known)
             except Exception as unexpected:  # One request's fault must not end its neighbours.

@@ -6,8 +6,9 @@ from torch import Tensor
 
 from ..protocol.messages import FinishReason, Generate, Message, PromptScored, ScoredToken, Token
 from .backend import Backend, Result
+from .batch_sampler import Choice
 from .detokenizer import Detokenizer
-from .sampler import Sampler
+from .sampler import Draw, Sampler
 from .sequence import Sequence
 from .stops import StopStrings
 
@@ -42,8 +43,13 @@ class Job:
         # Through the ordinary path, so that penalties and held-back text are as the earlier worker had them.
         self.replayed = [self._emit(token_id, 0.0) for token_id in request.replay]
 
-    def advance(self, result: Result) -> list[Message]:
-        """The events that a computed chunk gives rise to."""
+    @property
+    def due_draw(self) -> Draw | None:
+        """How to choose a token from the chunk in flight, unless more of the prompt is to come."""
+        return self._sampler.next_draw if self.sequence.in_flight == self.sequence.pending else None
+
+    def advance(self, result: Result, choice: Choice | None = None) -> list[Message]:
+        """The events that a computed chunk gives rise to. `choice` answers `due_draw`."""
         events: list[Message] = []
         if result.logits is None:
             return events
@@ -54,7 +60,7 @@ class Job:
         if self.sequence.needs_all_logits:
             self.sequence.needs_all_logits = False
             events.append(PromptScored(self.sequence.id, self._scored_prompt))
-        return [*events, self._next_token(result.logits, result.best)]
+        return [*events, self._take(choice) if choice else self._next_token(result.logits, result.best)]
 
     def _score_prompt(self, logits: Tensor) -> None:
         tokens, scored = self.sequence.tokens, self._scored_prompt
@@ -85,6 +91,17 @@ class Job:
         token_id = self._sampler.choose(logits[-1])
         scored = self._describe(token_id, logprobs, self._text) if reports_rivals else None
         return self._emit(token_id, float(logprobs[token_id]), scored)
+
+    def _take(self, choice: Choice) -> Token:
+        def describe(id: int, logprob: float) -> ScoredToken:
+            return ScoredToken(id, self._text.spell(id), max(logprob, LOWEST_LOGPROB), id in self._special_ids)
+
+        scored = None
+        if self.parameters.alternatives is not None:
+            scored = describe(choice.token_id, choice.logprob)
+            if choice.alternatives:
+                scored.alternatives = [describe(*rival) for rival in choice.alternatives]
+        return self._emit(choice.token_id, max(choice.logprob, LOWEST_LOGPROB), scored)
 
     def _emit(self, token_id: int, logprob: float, scored: ScoredToken | None = None) -> Token:
         self.sequence.tokens.append(token_id)

@@ -8,7 +8,8 @@ import hashlib
 import math
 import struct
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,8 +27,16 @@ def _scramble(x: Tensor) -> Tensor:
     return x ^ (x >> 16)
 
 
-def gumbel_noise(seed: int, position: int, token_ids: Tensor) -> Tensor:
+def noise_keys(seed: int, position: int) -> tuple[int, int]:
     first, second = struct.unpack("<II", hashlib.blake2b(f"{seed} {position}".encode(), digest_size=8).digest())
+    return first, second
+
+
+def gumbel_noise(seed: int, position: int, token_ids: Tensor) -> Tensor:
+    return keyed_noise(*noise_keys(seed, position), token_ids)
+
+
+def keyed_noise(first: int | Tensor, second: int | Tensor, token_ids: Tensor) -> Tensor:
     uniform = (_scramble(_scramble(token_ids ^ first) ^ second).double() + 0.5) / (1 << 32)
     return uniform.log_().neg_().log_().neg_()
 
@@ -69,6 +78,16 @@ def candidates(logits: Tensor, parameters: Parameters) -> tuple[Tensor, Tensor]:
     return ids, scores
 
 
+class Draw(NamedTuple):
+    """All that a token depends on, beside the logits."""
+
+    parameters: Parameters
+    position: int
+    seen: Collection[int]  # what the repetition penalty applies to
+    generated: Mapping[int, int]  # how often, where a penalty needs to know
+    banned: Collection[int]
+
+
 class Sampler:
     def __init__(self, parameters: Parameters, prompt_ids: list[int], ending_ids: Collection[int]) -> None:
         self._parameters = parameters
@@ -87,6 +106,11 @@ class Sampler:
     def takes_the_best(self) -> bool:
         """Whether the next token is simply the likeliest one."""
         return not (self._parameters.temperature or self._adjusts or self._too_short_to_end)
+
+    @property
+    def next_draw(self) -> Draw:
+        banned = self._ending_ids if self._too_short_to_end else []
+        return Draw(self._parameters, self._position, self._seen, self._generated, banned)
 
     def choose(self, logits: Tensor) -> int:
         logits = self._adjust(logits.to(torch.float32, copy=True))
