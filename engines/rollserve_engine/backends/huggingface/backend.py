@@ -6,13 +6,15 @@ from typing import Any, Self
 
 import torch
 
+from ...generation import batch_sampler
 from ...generation.backend import Backend, Capacity, Report, Result
 from ...generation.sequence import Chunk
 from ...kernels.interface import BLOCK_SIZE
 from ...protocol.messages import Load, LoadProgress
+from . import gpu
 from .checkpoint import Checkpoint
 from .fallback import FallbackRunner
-from .loading import Loader, open_device
+from .loading import TOLERANCE, Loader, open_device
 from .peers import Peers
 from .runner import PagedRunner, Runner, flatten
 from .sizing import cache_blocks, context_length
@@ -35,7 +37,7 @@ def _name_unapplied(generation_config: Any) -> None:
         log.info("The checkpoint's generation settings %s are not applied: each request has its own", ", ".join(names))
 
 
-def _reserve_cache(request: Load, config: Any, runner: Runner, peers: Peers) -> tuple[int, int]:
+def _size_cache(request: Load, config: Any, runner: Runner, peers: Peers) -> tuple[int, int]:
     """The number of blocks, and the length that they allow."""
     max_length = context_length(config, request, runner)
     sides = 1 if runner.decoder_start is None else 2  # An encoder-decoder's prompt and output may each be that long.
@@ -43,8 +45,6 @@ def _reserve_cache(request: Load, config: Any, runner: Runner, peers: Peers) -> 
     held = blocks * BLOCK_SIZE // sides
     if held < max_length:
         log.warning("Sequences are limited to %d tokens, not %d: the cache holds no more", held, max_length)
-    if isinstance(runner, PagedRunner):
-        runner.attach(runner.kernels.cache(runner.cache_shapes, blocks))
     return blocks, min(held, max_length)
 
 
@@ -64,7 +64,14 @@ class HuggingFaceBackend(Backend):
         prefill_tokens = request.prefill_tokens or PREFILL_TOKENS[device.type]
         self.runner = runner = loader.build_runner(prefill_tokens + request.max_batch_size)
 
-        blocks, max_length = _reserve_cache(request, checkpoint.config, runner, peers)
+        blocks, max_length = _size_cache(request, checkpoint.config, runner, peers)
+        graphs = False
+        if isinstance(runner, PagedRunner):
+            cache = runner.kernels.cache(runner.cache_shapes, blocks)
+            runner.attach(cache)
+            if device.type == "cuda":
+                graphs = gpu.prepare(runner, cache, loader.probe, TOLERANCE[runner.kernels.dtype], request, report)
+        self.samples_on_device = device.type == "cuda"
         self.capacity = Capacity(
             blocks,
             BLOCK_SIZE,
@@ -84,12 +91,15 @@ class HuggingFaceBackend(Backend):
         precisions = f"{loader.weight_dtype} weights, {runner.kernels.cache_dtype} cache".replace("torch.", "")
         unbatched = " (unbatched)" if isinstance(runner, FallbackRunner) and not runner.batches else ""
         how = f"{peers.description}{runner.name} runner{unbatched}, {runner.kernels.description}"
+        how += ", CUDA graphs" if graphs else ""
         self.description = f"{checkpoint.config.model_type}, {how}, {precisions}"
         self._submitted: Sequence[Chunk] = ()
 
         report(LoadProgress("warming up"))
         runner.announce(0, 1)
-        self._compute([Chunk(0, [0], 0, [0], 1)])
+        (result,) = self._compute([Chunk(0, [0], 0, [0], 1)])
+        if self.samples_on_device and result.logits is not None:
+            batch_sampler.warm_up(result.logits)
         runner.release(0)
         runner.set_threads(request.threads)
 
@@ -122,7 +132,9 @@ class HuggingFaceBackend(Backend):
     def _compute(self, chunks: Sequence[Chunk]) -> list[Result]:
         kernels = self.runner.kernels
         logits = self.runner.forward(flatten(chunks, kernels.device))
-        best = list(zip(*kernels.summarize(logits), strict=True)) if len(logits) else []
+        best: Sequence[tuple[int, float] | None] = [None] * len(logits)
+        if len(logits) and not self.samples_on_device:
+            best = list(zip(*kernels.summarize(logits), strict=True))
         results, end = [], 0
         for chunk in chunks:
             start, end = end, end + chunk.logit_count

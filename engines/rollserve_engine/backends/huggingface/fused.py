@@ -100,6 +100,10 @@ class FusedRunner(PagedRunner):
         self._cache = cache
         self._run_layers: Callable[[], None] = self.kernels.program([*ops, self._final_norm])
 
+    def record_steps(self, max_sequences: int) -> None:
+        """Have the cache replay the layers, if it can. Attaching it again undoes this."""
+        self._run_layers = self._cache.record(self._run_layers, self._rows, len(self._residual), max_sequences)
+
     def forward(self, batch: Batch) -> Tensor:
         rows = len(batch.token_ids)
         self._residual[:rows] = self._embedding.lookup(batch.token_ids)

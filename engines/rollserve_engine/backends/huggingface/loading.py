@@ -3,6 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ...kernels.interface import Kernels
 from ...kernels.reference import TorchKernels
 from ...kernels.split import SplitKernels
 from ...protocol.messages import Load, LoadProgress
-from . import fallback_probe, flat, fused
+from . import fallback_probe, flat, fused, gpu
 from .checkpoint import Checkpoint
 from .fallback import FallbackRunner
 from .packed_weight import pack_in_place
@@ -21,6 +22,8 @@ from .probe import STEPS, Probe, deviation
 from .runner import PagedRunner, Runner
 
 log = logging.getLogger(__name__)
+
+Build = Callable[[Any, Kernels[Any], int, Report], PagedRunner]
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 # The deviation that rounding explains, by the precision of the arithmetic.
@@ -124,7 +127,7 @@ class Loader:
             objection = self._objections[build.name]
             if objection is None:
                 try:
-                    return self._checked(build, max_rows)
+                    return self._on_best_kernels(build, max_rows)
                 except Exception as error:
                     if not (alone or isinstance(error, LoadError)):
                         raise  # The other ranks may be anywhere, so we cannot step down together.
@@ -175,10 +178,32 @@ class Loader:
         log.info("The fallback runner's logits are within %.3f%% of the stock forward's", error * 100)
         return runner
 
-    def _checked(self, build: Callable[[Any, Kernels[Any], int, Report], PagedRunner], max_rows: int) -> Runner:
+    @cached_property
+    def _triton(self) -> bool:
+        return gpu.wants_triton(self._device, self._request) and gpu.triton_works(self._device, self._peers)
+
+    def _on_best_kernels(self, build: Build, max_rows: int) -> Runner:
+        if not self._triton:
+            return self._checked(build, max_rows, triton=False)
+        try:
+            return self._checked(build, max_rows, triton=True)
+        except Exception as error:
+            if self._request.ranks > 1 and not isinstance(error, LoadError):
+                raise
+            objection = _cause(error)
+        gc.collect()
+        runner = self._checked(build, max_rows, triton=False)
+        # Only now is it clear that the kernels were at fault, and not the runner.
+        gpu.set_triton_aside(objection)
+        return runner
+
+    def _checked(self, build: Build, max_rows: int, *, triton: bool) -> Runner:
         model = self._take_model()
         self._peers.shard(model)
-        kernels = make_kernels(self._device, self.weight_dtype, self._request, model.num_parameters())
+        if triton:
+            kernels = gpu.triton_kernels(self._device, self.weight_dtype)
+        else:
+            kernels = make_kernels(self._device, self.weight_dtype, self._request, model.num_parameters())
         runner = build(model, kernels, max_rows, self._report)
         self._report(LoadProgress("compiling and checking kernels"))
         tolerance = TOLERANCE[kernels.dtype]

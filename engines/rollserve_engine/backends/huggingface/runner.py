@@ -29,7 +29,7 @@ def flatten(chunks: Sequence[Chunk], device: torch.device) -> Batch:
         token_ids += chunk.tokens
         positions += range(chunk.start, chunk.start + len(chunk.tokens))
         logit_rows += range(len(token_ids) - chunk.logit_count, len(token_ids))
-    columns = torch.tensor(token_ids + positions + logit_rows, device=device)
+    columns = torch.tensor(token_ids + positions + logit_rows).to(device, non_blocking=True)
     ids, places, rows = columns.split([len(token_ids), len(positions), len(logit_rows)])
     spans = [Span(chunk.start, len(chunk.tokens), chunk.blocks) for chunk in chunks]
     return Batch(ids, places, rows, spans, chunks)
