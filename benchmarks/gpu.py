@@ -1,0 +1,125 @@
+"""Times rollserve on one GPU beside its own torch kernels and `generate()`: `python -m benchmarks.gpu`.
+
+The weights are random, so that a large model needs no download. Every request runs to a fixed length, so they do not
+change the work.
+"""
+
+import os
+import shutil
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import click
+import torch
+import transformers
+
+from benchmarks.checkpoint import Checkpoint
+from benchmarks.contenders import rollserve
+from benchmarks.drivers.static_batches import StaticBatches
+from benchmarks.errors import BenchmarkError
+from benchmarks.traffic import Request, Trace
+from benchmarks.vocabulary import Vocabulary
+from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workspace import Workspace
+
+Answer = Callable[[Sequence[Request], int], list[Trace]]
+
+_FIELDS = (
+    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("vocab_size", "tie_word_embeddings"),
+)
+SHAPES = {"SmolLM2-135M": (576, 1536, 30, 9, 3, 49152, True), "Llama-3-8B": (4096, 14336, 32, 32, 8, 128256, False)}
+CONTENDERS = ("rollserve", "torch-kernels", "generate")
+_WARM_UP = Workload("warm-up", clients=16, requests=16, own_tokens=(32, 160), new_tokens=(4, 8))
+
+
+def save_random(shape: str, tokenizer: Any, folder: Path) -> None:
+    fields: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=True))
+    config = transformers.LlamaConfig(**fields, max_position_embeddings=8192, eos_token_id=tokenizer.eos_token_id)
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.lm_head.weight.data[len(tokenizer) :] /= 100  # Ids that the tokenizer lacks must never win.
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+class GpuBatches(StaticBatches):
+    def __init__(self, folder: Path) -> None:
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map="cuda")
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        self._tokenizer = lambda *texts, **options: tokenizer(*texts, **options).to("cuda")
+
+
+@contextmanager
+def _running(name: str, workspace: Workspace, checkpoint: Checkpoint) -> Iterator[Answer]:
+    if name == "generate":
+        yield GpuBatches(checkpoint.folder).answer
+        return
+    # A machine without a C compiler is how a user comes to the torch kernels.
+    no_compiler = {"CC": shutil.which("false") or "", "TRITON_CACHE_DIR": str(workspace.root / "empty")}
+    variables, expected = ({}, "CUDA graphs") if name == "rollserve" else (no_compiler, "torch kernels on cuda")
+    server = rollserve.prepare(workspace, checkpoint)
+    with mock.patch.dict(os.environ, variables):
+        server.start()
+    try:
+        server.wait_until_loaded()
+        log = (workspace.root / "logs/rollserve.log").read_text()
+        click.echo(log, err=True)
+        if f", {expected}" not in log:
+            raise BenchmarkError(f"the server did not load with {expected}")
+        yield server.answer
+    finally:
+        server.stop()
+
+
+def _tokens_per_second(answer: Answer, workload: Workload, vocabulary: Vocabulary, seed: int) -> float:
+    requests = workload.draw(vocabulary, seed)
+    traces = answer(requests, workload.clients)
+    if [(t.prompt_tokens, t.new_tokens) for t in traces] != [(r.prompt_tokens, r.new_tokens) for r in requests]:
+        raise BenchmarkError(f"the answers to {workload.name} do not have the lengths that were asked for")
+    seconds = max(trace.token_times[-1] for trace in traces) - min(trace.sent_at for trace in traces)
+    return sum(trace.new_tokens for trace in traces) / seconds
+
+
+def _measure(name: str, workspace: Workspace, checkpoint: Checkpoint, rounds: int) -> str:
+    vocabulary, began = Vocabulary.load(checkpoint.tokenizer_file), time.monotonic()
+    torch.cuda.empty_cache()
+    with _running(name, workspace, checkpoint) as answer:
+        cells = [f"ready in {time.monotonic() - began:.0f} s"]
+        _tokens_per_second(answer, _WARM_UP, vocabulary, 0)
+        for workload in WORKLOADS.values():
+            rates = [_tokens_per_second(answer, workload, vocabulary, seed) for seed in range(rounds)]
+            cells.append(f"{workload.name} {statistics.median(rates):.0f} ({min(rates):.0f}-{max(rates):.0f})")
+    return ", ".join(cells)
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A Hub name or a local folder.")
+@click.option("--shape", "shapes", multiple=True, default=list(SHAPES), type=click.Choice(list(SHAPES)))
+@click.option("--contender", "contenders", multiple=True, default=CONTENDERS, type=click.Choice(CONTENDERS))
+@click.option("--rounds", default=5, type=click.IntRange(min=1), help="Of each workload, for rollserve.")
+@click.option("--peer-rounds", default=1, type=click.IntRange(min=1), help="The same for the others, which are slow.")
+def main(tokenizer: str, shapes: Sequence[str], contenders: Sequence[str], rounds: int, peer_rounds: int) -> None:
+    """Print each workload's output tokens per second: the median, the lowest and the highest."""
+    if not torch.cuda.is_available():
+        raise click.ClickException(f"torch {torch.__version__} finds no GPU")
+    click.echo(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, transformers {transformers.__version__}")
+    for shape in shapes:
+        with tempfile.TemporaryDirectory() as scratch:
+            workspace, folder = Workspace(Path(scratch)), Path(scratch, "model")
+            save_random(shape, transformers.AutoTokenizer.from_pretrained(tokenizer), folder)
+            for name in contenders:
+                turns = rounds if name == "rollserve" else peer_rounds
+                click.echo(f"{shape}, {name}: {_measure(name, workspace, Checkpoint(shape, folder), turns)}")
+
+
+if __name__ == "__main__":
+    main()
