@@ -1,5 +1,6 @@
 """Where the Triton kernels run in tests: on the GPU if there is one, or else under Triton's interpreter."""
 
+import functools
 import os
 
 import pytest
@@ -20,10 +21,12 @@ def triton_kernels(dtype):
     return TritonKernels(DEVICE, dtype)
 
 
+@functools.cache
 def _interpret():
     os.environ["TRITON_INTERPRET"] = "1"
     from triton.runtime.interpreter import InterpretedFunction
     from triton.runtime.jit import JITFunction
 
     # Torch may have imported Triton already, and the functions of its library are then marked for the compiler.
-    JITFunction.__call__ = lambda self, *args, **kwargs: InterpretedFunction(self.fn)(*args, **kwargs)
+    interpreted = functools.cache(InterpretedFunction)
+    JITFunction.__call__ = lambda self, *args, **kwargs: interpreted(self.fn)(*args, **kwargs)
