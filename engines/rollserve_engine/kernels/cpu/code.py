@@ -12,7 +12,7 @@ from typing import Any
 
 from llvmlite import ir
 
-I16, I32, I64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
+I8, I16, I32, I64 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 F16, F32 = ir.HalfType(), ir.FloatType()
 BIT, ADDRESS, VOID = ir.IntType(1), ir.PointerType(), ir.VoidType()
 
@@ -72,6 +72,14 @@ class Value:
         assert self.lanes
         order = ir.Constant(shaped(I32, lanes), [min(lane, self.lanes) for lane in range(lanes)])
         return Value(self.code, self.code.builder.shuffle_vector(*self.pair(fill), order))
+
+    def every_other(self, first: int) -> Value:
+        assert self.lanes
+        order = ir.Constant(shaped(I32, self.lanes // 2), list(range(first, self.lanes, 2)))
+        return Value(self.code, self.code.builder.shuffle_vector(self.node, self.node, order))
+
+    def reinterpret(self, element: ir.Type, lanes: int) -> Value:
+        return Value(self.code, self.code.builder.bitcast(self.node, shaped(element, lanes)))
 
     def convert(self, instruction: str, element: ir.Type) -> Value:
         return Value(self.code, getattr(self.code.builder, instruction)(self.node, shaped(element, self.lanes)))

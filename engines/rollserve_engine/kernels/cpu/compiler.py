@@ -52,8 +52,11 @@ class Grid(NamedTuple):
 
 
 class NativeOp(NamedTuple):
-    record: bytes
+    record: bytes  # or several
     owners: object  # keeps alive what the record points to
+
+    def then(self, other: "NativeOp") -> "NativeOp":
+        return NativeOp(self.record + other.record, (self.owners, other.owners))
 
 
 class Task(Code):

@@ -10,7 +10,8 @@ from ..interface import CacheShape, Consumed, Kernels, Rows, in_order, keep
 from . import rowwise
 from .cache import CpuCache, dense_heads
 from .compiler import Grid, NativeOp, kernel
-from .linear import PackedLinear
+from .int8 import Int8Linear
+from .linear import PackedLinear, PanelLinear
 from .memory import CACHE_LINE, Arena
 from .target import Target, host_target
 from .threads import ThreadTeam
@@ -19,7 +20,7 @@ ROWS_PER_TASK = 8
 
 
 class CpuKernels(Kernels[NativeOp]):
-    """Float32 arithmetic over weights held in `weight_dtype`. With 16-bit weights the cache is 16-bit too."""
+    """Float32 activations over weights held in `weight_dtype`. With smaller weights the cache is 16-bit."""
 
     def __init__(self, weight_dtype: torch.dtype, threads: int, target: Target | None = None) -> None:
         self._target = target or host_target()
@@ -41,11 +42,14 @@ class CpuKernels(Kernels[NativeOp]):
 
     def pack(
         self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = keep
-    ) -> PackedLinear:
+    ) -> PanelLinear:
         outputs = len(weights[0]) if gated else sum(len(part) for part in weights)
-        linear = PackedLinear(
-            weights[0].shape[1], outputs, gated, self._weight_dtype, self._target, self._team, self._arena
-        )
+        inputs, resources = weights[0].shape[1], (self._target, self._team, self._arena)
+        linear: PanelLinear
+        if self._weight_dtype == torch.int8:
+            linear = Int8Linear(inputs, outputs, gated, *resources)
+        else:
+            linear = PackedLinear(inputs, outputs, gated, self._weight_dtype, *resources)
         linear.fill(weights, bias, consumed)
         return linear
 

@@ -4,7 +4,9 @@ Weights are packed into panels of two vectors' worth of outputs, laid out [panel
 reads memory strictly in order and holds a tile of rows x 2 sums in registers.
 """
 
-from collections.abc import Sequence
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,23 +41,35 @@ def _write_output(task: Task, out: Pointer, values: Value, room: Value, accumula
         out[lane] = out[lane] + values.lane(lane) if accumulate else values.lane(lane)
 
 
+def tiles_of(task: Task) -> Iterator[tuple[Value, Value, Value, Value]]:
+    """The tile's number, their count, and its first and end row. A last tile of one row would take as long as one of
+    four, so they are of near-equal height."""
+    rows, tallest = task.stop - task.start, task.target.accumulators // 2
+    tiles = (rows + (tallest - 1)) // tallest
+    with task.loop(0, tiles) as tile:
+        yield tile, tiles, task.start + rows * tile // tiles, task.start + rows * (tile + 1) // tiles
+
+
+def write_row(task: Task, row: Value, low: Value, high: Value, gated: bool, accumulate: bool) -> None:
+    """A panel's two vectors of one row's products."""
+    lanes = task.target.lanes
+    first_output = task.column * (lanes if gated else 2 * lanes)
+    out = task.pointer("out") + (row * task.integer("out_stride") + first_output)
+    room = task.integer("outputs") - first_output
+    for half, values in enumerate([silu(low) * high] if gated else [low, high]):
+        _write_output(task, out + half * lanes, values, room - half * lanes, accumulate)
+
+
 def _product(task: Task, dtype: torch.dtype, gated: bool, accumulate: bool) -> None:
     lanes, tallest = task.target.lanes, task.target.accumulators // 2
-    depth, x_stride, out_stride = task.integer("inputs"), task.integer("x_stride"), task.integer("out_stride")
+    depth, x_stride = task.integer("inputs"), task.integer("x_stride")
     panel_size = depth * (2 * lanes)
     panel = task.pointer("weights", STORAGE[dtype]) + task.column * panel_size
     bias = task.pointer("bias") + task.column * (2 * lanes)
-    first_output = task.column * (lanes if gated else 2 * lanes)
-    room = task.integer("outputs") - first_output
     results = task.stack(tallest * 2 * lanes)
 
-    # Tiles of near-equal height: a last tile of one row would take as long as one of four.
-    rows = task.stop - task.start
-    tiles = (rows + (tallest - 1)) // tallest
-    with task.loop(0, tiles) as tile:
-        top, bottom = (task.start + rows * edge // tiles for edge in (tile, tile + 1))
+    for tile, tiles, top, bottom in tiles_of(task):
         x = task.pointer("x") + top * x_stride
-        out = task.pointer("out") + (top * out_stride + first_output)
         # With several tiles, each fetches its part of the next panel while it computes on this one.
         pace = (tiles + (2 * lanes - 1)) // tiles
         ahead = panel + (panel_size + tile * pace * depth).where(tiles > 1, PREFETCH_BYTES // dtype.itemsize)
@@ -74,11 +88,10 @@ def _product(task: Task, dtype: torch.dtype, gated: bool, accumulate: bool) -> N
                 (results + index * lanes).store(total)
         with task.loop(0, bottom - top) as row:
             low, high = ((results + (row * 2 + half) * lanes).load(lanes) for half in range(2))
-            for half, values in enumerate([silu(low) * high] if gated else [low, high]):
-                _write_output(task, out + (row * out_stride + half * lanes), values, room - half * lanes, accumulate)
+            write_row(task, top + row, low, high, gated, accumulate)
 
 
-def _scatter(source: Tensor, vectors: Tensor, first: int, consumed: Consumed) -> None:
+def scatter(source: Tensor, vectors: Tensor, first: int, consumed: Consumed) -> None:
     """Copy a matrix into `vectors` [panel, vector, lane, input], whose first three axes count its rows from `first`."""
     per_panel = vectors.shape[1] * vectors.shape[2]
     step = per_panel * max(1, PACKED_AT_ONCE // (per_panel * source.shape[1]))
@@ -96,56 +109,46 @@ def _scatter(source: Tensor, vectors: Tensor, first: int, consumed: Consumed) ->
         done += count
 
 
-class PackedLinear(Linear[NativeOp]):
-    def __init__(
-        self,
-        inputs: int,
-        outputs: int,
-        gated: bool,
-        dtype: torch.dtype,
-        target: Target,
-        team: ThreadTeam,
-        arena: Arena,
-    ) -> None:
-        self._gated, self._target, self._team = gated, target, team
-        lanes = target.lanes
+class PanelLinear(Linear[NativeOp]):
+    """What the float and the integer product share."""
+
+    def __init__(self, inputs: int, outputs: int, gated: bool, target: Target, team: ThreadTeam) -> None:
         self.inputs, self.outputs = inputs, outputs
-        panels = -(-self.outputs // (lanes if gated else 2 * lanes))
-        self._weights = arena.zeros(panels, self.inputs, 2 * lanes, dtype=dtype)
-        if dtype == torch.bfloat16:
-            self._vectors = self._weights.unflatten(2, (lanes, 2)).permute(0, 3, 2, 1)
-        else:
-            self._vectors = self._weights.unflatten(2, (2, lanes)).permute(0, 2, 3, 1)
-        self._bias = torch.zeros(panels, 2, lanes, 1)
+        self._gated, self._target, self._team = gated, target, team
+        self._panels = -(-outputs // (target.lanes if gated else 2 * target.lanes))
+        self._bias = torch.zeros(self._panels, 2, target.lanes, 1)
 
     def fill(self, parts: Sequence[Tensor], bias: Tensor | None, consumed: Consumed) -> None:
-        self._place(parts, self._vectors, consumed)
+        self._fill_weights(parts, consumed)
         if bias is not None:
             self._place(bias[:, None].split([len(part) for part in parts]), self._bias, keep)
 
+    @abstractmethod
+    def _fill_weights(self, parts: Sequence[Tensor], consumed: Consumed) -> None: ...
+
     def _place(self, parts: Sequence[Tensor], vectors: Tensor, consumed: Consumed) -> None:
+        for part, (target, first) in zip(parts, self._places(parts, vectors), strict=True):
+            scatter(part, target, first, consumed)
+
+    def _places(self, parts: Sequence[Tensor], vectors: Tensor) -> Iterator[tuple[Tensor, int]]:
+        """Where each part goes, and its first row there. A gate sits beside the output that it gates."""
         first = 0
         for index, part in enumerate(parts):
-            if self._gated:  # A gate sits beside the output that it gates.
-                _scatter(part, vectors[:, index : index + 1], 0, consumed)
-            else:
-                _scatter(part, vectors, first, consumed)
-                first += len(part)
+            yield (vectors[:, index : index + 1], 0) if self._gated else (vectors, first)
+            first += len(part)
+
+    def _rows_of(self, vectors: Tensor, ids: Tensor) -> Tensor:
+        lanes = self._target.lanes
+        return vectors[ids // (2 * lanes), ids // lanes % 2, ids % lanes]
 
     def multiply(self, x: Tensor, out: Tensor, rows: Rows, *, accumulate: bool = False) -> NativeOp:
         if x.shape[1] != self.inputs or out.shape[1] != self.outputs:
             raise ValueError(f"a {self.inputs} x {self.outputs} product cannot map {x.shape} to {out.shape}")
-        return kernel(_product, self._target, self._weights.dtype, self._gated, accumulate).bind(
-            Grid(rows, ROWS_PER_TASK, self._weights.shape[0]),
-            x=x,
-            x_stride=x.stride(0),
-            out=out,
-            out_stride=out.stride(0),
-            weights=self._weights,
-            bias=self._bias,
-            inputs=self.inputs,
-            outputs=self.outputs,
-        )
+        shared = {"out": out, "out_stride": out.stride(0), "bias": self._bias, "outputs": self.outputs}
+        return self._bind(x, Grid(rows, ROWS_PER_TASK, self._panels), accumulate, shared)
+
+    @abstractmethod
+    def _bind(self, x: Tensor, grid: Grid, accumulate: bool, shared: dict[str, Any]) -> NativeOp: ...
 
     def __call__(self, x: Tensor) -> Tensor:
         flat = x.reshape(-1, x.shape[-1]).float().contiguous()
@@ -153,7 +156,25 @@ class PackedLinear(Linear[NativeOp]):
         self._team.program([self.multiply(flat, out.view(-1, self.outputs), Rows(flat.shape[0]))])()
         return out
 
+
+class PackedLinear(PanelLinear):
+    def __init__(
+        self, inputs: int, outputs: int, gated: bool, dtype: torch.dtype, target: Target, team: ThreadTeam, arena: Arena
+    ) -> None:
+        super().__init__(inputs, outputs, gated, target, team)
+        lanes = target.lanes
+        self._weights = arena.zeros(self._panels, inputs, 2 * lanes, dtype=dtype)
+        if dtype == torch.bfloat16:
+            self._vectors = self._weights.unflatten(2, (lanes, 2)).permute(0, 3, 2, 1)
+        else:
+            self._vectors = self._weights.unflatten(2, (2, lanes)).permute(0, 2, 3, 1)
+
+    def _fill_weights(self, parts: Sequence[Tensor], consumed: Consumed) -> None:
+        self._place(parts, self._vectors, consumed)
+
+    def _bind(self, x: Tensor, grid: Grid, accumulate: bool, shared: dict[str, Any]) -> NativeOp:
+        product = kernel(_product, self._target, self._weights.dtype, self._gated, accumulate)
+        return product.bind(grid, x=x, x_stride=x.stride(0), weights=self._weights, inputs=self.inputs, **shared)
+
     def lookup(self, ids: Tensor) -> Tensor:
-        lanes = self._target.lanes
-        rows: Tensor = self._vectors[ids // (2 * lanes), ids // lanes % 2, ids % lanes]
-        return rows.float()
+        return self._rows_of(self._vectors, ids).float()

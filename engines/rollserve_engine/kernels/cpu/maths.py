@@ -11,7 +11,7 @@ FLOAT16_MAX = 65504.0
 STORAGE = {torch.float32: F32, torch.float16: F16, torch.bfloat16: I16}
 
 # Adding this pushes a float's fraction out of the mantissa, leaving the nearest integer in its low bits.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 # ln 2 in two parts; the first has so few bits that multiples of it are exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -21,8 +21,8 @@ _SMALLEST, _LARGEST = -87.0, 88.0
 def exp(x: Value) -> Value:
     """e^x = 2^n * e^r with |r| <= ln(2)/2. Exactly 0 far below zero, which is what masks rely on."""
     bounded = x.at_most(_LARGEST).at_least(_SMALLEST)
-    shifted = bounded.times_plus(1 / math.log(2), _ROUNDER)
-    n = shifted - _ROUNDER
+    shifted = bounded.times_plus(1 / math.log(2), ROUNDER)
+    n = shifted - ROUNDER
     r = n.times_plus(-_LN2_LOW, n.times_plus(-_LN2_HIGH, bounded))
     series = x.code.floats(1 / math.factorial(7), x.lanes)
     for power in reversed(range(7)):

@@ -9,7 +9,7 @@ import ctypes
 import os
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 
 from llvmlite import binding, ir
 
@@ -150,5 +150,9 @@ class ThreadTeam:
 
     def program(self, ops: Sequence[NativeOp]) -> Callable[[], None]:
         records = b"".join([op.record for op in ops])
-        # The closure holds `ops`, and through them every buffer that the records point to.
-        return lambda: _crew(self.size).run(records, len(ops))
+        length = len(records) // (RECORD_WORDS * 8)
+        return partial(self._run, records, length, ops)
+
+    def _run(self, records: bytes, length: int, owners: object) -> None:
+        """`owners` keeps alive every buffer that the records point to."""
+        _crew(self.size).run(records, length)
