@@ -10,18 +10,20 @@ from benchmarks.contenders.http_server import MODEL_NAME, HttpServer
 from benchmarks.workspace import Command, Workspace
 
 _OPTIONS = ("option.rolling_batch=auto", "option.max_rolling_batch_size=32")
+# Random words make a model repeat itself, which would flatter speculation.
+NO_SPECULATION = "option.speculative_length=0"
 
 
-def prepare(workspace: Workspace, checkpoint: Checkpoint, engine: Sequence[str] = ("engine=Python",)) -> Contender:
+def prepare(workspace: Workspace, checkpoint: Checkpoint, options: Sequence[str] = (NO_SPECULATION,)) -> Contender:
     store = workspace.root / "store"
     (store / MODEL_NAME).mkdir(parents=True, exist_ok=True)
-    properties = [*engine, f"option.model_id={checkpoint.folder}", *_OPTIONS]
+    properties = [f"option.model_id={checkpoint.folder}", *_OPTIONS, *options]
     (store / MODEL_NAME / "serving.properties").write_text("\n".join(properties) + "\n")
 
     def command(port: int) -> Command:
         return [sys.executable, "-m", "rollserve", "serve", "-s", store, "--port", str(port)]
 
-    settings = "over HTTP; " + ", ".join(f"`{option}`" for option in _OPTIONS)
+    settings = "over HTTP; " + ", ".join(f"`{option}`" for option in (*_OPTIONS, *options))
     return HttpServer(command, "/ping", Description(_version(), settings), workspace.log("rollserve"))
 
 

@@ -19,6 +19,8 @@ COUNTERS = {
     "prompt_tokens": "Prompt tokens admitted",
     "generated_tokens": "Tokens generated",
     "prefix_hit_tokens": "Tokens found in the prefix cache instead of computed",
+    "draft_tokens": "Tokens guessed ahead by speculation",
+    "accepted_draft_tokens": "Guesses that were right",
     "preemptions": "Sequences put back to wait because the cache was full",
     "worker_restarts": "Worker failures that were followed by a new start",
     "resumptions": "Running generations taken back from a dead worker",
@@ -75,6 +77,9 @@ class ModelMetrics:
             self.tokens = 0
         if status.prefix_hit_tokens:
             self._counters["prefix_hit_tokens"].inc(status.prefix_hit_tokens)
+        if status.draft_tokens:
+            self._counters["draft_tokens"].inc(status.draft_tokens)
+            self._counters["accepted_draft_tokens"].inc(status.accepted_draft_tokens)
         if status.running:
             self._histograms["batch_size"].observe(status.running)
 

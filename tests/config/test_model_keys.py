@@ -119,12 +119,12 @@ def test_what_a_handler_is_given(load):
         ("option.model id=a", {}, "did you mean option.model_id"),
         ("option.max-model-len=9", {}, "did you mean option.max_model_len"),
         ("option.paged_attention=false", {}, "option.paged_attention has no effect"),
-        ("option.quantize=awq", {}, "IS NOT APPLIED.* served unquantized"),
-        ("option.load_in_8bit=TRUE", {}, "IS NOT APPLIED.* served unquantized"),
-        ("option.dtype=int8", {}, "dtype=int8 IS NOT APPLIED.* served unquantized"),
+        ("option.quantize=awq", {}, "quantize=awq is served as int8"),
+        ("option.load_in_4bit=TRUE", {}, "load_in_4bit=TRUE is served as int8"),
+        ("option.dtype=fp8", {}, "dtype=fp8 is served as int8"),
         ("option.enable_lora=true", {}, "IS NOT APPLIED"),
         ("option.tool_call_parser=hermes", {}, "IS NOT APPLIED"),
-        ("option.speculative_length=4", {}, "IS NOT APPLIED"),
+        ("option.speculative_length=0\noption.speculative_draft_model=a/b", {}, ":2: .* has no effect while"),
         ("option.decoding_strategy=sample", {}, "IS NOT APPLIED.* do_sample"),
         ("option.batch_size=4", {}, "reaches only a handler"),
         ("option.max_output_len=4", {}, "has no effect.* option.max_model_len"),
@@ -144,7 +144,7 @@ def test_what_a_handler_is_given(load):
         ("", {"PREDICT_TIMEOUT": "5"}, "OPTION_PREDICT_TIMEOUT"),
         ("", {"MAX_MODEL_LEN": "5"}, "has no effect.* OPTION_MAX_MODEL_LEN"),
         ("", {"BATCH_SIZE": "5"}, "has no effect.* SERVING_BATCH_SIZE"),
-        ("", {"HF_MODEL_QUANTIZE": "awq"}, r"\$HF_MODEL_QUANTIZE: .* served unquantized"),
+        ("", {"HF_MODEL_QUANTIZE": "awq"}, r"\$HF_MODEL_QUANTIZE: .* served as int8"),
         ("", {"ARGS_DTYPE": "fp16"}, "reaches only a handler.* OPTION_DTYPE"),
     ],
 )
@@ -263,3 +263,15 @@ def test_every_variable_of_the_sagemaker_sdks_djlmodel():
             extra={"parallel_loading": "True"},
         )
         assert {finding.level for finding in (*server.resolved.findings, *config.findings)} == {Level.NOTE}
+
+
+@pytest.mark.parametrize(
+    ("text", "scheme"),
+    [
+        *((text, "int8") for text in ("quantize=smoothquant", "quantization=INT8", "load_in_8bit=true", "dtype=int8")),
+        *((text, None) for text in ("quantize=none", "load_in_8bit=false", "dtype=fp16")),
+    ],
+)
+def test_every_way_to_ask_for_int8(load, text, scheme):
+    config = load(f"option.{text}")
+    assert (config.settings.quantize, config.warnings) == (scheme, [])

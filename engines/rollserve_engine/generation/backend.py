@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..protocol.messages import Load, Message
 from .sequence import Chunk
+from .speculation import Drafter
 from .tokenizer import Tokenizer
 
 Report = Callable[[Message], None]  # to the front end, during a load
@@ -30,6 +31,7 @@ class Capacity:
     shares_prefixes: bool = True
     encodes_prompt: bool = False  # an encoder-decoder: the output does not continue the prompt
     decoder_start_id: int | None = None  # what an encoder-decoder's output follows
+    draft_length: int = 0  # the most guesses in a chunk; none unless a later chunk may write over them
 
 
 class Result(NamedTuple):
@@ -39,6 +41,12 @@ class Result(NamedTuple):
     logits: Tensor | None = None  # [chunk.logit_count, vocabulary]
     best: tuple[int, float] | None = None  # the last row's likeliest token and its log-probability, if already known
     error: str | None = None
+    earlier_best: Sequence[tuple[int, float] | None] = ()  # the same as `best`, for the rows before the last
+
+    def by_row(self) -> list["Result"]:
+        assert self.logits is not None
+        best = [*(self.earlier_best or [None] * (len(self.logits) - 1)), self.best]
+        return [Result(self.id, *row) for row in zip(self.logits.split(1), best, strict=True)]
 
 
 class Backend(ABC):
@@ -47,6 +55,7 @@ class Backend(ABC):
     capacity: Capacity
     description: str
     trouble: str | None = None  # why it cannot serve for now
+    drafters: Sequence[Drafter] = ()
     samples_on_device: bool = False  # its logits are costly to read, so a step's tokens are chosen together
 
     @classmethod

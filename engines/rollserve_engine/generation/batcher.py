@@ -8,6 +8,7 @@ from .batch_sampler import Choice, choose_together
 from .job import GenerationError, Job
 from .scheduler import Scheduler
 from .sequence import Chunk
+from .speculation import Speculator
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,9 @@ class Batcher:
         self.jobs: dict[int, Job] = {}
         self._cancelled_in_flight: set[int] = set()
         self._events: list[Message] = []
-        self._prefix_hit_tokens = 0
+        self._prefix_hit_tokens = self._drafted = self._accepted = 0
+        self._speculator = Speculator(backend.drafters)
+        self._drafts: dict[int, list[int]] = {}
 
     def add(self, request: Generate) -> None:
         job = self.jobs[request.id] = Job(request, self.backend)
@@ -47,10 +50,10 @@ class Batcher:
         return events
 
     def take_status(self) -> Status:
-        scheduler, hits, self._prefix_hit_tokens = self.scheduler, self._prefix_hit_tokens, 0
-        return Status(
-            len(scheduler.running), len(scheduler.pool.holders) * scheduler.block_size, hits, self.backend.trouble
-        )
+        scheduler, used = self.scheduler, len(self.scheduler.pool.holders) * self.scheduler.block_size
+        counts = self._prefix_hit_tokens, self._drafted, self._accepted
+        self._prefix_hit_tokens = self._drafted = self._accepted = 0
+        return Status(len(scheduler.running), used, *counts, self.backend.trouble)
 
     def schedule(self) -> list[Chunk]:
         plan = self.scheduler.schedule()
@@ -65,7 +68,7 @@ class Batcher:
 
     def run(self, chunks: list[Chunk]) -> None:
         if chunks:
-            self.backend.submit(chunks)
+            self.backend.submit(self._with_drafts(chunks))
         results = self.backend.collect()
         self._events += self.backend.take_notices()
         choices = self._choose_together(results) if self.backend.samples_on_device else {}
@@ -74,17 +77,53 @@ class Batcher:
             cancelled = result.id in self._cancelled_in_flight
             self._cancelled_in_flight.discard(result.id)
             self.scheduler.complete(job.sequence, succeeded=result.error is None and not cancelled)
-            if not cancelled:
+            draft = self._drafts.pop(result.id, None)
+            if draft and not (cancelled or result.error):
+                self._check_draft(job, draft, result)
+            elif not cancelled:
                 self._events += self._advance(job, result, choices.get(result.id))
             if cancelled or job.finished:
                 self._remove(job)
+
+    def _with_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Only a step that is all single tokens, with nobody waiting, has arithmetic to spare."""
+        capacity = self.backend.capacity
+        if not capacity.draft_length or self.scheduler.waiting or any(len(chunk.tokens) > 1 for chunk in chunks):
+            return chunks
+        most = min(capacity.draft_length, capacity.prefill_tokens // len(chunks))
+        return [self._with_draft(chunk, most, len(chunks)) for chunk in chunks]
+
+    def _with_draft(self, chunk: Chunk, most: int, sequences: int) -> Chunk:
+        job = self.jobs[chunk.id]
+        sequence = job.sequence
+        if sequence.pending > 1 or sequence.needs_all_logits:
+            return chunk
+        most = min(most, job.max_length - len(sequence.tokens) - 1)
+        if draft := self._speculator.propose(sequence, job.sampler, most, sequences):
+            chunk = self.scheduler.lengthen(sequence, chunk, draft)
+            self._drafts[chunk.id] = chunk.tokens[1:]
+        return chunk
+
+    def _check_draft(self, job: Job, draft: list[int], result: Result) -> None:
+        """Each row is used as if it were a step of its own, for as long as the guesses before it were right."""
+        first, *rows = result.by_row()
+        self._events += self._advance(job, first, None)
+        accepted = 0
+        for guess, row in zip(draft, rows, strict=True):
+            if job.finished or job.sequence.tokens[-1] != guess:
+                break
+            accepted += 1
+            self.scheduler.confirm(job.sequence)
+            self._events += self._advance(job, row, None)
+        self._speculator.learn(result.id, accepted, len(draft))
+        self._drafted, self._accepted = self._drafted + len(draft), self._accepted + accepted
 
     def _choose_together(self, results: list[Result]) -> dict[int, Choice | None]:
         """A job that gets no choice here makes its own, and so meets any error alone."""
         due = {
             result.id: (result.logits, draw)
             for result in results
-            if result.logits is not None and (draw := self.jobs[result.id].due_draw)
+            if result.logits is not None and result.id not in self._drafts and (draw := self.jobs[result.id].due_draw)
         }
         try:
             return dict(zip(due, choose_together(list(due.values())), strict=True))
@@ -108,4 +147,5 @@ class Batcher:
     def _remove(self, job: Job) -> None:
         self.scheduler.remove(job.sequence)
         self.backend.release(job.sequence.id)
+        self._speculator.release(job.sequence.id)
         del self.jobs[job.sequence.id]

@@ -33,7 +33,7 @@ class Job:
         self.max_length = self.prompt_length + min(parameters.max_new_tokens, room)
         self._special_ids = backend.tokenizer.special_ids
         self._eos_ids = frozenset() if parameters.ignore_eos else backend.eos_token_ids
-        self._sampler = Sampler(parameters, context, {*self._eos_ids, *parameters.stop_token_ids})
+        self.sampler = Sampler(parameters, context, {*self._eos_ids, *parameters.stop_token_ids})
         self._text = Detokenizer(
             backend.tokenizer, [] if capacity.encodes_prompt else context, parameters.skip_special_tokens
         )
@@ -46,7 +46,7 @@ class Job:
     @property
     def due_draw(self) -> Draw | None:
         """How to choose a token from the chunk in flight, unless more of the prompt is to come."""
-        return self._sampler.next_draw if self.sequence.in_flight == self.sequence.pending else None
+        return self.sampler.next_draw if self.sequence.in_flight == self.sequence.pending else None
 
     def advance(self, result: Result, choice: Choice | None = None) -> list[Message]:
         """The events that a computed chunk gives rise to. `choice` answers `due_draw`."""
@@ -85,10 +85,10 @@ class Job:
 
     def _next_token(self, logits: Tensor, best: tuple[int, float] | None) -> Token:
         reports_rivals = self.parameters.alternatives is not None
-        if best and self._sampler.takes_the_best and not reports_rivals and not math.isnan(best[1]):
+        if best and self.sampler.takes_the_best and not reports_rivals and not math.isnan(best[1]):
             return self._emit(*best)
         logprobs = _log_probabilities(logits[-1])
-        token_id = self._sampler.choose(logits[-1])
+        token_id = self.sampler.choose(logits[-1])
         scored = self._describe(token_id, logprobs, self._text) if reports_rivals else None
         return self._emit(token_id, float(logprobs[token_id]), scored)
 
@@ -105,7 +105,7 @@ class Job:
 
     def _emit(self, token_id: int, logprob: float, scored: ScoredToken | None = None) -> Token:
         self.sequence.tokens.append(token_id)
-        self._sampler.accept(token_id)
+        self.sampler.accept(token_id)
         length = len(self.sequence.tokens)
         reason: FinishReason | None = None
         if token_id in self._eos_ids:

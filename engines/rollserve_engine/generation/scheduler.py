@@ -75,6 +75,18 @@ class Scheduler:
             for index in newly_full:
                 self.pool.publish(sequence.blocks[index], sequence.block_hashes[index])
 
+    def lengthen(self, sequence: Sequence, chunk: Chunk, draft: list[int]) -> Chunk:
+        """Its chunk, followed by guesses. They get only the blocks that are free, and so may be cut."""
+        while len(sequence.blocks) * self.block_size < len(sequence.tokens) + len(draft) and self.pool.available:
+            sequence.blocks.append(self.pool.allocate())
+        tokens = chunk.tokens + draft[: len(sequence.blocks) * self.block_size - len(sequence.tokens)]
+        return chunk._replace(tokens=tokens, logit_count=len(tokens))
+
+    def confirm(self, sequence: Sequence) -> None:
+        """Its newest token is the one that was guessed, and so is in the cache already."""
+        sequence.in_flight = 1
+        self.complete(sequence)
+
     def _run(self, sequence: Sequence, plan: Plan) -> None:
         length = sequence.pending
         if length > 1:  # A single token is always run, so that no prompt can silence a stream.

@@ -107,6 +107,9 @@ class Load(Message):
     device: str = "cpu"
     split_over: list[str] = field(default_factory=list)  # further devices, which take some of the layers
     dtype: str = "auto"
+    int8: bool = False
+    draft_path: str | None = None
+    speculative_length: int | None = None
     runner: str = "auto"
     trust_remote_code: bool = False
     max_length: int | None = None
@@ -225,7 +228,9 @@ class Status(Message):
 
     running: int = 0
     cache_tokens_used: int = 0
-    prefix_hit_tokens: int = 0  # since the last status
+    prefix_hit_tokens: int = 0  # These three count from the last status.
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
     trouble: str | None = None  # why the back end cannot serve for now
 
 

@@ -9,7 +9,7 @@ from rollserve_engine.protocol.messages import Load
 from ..errors import LoadFailed
 from ..models.artifacts import Files, Report, fetch, fetch_copy
 from ..models.petals import fetch_for_client
-from ..models.preparation import prepare_interpreter
+from ..models.preparation import prepare_interpreter, with_draft
 from ..workers.blueprint import Blueprint
 from ..workers.footprint import MB
 from ..workers.launcher import require_memory
@@ -40,7 +40,7 @@ class Assignment:
             _require(blueprint.directory)
         files = self._find_files(report)
         interpreter = prepare_interpreter(blueprint.settings, blueprint.directory, files.path, report)
-        return replace(blueprint, path=files.path, adapter=files.adapter, interpreter=interpreter)
+        return with_draft(replace(blueprint, path=files.path, adapter=files.adapter, interpreter=interpreter), report)
 
     def _find_files(self, report: Report) -> Files:
         """A directory must be at the front end's path. A hub model is fetched, at the commit that the front end got."""
@@ -58,7 +58,7 @@ class Assignment:
 
     def check_memory(self) -> None:
         settings = self.blueprint.settings
-        need, parts = self.blueprint.footprint.needs(settings, self.ranks)
+        need, parts = self.blueprint.footprint.needs(settings, self.ranks, bool(self.gpus))
         if self.ranks > 1:
             need, parts = need // self.ranks, f"one rank's share of {parts}"
         if not self.gpus:
@@ -73,6 +73,7 @@ class Assignment:
             load,
             model_path=str(local.path),
             adapter_path=str(local.adapter) if local.adapter else None,
+            draft_path=str(local.draft) if local.draft else None,
             threads=self.threads,
             memory_share=self.memory_share,
             host=self.host,

@@ -10,7 +10,7 @@ from .entry_points import SUBSTITUTED
 from .findings import Finding, error, note, warning
 from .handler_source import HandlerSource
 from .kinds import closest
-from .model_settings import QUANTIZED_DTYPES, ModelSettings
+from .model_settings import ModelSettings
 from .resolve import Resolved
 from .server_settings import ServerSettings
 from .spelling import intended, misspelt
@@ -43,10 +43,7 @@ def advise(
     if not handler.mentions("revision"):
         yield from _revision(config, directory)
     yield from _petals(config, handler)
-    if not handler.mentions("dtype") and "dtype" in config.sources:
-        entry = config.sources["dtype"]
-        if entry.value.lower() in QUANTIZED_DTYPES:
-            yield inert.QUANTIZATION.finding(Entry(written(entry), entry.value, entry.origin))
+    yield from _speed(config, handler)
     yield from _lengths(config, handler)
 
 
@@ -102,12 +99,32 @@ def _petals(config: Config, handler: HandlerSource) -> Iterator[Finding]:
                 problem = f"{entry.key} has no effect: it is for {Scope.PETALS}"
                 yield warning(entry.origin, problem, "set engine=Petals, or remove it")
         return
-    for entry in filter(None, map(config.sources.get, ("runner", "prefix_caching", "gpu_memory_utilization"))):
+    local = (
+        "runner",
+        "prefix_caching",
+        "gpu_memory_utilization",
+        "quantize",
+        "speculative_length",
+        "speculative_draft_model",
+    )
+    for entry in filter(None, map(config.sources.get, local)):
         yield warning(entry.origin, f"{entry.key} has no effect: the swarm's servers run the blocks", "remove it")
     if not settings.initial_peers and "initial_peers" not in config.refused:
         entry = config.sources["engine" if settings.engine == "Petals" else "rolling_batch"]
         fix = "give the addresses of your swarm, or `public` for the public one, whose servers can read the prompts"
         yield error(entry.origin, f"{written(entry)} needs option.initial_peers", fix)
+
+
+def _speed(config: Config, handler: HandlerSource) -> Iterator[Finding]:
+    settings = config.settings
+    if settings.quantize not in (None, "int8") and not handler.mentions(
+        bare((entry := config.sources["quantize"]).key)
+    ):
+        problem = f"{written(entry)} is served as int8, the only quantization that rollserve has"
+        yield warning(entry.origin, problem, "write option.quantize=int8, and name a checkpoint that is not quantized")
+    if settings.speculative_draft_model and settings.speculative_length == 0:
+        entry = config.sources["speculative_draft_model"]
+        yield warning(entry.origin, f"{entry.key} has no effect while option.speculative_length is 0", "remove one")
 
 
 def _lengths(config: Config, handler: HandlerSource) -> Iterator[Finding]:

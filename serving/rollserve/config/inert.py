@@ -26,17 +26,8 @@ class Inert:
         return warning(entry.origin, f"{entry.key} {verdict}: {self.reason}", self.fix)
 
 
-QUANTIZATION = Inert(
-    "quantize quantization load_in_4bit load_in_8bit",
-    "quantization is not supported, so the weights are served unquantized and need their full memory",
-    "remove it, and name a checkpoint that is not quantized",
-    OFF,
-    loud=True,
-)
-
 MODEL_KEYS = (
-    QUANTIZATION,
-    Inert("smoothquant_* awq_* calib_* quant_format", "it tunes quantization, which is not supported"),
+    Inert("smoothquant_* awq_* calib_* quant_format", "int8 is the only quantization, and has nothing to tune"),
     Inert(
         "enable_lora",
         "adapters are not chosen per request, and `adapters/` is not loaded",
@@ -57,9 +48,9 @@ MODEL_KEYS = (
     ),
     Inert("limit_mm_per_prompt chat_template_content_format", "generation takes only text", loud=True),
     Inert(
-        "speculative_draft_model speculative_length speculative_config speculative_* draft_model_tp_size",
-        "speculative decoding is not supported, so the same text comes more slowly",
-        loud=True,
+        "speculative_config speculative_* draft_model_tp_size",
+        "speculation adjusts itself",
+        "use option.speculative_draft_model and option.speculative_length",
     ),
     Inert(
         "decoding_strategy",

@@ -15,7 +15,7 @@ from .entries import Entry, read_properties, refuse_errors
 from .findings import Level, warning
 from .handler_source import HandlerSource, read_handler
 from .kinds import CODE, FORMATS, closest
-from .model_settings import ModelSettings
+from .model_settings import QUANTIZED_DTYPES, ModelSettings
 from .resolve import Layer, Resolved, Resolver
 from .table import attribute, bare, fold, rows
 from .values import PLACEHOLDER, show_value, tidy
@@ -75,6 +75,7 @@ def examine_model_config(
     _tidy_unknown(config, directory)
     _leave_to_handler(config)
     _drop_missing_formatter(config)
+    _imply_quantization(config)
     config.findings += [*malformed, *misnamed, *advise(config, config.handler, directory, arguments, environ)]
     config.settings = replace(
         _with_implications(config),
@@ -125,6 +126,15 @@ def _drop_missing_formatter(config: ModelConfig) -> None:
     fix = f"did you mean {guess}?" if guess else f"define the function, or write one of {', '.join(FORMATS)}"
     config.findings.append(warning(entry.origin, problem, fix))
     config.settings = replace(config.settings, output_formatter=None)
+
+
+def _imply_quantization(config: ModelConfig) -> None:
+    settings = config.settings
+    dtype = config.sources["dtype"].value.strip().lower() if "dtype" in config.sources else None
+    older = {"load_in_8bit": settings.load_in_8bit and "int8", "load_in_4bit": settings.load_in_4bit and "int4"}
+    for name, scheme in (older | {"dtype": dtype in QUANTIZED_DTYPES and dtype}).items():
+        if scheme and "quantize" not in config.sources:
+            config.settings, config.sources["quantize"] = replace(settings, quantize=scheme), config.sources[name]
 
 
 def _with_implications(config: ModelConfig) -> ModelSettings:

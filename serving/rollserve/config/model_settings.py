@@ -35,6 +35,18 @@ DTYPES = kinds.choice(
     **dict.fromkeys(("bfloat16", "torch.bfloat16"), "bf16"),
     **dict.fromkeys(QUANTIZED_DTYPES, "auto"),
 )
+EIGHT_BIT = ("bitsandbytes", "bitsandbytes8", "dynamic_int8", "static_int8", "smoothquant", "eetq", "w8a8", "true")
+# Schemes that we lack. They ask for small weights, and int8 is the nearest.
+OTHER_SCHEMES = (
+    *("awq", "awq_marlin", "gptq", "gptq_marlin", "marlin", "squeezellm", "deepspeedfp", "compressed-tensors"),
+    *("bitsandbytes4", "bitsandbytes-nf4", "bitsandbytes-fp4", "int4", "fp8"),
+)
+QUANTIZE = kinds.mapped(
+    dict.fromkeys(("int8", *EIGHT_BIT), "int8")
+    | {name: name for name in OTHER_SCHEMES}
+    | dict.fromkeys(("none", "false", "off")),
+    "int8, none, or one of DJL's names such as bitsandbytes8 or awq",
+)
 TASK = kinds.Kind("the name of a task", lambda text: TASK_ALIASES.get(text.lower(), text.lower()))
 STREAMING = kinds.mapped(kinds.TRUTH | {"huggingface": True, "deepspeed": True}, "true or false")
 WORKER_COUNTS = ("SAGEMAKER_NUM_MODEL_WORKERS", "SAGEMAKER_MODEL_SERVER_WORKERS")
@@ -123,6 +135,34 @@ class ModelSettings:
         "The weights' precision. `auto` is the checkpoint's; `fp32` is float32 throughout.",
         aliases=("data_type",),
         scope=Scope.LOADING,
+    )
+    quantize: str | None = setting(
+        "option.quantize",
+        QUANTIZE,
+        None,
+        "`int8` [rounds the weights](models.md#int8) at load, on a CPU. DJL's other names give the same.",
+        aliases=("quantization",),
+        variables=("HF_MODEL_QUANTIZE",),
+        scope=Scope.ROLLING,
+    )
+    load_in_8bit: bool = setting("option.load_in_8bit", BOOLEAN, False, "Older for `int8`.", scope=Scope.ROLLING)
+    load_in_4bit: bool = setting("option.load_in_4bit", BOOLEAN, False, "Also gives `int8`.", scope=Scope.ROLLING)
+    speculative_length: int | None = setting(
+        "option.speculative_length",
+        COUNT,
+        None,
+        "The most tokens [guessed ahead](models.md#speculation) in a step; 0 is off. Unset: 7 on a CPU, and on a GPU "
+        "only with a draft model.",
+        aliases=("num_speculative_tokens",),
+        scope=Scope.ROLLING,
+    )
+    speculative_draft_model: str | None = setting(
+        "option.speculative_draft_model",
+        TEXT,
+        None,
+        "A smaller model with the same tokenizer, to guess with. It is named as `option.model_id` is.",
+        aliases=("speculative_model",),
+        scope=Scope.ROLLING,
     )
 
     rolling_batch: str | None = setting(

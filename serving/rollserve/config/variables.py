@@ -55,7 +55,7 @@ def for_handlers(environ: Environment) -> list[Layer]:
     """TGI's names for keys that only a user's handler can act on."""
     graphs = TRUTH.get(environ.get("ENABLE_CUDA_GRAPHS", "").strip().lower())
     eager = [] if graphs is None else [Entry("option.enforce_eager", str(not graphs).lower(), "$ENABLE_CUDA_GRAPHS")]
-    return [*named(environ, [("HF_MODEL_QUANTIZE", "option.quantize")]), eager]
+    return [eager]
 
 
 def unprefixed(environ: Environment, settings_class: type) -> Iterator[Finding]:
@@ -81,7 +81,7 @@ def strays(environ: Environment) -> Iterator[Finding]:
     """What concerns no model in particular."""
     table = [*rows(ModelSettings).values(), *rows(ServerSettings).values()]
     read = {name for row in table for name in (*row.variables, *row.overrides)}
-    read |= {*HUB_MODEL_VARIABLES, PORT_VARIABLE, PAYLOAD_VARIABLE, "HF_MODEL_ID", "HF_MODEL_QUANTIZE"}
+    read |= {*HUB_MODEL_VARIABLES, PORT_VARIABLE, PAYLOAD_VARIABLE, "HF_MODEL_ID"}
     for name in sorted(name for name, value in environ.items() if value):
         problem = "this variable has no effect"
         if name in UNREAD:

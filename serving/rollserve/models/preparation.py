@@ -58,7 +58,26 @@ def prepare(name: str, settings: ModelSettings, directory: Path | None, report: 
         files = fetch_for_handler(settings, directory, report)
     interpreter = prepare_interpreter(settings, directory, files.path, report)
     plan = plan_mode(settings, code, files.config, files.path)
-    return Blueprint(name, settings, directory, *files, plan=plan, interpreter=interpreter)
+    return with_draft(Blueprint(name, settings, directory, *files, plan=plan, interpreter=interpreter), report)
+
+
+def with_draft(blueprint: Blueprint, report: Report) -> Blueprint:
+    settings = blueprint.settings
+    unused = settings.names_petals or settings.backend_class or blueprint.plan.mode is not Mode.ROLLING
+    if unused or not settings.speculative_draft_model or settings.speculative_length == 0:
+        return blueprint
+
+    def judge(config: Config) -> None:
+        if reason := refusal(config):
+            raise LoadFailed(reason)
+
+    try:
+        named = replace(settings, model_id=settings.speculative_draft_model, revision=None)
+        files = fetch(named, blueprint.directory, report, judge)
+    except LoadFailed as error:
+        raise LoadFailed(f"option.speculative_draft_model: {str(error).removeprefix('option.model_id: ')}") from error
+    footprint = replace(blueprint.footprint, draft_bytes=files.footprint.file_bytes)
+    return replace(blueprint, draft=files.path, footprint=footprint)
 
 
 def prepare_interpreter(

@@ -35,6 +35,7 @@ class Blueprint:
     footprint: Footprint
     config: Config  # its config.json
     adapter: Path | None = None  # a PEFT checkpoint, of which `path` holds the base
+    draft: Path | None = None  # the checkpoint to speculate with
     plan: Plan = field(default_factory=Plan)
     interpreter: Interpreter = field(default_factory=Interpreter)
 

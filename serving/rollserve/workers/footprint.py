@@ -17,14 +17,16 @@ class Footprint:
     file_bytes: int = 0
     bytes_per_weight: int = 4
     cache_values_per_token: int = 0
+    draft_bytes: int = 0
 
-    def needs(self, settings: ModelSettings, ranks: int = 1) -> tuple[int, str]:
+    def needs(self, settings: ModelSettings, ranks: int = 1, on_gpu: bool = False) -> tuple[int, str]:
         """The bytes that one worker needs, and what they are for."""
         if settings.required_memory_mb:
             return settings.required_memory_mb * MB, "required_memory_mb"
         size = ASKED_BYTES.get(settings.dtype, self.bytes_per_weight)
         tokens = settings.kv_cache_tokens or min(LEAST_CACHE_TOKENS, settings.max_model_len or LEAST_CACHE_TOKENS)
-        weights, cache = self.file_bytes * size // self.bytes_per_weight, tokens * self.cache_values_per_token * size
+        weights = (self.file_bytes * (1 if settings.quantize and not on_gpu else size)) // self.bytes_per_weight
+        weights, cache = weights + self.draft_bytes, tokens * self.cache_values_per_token * size
         parts = f"{weights // MB} of weights, {cache // MB} of cache for {tokens} tokens"
         return (
             weights + cache + ranks * PROCESS_BYTES,

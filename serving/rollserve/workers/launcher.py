@@ -52,7 +52,7 @@ class Launcher:
     def check_memory(self, blueprint: Blueprint, device: Device, workers: int = 1) -> int:
         """The bytes that one worker will take on the device, if there is room for that many of them."""
         settings = blueprint.settings
-        need, parts = blueprint.footprint.needs(settings, self.layout(blueprint, device).ranks)
+        need, parts = blueprint.footprint.needs(settings, self.layout(blueprint, device).ranks, bool(device.gpus))
         self.promised = {worker: size for worker, size in self.promised.items() if worker.state is State.LOADING}
         if (free := self.free_bytes(device)) is not None:
             require_memory(device, need, parts, free, 0 if device.gpus else settings.reserved_memory_mb * MB, workers)

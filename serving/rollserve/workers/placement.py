@@ -82,6 +82,8 @@ def placement_warnings(settings: ModelSettings, groups: list[Group]) -> list[str
             warnings += [f"{key} has no effect: the model runs on the {other.upper()}" for key in given]
     if not any(group.device.gpus for group in groups) and {*settings.load_on_devices.split(";")} - {"*", "cpu", "-1"}:
         warnings.append("load_on_devices has no effect: this machine has no GPU, so the model runs on the CPU")
+    if settings.quantize and any(group.device.gpus for group in groups):
+        warnings.append("option.quantize IS NOT APPLIED on a GPU: the weights need their full memory there")
     for group in groups:
         if (asked := _least(settings, group.device)) > group.least:
             warnings.append(f"minWorkers is lowered from {asked} to maxWorkers, {group.most}, on {group.device}")

@@ -13,6 +13,7 @@ from ...kernels.interface import BLOCK_SIZE
 from ...protocol.messages import Load, LoadProgress
 from . import gpu
 from .checkpoint import Checkpoint
+from .drafts import draft_length, load_drafters
 from .fallback import FallbackRunner
 from .loading import TOLERANCE, Loader, open_device
 from .peers import Peers
@@ -81,6 +82,7 @@ class HuggingFaceBackend(Backend):
             shares_prefixes=isinstance(runner, PagedRunner),
             encodes_prompt=runner.decoder_start is not None,
             decoder_start_id=runner.decoder_start,
+            draft_length=draft_length(request, runner),
         )
 
         eos = loader.generation_config.eos_token_id
@@ -88,7 +90,8 @@ class HuggingFaceBackend(Backend):
         listed: list[Any] = eos if isinstance(eos, list) else [eos]
         self.eos_token_ids = frozenset(id for id in listed if id in range(self.capacity.vocabulary_size))
         _name_unapplied(loader.generation_config)
-        precisions = f"{loader.weight_dtype} weights, {runner.kernels.cache_dtype} cache".replace("torch.", "")
+        weights = torch.int8 if loader.int8 else loader.weight_dtype
+        precisions = f"{weights} weights, {runner.kernels.cache_dtype} cache".replace("torch.", "")
         unbatched = " (unbatched)" if isinstance(runner, FallbackRunner) and not runner.batches else ""
         how = f"{peers.description}{runner.name} runner{unbatched}, {runner.kernels.description}"
         how += ", CUDA graphs" if graphs else ""
@@ -101,10 +104,15 @@ class HuggingFaceBackend(Backend):
         if self.samples_on_device and result.logits is not None:
             batch_sampler.warm_up(result.logits)
         runner.release(0)
+        self.parameters = loader.parameters
+        if self.capacity.draft_length:
+            self.drafters = load_drafters(request, self, report)
         runner.set_threads(request.threads)
 
     def set_threads(self, threads: int) -> None:
         self.runner.set_threads(threads)
+        for drafter in self.drafters:
+            drafter.set_threads(threads)
 
     def announce(self, sequence_id: int, prompt_length: int, max_length: int) -> None:
         self.runner.announce(sequence_id, prompt_length)
@@ -138,5 +146,9 @@ class HuggingFaceBackend(Backend):
         results, end = [], 0
         for chunk in chunks:
             start, end = end, end + chunk.logit_count
-            results.append(Result(chunk.id, logits[start:end], best[end - 1]) if end > start else Result(chunk.id))
+            results.append(
+                Result(chunk.id, logits[start:end], best[end - 1], None, best[start : end - 1])
+                if end > start
+                else Result(chunk.id)
+            )
         return results

@@ -28,6 +28,7 @@ Build = Callable[[Any, Kernels[Any], int, Report], PagedRunner]
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 # The deviation that rounding explains, by the precision of the arithmetic.
 TOLERANCE = {torch.float32: 0.01, torch.float16: 0.15, torch.bfloat16: 0.15}
+INT8_TOLERANCE = 0.3  # A runner that is wrong is off by about 1.
 
 
 def open_device(name: str) -> torch.device:
@@ -53,7 +54,7 @@ def make_kernels(device: torch.device, weight_dtype: torch.dtype, request: Load,
         return TorchKernels(device, weight_dtype)
     from ...kernels.cpu.kernels import CpuKernels
 
-    return CpuKernels(weight_dtype, request.threads)
+    return CpuKernels(torch.int8 if request.int8 else weight_dtype, request.threads)
 
 
 def _hint(dtype: torch.dtype) -> str:
@@ -71,6 +72,7 @@ class Loader:
         self._peers = peers
         self._checkpoint, self._request, self._device, self._report = checkpoint, request, device, report
         self._adapter = None
+        self.int8 = request.int8 and device.type == "cpu"
         if request.adapter_path:
             from .adapter import Adapter  # PEFT takes seconds to import.
 
@@ -79,7 +81,7 @@ class Loader:
         # An adapter is merged in the precision that the model is opened in.
         self._open_as = torch.float32 if self._adapter and request.dtype == "fp32" else None
         model = checkpoint.open_model(self._open_as)
-        self.generation_config = model.generation_config
+        self.generation_config, self.parameters = model.generation_config, int(model.num_parameters())
         stored = model.get_input_embeddings().weight.dtype
         self.weight_dtype = choose_dtype(request.dtype, stored, device)
         try:
@@ -106,6 +108,9 @@ class Loader:
             if error > TOLERANCE[self.weight_dtype]:
                 raise LoadError(f"merging the adapter changes its logits by {error:.1%}{_hint(self.weight_dtype)}")
             log.info("The merged adapter's logits are within %.3f%% of PEFT's", error * 100)
+
+    def _tolerance(self, kernels: Kernels[Any]) -> float:
+        return INT8_TOLERANCE if self.int8 else TOLERANCE[kernels.dtype]
 
     def _open(self, dtype: torch.dtype | None) -> Any:
         self._report(LoadProgress("opening the weights"))
@@ -158,7 +163,7 @@ class Loader:
                     raise
                 log.warning("Packed weights are set aside, and the model is held in float32: %s", error)
             gc.collect()
-            self.weight_dtype = torch.float32
+            self.weight_dtype, self.int8 = torch.float32, False
         self._model = None
         model = self._open(self.weight_dtype).to(self._device)
         return self._calibrated(model, TorchKernels(self._device, self.weight_dtype), max_rows)
@@ -172,7 +177,7 @@ class Loader:
     def _calibrated(self, model: Any, kernels: Kernels[Any], max_rows: int) -> FallbackRunner:
         runner = FallbackRunner(model, kernels, max_rows)
         try:
-            error = fallback_probe.calibrate(runner, self.probe, TOLERANCE[kernels.dtype], self._report)
+            error = fallback_probe.calibrate(runner, self.probe, self._tolerance(kernels), self._report)
         except LoadError as reason:
             raise LoadError(f"{reason}{_hint(kernels.dtype)}") from reason
         log.info("The fallback runner's logits are within %.3f%% of the stock forward's", error * 100)
@@ -206,7 +211,7 @@ class Loader:
             kernels = make_kernels(self._device, self.weight_dtype, self._request, model.num_parameters())
         runner = build(model, kernels, max_rows, self._report)
         self._report(LoadProgress("compiling and checking kernels"))
-        tolerance = TOLERANCE[kernels.dtype]
+        tolerance = self._tolerance(kernels)
         error = self._peers.largest(self.probe.error(runner))
         if error > tolerance and kernels.cache_dtype != kernels.dtype:
             log.info("A 16-bit cache moves this model's logits by %.1f%%; trying float32", error * 100)

@@ -50,8 +50,6 @@ class Settings:
 
         if not (model_id := text("model_id") or text("model_dir")):
             raise LoadError("no model is named: set option.model_id")
-        if word("quantize") not in ("", "none"):
-            log.warning("option.quantize has no effect in plain mode")
         device_map = _device_map(text("device_id"), word("tensor_parallel_degree"))
         return cls(
             model_id=model_id,

@@ -136,12 +136,12 @@ class Int8Linear(PanelLinear):
         shape = len(x), (-(-(self._pairs + 1) // per_line) | 1) * per_line
         if (scratch := _scratch.get(shape)) is None:
             scratch = _scratch[shape] = torch.empty(shape)
-        between = {"scratch": scratch, "scratch_stride": shape[1]}
+        between: dict[str, Tensor | int] = {"scratch": scratch, "scratch_stride": shape[1]}
         first = kernel(_quantize_rows, self._target, self.inputs).bind(
             Grid(grid.units, ROWS_PER_TASK), x=x, x_stride=x.stride(0), **between
         )
         product = kernel(_product, self._target, self._gated, accumulate)
-        own = {"weights": self._weights, "scales": self._scales, "pairs": self._pairs}
+        own: dict[str, Tensor | int] = {"weights": self._weights, "scales": self._scales, "pairs": self._pairs}
         return first.then(product.bind(grid, **own, **between, **shared))
 
     def lookup(self, ids: Tensor) -> Tensor:
