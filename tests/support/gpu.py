@@ -30,3 +30,7 @@ def _interpret():
     # Torch may have imported Triton already, and the functions of its library are then marked for the compiler.
     interpreted = functools.cache(InterpretedFunction)
     JITFunction.__call__ = lambda self, *args, **kwargs: interpreted(self.fn)(*args, **kwargs)
+
+    from rollserve_engine.kernels.cuda import cache
+
+    cache.MOST_SPLITS = 4  # The interpreter runs programs one by one, the idle ones too.
