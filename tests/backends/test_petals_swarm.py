@@ -177,7 +177,11 @@ def test_no_daemon_outlives_its_worker(server):
 def test_checkpoints_saved_by_todays_transformers_give_its_tokens(site, hosts, tmp_path):
     joined = []
     for kind, options in TINY.items():
-        settings = {"engine": "Petals", "option.initial_peers": LOOPBACK_PEER, "option.output_formatter": "jsonlines"}
+        settings = {
+            "option.rolling_batch": "petals",
+            "option.initial_peers": LOOPBACK_PEER,
+            "option.output_formatter": "jsonlines",
+        }
         settings["option.chat_template"] = "{{ messages[0].content }}"
         folder = write_properties(tmp_path / f"models/{kind}/serving.properties", settings)
         save_tiny(

@@ -58,11 +58,13 @@ class Hosting:
 
         if reason := petals.prefix_refusal(self.settings.dht_prefix):
             raise LoadFailed(f"the prefix {reason}")
-        config = fetch_part(self.settings, self.directory, self._report, judge, range(0)).config
-        prefix = prefix_of(self.settings, self.directory, config)
-        spans = choose(prefix, petals.block_count(config))
-        blocks = range(spans[0].start, spans[-1].stop)
-        return Share(fetch_part(self.settings, self.directory, self._report, judge, blocks), prefix, spans)
+        files = fetch_part(self.settings, self.directory, self._report, judge, range(0))
+        prefix = prefix_of(self.settings, self.directory, files.config)
+        spans = choose(prefix, petals.block_count(files.config))
+        if any(files.path.glob("*.index.json")):  # Only now do we know which shards.
+            blocks = range(spans[0].start, spans[-1].stop)
+            files = fetch_part(self.settings, self.directory, self._report, judge, blocks)
+        return Share(files, prefix, spans)
 
     def model_id(self, share: Share) -> str:
         """As a client in another folder must give it."""

@@ -1,0 +1,37 @@
+"""What `rollserve swarm` refuses before it builds or starts anything."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from rollserve.swarm.addresses import LOOPBACK_PEER
+
+CONFIG = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "message"),
+    [
+        ("gpt2", "up . --port 0", "Petals lacks the architecture 'gpt2'"),
+        ("llama", "up . --port 0 --servers 3", "--servers is 3, but the model has only 2 blocks"),
+        ("llama", "up . --port TAKEN", "cannot listen on port TAKEN of 127.0.0.1"),
+        ("llama", "join . --blocks 1:3", "--blocks must be START:END within 0:2, not '1:3'"),
+        ("llama", f"join . --peers {LOOPBACK_PEER.replace('ip4/127.0.0.1', 'dns/localhost')}", "give --host"),
+        ("llama", "status --peers 127.0.0.1:1", "--peers: '127.0.0.1:1' is not an address"),
+    ],
+)
+def test_a_mistake_is_named_at_once(tmp_path, kind, arguments, message):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG | {"model_type": kind}))
+    (tmp_path / "pytorch_model.bin").write_text("never read")
+    variables = os.environ | {"DJL_VENV_DIR": str(tmp_path / "environments"), "PIP_NO_INDEX": "1"}
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        command = [sys.executable, "-m", "rollserve", "swarm", *arguments.replace("TAKEN", port).split()]
+        run = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert run.returncode == 1
+    assert message.replace("TAKEN", port) in run.stderr
+    assert not (tmp_path / "environments").exists()
