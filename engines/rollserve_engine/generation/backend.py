@@ -55,6 +55,7 @@ class Backend(ABC):
     capacity: Capacity
     description: str
     trouble: str | None = None  # why it cannot serve for now
+    draw_token: Callable[..., int] | None = None  # a kernel for `Sampler`
     drafters: Sequence[Drafter] = ()
     samples_on_device: bool = False  # its logits are costly to read, so a step's tokens are chosen together
 

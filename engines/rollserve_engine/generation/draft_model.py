@@ -1,6 +1,5 @@
 """Guesses with a smaller model, which has a cache of its own and reads a sequence only once it is asked about it."""
 
-from copy import deepcopy
 from dataclasses import dataclass, field
 
 from .backend import Backend, Result
@@ -41,7 +40,7 @@ class DraftModel(Drafter):
         if reading.sure < len(tokens):
             return []
         # With the request's own noise, a model that resembles the main one draws the same tokens.
-        rehearsal = None if sampler.takes_the_best else deepcopy(sampler)
+        rehearsal = None if sampler.takes_the_best else sampler.fork()
         draft: list[int] = []
         while (token := self._choose(result, rehearsal)) is not None:
             draft.append(token)

@@ -33,7 +33,7 @@ class Job:
         self.max_length = self.prompt_length + min(parameters.max_new_tokens, room)
         self._special_ids = backend.tokenizer.special_ids
         self._eos_ids = frozenset() if parameters.ignore_eos else backend.eos_token_ids
-        self.sampler = Sampler(parameters, context, {*self._eos_ids, *parameters.stop_token_ids})
+        self.sampler = Sampler(parameters, context, {*self._eos_ids, *parameters.stop_token_ids}, backend.draw_token)
         self._text = Detokenizer(
             backend.tokenizer, [] if capacity.encodes_prompt else context, parameters.skip_special_tokens
         )
@@ -85,8 +85,11 @@ class Job:
 
     def _next_token(self, logits: Tensor, best: tuple[int, float] | None) -> Token:
         reports_rivals = self.parameters.alternatives is not None
-        if best and self.sampler.takes_the_best and not reports_rivals and not math.isnan(best[1]):
-            return self._emit(*best)
+        if best and not reports_rivals and not math.isnan(best[1]):
+            if self.sampler.takes_the_best:
+                return self._emit(*best)
+            token_id = self.sampler.choose(row := logits[-1])
+            return self._emit(token_id, max(best[1] + float(row[token_id]) - float(row[best[0]]), LOWEST_LOGPROB))
         logprobs = _log_probabilities(logits[-1])
         token_id = self.sampler.choose(logits[-1])
         scored = self._describe(token_id, logprobs, self._text) if reports_rivals else None

@@ -7,8 +7,10 @@ is no generator whose state a neighbour, a preemption or a restart could disturb
 import hashlib
 import math
 import struct
+from array import array
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from copy import copy
 from typing import NamedTuple
 
 import torch
@@ -89,11 +91,19 @@ class Draw(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, parameters: Parameters, prompt_ids: list[int], ending_ids: Collection[int]) -> None:
+    def __init__(
+        self,
+        parameters: Parameters,
+        prompt_ids: list[int],
+        ending_ids: Collection[int],
+        kernel: Callable[..., int] | None = None,
+    ) -> None:
+        self._kernel = kernel if parameters.temperature and parameters.typical_p >= 1 else None
         self._parameters = parameters
         self._ending_ids = list(ending_ids)
         self._prompt_length = self._position = len(prompt_ids)
         self._seen = set(prompt_ids) if parameters.repetition_penalty != 1 else set()
+        self._seen_in_order = array("q", self._seen)
         self._generated: Counter[int] = Counter()
         self._counts_matter = bool(parameters.presence_penalty or parameters.frequency_penalty)
         self._adjusts = bool(self._seen or self._counts_matter or parameters.logit_bias)
@@ -113,16 +123,42 @@ class Sampler:
         return Draw(self._parameters, self._position, self._seen, self._generated, banned)
 
     def choose(self, logits: Tensor) -> int:
+        if self._kernel:
+            return self._choose_by_kernel(self._kernel, logits)
         logits = self._adjust(logits.to(torch.float32, copy=True))
         if not self._parameters.temperature:
             return int(logits.argmax())
         ids, scores = candidates(logits, self._parameters)
         return int(ids[(scores + gumbel_noise(self._parameters.seed, self._position, ids)).argmax()])
 
+    def _choose_by_kernel(self, kernel: Callable[..., int], logits: Tensor) -> int:
+        """Of the adjustments, it knows only the commonest."""
+        asked, seen = self._parameters, self._seen_in_order
+        if asked.logit_bias or self._counts_matter or self._too_short_to_end:
+            logits, seen = self._adjust(logits.to(torch.float32, copy=True)), array("q")
+        return kernel(
+            logits.float().contiguous(),
+            seen,
+            noise_keys(asked.seed, self._position),
+            penalty=asked.repetition_penalty,
+            temperature=asked.temperature,
+            top_k=asked.top_k,
+            top_p=asked.top_p,
+            min_p=asked.min_p,
+        )
+
+    def fork(self) -> "Sampler":
+        """One that can be run ahead, on another model's logits."""
+        forked = copy(self)
+        forked._kernel, forked._seen, forked._generated = None, set(self._seen), Counter(self._generated)
+        forked._seen_in_order = array("q")
+        return forked
+
     def accept(self, token_id: int) -> None:
         self._position += 1
-        if self._seen:
+        if self._seen and token_id not in self._seen:
             self._seen.add(token_id)
+            self._seen_in_order.append(token_id)
         if self._counts_matter:
             self._generated[token_id] += 1
 

@@ -112,6 +112,10 @@ class Kernels(ABC, Generic[Op]):
     def buffer(self, rows: int, width: int) -> Tensor:
         return torch.zeros(rows, width, dtype=self.dtype, device=self.device)
 
+    def sampler(self, vocabulary: int) -> Callable[..., int] | None:
+        """A quicker way to draw one token than torch's, if there is one."""
+        return None
+
     def set_threads(self, threads: int) -> None:
         """Use this many cores from now on, if these kernels run on cores."""
 

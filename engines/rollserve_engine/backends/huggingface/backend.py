@@ -103,6 +103,8 @@ class HuggingFaceBackend(Backend):
         (result,) = self._compute([Chunk(0, [0], 0, [0], 1)])
         if self.samples_on_device and result.logits is not None:
             batch_sampler.warm_up(result.logits)
+        if result.logits is not None:
+            self.draw_token = runner.kernels.sampler(result.logits.shape[1])
         runner.release(0)
         self.parameters = loader.parameters
         if self.capacity.draft_length:

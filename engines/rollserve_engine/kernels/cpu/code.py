@@ -13,7 +13,7 @@ from typing import Any
 from llvmlite import ir
 
 I8, I16, I32, I64 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
-F16, F32 = ir.HalfType(), ir.FloatType()
+F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 BIT, ADDRESS, VOID = ir.IntType(1), ir.PointerType(), ir.VoidType()
 
 
@@ -54,7 +54,7 @@ class Value:
 
     @property
     def is_float(self) -> bool:
-        return self.element in (F16, F32)
+        return self.element in (F16, F32, F64)
 
     def pair(self, other: Operand) -> tuple[ir.Value, ir.Value]:
         other = self.code.value(other, self.element)
@@ -77,6 +77,10 @@ class Value:
         assert self.lanes
         order = ir.Constant(shaped(I32, self.lanes // 2), list(range(first, self.lanes, 2)))
         return Value(self.code, self.code.builder.shuffle_vector(self.node, self.node, order))
+
+    def any(self) -> Value:
+        """Of a vector of conditions."""
+        return Value(self.code, self.code.builder.bitcast(self.node, ir.IntType(self.lanes))).differs(0)
 
     def reinterpret(self, element: ir.Type, lanes: int) -> Value:
         return Value(self.code, self.code.builder.bitcast(self.node, shaped(element, lanes)))
@@ -123,6 +127,7 @@ class Value:
     __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", reflected=True)
     __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")
     __and__, __lshift__ = _arithmetic("and_"), _arithmetic("shl")
+    __xor__, __rshift__ = _arithmetic("xor"), _arithmetic("lshr")
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
     equals, differs = _comparison("=="), _comparison("!=")
 

@@ -13,6 +13,7 @@ from .compiler import Grid, NativeOp, kernel
 from .int8 import Int8Linear
 from .linear import PackedLinear, PanelLinear
 from .memory import CACHE_LINE, Arena
+from .sampling import NativeSampler
 from .target import Target, host_target
 from .threads import ThreadTeam
 
@@ -34,6 +35,9 @@ class CpuKernels(Kernels[NativeOp]):
 
     def set_threads(self, threads: int) -> None:
         self._team.size = min(threads, self._team.most)
+
+    def sampler(self, vocabulary: int) -> NativeSampler:
+        return NativeSampler(vocabulary, self._target)
 
     def buffer(self, rows: int, width: int) -> Tensor:
         # Rows an odd number of cache lines apart do not evict one another.
