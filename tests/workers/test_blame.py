@@ -18,7 +18,9 @@ HANDLER = "def handle(inputs): pass"
 
 def new_worker(workers):
     sent = []
-    workers[:] = [SimpleNamespace(state=State.READY, jobs=set(), tokenizing={}, load=0, send=sent.append, sent=sent)]
+    workers[:] = [
+        SimpleNamespace(id=1, state=State.READY, jobs=set(), tokenizing={}, load=0, send=sent.append, sent=sent)
+    ]
     return workers[0]
 
 

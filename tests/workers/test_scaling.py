@@ -37,6 +37,12 @@ def test_from_zero_to_two_and_back(start, gate):
 
 def test_jobs_go_to_the_least_loaded_worker_and_scaling_down_drains(start):
     server = start(model={"min_workers": 2, "option.step_time": 0.02}).ready()
+    # A long beginning goes to the worker that holds it, until that one is too far ahead.
+    alike = [server.stream(f"{'x' * 200}{index}>", 5000).read(1) for index in range(6)]
+    assert sorted(worker["jobs"] for worker in server.workers()) == [1, 5]
+    for stream in alike:
+        stream.reply.close()
+    server.wait_for_metric("open_requests", 0)
     streams = [server.stream(f"{index}>", 200).read(1) for index in range(6)]
     assert [worker["jobs"] for worker in server.workers()] == [3, 3]
     reply = server.client.put("/models/m", params={"max_worker": 1})

@@ -33,6 +33,7 @@ from ..errors import (
     SlowReader,
 )
 from ..metrics import ModelMetrics
+from .affinity import Affinity
 from .deadline import Clock, Deadline
 from .request import Job, Request, ids
 from .worker import State, Worker
@@ -55,6 +56,7 @@ class Dispatcher:
         self.requests: dict[int, Request] = {}
         self._settings, self._workers, self._metrics, self._changed = settings, workers, metrics, changed
         self._untokenized: dict[int, Request] = {}
+        self._affinity = Affinity()
         self._jobs: dict[int, Job] = {}
         self._queue: OrderedDict[int, Job] = OrderedDict()
 
@@ -109,8 +111,9 @@ class Dispatcher:
         for job in self._queue.values():
             if not candidates:
                 break
-            worker = min(candidates, key=lambda worker: len(worker.jobs))
             suspect = job.strikes >= SUSPECT_STRIKES
+            shareable = job.prompt_ids if self._settings.prefix_caching and not suspect else []
+            worker = self._affinity.choose(shareable, candidates)
             if not (suspect and worker.jobs):
                 job.worker = worker
                 worker.jobs.add(job.id)
