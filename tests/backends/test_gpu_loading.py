@@ -44,6 +44,34 @@ def test_models_on_the_triton_kernels(tmp_path, triton, name, runner):
     assert f"{runner} runner, Triton kernels" in load_and_compare(tmp_path, name)
 
 
+@pytest.mark.slow
+def test_steps_padded_to_recorded_sizes_give_the_tokens_of_transformers(tmp_path, triton, monkeypatch):
+    model = stock_model(save_tiny(tmp_path, *SERVED["mistral"]))
+    backend = load(tmp_path, device=str(DEVICE), prefill_tokens=7)
+    runner, cache, replayed = backend.runner, backend.runner._cache, []
+
+    def record(run):
+        """Like a graph, it keeps the sizes and the addresses that it was recorded with."""
+        frozen = (cache._extent, cache._plan, runner._rows.value)
+
+        def replay():
+            cache._extent, cache._plan, runner._rows.value = frozen
+            replayed.append(cache._extent)
+            run()
+
+        return replay
+
+    monkeypatch.setattr("rollserve_engine.kernels.cuda.cache.Recorder", lambda device: record)
+    with torch.inference_mode():
+        runner.attach(cache)
+        runner.record_steps(4)
+    prompts = [[5, 6, 7], [8], [9, 10]]
+    events = run_staggered(Batcher(backend, 4), prompts, 6)
+    assert {(4, 4, 0), (16, 4, 4)} <= set(replayed)
+    for index, prompt in enumerate(prompts):
+        assert_greedy(model, prompt, tokens_of(events, index), 6)
+
+
 def test_without_a_compiler_the_torch_kernels_serve(tmp_path, triton, monkeypatch, caplog):
     def fail(self):
         raise RuntimeError("Failed to find C compiler")

@@ -8,7 +8,7 @@ import torch
 
 from rollserve_engine.generation import batch_sampler
 from rollserve_engine.generation.batch_sampler import choose_together
-from rollserve_engine.generation.sampler import Sampler
+from rollserve_engine.generation.sampler import Draw, Sampler
 from rollserve_engine.protocol.messages import Parameters, TokenBias
 from tests.support.gpu import DEVICE
 
@@ -70,6 +70,13 @@ def test_among_equal_scores_a_cut_keeps_the_lowest_ids_whatever_the_neighbours()
         assert together(logits, [neighbour, sampler])[1] == alone
         drawn.add(alone.token_id)
     assert drawn == {0, 1, 2}
+
+
+def test_no_score_is_read_before_the_report():
+    """Tensors on the meta device have no values, so whatever would wait for a GPU raises there."""
+    parameters = Parameters(9, **{name: values[0] for name, values in VALUES.items()})
+    draws = [Draw(parameters, 3, {1, 2}, {2: 1}, [0]), Draw(Parameters(9), 3, (), {}, ())]
+    assert batch_sampler._report(torch.empty(2, VOCABULARY, device="meta"), draws, rivals=3).shape == (2, 8)
 
 
 def test_bad_logits_and_bad_ids_spoil_only_their_own_rows():
