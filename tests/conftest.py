@@ -1,9 +1,13 @@
 import contextlib
+import os
 
 import pytest
 from hypothesis import settings
 
 from tests.support.server import Server, scripted_model
+
+# Before torch is imported: its idle threads would spin on the core that the other test process needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")

@@ -105,12 +105,10 @@ def test_a_float16_checkpoint_is_sharded_as_it_is(start, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault",
-    [
-        (1, signal.SIGKILL),
-        *(pytest.param(fault, marks=pytest.mark.slow) for fault in [(0, signal.SIGKILL), (1, signal.SIGSTOP)]),
-    ],
+    [(1, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGSTOP)],
     ids=["rank 1 killed", "rank 0 killed", "rank 1 frozen"],
 )
 def test_a_lost_rank_takes_its_group_down_and_the_stream_resumes(start, tmp_path, fault):

@@ -105,6 +105,7 @@ def start_flan_t5(start, tmp_path):
     return start().ready(), stock_model(path), transformers.AutoTokenizer.from_pretrained(path)
 
 
+@pytest.mark.slow
 def test_flan_t5_streams_what_generate_gives(start, tmp_path):
     server, model, tokenizer = start_flan_t5(start, tmp_path)
     assert "t5, fallback runner," in server.log

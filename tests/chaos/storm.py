@@ -40,7 +40,7 @@ def scripted(requests, rounds):
         "maxWorkers": 2,
         "minWorkers": 2,
         "option.max_rolling_batch_size": 16,
-        "option.kv_cache_tokens": 768,
+        "option.kv_cache_tokens": 512,
         "option.max_rolling_batch_prefill_tokens": 48,
         "option.step_time": 0.01,
         "option.predict_timeout": 3,

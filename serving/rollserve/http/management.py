@@ -125,6 +125,8 @@ class ManagementApi:
         _bounds(parameters)
         synchronous = _value(parameters, "synchronous", kinds.BOOLEAN, True)
         try:
+            if listing := _value(parameters, "device", kinds.DEVICES):  # Only a file's GPUs give way to the CPU.
+                choose_devices(listing, len(self._registry.context.launcher.gpus), 1)
             model = self._registry.add(self._source(parameters), Origin.API)
         except ConfigError as error:
             raise BadRequest(str(error)) from error
