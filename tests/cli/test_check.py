@@ -152,6 +152,8 @@ def test_the_back_end_and_the_mode(check, tmp_path, text, config, code, expected
         ("", LLAMA | {"quantization_config": {"quant_method": "awq"}}, None, r"None: error: .*quantized \(awq\)"),
         ("", LLAMA | {"architectures": [7]}, None, "None: error: a field of config.json has the wrong type"),
         ("engine=Petals\noption.initial_peers=host:1", LLAMA, None, "2: error: option.initial_peers"),
+        ("option.chat_template={% for %}", LLAMA, None, "1: error: option.chat_template, line 1"),
+        ("option.chat_template=none.jinja", LLAMA, None, "1: error: .* no file that can be read"),
         ("option.pythonExecutable=./none", LLAMA, None, "1: error: .* there is no program"),
         ("", BERT, "@output_formatter\ndef f(output): ...", "None: warning: its output formatter is for rolling mode"),
         ("\ngpu.minWorkers=2", LLAMA, None, "2: warning: gpu.minWorkers has no effect"),

@@ -144,3 +144,17 @@ def test_blank_blocks_are_reused_before_new_memory_is_touched_and_cached_ones_go
     assert pool.find_prefix([b"prefix"]) == [cached]
     assert pool.allocate() == cached
     assert pool.find_prefix([b"prefix"]) == []
+
+
+def test_a_long_prompt_is_read_gently_only_beside_a_stream():
+    def chunk_lengths(with_stream, prompt_length):
+        simulation = Simulation(budget=16)
+        simulation.scheduler.gentle_chunk = 5
+        if with_stream:
+            stream = simulation.add([0], 9)
+            simulation.schedule()
+            simulation.land(stream)
+        simulation.add(range(1, prompt_length + 1), 1)
+        return [len(chunk.tokens) for chunk in simulation.schedule().chunks]
+
+    assert (chunk_lengths(False, 40), chunk_lengths(True, 40), chunk_lengths(True, 16)) == ([16], [1, 5], [1, 16])

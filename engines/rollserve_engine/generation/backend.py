@@ -29,6 +29,7 @@ class Capacity:
     prefill_tokens: int
     vocabulary_size: int
     shares_prefixes: bool = True
+    gentle_chunk: int | None = None  # of a prompt that is longer than `prefill_tokens`, while others are generating
     encodes_prompt: bool = False  # an encoder-decoder: the output does not continue the prompt
     decoder_start_id: int | None = None  # what an encoder-decoder's output follows
     draft_length: int = 0  # the most guesses in a chunk; none unless a later chunk may write over them

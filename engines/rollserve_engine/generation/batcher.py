@@ -23,6 +23,7 @@ class Batcher:
             max_batch_size,
             capacity.prefill_tokens,
             share_prefixes=prefix_caching and capacity.shares_prefixes,
+            gentle_chunk=capacity.gentle_chunk,
         )
         self.jobs: dict[int, Job] = {}
         self._cancelled_in_flight: set[int] = set()
@@ -142,7 +143,7 @@ class Batcher:
                 log.exception("Generation failed")
                 error = f"{type(unexpected).__name__}: {unexpected}"
         job.finished = True
-        return [Failed(result.id, error)]
+        return [Failed(result.id, error, passing=bool(result.error and self.backend.trouble))]
 
     def _remove(self, job: Job) -> None:
         self.scheduler.remove(job.sequence)

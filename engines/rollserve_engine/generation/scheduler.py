@@ -18,6 +18,7 @@ by_arrival = attrgetter("arrival")
 @dataclass
 class Plan:
     prefill_budget: int
+    beside_streams: bool
     chunks: list[Chunk] = field(default_factory=list)
     admitted: list[int] = field(default_factory=list)
     preempted: list[int] = field(default_factory=list)
@@ -26,13 +27,20 @@ class Plan:
 
 class Scheduler:
     def __init__(
-        self, blocks: int, block_size: int, max_running: int, prefill_tokens: int, share_prefixes: bool
+        self,
+        blocks: int,
+        block_size: int,
+        max_running: int,
+        prefill_tokens: int,
+        share_prefixes: bool,
+        gentle_chunk: int | None = None,
     ) -> None:
         self.pool = BlockPool(blocks)
         self.block_size = block_size
         self.max_running = max_running
         self.prefill_tokens = prefill_tokens
         self.share_prefixes = share_prefixes
+        self.gentle_chunk = gentle_chunk or prefill_tokens
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self._arrivals = count()
@@ -48,7 +56,7 @@ class Scheduler:
         sequence.blocks, sequence.computed = [], 0
 
     def schedule(self) -> Plan:
-        plan = Plan(self.prefill_tokens)
+        plan = Plan(self.prefill_tokens, any(sequence.pending == 1 for sequence in self.running))
         for sequence in list(self.running):
             if sequence.in_flight or not sequence.blocks:
                 continue
@@ -90,7 +98,9 @@ class Scheduler:
     def _run(self, sequence: Sequence, plan: Plan) -> None:
         length = sequence.pending
         if length > 1:  # A single token is always run, so that no prompt can silence a stream.
-            length = min(length, plan.prefill_budget)
+            # A long prompt in full steps would slow the running streams many times over, and for long.
+            is_long = plan.beside_streams and len(sequence.tokens) > self.prefill_tokens
+            length = min(length, plan.prefill_budget, self.gentle_chunk if is_long else length)
             plan.prefill_budget -= length
         if length:
             start, sequence.in_flight = sequence.computed, length

@@ -288,6 +288,7 @@ class Failed(Message):
     id: int
     message: str
     bad_request: bool = False
+    passing: bool = False  # the back end cannot serve for now, and the request may be sent again
 
 
 @dataclass

@@ -19,6 +19,7 @@ from ..config.model_settings import ModelSettings
 from ..config.server import ServerConfig
 from ..config.table import rows
 from ..errors import LoadFailed
+from ..workers.chat_template import read_chat_template
 from ..workers.layout import Layout, plan_layout
 from ..workers.mode import Mode, Plan, UserCode, find_code, needs_checkpoint, plan_mode
 from ..workers.placement import Group, placement_warnings, plan_groups
@@ -92,6 +93,7 @@ class _Forecaster:
             self._findings.append(error(origin, problem, "correct the handler" if place else "correct its name"))
             return result
         self._look_for_python()
+        self._read_chat_template()
         result.checkpoint = self._checkpoint(code)
         try:
             self._plan(result, code, machine)
@@ -154,6 +156,12 @@ class _Forecaster:
                 find_executable(self._settings.python_executable, self._directory)
             except LoadFailed as failure:
                 self._missing(self._origin("python_executable"), str(failure), "correct it, or remove it")
+
+    def _read_chat_template(self) -> None:
+        try:
+            read_chat_template(self._settings, self._directory)
+        except LoadFailed as failure:
+            self._missing(self._origin("chat_template"), str(failure), "correct it, or remove it")
 
     def _entry_fix(self, name: str, base: Path) -> str:
         guess = closest(name, (file.name for file in base.glob("*.py")), cutoff=0.7)

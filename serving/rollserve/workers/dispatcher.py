@@ -166,7 +166,8 @@ class Dispatcher:
             case Failed() if (
                 failed := self._jobs[message.id].request if message.id in self._jobs else self.requests.get(message.id)
             ):
-                self.end(failed, (InvalidInput if message.bad_request else GenerationFailed)(message.message))
+                kind = InvalidInput if message.bad_request else Unavailable if message.passing else GenerationFailed
+                self.end(failed, kind(message.message))
 
     def recover(self, worker: Worker) -> None:
         """Take back what a dead worker held. Its jobs go to the front of the queue, in their old order."""

@@ -1,14 +1,11 @@
 """The first message to a worker's process: what it is to load."""
 
-import re
-from pathlib import Path
-
 from rollserve_engine.protocol.messages import Handling, Load, Swarm
 from rollserve_engine.schemas.lmi import FORMATTERS
 
 from ..config.model_settings import ModelSettings
-from ..errors import LoadFailed
 from .blueprint import Blueprint
+from .chat_template import read_chat_template
 from .layout import Layout, runs_on_every_rank
 from .mode import async_style, falls_through, needs_checkpoint
 from .placement import Device
@@ -48,29 +45,6 @@ def _handling(blueprint: Blueprint) -> Handling | None:
     )
 
 
-def _chat_template(blueprint: Blueprint) -> str | None:
-    template = blueprint.settings.chat_template
-    if template is None:
-        return None
-    if "{{" not in template and "{%" not in template:
-        file = (blueprint.directory or Path.cwd()) / template
-        try:
-            template = file.read_text("utf-8-sig")
-        except (OSError, ValueError) as error:
-            raise LoadFailed(
-                f"option.chat_template is no Jinja template, and no file that can be read: {error}"
-            ) from None
-    import jinja2
-
-    try:
-        # `generation` is a tag that transformers adds.
-        plain = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", template)
-        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
-    except jinja2.TemplateSyntaxError as error:
-        raise LoadFailed(f"option.chat_template, line {error.lineno}: {error.message}") from None
-    return template
-
-
 def describe_load(blueprint: Blueprint, device: Device, layout: Layout, rank: int, threads: int, sharers: int) -> Load:
     """`sharers` is the most workers, of all models, that may run on the device."""
     settings = blueprint.settings
@@ -85,7 +59,7 @@ def describe_load(blueprint: Blueprint, device: Device, layout: Layout, rank: in
         backend_class=settings.backend_class,
         swarm=_swarm(settings) if settings.names_petals else None,
         handling=_handling(blueprint),
-        chat_template=_chat_template(blueprint),
+        chat_template=read_chat_template(settings, blueprint.directory),
         deepspeed=layout.deepspeed,
         rank=rank,
         ranks=layout.ranks,

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 # Prompt tokens per step: enough to keep the arithmetic busy, few enough that running streams barely pause.
 PREFILL_TOKENS = {"cpu": 192, "cuda": 2048}
+GENTLE_CHUNK = 48  # On a CPU, about as long as three steps without it.
 # What generate() would take from generation_config.json and we do not, each with the value that does nothing.
 UNAPPLIED = {
     **dict.fromkeys(("num_beams", "repetition_penalty"), 1),
@@ -80,6 +81,7 @@ class HuggingFaceBackend(Backend):
             prefill_tokens,
             loader.probe.vocabulary_size,
             shares_prefixes=isinstance(runner, PagedRunner),
+            gentle_chunk=GENTLE_CHUNK if device.type == "cpu" and not request.prefill_tokens else None,
             encodes_prompt=runner.decoder_start is not None,
             decoder_start_id=runner.decoder_start,
             draft_length=draft_length(request, runner),
