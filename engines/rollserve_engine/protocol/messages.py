@@ -110,6 +110,7 @@ class Load(Message):
     int8: bool = False
     draft_path: str | None = None
     speculative_length: int | None = None
+    cuda_graphs: bool = True
     runner: str = "auto"
     trust_remote_code: bool = False
     max_length: int | None = None

@@ -1,6 +1,7 @@
 """Loads a back end, and says in words why one cannot be loaded."""
 
 import os
+import sys
 from typing import TYPE_CHECKING
 
 from ..protocol.messages import Load, LoadProgress
@@ -20,6 +21,8 @@ class LoadRefused(Exception):
 
 def start_backend(channel: Channel, request: Load) -> "Backend":
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Torch's idle threads would spin on our kernels' cores.
+    if request.device == "cpu" and not (request.handling or request.backend_class or request.trust_remote_code):
+        sys.modules.setdefault("triton", None)  # type: ignore[arg-type]  # Torch would import it, for 70 MB.
     channel.send([LoadProgress("importing torch")])
     try:
         from ..backends import load_backend

@@ -109,7 +109,7 @@ MODEL_KEYS = (
     Inert(
         "max_sparsity max_splits disable_flash_attn waiting_steps rolling_batch_type checkpoint deepspeed_config_path "
         "enable_cuda_graph triangular_masking return_tuple training_mp_size save_mp_checkpoint_path tokenizer_mode "
-        "enforce_eager async_scheduling max_seq_len_to_capture disable_custom_all_reduce disable_log_* "
+        "async_scheduling max_seq_len_to_capture disable_custom_all_reduce disable_log_* "
         "distributed_executor_backend guided_decoding_backend enable_expert_parallel use_custom_all_reduce "
         "use_fused_mlp multi_block_mode enable_trt_overlap batch_scheduler_policy lmcache_* rotary_* *_model_version",
         "it tunes an engine that rollserve does not use",

@@ -61,7 +61,7 @@ def examine_model_config(
         variables.prefixed(environ, "OPTION_", "option."),
         *variables.named(environ, hub_variables.items()),
         *variables.single_purpose(environ, (row for row in table if not row.server_wide)),
-        *variables.for_handlers(environ),
+        *variables.inverted(environ),
     ]
     found = Resolver(ModelSettings, directory).resolve([*layers, *server_defaults])
     own = {entry.origin for layer in layers for entry in layer}

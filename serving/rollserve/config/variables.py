@@ -51,8 +51,8 @@ def single_purpose(environ: Environment, table: Iterable[Setting]) -> list[Layer
     return named(environ, ((name, row.key) for row in table for name in row.variables))
 
 
-def for_handlers(environ: Environment) -> list[Layer]:
-    """TGI's names for keys that only a user's handler can act on."""
+def inverted(environ: Environment) -> list[Layer]:
+    """TGI's name for a key, with the opposite sense."""
     graphs = TRUTH.get(environ.get("ENABLE_CUDA_GRAPHS", "").strip().lower())
     eager = [] if graphs is None else [Entry("option.enforce_eager", str(not graphs).lower(), "$ENABLE_CUDA_GRAPHS")]
     return [eager]

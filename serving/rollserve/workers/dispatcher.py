@@ -31,6 +31,7 @@ from ..errors import (
     QueueTimeout,
     ServingError,
     SlowReader,
+    Unavailable,
 )
 from ..metrics import ModelMetrics
 from .affinity import Affinity

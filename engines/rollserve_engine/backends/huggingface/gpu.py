@@ -55,7 +55,7 @@ def prepare(
     report(LoadProgress("warming up"))
     _try_steps(runner, probe)
     one_gpu = request.ranks == 1 and not request.split_over
-    if not (one_gpu and isinstance(runner, FusedRunner)) or isinstance(cache, TorchCache):
+    if not (request.cuda_graphs and one_gpu and isinstance(runner, FusedRunner)) or isinstance(cache, TorchCache):
         return False
     report(LoadProgress("recording CUDA graphs"))
     try:
