@@ -51,6 +51,6 @@ def store(
     """Copy each row's keys and values to its slot of the cache. A padding row has a negative slot."""
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * LANES + tl.arange(0, LANES)
     slot = tl.load(slots + row).to(tl.int64)
-    is_key, is_value = (slot >= 0) & (column < K_SIZE), (slot >= 0) & (column < V_SIZE)
+    is_key, is_value = column < tl.where(slot < 0, 0, K_SIZE), column < tl.where(slot < 0, 0, V_SIZE)
     tl.store(keys + slot * K_SIZE + column, tl.load(k + row * K_ROW + column, is_key), is_key)
     tl.store(values + slot * V_SIZE + column, tl.load(v + row * V_ROW + column, is_value), is_value)
