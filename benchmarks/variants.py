@@ -36,9 +36,10 @@ COMPARISONS = {
 
 
 def _worker_megabytes(server: int) -> list[float]:
-    """Private memory: processes share their libraries' pages."""
+    """Without mapped files: every process shares the pages of its libraries."""
     ranks = [process for process in process_tree(server) if "rollserve_engine.worker" in process.cmdline()]
-    return [rank.memory_full_info().uss / 1e6 for rank in sorted(ranks, key=lambda rank: rank.create_time())]
+    sizes = [rank.memory_info() for rank in sorted(ranks, key=lambda rank: rank.create_time())]
+    return [(size.rss - getattr(size, "shared", 0)) / 1e6 for size in sizes]
 
 
 def _draw(name: str, checkpoint: Checkpoint, vocabulary: Vocabulary, seed: int) -> tuple[list[Request], int]:
@@ -84,7 +85,7 @@ def main(what: str, model: str, draft: str | None, rounds: int) -> None:
     for seed, name in running_order(list(variants), rounds):
         turns[name].append(_take_turn(checkpoint, variants[name], workloads, seed))
     click.echo(f"{checkpoint.name}; {machine.cpu_description()}, {machine.usable_cores()} cores; {rounds} round(s)\n")
-    header = ["", "Private memory, MB", *(f"{name}, tokens/s" for name in workloads)]
+    header = ["", "Own memory, MB", *(f"{name}, tokens/s" for name in workloads)]
     click.echo(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
     for name, results in turns.items():
         memory, speeds = (_medians(list(rows)) for rows in zip(*results, strict=True))

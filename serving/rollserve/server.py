@@ -9,6 +9,7 @@ import platform
 import re
 import resource
 import signal
+import sys
 from collections.abc import Sequence
 
 from .cluster.connection import connect
@@ -29,6 +30,9 @@ log = logging.getLogger("rollserve")
 FAIL_FAST_STATUS = 137
 WANTED_FILES = 1 << 16
 M_MMAP_THRESHOLD = -3
+# The event loop takes the interpreter lock dozens of times for one request, and waits this long for it each time
+# that a thread is parsing a large body.
+SWITCH_INTERVAL = 0.0005
 
 
 def _allow_many_connections() -> None:
@@ -59,6 +63,7 @@ class Server:
         """The exit status. Raises ConfigError for what is wrong before anything loads."""
         _allow_many_connections()
         _return_large_buffers()
+        sys.setswitchinterval(SWITCH_INTERVAL)
         launcher = await connect(self._settings.ray_address) if self._settings.ray_address else Launcher()
         self._registry = Registry(Context(self._config, launcher, Metrics(), self._on_model_given_up))
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -27,6 +27,7 @@ def heavy_bodies():
         b'{"inputs": [' + b"0," * (fill // 2),
         b'{"inputs": [' + b'"",' * (fill // 3),
         b'{"inputs": "' + b'\\"' * (fill // 2) + b'"}',
+        b'{"inputs": "' + b'\\"abc' * 12_999_000 + b'"}',
         b'{"inputs": "a", "x": [' + b",".join([b"9" * 4000] * (fill // 4001)) + b"]}",
         json.dumps(body("é" * (fill // 2)), ensure_ascii=False).encode(),
         json.dumps(body(["é" * (fill // 512)] * 256), ensure_ascii=False).encode(),

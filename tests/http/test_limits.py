@@ -10,7 +10,7 @@ from tests.support.scripted import prompt
 from tests.support.server import PATIENCE, Server, body, handler_model, scripted_model, text_of, wait_until
 
 SETTINGS = {
-    "max_request_size": 12_000_000,
+    "max_request_size": 14_000_000,
     "request_read_timeout": 2,
     "deferred_result_ttl": 3,
     "deferred_result_memory_mb": 1,
@@ -36,7 +36,7 @@ def test_body_size_is_checked_before_and_while_reading(server):
     head = b"POST /invocations HTTP/1.1\r\nHost: x\r\n"
     for unfinished in (
         b"Content-Length: 99000000\r\n\r\n",
-        b"Transfer-Encoding: chunked\r\n\r\nffffff\r\n" + b"x" * 12_000_001,
+        b"Transfer-Encoding: chunked\r\n\r\nffffff\r\n" + b"x" * 14_000_001,
     ):
         with server.connect() as connection:
             connection.sendall(head + unfinished)
@@ -54,8 +54,9 @@ def test_body_size_is_checked_before_and_while_reading(server):
         (json.dumps(body("a", stop=["a"] * 65)), "limit is 64"),
         ('{"inputs": "a", "x": ' + "9" * 100_000 + "}", "more than 64 digits"),
         (json.dumps(body(["a" * 30_000] * 256)), "limit is 6000000"),
+        ('{"inputs": "' + "\\" * 13_000_002, "more than 13000000 backslashes"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_limits_on_a_body(server, content, limit):
     reply = server.client.post("/invocations", content=content)

@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from .request import InvalidRequest
+from .request import MAX_CHARACTERS, InvalidRequest
 
 LARGEST_INTEGER = 2**64
 
@@ -19,6 +19,8 @@ def show(value: object) -> str:
 def checked_text(name: str, value: object) -> str:
     if not isinstance(value, str) or not value:
         raise InvalidRequest(f"`{name}` must be a non-empty string, not {show(value)}", name)
+    if len(value) > MAX_CHARACTERS:
+        raise InvalidRequest(f"`{name}` has {len(value)} characters; the limit is {MAX_CHARACTERS}", name)
     try:
         value.encode()
     except UnicodeEncodeError as error:

@@ -15,13 +15,20 @@ Document = dict[str, Any]
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False).encode
 # Legal in JSON, but clients that use `splitlines` would cut a record at them.
 _LINE_SEPARATORS = {chr(code): f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+_SLICE = 1 << 16
 
 
 def to_json(value: object) -> str:
     text = _encode(value)
-    if not text.isascii():
-        for separator, escaped in _LINE_SEPARATORS.items():
-            text = text.replace(separator, escaped)
+    if text.isascii():
+        return text
+    # In slices, so that a thread which renders megabytes lets others run in between.
+    return "".join([_escape_separators(text[start : start + _SLICE]) for start in range(0, len(text), _SLICE)])
+
+
+def _escape_separators(text: str) -> str:
+    for separator, escaped in _LINE_SEPARATORS.items():
+        text = text.replace(separator, escaped)
     return text
 
 

@@ -1,7 +1,9 @@
 """The step loop, with tokenizing kept off it."""
 
+import ctypes
 import gc
 import logging
+import platform
 from concurrent.futures import ThreadPoolExecutor
 from queue import Empty
 from typing import TYPE_CHECKING, NoReturn
@@ -87,6 +89,8 @@ def _settle_garbage() -> None:
     """A full collection over all that transformers has imported would stall every stream for tenths of a second."""
     gc.collect()
     gc.freeze()
+    if platform.libc_ver()[0] == "glibc":  # It would keep what the load has freed.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _apply(message: Message, batcher: Batcher) -> None:

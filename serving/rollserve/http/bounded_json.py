@@ -13,6 +13,7 @@ from ..errors import InvalidInput
 MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 500_000
 MAX_DIGITS = 64
+MAX_ESCAPES = 13_000_000  # two for each character that a request's prompts may have, and some to spare
 INLINE_BYTES = 1 << 16  # Larger bodies are parsed on a thread.
 BRACKET = re.compile(r"[][{}]")
 
@@ -32,6 +33,9 @@ def _outside_strings(text: str) -> Iterator[str]:
 
 def _check_structure(text: str) -> None:
     """Python's parser holds the interpreter lock throughout, so what it may be given is bounded beforehand."""
+    escapes = sum(text.count("\\", start, start + INLINE_BYTES) for start in range(0, len(text), INLINE_BYTES))
+    if escapes > MAX_ESCAPES:
+        raise InvalidInput(f"the body holds more than {MAX_ESCAPES} backslashes, which is the limit")
     values = depth = 0
     for piece in _outside_strings(text):
         brackets = BRACKET.findall(piece)

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 # Prompt tokens per step: enough to keep the arithmetic busy, few enough that running streams barely pause.
 PREFILL_TOKENS = {"cpu": 192, "cuda": 2048}
-GENTLE_CHUNK = 48  # On a CPU, about as long as three steps without it.
+GENTLE_CHUNK = 24  # On a CPU, late in a long prompt, about as long as three steps without it.
 # What generate() would take from generation_config.json and we do not, each with the value that does nothing.
 UNAPPLIED = {
     **dict.fromkeys(("num_beams", "repetition_penalty"), 1),

@@ -16,7 +16,7 @@ from torch.nn import functional
 from ..interface import Consumed, keep
 from .code import F32, I8, I16, I32, Value, Variable, shaped
 from .compiler import Grid, NativeOp, Task, kernel
-from .linear import PACKED_AT_ONCE, PREFETCH_BYTES, PanelLinear, scatter, tiles_of, write_row
+from .linear import PREFETCH_BYTES, PanelLinear, scatter, tiles_of, write_row
 from .maths import ROUNDER
 from .memory import CACHE_LINE, Arena
 from .target import Target
@@ -27,6 +27,7 @@ LARGEST_WEIGHT, LARGEST_ACTIVATION = 127, 32_000
 LARGEST_TOTAL = 0.98 * 2**31 / LARGEST_WEIGHT
 SMALLEST_SCALE = 1e-30
 ROWS_PER_TASK = 8
+ROUNDED_AT_ONCE = 1 << 18  # Larger temporaries leave holes in the heap.
 PAIR_INSTRUCTIONS = {
     (16, "+avx512bw"): "llvm.x86.avx512.pmaddw.d.512",
     (8, "+avx2"): "llvm.x86.avx2.pmadd.wd",
@@ -120,7 +121,7 @@ class Int8Linear(PanelLinear):
 
     def _fill_weights(self, parts: Sequence[Tensor], consumed: Consumed) -> None:
         per_panel = 2 * self._target.lanes
-        at_once = per_panel * max(1, PACKED_AT_ONCE // (per_panel * self.inputs))
+        at_once = per_panel * max(1, ROUNDED_AT_ONCE // (per_panel * self.inputs))
         places = zip(parts, self._places(parts, self._vectors), self._places(parts, self._scales), strict=True)
         for part, (vectors, first), (scale_vectors, _) in places:
             for start in range(0, len(part), at_once):
