@@ -66,7 +66,7 @@ def _running(name: str, workspace: Workspace, checkpoint: Checkpoint) -> Iterato
     # A machine without a C compiler is how a user comes to the torch kernels.
     no_compiler = {"CC": shutil.which("false") or "", "TRITON_CACHE_DIR": str(workspace.root / "empty")}
     variables, expected = ({}, "CUDA graphs") if name == "rollserve" else (no_compiler, "torch kernels on cuda")
-    server = rollserve.prepare(workspace, checkpoint)
+    server = rollserve.prepare(workspace, checkpoint, (rollserve.NO_SPECULATION, "option.enforce_eager=false"))
     with mock.patch.dict(os.environ, variables):
         server.start()
     try:

@@ -160,7 +160,7 @@ def test_wrong_graphs_are_set_aside(tmp_path, monkeypatch, caplog):
 
 @needs_gpu
 def test_a_sampled_stream_outlives_its_worker(start, tmp_path):
-    directory = write_properties(tmp_path / "models/m/serving.properties", {"option.output_formatter": "jsonlines"})
+    directory = write_properties(tmp_path / "models/m/serving.properties", {"option.enforce_eager": "false"})
     save_tiny(directory, *SERVED["llama"][:1], SERVED["llama"][1] | {"max_position_embeddings": 4096})
     server = start().ready()
     assert "CUDA graphs" in server.log

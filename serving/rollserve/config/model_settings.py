@@ -147,7 +147,7 @@ class ModelSettings:
     )
     load_in_8bit: bool = setting("option.load_in_8bit", BOOLEAN, False, "Older for `int8`.", scope=Scope.ROLLING)
     load_in_4bit: bool = setting("option.load_in_4bit", BOOLEAN, False, "Also gives `int8`.", scope=Scope.ROLLING)
-    enforce_eager: bool = setting("option.enforce_eager", BOOLEAN, False, "On a GPU, record no CUDA graphs.")
+    enforce_eager: bool = setting("option.enforce_eager", BOOLEAN, True, "`false` records [CUDA graphs](gpus.md).")
     speculative_length: int | None = setting(
         "option.speculative_length",
         COUNT,
