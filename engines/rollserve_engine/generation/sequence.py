@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from .blocks import extend_hashes
+
 
 @dataclass(eq=False)
 class Sequence:
     id: int
     tokens: list[int]  # the prompt, then what was generated
     needs_all_logits: bool = False  # its prompt is being scored, so no cached prefix may stand in for it
+    adapter: int = 0  # none
     arrival: int = 0
     computed: int = 0  # how many tokens have their keys and values in the cache
     in_flight: int = 0  # how many more a back end is working on
@@ -19,6 +22,9 @@ class Sequence:
     def pending(self) -> int:
         return len(self.tokens) - self.computed
 
+    def extend_hashes(self, block_size: int) -> None:
+        extend_hashes(self.block_hashes, self.tokens, block_size, self.adapter)
+
 
 class Chunk(NamedTuple):
     """One sequence's part of a step."""
@@ -28,3 +34,4 @@ class Chunk(NamedTuple):
     start: int
     blocks: list[int]
     logit_count: int  # logits are wanted for this many of the last tokens
+    adapter: int = 0
