@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from torch import Tensor
 
-from ..protocol.messages import Load, Message
+from ..protocol.messages import Adapter, Load, Message
 from .sequence import Chunk
 from .speculation import Drafter
 from .tokenizer import Tokenizer
@@ -50,6 +50,15 @@ class Result(NamedTuple):
         return [Result(self.id, *row) for row in zip(self.logits.split(1), best, strict=True)]
 
 
+class Adapters(Protocol):
+    """A back end's LoRA adapters."""
+
+    held: dict[int, Any]  # what `read` gave, for each id that a chunk may name
+
+    def read(self, adapter: Adapter) -> Any:
+        """Called on a side thread. Raises LoadError for an adapter that cannot be applied exactly."""
+
+
 class Backend(ABC):
     tokenizer: Tokenizer
     eos_token_ids: frozenset[int]
@@ -58,6 +67,8 @@ class Backend(ABC):
     trouble: str | None = None  # why it cannot serve for now
     draw_token: Callable[..., int] | None = None  # a kernel for `Sampler`
     drafters: Sequence[Drafter] = ()
+    adapters: Adapters | None = None
+    why_no_adapters = "only the HuggingFace back end applies adapters per request"
     samples_on_device: bool = False  # its logits are costly to read, so a step's tokens are chosen together
 
     @classmethod

@@ -24,6 +24,7 @@ class Job:
         self.parameters = parameters = request.parameters
         self.sequence = Sequence(request.id, list(request.prompt_ids))
         self.sequence.needs_all_logits = parameters.score_prompt and not request.replay
+        self.sequence.adapter = parameters.adapter.id if parameters.adapter else 0
         self.finished = False
         self.prompt_length = len(request.prompt_ids)
         capacity = backend.capacity

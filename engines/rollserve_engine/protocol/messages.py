@@ -20,6 +20,16 @@ class TokenBias(Message):
 
 
 @dataclass
+class Adapter(Message):
+    """One registration of a LoRA adapter. Its id is never used again, so it stands for these very weights."""
+
+    id: int
+    name: str
+    folders: list[str]  # the first that exists on the worker's machine is read
+    digest: str  # of its files
+
+
+@dataclass
 class Parameters(Message):
     """How to generate. A temperature of 0 is greedy."""
 
@@ -41,6 +51,7 @@ class Parameters(Message):
     include_stop: bool = False
     skip_special_tokens: bool = True
     truncate: int | None = None
+    adapter: Adapter | None = None
     must_fit: bool = False  # refuse, instead of stopping early, when the context has no room for max_new_tokens
     alternatives: int | None = None  # how many likeliest tokens to report at each position
     score_prompt: bool = False
@@ -110,6 +121,8 @@ class Load(Message):
     int8: bool = False
     draft_path: str | None = None
     speculative_length: int | None = None
+    lora: bool = False
+    most_adapters: int | None = None  # in memory
     cuda_graphs: bool = True
     runner: str = "auto"
     trust_remote_code: bool = False
@@ -197,6 +210,15 @@ class SetThreads(Message):
     """The worker's share of the cores has changed."""
 
     threads: int
+
+
+@dataclass
+class AdapterTable(Message):
+    """Which adapters are worth memory. A job brings its own `Adapter`, so none depends on this."""
+
+    registered: list[int]
+    pinned: list[int]
+    preloaded: list[Adapter]
 
 
 # From the worker.

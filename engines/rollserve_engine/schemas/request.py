@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from ..protocol.messages import Parameters, Prompt
+from ..protocol.messages import Adapter, Parameters, Prompt
 
 MAX_INPUTS = 256
 MAX_CHARACTERS = 6_000_000  # in all of a request's prompts; more than a million tokens
@@ -23,6 +23,7 @@ class GenerationRequest:
     seed_given: bool = False
     copies: int = 1  # answers to each prompt
     ignored: list[str] = field(default_factory=list)  # fields that have no effect
+    adapters: list[Adapter | None] = field(default_factory=list)  # one for each prompt, or empty
 
     def __post_init__(self) -> None:
         if self.outputs > MAX_INPUTS:
@@ -40,4 +41,6 @@ class GenerationRequest:
 
     def parameters_for(self, index: int) -> Parameters:
         """With the client's seed a prompt gets the text that it would get alone. Without, every text has its own."""
-        return replace(self.parameters, seed=self.parameters.seed + (index % self.copies if self.seed_given else index))
+        seed = self.parameters.seed + (index % self.copies if self.seed_given else index)
+        adapter = self.adapters[index // self.copies] if self.adapters else None
+        return replace(self.parameters, seed=seed, adapter=adapter)

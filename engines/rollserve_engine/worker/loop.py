@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
+from ..generation.adapter_shelf import AdapterShelf
 from ..generation.admission import Refused, admit
 from ..generation.backend import Backend
 from ..generation.batcher import Batcher
@@ -47,10 +48,15 @@ def serve(channel: Channel, backend: Backend, settings: Load, calls: "Calls | No
             channel.inbox.put(message)
 
     def apply(message: Message) -> None:
+        if shelf and shelf.take(message):
+            return
         _apply(message, batcher)
         if formatted and isinstance(message, Generate):
             formatted.add(message, batcher)
 
+    shelf = None
+    if settings.lora:
+        shelf = AdapterShelf(batcher, settings.most_adapters, channel.inbox.put, apply, channel.send)
     channel.deliver = deliver
     _settle_garbage()
     capacity = backend.capacity
@@ -71,6 +77,8 @@ def serve(channel: Channel, backend: Backend, settings: Load, calls: "Calls | No
             apply(channel.inbox.get(timeout=settings.heartbeat))
         except Empty:
             backend.keep_alive()
+            if shelf:
+                shelf.tidy()
 
 
 @torch.inference_mode()
