@@ -246,6 +246,26 @@ class LoadFailed(Message):
 
 
 @dataclass
+class SwarmServer(Message):
+    """It holds the blocks from `start` up to, but not with, `end`."""
+
+    peer: str
+    start: int
+    end: int
+    round_trip: float | None = None  # seconds
+    objection: str | None = None  # why it is not used
+
+
+@dataclass
+class Coverage(Message):
+    """What the last survey of a Petals swarm found."""
+
+    prefix: str
+    blocks: int
+    servers: list[SwarmServer]
+
+
+@dataclass
 class Status(Message):
     """Ends every frame of the step loop, which also sends one when idle: silence means that the loop is stuck."""
 
@@ -255,6 +275,7 @@ class Status(Message):
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
     trouble: str | None = None  # why the back end cannot serve for now
+    coverage: Coverage | None = None  # given only when it is news
 
 
 @dataclass

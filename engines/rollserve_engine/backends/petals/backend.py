@@ -20,7 +20,7 @@ from ...capabilities.architectures import Config
 from ...capabilities.petals import TOKENIZER_VARIABLE, context_length
 from ...generation.backend import Backend, Capacity, LoadError, Report, Result
 from ...generation.sequence import Chunk
-from ...protocol.messages import Advanced, Load, LoadProgress, Message, Preempted
+from ...protocol.messages import Advanced, Coverage, Load, LoadProgress, Message, Preempted
 from . import shims
 from .ends import Ends
 from .session import Session, State
@@ -66,6 +66,7 @@ class PetalsBackend(Backend):
         self.eos_token_ids = _eos_ids(folder, config, tokenizer_eos, self._ends.vocabulary_size)
 
         self._flights: dict[int, Flight] = {}
+        self._coverage: Coverage | None = None  # as the front end knows it
         self._landed: SimpleQueue[tuple[Chunk, asyncio.Task[Tensor]]] = SimpleQueue()
         self._swarm = swarm = Swarm(network, request.swarm.dht_prefix, config, request.swarm.route_timeout)
         self._loop = asyncio.new_event_loop()
@@ -164,6 +165,10 @@ class PetalsBackend(Backend):
             if flight.queued != was_queued or state is State.ROUTING:
                 notices.append((Preempted if flight.queued else Advanced)(sequence_id))
         return notices
+
+    def take_coverage(self) -> Coverage | None:
+        known, self._coverage = self._coverage, self._swarm.coverage
+        return None if self._coverage is known else self._coverage
 
     def set_threads(self, threads: int) -> None:
         torch.set_num_threads(threads)

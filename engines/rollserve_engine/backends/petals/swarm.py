@@ -13,6 +13,7 @@ from torch import Tensor
 from ...capabilities.architectures import Config
 from ...capabilities.petals import SIGNATURE, block_count, is_misread, signature
 from ...capabilities.swarm import Holder, Leg, cheapest_route, gaps, spell
+from ...protocol.messages import Coverage, SwarmServer
 
 log = logging.getLogger(__name__)
 
@@ -66,11 +67,12 @@ class Network(Protocol):
 
 
 class Swarm:
-    """For use on one event loop. Only `trouble` may be read from elsewhere."""
+    """For use on one event loop. Only `trouble` and `coverage` may be read from elsewhere."""
 
     def __init__(self, network: Network, prefix: str, config: Config, route_timeout: float) -> None:
         self.network, self.prefix, self.blocks = network, prefix, block_count(config)
         self.trouble: str | None = None
+        self.coverage = Coverage(prefix, self.blocks, [])
         self.limits: dict[str, int] = {}  # the longest session of each server that has told us
         self.sessions: Counter[str] = Counter()  # ours, on each server
         self.line = asyncio.Lock()  # of those who wait for room, in the order in which they came
@@ -94,9 +96,12 @@ class Swarm:
         started = time.monotonic()
         try:
             async with asyncio.timeout(SURVEY_TIMEOUT):
-                self._holders, self._hint = await self._look()
+                objections, self._hint = await self._look()
         except Exception as error:
-            self._holders, self._hint = [], f"; {str(error) or 'the swarm does not answer'}"
+            objections, self._hint = {}, f"; {str(error) or 'the swarm does not answer'}"
+        self._holders = [holder for holder, objection in objections.items() if not objection]
+        servers = [SwarmServer(one.peer, one.start, one.end, one.round_trip, why) for one, why in objections.items()]
+        self.coverage = Coverage(self.prefix, self.blocks, servers)
         self._surveyed_from = started
         self._failed_at = {peer: at for peer, at in self._failed_at.items() if at > started - SUSPICION}
         trouble = self._describe_gaps(self._holders)
@@ -105,8 +110,8 @@ class Swarm:
         self.trouble = trouble
         self._surveyed.set()
 
-    async def _look(self) -> tuple[list[Holder], str]:
-        """The servers that can be used, and a remark on why there are not more."""
+    async def _look(self) -> tuple[dict[Holder, str | None], str]:
+        """Each server with what speaks against using it, and a remark on why there are not more to use."""
         hint = ""
         if self.trouble:
             try:
@@ -117,15 +122,17 @@ class Swarm:
             self.network.models(), self.network.holders(self.prefix, self.blocks, self._holders)
         )
         online = [holder for holder in found if holder.state == "online"]
-        objections = {holder: self._objection(holder, models) for holder in online}
+        objections = {holder: self._objection(holder, models) for holder in found}
         if passed_over := next((holder for holder in online if objections[holder]), None):
             hint += f"; server {passed_over} is not used, since {objections[passed_over]}"
         elif models and self.prefix not in models:
             hint += f"; the swarm has {', '.join(sorted(map(str, models))[:10])} (option.dht_prefix)"
-        return [holder for holder in online if not objections[holder]], hint
+        return objections, hint
 
     def _objection(self, holder: Holder, models: dict[str, int]) -> str | None:
         """A server of another model, or one that misreads ours, would give wrong text and no error."""
+        if holder.state != "online":
+            return f"it is {holder.state}"
         if (holder.name or "").startswith(SIGNATURE):
             return None if holder.name == signature(self._config) else "it runs another model"
         if models.get(self.prefix, self.blocks) != self.blocks:
