@@ -3,6 +3,7 @@
 import json
 
 from ..protocol.messages import Chat, ScoredToken, Token
+from .conventions import NO_CONVENTIONS, Conventions
 from .fields import Fields, checked_text, show
 from .openai import FINISH_REASONS, Completion, CompletionStream, Identity
 from .parameters import MAX_ALTERNATIVES, read_parameters
@@ -63,7 +64,14 @@ def _read_chat(body: Fields) -> Chat:
     return Chat(checked_text("messages", json.dumps(arguments, ensure_ascii=False)))
 
 
-def parse_chat(document: object, identity: Identity, fallback_seed: int, *, bare_lines: bool = False) -> Renderer:
+def parse_chat(
+    document: object,
+    identity: Identity,
+    fallback_seed: int,
+    *,
+    bare_lines: bool = False,
+    conventions: Conventions = NO_CONVENTIONS,
+) -> Renderer:
     body = Fields("the body", document)
     body.find("model", "user", "store", "metadata", "service_tier")
     body.refuse("tools", "functions", "audio", "chat_template", "use_beam_search")

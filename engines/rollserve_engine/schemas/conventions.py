@@ -1,0 +1,54 @@
+"""How families of models write their tool calls and their thinking. The names are vLLM's."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class CallStyle:
+    """A call is `{"name": ..., "arguments": {...}}`, or has another key for the arguments."""
+
+    opener: str = ""
+    closer: str = ""  # With one, each call has its own pair of markers. Without, one opener precedes them all.
+    separator: str = "; "
+    padding: str = ""  # inside the markers
+    arguments_key: str = "arguments"
+    listed: bool = False  # The calls are a JSON array.
+    bare: bool = False  # The opener may be left out, so calls are known by the brace with which the reply begins.
+    short_ids: bool = False  # The template accepts only ids of nine letters and digits.
+
+    @property
+    def markers(self) -> list[str]:
+        return [marker for marker in (self.opener, self.closer) if marker]
+
+
+PLAIN_CALLS = CallStyle(bare=True)  # for a forced call, where the model's own style is not known
+LLAMA_CALLS = CallStyle("<|python_tag|>", arguments_key="parameters", bare=True)
+CALL_STYLES = {
+    "hermes": CallStyle("<tool_call>", "</tool_call>", separator="\n", padding="\n"),
+    "llama3_json": LLAMA_CALLS,
+    "llama4_json": LLAMA_CALLS,
+    "mistral": CallStyle("[TOOL_CALLS]", separator=", ", padding=" ", listed=True, short_ids=True),
+}
+
+REASONING_PARSERS = ("deepseek_r1", "qwen3")
+THINK, END_THINK = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """The model's settings that bear on a chat."""
+
+    tool_call_parser: str | None = None
+    auto_tool_choice: bool = True
+    reasoning_parser: str | None = None
+
+    @property
+    def thinks(self) -> bool:
+        return self.reasoning_parser in REASONING_PARSERS
+
+
+NO_CONVENTIONS = Conventions()
+
+
+def call_style(tool_call_parser: str | None) -> CallStyle:
+    return CALL_STYLES.get(tool_call_parser or "", PLAIN_CALLS)
