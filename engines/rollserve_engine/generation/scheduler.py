@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
 
-from .blocks import BlockPool, extend_hashes
+from .blocks import BlockPool
 from .sequence import Chunk, Sequence
 
 by_arrival = attrgetter("arrival")
@@ -79,7 +79,7 @@ class Scheduler:
         newly_full = range(sequence.computed // self.block_size, (sequence.computed + done) // self.block_size)
         sequence.computed += done
         if self.share_prefixes and newly_full:
-            extend_hashes(sequence.block_hashes, sequence.tokens, self.block_size)
+            sequence.extend_hashes(self.block_size)
             for index in newly_full:
                 self.pool.publish(sequence.blocks[index], sequence.block_hashes[index])
 
@@ -106,7 +106,7 @@ class Scheduler:
             start, sequence.in_flight = sequence.computed, length
             logit_count = length if sequence.needs_all_logits else int(length == sequence.pending)
             tokens = sequence.tokens[start : start + length]
-            plan.chunks.append(Chunk(sequence.id, tokens, start, sequence.blocks, logit_count))
+            plan.chunks.append(Chunk(sequence.id, tokens, start, sequence.blocks, logit_count, sequence.adapter))
 
     def _blocks_needed(self, sequence: Sequence) -> int:
         return -(-len(sequence.tokens) // self.block_size)
@@ -132,7 +132,7 @@ class Scheduler:
             return False
         shared: list[int] = []
         if self.share_prefixes and not sequence.needs_all_logits:
-            extend_hashes(sequence.block_hashes, sequence.tokens, self.block_size)
+            sequence.extend_hashes(self.block_size)
             # The last token is always computed, for its logits.
             hashes = sequence.block_hashes[: (len(sequence.tokens) - 1) // self.block_size]
             shared = self.pool.find_prefix(hashes)
