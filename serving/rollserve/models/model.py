@@ -13,6 +13,7 @@ from rollserve_engine.protocol.messages import LoadProgress
 
 from ..cache import cache_directory
 from ..config.entries import ConfigError
+from ..config.findings import Finding, Level
 from ..config.handler_source import read_handler
 from ..config.model import ModelConfig, load_model_config
 from ..config.model_settings import ModelSettings
@@ -35,7 +36,7 @@ from .locations import Location, is_archive, scheme_of
 from .permissions import allows_url
 from .preparation import prepare
 from .retrieval import retrieve, with_local_entry_point
-from .review import confirm_plan
+from .review import confirm_plan, review_plan
 from .sources import Source
 
 log = logging.getLogger("rollserve.model")
@@ -106,7 +107,8 @@ class Model:
         self._files: asyncio.Future[Blueprint | ServingError] = asyncio.get_running_loop().create_future()
         self.settings: ModelSettings
         self.pool: Pool
-        self._config: ModelConfig
+        self.config: ModelConfig | None = None  # unknown until its serving.properties is here
+        self.findings: list[Finding] = []
 
         log.info("%s: loading %s", self.title, source.url)
         if source.packed:  # Until its serving.properties is here, the environment's settings stand in.
@@ -121,15 +123,15 @@ class Model:
         return load_model_config(directory, self.source.overrides, environ, config.model_defaults)
 
     def _configure(self, directory: Path | None) -> None:
-        self._config = config = self._read_settings(directory)
+        self.config = config = self._read_settings(directory)
         settings, raised = make_room(config, self.source.overrides)
         groups = plan_groups(settings, len(self._context.launcher.gpus))
         for line in config.in_force():
             log.info("%s:   %s", self.title, hide_credentials(line))
-        for finding in config.warnings:
+        placing = (*raised, *placement_warnings(settings, groups))
+        self.findings = [*config.warnings, *(Finding(Level.WARNING, "workers", text) for text in placing)]
+        for finding in self.findings:
             log.log(finding.level, "%s: %s", self.title, hide_credentials(str(finding)))
-        for warning in (*raised, *placement_warnings(settings, groups)):
-            log.warning("%s: %s", self.title, warning)
         groups = self._with_earlier_scaling(groups, settings)
         log.info("%s: workers: %s", self.title, ", ".join(f"{g.least} to {g.most} on {g.device}" for g in groups))
         self._set_up(settings, groups)
@@ -240,9 +242,12 @@ class Model:
         self._downloads.release()
 
     def _review(self, blueprint: Blueprint) -> None:
+        assert self.config
         if blueprint.settings.entry_point != self.settings.entry_point:  # It was a URL, and can only now be read.
-            self._config.handler = read_handler(blueprint.settings.entry_point, blueprint.directory)
-        confirm_plan(self.title, self._config, blueprint.plan)
+            self.config.handler = read_handler(blueprint.settings.entry_point, blueprint.directory)
+        findings = review_plan(self.config, blueprint.plan)
+        self.findings += findings
+        confirm_plan(self.title, findings)
 
     def _settle_files(self, outcome: Blueprint | ServingError) -> None:
         if not self._files.done():

@@ -20,9 +20,9 @@ log = logging.getLogger("rollserve.model")
 FORMATTER_NAMES = ("input_formatter", "output_formatter", "input_fn", "output_fn")
 
 
-def confirm_plan(title: str, config: ModelConfig, plan: Plan) -> None:
+def confirm_plan(title: str, findings: list[Finding]) -> None:
     """Logs the findings, and raises LoadFailed for an error."""
-    for finding in reversed(review_plan(config, plan)):
+    for finding in reversed(findings):
         if finding.level is Level.ERROR:
             raise LoadFailed(str(finding))
         log.log(finding.level, "%s: %s", title, finding)
