@@ -2,6 +2,7 @@
 
 import logging
 import logging.config
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import yaml
 
 from .config.entries import ConfigError
+from .config.server_settings import ServerSettings
 from .urls import hide_credentials
 
 FORMAT = "%(asctime)s %(levelname)-7s %(message)s"
@@ -17,18 +19,22 @@ CONTROLS = {code: ascii(chr(code))[1:-1] for code in (*range(0x20), *range(0x7F,
 SHORTEST_SECRET = 4
 
 
+def secrets_of(settings: ServerSettings) -> list[str | None]:
+    return [settings.api_key, settings.management_api_key, os.environ.get("HF_TOKEN")]
+
+
 class Sanitizer(logging.Filter):
     def __init__(self, secrets: Iterable[str | None]) -> None:
         super().__init__()
         self._secrets = [secret for secret in secrets if secret and len(secret) >= SHORTEST_SECRET]
 
     def filter(self, record: logging.LogRecord) -> bool:
-        record.msg, record.args = self._mask(record.getMessage()).translate(CONTROLS), None
+        record.msg, record.args = self.mask(record.getMessage()).translate(CONTROLS), None
         if record.exc_info:
-            record.exc_text = self._mask(logging.Formatter().formatException(record.exc_info))
+            record.exc_text = self.mask(logging.Formatter().formatException(record.exc_info))
         return True
 
-    def _mask(self, text: str) -> str:
+    def mask(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "***")
         return hide_credentials(text)
