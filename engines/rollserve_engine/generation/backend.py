@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from torch import Tensor
 
-from ..protocol.messages import Adapter, Load, Message
+from ..protocol.messages import Adapter, Coverage, Load, Message
 from .sequence import Chunk
 from .speculation import Drafter
 from .tokenizer import Tokenizer
@@ -89,6 +89,10 @@ class Backend(ABC):
     def take_notices(self) -> list[Message]:
         """Of chunks that take long: `Preempted` when one starts to wait its turn, `Advanced` while it gets on."""
         return []
+
+    def take_coverage(self) -> Coverage | None:
+        """Of a swarm, if it was surveyed since the last call."""
+        return None
 
     def release(self, sequence_id: int) -> None:  # noqa: B027 - a paged back end keeps nothing per sequence
         """The sequence has ended, or was preempted and will start again."""

@@ -10,6 +10,7 @@ from itertools import count
 from typing import Protocol
 
 from rollserve_engine.protocol.messages import (
+    Coverage,
     Invoke,
     Load,
     LoadFailed,
@@ -62,6 +63,7 @@ class Worker:
         self.started = datetime.now(UTC)
         self.ready: Ready | None = None
         self.status = Status()
+        self.coverage: Coverage | None = None  # of its Petals swarm
         self.jobs: set[int] = set()
         self.tokenizing: dict[int, bool] = {}  # by request: whether its prompts are long
         self.calls: set[int] = set()  # that its handler has not finished
@@ -160,7 +162,7 @@ class Worker:
             case Status():
                 if self.ready:
                     self._heartbeat.restart()
-                self.status = message
+                self.status, self.coverage = message, message.coverage or self.coverage
                 self._owner.worker_said(self, message)
             case _:
                 self._owner.worker_said(self, message)
