@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from rollserve_engine.schemas.conventions import CALL_STYLES, REASONING_PARSERS
+
 from . import inert, variables
 from .entries import Entry
 from .entry_points import SUBSTITUTED
@@ -45,6 +47,7 @@ def advise(
     yield from _petals(config, handler)
     yield from _speed(config, handler)
     yield from _lengths(config, handler)
+    yield from _parsers(config, handler)
 
 
 def _unknown(entry: Entry, handler: HandlerSource) -> Finding:
@@ -137,6 +140,20 @@ def _lengths(config: Config, handler: HandlerSource) -> Iterator[Finding]:
             else:
                 problem = f"{entry.key} has no effect: prompt and output are limited only together"
             yield warning(entry.origin, problem, "set that limit with option.max_model_len, and remove this key")
+
+
+def _parsers(config: Config, handler: HandlerSource) -> Iterator[Finding]:
+    for name, switch, known, outcome in (
+        ("tool_call_parser", "enable_auto_tool_choice", CALL_STYLES, "`tool_choice` `auto` is refused"),
+        ("reasoning_parser", "enable_reasoning", REASONING_PARSERS, "the thinking stays in the reply's text"),
+    ):
+        if handler.mentions(name) or not getattr(config.settings, switch):
+            continue
+        entry = config.sources.get(name) or config.sources.get(switch)
+        if entry and getattr(config.settings, name) not in known:
+            cause = "rollserve has no such parser" if name in config.sources else "no parser is named"
+            problem = f"{written(entry)} IS NOT APPLIED: {cause}, so {outcome}"
+            yield warning(entry.origin, problem, f"set option.{name} to one of {', '.join(known)}")
 
 
 def unread_files(directory: Path, name: str) -> Iterator[Finding]:

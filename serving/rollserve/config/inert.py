@@ -39,13 +39,7 @@ MODEL_KEYS = (
         "max_loras max_cpu_loras max_lora_rank lora_* fully_sharded_loras",
         "it tunes per-request adapters, which are not supported",
     ),
-    Inert(
-        "enable_auto_tool_choice tool_call_parser reasoning_parser enable_reasoning",
-        "tool calls and reasoning are not parsed, and stay in the reply's text",
-        "parse them in the client, and remove it",
-        OFF,
-        loud=True,
-    ),
+    Inert("guided_decoding_backend", "constraints are always applied by llguidance", harmless="auto guidance"),
     Inert("limit_mm_per_prompt chat_template_content_format", "generation takes only text", loud=True),
     Inert(
         "speculative_config speculative_* draft_model_tp_size",
@@ -110,7 +104,7 @@ MODEL_KEYS = (
         "max_sparsity max_splits disable_flash_attn waiting_steps rolling_batch_type checkpoint deepspeed_config_path "
         "enable_cuda_graph triangular_masking return_tuple training_mp_size save_mp_checkpoint_path tokenizer_mode "
         "async_scheduling max_seq_len_to_capture disable_custom_all_reduce disable_log_* "
-        "distributed_executor_backend guided_decoding_backend enable_expert_parallel use_custom_all_reduce "
+        "distributed_executor_backend enable_expert_parallel use_custom_all_reduce "
         "use_fused_mlp multi_block_mode enable_trt_overlap batch_scheduler_policy lmcache_* rotary_* *_model_version",
         "it tunes an engine that rollserve does not use",
     ),

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollserve_engine.capabilities.tasks import TASK_ALIASES
+from rollserve_engine.schemas.conventions import CALL_STYLES, REASONING_PARSERS
 
 from . import kinds
 from .entry_points import ENTRY_POINT
@@ -48,6 +49,7 @@ QUANTIZE = kinds.mapped(
     "int8, none, or one of DJL's names such as bitsandbytes8 or awq",
 )
 TASK = kinds.Kind("the name of a task", lambda text: TASK_ALIASES.get(text.lower(), text.lower()))
+LOWER_CASE = kinds.Kind("text", str.lower)
 STREAMING = kinds.mapped(kinds.TRUTH | {"huggingface": True, "deepspeed": True}, "true or false")
 WORKER_COUNTS = ("SAGEMAKER_NUM_MODEL_WORKERS", "SAGEMAKER_MODEL_SERVER_WORKERS")
 
@@ -124,6 +126,30 @@ class ModelSettings:
         None,
         "A Jinja template, or its file, in place of the tokenizer's own.",
         scope=Scope.ROLLING,
+    )
+    tool_call_parser: str | None = setting(
+        "option.tool_call_parser",
+        LOWER_CASE,
+        None,
+        f"How the model writes [tool calls](structured-output.md#tools): `{'`, `'.join(CALL_STYLES)}`.",
+        scope=Scope.ROLLING,
+    )
+    enable_auto_tool_choice: bool = setting(
+        "option.enable_auto_tool_choice",
+        BOOLEAN,
+        True,
+        "False refuses `tool_choice` `auto`. True needs `option.tool_call_parser`.",
+        scope=Scope.ROLLING,
+    )
+    reasoning_parser: str | None = setting(
+        "option.reasoning_parser",
+        LOWER_CASE,
+        None,
+        f"Separates a chat's [thinking](structured-output.md#reasoning): `{'`, `'.join(REASONING_PARSERS)}`.",
+        scope=Scope.ROLLING,
+    )
+    enable_reasoning: bool = setting(
+        "option.enable_reasoning", BOOLEAN, True, "False turns `option.reasoning_parser` off.", scope=Scope.ROLLING
     )
     python_executable: str | None = setting(
         "option.pythonExecutable", TEXT, None, "The workers' interpreter.", variables=("PYTHON_EXECUTABLE",)

@@ -8,6 +8,7 @@ from functools import partial
 
 from rollserve_engine.protocol.messages import Part
 from rollserve_engine.schemas import chat, lmi, openai
+from rollserve_engine.schemas.conventions import Conventions
 from rollserve_engine.schemas.rendering import Renderer
 
 from ..config.model_settings import ModelSettings
@@ -60,8 +61,15 @@ def names_of(model: Model) -> list[str]:
 def parse_openai(model: Model, document: object, *, is_chat: bool, bare_lines: bool = False) -> Renderer:
     name = f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}"
     identity = openai.Identity(name, int(time.time()), openai.requested_model(document) or names_of(model)[0])
-    parse = chat.parse_chat if is_chat else openai.parse_completion
-    return parse(document, identity, new_seed(), bare_lines=bare_lines)
+    if is_chat:
+        conventions = chat_conventions(model.settings)
+        return chat.parse_chat(document, identity, new_seed(), bare_lines=bare_lines, conventions=conventions)
+    return openai.parse_completion(document, identity, new_seed(), bare_lines=bare_lines)
+
+
+def chat_conventions(settings: ModelSettings) -> Conventions:
+    reasoning_parser = settings.reasoning_parser if settings.enable_reasoning else None
+    return Conventions(settings.tool_call_parser, settings.enable_auto_tool_choice, reasoning_parser)
 
 
 def reply_defaults(settings: ModelSettings) -> lmi.ReplyDefaults:

@@ -16,8 +16,8 @@ from .virtual import VirtualEnvironment
 
 PETALS_PINS = Path(__file__).with_name("petals.txt")
 NEWEST_FOR_PETALS = (3, 12)  # that numpy 1 has wheels for
-# The server's very build of torch, and a tokenizers that reads today's files.
-LENT_TO_PETALS = ("torch", "tokenizers")
+# The server's very build of torch, a tokenizers that reads today's files, and the engine of structured output.
+LENT_TO_PETALS = ("torch", "tokenizers", "llguidance")
 
 
 def overlay(python: Python, requirements: Requirements, report: Report, patience: float) -> Path:
@@ -52,7 +52,7 @@ def petals(python: Python, requirements: Requirements | None, report: Report, pa
         environment.rest_on([str(folder / "lent")])
         if not lent:
             _install_torch(environment, versions["torch"])
-        unlent = [] if lent else [f"tokenizers=={versions['tokenizers']}"]
+        unlent = [] if lent else [f"{name}=={version}" for name, version in versions.items() if name != "torch"]
         environment.install("Petals", ["--no-deps", "--no-compile", "--requirement", str(PETALS_PINS), *unlent])
         _forget_needs(environment.site)
         if own:
