@@ -164,3 +164,14 @@ def test_a_chunk_that_breaks_the_forward_fails_alone(tmp_path):
     events = run_staggered(batcher, [[1, 2, 3]], 4)
     assert [event.id for event in events if isinstance(event, Failed)] == [7]
     assert_greedy(model, [1, 2, 3], [event.token_id for event in events if isinstance(event, Token)], 4)
+
+
+def test_fixed_point_that_moves_the_logits_steps_down_to_float32(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("rollserve_engine.kernels.cpu.dot_products.integers_are_faster", lambda target: True)
+    directory = save_tiny(tmp_path, *SERVED["llama"])
+    assert "in fixed point" in load(directory, dtype="bf16").description
+    monkeypatch.setattr("rollserve_engine.kernels.cpu.fixed_point.WEIGHT_NORM", 10.0)
+    description = load(directory, dtype="bf16").description
+    assert "fused runner" in description
+    assert "fixed point" not in description
+    assert "Fixed point is set aside" in caplog.text

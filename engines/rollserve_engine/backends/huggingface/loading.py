@@ -47,14 +47,16 @@ def choose_dtype(name: str, stored: torch.dtype, device: torch.device) -> torch.
     return wanted
 
 
-def make_kernels(device: torch.device, weight_dtype: torch.dtype, request: Load, total_weights: int) -> Kernels[Any]:
+def make_kernels(
+    device: torch.device, weight_dtype: torch.dtype, request: Load, total_weights: int, *, fixed_point: bool = False
+) -> Kernels[Any]:
     if request.split_over:
         return SplitKernels([device, *map(torch.device, request.split_over)], weight_dtype, total_weights)
     if device.type != "cpu":
         return TorchKernels(device, weight_dtype)
     from ...kernels.cpu.kernels import CpuKernels
 
-    return CpuKernels(torch.int8 if request.int8 else weight_dtype, request.threads)
+    return CpuKernels(torch.int8 if request.int8 else weight_dtype, request.threads, fixed_point=fixed_point)
 
 
 def _hint(dtype: torch.dtype) -> str:
@@ -187,28 +189,41 @@ class Loader:
     def _triton(self) -> bool:
         return gpu.wants_triton(self._device, self._request) and gpu.triton_works(self._device, self._peers)
 
+    @property
+    def _fixed_point(self) -> bool:
+        if self._device.type != "cpu" or self._request.split_over or self.int8 or self.weight_dtype.itemsize != 2:
+            return False
+        from ...kernels.cpu.dot_products import integers_are_faster
+        from ...kernels.cpu.target import host_target
+
+        return not self._peers.largest(not integers_are_faster(host_target()))
+
     def _on_best_kernels(self, build: Build, max_rows: int) -> Runner:
-        if not self._triton:
-            return self._checked(build, max_rows, triton=False)
+        if not (self._triton or self._fixed_point):
+            return self._checked(build, max_rows, fastest=False)
         try:
-            return self._checked(build, max_rows, triton=True)
+            return self._checked(build, max_rows, fastest=True)
         except Exception as error:
             if self._request.ranks > 1 and not isinstance(error, LoadError):
                 raise
             objection = _cause(error)
         gc.collect()
-        runner = self._checked(build, max_rows, triton=False)
+        runner = self._checked(build, max_rows, fastest=False)
         # Only now is it clear that the kernels were at fault, and not the runner.
-        gpu.set_triton_aside(objection)
+        if self._triton:
+            gpu.set_triton_aside(objection)
+        else:
+            log.warning("Fixed point is set aside for float32, which is slower on batches: %s", objection)
         return runner
 
-    def _checked(self, build: Build, max_rows: int, *, triton: bool) -> Runner:
+    def _checked(self, build: Build, max_rows: int, *, fastest: bool) -> Runner:
         model = self._take_model()
         self._peers.shard(model)
-        if triton:
+        if fastest and self._triton:
             kernels = gpu.triton_kernels(self._device, self.weight_dtype)
         else:
-            kernels = make_kernels(self._device, self.weight_dtype, self._request, model.num_parameters())
+            weights = model.num_parameters()
+            kernels = make_kernels(self._device, self.weight_dtype, self._request, weights, fixed_point=fastest)
         runner = build(model, kernels, max_rows, self._report)
         self._report(LoadProgress("compiling and checking kernels"))
         tolerance = self._tolerance(kernels)

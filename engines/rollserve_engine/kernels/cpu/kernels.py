@@ -10,7 +10,7 @@ from ..interface import CacheShape, Consumed, Kernels, Rows, in_order, keep
 from . import rowwise
 from .cache import CpuCache, dense_heads
 from .compiler import Grid, NativeOp, kernel
-from .int8 import Int8Linear
+from .fixed_point import FixedPointLinear
 from .linear import PackedLinear, PanelLinear
 from .memory import CACHE_LINE, Arena
 from .sampling import NativeSampler
@@ -21,17 +21,24 @@ ROWS_PER_TASK = 8
 
 
 class CpuKernels(Kernels[NativeOp]):
-    """Float32 activations over weights held in `weight_dtype`. With smaller weights the cache is 16-bit."""
+    """Float32 activations over weights held in `weight_dtype`. With smaller weights the cache is 16-bit.
 
-    def __init__(self, weight_dtype: torch.dtype, threads: int, target: Target | None = None) -> None:
+    With `fixed_point`, the weights are held and multiplied as 16-bit integers.
+    """
+
+    def __init__(
+        self, weight_dtype: torch.dtype, threads: int, target: Target | None = None, *, fixed_point: bool = False
+    ) -> None:
         self._target = target or host_target()
         self._team = ThreadTeam(threads)
         self._arena = Arena()
         half = torch.float16 if self._target.converts_float16 else torch.float32
         self._weight_dtype = half if weight_dtype == torch.float16 else weight_dtype
+        self._product = FixedPointLinear if fixed_point or weight_dtype == torch.int8 else PackedLinear
         self.device, self.dtype = torch.device("cpu"), torch.float32
         self.cache_dtype = torch.float32 if weight_dtype == torch.float32 else half
         self.description = f"{self._target.lanes * 32}-bit {self._target.cpu} kernels"
+        self.description += " in fixed point" if fixed_point else ""
 
     def set_threads(self, threads: int) -> None:
         self._team.size = min(threads, self._team.most)
@@ -49,11 +56,7 @@ class CpuKernels(Kernels[NativeOp]):
     ) -> PanelLinear:
         outputs = len(weights[0]) if gated else sum(len(part) for part in weights)
         inputs, resources = weights[0].shape[1], (self._target, self._team, self._arena)
-        linear: PanelLinear
-        if self._weight_dtype == torch.int8:
-            linear = Int8Linear(inputs, outputs, gated, *resources)
-        else:
-            linear = PackedLinear(inputs, outputs, gated, self._weight_dtype, *resources)
+        linear = self._product(inputs, outputs, gated, self._weight_dtype, *resources)
         linear.fill(weights, bias, consumed)
         return linear
 

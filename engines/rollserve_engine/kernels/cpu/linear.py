@@ -33,12 +33,13 @@ def _load_weights(source: Pointer, lanes: int, dtype: torch.dtype) -> tuple[Valu
     return (pairs << 16).convert("bitcast", F32), (pairs & -(1 << 16)).convert("bitcast", F32)
 
 
-def _write_output(task: Task, out: Pointer, values: Value, room: Value, accumulate: bool) -> None:
-    lanes = task.target.lanes
+def _write_output(task: Task, out: Pointer, values: Value, room: Value) -> None:
+    lanes, accumulate = task.target.lanes, task.integer("accumulate")
     with task.when(room >= lanes):
-        out.store(out.load(lanes) + values if accumulate else values)
+        for adds in task.each_case(accumulate, range(2)):
+            out.store(out.load(lanes) + values if adds else values)
     with task.when(room < lanes), task.loop(0, room) as lane:
-        out[lane] = out[lane] + values.lane(lane) if accumulate else values.lane(lane)
+        out[lane] = out[lane].where(accumulate > 0, 0.0) + values.lane(lane)
 
 
 def tiles_of(task: Task) -> Iterator[tuple[Value, Value, Value, Value]]:
@@ -50,17 +51,18 @@ def tiles_of(task: Task) -> Iterator[tuple[Value, Value, Value, Value]]:
         yield tile, tiles, task.start + rows * tile // tiles, task.start + rows * (tile + 1) // tiles
 
 
-def write_row(task: Task, row: Value, low: Value, high: Value, gated: bool, accumulate: bool) -> None:
-    """A panel's two vectors of one row's products."""
+def write_row(task: Task, row: Value, low: Value, high: Value) -> None:
+    """A panel's two vectors of one row's products. How is decided as it runs, so that a product compiles only once."""
     lanes = task.target.lanes
-    first_output = task.column * (lanes if gated else 2 * lanes)
-    out = task.pointer("out") + (row * task.integer("out_stride") + first_output)
-    room = task.integer("outputs") - first_output
-    for half, values in enumerate([silu(low) * high] if gated else [low, high]):
-        _write_output(task, out + half * lanes, values, room - half * lanes, accumulate)
+    for gated in task.each_case(task.integer("gated"), range(2)):
+        first_output = task.column * (lanes if gated else 2 * lanes)
+        out = task.pointer("out") + (row * task.integer("out_stride") + first_output)
+        room = task.integer("outputs") - first_output
+        for half, values in enumerate([silu(low) * high] if gated else [low, high]):
+            _write_output(task, out + half * lanes, values, room - half * lanes)
 
 
-def _product(task: Task, dtype: torch.dtype, gated: bool, accumulate: bool) -> None:
+def _product(task: Task, dtype: torch.dtype) -> None:
     lanes, tallest = task.target.lanes, task.target.accumulators // 2
     depth, x_stride = task.integer("inputs"), task.integer("x_stride")
     panel_size = depth * (2 * lanes)
@@ -88,7 +90,7 @@ def _product(task: Task, dtype: torch.dtype, gated: bool, accumulate: bool) -> N
                 (results + index * lanes).store(total)
         with task.loop(0, bottom - top) as row:
             low, high = ((results + (row * 2 + half) * lanes).load(lanes) for half in range(2))
-            write_row(task, top + row, low, high, gated, accumulate)
+            write_row(task, top + row, low, high)
 
 
 def scatter(source: Tensor, vectors: Tensor, first: int, consumed: Consumed) -> None:
@@ -145,10 +147,11 @@ class PanelLinear(Linear[NativeOp]):
         if x.shape[1] != self.inputs or out.shape[1] != self.outputs:
             raise ValueError(f"a {self.inputs} x {self.outputs} product cannot map {x.shape} to {out.shape}")
         shared = {"out": out, "out_stride": out.stride(0), "bias": self._bias, "outputs": self.outputs}
-        return self._bind(x, Grid(rows, ROWS_PER_TASK, self._panels), accumulate, shared)
+        shared |= {"gated": self._gated, "accumulate": accumulate}
+        return self._bind(x, Grid(rows, ROWS_PER_TASK, self._panels), shared)
 
     @abstractmethod
-    def _bind(self, x: Tensor, grid: Grid, accumulate: bool, shared: dict[str, Any]) -> NativeOp: ...
+    def _bind(self, x: Tensor, grid: Grid, shared: dict[str, Any]) -> NativeOp: ...
 
     def __call__(self, x: Tensor) -> Tensor:
         flat = x.reshape(-1, x.shape[-1]).float().contiguous()
@@ -172,8 +175,8 @@ class PackedLinear(PanelLinear):
     def _fill_weights(self, parts: Sequence[Tensor], consumed: Consumed) -> None:
         self._place(parts, self._vectors, consumed)
 
-    def _bind(self, x: Tensor, grid: Grid, accumulate: bool, shared: dict[str, Any]) -> NativeOp:
-        product = kernel(_product, self._target, self._weights.dtype, self._gated, accumulate)
+    def _bind(self, x: Tensor, grid: Grid, shared: dict[str, Any]) -> NativeOp:
+        product = kernel(_product, self._target, self._weights.dtype)
         return product.bind(grid, x=x, x_stride=x.stride(0), weights=self._weights, inputs=self.inputs, **shared)
 
     def lookup(self, ids: Tensor) -> Tensor:

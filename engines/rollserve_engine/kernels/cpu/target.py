@@ -19,6 +19,9 @@ class Target:
         """The registers that an inner loop may fill with sums; its operands need the rest."""
         return self.registers * 3 // 4
 
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
 
 def describe(cpu: str, features: set[str]) -> Target:
     flags = ",".join(f"+{feature}" for feature in sorted(features))
