@@ -4,6 +4,7 @@ import contextlib
 import logging
 import statistics
 import time
+from collections import defaultdict
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 
@@ -49,6 +50,15 @@ class Metrics:
             name: Histogram(f"rollserve_{name}", help, MODEL_LABELS, buckets=buckets, registry=registry)
             for name, (help, buckets) in HISTOGRAMS.items()
         }
+
+    def totals(self) -> defaultdict[tuple[str, str], dict[str, float]]:
+        """By a model's labels: each counter, and each histogram's sum and count."""
+        totals: defaultdict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+        for family in (*self.counters.values(), *self.histograms.values()):
+            for name, labels, value, *_ in (sample for metric in family.collect() for sample in metric.samples):
+                if "le" not in labels:
+                    totals[labels["model"], labels["version"]][name.removeprefix("rollserve_")] = value
+        return totals
 
     def forget(self, labels: tuple[str, str]) -> None:
         for family in (*self.counters.values(), *self.histograms.values()):

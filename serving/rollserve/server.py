@@ -17,6 +17,7 @@ from .config.entries import ConfigError
 from .config.server import ServerConfig
 from .errors import Conflict, LoadFailed, Unavailable
 from .http.app import Apis
+from .http.console import console_url
 from .http.listener import Listener, clash
 from .metrics import Metrics
 from .models.model import Context, Model, Origin
@@ -87,15 +88,19 @@ class Server:
                 f"inference_address={settings.inference_address} and management_address={settings.management_address} "
                 "are the same place: spell them alike to serve both APIs there, or give each its own"
             )
-        routes = apis.inference if apart else apis.inference + apis.management
-        self._listeners.append(Listener(settings.inference_address, apis.app(routes), self._config))
+        app = apis.app("inference") if apart else apis.app("inference", "management")
+        self._listeners.append(Listener(settings.inference_address, app, self._config))
         if apart and settings.management_address:
-            self._listeners.append(Listener(settings.management_address, apis.app(apis.management), self._config))
+            self._listeners.append(Listener(settings.management_address, apis.app("management"), self._config))
 
     def _open_ports(self) -> None:
         for listener, purpose in zip(self._listeners, ("Listening", "Management is"), strict=False):
             listener.open()
             log.info("%s on %s", purpose, listener.address)
+        parts = ("The console's playground", "The console") if self._listeners[1:] else ("The console",)
+        for listener, part in zip(self._listeners, parts, strict=True):
+            if url := console_url(listener.address):
+                log.info("%s is at %s", part, url)
 
     def _register_startup_models(self) -> list[Model]:
         on_demand = self._settings.sagemaker_multi_model  # SageMaker registers each model itself.

@@ -148,10 +148,10 @@ class Server:
         connection.connect(("127.0.0.1", urlsplit(self.url).port))
         return connection
 
-    def send_raw(self, document, **options):
+    def send_raw(self, document, path="/invocations", **options):
         """Send a request, and leave its reply unread."""
         data, connection = json.dumps(document).encode(), self.connect(**options)
-        connection.sendall(b"POST /invocations HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n%s" % (len(data), data))
+        connection.sendall(f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data)
         return connection
 
     def metric(self, name, **labels):

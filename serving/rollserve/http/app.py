@@ -1,5 +1,7 @@
 """Puts the routes together, each behind its guards."""
 
+from typing import Literal
+
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -10,6 +12,7 @@ from starlette.types import ASGIApp
 
 from ..errors import MethodNotAllowed, RouteNotFound
 from ..models.registry import Registry
+from . import console
 from .envelope import Envelope
 from .error_rates import ErrorRates
 from .guards import RefuseForeignPages, RequireKey
@@ -18,6 +21,7 @@ from .management import ManagementApi
 from .monitoring import Monitoring
 from .openai import OpenAiApi
 from .openapi import openapi
+from .overview import Overview
 from .replies import server_json
 from .sagemaker import SageMakerApi
 from .tgi import TgiApi
@@ -55,7 +59,7 @@ class Apis:
 
         apis = (
             InferenceApi(registry, self._error_rates),
-            OpenAiApi(registry),
+            openai := OpenAiApi(registry),
             TgiApi(registry),
             SageMakerApi(registry),
         )
@@ -66,12 +70,25 @@ class Apis:
         self.inference = _guarded(generating, inference_key) + [
             Route(route.path, _preflight, methods=["OPTIONS"]) for route in generating
         ]
-        self.management = _guarded(
-            ManagementApi(registry).routes(), Middleware(RefuseForeignPages, settings), management_key
-        )
+        managing = Middleware(RefuseForeignPages, settings), management_key
+        self.management = _guarded(ManagementApi(registry).routes(), *managing)
 
-    def app(self, routes: list[Route]) -> ASGIApp:
+        # What the console polls goes with the API whose data it is, behind the same guards.
+        names = Route(f"{console.PATH}/names", openai.list_models)
+        overview = Route(f"{console.PATH}/overview", Overview(registry, self._error_rates).show)
+        self._routes = {
+            "inference": self.inference + _guarded([names], inference_key),
+            "management": self.management + _guarded([overview], *managing),
+        }
+        self._key_names = {
+            "inference": "api_key" if settings.api_key else None,
+            "management": key_name if getattr(settings, key_name) else None,
+        }
+
+    def app(self, *apis: Literal["inference", "management"]) -> ASGIApp:
+        routes = [route for api in apis for route in self._routes[api]]
+        page = console.page_routes({api: self._key_names[api] for api in apis})
         envelope = Middleware(Envelope, self._settings, self._context.metrics, self._error_rates)
         return Starlette(
-            routes=[*routes, *self.common], middleware=[envelope], exception_handlers={HTTPException: _no_route}
+            routes=[*routes, *self.common, *page], middleware=[envelope], exception_handlers={HTTPException: _no_route}
         )

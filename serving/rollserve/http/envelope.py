@@ -17,6 +17,7 @@ from rollserve_engine.schemas.request import InvalidRequest
 from ..config.server_settings import ServerSettings
 from ..errors import ClientLeft, InvalidInput, ServingError, Unavailable
 from ..metrics import Metrics
+from . import console
 from .error_rates import ErrorRates
 from .replies import error_reply, status_of
 
@@ -83,12 +84,15 @@ class Envelope:
 
     def _record(self, scope: Scope, exchange: Exchange, seconds: float) -> None:
         path, status, error = scope["path"], exchange.status, exchange.error
-        if error:
-            self._error_rates.record(error)
-            status = status_of(error, self._settings) if status == 200 else status
         api = _api_of(path)
-        self._metrics.requests.labels(api, str(status)).inc()
-        level = logging.DEBUG if api == "health" else logging.INFO
+        if error and status == 200:
+            status = status_of(error, self._settings)
+        if error and api != "console":
+            self._error_rates.record(error)
+        only_looks = api == "console" and not error  # Watching the figures must not change them.
+        if not only_looks:
+            self._metrics.requests.labels(api, str(status)).inc()
+        level = logging.DEBUG if api == "health" or only_looks else logging.INFO
         if self._settings.access_log == "off" or not access_log.isEnabledFor(level):
             return
         # The query is left out: people put keys in it.
@@ -115,6 +119,8 @@ class Envelope:
 def _api_of(path: str) -> str:
     if path in POLLED_PATHS:
         return "health"
+    if f"{path}/".startswith(f"{console.PATH}/"):
+        return "console"
     return "management" if path.startswith(MANAGEMENT_PREFIXES) and not path.endswith("/invoke") else "inference"
 
 

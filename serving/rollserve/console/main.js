@@ -1,0 +1,44 @@
+// Hands what each poll found to the parts of the page.
+
+import { Refusal } from "./api.js";
+import { badge, byId, setText } from "./dom.js";
+import { keyForm } from "./key.js";
+import { modelList } from "./models.js";
+import { playground } from "./playground.js";
+import { startPolling } from "./poller.js";
+
+const ELSEWHERE = {
+  management: "This address serves only inference. The models and their controls are at /console on management_address.",
+  inference: "This address serves only management. The playground is at /console on inference_address.",
+};
+
+const connection = badge(byId("connection"));
+const [models, prompts] = [modelList(), playground()];
+const key = keyForm(() => poller.keyChanged());
+let lastAnswer = null;
+
+function showFailure(failure) {
+  const what = failure instanceof Refusal ? `The server’s address answers ${failure.message}` : "The server does not answer";
+  const stale = lastAnswer ? ` What you see is from ${lastAnswer.toLocaleTimeString()}.` : "";
+  connection.update(["Unreachable", "bad"]);
+  setText(byId("trouble"), `${what}.${stale} Trying again every second.`);
+}
+
+function show({ failure, apis, management, inference }) {
+  document.body.classList.toggle("stale", Boolean(failure));
+  if (failure) return showFailure(failure);
+  lastAnswer = new Date();
+  const overview = management.data;
+  const alarm = overview?.alarm && `${overview.alarm}, so /ping fails until the server is restarted.`;
+  if (overview?.stopping) connection.update(["Shutting down", "warn"]);
+  else connection.update(overview || inference.data ? ["Live", "good"] : ["Locked", "warn"]);
+  setText(byId("trouble"), management.forbidden ?? inference.forbidden ?? alarm);
+  setText(byId("elsewhere"), ELSEWHERE[Object.keys(ELSEWHERE).find((api) => !apis[api])]);
+  setText(byId("version"), overview?.version);
+  byId("skip").hidden = !(overview && inference.data);
+  models.update(overview);
+  prompts.update(inference.data, overview, Boolean(apis.inference?.key));
+  key.update(apis, management.locked, inference.locked);
+}
+
+const poller = startPolling(show);
