@@ -48,6 +48,12 @@ def test_weights_are_within_half_a_step(kernels, bits):
     assert bits == 8 or (rounded == weight).float().mean() > 0.95
 
 
+def test_a_weight_that_is_not_a_number_spoils_its_output_alone(kernels):
+    weight = torch.ones(3, 600)
+    weight[0, 7], weight[2, 599] = torch.nan, torch.inf
+    assert kernels.pack([weight])(torch.ones(1, 600)).isnan().tolist() == [[True, False, True]]
+
+
 def test_product_on_odd_shapes(kernels, tolerance):
     for inputs, parts in [(1, [1]), (7, [33]), (531, [40, 5, 83])]:
         weights, bias = [torch.randn(outputs, inputs).bfloat16() for outputs in parts], torch.randn(sum(parts))

@@ -11,75 +11,32 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from ..interface import Consumed, keep
-from .code import F32, I8, I16, I32, Pointer, Value, Variable
+from ..interface import Consumed, Rows
+from .code import F32, I8, I32, Pointer, Value, Variable
 from .compiler import Grid, NativeOp, Task, kernel
 from .dot_products import UNSIGNED_ZERO, Operands
-from .linear import PREFETCH_BYTES, PanelLinear, scatter, tiles_of, write_row
-from .maths import ROUNDER
+from .linear import PREFETCH_BYTES, PanelLinear, tiles_of, write_row
 from .memory import CACHE_LINE, Arena
+from .rounding import (
+    FIRST_SUM,
+    HEADER_WORDS,
+    INPUTS_AT_ONCE,
+    SCALE,
+    WEIGHT_NORM,
+    round_activations,
+    round_weights,
+    segment_length,
+    slot_words,
+)
 from .target import Target
 from .threads import ThreadTeam
 
-LONGEST_SEGMENT = {torch.int16: 256, torch.int8: 64}  # inputs, by the type of the activations
-# A sum is no more than the product of the two sides' Euclidean norms, and these keep that under 2^31.
-ACTIVATION_NORM, WEIGHT_NORM = 32_700.0, 65_500.0
-LARGEST_INT8, LARGEST_INT16 = 127.0, 32_767.0
-SMALLEST_SCALE = 2.0**-100
-# One segment of one row is a slot of scratch: these two words, and then the activations.
-SCALE, FIRST_SUM, HEADER_WORDS = range(3)
 ROWS_PER_TASK = 8
 ROUNDED_AT_ONCE = 1 << 18  # Larger temporaries leave holes in the heap.
 
 # Products of one shape take turns, so they share their scratch.
 _scratch: WeakValueDictionary[tuple[int, int, Operands], Tensor] = WeakValueDictionary()
-
-
-def segment_length(inputs: int, operands: Operands) -> int:
-    """Near-equal lengths, in whole vectors."""
-    count = -(-inputs // LONGEST_SEGMENT[operands.activation])
-    return -(-inputs // (16 * count)) * 16
-
-
-def _slot_words(operands: Operands) -> int:
-    return HEADER_WORDS + LONGEST_SEGMENT[operands.activation] // operands.per_word
-
-
-def _round_segment(task: Task, x: Pointer, slot: Pointer, length: int, operands: Operands) -> None:
-    lanes, narrow = task.target.lanes, operands.activation == torch.int8
-    squares, highest = (Variable(task.floats(0.0, lanes)) for _ in range(2))
-    for offset, count in task.each_vector(length, lanes):
-        values = (x + offset).load(count).pad(lanes, 0.0)
-        squares.set(values.times_plus(values, squares))
-        highest.set(highest.at_least(values.at_least(0.0 - values)))
-    # Through the squares a NaN reaches the scale, and so every output.
-    if narrow:
-        scale = squares.times_plus(0.0, highest).fold(lambda a, b: a.at_least(b) + b * 0.0) / LARGEST_INT8
-    else:
-        scale = task.call("llvm.sqrt.f32", F32, squares.fold(Value.__add__).node) / ACTIVATION_NORM
-    slot[SCALE] = scale = scale.at_least(SMALLEST_SCALE)
-    inverse, total = 1.0 / scale, Variable(task.value(0, I32).widen(lanes))
-    integers = (slot + HEADER_WORDS).to(I8 if narrow else I16)
-    for offset, count in task.each_vector(length, lanes):
-        rounded = (x + offset).load(count).times_plus(inverse, ROUNDER).convert("bitcast", I32)
-        (integers + offset).store(short := rounded.convert("trunc", integers.element))
-        total.set(total + short.convert("sext", I32).pad(lanes, 0))
-    if operands.weight == torch.uint8:
-        slot.to(I32)[FIRST_SUM] = total.fold(Value.__add__) * -UNSIGNED_ZERO
-
-
-def _round_rows(task: Task, inputs: int, operands: Operands) -> None:
-    length = segment_length(inputs, operands)
-    whole, rest = divmod(inputs, length)
-    with task.loop(task.start, task.stop) as row:
-        x, stride = task.pointer("x") + row * task.integer("x_stride"), task.integer("segment_stride")
-        slots = task.pointer("scratch") + row * _slot_words(operands)
-        with task.loop(0, whole) as segment:
-            _round_segment(task, x + segment * length, slots + segment * stride, length, operands)
-        if rest:
-            _round_segment(task, x + whole * length, slots + whole * stride, rest, operands)
 
 
 class Reading(NamedTuple):
@@ -99,7 +56,7 @@ def _sum_tile(task: Task, operands: Operands, top: Value, height: int, reading: 
     segment = Variable(task.value(0))
     with task.loop(0, words, per_segment) as first:
         scratch = task.pointer("scratch") + segment * task.integer("segment_stride")
-        slots = [scratch + top * _slot_words(operands) + row * _slot_words(operands) for row in range(height)]
+        slots = [scratch + top * slot_words(operands) + row * slot_words(operands) for row in range(height)]
         starts = [slot.to(I32)[FIRST_SUM] if operands.weight == torch.uint8 else task.value(0, I32) for slot in slots]
         sums = [[Variable(start.widen(lanes)) for _ in range(2)] for start in starts]
         with task.loop(0, (words - first).at_most(per_segment)) as k:
@@ -138,21 +95,6 @@ def _product(task: Task, operands: Operands) -> None:
             write_row(task, top + row, scaled[0], scaled[1])
 
 
-def round_weights(rows: Tensor, operands: Operands) -> tuple[Tensor, Tensor]:
-    """The integers as they are stored, and each row's scale."""
-    rows = rows.to(torch.float32, copy=True)
-    largest = rows.abs().amax(1, keepdim=True)
-    if operands.weight == torch.int16:
-        norms = [part.norm(dim=1, keepdim=True) for part in rows.split(segment_length(rows.shape[1], operands), dim=1)]
-        needed = torch.maximum(largest / LARGEST_INT16, torch.cat(norms, 1).amax(1, keepdim=True) / WEIGHT_NORM)
-        # With a power of two, all but the tiniest of a row's bfloat16 weights stay exactly as they were.
-        scales = needed.clamp_(min=SMALLEST_SCALE).log2_().ceil_().exp2_()
-    else:
-        scales = (largest / LARGEST_INT8).clamp_(min=SMALLEST_SCALE)
-    rows.div_(scales).round_()
-    return (rows.add_(UNSIGNED_ZERO) if operands.weight == torch.uint8 else rows).to(operands.weight), scales
-
-
 class FixedPointLinear(PanelLinear):
     def __init__(
         self, inputs: int, outputs: int, gated: bool, dtype: torch.dtype, target: Target, team: ThreadTeam, arena: Arena
@@ -160,7 +102,7 @@ class FixedPointLinear(PanelLinear):
         super().__init__(inputs, outputs, gated, target, team)
         self._operands = operands = Operands.fastest(dtype, target)
         self._dtype = dtype
-        self._words = -(-inputs // operands.per_word)
+        self._words = -(-inputs // INPUTS_AT_ONCE) * INPUTS_AT_ONCE // operands.per_word
         # As one element, the weights that meet a word of inputs move together.
         grouped = torch.int32 if operands.vector_bytes == 4 else torch.int16
         self._weights = arena.zeros(self._panels, self._words, 2, target.lanes, dtype=grouped)
@@ -168,26 +110,29 @@ class FixedPointLinear(PanelLinear):
         self._scales = torch.zeros_like(self._bias)
 
     def _fill_weights(self, parts: Sequence[Tensor], consumed: Consumed) -> None:
-        per_panel = 2 * self._target.lanes
-        at_once = per_panel * max(1, ROUNDED_AT_ONCE // (per_panel * self.inputs))
-        places = zip(parts, self._places(parts, self._vectors), self._places(parts, self._scales), strict=True)
-        for part, (vectors, first), (scale_vectors, _) in places:
-            for start in range(0, len(part), at_once):
-                rows = part[start : start + at_once]
-                as_asked = rows.to(self._dtype) if self._dtype.is_floating_point else rows
-                integers, scales = round_weights(as_asked, self._operands)
-                padded = functional.pad(integers, (0, -self.inputs % self._operands.per_word))
-                scatter(padded.contiguous().view(vectors.dtype), vectors, first + start, keep)
-                scatter(scales, scale_vectors, first + start, keep)
+        lanes, padded = self._target.lanes, self._words * self._operands.per_word
+        floats = torch.zeros(2 * lanes * max(1, ROUNDED_AT_ONCE // (2 * lanes * padded)), padded)
+        arguments: dict[str, Tensor | float] = {"rows": floats, "inputs": padded, "norm": WEIGHT_NORM}
+        arguments |= {"weights": self._weights, "scales": self._scales, "run": lanes if self._gated else 2 * lanes}
+        arguments["segment_length"] = segment_length(self.inputs, self._operands)
+        rounding, first = kernel(round_weights, self._target, self._operands), 0
+        for index, part in enumerate(parts):
+            # A gate sits beside the output that it gates.
+            first, place = (0, index * lanes) if self._gated else (first, 0)
+            for rows in part.split(len(floats)):
+                floats[: len(rows), : self.inputs] = rows.to(self._dtype) if self._dtype.is_floating_point else rows
+                op = rounding.bind(Grid(Rows(len(rows)), lanes), first=first, place=place, **arguments)
+                self._team.program([op])()
                 consumed(rows)
+                first += len(rows)
 
     def _bind(self, x: Tensor, grid: Grid, shared: dict[str, Any]) -> NativeOp:
         operands, length = self._operands, segment_length(self.inputs, self._operands)
         key = len(x), self.inputs, operands
         if (scratch := _scratch.get(key)) is None:
-            scratch = _scratch[key] = torch.zeros(-(-self.inputs // length), len(x), _slot_words(operands))
+            scratch = _scratch[key] = torch.zeros(-(-self.inputs // length), len(x), slot_words(operands))
         between: dict[str, Any] = {"scratch": scratch, "segment_stride": scratch.stride(0)}
-        first = kernel(_round_rows, self._target, self.inputs, operands).bind(
+        first = kernel(round_activations, self._target, self.inputs, operands).bind(
             Grid(grid.units, ROWS_PER_TASK), x=x, x_stride=x.stride(0), **between
         )
         own = {"weights": self._weights, "scales": self._scales}

@@ -129,14 +129,11 @@ class PanelLinear(Linear[NativeOp]):
     def _fill_weights(self, parts: Sequence[Tensor], consumed: Consumed) -> None: ...
 
     def _place(self, parts: Sequence[Tensor], vectors: Tensor, consumed: Consumed) -> None:
-        for part, (target, first) in zip(parts, self._places(parts, vectors), strict=True):
-            scatter(part, target, first, consumed)
-
-    def _places(self, parts: Sequence[Tensor], vectors: Tensor) -> Iterator[tuple[Tensor, int]]:
-        """Where each part goes, and its first row there. A gate sits beside the output that it gates."""
+        """A gate sits beside the output that it gates."""
         first = 0
         for index, part in enumerate(parts):
-            yield (vectors[:, index : index + 1], 0) if self._gated else (vectors, first)
+            target, start = (vectors[:, index : index + 1], 0) if self._gated else (vectors, first)
+            scatter(part, target, start, consumed)
             first += len(part)
 
     def _rows_of(self, vectors: Tensor, ids: Tensor) -> Tensor:
