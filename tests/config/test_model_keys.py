@@ -122,7 +122,7 @@ def test_what_a_handler_is_given(load):
         ("option.quantize=awq", {}, "quantize=awq is served as int8"),
         ("option.load_in_4bit=TRUE", {}, "load_in_4bit=TRUE is served as int8"),
         ("option.dtype=fp8", {}, "dtype=fp8 is served as int8"),
-        ("option.enable_lora=true", {}, "IS NOT APPLIED"),
+        ("option.max_loras=4", {}, "max_loras has no effect: any number"),
         ("option.tool_call_parser=pythonic", {}, "IS NOT APPLIED: .* no such parser.* hermes"),
         ("option.enable_auto_tool_choice=true", {}, "IS NOT APPLIED: no parser is named"),
         ("option.enable_reasoning=true", {}, "IS NOT APPLIED.* deepseek_r1"),
@@ -158,9 +158,7 @@ def test_nothing_is_ignored_in_silence(load, text, environ, said):
     assert re.search(said, str(only))
 
 
-@pytest.mark.parametrize(
-    "line", ["option.rolling_batch=lmi-dist", "engine=MPI", "option.enable_lora=false", "option.paged_attention=True"]
-)
+@pytest.mark.parametrize("line", ["option.rolling_batch=lmi-dist", "engine=MPI", "option.paged_attention=True"])
 def test_what_is_served_as_meant_is_only_noted(load, line):
     (only,) = load(line).warnings
     assert only.level is Level.NOTE

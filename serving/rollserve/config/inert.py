@@ -28,17 +28,8 @@ class Inert:
 
 MODEL_KEYS = (
     Inert("smoothquant_* awq_* calib_* quant_format", "int8 is the only quantization, and has nothing to tune"),
-    Inert(
-        "enable_lora",
-        "adapters are not chosen per request, and `adapters/` is not loaded",
-        "serve each adapter as a model of its own, with its PEFT checkpoint as option.model_id",
-        OFF,
-        loud=True,
-    ),
-    Inert(
-        "max_loras max_cpu_loras max_lora_rank lora_* fully_sharded_loras",
-        "it tunes per-request adapters, which are not supported",
-    ),
+    Inert("max_loras", "any number of adapters may share a batch", "bound their memory with option.max_cpu_loras"),
+    Inert("lora_* long_lora_* fully_sharded_loras", "it tunes vLLM's adapters, and rollserve's need no tuning"),
     Inert("guided_decoding_backend", "constraints are always applied by llguidance", harmless="auto guidance"),
     Inert("limit_mm_per_prompt chat_template_content_format", "generation takes only text", loud=True),
     Inert(

@@ -174,6 +174,19 @@ class ModelSettings:
     load_in_8bit: bool = setting("option.load_in_8bit", BOOLEAN, False, "Older for `int8`.", scope=Scope.ROLLING)
     load_in_4bit: bool = setting("option.load_in_4bit", BOOLEAN, False, "Also gives `int8`.", scope=Scope.ROLLING)
     enforce_eager: bool = setting("option.enforce_eager", BOOLEAN, True, "`false` records [CUDA graphs](gpus.md).")
+    enable_lora: bool = setting(
+        "option.enable_lora", BOOLEAN, False, "Requests may choose [LoRA adapters](adapters.md); `adapters/` is loaded."
+    )
+    max_cpu_loras: int | None = setting(
+        "option.max_cpu_loras",
+        POSITIVE,
+        None,
+        "The most adapters that a worker keeps in memory, but for those that running requests use. Unset: all.",
+        scope=Scope.ROLLING,
+    )
+    max_lora_rank: int | None = setting(
+        "option.max_lora_rank", POSITIVE, None, "An adapter of a higher rank is refused.", scope=Scope.ROLLING
+    )
     speculative_length: int | None = setting(
         "option.speculative_length",
         COUNT,

@@ -5,7 +5,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ..config.server_settings import ServerSettings
-from ..errors import BadRequest, InvalidInput
+from ..errors import BadRequest
 from ..models.model import Model
 from ..models.registry import Registry
 from .body import read_body
@@ -37,9 +37,6 @@ async def read_submission(request: Request, settings: ServerSettings) -> Submiss
 
 async def answer_invocation(model: Model, submission: Submission, settings: ServerSettings) -> Answer:
     plan = (await model.blueprint()).plan
-    selectors = {*submission.properties, *dict(submission.query)} & {"adapter", "x-amzn-sagemaker-adapter-identifier"}
-    if selectors and not plan.has_own_handler:
-        raise InvalidInput("adapters are not supported")
     if is_transform(submission.body, settings.sagemaker_batch, plan.has_own_handler):
         return Transform(model, submission)
     return await submit(model, submission)

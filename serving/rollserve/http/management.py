@@ -2,9 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -12,7 +11,7 @@ from starlette.routing import Route
 
 from ..config import kinds
 from ..config.entries import ConfigError, Entry
-from ..errors import BadRequest, InvalidInput, ServingError, Unavailable
+from ..errors import BadRequest, ServingError, Unavailable
 from ..models.bounds import Bounds
 from ..models.model import Health, Model, Origin
 from ..models.permissions import allowed_source
@@ -20,16 +19,14 @@ from ..models.registry import Registry
 from ..models.sources import Source
 from ..urls import hide_credentials
 from ..workers.placement import Device, choose_devices
-from .body import parse_json, read_bytes
+from .adapters import AdapterApi
 from .descriptions import describe, summarize
+from .parameters import name_in, page_of, read_parameters, value_in
 from .replies import server_json
 
 log = logging.getLogger("rollserve.model")
 
-PAGE_SIZE = 100
-LONGEST_NAME = 256
 MOST_WORKERS = 1024
-MAX_BODY_BYTES = 1 << 16
 SCALING_PARAMETERS = {"min_worker", "max_worker", "device", "synchronous"}
 OWN_PARAMETERS = {"url", "model_name", "model_version", "synchronous"}
 # Registration parameters, and the model keys that they set. Any other is refused: a key such as option.env runs code.
@@ -50,25 +47,8 @@ SETTING_PARAMETERS = {
 }
 
 
-def _value(parameters: Mapping[str, str], name: str, kind: kinds.Kind, default: Any = None) -> Any:
-    try:
-        return kind.parse(parameters[name].strip()) if parameters.get(name) else default
-    except ValueError:
-        raise BadRequest(f"`{name}` must be {kind.expected}, not {parameters[name][:60]!r}") from None
-
-
-def _name(parameters: Mapping[str, str], key: str) -> str | None:
-    name = parameters.get(key) or None
-    reserved = (".", "..", "invoke") if key == "model_version" else (".", "..")  # /models/{model}/invoke is a route
-    if name and (len(name) > LONGEST_NAME or "/" in name or not name.isprintable() or name in reserved):
-        raise BadRequest(
-            f"`{key}` must be at most {LONGEST_NAME} printable characters, without `/`, and usable in a path"
-        )
-    return name
-
-
 def _bounds(parameters: Mapping[str, str]) -> Bounds:
-    least, most = _value(parameters, "min_worker", kinds.COUNT), _value(parameters, "max_worker", kinds.POSITIVE)
+    least, most = value_in(parameters, "min_worker", kinds.COUNT), value_in(parameters, "max_worker", kinds.POSITIVE)
     if max(least or 0, most or 0) > MOST_WORKERS or (least is not None and most is not None and least > most):
         raise BadRequest(f"min_worker must be at most max_worker, and both at most {MOST_WORKERS}")
     return Bounds(least, most)
@@ -88,6 +68,7 @@ class ManagementApi:
 
     def routes(self) -> list[Route]:
         routes = [
+            *AdapterApi(self._registry).routes(),  # before `adapters` can be taken for a version
             Route("/models", self.list_models),
             Route("/models", self.register, methods=["POST"]),
             Route("/server/logging", self.set_log_level, methods=["GET", "POST", "PUT"]),
@@ -104,28 +85,21 @@ class ManagementApi:
         return self._registry.versions(request.path_params["model"], request.path_params.get("version"))
 
     async def list_models(self, request: Request) -> Response:
-        first = _value(request.query_params, "next_page_token", kinds.COUNT, 0)
-        end = first + min(PAGE_SIZE, _value(request.query_params, "limit", kinds.POSITIVE, PAGE_SIZE))
-        models = self._registry.models
-        return server_json(
-            {
-                "nextPageToken": str(end) if end < len(models) else None,
-                "models": [summarize(m) for m in models[first:end]],
-            }
-        )
+        page, token = page_of(self._registry.models, request.query_params)
+        return server_json({"nextPageToken": token, "models": [summarize(model) for model in page]})
 
     async def describe(self, request: Request) -> Response:
-        models, details = self._addressed(request), _value(request.query_params, "details", kinds.BOOLEAN)
+        models, details = self._addressed(request), value_in(request.query_params, "details", kinds.BOOLEAN)
         if self._config.settings.sagemaker_multi_model and not details:
             return server_json({"modelName": models[0].name, "modelUrl": models[0].source.url})
         return server_json([describe(model) for model in models])
 
     async def register(self, request: Request) -> Response:
-        parameters = await self._parameters(request, {*OWN_PARAMETERS, *SETTING_PARAMETERS})
+        parameters = await read_parameters(request, {*OWN_PARAMETERS, *SETTING_PARAMETERS})
         _bounds(parameters)
-        synchronous = _value(parameters, "synchronous", kinds.BOOLEAN, True)
+        synchronous = value_in(parameters, "synchronous", kinds.BOOLEAN, True)
         try:
-            if listing := _value(parameters, "device", kinds.DEVICES):  # Only a file's GPUs give way to the CPU.
+            if listing := value_in(parameters, "device", kinds.DEVICES):  # Only a file's GPUs give way to the CPU.
                 choose_devices(listing, len(self._registry.context.launcher.gpus), 1)
             model = self._registry.add(self._source(parameters), Origin.API)
         except ConfigError as error:
@@ -140,23 +114,6 @@ class ManagementApi:
             raise
         return server_json({"status": f'Model "{model.name}" registered.'})
 
-    async def _parameters(self, request: Request, known: Collection[str]) -> dict[str, str]:
-        """From the query and from a JSON body, which wins."""
-        data = await read_bytes(request, MAX_BODY_BYTES)
-        try:
-            document = await parse_json(data) if data else {}
-        except InvalidInput as error:
-            raise BadRequest(str(error)) from error
-        if not isinstance(document, dict) or any(isinstance(value, list | dict) for value in document.values()):
-            raise BadRequest("the body must be a JSON object of strings, numbers and booleans")
-        parameters = {
-            **request.query_params,
-            **{key: str(value) for key, value in document.items() if value is not None},
-        }
-        if unknown := sorted(parameters.keys() - known):
-            raise BadRequest(f"{unknown[0][:60]!r} is not a parameter; they are {', '.join(sorted(known))}")
-        return parameters
-
     def _source(self, parameters: dict[str, str]) -> Source:
         url = parameters.get("url")
         if not url:
@@ -170,16 +127,16 @@ class ManagementApi:
             for name, key in SETTING_PARAMETERS.items()
             if parameters.get(name)
         ]
-        name, version = _name(parameters, "model_name") or source.name, _name(parameters, "model_version")
+        name, version = name_in(parameters, "model_name") or source.name, name_in(parameters, "model_version")
         if self._config.settings.sagemaker_multi_model:  # SageMaker knows a model by the URL that it gave.
             source = replace(source, url=hide_credentials(url))
         return replace(source, name=name, version=version, overrides=(*source.overrides, *overrides))
 
     async def scale(self, request: Request) -> Response:
-        parameters = await self._parameters(request, SCALING_PARAMETERS)
+        parameters = await read_parameters(request, SCALING_PARAMETERS)
         models, bounds = self._addressed(request), _bounds(parameters)
-        listing = _value(parameters, "device", kinds.DEVICES)
-        synchronous = _value(parameters, "synchronous", kinds.BOOLEAN, True)
+        listing = value_in(parameters, "device", kinds.DEVICES)
+        synchronous = value_in(parameters, "synchronous", kinds.BOOLEAN, True)
         for model in models:
             if model.health in (Health.PENDING, Health.FAILED):
                 raise Unavailable(f"model {model.title} is {model.health}, and cannot be scaled")
@@ -209,5 +166,7 @@ class ManagementApi:
         return server_json({"status": f'Model or workflow "{models[0].name}" unregistered'})
 
     async def set_log_level(self, request: Request) -> Response:
-        logging.getLogger("rollserve").setLevel(_value(request.query_params, "level", kinds.LOG_LEVEL, "info").upper())
+        logging.getLogger("rollserve").setLevel(
+            value_in(request.query_params, "level", kinds.LOG_LEVEL, "info").upper()
+        )
         return server_json({"status": "OK"})

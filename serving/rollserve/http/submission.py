@@ -14,7 +14,8 @@ from rollserve_engine.schemas.rendering import Renderer
 from ..config.model_settings import ModelSettings
 from ..errors import InvalidInput
 from ..models.model import Model
-from ..workers.mode import Mode, async_style
+from ..workers.mode import Mode, Plan, async_style
+from . import adapter_choice
 from .body import Body
 from .envelope import Exchange
 from .generation import Generation
@@ -23,7 +24,7 @@ from .streaming import Answer
 
 SEED_BITS = 48  # exact in every client's JSON numbers
 CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
-OUR_QUERY = ("model_name", "model_version")
+OUR_QUERY = ("model_name", "model_version", adapter_choice.FIELD)
 
 
 @dataclass
@@ -33,6 +34,14 @@ class Submission:
     properties: dict[str, str] = field(default_factory=dict)
     query: Sequence[tuple[str, str]] = ()
     admitted: bool = False  # It is one line of a request that came in earlier.
+    adapter_as_model: str | None = None  # It was named as OpenAI's `model`.
+
+    @property
+    def adapter(self) -> str | None:
+        """The one that is named outside the JSON, which beats any inside."""
+        field = adapter_choice.FIELD
+        named = (*map(self.properties.get, adapter_choice.HEADERS), dict(self.query).get(field))
+        return next(filter(None, named), None) or self.body.form_value(field)
 
     @property
     def parts(self) -> list[Part]:
@@ -56,6 +65,14 @@ def names_of(model: Model) -> list[str]:
     settings = model.settings
     hub_id = settings.model_id if settings.model_id and "://" not in settings.model_id else None
     return [name for name in (settings.served_model_name, model.name, hub_id) if name]
+
+
+def adapter_called(model: Model, wanted: object) -> str | None:
+    """The adapter that OpenAI's `model` means, by its own name or as MODEL:ADAPTER. A model's name comes first."""
+    if not (model.adapters and isinstance(wanted, str)) or wanted in names_of(model):
+        return None
+    readings = (wanted, *(wanted.removeprefix(f"{name}:") for name in names_of(model)))
+    return next(filter(model.adapters.get, readings), None)
 
 
 def parse_openai(model: Model, document: object, *, is_chat: bool, bare_lines: bool = False) -> Renderer:
@@ -89,11 +106,22 @@ def parse_any(model: Model, submission: Submission, document: object) -> Rendere
     return renderer
 
 
+def _with_adapters(model: Model, submission: Submission, plan: Plan, parse: Parser, document: object) -> Renderer:
+    # Without enable_lora, a header or a query is the handler's own affair.
+    strongest = None if plan.has_own_handler and not model.adapters else submission.adapter
+    as_model = adapter_called(model, document.get("model")) if isinstance(document, dict) else None
+    return adapter_choice.parse_with_adapters(
+        model, strongest, submission.adapter_as_model or as_model, parse, document
+    )
+
+
 async def submit(model: Model, submission: Submission, strict: Parser | None = None) -> Answer:
     """`strict` reads the bodies of a route that has one schema; a user's formatters do not apply there."""
     submission.exchange.model = model.title
     plan = (await model.blueprint()).plan
-    parse = strict or partial(parse_any, model, submission)
+    if submission.adapter and not (model.adapters or plan.has_own_handler):
+        raise InvalidInput(model.why_no_adapters)
+    parse = partial(_with_adapters, model, submission, plan, strict or partial(parse_any, model, submission))
     if plan.mode is Mode.ROLLING and not (plan.has_own_handler if strict else plan.invokes):
         return Generation(
             model.pool, parse(await submission.body.document()), submission.exchange, admitted=submission.admitted

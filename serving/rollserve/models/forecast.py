@@ -113,7 +113,7 @@ class _Forecaster:
         if self._objects(code, result.plan, known):
             result.plan = None
             return
-        self._findings += review_plan(self._config, result.plan)
+        self._findings += review_plan(self._config, result.plan, self._directory)
         result.workers = self._workers(result.plan, known or ASSUMED, machine)
 
     def _origin(self, *names: str) -> str:

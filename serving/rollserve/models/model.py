@@ -28,6 +28,7 @@ from ..workers.mode import Mode
 from ..workers.placement import Device, Group, placement_warnings, plan_groups
 from ..workers.pool import Pool
 from ..workers.worker import State
+from .adapters import Adapters, Registration, registrations_at_startup
 from .bounds import Bounds, bounded, make_room
 from .downloads import Downloads, Report, sizes_in
 from .errors import BadSettings
@@ -109,6 +110,7 @@ class Model:
         self.pool: Pool
         self.config: ModelConfig | None = None  # unknown until its serving.properties is here
         self.findings: list[Finding] = []
+        self.adapters: Adapters | None = None  # none unless it takes them, which is known with its files
 
         log.info("%s: loading %s", self.title, source.url)
         if source.packed:  # Until its serving.properties is here, the environment's settings stand in.
@@ -168,6 +170,12 @@ class Model:
         return outcome.plan.mode if isinstance(outcome, Blueprint) else None
 
     @property
+    def why_no_adapters(self) -> str:
+        if self.settings.enable_lora:
+            return f"model {self.title} takes no adapters: they need a rolling batch, or a handler of your own"
+        return f"model {self.title} takes no adapters: that needs option.enable_lora=true"
+
+    @property
     def waiting(self) -> int:
         return self.callers_waiting + self.pool.waiting
 
@@ -213,8 +221,12 @@ class Model:
         try:
             blueprint = await self._fetch_files()
             self._review(blueprint)
+            if blueprint.takes_adapters:
+                self.adapters = Adapters(blueprint, self.pool, await self._read_adapters(blueprint))
             self._settle_files(blueprint)
             await self.pool.start(blueprint)
+            if self.adapters:
+                await self.adapters.prove()
         except LoadFailed as error:
             log.error("%s failed to load: %s", self.title, error)
             self._settle_files(error)
@@ -245,7 +257,7 @@ class Model:
         assert self.config
         if blueprint.settings.entry_point != self.settings.entry_point:  # It was a URL, and can only now be read.
             self.config.handler = read_handler(blueprint.settings.entry_point, blueprint.directory)
-        findings = review_plan(self.config, blueprint.plan)
+        findings = review_plan(self.config, blueprint.plan, blueprint.directory)
         self.findings += findings
         confirm_plan(self.title, findings)
 
@@ -262,6 +274,11 @@ class Model:
             return _with_guessed_size(blueprint) if self._context.config.settings.sagemaker_multi_model else blueprint
 
         return await self._fetcher.run(step, self.settings.model_loading_timeout)
+
+    async def _read_adapters(self, blueprint: Blueprint) -> list[Registration]:
+        return await self._fetcher.run(
+            partial(registrations_at_startup, blueprint), self.settings.model_loading_timeout
+        )
 
     async def _fetch_directory(self, location: Location) -> Path:
         permit = partial(allows_url, self._context.config) if self.origin is Origin.API else None

@@ -38,20 +38,24 @@ class Registry:
 
     def choose(self, name: str | None, version: str | None = None) -> Model:
         """Without a version, requests take turns among the versions that can serve."""
-        versions = self.versions(name or self._default_name(), version)
+        return self.choose_among(
+            self.versions(name or self.default_name("model_name or /predictions/{model}"), version)
+        )
+
+    def choose_among(self, versions: list[Model]) -> Model:
         usable = (
             [model for model in versions if model.can_serve] or [m for m in versions if not m.pool.failure] or versions
         )
         return usable[next(self._turns) % len(usable)] if len(usable) > 1 else usable[0]
 
-    def _default_name(self) -> str:
+    def default_name(self, how_to_name: str) -> str:
         for origin in (Origin.STARTUP, Origin.WATCH):
             names = {model.name for model in self._models.values() if model.origin is origin}
             if len(names) == 1:
                 return names.pop()
             if names:
                 break
-        raise BadRequest(f"name a model, with model_name or /predictions/{{model}}; {self._offer()}")
+        raise BadRequest(f"name a model, with {how_to_name}; {self._offer()}")
 
     def _offer(self) -> str:
         names = sorted({model.name for model in self._models.values()})
@@ -96,8 +100,13 @@ class Registry:
         try:
             await new.load()
             await new.pool.prove()
-            while old.scaled is not scaled:  # It was scaled meanwhile.
-                await new.scale(scaled := old.scaled)
+            followed = None
+            while old.scaled is not scaled or followed != (old.adapters and old.adapters.changes):  # meanwhile
+                followed = old.adapters and old.adapters.changes
+                if old.scaled is not scaled:
+                    await new.scale(scaled := old.scaled)
+                if old.adapters and new.adapters:
+                    await new.adapters.follow(old.adapters)
             if not self.is_listed(old):
                 raise ModelNotFound(f"model {old.title} was unloaded meanwhile")
         except ServingError:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from rollserve_engine.capabilities.tasks import GENERATION_TASKS
@@ -14,6 +15,7 @@ from ..config.model_settings import ModelSettings
 from ..config.table import Scope, bare, rows
 from ..errors import LoadFailed
 from ..workers.mode import Mode, Plan
+from . import adapter_files
 
 log = logging.getLogger("rollserve.model")
 
@@ -28,10 +30,9 @@ def confirm_plan(title: str, findings: list[Finding]) -> None:
         log.log(finding.level, "%s: %s", title, finding)
 
 
-def review_plan(config: ModelConfig, plan: Plan) -> list[Finding]:
-    return in_order(
-        finding for rule in (_other_modes, _batching, _streaming, _unused_code) for finding in rule(config, plan)
-    )
+def review_plan(config: ModelConfig, plan: Plan, directory: Path | None) -> list[Finding]:
+    rules = (_other_modes, _batching, _streaming, _unused_code, partial(_adapters, directory))
+    return in_order(finding for rule in rules for finding in rule(config, plan))
 
 
 def _why(config: ModelConfig, plan: Plan) -> str:
@@ -111,6 +112,36 @@ def _streaming(config: ModelConfig, plan: Plan) -> Iterator[Finding]:
     elif settings.batch_size > 1:
         problem = f"{written(entry)} cannot go with batch_size={settings.batch_size}: a dynamic batch does not stream"
         yield error(entry.origin, problem, "set option.rolling_batch=auto, which batches and streams, or batch_size=1")
+
+
+def _adapters(directory: Path | None, config: ModelConfig, plan: Plan) -> Iterator[Finding]:
+    settings, sources = config.settings, config.sources
+    try:
+        folders = adapter_files.startup_adapters(directory)
+    except OSError:  # The load reports that, if it wants them.
+        folders = []
+    if not settings.enable_lora:
+        for name in {"max_cpu_loras", "max_lora_rank"} & sources.keys() if plan.mode is Mode.ROLLING else ():
+            yield warning(sources[name].origin, f"{sources[name].key} has no effect", "set option.enable_lora=true")
+        if folders and not config.handler.may_read(adapter_files.FOLDER):
+            yield warning(
+                str(folders[0].parent.absolute()), "these adapters are not served", "set option.enable_lora=true"
+            )
+        return
+    entry = sources["enable_lora"]
+    if plan.mode is not Mode.ROLLING:
+        if not plan.has_own_handler:
+            problem = f"{entry.key} IS NOT APPLIED: adapters need a rolling batch, and {_why(config, plan)}"
+            yield warning(entry.origin, problem, "serve each adapter as a model of its own, as option.model_id")
+        return
+    if settings.names_petals:
+        problem = f"{entry.key} IS NOT APPLIED: Petals cannot apply adapters, so each will be refused"
+        yield (error if folders else warning)(entry.origin, problem, "remove it")
+    for folder in folders:
+        if reason := adapter_files.objection(folder, settings, directory):
+            yield error(str(folder.absolute()), str(adapter_files.AdapterRefused(folder.name, reason)))
+    if folders:
+        yield note(str(folders[0].parent.absolute()), f"adapters: {', '.join(folder.name for folder in folders)}")
 
 
 def _unused_code(config: ModelConfig, plan: Plan) -> Iterator[Finding]:

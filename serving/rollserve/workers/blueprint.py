@@ -9,7 +9,7 @@ from rollserve_engine.capabilities.architectures import Config
 
 from ..config.model_settings import ModelSettings
 from .footprint import Footprint
-from .mode import Plan
+from .mode import Mode, Plan
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,10 @@ class Blueprint:
     draft: Path | None = None  # the checkpoint to speculate with
     plan: Plan = field(default_factory=Plan)
     interpreter: Interpreter = field(default_factory=Interpreter)
+
+    @property
+    def takes_adapters(self) -> bool:
+        return self.settings.enable_lora and (self.plan.mode is Mode.ROLLING or self.plan.has_own_handler)
 
     @property
     def variables(self) -> dict[str, str]:

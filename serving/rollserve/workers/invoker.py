@@ -43,6 +43,7 @@ class Invocation:
     timer: Deadline = field(init=False)  # whichever bounds the present stage
     arrived: float = field(default_factory=time.monotonic)
     worker: Worker | None = None
+    errand_of: Worker | None = None  # the only worker that may make it
     streaming: bool = False
     head: Reply | Delegated | None = None
     pieces: list[bytes] = field(default_factory=list)
@@ -71,6 +72,7 @@ class Invoker:
         self._settings, self._workers, self._metrics = settings, workers, metrics
         self._changed, self._wait_deadline = changed, wait_deadline
         self._queue: dict[int, Invocation] = {}
+        self._errands: dict[Worker, list[Invocation]] = {}  # Each stays until it is finished.
         self._filling: asyncio.TimerHandle | None = None
 
     @property
@@ -80,7 +82,7 @@ class Invoker:
         return by_mode.get(self.mode, 1)
 
     def _room(self, worker: Worker) -> int:
-        if worker.state is not State.READY or (worker.calls and self.mode is not Mode.ASYNC):
+        if worker.state is not State.READY or worker in self._errands or (worker.calls and self.mode is not Mode.ASYNC):
             return 0
         return self.slots - len(worker.calls)
 
@@ -97,6 +99,16 @@ class Invoker:
         self.invocations[invocation.call.id] = invocation
         invocation.timer = self._wait_deadline(partial(self.end, invocation), "worker")
         invocation.timer.restart()
+        self._changed()
+        return invocation
+
+    def submit_to(self, worker: Worker, properties: dict[str, str], parts: list[Part]) -> Invocation:
+        """Such calls are made one at a time, and before any from the queue."""
+        invocation = Invocation(Call(next(ids), properties, parts), errand_of=worker)
+        self._errands.setdefault(worker, []).append(invocation)
+        self.invocations[invocation.call.id] = invocation
+        # What is ahead of it has timers of its own.
+        invocation.timer = Deadline(self._settings.predict_timeout, lambda: None)
         self._changed()
         return invocation
 
@@ -128,6 +140,9 @@ class Invoker:
             self._watch_worker(invocation)
 
     def dispatch(self) -> None:
+        for worker, (errand, *_) in self._errands.items():
+            if not errand.worker and (self.mode is Mode.ASYNC or not worker.calls):
+                self._start([errand], worker)
         while self._queue and (free := [worker for worker in self._workers if self._room(worker)]):
             size = self.slots if self.mode is Mode.PLAIN else 1
             batch = list(islice(self._queue.values(), size))
@@ -142,11 +157,11 @@ class Invoker:
     def _start(self, batch: list[Invocation], worker: Worker) -> None:
         worker.send_call(Invoke([invocation.call for invocation in batch]))
         for invocation in batch:
-            del self._queue[invocation.call.id]
+            self._queue.pop(invocation.call.id, None)
             invocation.worker, invocation.call.parts = worker, []
             worker.calls.add(invocation.call.id)
             self._watch_worker(invocation)
-        if self.mode is not Mode.ROLLING:
+        if self.mode is not Mode.ROLLING and not batch[0].errand_of:
             self._metrics.called([time.monotonic() - invocation.arrived for invocation in batch])
 
     def _watch_worker(self, invocation: Invocation) -> None:
@@ -202,6 +217,8 @@ class Invoker:
         for call_id in list(worker.calls):
             reason = f"the worker {fault or 'was stopped'}; the call is not repeated, since it may have had effects"
             self._finish(self.invocations[call_id], Unavailable(reason))
+        for errand in list(self._errands.get(worker, ())):
+            self.end(errand, Unavailable(f"the worker {fault or 'was stopped'}"))
 
     def _finish(self, invocation: Invocation, error: ServingError | None = None) -> None:
         assert invocation.worker
@@ -212,7 +229,7 @@ class Invoker:
         for other in map(self.invocations.__getitem__, worker.calls):
             if not other.streaming:
                 other.timer.restart()
-        if not error and not isinstance(invocation.head, Delegated):
+        if not error and not invocation.errand_of and not isinstance(invocation.head, Delegated):
             self._metrics.answered(invocation.arrived)
         self.end(invocation, error)
         self._forget(invocation)
@@ -221,4 +238,8 @@ class Invoker:
         invocation.timer.stop()
         self._queue.pop(invocation.call.id, None)
         self.invocations.pop(invocation.call.id, None)
+        if (worker := invocation.errand_of) and invocation in (errands := self._errands.get(worker, [])):
+            errands.remove(invocation)
+            if not errands:
+                del self._errands[worker]
         self._changed()

@@ -70,6 +70,8 @@ def describe_load(blueprint: Blueprint, device: Device, layout: Layout, rank: in
         int8=bool(settings.quantize) and not gpus,
         draft_path=str(blueprint.draft) if blueprint.draft else None,
         speculative_length=settings.speculative_length,
+        lora=settings.enable_lora,
+        most_adapters=settings.max_cpu_loras,
         cuda_graphs=not settings.enforce_eager,
         runner=settings.runner,
         trust_remote_code=settings.trust_remote_code,

@@ -16,6 +16,7 @@ from ..config.model_settings import ModelSettings
 DEFAULT_FILE = "model.py"
 SERVICES = re.compile(rb"djl_python\W.*\b(huggingface|deepspeed|tensorrt_llm|transformers_neuronx)\b")
 MODEL_FUNCTIONS = {"model_fn", "predict_fn", "init_handler", "prediction_handler"}
+ADAPTER_FUNCTIONS = frozenset({"register_adapter", "update_adapter", "unregister_adapter"})
 
 
 class Mode(StrEnum):
@@ -30,6 +31,7 @@ class UserCode:
     handles: bool  # it answers requests itself; otherwise it has only formatters for a built-in handler
     is_async: bool = False
     uses_service: bool = False  # it, or a file beside it, imports a built-in service
+    adapter_functions: frozenset[str] = frozenset()  # that it is seen to have
 
 
 @dataclass(frozen=True)
@@ -92,7 +94,8 @@ def _read(file: Path, settings: ModelSettings) -> UserCode:
     names = {name for node in nodes for name in _bound_names(node)}
     is_async = any(isinstance(node, ast.AsyncFunctionDef) and node.name == settings.handler for node in nodes)
     uses_service = any(SERVICES.search(other.read_bytes()) for other in file.parent.glob("*.py") if other.is_file())
-    return UserCode(str(file), bool(names & {settings.handler, *MODEL_FUNCTIONS}), is_async, uses_service)
+    handles = bool(names & {settings.handler, *MODEL_FUNCTIONS})
+    return UserCode(str(file), handles, is_async, uses_service, ADAPTER_FUNCTIONS & names)
 
 
 def find_code(settings: ModelSettings, directory: Path | None) -> UserCode | None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from rollserve_engine.protocol.messages import Call, Message, Part, Status
+from rollserve_engine.protocol.messages import AdapterTable, Call, Message, Part, Status
 from rollserve_engine.schemas.request import GenerationRequest
 
 from ..config.model_settings import ModelSettings
@@ -15,6 +15,7 @@ from ..errors import LoadFailed, OutOfMemory, ServingError, Unavailable
 from ..metrics import ModelMetrics
 from .blueprint import Blueprint
 from .dispatcher import Dispatcher
+from .errands import Errands
 from .failures import Failures
 from .invoker import Invocation, Invoker
 from .launcher import Launcher
@@ -47,6 +48,9 @@ class Pool:
         self.dispatcher = Dispatcher(settings, self.workers, metrics, self._schedule_reconcile)
         self.dispatcher.clock.pause(True)
         self.invoker = Invoker(settings, self.workers, metrics, self._schedule_reconcile, self.dispatcher.wait_deadline)
+        self.errands = Errands(self.invoker, self.workers)
+        self._adapters: AdapterTable | None = None
+        self._wanting_a_worker = 0
         self._launcher, self._metrics = launcher, metrics
         self._never_give_up, self._gave_up = never_give_up, gave_up
         self._failures = Failures(settings.retry_reset_time)
@@ -96,6 +100,29 @@ class Pool:
     def invoke(self, properties: dict[str, str], parts: list[Part], *, strict: bool, admitted: bool) -> Invocation:
         self.admit(admitted)
         return self.invoker.submit(properties, parts, strict)
+
+    def set_adapters(self, table: AdapterTable) -> None:
+        self._adapters = table
+        for worker in self.workers:
+            self._send_adapters(worker)
+
+    def _send_adapters(self, worker: Worker) -> None:
+        if self._adapters and worker.ready and worker.ready.max_length:
+            worker.send(self._adapters)
+
+    async def any_worker(self) -> None:
+        """Return once one is ready, starting one if there is none."""
+        self.admit()
+        self._wanting_a_worker += 1
+        self._start_error = None
+        self._schedule_reconcile()
+        try:
+            await self._until(lambda: bool(self.ready_count() or self.stopped or self._closed or self._start_error))
+        finally:
+            self._wanting_a_worker -= 1
+        self.admit()
+        if self._start_error and not self.ready_count():
+            raise self._start_error
 
     @contextmanager
     def held_open(self) -> Iterator[None]:
@@ -217,7 +244,7 @@ class Pool:
         now, settings = time.monotonic(), self.settings
         active = {worker.id: worker for worker in self.workers if worker.state in (State.LOADING, State.READY)}
         members = [Member(w.id, w.device, w.state is State.LOADING, w.load, now - w.last_used) for w in active.values()]
-        waiting = self.waiting
+        waiting = self.waiting or int(bool(self._wanting_a_worker) and not self.ready_count())
         slots = settings.max_rolling_batch_size if self.batches else self.invoker.slots
         changes = plan_changes(self.groups, members, waiting, slots, settings.max_idle_time)
         for worker_id in changes.retire:
@@ -250,6 +277,8 @@ class Pool:
         sizes = f"; context of {ready.max_length} tokens, cache of {ready.cache_tokens}" if ready.max_length else ""
         log.info("%s is ready: %s, %d thread(s)%s", worker.name, ready.description, worker.threads, sizes)
         self._has_served = True
+        self._send_adapters(worker)
+        self.errands.replay(worker)
         self._schedule_reconcile()
 
     def worker_said(self, worker: Worker, message: Message) -> None:

@@ -31,6 +31,11 @@ class AutoTensorParallel(Peers):
     def largest(self, value: float) -> float:
         return self._group.largest(value)
 
+    def total_before(self, counts: torch.Tensor) -> torch.Tensor:
+        everyone = counts.new_zeros(self._group.size, *counts.shape)
+        everyone[self._group.rank] = counts
+        return self._group.add_up(everyone)[: self._group.rank].sum(0)
+
     def shard(self, model: Any) -> None:
         import deepspeed
 

@@ -13,6 +13,7 @@ from ...protocol.messages import Load, LoadProgress
 from ..huggingface.backend import HuggingFaceBackend
 from ..huggingface.loading import open_device
 from ..huggingface.runner import flatten
+from .adapters import RankAdapters
 from .autotp import AutoTensorParallel
 from .group import RankGroup, RankLost
 
@@ -39,6 +40,8 @@ class DeepSpeedBackend(HuggingFaceBackend):
         self._group = RankGroup(request, store, device)
         report(LoadProgress("importing DeepSpeed"))
         super().__init__(request, report, AutoTensorParallel(self._group, device))
+        if self.adapters and self._group.size > 1:
+            self.adapters = RankAdapters(self.adapters, self._group.rank, self._group.size)
 
     def _step(self, chunks: Sequence[Chunk]) -> list[Result]:
         with _fatal():

@@ -54,15 +54,16 @@ def open_store(request: Load, announce: Callable[[Message], None]) -> distribute
 def encode_step(chunks: Sequence[Chunk]) -> list[int]:
     words = []
     for chunk in chunks:
-        words += [chunk.start, chunk.logit_count, len(chunk.tokens), len(chunk.blocks), *chunk.tokens, *chunk.blocks]
+        words += [chunk.start, chunk.logit_count, chunk.adapter, len(chunk.tokens), len(chunk.blocks)]
+        words += [*chunk.tokens, *chunk.blocks]
     return words
 
 
 def decode_step(words: list[int]) -> list[Chunk]:
     chunks, rest = [], iter(words)
     for start in rest:
-        logit_count, tokens, blocks = islice(rest, 3)
-        chunks.append(Chunk(0, list(islice(rest, tokens)), start, list(islice(rest, blocks)), logit_count))
+        logit_count, adapter, tokens, blocks = islice(rest, 4)
+        chunks.append(Chunk(0, list(islice(rest, tokens)), start, list(islice(rest, blocks)), logit_count, adapter))
     return chunks
 
 

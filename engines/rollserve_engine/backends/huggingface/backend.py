@@ -50,6 +50,14 @@ def _size_cache(request: Load, config: Any, runner: Runner, peers: Peers) -> tup
     return blocks, min(held, max_length)
 
 
+def _loader_class(request: Load) -> type[Loader]:
+    if not request.lora:
+        return Loader
+    from .lora.loading import LoraLoader  # PEFT takes seconds to import.
+
+    return LoraLoader
+
+
 class HuggingFaceBackend(Backend):
     @classmethod
     def load(cls, request: Load, report: Report) -> Self:
@@ -62,9 +70,11 @@ class HuggingFaceBackend(Backend):
         device = open_device(request.device)
         checkpoint = Checkpoint(request.model_path, request.trust_remote_code, request.adapter_path)
         self.tokenizer, tokenizer_eos = checkpoint.open_tokenizer()
-        loader = Loader(checkpoint, request, device, report, peers)
+        loader = _loader_class(request)(checkpoint, request, device, report, peers)
         prefill_tokens = request.prefill_tokens or PREFILL_TOKENS[device.type]
         self.runner = runner = loader.build_runner(prefill_tokens + request.max_batch_size)
+        if request.lora:
+            self._offer_adapters(loader, runner)
 
         blocks, max_length = _size_cache(request, checkpoint.config, runner, peers)
         graphs = False
@@ -97,6 +107,7 @@ class HuggingFaceBackend(Backend):
         unbatched = " (unbatched)" if isinstance(runner, FallbackRunner) and not runner.batches else ""
         how = f"{peers.description}{runner.name} runner{unbatched}, {runner.kernels.description}"
         how += ", CUDA graphs" if graphs else ""
+        how += ", LoRA" if self.adapters else ""
         self.description = f"{checkpoint.config.model_type}, {how}, {precisions}"
         self._submitted: Sequence[Chunk] = ()
 
@@ -112,6 +123,12 @@ class HuggingFaceBackend(Backend):
         if self.capacity.draft_length:
             self.drafters = load_drafters(request, self, report)
         runner.set_threads(request.threads)
+
+    def _offer_adapters(self, loader: Any, runner: Any) -> None:
+        if loader.objection:
+            self.why_no_adapters = loader.objection
+        else:
+            self.adapters = runner
 
     def set_threads(self, threads: int) -> None:
         self.runner.set_threads(threads)

@@ -54,6 +54,8 @@ def prepare(
     """Run each kind of step once, so that no request waits for a compiler. Returns whether steps are now graphs."""
     report(LoadProgress("warming up"))
     _try_steps(runner, probe)
+    if request.cuda_graphs and request.lora:
+        log.warning("CUDA graphs are not recorded under option.enable_lora, since each step has its own adapters")
     one_gpu = request.ranks == 1 and not request.split_over
     if not (request.cuda_graphs and one_gpu and isinstance(runner, FusedRunner)) or isinstance(cache, TorchCache):
         return False

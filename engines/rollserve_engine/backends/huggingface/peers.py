@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...kernels.interface import Kernels, Linear, Rows
@@ -20,6 +21,10 @@ class Peers:
     def largest(self, value: float) -> float:
         """The largest that any of the processes has, so that all decide alike."""
         return value
+
+    def total_before(self, counts: Tensor) -> Tensor:
+        """The sum of what the processes before this one have."""
+        return torch.zeros_like(counts)
 
 
 class PartialLinear(nn.Linear):
@@ -50,7 +55,8 @@ def pack_layer(
     kernels: Kernels[Any], layer: nn.Module, weights: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False
 ) -> Linear[Any]:
     """Pack the weights of `layer`, or of several like it, and use them up."""
+    pack = getattr(layer, "packer", kernels.pack)  # A layer that may be adapted brings its own.
     if not isinstance(layer, PartialLinear):
-        return kernels.pack(weights, bias, gated=gated, consumed=drop_pages)
+        return pack(weights, bias, gated=gated, consumed=drop_pages)
     bias = None if bias is None else bias.to(kernels.device, kernels.dtype, copy=True)
-    return SummedLinear(kernels.pack(weights, consumed=drop_pages), layer, bias)
+    return SummedLinear(pack(weights, consumed=drop_pages), layer, bias)

@@ -1,0 +1,224 @@
+"""One model's adapters, by name. The front end keeps them, so they outlast any worker."""
+
+import asyncio
+import logging
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from rollserve_engine.protocol.messages import Adapter, AdapterTable, LoadProgress, Parameters, Part
+from rollserve_engine.schemas.request import GenerationRequest
+
+from ..errors import (
+    BadRequest,
+    ClientLeft,
+    Conflict,
+    InvalidInput,
+    LoadFailed,
+    ModelNotFound,
+    OutOfMemory,
+    QueueFull,
+    QueueTimeout,
+    ServingError,
+)
+from ..workers.blueprint import Blueprint
+from ..workers.errands import Errand
+from ..workers.mode import Mode
+from ..workers.pool import Pool
+from .adapter_files import startup_adapters, take_in
+from .downloads import Report
+
+log = logging.getLogger("rollserve.model")
+
+MOST_OFFERED = 20
+FULL_QUEUE_PAUSE = 0.25
+
+
+@dataclass(eq=False)
+class Registration:
+    name: str
+    src: str  # as it was given
+    folder: Path
+    preload: bool = True
+    pin: bool = False
+    options: dict[str, str] = field(default_factory=dict)  # for a handler of the user's
+    adapter: Adapter | None = None  # none unless the batcher applies it
+    at_startup: bool = False
+    listed: bool = False  # Until then, only its name is taken.
+
+    @property
+    def document(self) -> dict[str, object]:
+        return {"name": self.name, "src": self.src, "preload": self.preload, "pin": self.pin}
+
+
+def registrations_at_startup(blueprint: Blueprint, report: Report) -> list[Registration]:
+    """Blocks. Requests may name them at once, and wait with the others for the first worker."""
+    try:
+        found = [
+            Registration(folder.name, str(folder), folder.absolute(), at_startup=True, listed=True)
+            for folder in startup_adapters(blueprint.directory)
+        ]
+        for index, entry in enumerate(found if blueprint.plan.mode is Mode.ROLLING else ()):
+            report(LoadProgress("copying adapters", index, len(found), "adapters"))
+            entry.adapter = take_in(entry.name, entry.folder, blueprint.settings, blueprint.directory)
+    except (InvalidInput, OSError) as error:
+        raise LoadFailed(str(error)) from error
+    return found
+
+
+class Adapters:
+    def __init__(self, blueprint: Blueprint, pool: Pool, at_startup: list[Registration]) -> None:
+        self.changes = 0
+        self._blueprint, self._pool = blueprint, pool
+        self._entries = {entry.name: entry for entry in at_startup}
+        if self._handler_has("register_adapter"):
+            pool.errands.standing |= {entry.name: _errand("register_adapter", entry) for entry in at_startup}
+        self._publish()
+
+    @property
+    def listed(self) -> list[Registration]:
+        return [entry for _, entry in sorted(self._entries.items()) if entry.listed]
+
+    def get(self, name: str) -> Registration | None:
+        entry = self._entries.get(name)
+        return entry if entry and entry.listed else None
+
+    def find(self, name: str, missing: type[ServingError] = ModelNotFound) -> Registration:
+        if entry := self.get(name):
+            return entry
+        names = [entry.name for entry in self.listed[:MOST_OFFERED]]
+        offer = f"its adapters are: {', '.join(names)}" if names else "none is registered"
+        raise missing(f"model {self._pool.name} has no adapter {name[:200]!r}; {offer}")
+
+    async def prove(self) -> None:
+        """Those from the model's directory. One that cannot be served fails the load."""
+        try:
+            for entry in [entry for entry in self.listed if entry.at_startup]:
+                await self._generate_patiently(entry)
+            if self._pool.errands.standing:
+                await self._pool.any_worker()
+                await self._pool.errands.confirm_replays()
+        except ServingError as error:
+            if self._pool.stopped:
+                raise
+            raise LoadFailed(str(error)) from error
+
+    async def follow(self, old: "Adapters") -> None:
+        """After a reload, take over those that were registered by hand."""
+        for entry in self.listed:
+            theirs = old.get(entry.name)
+            if not entry.at_startup and (
+                not theirs or (theirs.document, theirs.adapter) != (entry.document, entry.adapter)
+            ):
+                await self.unregister(entry.name)
+        for entry in old.listed:
+            try:
+                if not entry.at_startup and entry.name not in self._entries:
+                    await self.register(replace(entry, listed=False))
+            except ServingError as error:
+                log.error("%s: the adapter %r is dropped by the reload: %s", self._pool.name, entry.name, error)
+
+    async def register(self, entry: Registration) -> None:
+        if entry.name in self._entries:
+            raise Conflict(f"model {self._pool.name} already has an adapter {entry.name!r}")
+        self._check(entry)
+        self._entries[entry.name], blueprint = entry, self._blueprint
+        try:
+            if blueprint.plan.mode is Mode.ROLLING and not entry.adapter:
+                place = entry.folder, blueprint.settings, blueprint.directory
+                entry.adapter = await asyncio.to_thread(take_in, entry.name, *place)
+                self._publish()
+            await self._generate(entry)
+            if self._handler_has("register_adapter"):
+                await self._pool.any_worker()
+                self._pool.errands.standing[entry.name] = _errand("register_adapter", entry)
+                await self._tell_handler("register_adapter", entry)
+            entry.listed = True
+            log.info("%s: the adapter %r is registered, from %s", self._pool.name, entry.name, entry.folder)
+        finally:
+            if not entry.listed:
+                del self._entries[entry.name]
+                self._pool.errands.standing.pop(entry.name, None)
+            self._publish()
+
+    async def update(self, name: str, preload: bool | None, pin: bool | None, options: dict[str, str]) -> None:
+        entry = self.find(name)
+        changed = replace(
+            entry,
+            preload=entry.preload if preload is None else preload,
+            pin=entry.pin if pin is None else pin,
+            options=entry.options | options,
+        )
+        self._check(changed)
+        await self._tell_handler("update_adapter", changed)
+        entry.preload, entry.pin, entry.options = changed.preload, changed.pin, changed.options
+        if self.get(name) is entry and name in self._pool.errands.standing:
+            self._pool.errands.standing[name] = _errand("register_adapter", entry)
+        self._publish()
+
+    async def unregister(self, name: str) -> None:
+        """Requests that have named it run to their end."""
+        entry = self.find(name)
+        entry.listed = False
+        self._pool.errands.standing.pop(name, None)
+        try:
+            await self._tell_handler("unregister_adapter", entry)
+        finally:
+            del self._entries[name]
+            self._publish()
+            log.info("%s: the adapter %r is unregistered", self._pool.name, name)
+
+    def _check(self, entry: Registration) -> None:
+        if entry.options and not self._blueprint.plan.has_own_handler:
+            raise BadRequest(f"{min(entry.options)[:60]!r} is not a parameter; they are name, pin, preload, src")
+        if entry.pin and not entry.preload:
+            raise BadRequest("a pinned adapter is always in memory, so `pin` needs `preload`")
+        most = self._blueprint.settings.max_cpu_loras if self._blueprint.plan.mode is Mode.ROLLING else None
+        if (
+            entry.pin
+            and most
+            and sum(other.pin for other in self._entries.values() if other.name != entry.name) >= most
+        ):
+            raise OutOfMemory(f"no slot is left to pin {entry.name!r} in: option.max_cpu_loras={most}")
+
+    def _publish(self) -> None:
+        self.changes += 1
+        applied = [(entry, entry.adapter) for entry in self._entries.values() if entry.adapter]
+        if self._blueprint.plan.mode is Mode.ROLLING:
+            self._pool.set_adapters(
+                AdapterTable(
+                    registered=[adapter.id for _, adapter in applied],
+                    pinned=[adapter.id for entry, adapter in applied if entry.pin],
+                    preloaded=[adapter for entry, adapter in applied if entry.preload and entry.listed],
+                )
+            )
+
+    async def _generate_patiently(self, entry: Registration) -> None:
+        while True:
+            try:
+                return await self._generate(entry)
+            except (QueueFull, QueueTimeout):  # Early clients must not fail the load.
+                await asyncio.sleep(FULL_QUEUE_PAUSE)
+
+    async def _generate(self, entry: Registration) -> None:
+        """One token, by the way of any request: that starts a worker if there is none, and proves all the rest."""
+        if entry.adapter:
+            request = self._pool.submit(GenerationRequest([[0]], Parameters(1), adapters=[entry.adapter]))
+            try:
+                while await request.take_events():
+                    pass
+            finally:
+                self._pool.dispatcher.end(request, ClientLeft())
+
+    def _handler_has(self, function: str) -> bool:
+        code = self._blueprint.plan.code
+        return bool(code and code.handles and function in code.adapter_functions)
+
+    async def _tell_handler(self, function: str, entry: Registration) -> None:
+        if self._handler_has(function):
+            await self._pool.errands.run_everywhere(_errand(function, entry))
+
+
+def _errand(function: str, entry: Registration) -> Errand:
+    properties = {"handler": function, "name": entry.name, "alias": entry.name, "src": str(entry.folder)}
+    values = {"preload": str(entry.preload).lower(), "pin": str(entry.pin).lower(), **entry.options}
+    return Errand(properties, [Part(key, value.encode(errors="replace")) for key, value in values.items()])
