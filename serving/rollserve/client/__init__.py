@@ -1,0 +1,1 @@
+"""A client of any OpenAI-compatible server, for `rollserve chat`, `rollserve bench` and the project's benchmarks."""

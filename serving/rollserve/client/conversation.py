@@ -1,0 +1,41 @@
+"""A chat with a model, and its history."""
+
+from collections.abc import Generator, Mapping
+from typing import Any
+
+from .chunks import CUT_OFF, DONE, NO_STREAM, Chunk, read_chunk
+from .endpoint import ClientError, Endpoint
+
+
+class Conversation:
+    def __init__(self, endpoint: Endpoint, model: str, system: str | None, sampling: Mapping[str, Any]) -> None:
+        self._endpoint = endpoint
+        self._fields = {"model": model, "stream": True, **sampling}
+        self._opening = [{"role": "system", "content": system}] if system else []
+        self.history: list[dict[str, str]] = []
+
+    def ask(self, question: str) -> Generator[Chunk]:
+        """Closing the generator cancels the answer. What was said by then stays; a question without answer does not."""
+        asked, pieces = {"role": "user", "content": question}, []
+        try:
+            for chunk in self._stream([*self._opening, *self.history, asked]):
+                pieces.append(chunk.text)
+                yield chunk
+        finally:
+            if answer := "".join(pieces):
+                self.history += [asked, {"role": "assistant", "content": answer}]
+
+    def _stream(self, messages: list[dict[str, str]]) -> Generator[Chunk]:
+        endpoint, began, ended = self._endpoint, False, False
+        document = {**self._fields, "messages": messages}
+        with endpoint.open(f"{endpoint.prefix}/chat/completions", document, patience=None) as reply:
+            if reply.status != 200:
+                raise endpoint.refusal(reply.status, reply.read())
+            for line in reply:
+                if chunk := read_chunk(line, endpoint):
+                    if chunk is DONE:
+                        return
+                    began, ended = True, ended or bool(chunk.finish_reason)
+                    yield chunk
+        if not ended:
+            raise ClientError(CUT_OFF if began else NO_STREAM)
