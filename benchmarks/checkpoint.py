@@ -1,11 +1,35 @@
 """The model under test, as one local folder from which every contender takes its weights."""
 
+import json
+import math
+import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
+from safetensors import safe_open
 
 from benchmarks.errors import BenchmarkError
+
+_IN_A_LAYER = re.compile(r"\.\d+\.")
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Of a dense decoder."""
+
+    layers: int
+    layer_weights: int
+    """In the matrices of all the layers together."""
+    head_weights: int
+    query_width: int
+    key_width: int
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        """A key and a value in each layer, in 16 bits."""
+        return self.layers * self.key_width * 2 * 2
 
 
 @dataclass(frozen=True)
@@ -38,6 +62,37 @@ class Checkpoint:
         """Changes with the weights, so that a stale conversion is not reused."""
         files = (f"{file} {file.stat().st_size} {file.stat().st_mtime_ns}" for file in self._weight_files())
         return "\n".join(files)
+
+    @property
+    def is_float32(self) -> bool:
+        return all(dtype == "F32" for dtype, _ in self._layer_matrices)
+
+    @cached_property
+    def shape(self) -> Shape:
+        config = json.loads((self.folder / "config.json").read_text())
+
+        def size(*names: str) -> int:
+            return int(next(filter(None, map(config.get, names)), 0))
+
+        width, heads = size("hidden_size", "n_embd"), size("num_attention_heads", "n_head")
+        head_width = size("head_dim") or width // heads
+        return Shape(
+            layers=size("num_hidden_layers", "n_layer"),
+            layer_weights=sum(weights for _, weights in self._layer_matrices),
+            head_weights=size("vocab_size") * width,
+            query_width=heads * head_width,
+            key_width=(size("num_key_value_heads") or heads) * head_width,
+        )
+
+    @cached_property
+    def _layer_matrices(self) -> list[tuple[str, int]]:
+        """Each one's type and number of weights."""
+        found = []
+        for file in self._weight_files():
+            with safe_open(file, framework="np") as tensors:
+                slices = map(tensors.get_slice, filter(_IN_A_LAYER.search, tensors.keys()))
+                found += [(one.get_dtype(), math.prod(one.get_shape())) for one in slices if len(one.get_shape()) == 2]
+        return found
 
     def _weight_files(self) -> list[Path]:
         return sorted(self.folder.glob("*.safetensors"))

@@ -18,9 +18,9 @@ def check(folder: Path) -> None:
 def publish(folder: Path, results: Results, report: str) -> None:
     before, after = _text_around_results(folder / _PAGE)
     folder.mkdir(parents=True, exist_ok=True)
-    chart.draw(results, folder / _CHART)
-    picture = f"![Output tokens per second, by workload and contender]({_CHART})"
-    (folder / _PAGE).write_text(f"{before}{START}\n\n{picture}\n\n{report}\n\n{END}{after}", encoding="utf-8")
+    if chart.draw(results, folder / _CHART):
+        report = f"![Output tokens per second, by model, workload and contender]({_CHART})\n\n{report}"
+    (folder / _PAGE).write_text(f"{before}{START}\n\n{report}\n\n{END}{after}", encoding="utf-8")
 
 
 def _text_around_results(page: Path) -> tuple[str, str]:

@@ -23,10 +23,12 @@ from benchmarks.checkpoint import Checkpoint
 from benchmarks.contenders import rollserve
 from benchmarks.drivers.static_batches import StaticBatches
 from benchmarks.errors import BenchmarkError
-from benchmarks.traffic import Request, Trace
-from benchmarks.vocabulary import Vocabulary
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.stage import check_token_counts
+from benchmarks.vocabulary import load_vocabulary
 from benchmarks.workspace import Workspace
+from rollserve.client.stats import summarize
+from rollserve.client.traffic import Request, Trace
+from rollserve.client.workloads import WORKLOADS, Vocabulary, Workload
 
 Answer = Callable[[Sequence[Request], int], list[Trace]]
 
@@ -66,12 +68,12 @@ def _running(name: str, workspace: Workspace, checkpoint: Checkpoint) -> Iterato
     # A machine without a C compiler is how a user comes to the torch kernels.
     no_compiler = {"CC": shutil.which("false") or "", "TRITON_CACHE_DIR": str(workspace.root / "empty")}
     variables, expected = ({}, "CUDA graphs") if name == "rollserve" else (no_compiler, "torch kernels on cuda")
-    server = rollserve.prepare(workspace, checkpoint, (rollserve.NO_SPECULATION, "option.enforce_eager=false"))
+    server = rollserve.prepare(name, (rollserve.NO_SPECULATION, "option.enforce_eager=false"), workspace, checkpoint)
     with mock.patch.dict(os.environ, variables):
         server.start()
     try:
         server.wait_until_loaded()
-        log = (workspace.root / "logs/rollserve.log").read_text()
+        log = server.log.read_text()
         click.echo(log, err=True)
         if f", {expected}" not in log:
             raise BenchmarkError(f"the server did not load with {expected}")
@@ -83,14 +85,12 @@ def _running(name: str, workspace: Workspace, checkpoint: Checkpoint) -> Iterato
 def _tokens_per_second(answer: Answer, workload: Workload, vocabulary: Vocabulary, seed: int) -> float:
     requests = workload.draw(vocabulary, seed)
     traces = answer(requests, workload.clients)
-    if [(t.prompt_tokens, t.new_tokens) for t in traces] != [(r.prompt_tokens, r.new_tokens) for r in requests]:
-        raise BenchmarkError(f"the answers to {workload.name} do not have the lengths that were asked for")
-    seconds = max(trace.token_times[-1] for trace in traces) - min(trace.sent_at for trace in traces)
-    return sum(trace.new_tokens for trace in traces) / seconds
+    check_token_counts(requests, traces)
+    return summarize(traces).tokens_per_second
 
 
 def _measure(name: str, workspace: Workspace, checkpoint: Checkpoint, rounds: int) -> str:
-    vocabulary, began = Vocabulary.load(checkpoint.tokenizer_file), time.monotonic()
+    vocabulary, began = load_vocabulary(checkpoint.tokenizer_file), time.monotonic()
     torch.cuda.empty_cache()
     with _running(name, workspace, checkpoint) as answer:
         cells = [f"ready in {time.monotonic() - began:.0f} s"]

@@ -1,6 +1,7 @@
 """Facts about the hardware, which every figure has to be quoted with."""
 
 import platform
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -21,6 +22,17 @@ def cpu_description() -> str:
     details += vector_extensions()
     name = info.get("model name") or platform.processor() or platform.machine()
     return f"{name} ({', '.join(details)})" if details else name
+
+
+def cache_bytes() -> int:
+    """All the caches that the usable cores can reach, each counted once. 0 where the system does not say."""
+    sizes = {}
+    for cpu in (psutil.Process().cpu_affinity() or ()) if psutil.LINUX else ():
+        for cache in Path(f"/sys/devices/system/cpu/cpu{cpu}/cache").glob("index*"):
+            with suppress(OSError, ValueError):
+                kilobytes = int((cache / "size").read_text().strip().removesuffix("K"))
+                sizes[cache.name, (cache / "shared_cpu_list").read_text()] = kilobytes * 1024
+    return sum(sizes.values())
 
 
 def vector_extensions() -> list[str]:

@@ -49,6 +49,10 @@ def forget_peaks(pid: int) -> None:
             Path(f"/proc/{process.pid}/clear_refs").write_text("5")
 
 
+def resident_bytes(pid: int) -> int:
+    return sum(process.memory_info().rss for process in process_tree(pid))
+
+
 def process_tree(pid: int) -> list[psutil.Process]:
     try:
         root = psutil.Process(pid)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,12 +14,13 @@ from typing import NamedTuple
 
 from benchmarks.checkpoint import Checkpoint
 from benchmarks.errors import BenchmarkError
-from benchmarks.load_generator import generate_load
 from benchmarks.machine import cpu_description, usable_cores
-from benchmarks.stats import median_speed, summarize
-from benchmarks.vocabulary import Vocabulary
-from benchmarks.workloads import Workload
+from benchmarks.vocabulary import load_vocabulary
 from benchmarks.workspace import REPOSITORY, Command, log_tail
+from rollserve.client.endpoint import Endpoint
+from rollserve.client.load_generator import Target, generate_load
+from rollserve.client.stats import summarize
+from rollserve.client.workloads import Workload
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROLLSERVE = (sys.executable, "-m", "rollserve")
@@ -52,12 +54,19 @@ def _running(command: Command, ready: str, log: Path, variables: Mapping[str, st
 
 
 def _speeds(url: str) -> Iterator[tuple[str, str]]:
-    vocabulary = Vocabulary.load(Checkpoint.fetch(MODEL).tokenizer_file)
-    generate_load(url, "bench", WARM_UP.draw(vocabulary, 0), 1)
+    vocabulary, target = load_vocabulary(Checkpoint.fetch(MODEL).tokenizer_file), Target(Endpoint(url), "bench")
+
+    def run(workload: Workload, seed: int) -> tuple[float, float]:
+        traces, failures, _ = generate_load(target, workload.draw(vocabulary, seed), workload.clients)
+        if failures:
+            raise BenchmarkError(str(failures[0]))
+        waits = (trace.token_times[0] - trace.sent_at for trace in traces)
+        return summarize(traces).tokens_per_second, statistics.median(waits)
+
+    run(WARM_UP, 0)
     for workload in WORKLOADS:
-        draws = (workload.draw(vocabulary, seed) for seed in range(ROUNDS))
-        speed = median_speed([summarize(generate_load(url, "bench", draw, workload.clients)) for draw in draws])
-        figures = f"{speed.tokens_per_second:.1f} tokens/s in all; first token after {speed.first_token_median:.2f} s"
+        rate, wait = map(statistics.median, zip(*(run(workload, seed) for seed in range(ROUNDS)), strict=True))
+        figures = f"{rate:.1f} tokens/s in all; first token after {wait:.2f} s"
         yield f"{workload.clients} at a time, 32 tokens in and 32 out", figures
 
 

@@ -1,83 +1,223 @@
-"""The results as Markdown tables, padded so that they read as well in a terminal."""
+"""The results as Markdown. A table that the run has no figures for is left out."""
 
+import re
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import PurePath
 
-from benchmarks.contenders.roster import LABELS
-from benchmarks.results import Results
-from benchmarks.targets import MEGABYTE, Verdict
+from benchmarks import bounds
+from benchmarks.contenders.roster import DEFAULTS, DRAFTED, LABELS, OURS, RANKS
+from benchmarks.parts.front_end import BARE, FRONT_END
+from benchmarks.parts.growth import SIDES
+from benchmarks.parts.ranks import RANK_MEMORY, RANK_WORKLOADS
+from benchmarks.parts.speculation import CHAT, EDITING
+from benchmarks.results import NO_MODEL, Failure, Finished, Machine, Results, Setup
+from benchmarks.targets import FRONT_END_TARGET, MEGABYTE, TARGETS, Verdict, fastest_peer, judge
+from rollserve.client.workloads import WORKLOADS
+
+_SPECULATION = {OURS: "Off", DEFAULTS: "Lookup (the default)", DRAFTED: "Lookup and a draft model"}
+_LONGEST_REASON = 200
+
+Row = Sequence[str]
 
 
-def render(results: Results, verdicts: Sequence[Verdict]) -> str:
-    sections = [_setting(results), _speed_table(results), _memory_table(results), _contender_table(results)]
-    if verdicts:
-        sections.append(_target_table(verdicts))
-    return "\n\n".join(sections)
+def render(results: Results) -> str:
+    sections = (_setting, _headline, _targets, _failures, _throughput, _latency, _speculation, _growth, _ranks, _setups)
+    return "\n\n".join(filter(None, (section(results) for section in sections)))
+
+
+def short(model: str) -> str:
+    return PurePath(model).name.removesuffix("-Instruct")
 
 
 def _setting(results: Results) -> str:
-    return (
-        f"Model: {results.model}, {_megabytes(results.weight_bytes)} MB of weights. "
-        f"CPU: {results.cpu}, {results.cores} cores.\n"
-        f"Rounds: {results.rounds}, with the contenders alternated. Speeds and times are medians over the rounds.\n"
-        "Memory is the resident set summed over a contender's processes, in its worst round.\n"
-        "A load lasts from launching the process until it has made one token."
-    )
+    machine, runs = results.machine, len(results.all(Machine))
+    minutes = sum(part.seconds for part in results.all(Finished)) / 60
+    source = "One run" if runs == 1 else f"{runs} runs, in all"
+    text = f"{source} of {minutes:.0f} minutes on {machine.cores} cores of an {machine.cpu}."
+    if rates := bounds.limits(results):
+        text += (
+            f"\nThey read {rates['read'] / 1e9:.1f} GB/s past {machine.cache_bytes / MEGABYTE:.0f} MB of cache, and do "
+            f"{rates['float32'] / 1e9:.0f} billion operations a second in float32, {rates['int16'] / 1e9:.0f} in int16 "
+            f"and {rates['int8'] / 1e9:.0f} in int8.\nA percentage is a share of the limit that these set."
+        )
+    return text
 
 
-def _speed_table(results: Results) -> str:
-    header = ["Workload", "Contender", "Output tokens/s (range)", "First token, ms: p50 / p95", "Gap, ms: p50 / p99"]
-    rows = [_speed_row(results, name, workload) for workload in results.workloads for name in results.contenders]
-    return _table("Speed", header, rows)
+def _rate(results: Results, model: str, task: str, contender: str, *, spread: bool = False) -> str:
+    """The median, perhaps with the range, and its share of the limit."""
+    samples = results.samples(model, task, contender)
+    if not samples:
+        return ""
+    rates = [sample.figures["tokens_per_second"] for sample in samples]
+    text = f"{statistics.median(rates):.0f}"
+    if spread and len(rates) > 1:
+        text += f" ({min(rates):.0f}-{max(rates):.0f})"
+    limits = [bounds.fastest_possible(results, sample) for sample in samples]
+    shares = [rate / limit for rate, limit in zip(rates, limits, strict=True) if limit]
+    return f"{text}, {statistics.median(shares):.0%}" if shares else text
 
 
-def _speed_row(results: Results, contender: str, workload: str) -> list[str]:
-    speed = results.speed(contender, workload)
-    slowest, fastest = results.throughput_range(contender, workload)
-    return [
-        workload,
-        LABELS[contender],
-        f"{speed.tokens_per_second:.0f} ({slowest:.0f}-{fastest:.0f})",
-        f"{speed.first_token_median * 1000:.0f} / {speed.first_token_p95 * 1000:.0f}",
-        f"{speed.gap_median * 1000:.1f} / {speed.gap_p99 * 1000:.1f}",
+def _headline(results: Results) -> str:
+    rows = []
+    for model in (model.name for model in results.models):
+        for workload in WORKLOADS:
+            peer, ours = fastest_peer(results, model, workload), results.median(model, workload, OURS)
+            if peer and ours and (theirs := results.median(model, workload, peer)):
+                limit = bounds.fastest_possible(results, results.samples(model, workload, OURS)[0])
+                rates = [_rate(results, model, workload, name) for name in (OURS, peer)]
+                ratio = f"**{ours / theirs:.2f}x**"
+                rows.append([short(model), workload, *rates, LABELS[peer], ratio, f"{limit:.0f}" if limit else ""])
+    header = ["Model", "Workload", "rollserve", "Fastest peer", "Which", "Ratio", "Limit"]
+    return _table("Output tokens/s", header, rows, "With 16-bit weights and speculation off.")
+
+
+def _targets(results: Results) -> str:
+    def cell(verdict: Verdict | None) -> str:
+        if verdict is None:
+            return "not measured"
+        # A miss must not be rounded into the goal.
+        ratio, goal = verdict.comparison.ratio, verdict.target.least or verdict.target.most
+        decimals = 4 if round(ratio, 2) == goal and not verdict.met else 2
+        return f"{'met' if verdict.met else '**missed**'}: {ratio:.{decimals}f}x ({verdict.figures})"
+
+    verdicts = {(verdict.target, verdict.model): verdict for verdict in judge(results)}
+    models = [model.name for model in results.models if model.has_targets]
+    rows = [
+        [target.text, target.goal, *(cell(verdicts.get((target, model))) for model in models)]
+        for target in TARGETS
+        if any((target, model) in verdicts for model in models)
     ]
+    columns, note = list(map(short, models)) or ["Measured"], ""
+    if front_end := verdicts.get((FRONT_END_TARGET, NO_MODEL)):
+        rows.append([FRONT_END_TARGET.text, FRONT_END_TARGET.goal, cell(front_end), *[""] * (len(columns) - 1)])
+        ours, bare = (results.median(NO_MODEL, FRONT_END, name, "lines_a_read") for name in (OURS, BARE))
+        note = f"In that last one, a read of the client's held {ours:.1f} lines from us and {bare:.1f} from the route."
+    return _table("Targets", ["Measure", "Target", *columns], rows, note)
 
 
-def _memory_table(results: Results) -> str:
-    header = ["Contender", "Load, s", "Load, MB", *(f"{workload}, MB" for workload in results.workloads)]
+def _failures(results: Results) -> str:
+    rows = [
+        [short(one.model), LABELS.get(one.contender) or one.contender or f"the part `{one.part}`", brief(one.reason)]
+        for one in results.all(Failure)
+    ]
+    return _table("What did not run", ["Model", "What", "Why"], rows)
+
+
+def brief(reason: str) -> str:
+    """The first line, and the log's last word on an error, with this machine's paths cut to their last part."""
+    first, *log = reason.strip().splitlines() or [""]
+    telling = [line for line in log if re.search(r"error|fail", line, re.IGNORECASE)] or log
+    text = " ".join([first.partition("The end of ")[0], *telling[-1:]])
+    text = re.sub(r"(?<![\w:/])/(?:[^\s/]+/)+", "", " ".join(text.split()))
+    return "`{}`".format(text[:_LONGEST_REASON].replace("`", "'").replace("|", "/"))
+
+
+def _entrants(results: Results, contenders: Iterable[str], tasks: Iterable[str]) -> list[tuple[str, str]]:
+    pairs = ((model.name, contender) for model in results.models for contender in contenders)
+    return [(model, name) for model, name in pairs if any(results.samples(model, task, name) for task in tasks)]
+
+
+def _throughput(results: Results) -> str:
+    rows = [
+        [short(model), LABELS[name], *(_rate(results, model, workload, name, spread=True) for workload in WORKLOADS)]
+        for model, name in _entrants(results, LABELS, WORKLOADS)
+    ]
+    note = "Tokens/s: the median and the range of the rounds. A figure with no range is from one round."
+    return _table("Every contender", ["Model", "Contender", *WORKLOADS], rows, note)
+
+
+def _latency(results: Results) -> str:
+    def milliseconds(model: str, name: str, *figures: str) -> str:
+        return " / ".join(f"{(results.median(model, 'mixed', name, figure) or 0) * 1000:.0f}" for figure in figures)
+
     rows = [
         [
-            LABELS[contender],
-            f"{statistics.median(load.seconds for load in results.loads_of(contender)):.1f}",
-            _megabytes(results.load_peak_bytes(contender)),
-            *(_megabytes(results.workload_peak_bytes(contender, workload)) for workload in results.workloads),
+            short(model),
+            LABELS[name],
+            milliseconds(model, name, "first_token_p50", "first_token_p90"),
+            milliseconds(model, name, "gap_p50", "gap_p99"),
+            _megabytes(results.values(model, "mixed", name, "peak_bytes")[0]),
         ]
-        for contender in results.contenders
+        for model, name in _entrants(results, LABELS, ["mixed"])
     ]
-    return _table("Load time and peak memory", header, rows)
+    header = ["Model", "Contender", "First token, ms: p50 / p90", "Gap, ms: p50 / p99", "Memory, MB"]
+    note = "Memory is the peak resident set of all of a contender's processes in the first round, after the warm-up."
+    return _table("Latency and memory on mixed", header, rows, note)
 
 
-def _contender_table(results: Results) -> str:
-    descriptions = {load.contender: load.description for load in results.loads}
-    rows = [[LABELS[name], described.version, described.settings] for name, described in descriptions.items()]
-    # Padding to the longest settings would make every row wrap.
-    return _table("Contenders", ["Contender", "Version", "Settings"], rows, padded=False)
+def _speculation(results: Results) -> str:
+    def cell(model: str, task: str, name: str) -> str:
+        gains = [] if name == OURS else results.paired_ratios(model, task, name, OURS, "tokens_per_second")
+        gain = f"; {statistics.median(gains):.2f}x ({min(gains):.2f}-{max(gains):.2f})" if gains else ""
+        return _rate(results, model, task, name) + gain
 
-
-def _target_table(verdicts: Sequence[Verdict]) -> str:
     rows = [
-        [verdict.target, verdict.measured, f"{verdict.ratio:.2f}x", "met" if verdict.met else "**missed**"]
-        for verdict in verdicts
+        [short(model), _SPECULATION[name], cell(model, EDITING, name), cell(model, CHAT, name)]
+        for model, name in _entrants(results, _SPECULATION, [EDITING])
     ]
-    return _table("Targets", ["Target", "Measured", "Ratio", "Verdict"], rows)
+    note = "Tokens/s for one client, and the gain in each pair. The limit is for one token a step, so this can pass it."
+    return _table("Speculation", ["Model", "Speculation", "Editing", "Chat"], rows, note)
 
 
-def _table(title: str, header: list[str], rows: list[list[str]], *, padded: bool = True) -> str:
-    widths = [max(map(len, column)) if padded else 3 for column in zip(header, *rows, strict=True)]
+def _growth(results: Results) -> str:
+    rows, rates = [], bounds.limits(results)
+    for model in (model.name for model in results.models):
+        for side in (usual.name for usual, *_ in SIDES):
+            if len(samples := results.samples(model, side)) != 2:
+                continue
+            usual, large = jobs = [sample.figures for sample in samples]
+            least = [bounds.least_seconds(job, rates, results.machine.cache_bytes) for job in jobs if rates]
+            rows.append(
+                [
+                    f"{short(model)}: {side.lower()}",
+                    f"{usual['size']:.0f} → {large['size']:.0f}",
+                    f"{usual['seconds']:.2f} → {large['seconds']:.2f} ({large['seconds'] / usual['seconds']:.1f}x)",
+                    f"{large['operations'] / usual['operations']:.1f}x",
+                    " → ".join(f"{seconds / job['seconds']:.0%}" for seconds, job in zip(least, jobs, strict=False)),
+                    " → ".join(_megabytes(job["added_bytes"]) for job in jobs),
+                    " → ".join(_megabytes(job["cache_bytes"]) for job in jobs),
+                ]
+            )
+    header = ["What grows", "Size", "Time, s", "The job's arithmetic", "Share", "Memory added, MB", "The job's KV, MB"]
+    return _table("Growth", header, rows)
+
+
+def _ranks(results: Results) -> str:
+    rows = [
+        [
+            short(model),
+            str(RANKS[name]),
+            ", ".join(map(_megabytes, results.values(model, RANK_MEMORY, name, "own_bytes"))),
+            *(_rate(results, model, workload, name, spread=True) for workload in RANK_WORKLOADS),
+        ]
+        for model, name in _entrants(results, RANKS, RANK_WORKLOADS)
+    ]
+    return _table("DeepSpeed", ["Model", "Ranks", "Memory of each, MB", *RANK_WORKLOADS], rows)
+
+
+def _setups(results: Results) -> str:
+    setups = results.all(Setup)
+    described = {setup.contender: setup for setup in setups}
+    rows = [
+        [label, described[name].version, described[name].settings]
+        for name, label in LABELS.items()
+        if name in described
+    ]
+    backends = {setup.model: setup.backend for setup in setups if setup.contender == OURS}
+    note = "\n".join(f"- rollserve ran {model} as: {backend}." for model, backend in backends.items())
+    return _table("Contenders", ["Contender", "Version", "Settings"], rows, note, padded=False)
+
+
+def _table(title: str, header: Row, rows: Sequence[Row], note: str = "", *, padded: bool = True) -> str:
+    """Padded, so that it reads as well in a terminal."""
+    if not rows:
+        return ""
+    widths = [max(3, *map(len, column)) if padded else 3 for column in zip(header, *rows, strict=True)]
     lines = [header, ["-" * width for width in widths], *rows]
-    body = ("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
-    return "\n".join([f"### {title}", "", *body])
+    body = "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+    return "\n\n".join(filter(None, [f"### {title}", body, note]))
 
 
-def _megabytes(size: int) -> str:
+def _megabytes(size: float) -> str:
     return f"{size / MEGABYTE:.0f}"

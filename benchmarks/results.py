@@ -1,73 +1,136 @@
-"""What a run measured, and the figures quoted from it."""
+"""A run's records. The page is made from these alone, so it can be made again without measuring."""
 
-from dataclasses import dataclass, field
+import statistics
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self, TypeVar
 
-from benchmarks.contenders.base import Description
-from benchmarks.stats import Speed, median_speed
+import jsonlines
+
+from benchmarks.errors import BenchmarkError
+
+NO_MODEL = ""
 
 
 @dataclass(frozen=True)
-class Load:
-    """One start of a contender, from launching its process until it has made one token."""
+class Machine:
+    cpu: str
+    cores: int
+    cache_bytes: int
 
-    round: int
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    weight_bytes: int
+    has_targets: bool
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How a contender ran a model."""
+
+    model: str
     contender: str
-    description: Description
+    version: str
+    settings: str
+    backend: str = ""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One contender at one task, once. Samples of one round are a pair. Units are seconds, bytes and tokens."""
+
+    model: str
+    task: str
+    contender: str
+    round: int
+    figures: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Of one contender, or else of a whole part."""
+
+    model: str
+    part: str
+    contender: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Finished:
+    model: str
+    part: str
     seconds: float
-    peak_bytes: int
 
 
-@dataclass(frozen=True)
-class Timing:
-    """One contender on one workload in one round."""
-
-    round: int
-    contender: str
-    workload: str
-    speed: Speed
-    peak_bytes: int
-    harness_cpu_seconds: float
-    """What the load generator and the memory sampler took from the cores meanwhile."""
+Record = Machine | Model | Setup | Sample | Failure | Finished
+_KINDS = {kind.__name__: kind for kind in (Machine, Model, Setup, Sample, Failure, Finished)}
+_R = TypeVar("_R", bound=Record)
 
 
 @dataclass
 class Results:
-    """Speeds are medians over the rounds. Memory is the worst round, since that is what has to fit."""
+    records: list[Record] = field(default_factory=list)
+    file: Path | None = None
+    """Gets each record at once, so that a failure loses none."""
 
-    model: str
-    weight_bytes: int
-    cpu: str
-    cores: int
-    loads: list[Load] = field(default_factory=list)
-    timings: list[Timing] = field(default_factory=list)
+    @classmethod
+    def read(cls, files: Iterable[Path]) -> Self:
+        """What a later file measured again replaces what the earlier ones hold of it."""
+        records: list[Record] = []
+        for file in files:
+            try:
+                with jsonlines.open(file) as lines:
+                    later = [_KINDS[line["kind"]](**line["record"]) for line in lines]
+            except (OSError, ValueError, KeyError, TypeError) as error:
+                raise BenchmarkError(f"{file} does not hold a run's records: {error!r}") from error
+            again = set(map(_subject, later)) - {None}
+            records = [record for record in records if _subject(record) not in again] + later
+        if not any(isinstance(record, Machine) for record in records):
+            raise BenchmarkError("there are no records")
+        return cls(records)
+
+    def add(self, record: Record, raw: Any = None) -> None:
+        """`raw` is kept in the file only, for a closer look."""
+        self.records.append(record)
+        if self.file:
+            with jsonlines.open(self.file, "a") as lines:
+                lines.write({"kind": type(record).__name__, "record": asdict(record), "raw": raw})
+
+    def all(self, kind: type[_R]) -> list[_R]:
+        return [record for record in self.records if isinstance(record, kind)]
 
     @property
-    def rounds(self) -> int:
-        return len({load.round for load in self.loads})
+    def machine(self) -> Machine:
+        return self.all(Machine)[0]
 
     @property
-    def contenders(self) -> list[str]:
-        return list(dict.fromkeys(load.contender for load in self.loads))
+    def models(self) -> list[Model]:
+        return list({model.name: model for model in self.all(Model)}.values())
 
-    @property
-    def workloads(self) -> list[str]:
-        return list(dict.fromkeys(timing.workload for timing in self.timings))
+    def samples(self, model: str, task: str, contender: str | None = None) -> list[Sample]:
+        wanted = (sample for sample in self.all(Sample) if (sample.model, sample.task) == (model, task))
+        return [sample for sample in wanted if contender in (None, sample.contender)]
 
-    def loads_of(self, contender: str) -> list[Load]:
-        return [load for load in self.loads if load.contender == contender]
+    def values(self, model: str, task: str, contender: str, figure: str) -> list[float]:
+        return [one.figures[figure] for one in self.samples(model, task, contender) if figure in one.figures]
 
-    def timings_of(self, contender: str, workload: str) -> list[Timing]:
-        return [timing for timing in self.timings if (timing.contender, timing.workload) == (contender, workload)]
+    def median(self, model: str, task: str, contender: str, figure: str = "tokens_per_second") -> float | None:
+        values = self.values(model, task, contender, figure)
+        return statistics.median(values) if values else None
 
-    def speed(self, contender: str, workload: str) -> Speed:
-        return median_speed([timing.speed for timing in self.timings_of(contender, workload)])
+    def paired_ratios(self, model: str, task: str, over: str, under: str, figure: str) -> list[float]:
+        bases = {sample.round: sample.figures[figure] for sample in self.samples(model, task, under)}
+        return [one.figures[figure] / bases[one.round] for one in self.samples(model, task, over) if one.round in bases]
 
-    def throughput_range(self, contender: str, workload: str) -> tuple[float, float]:
-        rates = [timing.speed.tokens_per_second for timing in self.timings_of(contender, workload)]
-        return min(rates), max(rates)
 
-    def load_peak_bytes(self, contender: str) -> int:
-        return max(load.peak_bytes for load in self.loads_of(contender))
-
-    def workload_peak_bytes(self, contender: str, workload: str) -> int:
-        return max(timing.peak_bytes for timing in self.timings_of(contender, workload))
+def _subject(record: Record) -> tuple[str, ...] | None:
+    match record:
+        case Sample():
+            return "task", record.model, record.task, record.contender
+        case Failure() | Finished():
+            return "part", record.model, record.part
+    return None

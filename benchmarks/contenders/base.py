@@ -1,4 +1,4 @@
-"""What the rounds need of a contender: a process that loads a model, answers requests and stops."""
+"""What a benchmark needs of a contender: a process that loads a model, answers requests and stops."""
 
 import os
 import subprocess
@@ -12,8 +12,8 @@ import psutil
 
 from benchmarks.errors import BenchmarkError
 from benchmarks.memory import process_tree
-from benchmarks.traffic import Request, Trace
 from benchmarks.workspace import REPOSITORY, Command, log_tail
+from rollserve.client.traffic import Request, Trace
 
 _STOP_SECONDS = 30
 
@@ -22,6 +22,7 @@ _STOP_SECONDS = 30
 class Description:
     version: str
     settings: str
+    backend: str = ""
 
 
 class Contender(ABC):
@@ -30,7 +31,20 @@ class Contender(ABC):
     _process: "subprocess.Popen[bytes]"
 
     def __init__(self, log: Path) -> None:
-        self._log = log
+        self.log = log
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def cpu_seconds(self) -> float:
+        """Used so far, by the processes that are alive."""
+        total = 0.0
+        for process in process_tree(self.pid):
+            with suppress(psutil.NoSuchProcess):
+                total += sum(process.cpu_times()[:2])
+        return total
 
     @abstractmethod
     def start(self) -> int:
@@ -54,16 +68,18 @@ class Contender(ABC):
         self._process.wait()
 
     def _launch(self, command: Command, variables: Mapping[str, str], *, piped: bool) -> int:
-        with self._log.open("wb") as log:
+        # The drivers import from both, and the peers' environment has neither installed.
+        roots = [str(REPOSITORY), str(REPOSITORY / "serving"), os.environ.get("PYTHONPATH")]
+        with self.log.open("wb") as log:
             self._process = subprocess.Popen(
                 command,
                 stdin=subprocess.PIPE if piped else subprocess.DEVNULL,
                 stdout=subprocess.PIPE if piped else log,
                 stderr=log,
                 cwd=REPOSITORY,
-                env={**os.environ, **variables},
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, roots)), **variables},
             )
         return self._process.pid
 
     def _failure(self, what: str) -> BenchmarkError:
-        return BenchmarkError(f"{what}. {log_tail(self._log)}")
+        return BenchmarkError(f"{what}. {log_tail(self.log)}")

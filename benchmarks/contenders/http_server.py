@@ -2,20 +2,20 @@
 
 import socket
 import time
-from collections.abc import Callable, Sequence
-from contextlib import closing
-from http.client import HTTPConnection, HTTPException
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.contenders.base import Contender, Description
-from benchmarks.errors import BenchmarkError
-from benchmarks.load_generator import generate_load
-from benchmarks.traffic import Request, Trace
 from benchmarks.workspace import Command
+from rollserve.client.endpoint import ClientError, Endpoint
+from rollserve.client.load_generator import GREEDY, Target, generate_load
+from rollserve.client.traffic import Request, Trace
 
 HOST = "127.0.0.1"
 MODEL_NAME = "bench"
 _LOAD_SECONDS = 600
+_REQUEST_SECONDS = 300
 _POLL_SECONDS = 0.05
 
 
@@ -26,11 +26,11 @@ class HttpServer(Contender):
         self._command = command
         self._ready_path = ready_path
         self._description = description
-        self._port = 0
 
     def start(self) -> int:
-        self._port = _free_port()
-        return self._launch(self._command(self._port), {}, piped=False)
+        port = _free_port()
+        self.endpoint = Endpoint(f"http://{HOST}:{port}")
+        return self._launch(self._command(port), {}, piped=False)
 
     def wait_until_loaded(self) -> Description:
         deadline = time.monotonic() + _LOAD_SECONDS
@@ -42,19 +42,27 @@ class HttpServer(Contender):
             time.sleep(_POLL_SECONDS)
         return self._description
 
-    def answer(self, requests: Sequence[Request], clients: int) -> list[Trace]:
-        try:
-            return generate_load(f"http://{HOST}:{self._port}", MODEL_NAME, requests, clients)
-        except BenchmarkError as error:
-            raise self._failure(str(error)) from error
+    def target(self, fields: Mapping[str, Any] = GREEDY) -> Target:
+        return Target(self.endpoint, MODEL_NAME, fields, timeout=_REQUEST_SECONDS)
+
+    def answer(self, requests: Sequence[Request], clients: int, fields: Mapping[str, Any] = GREEDY) -> list[Trace]:
+        traces, failures, _ = generate_load(self.target(fields), requests, clients)
+        if failures:
+            raise self._failure(str(failures[0]))
+        return traces
+
+    def read(self, path: str, document: Mapping[str, Any] | None = None) -> bytes:
+        with self.endpoint.open(path, document, _REQUEST_SECONDS) as reply:
+            if reply.status != 200:
+                raise self.endpoint.refusal(reply.status, reply.read())
+            return reply.read()
 
     def _is_ready(self) -> bool:
         try:
-            with closing(HTTPConnection(HOST, self._port, timeout=5)) as connection:
-                connection.request("GET", self._ready_path)
-                return connection.getresponse().status == 200
-        except (OSError, HTTPException):
+            self.read(self._ready_path)
+        except ClientError:
             return False
+        return True
 
 
 def _free_port() -> int:

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import IO, Any, cast
 
 from benchmarks.contenders.base import Contender, Description
-from benchmarks.traffic import Request, Trace
 from benchmarks.workspace import Command
+from rollserve.client.traffic import Request, Trace
 
 
 class Library(Contender):

@@ -1,30 +1,49 @@
 """rollserve as a user meets it: the `serve` command, a model store and HTTP."""
 
+import json
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import metadata
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from benchmarks.checkpoint import Checkpoint
-from benchmarks.contenders.base import Contender, Description
+from benchmarks.contenders.base import Description
 from benchmarks.contenders.http_server import MODEL_NAME, HttpServer
 from benchmarks.workspace import Command, Workspace
 
-_OPTIONS = ("option.rolling_batch=auto", "option.max_rolling_batch_size=32")
 # Random words make a model repeat itself, which would flatter speculation.
 NO_SPECULATION = "option.speculative_length=0"
 
 
-def prepare(workspace: Workspace, checkpoint: Checkpoint, options: Sequence[str] = (NO_SPECULATION,)) -> Contender:
-    store = workspace.root / "store"
-    (store / MODEL_NAME).mkdir(parents=True, exist_ok=True)
-    properties = [f"option.model_id={checkpoint.folder}", *_OPTIONS, *options]
-    (store / MODEL_NAME / "serving.properties").write_text("\n".join(properties) + "\n")
+class Rollserve(HttpServer):
+    def __init__(self, name: str, properties: Sequence[str], settings: str, workspace: Workspace) -> None:
+        model = workspace.root / "stores" / name / MODEL_NAME
 
-    def command(port: int) -> Command:
-        return [sys.executable, "-m", "rollserve", "serve", "-s", store, "--port", str(port)]
+        def command(port: int) -> Command:
+            model.mkdir(parents=True, exist_ok=True)
+            (model / "serving.properties").write_text("\n".join(properties) + "\n", encoding="utf-8")
+            return [sys.executable, "-m", "rollserve", "serve", "-s", model.parent, "--port", str(port)]
 
-    settings = "over HTTP; " + ", ".join(f"`{option}`" for option in (*_OPTIONS, *options))
-    return HttpServer(command, "/ping", Description(_version(), settings), workspace.log("rollserve"))
+        super().__init__(command, "/ping", Description(_version(), f"over HTTP; {settings}"), workspace.log(name))
+
+    def wait_until_loaded(self) -> Description:
+        description = super().wait_until_loaded()
+        groups = json.loads(self.read(f"/models/{MODEL_NAME}"))[0]["models"][0]["workerGroups"]
+        return replace(description, backend=groups[0]["workers"][0]["backend"])
+
+    def gauge(self, name: str) -> float:
+        (family,) = text_string_to_metric_families(self.read(f"/metrics?name%5B%5D={name}").decode())
+        return float(sum(sample.value for sample in family.samples))
+
+
+def prepare(name: str, options: Sequence[str], workspace: Workspace, checkpoint: Checkpoint) -> Rollserve:
+    # The peers' weights are converted to 16 bits too.
+    precision = ["option.dtype=fp16"] if checkpoint.is_float32 else []
+    properties = [f"option.model_id={checkpoint.folder}", "option.rolling_batch=auto", *precision, *options]
+    settings = ", ".join(f"`{option}`" for option in options) or "default settings"
+    return Rollserve(name, properties, settings, workspace)
 
 
 def _version() -> str:

@@ -17,7 +17,7 @@ import openvino  # type: ignore[import-not-found, unused-ignore]
 import openvino_genai  # type: ignore[import-not-found, unused-ignore]
 
 from benchmarks.drivers.protocol import serve
-from benchmarks.traffic import Request, Trace
+from rollserve.client.traffic import Request, Trace
 
 
 @dataclass

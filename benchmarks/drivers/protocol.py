@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Protocol
 
-from benchmarks.traffic import Request, Trace
+from rollserve.client.traffic import Request, Trace
 
 
 class Driver(Protocol):

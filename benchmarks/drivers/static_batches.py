@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from benchmarks.drivers.protocol import serve
-from benchmarks.traffic import Request, Trace
+from rollserve.client.traffic import Request, Trace
 
 
 class StepClock:

@@ -10,9 +10,9 @@ import pytest
 from benchmarks.contenders.library import Library
 from benchmarks.errors import BenchmarkError
 from benchmarks.memory import PeakMemory
-from benchmarks.rounds import check_token_counts, running_order
-from benchmarks.traffic import Request, Trace
+from benchmarks.stage import check_token_counts, running_order
 from benchmarks.workspace import Workspace
+from rollserve.client.traffic import Request, Trace
 
 
 def test_a_product_is_made_again_only_for_a_new_recipe(tmp_path: Path) -> None:

@@ -8,8 +8,9 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from benchmarks.errors import BenchmarkError
-from benchmarks.vocabulary import Vocabulary
-from benchmarks.workloads import WARM_UP, WORKLOADS, Workload
+from benchmarks.parts.speed import WARM_UP
+from benchmarks.vocabulary import load_vocabulary
+from rollserve.client.workloads import WORKLOADS, Vocabulary, Workload
 
 WORDS = ["".join(letters) for letters in itertools.product(string.ascii_lowercase[:11], repeat=3)]
 VOCABULARY = Vocabulary(tuple(f" {word}" for word in WORDS), added_tokens=0)
@@ -28,14 +29,14 @@ def write_tokenizer(path: Path, words: list[str], template: str = "$A") -> Token
 @pytest.mark.parametrize("workload", [*WORKLOADS.values(), WARM_UP], ids=lambda workload: workload.name)
 def test_prompts_have_the_token_count_they_claim(tmp_path: Path, workload: Workload, template: str) -> None:
     tokenizer = write_tokenizer(tmp_path / "tokenizer.json", WORDS, template)
-    requests = workload.draw(Vocabulary.load(tmp_path / "tokenizer.json"), seed=1)
+    requests = workload.draw(load_vocabulary(tmp_path / "tokenizer.json"), seed=1)
     assert [len(tokenizer.encode(each.prompt).ids) for each in requests] == [each.prompt_tokens for each in requests]
 
 
 def test_a_tokenizer_without_enough_words_is_refused(tmp_path: Path) -> None:
     write_tokenizer(tmp_path / "tokenizer.json", WORDS[:10])
     with pytest.raises(BenchmarkError, match="too few"):
-        Vocabulary.load(tmp_path / "tokenizer.json")
+        load_vocabulary(tmp_path / "tokenizer.json")
 
 
 def test_single_is_two_short_prompts_with_long_answers() -> None:

@@ -1,0 +1,20 @@
+"""How fast the machine reads memory and multiplies."""
+
+import json
+import subprocess
+import sys
+
+from benchmarks.bounds import LIMITS
+from benchmarks.errors import BenchmarkError
+from benchmarks.results import NO_MODEL, Sample
+from benchmarks.stage import Run, record
+from benchmarks.workspace import REPOSITORY
+
+
+def measure(run: Run) -> None:
+    command = [sys.executable, "-m", "benchmarks.drivers.machine_limits", str(run.results.machine.cores)]
+    probe = subprocess.run(command, cwd=REPOSITORY, capture_output=True, text=True)
+    if probe.returncode:
+        raise BenchmarkError(f"measuring the machine failed with status {probe.returncode}.\n{probe.stderr}")
+    number = len(run.results.samples(NO_MODEL, LIMITS)) + 1
+    record(run.results, Sample(NO_MODEL, LIMITS, "machine", number, json.loads(probe.stdout)))

@@ -1,0 +1,98 @@
+"""Which parts run, on which models and in what order. A part that fails is recorded, and the others go on."""
+
+import sys
+import time
+import traceback
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
+
+from benchmarks.checkpoint import Checkpoint
+from benchmarks.contenders.roster import INT8, UNCHUNKED
+from benchmarks.errors import BenchmarkError
+from benchmarks.parts import (
+    footprint,
+    front_end,
+    growth,
+    limits,
+    long_prompt,
+    perplexity,
+    ranks,
+    sampling,
+    speculation,
+    speed,
+    start,
+)
+from benchmarks.results import NO_MODEL, Failure, Finished, Model
+from benchmarks.stage import Run, Stage
+from rollserve.client.endpoint import ClientError
+
+# In this order they reuse one another's servers, and the start finds the caches warm.
+_FOR_EACH_MODEL: dict[str, Callable[[Stage], None]] = {
+    speed.PART: speed.measure,
+    "perplexity": perplexity.measure,
+    "sampling": sampling.measure,
+    "memory": footprint.measure,
+    speculation.PART: speculation.measure,
+    "long-prompt": long_prompt.measure,
+    "growth": growth.measure,
+    "ranks": ranks.measure,
+    "start": start.measure,
+}
+PARTS = ["limits", "front-end", *_FOR_EACH_MODEL, "flat"]
+USUAL_PARTS = [part for part in PARTS if part != "ranks"]
+
+
+def perform(
+    run: Run, parts: Collection[str], models: Sequence[str], flat_models: Sequence[str], flat_rounds: int
+) -> None:
+    def if_chosen(part: str, measure: Callable[[Run], None]) -> None:
+        if part in parts:
+            _attempt(run, NO_MODEL, part, partial(measure, run))
+
+    if_chosen("limits", limits.measure)
+    if_chosen("front-end", front_end.measure)
+    if chosen := {part: measure for part, measure in _FOR_EACH_MODEL.items() if part in parts}:
+        for model in models:
+            _on_model(run, model, chosen, has_targets=True)
+    if "flat" in parts:
+        # They have no target, so they go without prefix, which is slow on the peers and the reason for `unchunked`.
+        contenders = [name for name in run.contenders if name not in (INT8, UNCHUNKED)]
+        workloads = [workload for workload in run.workloads if not workload.shared_tokens]
+        brief = replace(run, rounds=flat_rounds, contenders=contenders, workloads=workloads, reference=NO_MODEL)
+        for model in flat_models:
+            _on_model(brief, model, {speed.PART: speed.measure}, has_targets=False)
+    if len(parts) > 1:
+        if_chosen("limits", limits.measure)  # Again, in case the machine was slower at the start.
+
+
+def _on_model(run: Run, name: str, parts: dict[str, Callable[[Stage], None]], *, has_targets: bool) -> None:
+    try:
+        stage = Stage(run, Checkpoint.fetch(name))
+    except BenchmarkError as error:
+        print(error, file=sys.stderr)
+        for part in parts:
+            run.results.add(Failure(name, part, "", str(error)))
+        return
+    run.results.add(Model(name, stage.checkpoint.weight_bytes, has_targets))
+    try:
+        for part, measure in parts.items():
+            if not _attempt(run, name, part, partial(measure, stage)):
+                stage.clear()
+    finally:
+        stage.clear()
+
+
+def _attempt(run: Run, model: str, part: str, measure: Callable[[], None]) -> bool:
+    print(f"{time.strftime('%H:%M:%S')} {part} {model}", file=sys.stderr)
+    began = time.monotonic()
+    try:
+        measure()
+    except Exception as error:
+        expected = isinstance(error, BenchmarkError | ClientError)
+        print(f"{part} failed: {error}" if expected else traceback.format_exc(), file=sys.stderr)
+        run.results.add(Failure(model, part, "", str(error) if expected else repr(error)))
+        return False
+    finally:
+        run.results.add(Finished(model, part, time.monotonic() - began))
+    return True
