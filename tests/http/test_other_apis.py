@@ -76,7 +76,7 @@ def test_n_logprobs_and_logit_bias(server):
         ({"messages": [{"role": "user"}]}, "has no `content`"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text is supported"),
         ({"messages": [{"role": "user", "content": "x", "name": "\ud800"}]}, "surrogate"),
-        ({"tools": [{"type": "function"}]}, "`tools` is not supported"),
+        ({"tools": [{"type": "function"}]}, "`tools[0].function` must be a JSON object"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "the template's variables"),
         ({"top_logprobs": 2}, "needs `logprobs`"),
         ({"max_tokens": 500}, "context holds 200"),

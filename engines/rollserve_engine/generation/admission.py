@@ -1,6 +1,7 @@
 """Tokenizes and checks a request before it may queue, so that nothing in it can fail a shared step."""
 
 import json
+from typing import Any
 
 from ..protocol.messages import Chat, Parameters, Tokenize, Tokenized
 from .backend import Backend
@@ -37,10 +38,24 @@ def admit(request: Tokenize, backend: Backend) -> Tokenized:
 def _spell(chat: Chat, backend: Backend) -> str:
     if not backend.tokenizer.has_chat_template:
         raise Refused("this model has no chat template: give it one with option.chat_template, or send plain text")
+    arguments = json.loads(chat.document)
     try:
-        return backend.tokenizer.spell_chat(**json.loads(chat.document))
+        text = backend.tokenizer.spell_chat(**arguments)
     except Exception as error:  # Templates raise to say what is wrong with a conversation.
         raise Refused(f"the chat template cannot spell these messages: {error}") from error
+    if arguments.pop("tools", None) and _spells(arguments, text, backend):
+        raise Refused(
+            "this model's chat template ignores `tools`, so the model would not hear of them: "
+            "give it one that describes them with option.chat_template, or use `response_format`"
+        )
+    return text
+
+
+def _spells(arguments: dict[str, Any], text: str, backend: Backend) -> bool:
+    try:
+        return backend.tokenizer.spell_chat(**arguments) == text
+    except Exception:  # It misses them.
+        return False
 
 
 def _encode(name: str, text: str, parameters: Parameters, backend: Backend, add_special_tokens: bool) -> list[int]:

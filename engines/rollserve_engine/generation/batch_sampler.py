@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..protocol.messages import Parameters, TokenBias
-from .sampler import Draw, keyed_noise, noise_keys
+from .sampler import Draw, forbid, keyed_noise, noise_keys
 
 # Bounds the scratch memory, of which a score needs about 80 bytes.
 SCORES_AT_ONCE = 1 << 23
@@ -50,7 +50,8 @@ def warm_up(logits: Tensor) -> None:
     """CUDA loads each of torch's kernels on first use, which would hold up every stream."""
     filters = Parameters(1, temperature=1, top_k=2, top_p=0.5, min_p=0.5, typical_p=0.5, alternatives=1)
     filters.logit_bias = [TokenBias(0, 1.0)]
-    sampled, greedy = Draw(filters, 0, [0], {0: 1}, [0]), Draw(Parameters(1), 0, [], {}, [])
+    everything = bytearray(b"\xff") * -(-logits.shape[1] // 8)
+    sampled, greedy = Draw(filters, 0, [0], {0: 1}, [0], everything), Draw(Parameters(1), 0, [], {}, [])
     for draws in ([sampled], [sampled, sampled, greedy]):
         choose_together([(logits, draw) for draw in draws])
 
@@ -111,6 +112,9 @@ def _adjust(logits: Tensor, draws: list[Draw]) -> None:
         logits[places] -= counts * frequency + _floats((one.presence_penalty for one in asked), logits)[places[0]]
     if any(banned := [draw.banned for draw in draws]):
         logits[_places(banned, logits)] = logits.new_full((), -math.inf)
+    if guided := {row: draw.allowed for row, draw in enumerate(draws) if draw.allowed}:
+        rows, bits = _integers(guided, logits), torch.frombuffer(bytearray().join(guided.values()), dtype=torch.uint8)
+        logits[rows] = forbid(logits[rows], _upload(bits, logits).view(len(guided), -1))
 
 
 def _sample(logits: Tensor, draws: list[Draw]) -> Tensor:

@@ -5,6 +5,7 @@ import logging
 from ..protocol.messages import Advanced, Failed, Generate, Message, Preempted, Status
 from .backend import Backend, Result
 from .batch_sampler import Choice, choose_together
+from .guide import GrammarError, Guide, wait_for_any
 from .job import GenerationError, Job
 from .scheduler import Scheduler
 from .sequence import Chunk
@@ -31,9 +32,13 @@ class Batcher:
         self._prefix_hit_tokens = self._drafted = self._accepted = 0
         self._speculator = Speculator(backend.drafters)
         self._drafts: dict[int, list[int]] = {}
+        self._guides: dict[int, Guide] = {}
+        self._held_back: list[Result] = []
 
-    def add(self, request: Generate) -> None:
-        job = self.jobs[request.id] = Job(request, self.backend)
+    def add(self, request: Generate, guide: Guide | None = None) -> None:
+        job = self.jobs[request.id] = Job(request, self.backend, guide)
+        if guide:
+            self._guides[request.id] = guide
         self.scheduler.add(job.sequence)
 
     def cancel(self, job_id: int) -> None:
@@ -72,6 +77,8 @@ class Batcher:
             self.backend.submit(self._with_drafts(chunks))
         results = self.backend.collect()
         self._events += self.backend.take_notices()
+        if self._guides:
+            results = self._hold_back(results, idle=not chunks)
         choices = self._choose_together(results) if self.backend.samples_on_device else {}
         for result in results:
             job = self.jobs[result.id]
@@ -85,6 +92,22 @@ class Batcher:
                 self._events += self._advance(job, result, choices.get(result.id))
             if cancelled or job.finished:
                 self._remove(job)
+
+    def _hold_back(self, results: list[Result], *, idle: bool) -> list[Result]:
+        """A job whose mask is not ready stays in flight, and the steps go on without it."""
+        earlier, self._held_back = self._held_back, []
+        if idle and earlier and not results:
+            wait_for_any([self._guides[result.id] for result in earlier])
+        ready = []
+        for result in earlier + results:
+            if result.logits is not None and self._lacks_mask(result.id):
+                self._held_back.append(result._replace(logits=result.logits.clone()))
+            else:
+                ready.append(result)
+        return ready
+
+    def _lacks_mask(self, job_id: int) -> bool:
+        return job_id in self._guides and not self._guides[job_id].ready
 
     def _with_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
         """Only a step that is all single tokens, with nobody waiting, has arithmetic to spare."""
@@ -111,7 +134,7 @@ class Batcher:
         self._events += self._advance(job, first, None)
         accepted = 0
         for guess, row in zip(draft, rows, strict=True):
-            if job.finished or job.sequence.tokens[-1] != guess:
+            if job.finished or job.sequence.tokens[-1] != guess or self._lacks_mask(result.id):
                 break
             accepted += 1
             self.scheduler.confirm(job.sequence)
@@ -137,6 +160,9 @@ class Batcher:
         if error is None:
             try:
                 return job.advance(result, choice) or [Advanced(result.id)]
+            except GrammarError as refusal:
+                job.finished = True
+                return [Failed(result.id, str(refusal), bad_request=True)]
             except GenerationError as known:
                 error = str(known)
             except Exception as unexpected:  # One request's fault must not end its neighbours.
@@ -149,4 +175,5 @@ class Batcher:
         self.scheduler.remove(job.sequence)
         self.backend.release(job.sequence.id)
         self._speculator.release(job.sequence.id)
+        self._guides.pop(job.sequence.id, None)
         del self.jobs[job.sequence.id]

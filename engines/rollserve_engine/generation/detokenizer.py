@@ -11,9 +11,14 @@ CONTEXT_TOKENS = 8
 class Detokenizer:
     """Decodes each token behind the one before it, since SentencePiece drops a leading space from a token alone."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt_ids: Sequence[int], skip_special_tokens: bool, markers: Sequence[str] = ()
+    ) -> None:
+        """`markers` are never skipped."""
         self._decode = tokenizer.decode
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        if markers:
+            self._skipped -= {tokenizer.added_ids.get(marker) for marker in markers}
         self._pending: list[int] = []  # tokens that end inside a character
         self._released = 0  # characters of those that were already given out
         self._set_context(self._prompt_tail([id for id in prompt_ids if id not in self._skipped]))

@@ -8,6 +8,7 @@ from ..protocol.messages import FinishReason, Generate, Message, PromptScored, S
 from .backend import Backend, Result
 from .batch_sampler import Choice
 from .detokenizer import Detokenizer
+from .guide import Guide
 from .sampler import Draw, Sampler
 from .sequence import Sequence
 from .stops import StopStrings
@@ -20,7 +21,8 @@ class GenerationError(Exception):
 
 
 class Job:
-    def __init__(self, request: Generate, backend: Backend) -> None:
+    def __init__(self, request: Generate, backend: Backend, guide: Guide | None = None) -> None:
+        """`guide` has seen the tokens to replay already."""
         self.parameters = parameters = request.parameters
         self.sequence = Sequence(request.id, list(request.prompt_ids))
         self.sequence.needs_all_logits = parameters.score_prompt and not request.replay
@@ -33,16 +35,21 @@ class Job:
         context = request.prompt_ids if capacity.decoder_start_id is None else [capacity.decoder_start_id]
         self.max_length = self.prompt_length + min(parameters.max_new_tokens, room)
         self._special_ids = backend.tokenizer.special_ids
-        self._eos_ids = frozenset() if parameters.ignore_eos else backend.eos_token_ids
+        self._eos_ids = frozenset() if parameters.ignore_eos and not guide else backend.eos_token_ids
         self.sampler = Sampler(parameters, context, {*self._eos_ids, *parameters.stop_token_ids}, backend.draw_token)
         self._text = Detokenizer(
-            backend.tokenizer, [] if capacity.encodes_prompt else context, parameters.skip_special_tokens
+            backend.tokenizer,
+            [] if capacity.encodes_prompt else context,
+            parameters.skip_special_tokens,
+            parameters.markers,
         )
         self._stops = StopStrings(parameters.stop, parameters.include_stop)
         self._prompt_text = Detokenizer(backend.tokenizer, [], skip_special_tokens=False)
         self._scored_prompt: list[ScoredToken] = []
         # Through the ordinary path, so that penalties and held-back text are as the earlier worker had them.
         self.replayed = [self._emit(token_id, 0.0) for token_id in request.replay]
+        if guide:
+            self.sampler.follow(guide, self._eos_ids)
 
     @property
     def due_draw(self) -> Draw | None:

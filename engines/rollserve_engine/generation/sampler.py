@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ..protocol.messages import Parameters
+from .guide import Guide, with_bits
 
 LOW_32_BITS = (1 << 32) - 1
 FIRST_NUCLEUS = 64
@@ -80,6 +81,13 @@ def candidates(logits: Tensor, parameters: Parameters) -> tuple[Tensor, Tensor]:
     return ids, scores
 
 
+def forbid(logits: Tensor, allowed: Tensor) -> Tensor:
+    """`allowed` has a bit for each token. One that is allowed can be drawn however it was scored or banned."""
+    places = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+    forbidden = (allowed[..., None] & places).flatten(-2)[..., : logits.shape[-1]] == 0
+    return logits.clamp_(min=torch.finfo(logits.dtype).min).masked_fill_(forbidden, -math.inf)
+
+
 class Draw(NamedTuple):
     """All that a token depends on, beside the logits."""
 
@@ -88,6 +96,7 @@ class Draw(NamedTuple):
     seen: Collection[int]  # what the repetition penalty applies to
     generated: Mapping[int, int]  # how often, where a penalty needs to know
     banned: Collection[int]
+    allowed: bytearray | None = None  # by the request's grammar
 
 
 class Sampler:
@@ -106,7 +115,14 @@ class Sampler:
         self._seen_in_order = array("q", self._seen)
         self._generated: Counter[int] = Counter()
         self._counts_matter = bool(parameters.presence_penalty or parameters.frequency_penalty)
-        self._adjusts = bool(self._seen or self._counts_matter or parameters.logit_bias)
+        self._beyond_kernel = bool(self._counts_matter or parameters.logit_bias)
+        self._adjusts = bool(self._seen or self._beyond_kernel)
+        self._guide: Guide | None = None
+
+    def follow(self, guide: Guide, eos_ids: Collection[int]) -> None:
+        """Choose only what the guide allows, from the next token on."""
+        self._guide, self._eos_ids = guide, eos_ids
+        self._adjusts = self._beyond_kernel = True
 
     @property
     def _too_short_to_end(self) -> bool:
@@ -118,9 +134,21 @@ class Sampler:
         return not (self._parameters.temperature or self._adjusts or self._too_short_to_end)
 
     @property
-    def next_draw(self) -> Draw:
+    def next_draw(self) -> Draw | None:
+        """None if `choose` would raise."""
         banned = self._ending_ids if self._too_short_to_end else []
-        return Draw(self._parameters, self._position, self._seen, self._generated, banned)
+        draw = Draw(self._parameters, self._position, self._seen, self._generated, banned)
+        if self._guide:
+            return None if self._guide.next.error else draw._replace(allowed=self._allowed(self._guide))
+        return draw
+
+    def _allowed(self, guide: Guide) -> bytearray:
+        """Once the grammar can go no further the text ends, whatever `ignore_eos` and `min_tokens` ask."""
+        mask = guide.next.checked()
+        if not mask.may_end:
+            return bytearray(mask.bits)
+        held_open = self._parameters.ignore_eos and not mask.must_end
+        return with_bits(mask.bits, [*self._parameters.stop_token_ids, *(() if held_open else self._eos_ids)])
 
     def choose(self, logits: Tensor) -> int:
         if self._kernel:
@@ -134,7 +162,7 @@ class Sampler:
     def _choose_by_kernel(self, kernel: Callable[..., int], logits: Tensor) -> int:
         """Of the adjustments, it knows only the commonest."""
         asked, seen = self._parameters, self._seen_in_order
-        if asked.logit_bias or self._counts_matter or self._too_short_to_end:
+        if self._beyond_kernel or self._too_short_to_end:
             logits, seen = self._adjust(logits.to(torch.float32, copy=True)), array("q")
         return kernel(
             logits.float().contiguous(),
@@ -148,10 +176,10 @@ class Sampler:
         )
 
     def fork(self) -> "Sampler":
-        """One that can be run ahead, on another model's logits."""
+        """One that can be run ahead, on another model's logits. It knows no grammar."""
         forked = copy(self)
         forked._kernel, forked._seen, forked._generated = None, set(self._seen), Counter(self._generated)
-        forked._seen_in_order = array("q")
+        forked._seen_in_order, forked._guide = array("q"), None
         return forked
 
     def accept(self, token_id: int) -> None:
@@ -161,6 +189,8 @@ class Sampler:
             self._seen_in_order.append(token_id)
         if self._counts_matter:
             self._generated[token_id] += 1
+        if self._guide and token_id not in self._ending_ids:
+            self._guide.accept(token_id)
 
     def _adjust(self, logits: Tensor) -> Tensor:
         parameters = self._parameters
@@ -177,4 +207,6 @@ class Sampler:
             logits[ids] -= counts * parameters.frequency_penalty + parameters.presence_penalty
         if self._too_short_to_end:
             logits[self._ending_ids] = -math.inf
+        if self._guide:
+            return forbid(logits, torch.frombuffer(self._allowed(self._guide), dtype=torch.uint8).to(logits.device))
         return logits

@@ -16,6 +16,7 @@ class Tokenizer:
         self.special_ids = frozenset(
             {*tokenizer.all_special_ids, *(id for id, token in added.items() if token.special)}
         )
+        self.added_ids = {str(token): id for id, token in added.items()}
         self.longest_token: int = max(map(len, tokenizer.get_vocab()))
 
     @property

@@ -30,6 +30,31 @@ class Adapter(Message):
 
 
 @dataclass
+class Tool(Message):
+    name: str
+    schema: str  # JSON: of its arguments
+
+
+@dataclass
+class ToolCalls(Message):
+    tools: list[Tool]
+    parser: str | None  # names the style in which they are written
+    parallel: bool
+    optional: bool
+
+
+@dataclass
+class Constraint(Message):
+    """What a text must be: one of a schema, a regex and choices, or tool calls, or either if those are optional."""
+
+    source: str  # the request's field, for errors
+    schema: str | None = None  # JSON
+    regex: str | None = None
+    choices: list[str] = field(default_factory=list)
+    calls: ToolCalls | None = None
+
+
+@dataclass
 class Parameters(Message):
     """How to generate. A temperature of 0 is greedy."""
 
@@ -50,6 +75,9 @@ class Parameters(Message):
     stop_token_ids: list[int] = field(default_factory=list)
     include_stop: bool = False
     skip_special_tokens: bool = True
+    markers: list[str] = field(default_factory=list)  # spelled out even where they are special tokens
+    constraint: Constraint | None = None
+    thinks: bool = False  # the text may begin with thinking, which no constraint binds
     truncate: int | None = None
     adapter: Adapter | None = None
     must_fit: bool = False  # refuse, instead of stopping early, when the context has no room for max_new_tokens
@@ -283,6 +311,7 @@ class Tokenized(Message):
     id: int
     prompt_ids: list[list[int]]
     prompt_texts: list[str | None]  # given only for the prompts that came as ids
+    thinking: bool = False  # the chat template has opened the model's thinking
 
 
 @dataclass

@@ -1,14 +1,20 @@
 """OpenAI's chat completions: the request, the reply, and the stream."""
 
 import json
+import secrets
+from functools import cached_property
 
 from ..protocol.messages import Chat, ScoredToken, Token
-from .conventions import NO_CONVENTIONS, Conventions
+from .constraints import read_constraint
+from .conventions import END_THINK, NO_CONVENTIONS, THINK, Conventions, call_style
 from .fields import Fields, checked_text, show
+from .message_parts import Splitter
 from .openai import FINISH_REASONS, Completion, CompletionStream, Identity
 from .parameters import MAX_ALTERNATIVES, read_parameters
 from .rendering import Document, Renderer
 from .request import MAX_INPUTS, GenerationRequest, InvalidRequest
+from .tool_calls import ToolCall
+from .tools import Offer, read_earlier_calls, read_offer
 
 REST_OF_CONTEXT = 1 << 30
 MAX_MESSAGES = 10_000
@@ -39,10 +45,10 @@ def _read_message(name: str, value: object) -> Document:
         raise InvalidRequest(f"`{name}` has no `content`", "messages")
     extras = {key: text for key in ("name", "tool_call_id", "reasoning_content") if (text := fields.find(key)[1])}
     message = {"role": "system" if role == "developer" else role, "content": _read_content(f"{name}.content", content)}
-    return message | extras | ({"tool_calls": calls} if calls else {})
+    return message | extras | ({"tool_calls": read_earlier_calls(f"{name}.tool_calls", calls)} if calls else {})
 
 
-def _read_chat(body: Fields) -> Chat:
+def _read_chat(body: Fields, offer: Offer | None) -> Chat:
     messages = body.find("messages")[1]
     if not isinstance(messages, list) or not 0 < len(messages) <= MAX_MESSAGES:
         example = '[{"role": "user", "content": "Hello"}]'
@@ -60,8 +66,12 @@ def _read_chat(body: Fields) -> Chat:
         "messages": [_read_message(f"messages[{index}]", message) for index, message in enumerate(messages)],
         "add_generation_prompt": body.flag("add_generation_prompt") is not False and not continues,
         **({"continue_final_message": True} if continues else {}),
+        **({"tools": offer.tools} if offer else {}),
     }
-    return Chat(checked_text("messages", json.dumps(arguments, ensure_ascii=False)))
+    try:
+        return Chat(checked_text("messages", json.dumps(arguments, ensure_ascii=False)))
+    except RecursionError:
+        raise InvalidRequest("the arguments of a call in `messages` are nested too deeply", "messages") from None
 
 
 def parse_chat(
@@ -74,14 +84,21 @@ def parse_chat(
 ) -> Renderer:
     body = Fields("the body", document)
     body.find("model", "user", "store", "metadata", "service_tier")
-    body.refuse("tools", "functions", "audio", "chat_template", "use_beam_search")
-    body.refuse("response_format", unless={"type": "text"})
-    prompt = _read_chat(body)
+    body.refuse("functions", "audio", "chat_template", "use_beam_search")
+    offer = read_offer(body, conventions)
+    prompt = _read_chat(body, offer)
 
     max_tokens = body.integer("max_completion_tokens", "max_tokens", least=1)
     temperature = body.number("temperature", 1.0, most=2)
     parameters, seed_given = read_parameters(body, max_tokens or REST_OF_CONTEXT, temperature, fallback_seed)
     parameters.must_fit = max_tokens is not None
+    parameters.constraint = read_constraint(body)
+    if offer:
+        parameters.constraint = offer.constrain(parameters.constraint, body.ignored)
+        parameters.markers += offer.markers
+    if conventions.thinks:
+        parameters.thinks = True
+        parameters.markers += [THINK, END_THINK]
     rivals = body.integer("top_logprobs", least=0, most=MAX_ALTERNATIVES)
     if body.flag("logprobs"):
         parameters.alternatives = rivals or 0
@@ -91,9 +108,13 @@ def parse_chat(
     stream, include_usage = body.flag("stream"), body.nested("stream_options").flag("include_usage")
 
     request = GenerationRequest([prompt], parameters, seed_given, copies, body.unread())
-    if stream:
-        return ChatStream(request, identity, include_usage=bool(include_usage), bare_lines=bare_lines)
-    return ChatReply(request, identity)
+    reply = (
+        ChatStream(request, identity, include_usage=bool(include_usage), bare_lines=bare_lines)
+        if stream
+        else ChatReply(request, identity)
+    )
+    reply.offer = offer
+    return reply
 
 
 def _scored(token: ScoredToken) -> Document:
@@ -102,9 +123,36 @@ def _scored(token: ScoredToken) -> Document:
 
 class ChatReply(Completion):
     kind = "chat.completion"
+    offer: Offer | None = None
+
+    @cached_property
+    def _splitters(self) -> list[Splitter]:
+        """Empty if all of the text is content."""
+        thinks = self.request.parameters.thinks
+        if not (self.offer or thinks):
+            return []
+        return [Splitter(self.offer, thinks=thinks, opened=output.thinking) for output in self.outputs]
+
+    def _parted(self, splitter: Splitter, text: str, last: bool) -> Document:
+        parts = splitter.push(text, last=last)
+        message: Document = {"content": parts.content or (None if parts.calls else "")}
+        if parts.reasoning:
+            message["reasoning_content"] = parts.reasoning
+        if parts.calls:
+            message["tool_calls"] = [self._call(index, call) for index, call in enumerate(parts.calls)]
+        return message
+
+    def _call(self, index: int, call: ToolCall) -> Document:
+        short = self.offer and call_style(self.offer.parser).short_ids
+        id = secrets.token_hex(5)[:9] if short else f"call_{secrets.token_hex(12)}"
+        return ({"index": index} if self.streams else {}) | {"id": id, "type": "function", "function": call._asdict()}
 
     def _choice(self, index: int, tokens: list[Token], *, first: bool) -> Document:
-        message = ({"role": "assistant"} if first else {}) | {"content": "".join(token.text for token in tokens)}
+        text, reason = "".join(token.text for token in tokens), FINISH_REASONS[tokens[-1].finish_reason]
+        message = {"role": "assistant", "content": text} if first else {"content": text}
+        if self._splitters:
+            message |= self._parted(self._splitters[index], text, reason is not None)
+            reason = "tool_calls" if reason == "stop" and "tool_calls" in message else reason
         logprobs = None
         if self.request.parameters.alternatives is not None:
             scored = [token.scored for token in tokens if token.scored]
@@ -113,7 +161,7 @@ class ChatReply(Completion):
             "index": index,
             "delta" if self.streams else "message": message,
             "logprobs": logprobs,
-            "finish_reason": FINISH_REASONS[tokens[-1].finish_reason],
+            "finish_reason": reason,
         }
 
 

@@ -56,6 +56,7 @@ class Fields:
             raise InvalidRequest(f"{name} must be a JSON object, not {show(value)}")
         self._values: dict[str, Any] = value
         self._read: set[str] = set()
+        self.ignored: list[str] = []  # what has no effect inside the fields that were read
 
     def find(self, *names: str) -> tuple[str, Any]:
         self._read.update(names)
@@ -70,7 +71,7 @@ class Fields:
     def unread(self) -> list[str]:
         """A flag that is off asks for nothing, and clients send many."""
         asking = (name for name, value in self._values.items() if value is not None and value is not False)
-        return [name for name in asking if name not in self._read]
+        return [name for name in asking if name not in self._read] + self.ignored
 
     def flag(self, *names: str) -> bool | None:
         name, value = self.find(*names)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from ..protocol.messages import Prompt, ScoredToken, Token
+from .constraints import read_constraint
 from .fields import Fields, checked_ids, checked_text
 from .parameters import MAX_ALTERNATIVES, read_parameters
 from .rendering import Document, Renderer, json_line, json_list, server_sent_event, to_json
@@ -36,7 +37,6 @@ def parse_completion(document: object, identity: Identity, fallback_seed: int, *
     body = Fields("the body", document)
     body.find("model", "user")
     body.refuse("suffix", "use_beam_search")
-    body.refuse("response_format", unless={"type": "text"})
     prompts = _read_prompts(body)
     copies = body.integer("n", least=1, most=MAX_INPUTS) or 1
     if body.integer("best_of", least=1) not in (None, copies):
@@ -46,6 +46,7 @@ def parse_completion(document: object, identity: Identity, fallback_seed: int, *
     temperature = body.number("temperature", 1.0, most=2)
     parameters, seed_given = read_parameters(body, max_tokens or DEFAULT_MAX_TOKENS, temperature, fallback_seed)
     parameters.must_fit = max_tokens is not None
+    parameters.constraint = read_constraint(body)
     parameters.alternatives = body.integer("logprobs", least=0, most=MAX_ALTERNATIVES)
     echo = bool(body.flag("echo"))
     parameters.score_prompt = echo and parameters.alternatives is not None

@@ -52,6 +52,7 @@ class Output:
     prompt: str
     prompt_length: int
     seed: int
+    thinking: bool = False  # as the text begins
     scored_prompt: list[ScoredToken] = field(default_factory=list)
     tokens: list[Token] = field(default_factory=list)
 
@@ -90,7 +91,7 @@ class Renderer(ABC):
         source = index // self.request.copies
         given = self.request.prompts[source]
         prompt = given if isinstance(given, str) else event.prompt_texts[source] or ""
-        return Output(prompt, len(event.prompt_ids[source]), self.request.parameters_for(index).seed)
+        return Output(prompt, len(event.prompt_ids[source]), self.request.parameters_for(index).seed, event.thinking)
 
     def token(self, index: int, token: Token) -> str:
         return ""

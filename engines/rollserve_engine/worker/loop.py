@@ -14,8 +14,11 @@ from ..generation.adapter_shelf import AdapterShelf
 from ..generation.admission import Refused, admit
 from ..generation.backend import Backend
 from ..generation.batcher import Batcher
+from ..generation.guide import GrammarError
+from ..grammars.compiler import Compiler, opens_thinking
 from ..protocol.messages import Cancel, Failed, Generate, Load, Message, Ready, SetThreads, Tokenize
 from .channel import Channel
+from .guided_jobs import GuidedJobs
 
 if TYPE_CHECKING:
     from .calls import Calls
@@ -23,12 +26,17 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 TOKENIZER_THREADS = 4  # so that a huge prompt does not hold up the small ones behind it
+COMPILER_THREADS = 4  # the same for grammars, which must not hold up the prompts that have none
 
 
-def _answer(request: Tokenize, backend: Backend) -> Message:
+def _answer(request: Tokenize, backend: Backend, grammars: Compiler) -> Message:
     try:
-        return admit(request, backend)
-    except Refused as refusal:
+        answer = admit(request, backend)
+        answer.thinking = request.parameters.thinks and opens_thinking(answer.prompt_ids[0], backend.tokenizer)
+        if request.parameters.constraint:
+            grammars.check(request.parameters, answer.prompt_ids[0])
+        return answer
+    except (Refused, GrammarError) as refusal:
         return Failed(request.id, str(refusal), bad_request=True)
     except Exception as error:
         log.exception("Tokenizing failed")
@@ -40,20 +48,24 @@ def serve(channel: Channel, backend: Backend, settings: Load, calls: "Calls | No
     formatted = calls.formatted if calls else None
     batcher = Batcher(backend, settings.max_batch_size, settings.prefix_caching)
     tokenizers = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer")
+    compilers, grammars = ThreadPoolExecutor(COMPILER_THREADS, "compiler"), Compiler(backend)
 
     def deliver(message: Message) -> None:
         if isinstance(message, Tokenize):
-            tokenizers.submit(lambda: channel.send([_answer(message, backend)]))
+            threads = compilers if message.parameters.constraint else tokenizers
+            threads.submit(lambda: channel.send([_answer(message, backend, grammars)]))
         elif not (calls and calls.take(message)):
             channel.inbox.put(message)
 
     def apply(message: Message) -> None:
-        if shelf and shelf.take(message):
+        # In this order, since an adapter stays in memory only for a job that starts at once.
+        if guided.take(message) or (shelf and shelf.take(message)):
             return
-        _apply(message, batcher)
+        _apply(message, batcher, guided)
         if formatted and isinstance(message, Generate):
             formatted.add(message, batcher)
 
+    guided = GuidedJobs(grammars, channel.inbox.put, apply, channel.send)
     shelf = None
     if settings.lora:
         shelf = AdapterShelf(batcher, settings.most_adapters, channel.inbox.put, apply, channel.send)
@@ -101,10 +113,10 @@ def _settle_garbage() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def _apply(message: Message, batcher: Batcher) -> None:
+def _apply(message: Message, batcher: Batcher, guided: GuidedJobs) -> None:
     match message:
         case Generate():
-            batcher.add(message)
+            batcher.add(message, guided.claim(message.id))
         case Cancel():
             batcher.cancel(message.id)
         case SetThreads():

@@ -160,6 +160,34 @@ components:
         ignore_eos: {type: boolean}
         skip_special_tokens: {type: boolean, default: true}
         truncate: {type: integer, minimum: 1}
+        response_format: {$ref: "#/components/schemas/Format"}
+        grammar: {$ref: "#/components/schemas/Format"}
+        guided_json: &schema {type: [object, string], description: A JSON schema}
+        guided_regex: {type: string}
+        guided_choice: &choices {type: array, items: {type: string, minLength: 1}, minItems: 1}
+        structured_outputs:
+          type: object
+          properties: {json: *schema, regex: {type: string}, choice: *choices, json_object: {type: boolean}}
+    Format:
+      type: object
+      required: [type]
+      properties:
+        type: {enum: [text, json_object, json_schema, json, regex]}
+        json_schema: {type: object, required: [schema], properties: {name: {type: string}, schema: *schema}}
+        value: {type: [object, string], description: "TGI's place for the schema or the regex"}
+    Tool:
+      type: object
+      required: [function]
+      properties:
+        type: {const: function}
+        function:
+          type: object
+          required: [name]
+          properties:
+            name: {type: string, maxLength: 128}
+            description: {type: string}
+            parameters: {type: object, description: The JSON schema of its arguments}
+            strict: {type: boolean, description: Enforce that schema under `auto` too}
     Request:
       type: object
       required: [inputs]
@@ -198,6 +226,12 @@ components:
             properties:
               role: {enum: [system, developer, user, assistant, tool, function]}
               content: {type: [string, array, "null"], items: {type: object}}
+              tool_calls: {type: array, items: {type: object}}
+              tool_call_id: {type: string}
+              reasoning_content: {type: string}
+        tools: {type: array, items: {$ref: "#/components/schemas/Tool"}, maxItems: 512}
+        tool_choice: {anyOf: [{enum: [none, auto, required]}, {$ref: "#/components/schemas/Tool"}], default: auto}
+        parallel_tool_calls: {type: boolean, default: true}
         max_completion_tokens: {type: integer, minimum: 1}
         logprobs: {type: boolean}
         top_logprobs: {type: integer, minimum: 0, maximum: 20}

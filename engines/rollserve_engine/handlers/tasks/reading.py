@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+from ...schemas.constraints import read_constraint
 from ...schemas.fields import Fields, checked_text, show
 from ...schemas.request import MAX_CHARACTERS, InvalidRequest
 
@@ -29,7 +30,10 @@ def open_body(document: Any, task: str, limit: int) -> tuple[list[Any], Fields]:
     check_count("inputs", len(entries), limit)
     body = Fields("the body", document)
     body.refuse("adapters")
-    return entries, body.nested("parameters")
+    parameters = body.nested("parameters")
+    if constraint := read_constraint(parameters, body):
+        raise InvalidRequest(f"`{constraint.source}` needs a rolling batch, and this model serves {task} in plain mode")
+    return entries, parameters
 
 
 def close_parameters(parameters: Fields, task: str) -> None:

@@ -1,0 +1,116 @@
+"""Writes a constraint in llguidance's dialect of Lark."""
+
+import json
+import re
+from enum import Enum, auto
+
+from llguidance import regex_to_lark
+
+from ..protocol.messages import Constraint, ToolCalls
+from ..schemas.conventions import END_THINK, THINK, CallStyle, call_style
+from .vocabulary import Vocabulary
+
+# Every way of cutting the text into tokens is allowed, so the model keeps to the one that it knows.
+HEADER = '%llguidance {"no_forcing": true}'
+# One line, with at most one space in a row: given free whitespace, a small model writes nothing else.
+LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+ANY_TEXT = "/(?s:.*)/"
+
+
+class Thinking(Enum):
+    NONE = auto()
+    POSSIBLE = auto()
+    OPEN = auto()
+
+
+def write_grammar(constraint: Constraint, thinking: Thinking, vocabulary: Vocabulary | None) -> str:
+    """Without a vocabulary, every marker is plain text."""
+    grammar = Grammar(vocabulary.markers if vocabulary else {})
+    parts = [_literal(" ")] if vocabulary and vocabulary.drops_first_space else []
+    if thinking is not Thinking.NONE:
+        thought = f"{grammar.text_through(END_THINK)} /\\n{{1,2}}/?"
+        parts.append(thought if thinking is Thinking.OPEN else f"({grammar.opening(THINK)} {thought})?")
+    parts.append(grammar.answer(constraint))
+    return "\n".join([HEADER, f"start: {' '.join(parts)}", *grammar.rules])
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _quoted(text: str) -> str:
+    return _literal(_literal(text))
+
+
+def _loose(text: str) -> str:
+    """Its whitespace may be left out."""
+    return " ".join(_literal(part) + "?" * part.isspace() for part in re.findall(r"\s|\S+", text))
+
+
+class Grammar:
+    """Each method gives an expression, and adds the rules that it needs."""
+
+    def __init__(self, special_markers: dict[str, int]) -> None:
+        self.rules: list[str] = []
+        self._special = special_markers
+
+    def _rule(self, body: str, options: str = "") -> str:
+        name = f"rule{len(self.rules)}"
+        self.rules.append(f"{name}{options}: {body}")
+        return name
+
+    def _or_token(self, spelled: str, marker: str, before: str = "") -> str:
+        """A model may spell out even a marker that has a token, and the reply's parser cannot tell the difference."""
+        return f"({spelled} | {before} <[{self._special[marker]}]>)" if marker in self._special else spelled
+
+    def marker(self, marker: str) -> str:
+        return self._or_token(_literal(marker), marker)
+
+    def opening(self, marker: str) -> str:
+        """Wins over free text that begins alike."""
+        return self._or_token(self._rule(_literal(marker), "[lazy]"), marker)
+
+    def text_through(self, marker: str) -> str:
+        return self._or_token(self._rule(f"{ANY_TEXT} {_literal(marker)}", "[lazy]"), marker, f"{ANY_TEXT}?")
+
+    def json(self, schema: str) -> str:
+        return self._rule("%json " + json.dumps(json.loads(schema) | {"x-guidance": LAYOUT}))
+
+    def answer(self, constraint: Constraint) -> str:
+        text, calls = self._text(constraint), constraint.calls
+        if not calls:
+            return text
+        style = call_style(calls.parser)
+        body = self._rule(self._calls(calls, style))
+        opener = self.marker(style.opener) + "?" * style.bare if style.opener else ""
+        if not calls.optional:
+            return f"{opener} {body}"
+        if text:
+            return f"({text} | {opener} {body})"
+        if style.bare:
+            return f"(/\\s*[^{{\\s](?s:.*)/? | {self.opening(style.opener)}? {body})"
+        return f"({ANY_TEXT}? | {self.text_through(style.opener)} {body})"
+
+    def _text(self, constraint: Constraint) -> str:
+        if constraint.schema:
+            return self.json(constraint.schema)
+        if constraint.regex:
+            return f"/{regex_to_lark(constraint.regex, 'dw')}/"
+        if constraint.choices:
+            self.rules.append(f"CHOICE: {' | '.join(map(_literal, constraint.choices))}")
+            return "CHOICE"
+        return ""
+
+    def _calls(self, calls: ToolCalls, style: CallStyle) -> str:
+        """All that follows the first opener."""
+        # In the same pieces as any JSON: the lexer never goes back, and an answer may begin as a call does.
+        comma, colon = f"/{LAYOUT['item_separator']}/", f"/{LAYOUT['key_separator']}/"
+        key = _quoted(style.arguments_key)
+        tools = [f"{_quoted(tool.name)} {comma} {key} {colon} {self.json(tool.schema)}" for tool in calls.tools]
+        call = self._rule(f'"{{" {_quoted("name")} {colon} ({" | ".join(tools)}) "}}"')
+        padding, separator = _loose(style.padding), _loose(style.separator)
+        if style.closer:
+            call = self._rule(f"{padding} {call} {padding} {self.marker(style.closer)}")
+            return f"{call} ({separator} {self.marker(style.opener)} {call})*" if calls.parallel else call
+        several = f"{call} ({separator} {call})*" if calls.parallel else call
+        return f'{padding} "[" {several} "]"' if style.listed else several

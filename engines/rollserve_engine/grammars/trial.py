@@ -1,0 +1,82 @@
+"""Tries each new grammar in a process that can be lost.
+
+llguidance cannot be interrupted, and a short schema can keep it busy for minutes or overflow its stack.
+"""
+
+import contextlib
+import json
+import resource
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from queue import Empty, SimpleQueue
+
+from ..protocol.messages import Constraint
+from .endless import endless_reference
+from .table import SPECIAL, build_table, error_of, start_matcher
+
+MOST_SECONDS = 1.0  # of a core, so that a busy machine refuses no more than an idle one
+MOST_BYTES = 2 << 30
+STACK_BYTES = 1 << 20  # less than the worker's own threads have
+
+
+class Trials:
+    def __init__(self) -> None:
+        self._idle: SimpleQueue[subprocess.Popen[bytes]] = SimpleQueue()
+
+    def objection(self, constraint: Constraint, grammar: str) -> str | None:
+        """Why the grammar must not be compiled in the worker."""
+        schemas = [constraint.schema, *(tool.schema for tool in (constraint.calls.tools if constraint.calls else ()))]
+        process = self._take()
+        assert process.stdin
+        assert process.stdout
+        with contextlib.suppress(BrokenPipeError):
+            process.stdin.write(json.dumps([grammar, *filter(None, schemas)]).encode() + b"\n")
+            process.stdin.flush()
+        if answer := process.stdout.readline():
+            self._idle.put(process)
+            return str(json.loads(answer)) or None
+        process.communicate()
+        if process.returncode == -signal.SIGPROF:
+            return (
+                f"compiling it takes more than {MOST_SECONDS:g} s; "
+                "look for a large `multipleOf`, or for thousands of properties or alternatives"
+            )
+        if process.returncode < 0:
+            return "it is too large, or its references nest too deeply, to be compiled"
+        raise RuntimeError(f"the process that tries grammars ended with status {process.returncode}")
+
+    def _take(self) -> "subprocess.Popen[bytes]":
+        with contextlib.suppress(Empty):
+            while (process := self._idle.get_nowait()).poll() is not None:
+                process.communicate()
+            return process
+        return subprocess.Popen([sys.executable, "-P", "-m", __name__], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
+def main() -> None:
+    """Answers each line with an objection, or with an empty one, until the worker is gone."""
+    for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_AS, MOST_BYTES)):
+        with contextlib.suppress(ValueError, OSError):  # macOS does not bound memory.
+            resource.setrlimit(limit, (most, most))
+    threading.stack_size(STACK_BYTES)
+    table = build_table([*(bytes([byte]) for byte in range(255)), SPECIAL + b"<end>"], 255)
+
+    def objection(grammar: str, *schemas: str) -> str:
+        matcher = start_matcher(grammar, table)
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            return error_of(matcher)
+        endless = next(filter(None, (endless_reference(json.loads(schema)) for schema in schemas)), None)
+        return f"every value must hold another {endless!r}, so none is finite" if endless else ""
+
+    with ThreadPoolExecutor(1) as small_stack:
+        for line in sys.stdin.buffer:
+            signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)  # Nothing handles the signal, so it kills.
+            print(json.dumps(small_stack.submit(objection, *json.loads(line)).result()), flush=True)
+
+
+if __name__ == "__main__":
+    main()
