@@ -147,6 +147,16 @@ def expected(connect):
     return client.tokens(0)
 
 
+def test_each_survey_is_reported_once_with_the_servers_that_are_not_used(connect):
+    joining = FakeServer(1, 3)
+    joining.holder = Holder("newcomer", 1, 3, "joining")
+    batcher = connect(FakeServer(0, 4), joining).batcher
+    coverage = batcher.take_status().coverage
+    assert (coverage.prefix, coverage.blocks) == ("m", 4)
+    assert [(one.start, one.end, one.objection) for one in coverage.servers] == [(0, 4, None), (1, 3, "it is joining")]
+    assert batcher.take_status().coverage is None
+
+
 def test_a_stream_fails_over_to_servers_with_other_spans(connect, expected):
     whole = FakeServer(0, 4)
     client = connect(whole, FakeServer(0, 3), FakeServer(1, 4))

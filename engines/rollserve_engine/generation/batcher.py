@@ -59,7 +59,7 @@ class Batcher:
         scheduler, used = self.scheduler, len(self.scheduler.pool.holders) * self.scheduler.block_size
         counts = self._prefix_hit_tokens, self._drafted, self._accepted
         self._prefix_hit_tokens = self._drafted = self._accepted = 0
-        return Status(len(scheduler.running), used, *counts, self.backend.trouble)
+        return Status(len(scheduler.running), used, *counts, self.backend.trouble, self.backend.take_coverage())
 
     def schedule(self) -> list[Chunk]:
         plan = self.scheduler.schedule()
