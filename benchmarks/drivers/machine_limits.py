@@ -10,16 +10,17 @@ from functools import partial
 
 import torch
 from llvmlite import ir
-from rollserve_engine.kernels.cpu.dot_products import Operands
 
 from rollserve_engine.kernels.cpu.code import F32, I8, I16, I32, Pointer, Value, Variable
 from rollserve_engine.kernels.cpu.compiler import TASK_SIGNATURE, Task, compile_module
+from rollserve_engine.kernels.cpu.dot_products import Operands
 from rollserve_engine.kernels.cpu.memory import reserve
 from rollserve_engine.kernels.cpu.target import host_target
 
 BYTES = 1 << 30  # far more than any cache holds
 TURNS = 3_000_000
-TRIES = 4
+PASSES = 5  # in each try, so that starting the threads counts for little
+TRIES = 3
 LINE = 64
 TARGET = host_target()
 
@@ -71,16 +72,22 @@ def _integer_step(operands: Operands, task: Task, total: Value, factor: Value) -
 
 
 def _shortest_time(loop: Loop, addresses: list[int], count: int) -> float:
+    """For one pass, with a thread at each address."""
+
+    def work(address: int) -> None:
+        for _ in range(PASSES):
+            loop(address, count)
+
     times = []
     for _ in range(TRIES):
-        threads = [threading.Thread(target=loop, args=(address, count)) for address in addresses]
+        threads = [threading.Thread(target=work, args=[address]) for address in addresses]
         began = time.perf_counter()
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join()
         times.append(time.perf_counter() - began)
-    return min(times)
+    return min(times) / PASSES
 
 
 def measure(cores: int) -> dict[str, float]:
