@@ -98,10 +98,11 @@ def _score(task: Task, queries: Queries, count: int) -> None:
     with task.loop(queries.first_block, queries.end_block, reach) as block:
         # Past the end the last block is scored again, into spare room that nothing reads.
         keys = [head.keys((block + index).at_most(queries.end_block - 1)) for index in range(reach)]
-        with task.when(queries.first.equals(0)):
-            _prefetch(task, head, block + reach, (block + 2 * reach).at_most(queries.end_block))
+        coming = [head.keys((block + reach + index).at_most(queries.end_block - 1)) for index in range(reach)]
         sums = [[Variable(task.floats(0.0, BLOCK_SIZE)) for _ in keys] for _ in q]
         with task.loop(0, head.shape.key_width) as dimension:
+            for keys_and_values in coming:
+                (keys_and_values + dimension * (head.size // head.shape.key_width)).prefetch()
             columns = [load_floats(key + dimension * BLOCK_SIZE, BLOCK_SIZE) for key in keys]
             _accumulate(sums, [row[dimension] for row in q], columns)
         for query, totals in enumerate(sums):
