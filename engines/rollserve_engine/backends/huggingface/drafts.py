@@ -45,7 +45,7 @@ def load_drafters(request: Load, main: "HuggingFaceBackend", report: Report) -> 
     own = replace(request, model_path=request.draft_path, adapter_path=None, draft_path=None, speculative_length=0)
     own = replace(own, ranks=1, split_over=[], runner="auto", max_length=capacity.max_length, cache_tokens=None)
     try:
-        draft = HuggingFaceBackend(replace(own, max_batch_size=DRAFTED_SEQUENCES), report_draft, Peers())
+        draft = HuggingFaceBackend(replace(own, max_batch_size=DRAFTED_SEQUENCES, lora=False), report_draft, Peers())
         if not isinstance(draft.runner, PagedRunner):
             raise LoadError("it needs the fallback runner, which cannot take a wrong guess out of its cache")
         if draft.tokenizer.original.get_vocab() != main.tokenizer.original.get_vocab():
