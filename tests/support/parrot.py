@@ -1,7 +1,7 @@
 """A back end with a real byte-level tokenizer, whose model tries to say what its prompt tells it to.
 
-The script is the prompt's last «text». Where a grammar forbids that, or there is none, the scores are noise that depends
-on the whole context. All markers but `<tool_call>` and `</tool_call>` are special tokens.
+The script is the prompt's last «text». Where a grammar forbids that, or there is none, the scores are noise that
+depends on the whole context. All markers but `<tool_call>` and `</tool_call>` are special tokens.
 """
 
 import re
