@@ -31,6 +31,7 @@ def _load(channel: Channel, request: Load) -> Callable[[], NoReturn]:
 
 def main(descriptor: int) -> None:
     start_logging()
+    os.environ.setdefault("USE_HUB_KERNELS", "0")  # Transformers would download code that nobody has named, and run it.
     channel = Channel(socket.socket(fileno=descriptor))
     guard_process_group()
     request = channel.inbox.get()

@@ -1,7 +1,9 @@
 """Loads a back end, and says in words why one cannot be loaded."""
 
+import gc
 import os
 import sys
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from ..protocol.messages import Load, LoadProgress
@@ -9,6 +11,10 @@ from .channel import Channel
 
 if TYPE_CHECKING:
     from ..generation.backend import Backend
+
+# Torch and transformers import these if they are installed, for 150 MB and seconds, and text generation needs none.
+UNUSED_PACKAGES = ("triton", "scipy", "sklearn", "torchvision")
+OBJECTS_BETWEEN_COLLECTIONS = 500_000
 
 
 class LoadRefused(Exception):
@@ -19,10 +25,18 @@ class LoadRefused(Exception):
         self.out_of_memory = out_of_memory
 
 
+def _hide(packages: Iterable[str]) -> None:
+    for name in packages:
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
+
+
 def start_backend(channel: Channel, request: Load) -> "Backend":
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Torch's idle threads would spin on our kernels' cores.
     if request.device == "cpu" and not (request.handling or request.backend_class or request.trust_remote_code):
-        sys.modules.setdefault("triton", None)  # type: ignore[arg-type]  # Torch would import it, for 70 MB.
+        _hide(UNUSED_PACKAGES if request.deepspeed or request.adapter_path else (*UNUSED_PACKAGES, "accelerate"))
+    # Importing makes a million objects and little garbage. The collector would go over them again and again.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     channel.send([LoadProgress("importing torch")])
     try:
         from ..backends import load_backend
@@ -35,4 +49,5 @@ def start_backend(channel: Channel, request: Load) -> "Backend":
             backend.tokenizer.use_chat_template(request.chat_template)
     except LoadError as error:
         raise LoadRefused(str(error)) from error
+    gc.set_threshold(*thresholds)
     return backend
