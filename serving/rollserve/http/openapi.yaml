@@ -7,6 +7,7 @@ security: [{}, {bearer: []}]
 x-shared:
   - &model {name: model, in: path, required: true, schema: {type: string}}
   - &version {name: version, in: path, required: true, schema: {type: string}}
+  - &adapter {name: adapter, in: path, required: true, schema: {type: string}}
   - &endpoint {name: endpoint, in: path, required: true, schema: {type: string}}
   - &error {description: What went wrong, content: {application/json: {schema: {$ref: "#/components/schemas/Error"}}}}
   - &object {application/json: {schema: {type: object}}}
@@ -17,6 +18,7 @@ x-shared:
     description: The body's keys choose its schema. A model with a handler of its own takes any body.
     parameters:
       - {name: model_name, in: query, schema: {type: string}}
+      - {name: adapter, in: query, schema: {type: string}, description: A LoRA adapter}
       - {name: x-synchronous, in: header, schema: {type: boolean}, description: False defers the result.}
       - {name: x-starting-token, in: header, schema: {type: string}, description: Polls a deferred result.}
     requestBody: &any_request
@@ -128,6 +130,33 @@ paths:
       responses: *plain
   /models/{model}: {<<: *managed, parameters: [*model]}
   /models/{model}/{version}: {<<: *managed, parameters: [*model, *version]}
+  /adapters: &adapters
+    get:
+      tags: [management]
+      summary: List a model's LoRA adapters
+      parameters:
+        - {name: limit, in: query, schema: {type: integer, minimum: 1, default: 100}}
+        - {name: next_page_token, in: query, schema: {type: string}}
+      responses: *plain
+    post:
+      tags: [management]
+      summary: Register a LoRA adapter
+      parameters:
+        - {name: name, in: query, schema: {type: string}}
+        - {name: src, in: query, schema: {type: string}, description: Its directory on the server's machine}
+        - &preload {name: preload, in: query, schema: {type: boolean}}
+        - &pin {name: pin, in: query, schema: {type: boolean}}
+      responses: *plain
+  /adapters/{adapter}: &one_adapter
+    parameters: [*adapter]
+    get: {tags: [management], summary: Describe an adapter, responses: *plain}
+    delete: {tags: [management], summary: Unregister an adapter, responses: *plain}
+  /adapters/{adapter}/update: &adapter_update
+    parameters: [*adapter]
+    post: {tags: [management], summary: Update an adapter, parameters: [*preload, *pin], responses: *plain}
+  /models/{model}/adapters: {<<: *adapters, parameters: [*model]}
+  /models/{model}/adapters/{adapter}: {<<: *one_adapter, parameters: [*model, *adapter]}
+  /models/{model}/adapters/{adapter}/update: {<<: *adapter_update, parameters: [*model, *adapter]}
   /server/logging:
     post:
       tags: [management]
@@ -193,11 +222,13 @@ components:
       required: [inputs]
       properties:
         inputs: {type: [string, array], items: {type: string}, maxItems: 256}
+        adapters: {type: [string, array], items: {type: [string, "null"]}, description: "A LoRA adapter, or one for each input"}
         stream: {type: boolean}
         parameters:
           $ref: "#/components/schemas/Sampling"
           properties:
             max_new_tokens: {type: integer, minimum: 1}
+            adapter_id: {type: string}
             do_sample: {type: boolean}
             details: {type: boolean}
             return_full_text: {type: boolean}
