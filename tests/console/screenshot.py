@@ -18,7 +18,7 @@ from tests.support.server import PATIENCE, REPOSITORY, Server
 
 PICTURE = REPOSITORY / "docs/console.png"
 LARGEST = 200_000  # bytes
-QUESTION = "Why is the sky blue? Answer in three sentences."
+QUESTION = "Describe a lighthouse at night, in three sentences."
 TOPICS = ("a lighthouse", "the tides", "bread", "a compiler", "glaciers", "chess", "the violin", "honey bees")
 # The clients at work in each stretch of five seconds. The batch holds 32, so a queue forms at the peak.
 CLIENTS = (2, 4, 8, 16, 28, 40, 44, 30, 18, 12, 12, 12)
@@ -43,7 +43,7 @@ async def traffic(url, finished):
 
 def photograph(page):
     page.get_by_label("Temperature").fill("0")
-    page.get_by_text("Settings", exact=False).and_(page.locator("summary")).click()
+    page.locator(".settings > summary").click()
     page.wait_for_timeout(1000 * STRETCH * (len(CLIENTS) - 1))
     page.get_by_label("Prompt", exact=True).fill(QUESTION)
     page.keyboard.press("Enter")

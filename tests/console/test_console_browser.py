@@ -13,11 +13,11 @@ from playwright.sync_api import expect
 
 from tests.support.browser import chromium
 from tests.support.scripted import CHAT_TEMPLATE, expected_text, prompt
-from tests.support.server import PATIENCE, Server, body, handler_model, scripted_model
+from tests.support.server import PATIENCE, Server, body, handler_model, scripted_model, write_properties
 
 pytestmark = pytest.mark.slow
 
-MARKUP = "<s>a<img src=x>&amp;'\"#?%" + "long" * 20  # It serves as a file's name too.
+MARKUP = "<s>a<img src=x>&amp;'\"#?%" + "long" * 20
 SURVEY = [["peer-aaaaaa", 0, 5, 0.012], ["peer-bbbbbb", 3, 8], ["peer-cccccc", 8, 12, None, MARKUP]]
 ECHO = """
     from djl_python import Output
@@ -45,7 +45,9 @@ def server(tmp_path_factory):
         "option.max_rolling_batch_size": 2,
     }
     scripted_model(home / "models/m", properties)
-    handler_model(home / "models/echo", ECHO, {"minWorkers": 0, "option.revision": MARKUP, "option.<s>": 1})
+    handler_model(
+        home / "models/echo", ECHO, {"minWorkers": 0, "option.chat_template": MARKUP + "{{ x }}", "option.<s>": 1}
+    )
     with Server(home) as server:
         yield server.ready()
 
@@ -114,8 +116,7 @@ def unlock(page, key):
     page.keyboard.press("Enter")
 
 
-def register(server, name, properties):
-    scripted_model(folder := server.home / "models" / name, properties)
+def register(server, name, folder):
     reply = server.client.post("/models", json={"url": str(folder), "model_name": name, "synchronous": False})
     assert reply.status_code == 202, reply.text
 
@@ -189,9 +190,9 @@ def test_text_stays_text(page, server):
     page.locator("select").select_option("echo")
     expect(ask(page, "<s>own handler")).to_have_text("<S>OWN HANDLER")
     expect(card(page, "echo").locator(".findings")).to_contain_text("option.<s>")
-    expect(card(page, "echo").locator(".settings")).to_contain_text(f"option.revision={MARKUP[:20]}")
+    expect(card(page, "echo").locator(".settings")).to_contain_text(f"option.chat_template={MARKUP[:20]}")
 
-    register(server, MARKUP, {"option.backend_class": "<s>:Missing"})
+    register(server, MARKUP, write_properties(server.home / "models/<s>/serving.properties", {}))  # It has no weights.
     failed = card(page, MARKUP)
     expect(failed.locator("summary").first).to_contain_text(f"{MARKUP}Failed")
     expect(failed.locator(".notice")).to_contain_text("<s>")
@@ -207,7 +208,7 @@ def test_text_stays_text(page, server):
 
 
 def test_loading_scaling_and_unloading(page, server, gate):
-    register(server, "late", {"option.load_gate": gate})
+    register(server, "late", scripted_model(server.home / "models/late", {"option.load_gate": gate}))
     late, dialog = card(page, "late"), page.get_by_role("dialog")
     bar = late.get_by_role("progressbar", name="waiting at the gate, 1 of 4 parts")
     expect(bar).to_have_js_property("position", 0.25)

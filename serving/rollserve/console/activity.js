@@ -2,7 +2,7 @@
 
 import { chart } from "./chart.js";
 import { html, keyed, setText } from "./dom.js";
-import { duration, number, percent } from "./format.js";
+import { duration, number } from "./format.js";
 
 function totalsOf({ totals: t }) {
   const mean = (name) => t[`${name}_count`] && duration(t[`${name}_sum`] / t[`${name}_count`]);
@@ -13,7 +13,7 @@ function totalsOf({ totals: t }) {
     ["mean first token", mean("time_to_first_token_seconds")],
     ["mean wait", mean("queue_wait_seconds")],
     ["prefix tokens reused", some(t.prefix_hit_tokens_total)],
-    ["guesses right", t.draft_tokens_total && percent(t.accepted_draft_tokens_total, t.draft_tokens_total)],
+    ["guesses right", t.draft_tokens_total && `${number(t.accepted_draft_tokens_total)} of ${number(t.draft_tokens_total)}`],
     ["preemptions", some(t.preemptions_total)],
     ["worker restarts", some(t.worker_restarts_total)],
     ["resumed", some(t.resumptions_total)],

@@ -4,7 +4,6 @@ const formats = [0, 1].map((digits) => new Intl.NumberFormat("en", { maximumFrac
 
 export const number = (value) => formats[value < 100 ? 1 : 0].format(value);
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-export const percent = (part, whole) => `${number((100 * part) / whole)}%`;
 export const duration = (seconds) => (seconds < 1 ? `${number(seconds * 1000)} ms` : `${number(seconds)} s`);
 export const joined = (...parts) => parts.filter(Boolean).join(" · ");
 

@@ -55,7 +55,7 @@ export function playground() {
 
   async function run() {
     const [prompt, chat, mine] = [fields.prompt.value, isChat(), new AbortController()];
-    [running, sent] = [mine, draft()];
+    [running, sent, chosen] = [mine, draft(), fields.model.value];
     if (chat) fields.prompt.value = "";
     else log.clear();
     const [turn, timing] = [log.begin(prompt, sent.body.model, chat), startTiming()];
