@@ -53,6 +53,7 @@ class FusedRunner(PagedRunner):
         self._cos, self._sin = torch.zeros(2, max_rows, width // 2, device=kernels.device)
         self._frequencies = decoder.rotary_emb.inv_freq.to(kernels.device, torch.float32)
         self._rotation_scale = decoder.rotary_emb.attention_scaling
+        self._tabled = 0
 
         self._layers = []
         for index, layer in enumerate(decoder.layers):
@@ -104,13 +105,21 @@ class FusedRunner(PagedRunner):
         """Have the cache replay the layers, if it can. Attaching it again undoes this."""
         self._run_layers = self._cache.record(self._run_layers, self._rows, len(self._residual), max_sequences)
 
+    def _rotations(self, length: int) -> tuple[Tensor, Tensor]:
+        """A table of cosines and one of sines, for at least this many positions."""
+        if length > self._tabled:
+            self._tabled = 1 << max(length - 1, 1023).bit_length()
+            angles = torch.arange(self._tabled, device=self.kernels.device)[:, None] * self._frequencies
+            self._tables = angles.cos() * self._rotation_scale, angles.sin() * self._rotation_scale
+        return self._tables
+
     def forward(self, batch: Batch) -> Tensor:
         rows = len(batch.token_ids)
         self._residual[:rows] = self._embedding.lookup(batch.token_ids)
-        angles = batch.positions[:, None] * self._frequencies
-        torch.mul(angles.cos(), self._rotation_scale, out=self._cos[:rows])
-        torch.mul(angles.sin(), self._rotation_scale, out=self._sin[:rows])
+        cos, sin = self._rotations(max(span.start + span.length for span in batch.spans))
+        torch.index_select(cos, 0, batch.positions, out=self._cos[:rows])
+        torch.index_select(sin, 0, batch.positions, out=self._sin[:rows])
         self._rows.value = rows
         self._cache.begin_step(batch.spans)
         self._run_layers()
-        return self._head(self._normed[batch.logit_rows])
+        return self._head(self._normed.index_select(0, batch.logit_rows))

@@ -54,9 +54,10 @@ class Grid(NamedTuple):
 class NativeOp(NamedTuple):
     record: bytes  # or several
     owners: object  # keeps alive what the record points to
+    names: tuple[str, ...]  # of the record's words
 
     def then(self, other: "NativeOp") -> "NativeOp":
-        return NativeOp(self.record + other.record, (self.owners, other.owners))
+        return NativeOp(self.record + other.record, (self.owners, other.owners), self.names + other.names)
 
 
 class Task(Code):
@@ -88,13 +89,14 @@ class Kernel:
         self._address = address
         self._names = list(parameters)
         spare = RECORD_WORDS - FIRST_ARGUMENT - len(parameters)
+        self._word_names = (*[""] * FIRST_ARGUMENT, *parameters, *[""] * spare)
         self._layout = struct.Struct(f"={FIRST_ARGUMENT}q{''.join(parameters.values())}{spare * 8}x")
 
     def bind(self, grid: Grid, **arguments: Tensor | float) -> NativeOp:
         values = [arguments[name] for name in self._names]
         words = [value.data_ptr() if isinstance(value, Tensor) else value for value in values]
         record = self._layout.pack(self._address, addressof(grid.units), grid.grain, grid.columns, *words)
-        return NativeOp(record, (grid, values))
+        return NativeOp(record, (grid, values), self._word_names)
 
 
 @cache

@@ -16,7 +16,7 @@ from ..interface import Consumed, Rows
 from .code import F32, I8, I32, Pointer, Value, Variable
 from .compiler import Grid, NativeOp, Task, kernel
 from .dot_products import UNSIGNED_ZERO, Operands
-from .linear import PREFETCH_BYTES, PanelLinear, tiles_of, write_row
+from .linear import PanelLinear, tiles_of, write_row
 from .memory import CACHE_LINE, Arena
 from .rounding import (
     FIRST_SUM,
@@ -33,6 +33,7 @@ from .target import Target
 from .threads import ThreadTeam
 
 ROWS_PER_TASK = 8
+PREFETCH_BYTES, PREFETCH_BYTES_PER_ROW = 2560, 512
 ROUNDED_AT_ONCE = 1 << 18  # Larger temporaries leave holes in the heap.
 
 # Products of one shape take turns, so they share their scratch.
@@ -83,7 +84,8 @@ def _product(task: Task, operands: Operands) -> None:
     for tile, tiles, top, bottom in tiles_of(task):
         # With several tiles, each fetches its part of the next panel while it computes on this one.
         pace = (tiles + (step - 1)) // tiles
-        ahead = panel + (words * step + tile * pace * words).where(tiles > 1, PREFETCH_BYTES)
+        near = (bottom - top) * PREFETCH_BYTES_PER_ROW + PREFETCH_BYTES  # A taller tile has fewer loads under way.
+        ahead = panel + (words * step + tile * pace * words).where(tiles > 1, near)
         for height in task.each_case(bottom - top, range(1, tallest + 1)):
             _sum_tile(task, operands, top, height, Reading(panel, ahead, pace), results)
         with task.loop(0, bottom - top) as row:
@@ -105,9 +107,8 @@ class FixedPointLinear(PanelLinear):
         self._words = -(-inputs // INPUTS_AT_ONCE) * INPUTS_AT_ONCE // operands.per_word
         # As one element, the weights that meet a word of inputs move together.
         grouped = torch.int32 if operands.vector_bytes == 4 else torch.int16
-        self._weights = arena.zeros(self._panels, self._words, 2, target.lanes, dtype=grouped)
-        self._vectors = self._weights.permute(0, 2, 3, 1)
-        self._scales = torch.zeros_like(self._bias)
+        self._weights = arena.zeros(self._panels, self._words, 2 * target.lanes, dtype=grouped)
+        self._scales = torch.zeros(self._panels * 2 * target.lanes, 1)
 
     def _fill_weights(self, parts: Sequence[Tensor], consumed: Consumed) -> None:
         lanes, padded = self._target.lanes, self._words * self._operands.per_word
@@ -141,6 +142,9 @@ class FixedPointLinear(PanelLinear):
         return first.then(product.bind(grid, **own, **sizes, **between, **shared))
 
     def lookup(self, ids: Tensor) -> Tensor:
-        stored = self._rows_of(self._vectors, ids).contiguous().view(self._operands.weight)[..., : self.inputs].float()
-        integers = stored - UNSIGNED_ZERO if self._operands.weight == torch.uint8 else stored
-        return integers * self._rows_of(self._scales, ids)
+        width = 2 * self._target.lanes
+        stored = (
+            self._weights[ids // width, :, ids % width].contiguous().view(self._operands.weight)[..., : self.inputs]
+        )
+        integers = stored.float() - UNSIGNED_ZERO if self._operands.weight == torch.uint8 else stored
+        return integers * self._scales[ids]

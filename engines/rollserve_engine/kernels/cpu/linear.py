@@ -4,8 +4,10 @@ Weights are packed into panels of two vectors' worth of outputs, laid out [panel
 reads memory strictly in order and holds a tile of rows x 2 sums in registers.
 """
 
+import math
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -23,6 +25,7 @@ from .threads import ThreadTeam
 ROWS_PER_TASK = 96
 PREFETCH_BYTES = 4096
 PACKED_AT_ONCE = 1 << 20
+REUSABLE_ROWS = 256  # Beside more, binding takes no time worth saving.
 
 
 def _load_weights(source: Pointer, lanes: int, dtype: torch.dtype) -> tuple[Value, Value]:
@@ -117,6 +120,7 @@ class PanelLinear(Linear[NativeOp]):
     def __init__(self, inputs: int, outputs: int, gated: bool, target: Target, team: ThreadTeam) -> None:
         self.inputs, self.outputs = inputs, outputs
         self._gated, self._target, self._team = gated, target, team
+        self._rows = Rows(0)
         self._panels = -(-outputs // (target.lanes if gated else 2 * target.lanes))
         self._bias = torch.zeros(self._panels, 2, target.lanes, 1)
 
@@ -136,10 +140,6 @@ class PanelLinear(Linear[NativeOp]):
             scatter(part, target, start, consumed)
             first += len(part)
 
-    def _rows_of(self, vectors: Tensor, ids: Tensor) -> Tensor:
-        lanes = self._target.lanes
-        return vectors[ids // (2 * lanes), ids // lanes % 2, ids % lanes]
-
     def multiply(self, x: Tensor, out: Tensor, rows: Rows, *, accumulate: bool = False) -> NativeOp:
         if x.shape[1] != self.inputs or out.shape[1] != self.outputs:
             raise ValueError(f"a {self.inputs} x {self.outputs} product cannot map {x.shape} to {out.shape}")
@@ -151,10 +151,19 @@ class PanelLinear(Linear[NativeOp]):
     def _bind(self, x: Tensor, grid: Grid, shared: dict[str, Any]) -> NativeOp: ...
 
     def __call__(self, x: Tensor) -> Tensor:
-        flat = x.reshape(-1, x.shape[-1]).float().contiguous()
-        out = torch.empty(*x.shape[:-1], self.outputs)
-        self._team.program([self.multiply(flat, out.view(-1, self.outputs), Rows(flat.shape[0]))])()
+        *leading, inputs = x.shape
+        x, out = x.float().contiguous(), torch.empty(*leading, self.outputs)
+        self._rows.value = rows = math.prod(leading)
+        if rows <= REUSABLE_ROWS and inputs == self.inputs:
+            self._reusable(x.data_ptr(), out.data_ptr())
+        else:
+            self._team.program([self.multiply(x.view(rows, inputs), out.view(rows, self.outputs), self._rows)])()
         return out
+
+    @cached_property
+    def _reusable(self) -> Callable[..., None]:
+        x, out = (torch.empty(REUSABLE_ROWS, width, device="meta") for width in (self.inputs, self.outputs))
+        return self._team.reusable(self.multiply(x, out, self._rows), "x", "out")
 
 
 class PackedLinear(PanelLinear):
@@ -177,4 +186,5 @@ class PackedLinear(PanelLinear):
         return product.bind(grid, x=x, x_stride=x.stride(0), weights=self._weights, inputs=self.inputs, **shared)
 
     def lookup(self, ids: Tensor) -> Tensor:
-        return self._rows_of(self._vectors, ids).float()
+        lanes = self._target.lanes
+        return self._vectors[ids // (2 * lanes), ids // lanes % 2, ids % lanes].float()

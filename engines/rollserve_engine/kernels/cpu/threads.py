@@ -8,6 +8,7 @@ runtime would be a second one beside torch's, spinning on the same cores.
 import ctypes
 import os
 import threading
+from array import array
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
@@ -128,7 +129,7 @@ class Crew:
         for thread in range(1, size):
             threading.Thread(target=self._help, args=(self._control, thread), name="kernels", daemon=True).start()
 
-    def run(self, records: bytes, length: int) -> None:
+    def run(self, records: bytes | int, length: int) -> None:
         words = length * (self._size + 1) * LINE
         if len(self._counters) < words:
             self._counters = (ctypes.c_int64 * words)()
@@ -153,6 +154,18 @@ class ThreadTeam:
         length = len(records) // (RECORD_WORDS * 8)
         return partial(self._run, records, length, ops)
 
-    def _run(self, records: bytes, length: int, owners: object) -> None:
+    def reusable(self, op: NativeOp, *names: str) -> Callable[..., None]:
+        """A function that runs `op` with other addresses for these arguments, which is quicker than binding anew."""
+        words = array("q", op.record)
+        places = [(place, names.index(name)) for place, name in enumerate(op.names) if name in names]
+
+        def run(*addresses: int) -> None:
+            for place, index in places:
+                words[place] = addresses[index]
+            self._run(words.buffer_info()[0], len(words) // RECORD_WORDS, op)
+
+        return run
+
+    def _run(self, records: bytes | int, length: int, owners: object) -> None:
         """`owners` keeps alive every buffer that the records point to."""
         _crew(self.size).run(records, length)
