@@ -27,7 +27,7 @@ from tests.backends.test_adapters import lora
 from tests.support.checkpoints import FALLBACK, SERVED, assert_greedy, save_adapter, save_tiny, stock_model
 from tests.support.in_process import load, run_steps, tokens_of
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::RuntimeWarning:peft")
 
 PROMPT = list(range(5, 45))
 LENGTH = 10

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -103,6 +104,14 @@ def test_chat_uses_the_models_template_and_ends_with_no_special_token(server):
     choices, prompt_tokens = chat("m")
     assert (choices, prompt_tokens) == chat("local")
     assert choices[0]["message"]["content"] == "The capital of France is Paris"
+
+
+def test_a_constraint_holds_in_petals_own_environment(server):
+    petals, local = (
+        server.generate("Its code is ", 16, path, guided_regex=r"[A-Z]{2}-\d{3}") for path in (PETALS, LOCAL)
+    )
+    assert petals == local
+    assert re.fullmatch(r"[A-Z]{2}-\d{3}", petals)
 
 
 def test_a_full_cache_is_a_queue_and_a_hang_up_makes_room(server):

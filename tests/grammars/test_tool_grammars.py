@@ -121,6 +121,12 @@ def test_a_marker_that_is_spelled_out_ends_the_thinking_too(ask, compiler, monke
     assert (message["reasoning_content"], message["content"]) == ("Hm", "yes")
 
 
+@pytest.mark.parametrize("draft", ["http://json-schema.org/draft-04/schema#", "urn:unknown"])
+def test_a_keyword_holds_whichever_draft_is_named(ask, draft):
+    schema = {"$schema": draft, "type": "array", "prefixItems": [{"const": 1}], "minItems": 1, "maxItems": 1}
+    assert ask("«[2]»", guided_json=schema)[0]["content"] == "[1]"
+
+
 CHAIN = {"$ref": "#/$defs/0", "$defs": {n: {"$ref": f"#/$defs/{n + 1}"} for n in range(5000)} | {5000: {}}}
 
 

@@ -62,6 +62,7 @@ def test_every_api_takes_every_spelling(fields, expected):
 def test_a_keyword_that_json_schema_lacks_is_named_but_a_property_is_no_keyword():
     schema = {"title": "t", "properties": {"not": {"maxlength": 3}, "$ref": {"const": {"if": 1}}}, "x-guidance": {}}
     assert parse_chat(guided_json=schema).ignored == ["guided_json.maxlength", "guided_json.x-guidance"]
+    assert parse_chat(guided_json={"required": True}).ignored == ["guided_json.required"]
     assert parse_chat(tools=[tool()], tool_choice="required", guided_regex="a").ignored == ["guided_regex"]
 
 
@@ -75,6 +76,8 @@ def test_a_keyword_that_json_schema_lacks_is_named_but_a_property_is_no_keyword(
         ({"guided_json": "[" * 100_000}, "not valid JSON"),
         ({"guided_json": '{"minimum": NaN}'}, "not valid JSON"),
         ({"guided_json": '{"const": "\\ud800"}'}, "surrogate"),
+        ({"guided_json": {"const": [2**53 + 1]}}, "9007199254740993, which is too large"),
+        ({"guided_json": {"prefixItems": [NULL], "additionalItems": False}}, "mixes two drafts"),
         ({"guided_json": [NULL]}, "which is an object"),
         ({"guided_regex": "a\\"}, "escapes nothing"),
         ({"guided_choice": []}, "one or more strings"),

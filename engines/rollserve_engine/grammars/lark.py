@@ -74,7 +74,9 @@ class Grammar:
         return self._or_token(self._rule(f"{ANY_TEXT} {_literal(marker)}", "[lazy]"), marker, f"{ANY_TEXT}?")
 
     def json(self, schema: str) -> str:
-        return self._rule("%json " + json.dumps(json.loads(schema) | {"x-guidance": LAYOUT}))
+        document = json.loads(schema) | {"x-guidance": LAYOUT}
+        document.pop("$schema", None)  # llguidance would pass over the keywords of later drafts.
+        return self._rule(f"%json {json.dumps(document)}")
 
     def answer(self, constraint: Constraint) -> str:
         text, calls = self._text(constraint), constraint.calls

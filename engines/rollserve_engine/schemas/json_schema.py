@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from .fields import checked_text, show
@@ -22,7 +23,7 @@ ANNOTATIONS = {
     *("$schema", "$id", "id", "$anchor", "$comment", "title", "description", "default", "examples", "example"),
     *("deprecated", "readOnly", "writeOnly", "contentMediaType", "contentEncoding", "discriminator"),
 }
-# llguidance refuses these too, but only those of the draft that `$schema` names.
+# llguidance refuses these too, but does not say where they are.
 UNSUPPORTED = {
     *("not", "if", "then", "else", "uniqueItems", "contains", "minContains", "maxContains", "propertyNames"),
     *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
@@ -35,11 +36,11 @@ def read_schema(name: str, value: object, ignored: list[str]) -> str:
     try:
         schema = json.loads(_bounded(name, value)) if isinstance(value, str) else value
         text = json.dumps({} if schema is True else schema, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
+        json.loads(_bounded(name, text), parse_int=partial(_check_exact, name))
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"`{name}` is not valid JSON: {error}", name) from None
     if not text.startswith("{"):
         raise InvalidRequest(f"`{name}` must be a JSON schema, which is an object, not {show(schema)}", name)
-    _bounded(name, text)
     ignored += dict.fromkeys(f"{name}.{keyword}" for keyword in _unknown_keywords(name, schema, "#", 0))
     return text
 
@@ -48,6 +49,12 @@ def _bounded(name: str, text: str) -> str:
     if len(text) > MAX_SCHEMA_CHARACTERS:
         raise InvalidRequest(f"`{name}` has {len(text)} characters; the limit is {MAX_SCHEMA_CHARACTERS}", name)
     return checked_text(name, text)
+
+
+def _check_exact(name: str, digits: str) -> None:
+    """llguidance holds every number as a float."""
+    if float(digits) != int(digits):
+        raise InvalidRequest(f"`{name}` holds {digits[:60]}, which is too large to be enforced exactly", name)
 
 
 def _unknown_keywords(name: str, schema: Any, place: str, depth: int) -> Iterator[str]:
@@ -60,9 +67,15 @@ def _unknown_keywords(name: str, schema: Any, place: str, depth: int) -> Iterato
             raise InvalidRequest(
                 f"`{name}` refers to {show(value)}, but nothing is fetched: a `$ref` must begin with #", name
             )
+        if keyword == "prefixItems" and ("additionalItems" in schema or isinstance(schema.get("items"), list)):
+            raise InvalidRequest(
+                f"`{name}` mixes two drafts at {show(place)}: after `prefixItems`, use one schema in `items`",
+                name,
+            )
         for path, inner in _parts(keyword, value):
             yield from _unknown_keywords(name, inner, f"{place[-200:]}/{path}", depth + 1)
-        if not any(keyword in known for known in (ENFORCED, HOLD_SCHEMAS, NAME_SCHEMAS, ANNOTATIONS)):
+        known = any(keyword in group for group in (ENFORCED, HOLD_SCHEMAS, NAME_SCHEMAS, ANNOTATIONS))
+        if not known or (keyword == "required" and not isinstance(value, list)):  # Draft 3 had a flag.
             yield keyword
 
 
