@@ -32,7 +32,8 @@ def _hide(packages: Iterable[str]) -> None:
 
 def start_backend(channel: Channel, request: Load) -> "Backend":
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Torch's idle threads would spin on our kernels' cores.
-    if request.device == "cpu" and not (request.handling or request.backend_class or request.trust_remote_code):
+    others_code = request.handling or request.backend_class or request.trust_remote_code or request.swarm
+    if request.device == "cpu" and not others_code:
         needs_accelerate = request.deepspeed or request.adapter_path or request.lora  # PEFT imports it.
         _hide(UNUSED_PACKAGES if needs_accelerate else (*UNUSED_PACKAGES, "accelerate"))
     # Importing makes a million objects and little garbage. The collector would go over them again and again.
