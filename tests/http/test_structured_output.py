@@ -32,7 +32,7 @@ def answer(client, stream, **request):
     if not stream:
         return client.chat.completions.create(model="m", **request).choices[0]
     with client.chat.completions.stream(model="m", **request) as events:
-        return events.get_final_completion().choices[0]
+        return events.until_done().current_completion_snapshot.choices[0]
 
 
 @pytest.fixture(scope="module")
