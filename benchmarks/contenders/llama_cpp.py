@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks import machine
+from benchmarks import drivers, machine
 from benchmarks.checkpoint import Checkpoint
 from benchmarks.contenders.base import Contender, Description
 from benchmarks.contenders.http_server import HOST, MODEL_NAME, HttpServer
@@ -34,11 +34,11 @@ def prepare(workspace: Workspace, checkpoint: Checkpoint) -> Contender:
 
 
 def _convert(peers: PeerEnvironment, checkpoint: Checkpoint, precision: str) -> Path:
-    converter = fetch_source(peers) / "convert_hf_to_gguf.py"
+    converter: Command = [peers.python, Path(drivers.__file__).with_name("gguf_converter.py"), fetch_source(peers)]
 
     def convert(folder: Path) -> None:
         output: Command = ["--outtype", precision, "--outfile", folder / "model.gguf"]
-        peers.run("llama-cpp-convert", [peers.python, converter, checkpoint.folder, *output])
+        peers.run("llama-cpp-convert", [*converter, checkpoint.folder, *output])
 
     recipe = f"{pinned(LLAMA_CPP_CARRIER)}\n{checkpoint.fingerprint}"
     return peers.workspace.product(f"models/{checkpoint.short_name}-gguf-{precision}", recipe, convert) / "model.gguf"

@@ -187,4 +187,5 @@ class PackedLinear(PanelLinear):
 
     def lookup(self, ids: Tensor) -> Tensor:
         lanes = self._target.lanes
-        return self._vectors[ids // (2 * lanes), ids // lanes % 2, ids % lanes].float()
+        rows: Tensor = self._vectors[ids // (2 * lanes), ids // lanes % 2, ids % lanes]
+        return rows.float()
