@@ -1,9 +1,6 @@
 """The step loop, with tokenizing kept off it."""
 
-import ctypes
-import gc
 import logging
-import platform
 from concurrent.futures import ThreadPoolExecutor
 from queue import Empty
 from typing import TYPE_CHECKING, NoReturn
@@ -17,6 +14,7 @@ from ..generation.batcher import Batcher
 from ..generation.guide import GrammarError
 from ..grammars.compiler import Compiler, opens_thinking
 from ..protocol.messages import Cancel, Failed, Generate, Load, Message, Ready, SetThreads, Tokenize
+from . import memory
 from .channel import Channel
 from .guided_jobs import GuidedJobs
 
@@ -70,7 +68,7 @@ def serve(channel: Channel, backend: Backend, settings: Load, calls: "Calls | No
     if settings.lora:
         shelf = AdapterShelf(batcher, settings.most_adapters, channel.inbox.put, apply, channel.send)
     channel.deliver = deliver
-    _settle_garbage()
+    memory.settle()
     capacity = backend.capacity
     channel.send([Ready(backend.description, capacity.max_length, capacity.blocks * capacity.block_size)])
 
@@ -96,21 +94,13 @@ def serve(channel: Channel, backend: Backend, settings: Load, calls: "Calls | No
 @torch.inference_mode()
 def follow(channel: Channel, backend: Backend) -> NoReturn:
     """The life of every rank but the first."""
-    _settle_garbage()
+    memory.settle()
     channel.send([Ready(backend.description)])
     while True:
         while not channel.inbox.empty():
             if isinstance(message := channel.inbox.get(), SetThreads):
                 backend.set_threads(message.threads)
         backend.follow()
-
-
-def _settle_garbage() -> None:
-    """A full collection over all that transformers has imported would stall every stream for tenths of a second."""
-    gc.collect()
-    gc.freeze()
-    if platform.libc_ver()[0] == "glibc":  # It would keep what the load has freed.
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _apply(message: Message, batcher: Batcher, guided: GuidedJobs) -> None:

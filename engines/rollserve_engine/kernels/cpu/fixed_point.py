@@ -17,7 +17,7 @@ from .code import F32, I8, I32, Pointer, Value, Variable
 from .compiler import Grid, NativeOp, Task, kernel
 from .dot_products import UNSIGNED_ZERO, Operands
 from .linear import PanelLinear, tiles_of, write_row
-from .memory import CACHE_LINE, Arena
+from .memory import CACHE_LINE, Arena, reserve
 from .rounding import (
     FIRST_SUM,
     HEADER_WORDS,
@@ -34,7 +34,7 @@ from .threads import ThreadTeam
 
 ROWS_PER_TASK = 8
 PREFETCH_BYTES, PREFETCH_BYTES_PER_ROW = 2560, 512
-ROUNDED_AT_ONCE = 1 << 18  # Larger temporaries leave holes in the heap.
+ROUNDED_AT_ONCE = 1 << 18
 
 # Products of one shape take turns, so they share their scratch.
 _scratch: WeakValueDictionary[tuple[int, int, Operands], Tensor] = WeakValueDictionary()
@@ -112,7 +112,8 @@ class FixedPointLinear(PanelLinear):
 
     def _fill_weights(self, parts: Sequence[Tensor], consumed: Consumed) -> None:
         lanes, padded = self._target.lanes, self._words * self._operands.per_word
-        floats = torch.zeros(2 * lanes * max(1, ROUNDED_AT_ONCE // (2 * lanes * padded)), padded)
+        at_once = 2 * lanes * max(1, ROUNDED_AT_ONCE // (2 * lanes * padded))
+        floats = reserve(at_once * padded * 4).view(torch.float32).view(at_once, padded)  # In the heap it leaves holes.
         arguments: dict[str, Tensor | float] = {"rows": floats, "inputs": padded, "norm": WEIGHT_NORM}
         arguments |= {"weights": self._weights, "scales": self._scales, "run": lanes if self._gated else 2 * lanes}
         arguments["segment_length"] = segment_length(self.inputs, self._operands)
