@@ -17,7 +17,7 @@ class Simulation:
     """Checks every invariant at every move. Each cache slot holds the whole context that produced it."""
 
     def __init__(self, blocks=64, max_running=8, budget=16, share=True):
-        self.scheduler = Scheduler(blocks, BLOCK, max_running, budget, share)
+        self.scheduler = Scheduler(blocks, BLOCK, max_running, budget, share, idle_blocks=blocks // 2)
         self.live, self.targets, self.flying, self.cache = {}, {}, {}, {}
         self.finished, self.computed, self.preemptions = [], 0, 0
 
@@ -158,3 +158,25 @@ def test_a_long_prompt_is_read_gently_only_beside_a_stream():
         return [len(chunk.tokens) for chunk in simulation.schedule().chunks]
 
     assert (chunk_lengths(False, 40), chunk_lengths(True, 40), chunk_lengths(True, 16)) == ([16], [1, 5], [1, 16])
+
+
+def test_memory_goes_to_finished_prompts_only_once_they_come_back():
+    pool, blocks_used = BlockPool(100, worth_keeping=2), set()
+
+    def serve(prompt):
+        hashes = [bytes([prompt, index]) for index in range(4)]
+        found = pool.find_prefix(hashes)
+        for block in found:
+            pool.share(block)
+        blocks = found + [pool.allocate() for _ in hashes[len(found) :]]
+        for block, content_hash in zip(blocks, hashes, strict=True):
+            pool.publish(block, content_hash)
+        pool.release(blocks)
+        blocks_used.update(blocks)
+        return len(found)
+
+    assert [serve(prompt) for prompt in range(10, 30)] == [0] * 20
+    assert len(blocks_used) == 4 + 2
+    rounds = [[serve(prompt) for prompt in range(5)] for _ in range(3)]
+    assert rounds[2] == [4] * 5
+    assert len(blocks_used) <= 6 * 4

@@ -19,17 +19,20 @@ def extend_hashes(hashes: list[bytes], tokens: list[int], block_size: int, adapt
 class BlockPool:
     """Hands out blank blocks first, then ones never used, then the cached one that has lain longest.
 
-    Memory is touched only when a block is first used, so this order keeps the process as small as its cache's content.
+    Memory is touched only when a block is first used. With `worth_keeping`, none is touched for the sake of more idle
+    blocks than that. The number grows when a prompt asks for blocks that it cost, so that next time they are there.
     """
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, worth_keeping: int | None = None) -> None:
         self.size = size
         self.holders: dict[int, int] = {}
-        self._touched = 0
+        self._worth_keeping = size if worth_keeping is None else worth_keeping
+        self._touched = self._evictions = 0
         self._blank: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached, and held by nobody
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._evicted: OrderedDict[bytes, int] = OrderedDict()  # each with the evictions less the idle blocks, then
 
     @property
     def available(self) -> int:
@@ -38,13 +41,24 @@ class BlockPool:
     def allocate(self) -> int:
         if self._blank:
             block = self._blank.pop()
-        elif self._touched < self.size:
+        elif self._touched < self.size and len(self._idle) <= self._worth_keeping:
             block = self._touched
             self._touched += 1
         else:
-            block, _ = self._idle.popitem(last=False)
-            del self._by_hash[self._hash_of.pop(block)]
+            block = self._evict()
         self.holders[block] = 1
+        return block
+
+    def _evict(self) -> int:
+        mark = self._evictions - len(self._idle)
+        block, _ = self._idle.popitem(last=False)
+        content_hash = self._hash_of.pop(block)
+        del self._by_hash[content_hash]
+        self._evictions += 1
+        if self._touched < self.size:
+            self._evicted[content_hash] = mark
+            if len(self._evicted) > self.size:
+                self._evicted.popitem(last=False)
         return block
 
     def share(self, block: int) -> None:
@@ -74,4 +88,6 @@ class BlockPool:
             if content_hash not in self._by_hash:
                 break
             found.append(self._by_hash[content_hash])
+        for missed in self._evicted.keys() & hashes[len(found) :]:
+            self._worth_keeping = max(self._worth_keeping, self._evictions - self._evicted.pop(missed))
         return found

@@ -34,8 +34,9 @@ class Scheduler:
         prefill_tokens: int,
         share_prefixes: bool,
         gentle_chunk: int | None = None,
+        idle_blocks: int | None = None,
     ) -> None:
-        self.pool = BlockPool(blocks)
+        self.pool = BlockPool(blocks, idle_blocks)
         self.block_size = block_size
         self.max_running = max_running
         self.prefill_tokens = prefill_tokens
