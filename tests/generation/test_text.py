@@ -32,8 +32,12 @@ def tokenizer(request, tmp_path_factory):
 
 def speak(tokenizer, prompt_ids, ids, eos=(), replay=0, **parameters):
     """The tokens of a job whose model is certain of `ids`."""
+    capacity = Capacity(1, 10**6, 10**6, 1, 10**6)
     backend = SimpleNamespace(
-        tokenizer=tokenizer, eos_token_ids=frozenset(eos), draw_token=None, capacity=Capacity(1, 10**6, 10**6, 1, 10**6)
+        tokenizer=tokenizer,
+        eos_token_ids=frozenset(eos),
+        draw_tokens=None,
+        capacity=capacity,
     )
     job = Job(Generate(1, prompt_ids, Parameters(len(ids), **parameters), ids[:replay]), backend)
     tokens = []

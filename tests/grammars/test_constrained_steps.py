@@ -108,8 +108,8 @@ def test_all_three_samplers_draw_the_same_and_a_free_neighbour_is_untouched(engi
     requests = mixed(engine, 20)
     native = outcomes(engine.run(requests))
     assert outcomes(engine.run(requests[::5])).items() <= native.items()
-    assert engine.backend.draw_token
-    monkeypatch.setattr(engine.backend, "draw_token", None)
+    assert engine.backend.draw_tokens
+    monkeypatch.setattr(engine.backend, "draw_tokens", None)
     assert outcomes(engine.run(requests)) == native
     monkeypatch.setattr(engine.backend, "samples_on_device", True)
     assert outcomes(engine.run(requests)) == native

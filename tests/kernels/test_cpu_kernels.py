@@ -164,3 +164,8 @@ def test_summary_gives_the_first_best_token_and_flags_unusable_rows(target):
     assert tokens[1:3] == [19, 1002]
     assert logprobs == pytest.approx(expected_logprobs, abs=1e-5, nan_ok=True)
     assert [math.isnan(logprob) for logprob in logprobs] == [False] * 4 + [True] * 2
+
+
+def test_gelu_on_odd_shapes_and_in_its_tails(target):
+    x = torch.randn(2, 11, 37) * torch.logspace(-2, 4, 11)[:, None]
+    assert_close(CpuKernels(torch.float32, 2, target).gelu(x), REFERENCE.gelu(x), atol=1e-6, rtol=1e-5)

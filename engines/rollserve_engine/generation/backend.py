@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from torch import Tensor
 
+from ..kernels.interface import DrawTokens
 from ..protocol.messages import Adapter, Coverage, Load, Message
 from .sequence import Chunk
 from .speculation import Drafter
@@ -30,6 +31,7 @@ class Capacity:
     vocabulary_size: int
     shares_prefixes: bool = True
     gentle_chunk: int | None = None  # of a prompt that is longer than `prefill_tokens`, while others are generating
+    idle_blocks: int | None = None  # kept for later prompts at first, if not all that there is room for
     encodes_prompt: bool = False  # an encoder-decoder: the output does not continue the prompt
     decoder_start_id: int | None = None  # what an encoder-decoder's output follows
     draft_length: int = 0  # the most guesses in a chunk; none unless a later chunk may write over them
@@ -65,7 +67,7 @@ class Backend(ABC):
     capacity: Capacity
     description: str
     trouble: str | None = None  # why it cannot serve for now
-    draw_token: Callable[..., int] | None = None  # a kernel for `Sampler`
+    draw_tokens: DrawTokens | None = None  # a kernel for `Sampler`
     drafters: Sequence[Drafter] = ()
     adapters: Adapters | None = None
     why_no_adapters = "only the HuggingFace back end applies adapters per request"

@@ -25,6 +25,7 @@ class Batcher:
             capacity.prefill_tokens,
             share_prefixes=prefix_caching and capacity.shares_prefixes,
             gentle_chunk=capacity.gentle_chunk,
+            idle_blocks=capacity.idle_blocks,
         )
         self.jobs: dict[int, Job] = {}
         self._cancelled_in_flight: set[int] = set()
@@ -79,7 +80,7 @@ class Batcher:
         self._events += self.backend.take_notices()
         if self._guides:
             results = self._hold_back(results, idle=not chunks)
-        choices = self._choose_together(results) if self.backend.samples_on_device else {}
+        choices = (self._choose_together if self.backend.samples_on_device else self._draw_together)(results)
         for result in results:
             job = self.jobs[result.id]
             cancelled = result.id in self._cancelled_in_flight
@@ -154,6 +155,21 @@ class Batcher:
         except Exception:
             log.exception("Sampling the batch failed")
             return {}
+
+    def _draw_together(self, results: list[Result]) -> dict[int, Choice | None]:
+        """The same on a CPU, where the kernel's threads share the rows."""
+        due = [
+            (result.id, self.jobs[result.id].sampler.drawing(result.logits), result.best[1])
+            for result in results
+            if result.logits is not None
+            and result.best
+            and result.id not in self._drafts
+            and self.jobs[result.id].leaves_to_kernel(result.best[1])
+        ]
+        if not (due and self.backend.draw_tokens):
+            return {}
+        drawn = self.backend.draw_tokens([drawing for _, drawing, _ in due])
+        return {id: Choice(token, best + gap, []) for (id, _, best), (token, gap) in zip(due, drawn, strict=True)}
 
     def _advance(self, job: Job, result: Result, choice: Choice | None) -> list[Message]:
         error = result.error

@@ -36,7 +36,7 @@ class Job:
         self.max_length = self.prompt_length + min(parameters.max_new_tokens, room)
         self._special_ids = backend.tokenizer.special_ids
         self._eos_ids = frozenset() if parameters.ignore_eos and not guide else backend.eos_token_ids
-        self.sampler = Sampler(parameters, context, {*self._eos_ids, *parameters.stop_token_ids}, backend.draw_token)
+        self.sampler = Sampler(parameters, context, {*self._eos_ids, *parameters.stop_token_ids}, backend.draw_tokens)
         self._text = Detokenizer(
             backend.tokenizer,
             [] if capacity.encodes_prompt else context,
@@ -55,6 +55,17 @@ class Job:
     def due_draw(self) -> Draw | None:
         """How to choose a token from the chunk in flight, unless more of the prompt is to come."""
         return self.sampler.next_draw if self.sequence.in_flight == self.sequence.pending else None
+
+    def leaves_to_kernel(self, best_logprob: float) -> bool:
+        """Whether a token is due, and a kernel can draw it together with the batch's others."""
+        sequence = self.sequence
+        return (
+            self.sampler.is_all_in_kernel
+            and sequence.in_flight == sequence.pending
+            and not sequence.needs_all_logits
+            and self.parameters.alternatives is None
+            and not math.isnan(best_logprob)
+        )
 
     def advance(self, result: Result, choice: Choice | None = None) -> list[Message]:
         """The events that a computed chunk gives rise to. `choice` answers `due_draw`."""

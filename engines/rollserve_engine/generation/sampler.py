@@ -9,13 +9,14 @@ import math
 import struct
 from array import array
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from copy import copy
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..kernels.interface import Drawing, DrawTokens
 from ..protocol.messages import Parameters
 from .guide import Guide, with_bits
 
@@ -105,7 +106,7 @@ class Sampler:
         parameters: Parameters,
         prompt_ids: list[int],
         ending_ids: Collection[int],
-        kernel: Callable[..., int] | None = None,
+        kernel: DrawTokens | None = None,
     ) -> None:
         self._kernel = kernel if parameters.temperature and parameters.typical_p >= 1 else None
         self._parameters = parameters
@@ -134,6 +135,11 @@ class Sampler:
         return not (self._parameters.temperature or self._adjusts or self._too_short_to_end)
 
     @property
+    def is_all_in_kernel(self) -> bool:
+        """Of the adjustments, the kernel knows only the commonest."""
+        return bool(self._kernel) and not (self._beyond_kernel or self._too_short_to_end)
+
+    @property
     def next_draw(self) -> Draw | None:
         """None if `choose` would raise."""
         banned = self._ending_ids if self._too_short_to_end else []
@@ -152,28 +158,20 @@ class Sampler:
 
     def choose(self, logits: Tensor) -> int:
         if self._kernel:
-            return self._choose_by_kernel(self._kernel, logits)
+            return self._kernel([self.drawing(logits)])[0][0]
         logits = self._adjust(logits.to(torch.float32, copy=True))
         if not self._parameters.temperature:
             return int(logits.argmax())
         ids, scores = candidates(logits, self._parameters)
         return int(ids[(scores + gumbel_noise(self._parameters.seed, self._position, ids)).argmax()])
 
-    def _choose_by_kernel(self, kernel: Callable[..., int], logits: Tensor) -> int:
-        """Of the adjustments, it knows only the commonest."""
+    def drawing(self, logits: Tensor) -> Drawing:
         asked, seen = self._parameters, self._seen_in_order
-        if self._beyond_kernel or self._too_short_to_end:
+        if not self.is_all_in_kernel:
             logits, seen = self._adjust(logits.to(torch.float32, copy=True)), array("q")
-        return kernel(
-            logits.float().contiguous(),
-            seen,
-            noise_keys(asked.seed, self._position),
-            penalty=asked.repetition_penalty,
-            temperature=asked.temperature,
-            top_k=asked.top_k,
-            top_p=asked.top_p,
-            min_p=asked.min_p,
-        )
+        keys = noise_keys(asked.seed, self._position)
+        filters = asked.temperature, asked.top_k, asked.top_p, asked.min_p
+        return Drawing(logits.float().contiguous(), seen, keys, asked.repetition_penalty, *filters)
 
     def fork(self) -> "Sampler":
         """One that can be run ahead, on another model's logits. It knows no grammar."""

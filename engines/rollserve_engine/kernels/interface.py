@@ -6,6 +6,7 @@ An operation is bound to its buffers once and can then run any number of times. 
 
 import ctypes
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
@@ -60,6 +61,23 @@ class AttentionRule:
     sinks: Tensor | None = None
 
 
+class Drawing(NamedTuple):
+    """What a kernel needs to draw one token."""
+
+    logits: Tensor  # one dense float32 row with no NaN
+    seen: "array[int]"  # the tokens to penalise, each once
+    keys: tuple[int, int]
+    penalty: float
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+
+
+# Gives each one's token, and that token's logit less the highest.
+DrawTokens = Callable[[Sequence[Drawing]], list[tuple[int, float]]]
+
+
 class Linear(ABC, Generic[Op]):
     """The seam that every matrix product passes through."""
 
@@ -112,9 +130,13 @@ class Kernels(ABC, Generic[Op]):
     def buffer(self, rows: int, width: int) -> Tensor:
         return torch.zeros(rows, width, dtype=self.dtype, device=self.device)
 
-    def sampler(self, vocabulary: int) -> Callable[..., int] | None:
-        """A quicker way to draw one token than torch's, if there is one."""
+    def sampler(self, vocabulary: int) -> DrawTokens | None:
+        """A quicker way to draw tokens than torch's, if there is one."""
         return None
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """In its tanh form, into a new tensor."""
+        return torch.nn.functional.gelu(x, approximate="tanh")
 
     def set_threads(self, threads: int) -> None:
         """Use this many cores from now on, if these kernels run on cores."""

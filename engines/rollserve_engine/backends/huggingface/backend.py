@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 
 # Prompt tokens per step: enough to keep the arithmetic busy, few enough that running streams barely pause.
 PREFILL_TOKENS = {"cpu": 192, "cuda": 2048}
-GENTLE_CHUNK = 24  # On a CPU, late in a long prompt, about as long as three steps without it.
+GENTLE_CHUNK = 20  # On a CPU, late in a long prompt, about as long as three steps without it.
+IDLE_BLOCKS = 64  # A GPU's cache is paid for at load, and so is one whose size was asked for.
 # What generate() would take from generation_config.json and we do not, each with the value that does nothing.
 UNAPPLIED = {
     **dict.fromkeys(("num_beams", "repetition_penalty"), 1),
@@ -92,6 +93,7 @@ class HuggingFaceBackend(Backend):
             loader.probe.vocabulary_size,
             shares_prefixes=isinstance(runner, PagedRunner),
             gentle_chunk=GENTLE_CHUNK if device.type == "cpu" and not request.prefill_tokens else None,
+            idle_blocks=IDLE_BLOCKS if device.type == "cpu" and not request.cache_tokens else None,
             encodes_prompt=runner.decoder_start is not None,
             decoder_start_id=runner.decoder_start,
             draft_length=draft_length(request, runner),
@@ -117,7 +119,7 @@ class HuggingFaceBackend(Backend):
         if self.samples_on_device and result.logits is not None:
             batch_sampler.warm_up(result.logits)
         if result.logits is not None:
-            self.draw_token = runner.kernels.sampler(result.logits.shape[1])
+            self.draw_tokens = runner.kernels.sampler(result.logits.shape[1])
         runner.release(0)
         self.parameters = loader.parameters
         if self.capacity.draft_length:

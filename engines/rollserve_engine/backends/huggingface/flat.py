@@ -3,7 +3,7 @@
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import AttentionInterface
+from transformers import AttentionInterface, activations
 
 from ...capabilities.architectures import flat_objection
 from ...generation.backend import LoadError, Report
@@ -13,6 +13,7 @@ from .packed_weight import pack_in_place
 from .runner import Batch, PagedRunner, flatten
 
 HOOK = "rollserve_paged"
+TANH_GELUS = (activations.NewGELUActivation, activations.FastGELUActivation, activations.GELUTanh)
 
 
 def objection(model: Any) -> str | None:
@@ -51,6 +52,9 @@ class FlatRunner(PagedRunner):
         self._model = model
         pack_in_place(model, kernels, report)
         model.set_attn_implementation(HOOK)
+        for module in model.modules():
+            if type(module) in TANH_GELUS:
+                module.forward = kernels.gelu
 
         # Shapes come from what the hook sees, since a config does not tell them for every architecture.
         self.cache_shapes = []

@@ -13,7 +13,7 @@ from .compiler import Grid, NativeOp, kernel
 from .memory import reserve
 from .target import Target
 
-TILE_TOKENS = 16
+TILE_TOKENS = 8
 NO_WINDOW = 1 << 30
 
 

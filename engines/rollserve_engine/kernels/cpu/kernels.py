@@ -44,7 +44,7 @@ class CpuKernels(Kernels[NativeOp]):
         self._team.size = min(threads, self._team.most)
 
     def sampler(self, vocabulary: int) -> NativeSampler:
-        return NativeSampler(vocabulary, self._target)
+        return NativeSampler(vocabulary, self._target, self._team)
 
     def buffer(self, rows: int, width: int) -> Tensor:
         # Rows an odd number of cache lines apart do not evict one another.
@@ -75,6 +75,12 @@ class CpuKernels(Kernels[NativeOp]):
         return kernel(rowwise.rotate, self._target, *x.shape[1:]).bind(
             Grid(rows, ROWS_PER_TASK), x=dense_heads(x), x_stride=x.stride(0), cos=cos, sin=sin
         )
+
+    def gelu(self, x: Tensor) -> Tensor:
+        x, out = x.float().contiguous(), torch.empty(x.shape)
+        grid = Grid(Rows(math.prod(x.shape[:-1])), ROWS_PER_TASK)
+        self._team.program([kernel(rowwise.gelu, self._target, x.shape[-1]).bind(grid, x=x, out=out)])()
+        return out
 
     def cache(self, shapes: Sequence[CacheShape], blocks: int) -> CpuCache:
         return CpuCache(shapes, blocks, self.cache_dtype, self._target, self._team.most)

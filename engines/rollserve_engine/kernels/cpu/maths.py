@@ -39,6 +39,11 @@ def silu(x: Value) -> Value:
     return x / (exp(0.0 - x) + 1.0)
 
 
+def gelu(x: Value) -> Value:
+    """The tanh form, since (1 + tanh(u)) / 2 = 1 / (1 + exp(-2u))."""
+    return x / (exp(x * (x * x).times_plus(0.044715, 1.0) * -math.sqrt(8 / math.pi)) + 1.0)
+
+
 def load_floats(source: Pointer, lanes: int) -> Value:
     values = source.load(lanes)
     return values.convert("fpext", F32) if source.element == F16 else values

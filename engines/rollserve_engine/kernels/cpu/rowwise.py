@@ -2,9 +2,9 @@
 
 import math
 
+from . import maths
 from .code import F32, I32, I64, Value, Variable
 from .compiler import Task
-from .maths import exp
 
 
 def rms_norm(task: Task, groups: int, width: int) -> None:
@@ -34,6 +34,13 @@ def rotate(task: Task, heads: int, width: int) -> None:
             (x + offset + half).store(high * cos + low * sin)
 
 
+def gelu(task: Task, width: int) -> None:
+    with task.loop(task.start, task.stop) as row:
+        x, out = (task.pointer(name) + row * width for name in ("x", "out"))
+        for offset, count in task.each_vector(width, task.target.lanes):
+            (out + offset).store(maths.gelu((x + offset).load(count)))
+
+
 def summarize(task: Task, width: int) -> None:
     """The first best token of each row, and the sum of exp(logit - best)."""
     lanes = task.target.lanes
@@ -46,7 +53,7 @@ def summarize(task: Task, width: int) -> None:
         total, first = Variable(task.floats(0.0, lanes)), Variable(task.value(width - 1, I32).widen(lanes))
         for offset, count in task.each_vector(width, lanes):
             values = (logits + offset).load(count).pad(lanes, -math.inf)
-            total.set(total + exp(values - best))
+            total.set(total + maths.exp(values - best))
             ids = task.iota(lanes) + task.value(offset).convert("trunc", I32)
             first.set(first.at_most(ids).where(values.equals(best), first))
         task.pointer("tokens", I64)[row] = first.fold(Value.at_most).convert("sext", I64)

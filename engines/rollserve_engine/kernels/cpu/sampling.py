@@ -5,50 +5,75 @@ and the draw is repeated among the likelier ones.
 """
 
 import math
+import struct
 from array import array
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from llvmlite import ir
 
-from ..interface import Rows
+from ..interface import Drawing, Rows
 from .code import F32, F64, I32, I64, Pointer, Value, Variable
 from .compiler import Grid, Task, kernel
 from .maths import exp
 from .target import Target
 from .threads import ThreadTeam
 
-LARGEST = torch.finfo(torch.float32).max
+SMALLEST, LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 INFINITY_BITS = 0x7F800000
+VECTORS_AT_ONCE = 4  # so that a sum does not wait for its own last addition
+# A task is one drawing, described by a word for each of these.
+INTEGERS = ("logits", "seen", "seen_count", "first_key", "second_key", "top_k")
+REALS = ("penalty", "temperature", "top_p", "below_min_p")
+_FIELDS = struct.Struct("=" + "q" * len(INTEGERS) + "f4x" * len(REALS))
+
+
+def _word(task: Task, name: str) -> Pointer:
+    names = INTEGERS + REALS
+    return task.pointer("drawings", I64) + (task.start * len(names) + names.index(name))
+
+
+def _field(task: Task, name: str) -> Value:
+    return _word(task, name).to(F32 if name in REALS else I64).load()
+
+
+def _address(task: Task, name: str, element: ir.Type) -> Pointer:
+    return _word(task, name).follow(element)
 
 
 def _hash(task: Task, ids: Value) -> Value:
     for key in ("first_key", "second_key"):
-        ids = ids ^ task.integer(key).convert("trunc", I32)
+        ids = ids ^ _field(task, key).convert("trunc", I32)
         for _ in range(2):
             ids = (ids ^ (ids >> 16)) * 0x45D9F3B
         ids = ids ^ (ids >> 16)
     return ids
 
 
-def _write_scores(task: Task, scores: Pointer, width: int, padded: int) -> None:
-    lanes, penalty = task.target.lanes, task.real("penalty")
+def _write_scores(task: Task, scores: Pointer, weights: Pointer, width: int, padded: int) -> Value:
+    """Gives the highest logit."""
+    lanes, penalty = task.target.lanes * VECTORS_AT_ONCE, _field(task, "penalty")
+    logits, likeliest = _address(task, "logits", F32), Variable(task.floats(-math.inf, lanes))
     for offset, count in task.each_vector(width, lanes):
-        (scores + offset).store((task.pointer("logits") + offset).load(count).pad(lanes, -math.inf))
-    with task.loop(0, task.integer("seen_count")) as index:
-        token = task.pointer("seen", I64)[index]
+        (scores + offset).store(values := (logits + offset).load(count).pad(lanes, -math.inf))
+        likeliest.set(likeliest.at_least(values))
+    with task.loop(0, _field(task, "seen_count")) as index:
+        token = _address(task, "seen", I64)[index]
         penalised = (scores[token] * penalty).where(scores[token] < 0.0, scores[token] / penalty)
         scores[token] = penalised.at_most(LARGEST).at_least(-LARGEST).where(penalised.equals(penalised), 0.0)
     highest = Variable(task.floats(-math.inf, lanes))
     with task.loop(0, padded, lanes) as offset:
         highest.set(highest.at_least((scores + offset).load(lanes)))
-    best = highest.fold(Value.at_least)
+    best, temperature = highest.fold(Value.at_least), _field(task, "temperature")
     with task.loop(0, padded, lanes) as offset:
-        (scores + offset).store(((scores + offset).load(lanes) - best) / task.real("temperature"))
+        (scores + offset).store(scaled := ((scores + offset).load(lanes) - best) / temperature)
+        (weights + offset).store(exp(scaled))
+    return likeliest.fold(Value.at_least)
 
 
 def _sum_where(task: Task, scores: Pointer, values: Pointer | None, padded: int, above: Value) -> Value:
     """Of the values, or of ones, whose score is above that."""
-    lanes = task.target.lanes
+    lanes = task.target.lanes * VECTORS_AT_ONCE
     total = Variable(task.floats(0.0, lanes))
     with task.loop(0, padded, lanes) as offset:
         added = (values + offset).load(lanes) if values else task.floats(1.0, lanes)
@@ -58,7 +83,7 @@ def _sum_where(task: Task, scores: Pointer, values: Pointer | None, padded: int,
 
 def _below_top_k(task: Task, scores: Pointer, padded: int) -> Value:
     """The highest bound that has `top_k` scores above it. Scores are not positive, so their bits sort by size."""
-    top_k = task.integer("top_k")
+    top_k = _field(task, "top_k")
     low, high = Variable(task.value(0, I32).where(top_k > 0, INFINITY_BITS)), Variable(task.value(INFINITY_BITS, I32))
     with task.repeat_while(lambda: low < high):
         middle = (low + high) >> 1
@@ -89,57 +114,54 @@ def _noisiest(task: Task, scores: Pointer, weights: Pointer, padded: int, above:
     return token
 
 
+def _padded(width: int, target: Target) -> int:
+    return width + -width % (target.lanes * VECTORS_AT_ONCE)
+
+
 def _draw(task: Task, width: int) -> None:
-    lanes = task.target.lanes
-    padded = width + -width % lanes
-    scores, weights = task.pointer("scratch"), task.pointer("scratch") + padded
-    _write_scores(task, scores, width, padded)
-    with task.loop(0, padded, lanes) as offset:
-        (weights + offset).store(exp((scores + offset).load(lanes)))
+    padded = _padded(width, task.target)
+    scores = task.pointer("scratch") + task.thread * (2 * padded)
+    weights = scores + padded
+    likeliest = _write_scores(task, scores, weights, width, padded)
     top_k_bound = _below_top_k(task, scores, padded)
-    nucleus = _sum_where(task, scores, weights, padded, top_k_bound) * task.real("top_p")
-    above, chosen = Variable(top_k_bound.at_least(task.real("below_min_p"))), task.pointer("token", I64)
+    total = _sum_where(task, scores, weights, padded, top_k_bound)
+    nucleus = total * _field(task, "top_p")
+    # Even all together, tokens this light weigh less than what top-p cuts off. Without top-p it is NaN, and no bound.
+    too_light = task.call("logf", F32, ((total - nucleus) / (2.0 * width)).node)
+    above = Variable(top_k_bound.at_least(_field(task, "below_min_p")).at_least(too_light))
+    chosen = task.pointer("tokens", I64) + task.start
     chosen[0] = -1
     with task.repeat_while(lambda: chosen[0] < 0):
         token = _noisiest(task, scores, weights, padded, above)
         above.set(scores[token])
         before = _sum_where(task, scores, weights, padded, above)
         chosen[0] = task.value(-1).where((before >= nucleus) & (before > 0.0), token)
+    task.pointer("gaps")[task.start] = _address(task, "logits", F32)[chosen[0]] - likeliest
+
+
+def _describe(drawing: Drawing, width: int) -> bytes:
+    return _FIELDS.pack(
+        drawing.logits.data_ptr(),
+        *drawing.seen.buffer_info(),
+        *drawing.keys,
+        drawing.top_k if drawing.top_k < width else 0,
+        drawing.penalty,
+        max(drawing.temperature, SMALLEST),
+        drawing.top_p if drawing.top_p < 1 else math.inf,
+        math.log(drawing.min_p) * (1 + 2**-23) - 1e-30 if drawing.min_p else -math.inf,
+    )
 
 
 class NativeSampler:
-    def __init__(self, width: int, target: Target) -> None:
-        self._kernel, self._width = kernel(_draw, target, width), width
-        self._scratch, self._token = torch.empty(2 * (width + target.lanes)), torch.empty(1, dtype=torch.int64)
-        self._team, self._grid = ThreadTeam(1), Grid(Rows(1), 1)
+    def __init__(self, width: int, target: Target, team: ThreadTeam) -> None:
+        self._width, self._rows = width, Rows(0)
+        scratch = torch.empty(team.most, 2, _padded(width, target))
+        op = kernel(_draw, target, width).bind(Grid(self._rows, 1), scratch=scratch, drawings=0, tokens=0, gaps=0)
+        self._run = team.reusable(op, "drawings", "tokens", "gaps")
 
-    def __call__(
-        self,
-        logits: Tensor,
-        seen: "array[int]",
-        keys: tuple[int, int],
-        *,
-        penalty: float,
-        temperature: float,
-        top_k: int,
-        top_p: float,
-        min_p: float,
-    ) -> int:
-        """`logits` is one dense float32 row with no NaN, and `seen` names each token in it at most once."""
-        op = self._kernel.bind(
-            self._grid,
-            logits=logits,
-            scratch=self._scratch,
-            token=self._token,
-            seen=seen.buffer_info()[0],
-            seen_count=len(seen),
-            first_key=keys[0],
-            second_key=keys[1],
-            penalty=penalty,
-            temperature=max(temperature, torch.finfo(torch.float32).tiny),
-            top_k=top_k if top_k < self._width else 0,
-            top_p=top_p if top_p < 1 else math.inf,
-            below_min_p=math.log(min_p) * (1 + 2**-23) - 1e-30 if min_p else -math.inf,
-        )
-        self._team.program([op])()
-        return int(self._token)
+    def __call__(self, drawings: Sequence[Drawing]) -> list[tuple[int, float]]:
+        self._rows.value = count = len(drawings)
+        described = array("q", b"".join([_describe(drawing, self._width) for drawing in drawings]))
+        tokens, gaps = array("q", [0]) * count, array("f", [0]) * count
+        self._run(*(each.buffer_info()[0] for each in (described, tokens, gaps)))
+        return list(zip(tokens, gaps, strict=True))
