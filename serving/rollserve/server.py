@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import gc
 import logging
 import os
 import platform
@@ -65,6 +66,7 @@ class Server:
         _allow_many_connections()
         _return_large_buffers()
         sys.setswitchinterval(SWITCH_INTERVAL)
+        gc.freeze()  # Open streams set off full collections, which need not go over all that was imported.
         launcher = await connect(self._settings.ray_address) if self._settings.ray_address else Launcher()
         self._registry = Registry(Context(self._config, launcher, Metrics(), self._on_model_given_up))
         for number in (signal.SIGTERM, signal.SIGINT):

@@ -1,11 +1,14 @@
-"""Framing: a version byte, a length, then a JSON list of messages. Bytes follow the JSON as they are, after a NUL."""
+"""Framing: a version byte, a length, then a JSON list of messages. Bytes follow the JSON as they are, after a NUL.
+
+A message is an object, except the commonest: a plain token is a list of its fields.
+"""
 
 import json
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .messages import MESSAGE_TYPES, Message
+from .messages import MESSAGE_TYPES, Message, Token
 
 VERSION = 1
 HEADER = struct.Struct("!BI")
@@ -25,7 +28,13 @@ def encode(messages: Sequence[Message]) -> bytes:
             return {TYPE_KEY: "bytes", "size": len(value)}
         return {TYPE_KEY: type(value).__name__, **vars(value)}
 
-    text = json.dumps(messages, default=flatten, separators=(",", ":"), check_circular=False).encode("ascii")
+    items = [
+        (one.id, one.token_id, one.text, one.logprob, one.special)
+        if type(one) is Token and not (one.finish_reason or one.scored)
+        else one
+        for one in messages
+    ]
+    text = json.dumps(items, default=flatten, separators=(",", ":"), check_circular=False).encode("ascii")
     parts = [text, b"\0", *attached] if attached else [text]
     return b"".join([HEADER.pack(VERSION, sum(map(len, parts))), *parts])
 
@@ -51,7 +60,7 @@ class FrameReader:
             self._next_attached = separator + 1
             try:
                 text = self._buffer[HEADER.size : end if separator < 0 else separator].decode("ascii")
-                messages = self._decoder.decode(text)
+                messages = [Token(*item) if type(item) is list else item for item in self._decoder.decode(text)]
             except (ValueError, KeyError, TypeError) as error:
                 raise ProtocolError(f"got an unreadable frame: {error!r}") from error
             del self._buffer[:end]

@@ -1,6 +1,7 @@
 """OpenAI's completions: the request, the reply, and the stream."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 
 from ..protocol.messages import Prompt, ScoredToken, Token
@@ -98,7 +99,7 @@ class Completion(Renderer):
 
     def _choice(self, index: int, tokens: list[Token], *, first: bool) -> Document:
         output, echoed = self.outputs[index], first and self._echo
-        text = (output.prompt if echoed else "") + "".join(token.text for token in tokens)
+        text = (output.prompt if echoed else "") + "".join([token.text for token in tokens])
         logprobs = None
         if self.request.parameters.alternatives is not None:
             scored = (output.scored_prompt if echoed else []) + [token.scored for token in tokens if token.scored]
@@ -137,14 +138,16 @@ class CompletionStream(Completion):
         if bare_lines:
             self.content_type = "application/jsonlines"
 
+    @cached_property
+    def _around_choice(self) -> tuple[str, str]:
+        """What every chunk repeats is written once."""
+        chunk = {**self._head, "choices": [], **({"usage": None} if self._include_usage else {})}
+        before, _, after = self._frame(chunk).rpartition("[]")
+        return f"{before}[", f"]{after}"
+
     def token(self, index: int, token: Token) -> str:
-        chunk: Document = {
-            **self._head,
-            "choices": [self._choice(index, [token], first=len(self.outputs[index].tokens) == 1)],
-        }
-        if self._include_usage:
-            chunk["usage"] = None
-        return self._frame(chunk)
+        before, after = self._around_choice
+        return before + to_json(self._choice(index, [token], first=len(self.outputs[index].tokens) == 1)) + after
 
     def end(self) -> str:
         usage = self._frame({**self._head, "choices": [], "usage": self._usage()}) if self._include_usage else ""

@@ -149,12 +149,14 @@ class Dispatcher:
 
     def handle(self, worker: Worker, message: Message) -> None:
         """Events of requests that have ended meanwhile are dropped."""
+        if type(message) is Token:
+            if job := self._jobs.get(message.id):
+                self._on_token(job, message)
+            return
         if isinstance(message, Tokenized | Failed) and worker.tokenizing.pop(message.id, None) is not None:
             worker.last_used = time.monotonic()
             self._changed()
         match message:
-            case Token() if job := self._jobs.get(message.id):
-                self._on_token(job, message)
             case Advanced() if job := self._jobs.get(message.id):
                 self._on_progress(job)
             case Preempted() if job := self._jobs.get(message.id):

@@ -20,6 +20,7 @@ from rollserve_engine.protocol.messages import (
     Rendezvous,
     SetThreads,
     Status,
+    Token,
 )
 
 from ..config.model_settings import ModelSettings
@@ -147,6 +148,8 @@ class Worker:
 
     def _handle(self, rank: int, message: Message) -> None:
         match message:
+            case Token():  # First, for speed.
+                self._owner.worker_said(self, message)
             case LoadProgress():
                 self.monitor.report(message, shown=rank == 0)
             case LoadFailed():
