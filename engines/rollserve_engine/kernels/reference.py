@@ -68,7 +68,9 @@ def group_spans(spans: Sequence[Span]) -> list[list[tuple[int, Span]]]:
     return groups
 
 
-class TorchCache(PagedCache[TorchOp]):
+class SlotCache(PagedCache[TorchOp]):
+    """For each layer, keys and values as [slot, head, width]."""
+
     def __init__(self, shapes: Sequence[CacheShape], blocks: int, device: torch.device, dtype: torch.dtype) -> None:
         def allocate(heads: int, width: int) -> Tensor:
             return torch.empty(blocks * BLOCK_SIZE, heads, width, device=device, dtype=dtype)
@@ -76,6 +78,11 @@ class TorchCache(PagedCache[TorchOp]):
         self.device = device
         self.keys = [allocate(shape.heads, shape.key_width) for shape in shapes]
         self.values = [allocate(shape.heads, shape.value_width) for shape in shapes]
+
+
+class TorchCache(SlotCache):
+    def __init__(self, shapes: Sequence[CacheShape], blocks: int, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(shapes, blocks, device, dtype)
         self.groups: list[Group] = []
         self.slots = torch.empty(0, dtype=torch.long)
 

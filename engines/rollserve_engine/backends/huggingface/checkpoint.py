@@ -15,6 +15,7 @@ from torch import Tensor
 from ...capabilities.architectures import refusal
 from ...generation.backend import LoadError
 from ...generation.tokenizer import Tokenizer
+from ..pretrained import read_pretrained, read_tokenizer
 
 STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
@@ -27,26 +28,13 @@ class Checkpoint:
         if adapter_path and any((Path(adapter_path) / name).is_file() for name in TOKENIZER_FILES):
             self._tokenizer_path = Path(adapter_path)
         self._options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
-        self.config = self._read("config.json", transformers.AutoConfig, self._path)
+        self.config = read_pretrained("config.json", transformers.AutoConfig, self._path, **self._options)
         if reason := refusal(self.config.to_dict()):
             raise LoadError(reason)
 
-    def _read(self, what: str, auto_class: Any, path: Path, **options: Any) -> Any:
-        try:
-            return auto_class.from_pretrained(path, **self._options, **options)
-        except (OSError, ValueError, ImportError, SafetensorError) as error:
-            if "trust_remote_code" in str(error):
-                raise LoadError(
-                    "the model runs code of its own; allow that with option.trust_remote_code=true"
-                ) from error
-            raise LoadError(f"cannot read {what} in {path}: {str(error).splitlines()[0]}") from error
-
     def open_tokenizer(self) -> tuple[Tokenizer, int | None]:
         """The tokenizer, and its own end-of-text id."""
-        tokenizer = self._read("the tokenizer", transformers.AutoTokenizer, self._tokenizer_path, config=self.config)
-        # With no tokenizer files, transformers builds an empty one without a word.
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-            raise LoadError(f"{self._tokenizer_path} has no tokenizer: add tokenizer.json or the vocabulary files")
+        tokenizer = read_tokenizer(self._tokenizer_path, config=self.config, **self._options)
         return Tokenizer(tokenizer), tokenizer.eos_token_id
 
     def _stored_dtype(self) -> torch.dtype | str:
@@ -63,7 +51,7 @@ class Checkpoint:
 
     def open_model(self, dtype: torch.dtype | None = None) -> Any:
         """With a `dtype` other than the files', the weights are read and converted."""
-        model, found = self._read(
+        model, found = read_pretrained(
             "the weights",
             transformers.AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else transformers.AutoModelForCausalLM,
             self._path,
@@ -71,6 +59,7 @@ class Checkpoint:
             attn_implementation="eager",
             experts_implementation="eager",
             output_loading_info=True,
+            **self._options,
         )
         if missing := sorted(found["missing_keys"]):
             raise LoadError(f"the checkpoint lacks {len(missing)} weight(s), such as {missing[0]}")

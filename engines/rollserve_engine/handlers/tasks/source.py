@@ -7,8 +7,8 @@ from typing import Any
 import huggingface_hub as hub
 import transformers
 from huggingface_hub.errors import EntryNotFoundError
-from safetensors import SafetensorError
 
+from ...backends.pretrained import read_pretrained, read_tokenizer
 from ...capabilities.tasks import SENTENCE_MODULES, infer_task
 from ...generation.backend import LoadError
 from .adapter import Adapter
@@ -62,27 +62,14 @@ class Source:
         modules = self.file(SENTENCE_MODULES)
         return modules.parent if modules else None
 
-    def _read(self, what: str, auto_class: Any, location: str | None = None, **options: Any) -> Any:
-        revision = None if location else self._revision
-        location = location or self._location
-        try:
-            return auto_class.from_pretrained(
-                location, revision=revision, trust_remote_code=self.settings.trust_remote_code, **options
-            )
-        except (OSError, ValueError, ImportError, SafetensorError) as error:
-            if "trust_remote_code" in str(error):
-                raise LoadError(
-                    "the model runs code of its own; allow that with option.trust_remote_code=true"
-                ) from error
-            raise LoadError(f"cannot read {what} in {location}: {str(error).strip().splitlines()[0]}") from error
+    def _read(self, what: str, auto_class: Any, **options: Any) -> Any:
+        options |= {"revision": self._revision, "trust_remote_code": self.settings.trust_remote_code}
+        return read_pretrained(what, auto_class, self._location, **options)
 
     def tokenizer(self) -> Any:
-        location = self._adapter.tokenizer_directory if self._adapter else None
-        tokenizer = self._read("the tokenizer", transformers.AutoTokenizer, location)
-        # With no tokenizer files, transformers builds an empty one without a word.
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
-            raise LoadError(f"{self._location} has no tokenizer: add tokenizer.json or the vocabulary files")
-        return tokenizer
+        own = self._adapter.tokenizer_directory if self._adapter else None
+        location, revision = (own, None) if own else (self._location, self._revision)
+        return read_tokenizer(location, revision=revision, trust_remote_code=self.settings.trust_remote_code)
 
     def image_processor(self) -> Any:
         return self._read("preprocessor_config.json", transformers.AutoImageProcessor)

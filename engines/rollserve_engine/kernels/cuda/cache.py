@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..interface import BLOCK_SIZE, AttentionRule, CacheShape, PagedCache, Rows, Span
-from ..reference import TorchOp
+from ..interface import AttentionRule, CacheShape, Rows, Span
+from ..reference import SlotCache, TorchOp
 from . import attention, rowwise
 from .graphs import Recorder, padded_extents
 from .launch import LANES, lanes_for, row_stride
@@ -22,14 +22,9 @@ BLOCK_BYTES = 16 << 10
 RECORDED_PLAN_SIZE = 1 << 20
 
 
-class TritonCache(PagedCache[TorchOp]):
+class TritonCache(SlotCache):
     def __init__(self, shapes: Sequence[CacheShape], blocks: int, device: torch.device, dtype: torch.dtype) -> None:
-        def allocate(heads: int, width: int) -> Tensor:
-            return torch.empty(blocks * BLOCK_SIZE, heads, width, device=device, dtype=dtype)
-
-        self.device = device
-        self.keys = [allocate(shape.heads, shape.key_width) for shape in shapes]
-        self.values = [allocate(shape.heads, shape.value_width) for shape in shapes]
+        super().__init__(shapes, blocks, device, dtype)
         self._extent = Extent(0, 0, 0)
         self._plan = self._recorded_plan = torch.empty(0, dtype=torch.int32, device=device)
         self._graphs: dict[Extent, Callable[[], None]] = {}
