@@ -23,7 +23,7 @@ LENGTH = 20  # a little over one block
 STEPS = ((11, 7), (1, 12), (8, 1))
 ENCODED_LENGTHS = (9, 4)  # how much of each prompt goes to an encoder; the rest stands for output
 BLOCKS_EACH = -(-LENGTH // BLOCK_SIZE)
-UPCAST_AT_ONCE = 1 << 20
+UPCAST_AT_ONCE = 1 << 19
 
 
 class Upcasting(TorchFunctionMode):
@@ -32,9 +32,14 @@ class Upcasting(TorchFunctionMode):
     def __init__(self, matrices: set[int], rounded_to: torch.dtype) -> None:
         super().__init__()
         self._matrices, self._rounded_to = matrices, rounded_to
+        self._scratch = torch.empty(0)
 
     def _upcast(self, weight: Tensor) -> Tensor:
         return weight.to(self._rounded_to).float()
+
+    def _upcast_briefly(self, rows: Tensor) -> Tensor:
+        """Into the same memory each time: new memory is slow to touch, and leaves holes in the heap."""
+        return self._scratch.resize_(rows.shape).copy_(rows.to(self._rounded_to))
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -49,7 +54,9 @@ class Upcasting(TorchFunctionMode):
         if function is functional.linear and self._is_matrix(args[1]):
             x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else kwargs.get("bias")
             slices = weight.split(max(1, UPCAST_AT_ONCE // weight.shape[1]))
-            product = torch.cat([functional.linear(x.float(), self._upcast(part)) for part in slices], dim=-1)
+            product = torch.empty(*x.shape[:-1], len(weight))
+            for part, out in zip(slices, product.split(len(slices[0]), dim=-1), strict=True):
+                out.copy_(functional.linear(x.float(), self._upcast_briefly(part)))
             return product if bias is None else product + bias
         if function is torch.bmm and self._is_matrix(args[1]):
             return torch.stack([x @ self._upcast(weight) for x, weight in zip(*args, strict=True)])
