@@ -87,6 +87,19 @@ class Stream:
         return self
 
 
+def has_traceback_of_ours(log):
+    """A handler's tracebacks are the user's own. Workers' lines interleave, so each is read after its writer's last."""
+    last_lines = {}
+    for line in log.splitlines():
+        writer = (found := re.search(r"\S+ worker \d+[^:]*:", line)) and found[0]
+        if "Traceback" in line and not re.search(
+            "The (handler|output formatter|output's) ", last_lines.get(writer, "")
+        ):
+            return True
+        last_lines[writer] = line
+    return False
+
+
 class Server:
     def __init__(self, home, *flags, settings=None, variables=None, command=(sys.executable, "-m", "rollserve")):
         self.home = home
@@ -184,6 +197,4 @@ class Server:
                     child.kill()
             self.process.kill()
         self.process.wait()
-        # A handler's tracebacks are the user's own; any other is a fault of ours.
-        ours = re.sub(r"(The (handler|output formatter|output's) .*\n.*)Traceback", r"\1", self.log)
-        assert error[0] or "Traceback" not in ours, self.log
+        assert error[0] or not has_traceback_of_ours(self.log), self.log
