@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from benchmarks.checkpoint import Checkpoint
-from benchmarks.contenders.roster import INT8, UNCHUNKED
+from benchmarks.contenders.roster import FLAT, INT8, UNCHUNKED
 from benchmarks.errors import BenchmarkError
 from benchmarks.parts import (
     footprint,
@@ -53,8 +53,9 @@ def perform(
     if_chosen("limits", limits.measure)
     if_chosen("front-end", front_end.measure)
     if chosen := {part: measure for part, measure in _FOR_EACH_MODEL.items() if part in parts}:
+        usual = replace(run, contenders=[name for name in run.contenders if name != FLAT])
         for model in models:
-            _on_model(run, model, chosen, has_targets=True)
+            _on_model(usual, model, chosen, has_targets=True)
     if "flat" in parts:
         # They have no target, so they go without prefix, which is slow on the peers and the reason for `unchunked`.
         contenders = [name for name in run.contenders if name not in (INT8, UNCHUNKED)]

@@ -10,7 +10,7 @@ from benchmarks.contenders.rollserve import NO_SPECULATION
 from benchmarks.workspace import Workspace
 
 OURS, INT8, DEFAULTS, DRAFTED = "rollserve", "rollserve-int8", "rollserve-defaults", "rollserve-draft"
-UNCHUNKED, GENERATE = "openvino-unchunked", "generate"
+FLAT, UNCHUNKED, GENERATE = "rollserve-flat", "openvino-unchunked", "generate"
 RANKS = {f"rollserve-ranks-{count}": count for count in (1, 2)}
 
 Prepare = Callable[[Workspace, Checkpoint], Contender]
@@ -24,6 +24,7 @@ PEERS: dict[str, Prepare] = {
 OUR_OPTIONS = {
     OURS: [NO_SPECULATION],
     INT8: [NO_SPECULATION, "option.quantize=int8"],
+    FLAT: [NO_SPECULATION, "option.runner=flat"],
     DEFAULTS: [],
     **{name: [NO_SPECULATION, "engine=DeepSpeed", f"option.tensor_parallel_degree={n}"] for name, n in RANKS.items()},
 }
@@ -35,6 +36,7 @@ PREPARE: dict[str, Prepare] = PEERS | {
 LABELS = {
     OURS: "rollserve",
     INT8: "rollserve, int8",
+    FLAT: "rollserve, flat runner",
     "openvino": "OpenVINO GenAI",
     UNCHUNKED: "OpenVINO GenAI, unchunked",
     "llama.cpp": "llama.cpp",

@@ -19,11 +19,15 @@ from tests.support.in_process import DEVICES, load, logits_of, run_staggered
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", SERVED)
-def test_float32_equals_transformers(tmp_path, name, device):
+@pytest.mark.parametrize(
+    ("name", "runner"),
+    [(name, "auto") for name in SERVED]
+    + [(name, "flat") for name in ("gpt2", "gpt_bigcode", "gpt_neox", "starcoder2")],
+)
+def test_float32_equals_transformers(tmp_path, name, runner, device):
     model = stock_model(save_tiny(tmp_path, *SERVED[name]))
-    backend = load(tmp_path, device=device, prefill_tokens=7, cache_tokens=96)
-    assert backend.runner.name == ("fused" if name in FUSED else "flat")
+    backend = load(tmp_path, device=device, runner=runner, prefill_tokens=7, cache_tokens=96)
+    assert backend.runner.name == ("fused" if name in FUSED and runner == "auto" else "flat")
 
     chance = random.Random(0)
     shared = chance.choices(range(1, 400), k=35)
@@ -73,7 +77,7 @@ def test_16_bit_error_is_at_most_a_quarter_of_stock_bfloat16s(runner):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["qwen3", "gpt2", "gemma2", "mixtral", "gpt_oss"])
+@pytest.mark.parametrize("name", ["qwen3", "gpt2", "gpt_neox", "phi3", "gemma2", "mixtral", "gpt_oss"])
 def test_16_bit_checkpoints_stay_16_bit(tmp_path, name, device):
     save_tiny(tmp_path, *SERVED[name], dtype=torch.bfloat16)
     assert "bfloat16 weights" in load(tmp_path, device=device).description

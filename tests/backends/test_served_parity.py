@@ -51,16 +51,20 @@ def check_parity(server, path, model=None, shares_prefixes=True):
     assert (server.metric("prefix_hit_tokens_total") > 0) == shares_prefixes
 
 
-@pytest.mark.parametrize(("model_id", "runner"), [(SMOLLM2, "fused"), (DISTILGPT2, "flat")])
+@pytest.mark.parametrize(
+    ("model_id", "runner"),
+    [(SMOLLM2, "fused"), (DISTILGPT2, "fused"), pytest.param(DISTILGPT2, "flat", marks=pytest.mark.slow)],
+)
 def test_models_from_the_hub(start, tmp_path, model_id, runner):
-    write_properties(tmp_path / "models/m/serving.properties", CRAMPED | {"option.model_id": model_id})
+    chosen = {"option.model_id": model_id, "option.runner": runner}
+    write_properties(tmp_path / "models/m/serving.properties", CRAMPED | chosen)
     server = start().ready()
     assert f"{runner} runner" in server.log
     check_parity(server, checkpoints.from_hub(model_id))
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == "gpt_bigcode" else pytest.param(name, marks=pytest.mark.slow) for name in SERVED]
+    "name", [name if name == "opt" else pytest.param(name, marks=pytest.mark.slow) for name in SERVED]
 )
 def test_tiny_models_with_the_weights_in_the_model_directory(start, tmp_path, name):
     directory = write_properties(tmp_path / "models/m/serving.properties", CRAMPED)

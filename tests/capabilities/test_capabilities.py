@@ -34,9 +34,9 @@ def test_what_the_flat_runner_declines_is_not_refused(config, reason):
 def test_the_fused_runner_declines_what_it_does_not_know():
     assert (refusal(LLAMA), fused_objection(LLAMA)) == (None, None)
     assert "logit_scale" in fused_objection(LLAMA | {"logit_scale": 2})
-    assert "RoPE" in fused_objection(
-        LLAMA | {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5}}
-    )
+    assert "use_parallel_residual" in fused_objection(LLAMA | {"use_parallel_residual": True})
+    assert "RoPE" in fused_objection(LLAMA | {"rope_parameters": {"rope_type": "proportional"}})
+    assert "'relu'" in fused_objection({"model_type": "gpt2", "activation_function": "relu"})
 
 
 def test_rope_caps_are_found_per_layer_type():

@@ -80,18 +80,37 @@ def test_threads_keep_the_order_of_a_long_program():
     assert torch.equal(a, start.roll(14 * 301, 1))
 
 
-@pytest.mark.parametrize("width", [6, 64, 70])
-def test_norm_and_rotation(target, width):
-    start, weight = torch.randn(11, 3 * width + 5), torch.randn(width)
-    angles = torch.randn(11, width // 2)
-    results = []
-    for kernels in (CpuKernels(torch.float32, 2, target), REFERENCE):
-        buffer, rows = start.clone(), Rows(10)
+def on_both(target, start, ops_for):
+    """What the compiled kernels leave in a copy of `start`, and what the reference does."""
+    results = [start.clone(), start.clone()]
+    for kernels, buffer in zip((CpuKernels(torch.float32, 2, target), REFERENCE), results, strict=True):
+        kernels.program(ops_for(kernels, buffer))()
+    return results
+
+
+@pytest.mark.parametrize(("width", "turned"), [(6, 6), (64, 16), (70, 70)])
+def test_norm_and_rotation(target, width, turned):
+    weight, angles, rows = torch.randn(width), torch.randn(11, turned // 2), Rows(10)
+
+    def ops_for(kernels, buffer):
         x = buffer[:, : 3 * width].unflatten(1, (3, width))
-        ops = [kernels.rms_norm(x, weight, 1e-2, x, rows), kernels.rotate(x, angles.cos(), angles.sin(), rows)]
-        kernels.program(ops)()
-        results.append(buffer)
-    assert_close(*results)
+        return [kernels.rms_norm(x, weight, 1e-2, x, rows), kernels.rotate(x, angles.cos(), angles.sin(), rows)]
+
+    assert_close(*on_both(target, torch.randn(11, 3 * width + 5), ops_for))
+
+
+@pytest.mark.parametrize("width", [6, 70])
+def test_layer_norm_far_from_zero_and_transposition(target, width):
+    (weight, bias), rows = torch.randn(2, width), Rows(10)
+
+    def ops_for(kernels, buffer):
+        x, out = buffer[:, : 6 * width].unflatten(1, (6, width)), buffer[:, -6 * width :]
+        return [
+            kernels.layer_norm(x, weight, bias, 1e-2, x, rows),
+            kernels.transpose(x.unflatten(1, (2, 3)), out, rows),
+        ]
+
+    assert_close(*on_both(target, torch.randn(11, 12 * width + 5) + 300, ops_for), atol=1e-3, rtol=0)
 
 
 def attend_in_steps(kernels, shape, rule, sequences, chunk_sizes):
@@ -166,6 +185,10 @@ def test_summary_gives_the_first_best_token_and_flags_unusable_rows(target):
     assert [math.isnan(logprob) for logprob in logprobs] == [False] * 4 + [True] * 2
 
 
-def test_gelu_on_odd_shapes_and_in_its_tails(target):
-    x = torch.randn(2, 11, 37) * torch.logspace(-2, 4, 11)[:, None]
-    assert_close(CpuKernels(torch.float32, 2, target).gelu(x), REFERENCE.gelu(x), atol=1e-6, rtol=1e-5)
+@pytest.mark.parametrize("exact", [False, True])
+def test_gelu_on_odd_shapes_and_in_its_tails(target, exact):
+    start = torch.randn(22, 41) * torch.logspace(-2, 4, 22)[:, None]
+    ours, expected = on_both(
+        target, start, lambda kernels, x: [kernels.gelu(x[:, :37], x[:, :37], Rows(21), exact=exact)]
+    )
+    assert_close(ours, expected, atol=1e-6, rtol=1e-5)

@@ -35,9 +35,9 @@ def assert_near(ours, expected):
     assert_close(ours.float().cpu(), expected, atol=tolerance, rtol=tolerance)
 
 
-@pytest.mark.parametrize(("heads", "width"), [(3, 6), (40, 70), (1, 4100)])
-def test_norm_and_rotation(kernels, heads, width):
-    start, weight, angles = noise(kernels, 3, heads * width + 5), noise(kernels, width), torch.randn(3, width // 2)
+@pytest.mark.parametrize(("heads", "width", "turned"), [(3, 6, 6), (3, 16, 4), (40, 70, 70), (1, 4100, 4100)])
+def test_norm_and_rotation(kernels, heads, width, turned):
+    start, weight, angles = noise(kernels, 3, heads * width + 5), noise(kernels, width), torch.randn(3, turned // 2)
     results = []
     for each in (kernels, REFERENCE):
         buffer, rows, turn = start.to(each.device, each.dtype, copy=True), Rows(2), angles.to(each.device)

@@ -44,18 +44,24 @@ FUSED = {
     "mistral": ("mistral", GROUPED | WINDOW),
     "qwen2": ("qwen2", GROUPED | MIXED | {"use_sliding_window": True}),
     "qwen3": ("qwen3", GROUPED | {"head_dim": 16} | rope("yarn", factor=4.0, original_max_position_embeddings=64)),
+    "phi": ("phi", SHAPE),
+    "phi3": ("phi3", GROUPED),
+    "gpt_neox": ("gpt_neox", SHAPE | {"hidden_size": 64}),
+    "starcoder2": ("starcoder2", GROUPED | WINDOW),
+    "gpt_bigcode": ("gpt_bigcode", GPT),
+    "gpt_bigcode_heads": ("gpt_bigcode", GPT | {"multi_query": False}),
+    "gpt2": ("gpt2", GPT | {"scale_attn_by_inverse_layer_idx": True}),
+    "phi_head_norms": ("phi", GROUPED | {"qk_layernorm": True}),
+    "phi3_partial": ("phi3", GROUPED | WINDOW | rope("default", partial_rotary_factor=0.5)),
+    "gpt_neox_serial": ("gpt_neox", SHAPE | {"hidden_size": 64, "use_parallel_residual": False}),
 }
 FLAT = {
     "llama_gelu": ("llama", GROUPED | {"hidden_act": "gelu"}),
-    "phi": ("phi", SHAPE),
-    "phi3": ("phi3", GROUPED),
     "opt": (
         "opt",
         {"hidden_size": 48, "ffn_dim": 72, "num_hidden_layers": 2, "num_attention_heads": 4, "word_embed_proj_dim": 32},
     ),
     "gptj": ("gptj", GPT | {"rotary_dim": 8}),
-    "gpt_neox": ("gpt_neox", SHAPE | {"hidden_size": 64}),
-    "starcoder2": ("starcoder2", GROUPED | WINDOW),
     "gemma2": (
         "gemma2",
         GROUPED
@@ -63,11 +69,8 @@ FLAT = {
         | {"head_dim": 16, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9, "tie_word_embeddings": False},
     ),
     "gemma3_text": ("gemma3_text", GROUPED | MIXED | {"head_dim": 16, "tie_word_embeddings": False}),
-    "gpt_bigcode": ("gpt_bigcode", GPT),
-    "gpt_bigcode_heads": ("gpt_bigcode", GPT | {"multi_query": False}),
     "mixtral": ("mixtral", GROUPED | {"num_local_experts": 4}),
     "qwen3_moe": ("qwen3_moe", GROUPED | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}),
-    "gpt2": ("gpt2", GPT | {"scale_attn_by_inverse_layer_idx": True}),
     "gpt_oss": (
         "gpt_oss",
         GROUPED | MIXED | {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2} | rope("default"),

@@ -134,10 +134,6 @@ class Kernels(ABC, Generic[Op]):
         """A quicker way to draw tokens than torch's, if there is one."""
         return None
 
-    def gelu(self, x: Tensor) -> Tensor:
-        """In its tanh form, into a new tensor."""
-        return torch.nn.functional.gelu(x, approximate="tanh")
-
     def set_threads(self, threads: int) -> None:
         """Use this many cores from now on, if these kernels run on cores."""
 
@@ -145,7 +141,7 @@ class Kernels(ABC, Generic[Op]):
     def pack(
         self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = keep
     ) -> Linear[Op]:
-        """Stack [outputs, inputs] matrices into one product. Gated, the two give `silu(first) * second`.
+        """Stack [outputs, inputs] matrices into one product. Gated, its halves give `silu(first) * second`.
 
         `consumed` is called with each run of rows as soon as it has been copied.
         """
@@ -155,8 +151,20 @@ class Kernels(ABC, Generic[Op]):
         """Normalise the last axis of [rows, groups, width]."""
 
     @abstractmethod
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor, rows: Rows) -> Op:
+        """Likewise, about its mean."""
+
+    @abstractmethod
+    def gelu(self, x: Tensor, out: Tensor, rows: Rows, *, exact: bool) -> Op:
+        """Of [rows, width]: exactly, or in the tanh form."""
+
+    @abstractmethod
+    def transpose(self, x: Tensor, out: Tensor, rows: Rows) -> Op:
+        """Write each row of [rows, a, b, width] to that of `out`, in the order [b, a, width]."""
+
+    @abstractmethod
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, rows: Rows) -> Op:
-        """Apply RoPE in place to [rows, heads, width]; `cos` and `sin` are [rows, width / 2]."""
+        """Apply RoPE in place to [rows, heads, width]. With `cos` and `sin` [rows, n], each head's first 2n turn."""
 
     @abstractmethod
     def cache(self, shapes: Sequence[CacheShape], blocks: int) -> PagedCache[Op]: ...

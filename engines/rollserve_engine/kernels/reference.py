@@ -152,9 +152,24 @@ class TorchKernels(Kernels[TorchOp]):
         weight = weight.to(self.device, self.dtype, copy=True)
         return lambda: out[: rows.value].copy_(functional.rms_norm(x[: rows.value], weight.shape, weight, epsilon))
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor, rows: Rows) -> TorchOp:
+        weight, bias = (vector.to(self.device, self.dtype, copy=True) for vector in (weight, bias))
+        return lambda: out[: rows.value].copy_(
+            functional.layer_norm(x[: rows.value], weight.shape, weight, bias, epsilon)
+        )
+
+    def gelu(self, x: Tensor, out: Tensor, rows: Rows, *, exact: bool) -> TorchOp:
+        form = "none" if exact else "tanh"
+        return lambda: out[: rows.value].copy_(functional.gelu(x[: rows.value], approximate=form))
+
+    def transpose(self, x: Tensor, out: Tensor, rows: Rows) -> TorchOp:
+        source = x.transpose(1, 2)
+        target = out.unflatten(1, source.shape[1:])
+        return lambda: target[: rows.value].copy_(source[: rows.value])
+
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, rows: Rows) -> TorchOp:
         def run() -> None:
-            live, c, s = x[: rows.value], cos[: rows.value, None], sin[: rows.value, None]
+            live, c, s = x[: rows.value, :, : 2 * cos.shape[1]], cos[: rows.value, None], sin[: rows.value, None]
             low, high = live.chunk(2, dim=-1)
             live.copy_(torch.cat([low * c - high * s, high * c + low * s], dim=-1))
 

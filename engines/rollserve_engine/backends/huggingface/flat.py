@@ -8,7 +8,7 @@ from transformers import AttentionInterface, activations
 from ...capabilities.architectures import flat_objection
 from ...generation.backend import LoadError, Report
 from ...generation.sequence import Chunk
-from ...kernels.interface import AttentionRule, CacheShape, Kernels, PagedCache
+from ...kernels.interface import AttentionRule, CacheShape, Kernels, PagedCache, Rows
 from .packed_weight import pack_in_place
 from .runner import Batch, PagedRunner, flatten
 
@@ -54,7 +54,7 @@ class FlatRunner(PagedRunner):
         model.set_attn_implementation(HOOK)
         for module in model.modules():
             if type(module) in TANH_GELUS:
-                module.forward = kernels.gelu
+                module.forward = self._gelu
 
         # Shapes come from what the hook sees, since a config does not tell them for every architecture.
         self.cache_shapes = []
@@ -65,6 +65,12 @@ class FlatRunner(PagedRunner):
             raise LoadError("it has no attention that goes through transformers' attention interface")
         if not self._saw_window:
             self.length_cap = _declared_window(model.config.get_text_config())
+
+    def _gelu(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1]).to(self.kernels.dtype).contiguous()
+        out = rows.new_empty(rows.shape)
+        self.kernels.program([self.kernels.gelu(rows, out, Rows(len(rows)), exact=False)])()
+        return out.view(x.shape)
 
     def attach(self, cache: PagedCache[Any]) -> None:
         self._cache = cache

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..interface import CacheShape, Consumed, Kernels, Rows, in_order, keep
 from . import rowwise
 from .cache import CpuCache, dense_heads
-from .compiler import Grid, NativeOp, kernel
+from .compiler import Grid, Kernel, NativeOp, kernel
 from .fixed_point import FixedPointLinear
 from .linear import PackedLinear, PanelLinear
 from .memory import CACHE_LINE, Arena
@@ -54,33 +54,36 @@ class CpuKernels(Kernels[NativeOp]):
     def pack(
         self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = keep
     ) -> PanelLinear:
+        if gated and len(weights) == 1:
+            weights = weights[0].chunk(2)
         outputs = len(weights[0]) if gated else sum(len(part) for part in weights)
         inputs, resources = weights[0].shape[1], (self._target, self._team, self._arena)
         linear = self._product(inputs, outputs, gated, self._weight_dtype, *resources)
         linear.fill(weights, bias, consumed)
         return linear
 
+    def _on_rows(self, code: Kernel, x: Tensor, out: Tensor, rows: Rows, **arguments: Tensor | float) -> NativeOp:
+        strides = {"x_stride": x.stride(0), "out_stride": out.stride(0)}
+        return code.bind(Grid(rows, ROWS_PER_TASK), x=dense_heads(x), out=dense_heads(out), **strides, **arguments)
+
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, rows: Rows) -> NativeOp:
-        return kernel(rowwise.rms_norm, self._target, *x.shape[1:]).bind(
-            Grid(rows, ROWS_PER_TASK),
-            x=dense_heads(x),
-            x_stride=x.stride(0),
-            out=dense_heads(out),
-            out_stride=out.stride(0),
-            weight=weight.to(self.dtype, copy=True),
-            epsilon=epsilon,
-        )
+        norm = kernel(rowwise.norm, self._target, *x.shape[1:], False)
+        return self._on_rows(norm, x, out, rows, weight=weight.to(self.dtype, copy=True), epsilon=epsilon)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor, rows: Rows) -> NativeOp:
+        weight, bias = (vector.to(self.dtype, copy=True) for vector in (weight, bias))
+        norm = kernel(rowwise.norm, self._target, *x.shape[1:], True)
+        return self._on_rows(norm, x, out, rows, weight=weight, bias=bias, epsilon=epsilon)
+
+    def gelu(self, x: Tensor, out: Tensor, rows: Rows, *, exact: bool) -> NativeOp:
+        return self._on_rows(kernel(rowwise.gelu, self._target, x.shape[1], exact), x[:, None], out[:, None], rows)
+
+    def transpose(self, x: Tensor, out: Tensor, rows: Rows) -> NativeOp:
+        return self._on_rows(kernel(rowwise.transpose, self._target, *x.shape[1:]), x.flatten(1, 2), out[:, None], rows)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, rows: Rows) -> NativeOp:
-        return kernel(rowwise.rotate, self._target, *x.shape[1:]).bind(
-            Grid(rows, ROWS_PER_TASK), x=dense_heads(x), x_stride=x.stride(0), cos=cos, sin=sin
-        )
-
-    def gelu(self, x: Tensor) -> Tensor:
-        x, out = x.float().contiguous(), torch.empty(x.shape)
-        grid = Grid(Rows(math.prod(x.shape[:-1])), ROWS_PER_TASK)
-        self._team.program([kernel(rowwise.gelu, self._target, x.shape[-1]).bind(grid, x=x, out=out)])()
-        return out
+        rotation = kernel(rowwise.rotate, self._target, *x.shape[1:], cos.shape[1])
+        return self._on_rows(rotation, x, x, rows, cos=cos, sin=sin)
 
     def cache(self, shapes: Sequence[CacheShape], blocks: int) -> CpuCache:
         return CpuCache(shapes, blocks, self.cache_dtype, self._target, self._team.most)

@@ -16,6 +16,7 @@ ROUNDER = 1.5 * 2**23
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _SMALLEST, _LARGEST = -87.0, 88.0
+_ERFC_PACE, _ERFC_SERIES = 0.3275911, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 
 
 def exp(x: Value) -> Value:
@@ -39,8 +40,18 @@ def silu(x: Value) -> Value:
     return x / (exp(0.0 - x) + 1.0)
 
 
-def gelu(x: Value) -> Value:
-    """The tanh form, since (1 + tanh(u)) / 2 = 1 / (1 + exp(-2u))."""
+def exact_gelu(x: Value) -> Value:
+    """x times the normal distribution, whose tail is from Abramowitz and Stegun's 7.1.26: within 1e-7."""
+    t = 1.0 / x.at_least(0.0 - x).times_plus(_ERFC_PACE * math.sqrt(0.5), 1.0)
+    series = x.code.floats(0.0, x.lanes)
+    for coefficient in reversed(_ERFC_SERIES):
+        series = (series + coefficient / 2) * t
+    tail = series * exp(x * x * -0.5)
+    return x * tail.where(x < 0.0, 1.0 - tail)
+
+
+def tanh_gelu(x: Value) -> Value:
+    """Since (1 + tanh(u)) / 2 = 1 / (1 + exp(-2u))."""
     return x / (exp(x * (x * x).times_plus(0.044715, 1.0) * -math.sqrt(8 / math.pi)) + 1.0)
 
 

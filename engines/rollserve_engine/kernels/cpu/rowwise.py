@@ -1,32 +1,40 @@
 """Kernels that treat each row by itself."""
 
 import math
+from collections.abc import Callable
 
 from . import maths
-from .code import F32, I32, I64, Value, Variable
+from .code import F32, I32, I64, Pointer, Value, Variable
 from .compiler import Task
 
 
-def rms_norm(task: Task, groups: int, width: int) -> None:
+def _row(task: Task, name: str, row: Value) -> Pointer:
+    return task.pointer(name) + row * task.integer(f"{name}_stride")
+
+
+def _mean(task: Task, x: Pointer, width: int, term: Callable[[Value], Value]) -> Value:
     lanes = task.target.lanes
-    weight = task.pointer("weight")
+    total = Variable(task.floats(0.0, lanes))
+    for offset, count in task.each_vector(width, lanes):
+        total.set(total + term((x + offset).load(count)).pad(lanes, 0.0))
+    return total.fold(Value.__add__) / float(width)
+
+
+def norm(task: Task, groups: int, width: int, centred: bool) -> None:
+    """RMSNorm; or, centred, LayerNorm."""
     with task.loop(task.start, task.stop) as row, task.loop(0, groups) as group:
-        x = task.pointer("x") + (row * task.integer("x_stride") + group * width)
-        out = task.pointer("out") + (row * task.integer("out_stride") + group * width)
-        squares = Variable(task.floats(0.0, lanes))
-        for offset, count in task.each_vector(width, lanes):
-            values = (x + offset).load(count).pad(lanes, 0.0)
-            squares.set(values.times_plus(values, squares))
-        mean = squares.fold(Value.__add__) / float(width) + task.real("epsilon")
-        scale = 1.0 / task.call("llvm.sqrt.f32", F32, mean.node)
-        for offset, count in task.each_vector(width, lanes):
-            (out + offset).store((x + offset).load(count) * scale * (weight + offset).load(count))
+        x, out = (_row(task, name, row) + group * width for name in ("x", "out"))
+        centre = _mean(task, x, width, lambda values: values) if centred else 0.0
+        variance = _mean(task, x, width, lambda values: (values - centre) * (values - centre))
+        scale = 1.0 / task.call("llvm.sqrt.f32", F32, (variance + task.real("epsilon")).node)
+        for offset, count in task.each_vector(width, task.target.lanes):
+            values = ((x + offset).load(count) - centre) * scale * (task.pointer("weight") + offset).load(count)
+            (out + offset).store(values + (task.pointer("bias") + offset).load(count) if centred else values)
 
 
-def rotate(task: Task, heads: int, width: int) -> None:
-    half = width // 2
+def rotate(task: Task, heads: int, width: int, half: int) -> None:
     with task.loop(task.start, task.stop) as row, task.loop(0, heads) as head:
-        x = task.pointer("x") + (row * task.integer("x_stride") + head * width)
+        x = _row(task, "x", row) + head * width
         for offset, count in task.each_vector(half, task.target.lanes):
             cos, sin = ((task.pointer(name) + (row * half + offset)).load(count) for name in ("cos", "sin"))
             low, high = (x + offset).load(count), (x + offset + half).load(count)
@@ -34,11 +42,19 @@ def rotate(task: Task, heads: int, width: int) -> None:
             (x + offset + half).store(high * cos + low * sin)
 
 
-def gelu(task: Task, width: int) -> None:
+def gelu(task: Task, width: int, exact: bool) -> None:
+    function = maths.exact_gelu if exact else maths.tanh_gelu
     with task.loop(task.start, task.stop) as row:
-        x, out = (task.pointer(name) + row * width for name in ("x", "out"))
+        x, out = _row(task, "x", row), _row(task, "out", row)
         for offset, count in task.each_vector(width, task.target.lanes):
-            (out + offset).store(maths.gelu((x + offset).load(count)))
+            (out + offset).store(function((x + offset).load(count)))
+
+
+def transpose(task: Task, outer: int, inner: int, width: int) -> None:
+    with task.loop(task.start, task.stop) as row, task.loop(0, outer) as a, task.loop(0, inner) as b:
+        x, out = _row(task, "x", row) + (a * inner + b) * width, _row(task, "out", row) + (b * outer + a) * width
+        for offset, count in task.each_vector(width, task.target.lanes):
+            (out + offset).store((x + offset).load(count))
 
 
 def summarize(task: Task, width: int) -> None:

@@ -62,8 +62,9 @@ class TritonKernels(TorchKernels):
         return lambda: rowwise.rms_norm[rows.value, groups](x, weight, out, float(epsilon), *shape, num_warps=warps)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, rows: Rows) -> TorchOp:
-        heads, half, x_row = x.shape[1], x.shape[2] // 2, row_stride(x)
-        return lambda: rowwise.rotate[rows.value, -(-heads * half // LANES)](x, cos, sin, x_row, heads, half, LANES)
+        (heads, width), half = x.shape[1:], cos.shape[1]
+        shape = (row_stride(x), heads, width, half, LANES)
+        return lambda: rowwise.rotate[rows.value, -(-heads * half // LANES)](x, cos, sin, *shape)
 
     def cache(self, shapes: Sequence[CacheShape], blocks: int) -> TritonCache:
         return TritonCache(shapes, blocks, self.device, self.cache_dtype)

@@ -16,10 +16,12 @@ def rms_norm(
 
 
 @triton.jit
-def rotate(x, cos, sin, X_ROW: tl.constexpr, HEADS: tl.constexpr, HALF: tl.constexpr, LANES: tl.constexpr):
+def rotate(
+    x, cos, sin, X_ROW: tl.constexpr, HEADS: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr, LANES: tl.constexpr
+):
     row, pair = tl.program_id(0).to(tl.int64), tl.program_id(1) * LANES + tl.arange(0, LANES)
     live, angle = pair < HEADS * HALF, row * HALF + pair % HALF
-    low_at = x + row * X_ROW + pair // HALF * 2 * HALF + pair % HALF
+    low_at = x + row * X_ROW + pair // HALF * WIDTH + pair % HALF
     low, high = tl.load(low_at, live, 0.0).to(tl.float32), tl.load(low_at + HALF, live, 0.0).to(tl.float32)
     c, s = tl.load(cos + angle), tl.load(sin + angle)
     tl.store(low_at, low * c - high * s, live)
