@@ -1,6 +1,8 @@
 """Back ends. Each is imported only when a model asks for it."""
 
 import importlib
+from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 
 from ..generation.backend import Backend, LoadError, Report
@@ -10,20 +12,20 @@ DEFAULT = "rollserve_engine.backends.huggingface.backend:HuggingFaceBackend"
 PETALS = "rollserve_engine.backends.petals.backend:PetalsBackend"
 
 
-def load_backend(request: Load, report: Report) -> Backend:
+def import_backend(request: Load, report: Report) -> Callable[[], Backend]:
+    """Gives the function that loads it."""
     report(LoadProgress("importing the back end"))
     if request.deepspeed and not request.swarm:
-        return _load_deepspeed(request, report)
+        return _import_deepspeed(request, report)
     module_name, _, class_name = (request.backend_class or (PETALS if request.swarm else DEFAULT)).partition(":")
     try:
         backend_class = getattr(importlib.import_module(module_name), class_name)
     except (ImportError, AttributeError) as error:
         raise LoadError(f"cannot import the back end {module_name}:{class_name}: {error}") from error
-    backend: Backend = backend_class.load(request, report)
-    return backend
+    return partial(backend_class.load, request, report)
 
 
-def _load_deepspeed(request: Load, report: Report) -> Backend:
+def _import_deepspeed(request: Load, report: Report) -> Callable[[], Backend]:
     if not find_spec("deepspeed"):
         raise LoadError(
             "this model asks for DeepSpeed, which is not installed; "
@@ -35,4 +37,4 @@ def _load_deepspeed(request: Load, report: Report) -> Backend:
     store = open_store(request, report)
     from .deepspeed.backend import DeepSpeedBackend
 
-    return DeepSpeedBackend(request, report, store)
+    return partial(DeepSpeedBackend, request, report, store)

@@ -3,7 +3,8 @@
 import gc
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ..protocol.messages import Load, LoadProgress
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
 
 # Torch and transformers import these if they are installed, for 150 MB and seconds, and text generation needs none.
 UNUSED_PACKAGES = ("triton", "scipy", "sklearn", "torchvision")
-OBJECTS_BETWEEN_COLLECTIONS = 500_000
 
 
 class LoadRefused(Exception):
@@ -30,26 +30,36 @@ def _hide(packages: Iterable[str]) -> None:
         sys.modules.setdefault(name, None)  # type: ignore[arg-type]
 
 
+@contextmanager
+def _long_lived() -> Iterator[None]:
+    """Importing makes a million objects and little garbage. The collector would go over them again and again."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def start_backend(channel: Channel, request: Load) -> "Backend":
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Torch's idle threads would spin on our kernels' cores.
     others_code = request.handling or request.backend_class or request.trust_remote_code or request.swarm
     if request.device == "cpu" and not others_code:
         needs_accelerate = request.deepspeed or request.adapter_path or request.lora  # PEFT imports it.
         _hide(UNUSED_PACKAGES if needs_accelerate else (*UNUSED_PACKAGES, "accelerate"))
-    # Importing makes a million objects and little garbage. The collector would go over them again and again.
-    thresholds = gc.get_threshold()
-    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     channel.send([LoadProgress("importing torch")])
     try:
-        from ..backends import load_backend
-        from ..generation.backend import LoadError
+        with _long_lived():
+            from ..backends import import_backend
+            from ..generation.backend import LoadError
     except ImportError as error:
         raise LoadRefused(f"the worker's environment is incomplete: {error}") from error
     try:
-        backend = load_backend(request, lambda progress: channel.send([progress]))
+        with _long_lived():
+            load = import_backend(request, lambda progress: channel.send([progress]))
+        backend = load()
         if request.chat_template:
             backend.tokenizer.use_chat_template(request.chat_template)
     except LoadError as error:
         raise LoadRefused(str(error)) from error
-    gc.set_threshold(*thresholds)
     return backend
