@@ -245,7 +245,7 @@ class ModelSettings:
         "option.max_rolling_batch_prefill_tokens",
         POSITIVE,
         None,
-        "Prompt tokens in one step. Unset: 2048 on a GPU; 192 on a CPU, and 24 of a longer prompt beside streams.",
+        "Prompt tokens in one step. Unset: 2048 on a GPU; 192 on a CPU, and 20 of a longer prompt beside streams.",
         aliases=("max_num_batched_tokens", "max_num_tokens"),
         variables=("MAX_BATCH_PREFILL_TOKENS",),
         scope=Scope.ROLLING,

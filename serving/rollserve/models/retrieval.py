@@ -50,7 +50,7 @@ def retrieve(
     untouched = as_it_is and not is_archive(location.name)
     if location.kind is Kind.S3:
         if not find_spec("boto3"):
-            raise LoadFailed(f"{location} needs boto3: pip install 'rollserve[s3]'")
+            raise LoadFailed(f'{location} needs boto3; in the folder of rollserve, run: pip install ".[s3]"')
         from . import s3
 
         folder = s3.download(location, not as_it_is, current_downloads(), report)
