@@ -14,7 +14,7 @@ from llvmlite import ir
 
 I8, I16, I32, I64 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
-BIT, ADDRESS, VOID = ir.IntType(1), ir.PointerType(), ir.VoidType()
+ADDRESS, VOID = ir.PointerType(), ir.VoidType()
 
 
 def shaped(element: ir.Type, lanes: int | None) -> ir.Type:
