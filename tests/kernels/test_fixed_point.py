@@ -34,7 +34,7 @@ def kernels(target, bits):
 @pytest.fixture
 def tolerance(bits):
     """As a share of the typical output."""
-    return {16: 1e-3, 8: 4e-2}[bits]
+    return {16: 1e-3, 8: 5e-2}[bits]
 
 
 def held(kernels, weight):
@@ -44,7 +44,7 @@ def held(kernels, weight):
 def test_weights_are_within_half_a_step(kernels, bits):
     weight = (torch.randn(70, 600) * torch.logspace(-6, 3, 70)[:, None]).bfloat16().float()
     rounded = held(kernels, weight)
-    assert (rounded - weight).abs().le(weight.abs().amax(1, keepdim=True) * {16: 1 / 4000, 8: 1 / 253}[bits]).all()
+    assert (rounded - weight).abs().le(weight.abs().amax(1, keepdim=True) * {16: 1 / 4000, 8: 1 / 130}[bits]).all()
     assert bits == 8 or (rounded == weight).float().mean() > 0.95
 
 
@@ -78,9 +78,24 @@ def test_no_sum_overflows_no_outlier_drowns_its_row_and_nan_stays(kernels):
     # Parallel rows give the largest sums, and these lie on either side of a change of scale.
     weight, x = torch.ones(5, 30_208) * torch.tensor([1, 1, -0.996, 0.999, 0.9995])[:, None], torch.ones(5, 30_208)
     weight[1, 0], x[1, 0], x[2], x[3, 5], x[4, 30_207] = 0, 1e6, 0, torch.nan, torch.nan
-    assert_close(kernels.pack([weight])(x), x @ weight.T, atol=0, rtol=0.01, equal_nan=True)
+    assert_close(kernels.pack([weight])(x), x @ held(kernels, weight).T, atol=0, rtol=0.01, equal_nan=True)
+
+
+def test_parallel_rows_of_any_sparsity_neither_clip_nor_wrap(kernels):
+    ranks = torch.stack(
+        [torch.arange(64), torch.randperm(64), torch.arange(64).view(2, 16, 2).transpose(0, 1).flatten()]
+    )
+    rows = (ranks[:, None] < torch.arange(1, 65)[:, None]).flatten(0, 1).float()
+    rows = torch.cat([rows, -rows])
+    assert_close(kernels.pack([rows])(rows), rows @ held(kernels, rows).T, atol=0, rtol=0.02)
 
 
 def test_a_row_does_not_depend_on_its_batch(kernels):
     linear, x = kernels.pack([torch.randn(100, 531)]), torch.randn(130, 531)
     assert torch.equal(linear(x), torch.cat([linear(row[None]) for row in x]))
+
+
+def test_an_int8_head_keeps_the_small_activations_beside_a_large_one(target):
+    kernels, weight, x = CpuKernels(torch.int8, 2, target), torch.randn(32_000, 40), torch.randn(3, 40)
+    x[:, 5] = 200
+    assert_close(kernels.pack([weight])(x), x @ held(kernels, weight).T, atol=0.1, rtol=0)

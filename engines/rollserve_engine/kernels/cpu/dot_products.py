@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from llvmlite import ir
 
 from .code import I8, I16, I32, Pointer, Value, shaped
 from .compiler import Task
@@ -18,12 +19,23 @@ QUAD_INSTRUCTIONS = {
     (16, "avx512vnni"): "llvm.x86.avx512.vpdpbusd.512",
     (8, "avxvnni"): "llvm.x86.avx512.vpdpbusd.256",
 }
-UNSIGNED_ZERO = 128  # The quad instructions want one side without a sign, so weights are stored this much higher.
+# Without those, these add two products of bytes into each half of a word.
+SHORT_INSTRUCTIONS = {
+    (16, "avx512bw"): "llvm.x86.avx512.pmaddubs.w.512",
+    (8, "avx2"): "llvm.x86.avx2.pmadd.ub.sw",
+}
+UNSIGNED_ZERO = 128  # Products of bytes want one side without a sign, so weights are stored this much higher.
 
 
 def _offered(instructions: dict[tuple[int, str], str], target: Target) -> str | None:
     usable = (name for (lanes, feature), name in instructions.items() if lanes == target.lanes and target.has(feature))
     return next(usable, None)
+
+
+def _call(task: Task, instructions: dict[tuple[int, str], str], element: ir.IntType, *operands: Value) -> Value:
+    name = _offered(instructions, task.target)
+    assert name
+    return task.call(name, shaped(element, task.target.lanes * 32 // element.width), *(one.node for one in operands))
 
 
 def integers_are_faster(target: Target) -> bool:
@@ -36,12 +48,17 @@ class Operands:
 
     weight: torch.dtype
     activation: torch.dtype
+    short_sums: bool = False  # Each half of a word sums by itself, modulo 2^16, until its segment ends.
 
     @classmethod
     def fastest(cls, weight: torch.dtype, target: Target) -> "Operands":
         if weight != torch.int8:
             return cls(torch.int16, torch.int16)
-        return cls(torch.uint8, torch.int8) if _offered(QUAD_INSTRUCTIONS, target) else cls(torch.int8, torch.int16)
+        if _offered(QUAD_INSTRUCTIONS, target):
+            return cls(torch.uint8, torch.int8)
+        if _offered(SHORT_INSTRUCTIONS, target):
+            return cls(torch.uint8, torch.int8, short_sums=True)
+        return cls(torch.int8, torch.int16)
 
     @property
     def per_word(self) -> int:
@@ -59,11 +76,19 @@ class Operands:
     def add_products(self, task: Task, total: Value, weights: Value, word: Value) -> Value:
         lanes = task.target.lanes
         factors = word.widen(lanes).reinterpret(weights.element, lanes * self.per_word)
+        if self.short_sums:
+            halves = _call(task, SHORT_INSTRUCTIONS, I16, weights, factors)
+            return (total.reinterpret(I16, 2 * lanes) + halves).reinterpret(I32, lanes)
         if self.activation == torch.int8:
-            quads = _offered(QUAD_INSTRUCTIONS, task.target)
-            assert quads
-            return task.call(quads, shaped(I32, lanes), total.node, weights.node, factors.node)
-        if pairs := _offered(PAIR_INSTRUCTIONS, task.target):
-            return total + task.call(pairs, shaped(I32, lanes), weights.node, factors.node)
+            return _call(task, QUAD_INSTRUCTIONS, I32, total, weights, factors)
+        if _offered(PAIR_INSTRUCTIONS, task.target):
+            return total + _call(task, PAIR_INSTRUCTIONS, I32, weights, factors)
         products = weights.convert("sext", I32) * factors.convert("sext", I32)
         return total + products.every_other(0) + products.every_other(1)
+
+    def whole_words(self, task: Task, total: Value) -> Value:
+        """A segment's sums, one for each word."""
+        if not self.short_sums:
+            return total
+        halves = total.reinterpret(I16, 2 * task.target.lanes)
+        return _call(task, PAIR_INSTRUCTIONS, I32, halves, task.value(1, I16).widen(halves.lanes))

@@ -35,6 +35,7 @@ from .threads import ThreadTeam
 ROWS_PER_TASK = 8
 PREFETCH_BYTES, PREFETCH_BYTES_PER_ROW = 2560, 512
 ROUNDED_AT_ONCE = 1 << 18
+SMALLEST_VOCABULARY = 30_000
 
 # Products of one shape take turns, so they share their scratch.
 _scratch: WeakValueDictionary[tuple[int, int, Operands], Tensor] = WeakValueDictionary()
@@ -71,7 +72,8 @@ def _sum_tile(task: Task, operands: Operands, top: Value, height: int, reading: 
         for row, row_sums in enumerate(sums):
             for index, total in enumerate(row_sums, 2 * row):
                 result = results + index * lanes
-                result.store(total.convert("sitofp", F32).times_plus(slots[row][SCALE], result.load(lanes)))
+                whole = operands.whole_words(task, total).convert("sitofp", F32)
+                result.store(whole.times_plus(slots[row][SCALE], result.load(lanes)))
         segment.set(segment + 1)
 
 
@@ -102,7 +104,9 @@ class FixedPointLinear(PanelLinear):
         self, inputs: int, outputs: int, gated: bool, dtype: torch.dtype, target: Target, team: ThreadTeam, arena: Arena
     ) -> None:
         super().__init__(inputs, outputs, gated, target, team)
-        self._operands = operands = Operands.fastest(dtype, target)
+        # An output head reads the model's most uneven activations, and no later layer averages its errors out.
+        is_head = dtype == torch.int8 and outputs >= SMALLEST_VOCABULARY
+        self._operands = operands = Operands(dtype, torch.int16) if is_head else Operands.fastest(dtype, target)
         self._dtype = dtype
         self._words = -(-inputs // INPUTS_AT_ONCE) * INPUTS_AT_ONCE // operands.per_word
         # As one element, the weights that meet a word of inputs move together.
