@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from rollserve_engine.kernels.cpu.dot_products import Operands
 from rollserve_engine.kernels.cpu.kernels import CpuKernels
 from rollserve_engine.kernels.interface import Rows
 from tests.kernels.test_cpu_kernels import REFERENCE, TARGETS
@@ -32,9 +33,15 @@ def kernels(target, bits):
 
 
 @pytest.fixture
-def tolerance(bits):
+def short_sums(target, bits):
+    """These leave a typical activation 25 steps, where a byte would give it 50."""
+    return bits == 8 and Operands.fastest(torch.int8, target).short_sums
+
+
+@pytest.fixture
+def tolerance(bits, short_sums):
     """As a share of the typical output."""
-    return {16: 1e-3, 8: 5e-2}[bits]
+    return 8e-2 if short_sums else {16: 1e-3, 8: 5e-2}[bits]
 
 
 def held(kernels, weight):
@@ -74,11 +81,12 @@ def test_gated_product_of_transposed_weights_accumulates_into_its_live_rows(kern
     assert_close(out, expected, atol=8 * tolerance, rtol=0)
 
 
-def test_no_sum_overflows_no_outlier_drowns_its_row_and_nan_stays(kernels):
+def test_no_sum_overflows_no_outlier_drowns_its_row_and_nan_stays(kernels, short_sums):
     # Parallel rows give the largest sums, and these lie on either side of a change of scale.
     weight, x = torch.ones(5, 30_208) * torch.tensor([1, 1, -0.996, 0.999, 0.9995])[:, None], torch.ones(5, 30_208)
     weight[1, 0], x[1, 0], x[2], x[3, 5], x[4, 30_207] = 0, 1e6, 0, torch.nan, torch.nan
-    assert_close(kernels.pack([weight])(x), x @ held(kernels, weight).T, atol=0, rtol=0.01, equal_nan=True)
+    expected = x @ held(kernels, weight).T
+    assert_close(kernels.pack([weight])(x), expected, atol=0, rtol=0.025 if short_sums else 0.01, equal_nan=True)
 
 
 def test_parallel_rows_of_any_sparsity_neither_clip_nor_wrap(kernels):

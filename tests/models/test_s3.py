@@ -132,5 +132,5 @@ def test_without_credentials_only_what_is_public_loads(bucket, monkeypatch):
 
 def test_without_boto3_the_extra_is_named(monkeypatch):
     monkeypatch.setattr(retrieval, "find_spec", lambda name: None)
-    with pytest.raises(LoadFailed, match=r"pip install 'rollserve\[s3\]'"):
+    with pytest.raises(LoadFailed, match=r'pip install "\.\[s3\]"'):
         get("s3://bucket/m")
