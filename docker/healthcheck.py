@@ -8,7 +8,7 @@ import click
 
 from rollserve.cli.serve import serve
 from rollserve.cli.status import Client
-from rollserve.config.entries import ConfigError
+from rollserve.config.properties import ConfigError
 from rollserve.config.server import load_server_config
 
 

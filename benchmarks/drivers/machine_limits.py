@@ -11,11 +11,11 @@ from functools import partial
 import torch
 from llvmlite import ir
 
-from rollserve_engine.kernels.cpu.code import F32, I8, I16, I32, Pointer, Value, Variable
-from rollserve_engine.kernels.cpu.compiler import TASK_SIGNATURE, Task, compile_module
-from rollserve_engine.kernels.cpu.dot_products import Operands
+from rollserve_engine.kernels.cpu.jit.code import F32, I8, I16, I32, Pointer, Value, Variable
+from rollserve_engine.kernels.cpu.jit.compiler import TASK_SIGNATURE, Task, compile_module
+from rollserve_engine.kernels.cpu.jit.target import host_target
+from rollserve_engine.kernels.cpu.matmul.dot_products import Operands
 from rollserve_engine.kernels.cpu.memory import reserve
-from rollserve_engine.kernels.cpu.target import host_target
 
 BYTES = 1 << 30  # far more than any cache holds
 TURNS = 3_000_000

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from typing import Any
 
-from rollserve_engine.handlers.outputs import Output, create_non_stream_output, create_stream_chunk_output
+from rollserve_engine.handlers.djl.outputs import Output, create_non_stream_output, create_stream_chunk_output
 
 __all__ = ["create_non_stream_output", "create_stream_chunk_output", "handle_streaming_response"]
 

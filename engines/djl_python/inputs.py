@@ -1,5 +1,5 @@
 """A handler's argument."""
 
-from rollserve_engine.handlers.inputs import Input
+from rollserve_engine.handlers.djl.inputs import Input
 
 __all__ = ["Input"]

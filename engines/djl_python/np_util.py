@@ -1,5 +1,5 @@
 """Arrays as NDList bytes."""
 
-from rollserve_engine.handlers.arrays import from_nd_list, to_nd_list
+from rollserve_engine.handlers.djl.arrays import from_nd_list, to_nd_list
 
 __all__ = ["from_nd_list", "to_nd_list"]

@@ -1,5 +1,5 @@
 """A handler's result."""
 
-from rollserve_engine.handlers.outputs import Output
+from rollserve_engine.handlers.djl.outputs import Output
 
 __all__ = ["Output"]

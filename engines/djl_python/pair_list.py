@@ -1,5 +1,5 @@
 """The parts of an input or an output."""
 
-from rollserve_engine.handlers.containers import PairList
+from rollserve_engine.handlers.djl.containers import PairList
 
 __all__ = ["PairList"]

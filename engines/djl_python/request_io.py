@@ -1,6 +1,6 @@
 """What formatters make and are given."""
 
-from rollserve_engine.handlers.request_io import (
+from rollserve_engine.handlers.djl.request_io import (
     RequestInput,
     RequestOutput,
     Sequence,

@@ -104,3 +104,15 @@ class ClientLeft(Refusal):
 
     def __init__(self) -> None:
         super().__init__("the client closed the connection")
+
+
+class NothingThere(LoadFailed):
+    status, type, status_setting = ModelNotFound.status, ModelNotFound.type, None
+
+
+class NotAllowed(LoadFailed):
+    status, type, status_setting = Forbidden.status, Forbidden.type, None
+
+
+class BadSettings(LoadFailed):
+    status, type, status_setting = BadRequest.status, BadRequest.type, BadRequest.status_setting

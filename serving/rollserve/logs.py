@@ -9,8 +9,8 @@ from pathlib import Path
 
 import yaml
 
-from .config.entries import ConfigError
-from .config.server_settings import ServerSettings
+from .config.properties import ConfigError
+from .config.settings.server import ServerSettings
 from .urls import hide_credentials
 
 FORMAT = "%(asctime)s %(levelname)-7s %(message)s"

@@ -13,19 +13,19 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from .cluster.connection import connect
-from .config.entries import ConfigError
+from .app import Apis
+from .config.properties import ConfigError
 from .config.server import ServerConfig
+from .console.routes import console_url
 from .errors import Conflict, LoadFailed, Unavailable
-from .http.app import Apis
-from .http.console import console_url
 from .http.listener import Listener, clash
 from .metrics import Metrics
 from .models.model import Context, Model, Origin
 from .models.registry import Registry
-from .models.sources import startup_sources
+from .models.store import startup_sources
 from .models.watcher import Watcher
-from .workers.launcher import Launcher
+from .replicas.launcher import Launcher
+from .replicas.ray.connection import connect
 
 log = logging.getLogger("rollserve")
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 
-from rollserve_engine.capabilities.sharding import SHARDABLE_TYPES, most_ranks
+from rollserve_engine.metadata.sharding import SHARDABLE_TYPES, most_ranks
 from tests.backends.test_served_parity import CRAMPED, check_parity
 from tests.support import checkpoints
 from tests.support.checkpoints import SERVED, SMOLLM2, assert_greedy, save_tiny, stock_model

@@ -16,9 +16,9 @@ from rollserve_engine.backends.petals.backend import PetalsBackend
 from rollserve_engine.backends.petals.export import export
 from rollserve_engine.backends.petals.swarm import CacheFull, ServerFailed, TooLong, Unreachable
 from rollserve_engine.backends.petals.tokenizer import open_tokenizer
-from rollserve_engine.capabilities.swarm import Holder
 from rollserve_engine.generation.backend import LoadError
-from rollserve_engine.generation.batcher import Batcher
+from rollserve_engine.generation.engine import Batcher
+from rollserve_engine.metadata.swarm import Holder
 from rollserve_engine.protocol.messages import Advanced, Failed, Generate, Load, Parameters, Preempted, Swarm, Token
 from tests.support.checkpoints import CORPUS, GROUPED, rope, save_tiny, sentencepiece_tokenizer
 from tests.support.server import PATIENCE, wait_until

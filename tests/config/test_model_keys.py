@@ -4,12 +4,12 @@ import re
 
 import pytest
 
-from rollserve.config.entries import ConfigError, Entry
 from rollserve.config.findings import Level
 from rollserve.config.model import load_model_config
-from rollserve.config.model_settings import ModelSettings
+from rollserve.config.properties import ConfigError, Entry
 from rollserve.config.server import load_server_config
-from rollserve.models.sources import from_hub
+from rollserve.config.settings.model import ModelSettings
+from rollserve.models.store import from_hub
 
 HANDLER = "def handle(inputs):\n    options = inputs.get_properties()\n    return "
 

@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from rollserve.config.entries import ConfigError, Entry
-from rollserve.config.kinds import Address, Rate
 from rollserve.config.model import load_model_config
+from rollserve.config.properties import ConfigError, Entry
 from rollserve.config.server import load_server_config
+from rollserve.config.settings.types import Address, Rate
 
 
 @pytest.fixture

@@ -7,11 +7,11 @@ import httpx
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 
-from rollserve.config.kinds import ADDRESS
-from rollserve.http.console import console_url
+from rollserve.config.settings.types import ADDRESS
+from rollserve.console.routes import console_url
 from tests.support.server import REPOSITORY, Server, handler_model
 
-FILES = sorted((REPOSITORY / "serving/rollserve/console").iterdir())
+FILES = sorted((REPOSITORY / "serving/rollserve/console/static").iterdir())
 USER, ADMIN = ({"authorization": f"Bearer {key}"} for key in ("user-secret", "admin-secret"))
 HANDLER = "def handle(inputs):\n    inputs.get_properties().get('password')\n"
 
@@ -60,7 +60,7 @@ def test_the_page_needs_each_of_its_files_and_no_other():
 def test_a_wheel_has_the_files(tmp_path):
     (wheel,) = WheelBuilder(str(REPOSITORY)).build(directory=str(tmp_path), versions=["standard"])
     with zipfile.ZipFile(wheel) as archive:
-        assert all(archive.read(f"rollserve/console/{file.name}") == file.read_bytes() for file in FILES)
+        assert all(archive.read(f"rollserve/console/static/{file.name}") == file.read_bytes() for file in FILES)
 
 
 @pytest.mark.parametrize(

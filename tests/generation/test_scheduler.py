@@ -6,7 +6,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollserve_engine.generation.blocks import BlockPool
+from rollserve_engine.generation.block_pool import BlockPool
 from rollserve_engine.generation.scheduler import Scheduler
 from rollserve_engine.generation.sequence import Sequence
 

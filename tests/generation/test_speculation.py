@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollserve_engine.generation.batcher import Batcher
+from rollserve_engine.generation.engine import Batcher
 from rollserve_engine.generation.sequence import Sequence
-from rollserve_engine.generation.speculation import Drafter, Lookup, Record
+from rollserve_engine.generation.speculation.speculator import Drafter, Lookup, Record
 from rollserve_engine.protocol.messages import Generate, Parameters, Token
 from tests.support.checkpoints import SERVED, save_tiny
 from tests.support.in_process import load, run_staggered, run_steps

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollserve_engine.generation.backend import Capacity, Result
-from rollserve_engine.generation.job import Job
+from rollserve_engine.generation.request_state import Job
 from rollserve_engine.generation.tokenizer import Tokenizer
 from rollserve_engine.protocol.messages import Generate, Parameters
 from tests.support import checkpoints

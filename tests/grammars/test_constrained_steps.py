@@ -10,9 +10,9 @@ import pytest
 import transformers
 
 from rollserve_engine.generation import guide
-from rollserve_engine.generation.batcher import Batcher
+from rollserve_engine.generation.engine import Batcher
 from rollserve_engine.generation.guide import GrammarError, Guide
-from rollserve_engine.generation.speculation import Drafter
+from rollserve_engine.generation.speculation.speculator import Drafter
 from rollserve_engine.grammars.compiler import Compiler
 from rollserve_engine.protocol.messages import (
     Cancel,

@@ -5,9 +5,9 @@ import json
 import psutil
 import pytest
 
-from rollserve_engine.generation.admission import admit
-from rollserve_engine.generation.batcher import Batcher
+from rollserve_engine.generation.engine import Batcher
 from rollserve_engine.generation.guide import GrammarError
+from rollserve_engine.generation.input_processor import admit
 from rollserve_engine.grammars import trial
 from rollserve_engine.grammars.compiler import Compiler, opens_thinking
 from rollserve_engine.protocol.messages import Generate, Token, Tokenize

@@ -14,7 +14,7 @@ from botocore.credentials import Credentials
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.serialization import pkcs12
 
-from rollserve.config.kinds import ADDRESS
+from rollserve.config.settings.types import ADDRESS
 from rollserve.errors import Unauthorized
 from rollserve.http.guards import RequireKey
 from rollserve.http.listener import clash

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from rollserve_engine.kernels.cpu.jit.target import describe, host_target
 from rollserve_engine.kernels.cpu.kernels import CpuKernels
-from rollserve_engine.kernels.cpu.target import describe, host_target
 from rollserve_engine.kernels.interface import BLOCK_SIZE, AttentionRule, CacheShape, Rows, Span
 from rollserve_engine.kernels.reference import TorchKernels
 

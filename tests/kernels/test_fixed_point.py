@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rollserve_engine.kernels.cpu.dot_products import Operands
 from rollserve_engine.kernels.cpu.kernels import CpuKernels
+from rollserve_engine.kernels.cpu.matmul.dot_products import Operands
 from rollserve_engine.kernels.interface import Rows
 from tests.kernels.test_cpu_kernels import REFERENCE, TARGETS
 

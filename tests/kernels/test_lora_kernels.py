@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from rollserve_engine.kernels.cpu.kernels import CpuKernels
-from rollserve_engine.kernels.cpu.low_rank import CpuLowRank
+from rollserve_engine.kernels.cpu.matmul.low_rank import CpuLowRank
 from rollserve_engine.kernels.interface import Rows
 from rollserve_engine.kernels.low_rank import Factors, Part, TorchLowRank
 from tests.kernels.test_cpu_kernels import REFERENCE, TARGETS

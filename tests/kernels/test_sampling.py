@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from rollserve_engine.generation.sampler import Sampler
+from rollserve_engine.kernels.cpu.jit.threads import ThreadTeam
 from rollserve_engine.kernels.cpu.sampling import NativeSampler
-from rollserve_engine.kernels.cpu.threads import ThreadTeam
 from rollserve_engine.protocol.messages import Parameters, TokenBias
 from tests.kernels.test_cpu_kernels import TARGETS
 

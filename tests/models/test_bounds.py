@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollserve.models.bounds import Bounds
-from rollserve.workers.placement import Device, Group
+from rollserve.planning.placement import Device, Group
 
 BOUNDS = st.builds(Bounds, st.none() | st.integers(0, 4), st.none() | st.integers(1, 4)).filter(
     lambda bounds: (bounds.least or 0) <= (bounds.most or 4)

@@ -6,13 +6,13 @@ from pathlib import Path
 import psutil
 import pytest
 
+from rollserve.api.management.descriptions import describe
 from rollserve.config.server import load_server_config
 from rollserve.errors import LoadFailed, QueueFull, Unavailable
-from rollserve.http.descriptions import describe
 from rollserve.metrics import Metrics
 from rollserve.models.model import Context, Model, Origin
-from rollserve.models.sources import locate
-from rollserve.workers.launcher import Launcher
+from rollserve.models.store import locate
+from rollserve.replicas.launcher import Launcher
 from tests.support.origins import write_files
 from tests.support.scripted import prompt
 from tests.support.server import PATIENCE, is_gone, scripted_model, text_of, wait_until, write_properties

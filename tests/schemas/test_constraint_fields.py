@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollserve_engine.handlers.tasks.reading import open_body
 from rollserve_engine.schemas import chat, lmi, openai, tgi
 from rollserve_engine.schemas.conventions import Conventions
 from rollserve_engine.schemas.request import InvalidRequest
+from rollserve_engine.tasks.inputs import open_body
 
 IDENTITY, NULL = openai.Identity("id", 0, "m"), {"type": "null"}
 AS_SCHEMA, HERMES = {"schema": '{"type":"null"}'}, Conventions("hermes")

@@ -9,8 +9,8 @@ import pytest
 import torch
 import transformers
 
-from rollserve_engine.handlers.tasks import TaskRequest, load_task
 from rollserve_engine.schemas.request import InvalidRequest
+from rollserve_engine.tasks import TaskRequest, load_task
 from tests.support.checkpoints import CORPUS
 
 LENGTH = 64

@@ -1,5 +1,5 @@
 """Where `Token` was in older releases."""
 
-from rollserve_engine.handlers.request_io import Token
+from rollserve_engine.handlers.djl.request_io import Token
 
 __all__ = ["Token"]

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..kernels.interface import DrawTokens
 from ..protocol.messages import Adapter, Coverage, Load, Message
 from .sequence import Chunk
-from .speculation import Drafter
+from .speculation.speculator import Drafter
 from .tokenizer import Tokenizer
 
 Report = Callable[[Message], None]  # to the front end, during a load

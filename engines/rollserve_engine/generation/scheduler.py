@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
 
-from .blocks import BlockPool
+from .block_pool import BlockPool
 from .sequence import Chunk, Sequence
 
 by_arrival = attrgetter("arrival")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .blocks import extend_hashes
+from .block_pool import extend_hashes
 
 
 @dataclass(eq=False)

@@ -1,7 +1,7 @@
 """How a handler's exception reaches its caller."""
 
 from ..schemas.request import InvalidRequest
-from .outputs import Output
+from .djl.outputs import Output
 
 OUT_OF_MEMORY = 507
 BAD_INPUT = "invalid input"

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from .outputs import Output
-from .request_io import TextInput
+from .djl.outputs import Output
+from .djl.request_io import TextInput
 
 
 class Deferred(Output):

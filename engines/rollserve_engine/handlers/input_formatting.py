@@ -5,8 +5,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from .inputs import Input
-from .request_io import TextInput
+from .djl.inputs import Input
+from .djl.request_io import TextInput
 
 
 def call_with_accepted(function: Callable[..., Any], *args: Any, **offered: Any) -> Any:

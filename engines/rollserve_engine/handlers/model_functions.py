@@ -4,12 +4,12 @@ import logging
 from types import ModuleType
 from typing import Any
 
-from .codecs import decode, encode
+from .djl.codecs import decode, encode
+from .djl.decorators import find_marked
+from .djl.inputs import Input, media_type
+from .djl.outputs import Output, Separate
 from .failures import failure_output
 from .input_formatting import call_with_accepted
-from .inputs import Input, media_type
-from .marks import find_marked
-from .outputs import Output, Separate
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from ..protocol import messages
 from ..protocol.messages import Parameters, ScoredToken, Tokenized
 from ..schemas import chat, openai
 from ..schemas.request import GenerationRequest
+from .djl.outputs import compact_json
+from .djl.request_io import TextGenerationOutput, TextInput, Token
 from .input_formatting import first_annotation
-from .outputs import compact_json
-from .request_io import TextGenerationOutput, TextInput, Token
 
 log = logging.getLogger(__name__)
 

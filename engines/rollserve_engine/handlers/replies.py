@@ -6,9 +6,9 @@ from collections.abc import AsyncIterable, Iterator, Sequence
 from typing import Any
 
 from ..protocol.messages import Ended, Message, Piece, Reply
+from .djl.inputs import BATCH_PREFIX
+from .djl.outputs import JsonPart, LastChunk, Output, Separate, as_bytes, outputs_line
 from .failures import BAD_INPUT
-from .inputs import BATCH_PREFIX
-from .outputs import JsonPart, LastChunk, Output, Separate, as_bytes, outputs_line
 
 HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")

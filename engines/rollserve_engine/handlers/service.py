@@ -9,13 +9,13 @@ from typing import Any
 
 from ..schemas.request import InvalidRequest
 from ..schemas.sniffing import encoding_of, is_request, opens_with
-from .codecs import decode, encode
+from .djl.codecs import decode, encode
+from .djl.inputs import Input, media_type
+from .djl.outputs import Output, Separate, compact_json
+from .djl.request_io import TextInput
 from .failures import failure_output
 from .host import Deferred, host
 from .input_formatting import call_with_accepted, format_input, from_parse_input, lenient_json, text_input_of
-from .inputs import Input, media_type
-from .outputs import Output, Separate, compact_json
-from .request_io import TextInput
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ class HuggingFaceService:
         if host.start_batcher:
             self._start_batcher(given, host.start_batcher(merged))
         else:
-            from .tasks import load_task
+            from ..tasks import load_task
 
             self._task = load_task(merged)
             self.model, self.tokenizer = self._task.model, self._task.tokenizer
@@ -178,7 +178,7 @@ class HuggingFaceService:
         return document
 
     def _answer(self, batch: list[Input]) -> list[Output]:
-        from .tasks import TaskRequest
+        from ..tasks import TaskRequest
 
         outputs: dict[int, Output] = {}
         requests: dict[int, TaskRequest] = {}

@@ -20,7 +20,7 @@ log = logging.getLogger("rollserve_engine.worker")
 def _load(channel: Channel, request: Load) -> Callable[[], NoReturn]:
     """Gives the loop to run from then on."""
     if request.handling:
-        from .handling import load_handler
+        from .invoke.startup import load_handler
 
         return load_handler(channel, request, request.handling)
     backend = start_backend(channel, request)

@@ -7,19 +7,19 @@ from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
-from ..generation.adapter_shelf import AdapterShelf
-from ..generation.admission import Refused, admit
 from ..generation.backend import Backend
-from ..generation.batcher import Batcher
+from ..generation.engine import Batcher
 from ..generation.guide import GrammarError
+from ..generation.input_processor import Refused, admit
 from ..grammars.compiler import Compiler, opens_thinking
 from ..protocol.messages import Cancel, Failed, Generate, Load, Message, Ready, SetThreads, Tokenize
 from . import memory
+from .adapter_cache import AdapterShelf
 from .channel import Channel
 from .guided_jobs import GuidedJobs
 
 if TYPE_CHECKING:
-    from .calls import Calls
+    from .invoke.calls import Calls
 
 log = logging.getLogger(__name__)
 

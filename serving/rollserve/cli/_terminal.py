@@ -7,6 +7,8 @@ import click
 
 from rollserve_engine.protocol.messages import LoadProgress
 
+from ..config.server import ServerConfig
+
 INTERVAL = 3.0
 
 
@@ -21,8 +23,27 @@ class Progress:
         self._subject, self._phase, self._shown_at = subject, "", 0.0
 
     def __call__(self, progress: LoadProgress) -> None:
-        from ..workers.progress import describe
+        from ..replicas.progress import describe
 
         if progress.phase != self._phase or time.monotonic() - self._shown_at > INTERVAL:
             self._phase, self._shown_at = progress.phase, time.monotonic()
             click.echo(f"{self._subject}: {describe(progress)}", err=True)
+
+
+log = logging.getLogger("rollserve")
+
+
+def start_logging(config: ServerConfig) -> None:
+    from ..logs import configure_logging, secrets_of
+
+    settings = config.settings
+    file = config.home / (settings.logging_config or "conf/logging.yaml")
+    configure_logging(
+        file if settings.logging_config or file.is_file() else None, secrets_of(settings), settings.access_log == "json"
+    )
+    if settings.log_level:
+        log.setLevel(settings.log_level.upper())
+    for line in config.resolved.in_force()[:-1]:
+        log.info("%s", line)
+    for finding in config.resolved.warnings:
+        log.log(finding.level, "%s", finding)

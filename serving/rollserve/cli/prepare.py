@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from ..config.entries import ConfigError
+from ..config.properties import ConfigError
 from ..errors import LoadFailed
 from ._terminal import Progress, show_warnings
 
@@ -18,10 +18,10 @@ def prepare(models: tuple[str, ...], config_file: Path | None) -> None:
 
     Each DIR is a model's directory, a store of them, or a hub id, an archive or a URL.
     """
+    from ..artifacts.retrieval import with_local_entry_point
     from ..config.server import load_server_config
-    from ..models import preparation
-    from ..models.retrieval import with_local_entry_point
-    from ..models.sources import locate, scan_store
+    from ..models.store import locate, scan_store
+    from ..planning import preparation
 
     show_warnings()
     sources = []

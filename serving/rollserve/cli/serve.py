@@ -6,9 +6,9 @@ from pathlib import Path
 
 import click
 
-from ..config.entries import ConfigError, Entry
+from ..config.properties import ConfigError, Entry
 from ..config.server import ServerConfig, load_server_config
-from ._logging import start_logging
+from ._terminal import start_logging
 
 
 @click.command()

@@ -11,9 +11,9 @@ from urllib.parse import quote
 
 import click
 
-from ..config import kinds
-from ..config.entries import ConfigError
+from ..config.properties import ConfigError
 from ..config.server import load_server_config
+from ..config.settings import types as kinds
 
 TIMEOUT = 10
 COLUMNS = ("Model", "Status", "Queue", "Device", "Worker", "PID", "State", "Jobs", "Cache")

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from rollserve_engine.capabilities.petals import peers_refusal
-from rollserve_engine.capabilities.swarm import Holder, divide, gaps, spell, weakest
+from rollserve_engine.metadata.petals import peers_refusal
+from rollserve_engine.metadata.swarm import Holder, divide, gaps, spell, weakest
 
-from ..config import kinds
-from ..config.entries import ConfigError
+from ..config.properties import ConfigError
+from ..config.settings import types as kinds
 from ..errors import LoadFailed
 from ..swarm.addresses import LOOPBACK_PEER, PORT, Host, is_loopback, listen_address, parse_host
 from ._terminal import Progress, show_warnings
@@ -47,7 +47,7 @@ def server_options(command: Callable[..., None]) -> Callable[..., None]:
 
 @contextlib.contextmanager
 def _hosting(model: str | None, dht_prefix: str | None = None, verbose: bool = False) -> Iterator["Hosting"]:
-    from ..models.sources import locate
+    from ..models.store import locate
     from ..swarm.hosting import Hosting
 
     show_warnings()

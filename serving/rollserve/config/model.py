@@ -10,14 +10,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from . import variables
-from .advice import advise, unread_files
-from .entries import Entry, read_properties, refuse_errors
+from .diagnostics import advise, unread_files
 from .findings import Level, warning
 from .handler_source import HandlerSource, read_handler
-from .kinds import CODE, FORMATS, closest
-from .model_settings import QUANTIZED_DTYPES, ModelSettings
+from .properties import Entry, read_properties, refuse_errors
 from .resolve import Layer, Resolved, Resolver
-from .table import attribute, bare, fold, rows
+from .settings.model import QUANTIZED_DTYPES, ModelSettings
+from .settings.table import attribute, bare, fold, rows
+from .settings.types import CODE, FORMATS, closest
 from .values import PLACEHOLDER, show_value, tidy
 from .variables import Environment
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from .entries import Entry
 from .findings import Finding, Level, in_order, note, warning
-from .table import attribute, fold, rows
+from .properties import Entry
+from .settings.table import attribute, fold, rows
 from .values import BadValue, parse, read_text, show_value
 
 Settings = TypeVar("Settings")

@@ -8,15 +8,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from . import inert, variables
-from .entries import Entry, read_properties, refuse_errors
+from . import variables
 from .findings import Finding, error, note, warning
-from .kinds import POSITIVE
-from .model_settings import ModelSettings
+from .properties import Entry, read_properties, refuse_errors
 from .resolve import Layer, Resolved, Resolver
-from .server_settings import ServerSettings
+from .settings import ignored as inert
+from .settings.model import ModelSettings
+from .settings.server import ServerSettings
+from .settings.table import attribute, fold, rows
+from .settings.types import POSITIVE
 from .spelling import intended, misspelt
-from .table import attribute, fold, rows
 from .variables import PAYLOAD_VARIABLE, PORT_VARIABLE, Environment
 
 JAVA_VARIABLES = ("SERVING_OPTS", "JAVA_OPTS")

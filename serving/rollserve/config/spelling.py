@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterable
 
-from .entries import Entry
-from .kinds import closest
-from .table import rows
+from .properties import Entry
+from .settings.table import rows
+from .settings.types import closest
 from .values import show_value
 
 # Whatever stands before the name: `opiton.`, `options.`, or the OPTION_ of a variable that was pasted into a file.

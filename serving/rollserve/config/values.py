@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ..urls import hide_credentials
-from .entries import Entry
 from .findings import Finding, error, warning
-from .kinds import Kind, Refused
-from .table import Setting
+from .properties import Entry
+from .settings.table import Setting
+from .settings.types import Kind, Refused
 
 QUOTED = re.compile(r"""(?:"([^"]*)"|'([^']*)'|[\u201c\u2018](.*)[\u201d\u2019])\s*(?:#.*)?""", re.DOTALL)
 ONE_WORD = re.compile(r"[\w./:@+~-]+")

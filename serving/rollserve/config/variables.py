@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from .entries import Entry
 from .findings import Finding, note, warning
-from .kinds import TRUTH, closest
-from .model_settings import ModelSettings
+from .properties import Entry
 from .resolve import Layer
-from .server_settings import ServerSettings
-from .table import Setting, fold, rows
+from .settings.model import ModelSettings
+from .settings.server import ServerSettings
+from .settings.table import Setting, fold, rows
+from .settings.types import TRUTH, closest
 
 Environment = Mapping[str, str]
 

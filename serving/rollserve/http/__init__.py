@@ -1,1 +1,1 @@
-"""The HTTP APIs."""
+"""HTTP transport: listeners, limits, keys, bodies and streaming. It knows no API."""

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from ..config.server_settings import ServerSettings
-from ..workers.deadline import Deadline
+from ..config.settings.server import ServerSettings
+from ..timers import Deadline
 
 MAX_HEADER_BYTES = 1 << 16
 MOST_PIPELINED = 16

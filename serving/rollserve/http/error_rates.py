@@ -4,8 +4,8 @@ import logging
 import time
 from collections import defaultdict, deque
 
-from ..config.kinds import Rate
-from ..config.server_settings import ServerSettings
+from ..config.settings.server import ServerSettings
+from ..config.settings.types import Rate
 from ..errors import BadRequest, Refusal, ServingError, Unavailable
 
 log = logging.getLogger("rollserve.http")

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..config.server_settings import ServerSettings
+from ..config.settings.server import ServerSettings
 from ..errors import Forbidden, Unauthorized
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
-from ..config.entries import ConfigError
-from ..config.kinds import Address
+from ..config.properties import ConfigError
 from ..config.server import ServerConfig
+from ..config.settings.types import Address
 from .connection import GuardedConnection
 
 BACKLOG = 2048

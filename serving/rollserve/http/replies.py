@@ -8,7 +8,7 @@ from starlette.responses import Response
 from rollserve_engine.schemas import openai, tgi
 from rollserve_engine.schemas.rendering import to_json
 
-from ..config.server_settings import ServerSettings
+from ..config.settings.server import ServerSettings
 from ..errors import (
     GenerationFailed,
     InvalidInput,

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..errors import ClientLeft, ServingError
-from .envelope import Exchange
+from .context import Exchange
 
 WRITTEN_AT_ONCE = 1 << 20
 

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
 from cryptography.hazmat.primitives.serialization import pkcs12
 
-from ..config.entries import ConfigError
+from ..config.properties import ConfigError
 from ..config.server import ServerConfig
 
 log = logging.getLogger("rollserve.http")

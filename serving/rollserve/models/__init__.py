@@ -1,1 +1,1 @@
-"""Models: where they are found, how their files are fetched, and which ones are being served."""
+"""The models of a server: where they are found, and their life from load to unload."""

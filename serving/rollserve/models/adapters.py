@@ -8,6 +8,8 @@ from pathlib import Path
 from rollserve_engine.protocol.messages import Adapter, AdapterTable, LoadProgress, Parameters, Part
 from rollserve_engine.schemas.request import GenerationRequest
 
+from ..artifacts.adapters import startup_adapters, take_in
+from ..artifacts.downloads import Report
 from ..errors import (
     BadRequest,
     ClientLeft,
@@ -20,12 +22,10 @@ from ..errors import (
     QueueTimeout,
     ServingError,
 )
-from ..workers.blueprint import Blueprint
-from ..workers.errands import Errand
-from ..workers.mode import Mode
-from ..workers.pool import Pool
-from .adapter_files import startup_adapters, take_in
-from .downloads import Report
+from ..planning.mode import Mode
+from ..planning.spec import Blueprint
+from ..replicas.pool import Pool
+from ..routing.control_requests import Errand
 
 log = logging.getLogger("rollserve.model")
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from ..config.entries import Entry
-from ..config.model_settings import ModelSettings
+from ..config.properties import Entry
 from ..config.resolve import Resolved
-from ..workers.placement import Device, Group, plan_group
+from ..config.settings.model import ModelSettings
+from ..planning.placement import Device, Group, plan_group
 
 MAXIMA = ("max_workers", "cpu_max_workers", "gpu_max_workers")
 

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from rollserve_engine.protocol.messages import LoadProgress
 
-from ..config.entries import ConfigError
+from ..artifacts.downloads import Downloads, Report, use_downloads
+from ..config.properties import ConfigError
 from ..errors import LoadFailed, ServingError
+from ..replicas.progress import LoadMonitor
 from ..urls import hide_credentials
-from ..workers.progress import LoadMonitor
-from .downloads import Downloads, Report, use_downloads
 
 Result = TypeVar("Result")
 

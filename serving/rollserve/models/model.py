@@ -11,34 +11,33 @@ from pathlib import Path
 
 from rollserve_engine.protocol.messages import LoadProgress
 
-from ..cache import cache_directory
-from ..config.entries import ConfigError
+from ..artifacts.cache import cache_directory
+from ..artifacts.downloads import Downloads, Report, sizes_in
+from ..artifacts.locations import Location, is_archive, scheme_of
+from ..artifacts.retrieval import retrieve, with_local_entry_point
 from ..config.findings import Finding, Level
 from ..config.handler_source import read_handler
 from ..config.model import ModelConfig, load_model_config
-from ..config.model_settings import ModelSettings
+from ..config.properties import ConfigError
 from ..config.server import ServerConfig
-from ..errors import LoadFailed, QueueFull, ServingError, Unavailable
+from ..config.settings.model import ModelSettings
+from ..errors import BadSettings, LoadFailed, QueueFull, ServingError, Unavailable
 from ..metrics import Metrics, ModelMetrics
+from ..planning.diagnostics import confirm_plan, review_plan
+from ..planning.memory import Footprint
+from ..planning.mode import Mode
+from ..planning.placement import Device, Group, placement_warnings, plan_groups
+from ..planning.preparation import prepare
+from ..planning.spec import Blueprint
+from ..replicas.launcher import Launcher
+from ..replicas.pool import Pool
+from ..replicas.worker import State
 from ..urls import hide_credentials
-from ..workers.blueprint import Blueprint
-from ..workers.footprint import Footprint
-from ..workers.launcher import Launcher
-from ..workers.mode import Mode
-from ..workers.placement import Device, Group, placement_warnings, plan_groups
-from ..workers.pool import Pool
-from ..workers.worker import State
 from .adapters import Adapters, Registration, registrations_at_startup
 from .bounds import Bounds, bounded, make_room
-from .downloads import Downloads, Report, sizes_in
-from .errors import BadSettings
 from .fetching import Fetcher
-from .locations import Location, is_archive, scheme_of
 from .permissions import allows_url
-from .preparation import prepare
-from .retrieval import retrieve, with_local_entry_point
-from .review import confirm_plan, review_plan
-from .sources import Source
+from .store import Source
 
 log = logging.getLogger("rollserve.model")
 

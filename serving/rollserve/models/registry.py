@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import BadRequest, Conflict, ModelNotFound, ServingError, Unavailable
 from .model import Context, Model, Origin
-from .sources import Source
+from .store import Source
 
 log = logging.getLogger("rollserve.model")
 

@@ -8,11 +8,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..config.entries import ConfigError
+from ..config.properties import ConfigError
 from ..errors import ServingError
 from .model import Model, Origin
 from .registry import Registry
-from .sources import Source, scan_store
+from .store import Source, scan_store
 
 log = logging.getLogger("rollserve.watch")
 

@@ -6,7 +6,7 @@ import socket
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 
-from ..cache import cache_directory
+from ..artifacts.cache import cache_directory
 from ..errors import LoadFailed
 
 Host = IPv4Address | IPv6Address

@@ -5,19 +5,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from rollserve_engine.capabilities import petals
-from rollserve_engine.capabilities.architectures import Config
-from rollserve_engine.capabilities.machine import usable_cores
-from rollserve_engine.capabilities.swarm import Holder, spell
+from rollserve_engine.metadata import petals
+from rollserve_engine.metadata.architectures import Config
+from rollserve_engine.metadata.machine import usable_cores
+from rollserve_engine.metadata.swarm import Holder, spell
 from rollserve_engine.protocol.messages import LoadProgress
 
-from ..config.entries import Entry
+from ..artifacts.environments.interpreter import find_interpreter
+from ..artifacts.fetch import Files, Report
+from ..config.properties import Entry
 from ..errors import LoadFailed
-from ..models.artifacts import Files, Report
-from ..models.environments.interpreter import find_interpreter
-from ..models.petals import fetch_part, prefix_of
-from ..models.preparation import open_source
-from ..models.sources import Source
+from ..models.store import Source
+from ..planning.petals import fetch_part, prefix_of
+from ..planning.preparation import open_source
 from ..urls import hide_credentials
 from .addresses import Host, identity_file, is_loopback
 from .nodes import Node, Nodes

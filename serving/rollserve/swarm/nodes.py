@@ -12,8 +12,8 @@ from queue import Empty, SimpleQueue
 from typing import IO, Any, Self
 
 from ..errors import LoadFailed
-from ..workers.blueprint import Interpreter
-from ..workers.process import LAST_LINES, QUIET_LIBRARIES, describe_exit
+from ..planning.spec import Interpreter
+from ..replicas.process import LAST_LINES, QUIET_LIBRARIES, describe_exit
 
 NODE = "rollserve_engine.backends.petals.node"
 FAREWELL = 5.0

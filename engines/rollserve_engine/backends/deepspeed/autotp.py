@@ -11,7 +11,7 @@ import torch
 from torch import distributed, nn
 
 from ...generation.backend import LoadError
-from ..huggingface.peers import PartialLinear, Peers
+from ...runners.tensor_parallel import PartialLinear, Peers
 from .group import RankGroup
 
 

@@ -10,9 +10,9 @@ from torch import distributed
 from ...generation.backend import Report, Result
 from ...generation.sequence import Chunk
 from ...protocol.messages import Load, LoadProgress
+from ...runners.base import flatten
+from ...runners.loader import open_device
 from ..huggingface.backend import HuggingFaceBackend
-from ..huggingface.loading import open_device
-from ..huggingface.runner import flatten
 from .adapters import RankAdapters
 from .autotp import AutoTensorParallel
 from .group import RankGroup, RankLost

@@ -11,14 +11,14 @@ from ...generation.backend import Backend, Capacity, Report, Result
 from ...generation.sequence import Chunk
 from ...kernels.interface import BLOCK_SIZE
 from ...protocol.messages import Load, LoadProgress
-from . import gpu
-from .checkpoint import Checkpoint
-from .drafts import draft_length, load_drafters
-from .fallback import FallbackRunner
-from .loading import TOLERANCE, Loader, open_device
-from .peers import Peers
-from .runner import PagedRunner, Runner, flatten
-from .sizing import cache_blocks, context_length
+from ...runners import gpu
+from ...runners.base import PagedRunner, Runner, flatten
+from ...runners.checkpoint import Checkpoint
+from ...runners.fallback.runner import FallbackRunner
+from ...runners.loader import TOLERANCE, Loader, open_device
+from ...runners.tensor_parallel import Peers
+from .cache_size import cache_blocks, context_length
+from .speculation import draft_length, load_drafters
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def _size_cache(request: Load, config: Any, runner: Runner, peers: Peers) -> tup
 def _loader_class(request: Load) -> type[Loader]:
     if not request.lora:
         return Loader
-    from .lora.loading import LoraLoader  # PEFT takes seconds to import.
+    from ...runners.lora.loading import LoraLoader  # PEFT takes seconds to import.
 
     return LoraLoader
 

@@ -16,10 +16,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ...capabilities.architectures import Config
-from ...capabilities.petals import TOKENIZER_VARIABLE, context_length
 from ...generation.backend import Backend, Capacity, LoadError, Report, Result
 from ...generation.sequence import Chunk
+from ...metadata.architectures import Config
+from ...metadata.petals import TOKENIZER_VARIABLE, context_length
 from ...protocol.messages import Advanced, Coverage, Load, LoadProgress, Message, Preempted
 from . import shims
 from .ends import Ends

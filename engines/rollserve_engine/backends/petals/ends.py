@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...capabilities.architectures import Config
 from ...generation.backend import LoadError
+from ...metadata.architectures import Config
 from .weights import read_ends
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}

@@ -26,8 +26,8 @@ from petals.utils.packaging import pack_args_kwargs
 from petals.utils.ping import ping
 from torch import Tensor
 
-from ...capabilities.petals import PUBLIC
-from ...capabilities.swarm import Holder, Leg
+from ...metadata.petals import PUBLIC
+from ...metadata.swarm import Holder, Leg
 from .daemon import RETICENT
 from .swarm import CacheFull, ServerFailed, TooLong, Unreachable
 

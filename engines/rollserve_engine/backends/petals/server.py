@@ -15,8 +15,8 @@ from petals.server.server import Server
 from petals.utils.convert_block import QuantType
 from torch import Tensor
 
-from ...capabilities.petals import context_length, signature, translate
 from ...generation.backend import LoadError
+from ...metadata.petals import context_length, signature, translate
 from .daemon import RETICENT
 from .weights import read_block
 

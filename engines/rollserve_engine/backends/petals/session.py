@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 from torch import Tensor
 
-from ...capabilities.swarm import Leg
+from ...metadata.swarm import Leg
 from .swarm import CacheFull, Hop, HopError, ServerFailed, Swarm, SwarmError, TooLong
 
 STRIKES = 3  # of one server, on one step

@@ -10,9 +10,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from ...capabilities.architectures import Config
-from ...capabilities.petals import SIGNATURE, block_count, is_misread, signature
-from ...capabilities.swarm import Holder, Leg, cheapest_route, gaps, spell
+from ...metadata.architectures import Config
+from ...metadata.petals import SIGNATURE, block_count, is_misread, signature
+from ...metadata.swarm import Holder, Leg, cheapest_route, gaps, spell
 from ...protocol.messages import Coverage, SwarmServer
 
 log = logging.getLogger(__name__)

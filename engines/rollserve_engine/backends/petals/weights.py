@@ -8,8 +8,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ...capabilities.petals import BLOCK_WEIGHT, block_of
 from ...generation.backend import LoadError
+from ...metadata.petals import BLOCK_WEIGHT, block_of
 
 FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import torch
 
 from ..interface import BLOCK_SIZE, CacheShape
-from .code import I32, I64, Pointer, Value, Variable
-from .compiler import Task
-from .maths import STORAGE, exp, load_floats, narrow, tanh
+from .jit.code import I32, I64, Pointer, Value, Variable
+from .jit.compiler import Task
+from .jit.maths import STORAGE, exp, load_floats, narrow, tanh
 from .memory import CACHE_LINE
 
 QUERIES_AT_ONCE = 6

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..interface import BLOCK_SIZE, AttentionRule, CacheShape, PagedCache, Rows, Span
 from . import attention
-from .compiler import Grid, NativeOp, kernel
+from .jit.compiler import Grid, NativeOp, kernel
+from .jit.target import Target
 from .memory import reserve
-from .target import Target
 
 TILE_TOKENS = 8
 NO_WINDOW = 1 << 30

@@ -9,13 +9,13 @@ from torch import Tensor
 from ..interface import CacheShape, Consumed, Kernels, Rows, in_order, keep
 from . import rowwise
 from .cache import CpuCache, dense_heads
-from .compiler import Grid, Kernel, NativeOp, kernel
-from .fixed_point import FixedPointLinear
-from .linear import PackedLinear, PanelLinear
+from .jit.compiler import Grid, Kernel, NativeOp, kernel
+from .jit.target import Target, host_target
+from .jit.threads import ThreadTeam
+from .matmul.fixed_point import FixedPointLinear
+from .matmul.linear import PackedLinear, PanelLinear
 from .memory import CACHE_LINE, Arena
 from .sampling import NativeSampler
-from .target import Target, host_target
-from .threads import ThreadTeam
 
 ROWS_PER_TASK = 8
 

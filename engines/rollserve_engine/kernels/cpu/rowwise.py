@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from . import maths
-from .code import F32, I32, I64, Pointer, Value, Variable
-from .compiler import Task
+from .jit import maths
+from .jit.code import F32, I32, I64, Pointer, Value, Variable
+from .jit.compiler import Task
 
 
 def _row(task: Task, name: str, row: Value) -> Pointer:

@@ -13,11 +13,11 @@ import torch
 from llvmlite import ir
 
 from ..interface import Drawing, Rows
-from .code import F32, F64, I32, I64, Pointer, Value, Variable
-from .compiler import Grid, Task, kernel
-from .maths import exp
-from .target import Target
-from .threads import ThreadTeam
+from .jit.code import F32, F64, I32, I64, Pointer, Value, Variable
+from .jit.compiler import Grid, Task, kernel
+from .jit.maths import exp
+from .jit.target import Target
+from .jit.threads import ThreadTeam
 
 SMALLEST, LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 INFINITY_BITS = 0x7F800000

@@ -1,0 +1,1 @@
+"""Speculative decoding: draft tokens, proposed by prompt lookup or by a draft model."""

@@ -1,0 +1,82 @@
+"""Imports a model's entry point, once, and finds the handler in it."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ..protocol.messages import Handling
+from . import service
+from .djl.decorators import find_marked
+from .djl.inputs import Input
+from .model_functions import ModelFunctions
+from .replies import HandlerMistake
+
+
+@dataclass(frozen=True)
+class Entry:
+    module: ModuleType | None
+    own: Callable[[Input], Any] | None  # None: the built-in handler, with the user's formatters
+    output_formatter: Callable[..., Any] | None
+
+    @property
+    def input_formatter(self) -> Callable[..., Any] | None:
+        return find_marked(self.module, "input_formatter")
+
+    def function_for(self, inputs: Input) -> Callable[[Input], Any]:
+        """A request names a function only where the server allows that."""
+        if inputs.function_name is None:
+            return self.own or service.handle
+        function: Callable[[Input], Any] | None = getattr(self.module, inputs.function_name, None)
+        if not callable(function):
+            raise HandlerMistake(f"the entry point has no function {inputs.function_name[:60]!r}")
+        return function
+
+
+def _import(entry: str) -> ModuleType:
+    if not entry.endswith(".py"):
+        return importlib.import_module(entry)
+    file = Path(entry)
+    if str(file.parent) not in sys.path:
+        sys.path.insert(1, str(file.parent))
+    # Under its own name, so that its neighbours' imports of it get this same module.
+    name = file.stem if file.stem not in sys.modules else f"entry_{file.stem}"
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec
+    assert spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _own_handler(module: ModuleType, name: str) -> Callable[[Input], Any]:
+    handler: Callable[[Input], Any] | None = getattr(module, name, None)
+    if callable(handler):
+        return handler
+    if (functions := ModelFunctions(module)).present:
+        return functions
+    raise HandlerMistake(f"{module.__name__} has no function {name!r} (option.handler)")
+
+
+def open_entry(handling: Handling) -> Entry:
+    if handling.entry is None:
+        if handling.output_formatter:
+            raise HandlerMistake(
+                f"option.output_formatter names {handling.output_formatter!r}, but there is no model.py"
+            )
+        return Entry(None, None, None)
+    os.chdir(handling.directory)
+    sys.path.insert(0, handling.directory)
+    sys.dont_write_bytecode = True  # The directory is the user's.
+    module = _import(handling.entry)
+    formatter = find_marked(module, "output_formatter")
+    if handling.output_formatter and not callable(formatter := getattr(module, handling.output_formatter, None)):
+        raise HandlerMistake(
+            f"{module.__name__} has no function {handling.output_formatter!r} (option.output_formatter)"
+        )
+    return Entry(module, _own_handler(module, handling.function) if handling.function else None, formatter)

@@ -1,0 +1,94 @@
+"""The instructions that multiply small integers, and add each 32-bit word's products to that word's sum."""
+
+from dataclasses import dataclass
+
+import torch
+from llvmlite import ir
+
+from ..jit.code import I8, I16, I32, Pointer, Value, shaped
+from ..jit.compiler import Task
+from ..jit.target import Target
+
+# Where the processor can, LLVM fuses one of these with the addition that follows it.
+PAIR_INSTRUCTIONS = {
+    (16, "avx512bw"): "llvm.x86.avx512.pmaddw.d.512",
+    (8, "avx2"): "llvm.x86.avx2.pmadd.wd",
+    (4, "sse2"): "llvm.x86.sse2.pmadd.wd",
+}
+QUAD_INSTRUCTIONS = {
+    (16, "avx512vnni"): "llvm.x86.avx512.vpdpbusd.512",
+    (8, "avxvnni"): "llvm.x86.avx512.vpdpbusd.256",
+}
+# Without those, these add two products of bytes into each half of a word.
+SHORT_INSTRUCTIONS = {
+    (16, "avx512bw"): "llvm.x86.avx512.pmaddubs.w.512",
+    (8, "avx2"): "llvm.x86.avx2.pmadd.ub.sw",
+}
+UNSIGNED_ZERO = 128  # Products of bytes want one side without a sign, so weights are stored this much higher.
+
+
+def _offered(instructions: dict[tuple[int, str], str], target: Target) -> str | None:
+    usable = (name for (lanes, feature), name in instructions.items() if lanes == target.lanes and target.has(feature))
+    return next(usable, None)
+
+
+def _call(task: Task, instructions: dict[tuple[int, str], str], element: ir.IntType, *operands: Value) -> Value:
+    name = _offered(instructions, task.target)
+    assert name
+    return task.call(name, shaped(element, task.target.lanes * 32 // element.width), *(one.node for one in operands))
+
+
+def integers_are_faster(target: Target) -> bool:
+    return _offered(PAIR_INSTRUCTIONS, target) is not None
+
+
+@dataclass(frozen=True)
+class Operands:
+    """The types of a product's two sides."""
+
+    weight: torch.dtype
+    activation: torch.dtype
+    short_sums: bool = False  # Each half of a word sums by itself, modulo 2^16, until its segment ends.
+
+    @classmethod
+    def fastest(cls, weight: torch.dtype, target: Target) -> "Operands":
+        if weight != torch.int8:
+            return cls(torch.int16, torch.int16)
+        if _offered(QUAD_INSTRUCTIONS, target):
+            return cls(torch.uint8, torch.int8)
+        if _offered(SHORT_INSTRUCTIONS, target):
+            return cls(torch.uint8, torch.int8, short_sums=True)
+        return cls(torch.int8, torch.int16)
+
+    @property
+    def per_word(self) -> int:
+        return 4 // self.activation.itemsize
+
+    @property
+    def vector_bytes(self) -> int:
+        """Of weights, for each lane."""
+        return self.per_word * self.weight.itemsize
+
+    def load_weights(self, source: Pointer, lanes: int) -> Value:
+        weights = source.to(I16 if self.weight == torch.int16 else I8).load(lanes * self.per_word)
+        return weights.convert("sext", I16) if self.weight == torch.int8 else weights
+
+    def add_products(self, task: Task, total: Value, weights: Value, word: Value) -> Value:
+        lanes = task.target.lanes
+        factors = word.widen(lanes).reinterpret(weights.element, lanes * self.per_word)
+        if self.short_sums:
+            halves = _call(task, SHORT_INSTRUCTIONS, I16, weights, factors)
+            return (total.reinterpret(I16, 2 * lanes) + halves).reinterpret(I32, lanes)
+        if self.activation == torch.int8:
+            return _call(task, QUAD_INSTRUCTIONS, I32, total, weights, factors)
+        if _offered(PAIR_INSTRUCTIONS, task.target):
+            return total + _call(task, PAIR_INSTRUCTIONS, I32, weights, factors)
+        products = weights.convert("sext", I32) * factors.convert("sext", I32)
+        return total + products.every_other(0) + products.every_other(1)
+
+    def whole_words(self, task: Task, total: Value) -> Value:
+        """A segment's sums, one for each word."""
+        if not self.short_sums:
+            return total
+        halves = total.reinterpret(I16, 2 * task.target.lanes)
+        return _call(task, PAIR_INSTRUCTIONS, I32, halves, task.value(1, I16).widen(halves.lanes))

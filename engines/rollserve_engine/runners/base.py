@@ -1,0 +1,81 @@
+"""What the runners have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..generation.sequence import Chunk
+from ..kernels.interface import CacheShape, Kernels, PagedCache, Span
+
+
+class Batch(NamedTuple):
+    """A step's chunks, laid end to end."""
+
+    token_ids: Tensor
+    positions: Tensor
+    logit_rows: Tensor
+    spans: list[Span]
+    chunks: Sequence[Chunk]
+
+
+def flatten(chunks: Sequence[Chunk], device: torch.device) -> Batch:
+    token_ids: list[int] = []
+    positions: list[int] = []
+    logit_rows: list[int] = []
+    for chunk in chunks:
+        token_ids += chunk.tokens
+        positions += range(chunk.start, chunk.start + len(chunk.tokens))
+        logit_rows += range(len(token_ids) - chunk.logit_count, len(token_ids))
+    columns = torch.tensor(token_ids + positions + logit_rows).to(device, non_blocking=True)
+    ids, places, rows = columns.split([len(token_ids), len(positions), len(logit_rows)])
+    spans = [Span(chunk.start, len(chunk.tokens), chunk.blocks) for chunk in chunks]
+    return Batch(ids, places, rows, spans, chunks)
+
+
+class Footprint(NamedTuple):
+    """Bytes of cache."""
+
+    per_token: int
+    per_sequence: int = 0
+
+
+class Runner(ABC):
+    name: str
+    kernels: Kernels[Any]
+    length_cap: int | None = None  # beyond which this runner would differ from the stock forward
+    decoder_start: int | None = None  # an encoder-decoder's first input
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> Tensor:
+        """Logits for `batch.logit_rows`."""
+
+    @abstractmethod
+    def footprint(self) -> Footprint: ...
+
+    @abstractmethod
+    def set_threads(self, threads: int) -> None: ...
+
+    def announce(self, sequence_id: int, prompt_length: int) -> None:  # noqa: B027 - a paged cache needs no telling
+        """A sequence is about to start."""
+
+    def release(self, sequence_id: int) -> None:  # noqa: B027
+        """Forget a sequence."""
+
+
+class PagedRunner(Runner):
+    cache_shapes: list[CacheShape]
+
+    @abstractmethod
+    def attach(self, cache: PagedCache[Any]) -> None:
+        """Use this cache from now on."""
+
+    def footprint(self) -> Footprint:
+        return Footprint(sum(shape.elements for shape in self.cache_shapes) * self.kernels.cache_dtype.itemsize)
+
+    def set_threads(self, threads: int) -> None:
+        self.kernels.set_threads(threads)
+        # Torch sees only small tensors, and its threads would spin on the kernels' cores.
+        torch.set_num_threads(1)

@@ -1,0 +1,108 @@
+"""Runs an unmodified transformers decoder on a flat batch, by supplying its attention and its weights."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AttentionInterface, activations
+
+from ..generation.backend import LoadError, Report
+from ..generation.sequence import Chunk
+from ..kernels.interface import AttentionRule, CacheShape, Kernels, PagedCache, Rows
+from ..metadata.architectures import flat_objection
+from .base import Batch, PagedRunner, flatten
+from .packed_weight import pack_in_place
+
+HOOK = "rollserve_paged"
+TANH_GELUS = (activations.NewGELUActivation, activations.FastGELUActivation, activations.GELUTanh)
+
+
+def objection(model: Any) -> str | None:
+    """Why the flat runner must not serve this model, if that is known without trying."""
+    if reason := flat_objection(model.config.to_dict()):
+        return reason
+    if not model.is_backend_compatible():
+        return "its attention does not go through transformers' attention interface"
+    return None
+
+
+def _hook(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    if attention_mask is not None or "rollserve_runner" not in options:
+        raise LoadError("its attention needs a mask of its own, or does not pass our arguments on")
+    rule = AttentionRule(
+        scale=options.get("scaling") or q.shape[-1] ** -0.5,
+        window=options.get("sliding_window"),
+        softcap=options.get("softcap"),
+        sinks=options.get("s_aux"),
+    )
+    runner: FlatRunner = options["rollserve_runner"]
+    q, k, v = (part[0].transpose(0, 1).to(runner.kernels.dtype).contiguous() for part in (q, k, v))
+    return runner.attend(q, k, v, rule)[None], None
+
+
+AttentionInterface.register(HOOK, _hook)
+
+
+class FlatRunner(PagedRunner):
+    name = "flat"
+
+    def __init__(self, model: Any, kernels: Kernels[Any], max_rows: int, report: Report) -> None:
+        self.kernels = kernels
+        self._model = model
+        pack_in_place(model, kernels, report)
+        model.set_attn_implementation(HOOK)
+        for module in model.modules():
+            if type(module) in TANH_GELUS:
+                module.forward = self._gelu
+
+        # Shapes come from what the hook sees, since a config does not tell them for every architecture.
+        self.cache_shapes = []
+        self._cache: PagedCache[Any] | None = None
+        self._saw_window = False
+        self.forward(flatten([Chunk(0, [0], 0, [], 1)], kernels.device))
+        if not self.cache_shapes:
+            raise LoadError("it has no attention that goes through transformers' attention interface")
+        if not self._saw_window:
+            self.length_cap = _declared_window(model.config.get_text_config())
+
+    def _gelu(self, x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1]).to(self.kernels.dtype).contiguous()
+        out = rows.new_empty(rows.shape)
+        self.kernels.program([self.kernels.gelu(rows, out, Rows(len(rows)), exact=False)])()
+        return out.view(x.shape)
+
+    def attach(self, cache: PagedCache[Any]) -> None:
+        self._cache = cache
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
+        out = q.new_empty((*q.shape[:2], v.shape[2]))
+        if self._cache is None:
+            self.cache_shapes.append(CacheShape(k.shape[1], k.shape[2], v.shape[2]))
+            self._saw_window |= rule.window is not None
+            return out.zero_()
+        # Numbered by call, not by layer: some architectures attend twice in a layer.
+        self.kernels.program(self._cache.attend(self._calls, q, k, v, out, rule))()
+        self._calls += 1
+        return out
+
+    def forward(self, batch: Batch) -> Tensor:
+        self._calls = 0
+        if self._cache is not None:
+            self._cache.begin_step(batch.spans)
+        output = self._model(
+            input_ids=batch.token_ids[None],
+            position_ids=batch.positions[None],
+            use_cache=False,
+            logits_to_keep=batch.logit_rows,
+            rollserve_runner=self,
+        )
+        logits: Tensor = output.logits[0]
+        return logits.contiguous()
+
+
+def _declared_window(config: Any) -> int | None:
+    """A window that the model applies through its mask alone never reaches us, so we must stay inside it."""
+    layer_types = getattr(config, "layer_types", None)
+    declared = "sliding_attention" in layer_types if layer_types else hasattr(type(config), "sliding_window")
+    return getattr(config, "sliding_window", None) or None if declared else None

@@ -1,0 +1,188 @@
+"""A decoder's forward pass, recorded once as a program of kernels. On a CPU all its layers are one native call."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from ...generation.backend import Report
+from ...kernels.interface import AttentionRule, CacheShape, Kernels, Linear, PagedCache, Rows
+from ...metadata.architectures import EXACT_GELU, GATED_TYPES, activation, fused_objection
+from ...protocol.messages import LoadProgress
+from ..base import Batch, PagedRunner
+from ..checkpoint import drop_pages
+from ..tensor_parallel import pack_layer
+from .architectures import anatomy_of
+
+
+def _declared(config: Any) -> dict[str, Any]:
+    names = vars(type(config)).get("__annotations__", {}).keys() | {"model_type"}
+    return {name: getattr(config, name, None) for name in names}
+
+
+def objection(model: Any) -> str | None:
+    """Why the fused runner must not serve this model, if that is so."""
+    if not type(model).__module__.startswith("transformers.models."):
+        return "the model runs code of its own"
+    return fused_objection(_declared(model.config))
+
+
+def _matrix(module: Any) -> Tensor:
+    """[outputs, inputs]"""
+    weight: Tensor = module.weight
+    return weight.T if isinstance(module, Conv1D) else weight
+
+
+def _parts(module: nn.Module, names: Sequence[str]) -> list[nn.Module]:
+    return [module.get_submodule(name) for name in names]
+
+
+class Rotation:
+    """RoPE's cosines and sines for the rows of a step."""
+
+    def __init__(self, stock: Any, max_rows: int, device: torch.device) -> None:
+        self._frequencies, self._scale = stock.inv_freq.to(device, torch.float32), stock.attention_scaling
+        self.cos, self.sin = torch.zeros(2, max_rows, len(self._frequencies), device=device)
+        self._tabled = 0
+
+    def turn_to(self, batch: Batch) -> None:
+        length = max(span.start + span.length for span in batch.spans)
+        if length > self._tabled:
+            self._tabled = 1 << max(length - 1, 1023).bit_length()
+            angles = torch.arange(self._tabled, device=self.cos.device)[:, None] * self._frequencies
+            self._tables = angles.cos() * self._scale, angles.sin() * self._scale
+        for table, out in zip(self._tables, (self.cos, self.sin), strict=True):
+            torch.index_select(table, 0, batch.positions, out=out[: len(batch.positions)])
+
+
+class Layer(NamedTuple):
+    before_attention: list[Any]
+    rule: AttentionRule
+    after_attention: list[Any]
+
+
+class FusedRunner(PagedRunner):
+    name = "fused"
+
+    def __init__(self, model: Any, kernels: Kernels[Any], max_rows: int, report: Report) -> None:
+        self.kernels = kernels
+        self._config, decoder = model.config, model.base_model
+        self._anatomy = anatomy = anatomy_of(model.config)
+        self._gated = model.config.model_type in GATED_TYPES
+        self._rows = Rows(0)
+        layers = decoder.get_submodule(anatomy.layers)
+        self.cache_shapes = [self._allocate(layers[0], max_rows)] * len(layers)
+        self._positions = (
+            self._pack(decoder.get_submodule(anatomy.positions))
+            if anatomy.positions
+            else Rotation(decoder.rotary_emb, max_rows, kernels.device)
+        )
+        self._layers = []
+        for index, layer in enumerate(layers):
+            report(LoadProgress("packing weights", index, len(layers), "layers"))
+            self._layers.append(self._record(layer))
+        self._final_norm = self._norm_residual(decoder.get_submodule(anatomy.final_norm))
+        head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+        self._head = self._pack(head)
+        tied = head.weight.data_ptr() == embedding.weight.data_ptr()
+        self._embedding = self._head if tied else self._pack(embedding)
+
+    def _allocate(self, layer: Any, max_rows: int) -> CacheShape:
+        """Sizes come from the weights, which may be one rank's share, and not from the config."""
+        anatomy, buffer = self._anatomy, self.kernels.buffer
+        attention = layer.get_submodule(anatomy.attention)
+        width = getattr(attention, "head_dim", None) or attention.head_size
+        hidden, attended = _matrix(attention.get_submodule(anatomy.output)).shape
+        projected = sum(len(_matrix(part)) for part in _parts(attention, anatomy.qkv))
+        heads, kv_heads = attended // width, (projected - attended) // width // 2
+
+        self._residual, self._normed = buffer(max_rows, hidden), buffer(max_rows, hidden)
+        self._qkv, self._attended = buffer(max_rows, projected), buffer(max_rows, attended)
+        self._projected = buffer(max_rows, projected) if anatomy.interleaved else self._qkv
+        self._inner = buffer(max_rows, _matrix(layer.mlp.get_submodule(anatomy.down)).shape[1])
+        all_heads = self._qkv.unflatten(1, (-1, width))
+        self._q, self._k, self._v = all_heads.split([heads, kv_heads, kv_heads], dim=1)
+        self._rotated = all_heads[:, : heads + kv_heads]
+        return CacheShape(kv_heads, width, width)
+
+    def _pack(self, *modules: Any, gated: bool = False) -> Linear[Any]:
+        biases = [bias for module in modules if (bias := getattr(module, "bias", None)) is not None]
+        bias = torch.cat(biases) if biases else None
+        linear = pack_layer(self.kernels, modules[0], [_matrix(module) for module in modules], bias, gated)
+        for module in modules:
+            drop_pages(module.weight)  # One that is stored transposed could not be given back row by row.
+        return linear
+
+    def _norm(self, module: Any, x: Tensor, out: Tensor) -> Any:
+        if isinstance(module, nn.LayerNorm):
+            return self.kernels.layer_norm(x, module.weight, module.bias, module.eps, out, self._rows)
+        return self.kernels.rms_norm(x, module.weight, module.variance_epsilon, out, self._rows)
+
+    def _norm_residual(self, module: nn.Module) -> Any:
+        return self._norm(module, self._residual[:, None], self._normed[:, None])
+
+    def _add_to_residual(self, module: nn.Module, x: Tensor) -> Any:
+        return self._pack(module).multiply(x, self._residual, self._rows, accumulate=True)
+
+    def _record(self, layer: Any) -> Layer:
+        anatomy = self._anatomy
+        attention = layer.get_submodule(anatomy.attention)
+        before = [self._norm_residual(layer.get_submodule(anatomy.attention_norm)), *self._project(attention)]
+        output = self._add_to_residual(attention.get_submodule(anatomy.output), self._attended)
+        widen = self._widen(layer)
+        after = [*widen, output] if anatomy.parallel else [output, *widen]
+        after.append(self._add_to_residual(layer.mlp.get_submodule(anatomy.down), self._inner))
+        window = getattr(self._config if anatomy.one_window else attention, "sliding_window", None)
+        return Layer(before, AttentionRule(attention.scaling, window), after)
+
+    def _project(self, attention: nn.Module) -> list[Any]:
+        """From the normed rows to queries, keys and values."""
+        anatomy, rows = self._anatomy, self._rows
+        ops = [self._pack(*_parts(attention, anatomy.qkv)).multiply(self._normed, self._projected, rows)]
+        if anatomy.interleaved:
+            heads, width = self._q.shape[1:]
+            ops.append(self.kernels.transpose(self._projected.unflatten(1, (heads, 3, width)), self._qkv, rows))
+        for norm, x in zip(_parts(attention, anatomy.head_norms), (self._q, self._k), strict=False):
+            ops.append(self._norm(norm, x, x))
+        if isinstance(self._positions, Rotation):
+            ops.append(self.kernels.rotate(self._rotated, self._positions.cos, self._positions.sin, rows))
+        return ops
+
+    def _widen(self, layer: Any) -> list[Any]:
+        """The MLP up to its last product."""
+        anatomy, rows = self._anatomy, self._rows
+        ops = [self._norm_residual(layer.get_submodule(anatomy.mlp_norm))] if anatomy.mlp_norm else []
+        ops.append(
+            self._pack(*_parts(layer.mlp, anatomy.up), gated=self._gated).multiply(self._normed, self._inner, rows)
+        )
+        if not self._gated:
+            exact = activation(_declared(self._config)) == EXACT_GELU
+            ops.append(self.kernels.gelu(self._inner, self._inner, rows, exact=exact))
+        return ops
+
+    def attach(self, cache: PagedCache[Any]) -> None:
+        attended = self._attended.unflatten(1, self._q.shape[1:])
+        ops = []
+        for index, layer in enumerate(self._layers):
+            ops += layer.before_attention
+            ops += cache.attend(index, self._q, self._k, self._v, attended, layer.rule)
+            ops += layer.after_attention
+        self._cache = cache
+        self._run_layers: Callable[[], None] = self.kernels.program([*ops, self._final_norm])
+
+    def record_steps(self, max_sequences: int) -> None:
+        """Have the cache replay the layers, if it can. Attaching it again undoes this."""
+        self._run_layers = self._cache.record(self._run_layers, self._rows, len(self._residual), max_sequences)
+
+    def forward(self, batch: Batch) -> Tensor:
+        self._rows.value = rows = len(batch.token_ids)
+        self._residual[:rows] = self._embedding.lookup(batch.token_ids)
+        if isinstance(self._positions, Rotation):
+            self._positions.turn_to(batch)
+        else:
+            self._residual[:rows] += self._positions.lookup(batch.positions)
+        self._cache.begin_step(batch.spans)
+        self._run_layers()
+        return self._head(self._normed.index_select(0, batch.logit_rows))

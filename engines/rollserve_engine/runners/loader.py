@@ -1,0 +1,243 @@
+"""Builds the fastest runner that agrees with the stock forward."""
+
+import gc
+import logging
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ..generation.backend import LoadError, Report
+from ..kernels.interface import Kernels
+from ..kernels.reference import TorchKernels
+from ..kernels.split import SplitKernels
+from ..protocol.messages import Load, LoadProgress
+from . import flat, gpu
+from .base import PagedRunner, Runner
+from .checkpoint import Checkpoint
+from .fallback import calibration as fallback_probe
+from .fallback.runner import FallbackRunner
+from .fused import runner as fused
+from .packed_weight import pack_in_place
+from .probe import STEPS, Probe, deviation
+from .tensor_parallel import Peers
+
+log = logging.getLogger(__name__)
+
+Build = Callable[[Any, Kernels[Any], int, Report], PagedRunner]
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+# The deviation that rounding explains, by the precision of the arithmetic.
+TOLERANCE = {torch.float32: 0.01, torch.float16: 0.15, torch.bfloat16: 0.15}
+INT8_TOLERANCE = 0.3  # A runner that is wrong is off by about 1.
+
+
+def open_device(name: str) -> torch.device:
+    if name.startswith("cuda") and not torch.cuda.is_available():
+        raise LoadError(
+            f"torch {torch.__version__} cannot use this machine's GPU; load_on_devices=cpu serves without it"
+        )
+    return torch.device(name)
+
+
+def choose_dtype(name: str, stored: torch.dtype, device: torch.device) -> torch.dtype:
+    wanted = DTYPES.get(name, stored)
+    if device.type == "cpu" and wanted != stored and wanted.itemsize == stored.itemsize:
+        log.info("option.dtype=%s: the weights stay %s, which is as small and loses nothing", name, stored)
+        return stored
+    return wanted
+
+
+def make_kernels(
+    device: torch.device, weight_dtype: torch.dtype, request: Load, total_weights: int, *, fixed_point: bool = False
+) -> Kernels[Any]:
+    if request.split_over:
+        return SplitKernels([device, *map(torch.device, request.split_over)], weight_dtype, total_weights)
+    if device.type != "cpu":
+        return TorchKernels(device, weight_dtype)
+    from ..kernels.cpu.kernels import CpuKernels
+
+    return CpuKernels(torch.int8 if request.int8 else weight_dtype, request.threads, fixed_point=fixed_point)
+
+
+def _hint(dtype: torch.dtype) -> str:
+    return "" if dtype == torch.float32 else "; if rounding is the cause, option.dtype=fp32 avoids it"
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
+
+
+class Loader:
+    def __init__(
+        self, checkpoint: Checkpoint, request: Load, device: torch.device, report: Report, peers: Peers
+    ) -> None:
+        self._peers = peers
+        self._checkpoint, self._request, self._device, self._report = checkpoint, request, device, report
+        self._adapter = None
+        self.int8 = request.int8 and device.type == "cpu"
+        if request.adapter_path:
+            from .peft_adapter import Adapter  # PEFT takes seconds to import.
+
+            self._adapter = Adapter(request.adapter_path)
+        report(LoadProgress("opening the weights"))
+        # An adapter is merged in the precision that the model is opened in.
+        self._open_as = torch.float32 if self._adapter and request.dtype == "fp32" else None
+        model = checkpoint.open_model(self._open_as)
+        self.generation_config, self.parameters = model.generation_config, int(model.num_parameters())
+        stored = model.get_input_embeddings().weight.dtype
+        self.weight_dtype = choose_dtype(request.dtype, stored, device)
+        try:
+            self._examine(model)
+        except RuntimeError as error:
+            if stored == torch.float32:
+                raise
+            log.info("The stock forward does not mix precisions (%s); checking against a float32 copy", error)
+            self._examine(checkpoint.open_model(torch.float32))
+            self._model = None
+
+    def _examine(self, model: Any) -> None:
+        unmerged = None
+        if self._adapter:
+            self._report(LoadProgress("merging the adapter"))
+            wrapped = self._adapter.attach(model)
+            unmerged = Probe(model, self.weight_dtype, self._report)
+            model = self._adapter.merge(wrapped)
+        self._model = model
+        self._objections = {"fused": fused.objection(model), "flat": flat.objection(model)}
+        self.probe = Probe(model, self.weight_dtype, self._report)
+        if unmerged:
+            error = deviation(self.probe.expected, unmerged.expected)
+            if error > TOLERANCE[self.weight_dtype]:
+                raise LoadError(f"merging the adapter changes its logits by {error:.1%}{_hint(self.weight_dtype)}")
+            log.info("The merged adapter's logits are within %.3f%% of PEFT's", error * 100)
+
+    def _tolerance(self, kernels: Kernels[Any]) -> float:
+        return INT8_TOLERANCE if self.int8 else TOLERANCE[kernels.dtype]
+
+    def _open(self, dtype: torch.dtype | None) -> Any:
+        self._report(LoadProgress("opening the weights"))
+        model = self._checkpoint.open_model(dtype)
+        return self._adapter.merge(self._adapter.attach(model)) if self._adapter else model
+
+    def _take_model(self) -> Any:
+        """Packing uses a model up, so the next runner needs a new one."""
+        model, self._model = self._model, None
+        return self._open(self._open_as) if model is None else model
+
+    def build_runner(self, max_rows: int) -> Runner:
+        max_rows = max(max_rows, *map(sum, STEPS))
+        wanted, alone = self._request.runner, self._request.ranks == 1
+        objection = None
+        for build in (fused.FusedRunner, flat.FlatRunner):
+            if wanted not in ("auto", build.name):
+                continue
+            objection = self._objections[build.name]
+            if objection is None:
+                try:
+                    return self._on_best_kernels(build, max_rows)
+                except Exception as error:
+                    if not (alone or isinstance(error, LoadError)):
+                        raise  # The other ranks may be anywhere, so we cannot step down together.
+                    objection = _cause(error)
+                    log.warning("The %s runner is set aside: %s", build.name, objection)
+                gc.collect()  # A runner and its model refer to each other.
+            elif build.name == "flat":
+                log.info("The flat runner cannot serve this model: %s", objection)
+            if wanted == build.name:
+                raise LoadError(f"option.runner={wanted} cannot serve this model: {objection}")
+        if not alone:
+            why = objection or "option.runner=fallback"
+            raise LoadError(f"the fallback runner cannot be divided among ranks, and this model needs it: {why}")
+        try:
+            return self._fallback(max_rows)
+        except LoadError as reason:
+            raise LoadError(
+                f"the architecture {self._checkpoint.config.model_type!r} is not supported: {reason}"
+            ) from reason
+
+    def _fallback(self, max_rows: int) -> FallbackRunner:
+        # One GPU gains nothing from packing, and transformers knows which of a model's weights must stay float32.
+        if self._device.type == "cpu" or self._request.split_over:
+            try:
+                return self._calibrated(*self._packed(), max_rows)
+            except LoadError as error:
+                if self._request.split_over:
+                    raise
+                log.warning("Packed weights are set aside, and the model is held in float32: %s", error)
+            gc.collect()
+            self.weight_dtype, self.int8 = torch.float32, False
+        self._model = None
+        model = self._open(self.weight_dtype).to(self._device)
+        return self._calibrated(model, TorchKernels(self._device, self.weight_dtype), max_rows)
+
+    def _packed(self) -> tuple[Any, Kernels[Any]]:
+        model = self._take_model()
+        kernels = make_kernels(self._device, self.weight_dtype, self._request, model.num_parameters())
+        pack_in_place(model, kernels, self._report)
+        return model, kernels
+
+    def _calibrated(self, model: Any, kernels: Kernels[Any], max_rows: int) -> FallbackRunner:
+        runner = FallbackRunner(model, kernels, max_rows)
+        try:
+            error = fallback_probe.calibrate(runner, self.probe, self._tolerance(kernels), self._report)
+        except LoadError as reason:
+            raise LoadError(f"{reason}{_hint(kernels.dtype)}") from reason
+        log.info("The fallback runner's logits are within %.3f%% of the stock forward's", error * 100)
+        return runner
+
+    @cached_property
+    def _triton(self) -> bool:
+        return gpu.wants_triton(self._device, self._request) and gpu.triton_works(self._device, self._peers)
+
+    @property
+    def _fixed_point(self) -> bool:
+        if self._device.type != "cpu" or self._request.split_over or self.int8 or self.weight_dtype.itemsize != 2:
+            return False
+        from ..kernels.cpu.jit.target import host_target
+        from ..kernels.cpu.matmul.dot_products import integers_are_faster
+
+        return not self._peers.largest(not integers_are_faster(host_target()))
+
+    def _on_best_kernels(self, build: Build, max_rows: int) -> Runner:
+        if not (self._triton or self._fixed_point):
+            return self._checked(build, max_rows, fastest=False)
+        try:
+            return self._checked(build, max_rows, fastest=True)
+        except Exception as error:
+            if self._request.ranks > 1 and not isinstance(error, LoadError):
+                raise
+            objection = _cause(error)
+        gc.collect()
+        runner = self._checked(build, max_rows, fastest=False)
+        # Only now is it clear that the kernels were at fault, and not the runner.
+        if self._triton:
+            gpu.set_triton_aside(objection)
+        else:
+            log.warning("Fixed point is set aside for float32, which is slower on batches: %s", objection)
+        return runner
+
+    def _checked(self, build: Build, max_rows: int, *, fastest: bool) -> Runner:
+        model = self._take_model()
+        self._peers.shard(model)
+        if fastest and self._triton:
+            kernels = gpu.triton_kernels(self._device, self.weight_dtype)
+        else:
+            weights = model.num_parameters()
+            kernels = make_kernels(self._device, self.weight_dtype, self._request, weights, fixed_point=fastest)
+        runner = build(model, kernels, max_rows, self._report)
+        self._report(LoadProgress("compiling and checking kernels"))
+        tolerance = self._tolerance(kernels)
+        error = self._peers.largest(self.probe.error(runner))
+        if error > tolerance and kernels.cache_dtype != kernels.dtype:
+            log.info("A 16-bit cache moves this model's logits by %.1f%%; trying float32", error * 100)
+            kernels.cache_dtype = kernels.dtype
+            error = self._peers.largest(self.probe.error(runner))
+        if error > tolerance:
+            hint = _hint(kernels.dtype)
+            raise LoadError(
+                f"its logits differ from the stock forward's by {error:.1%} (allowed: {tolerance:.0%}){hint}"
+            )
+        log.info("The %s runner's logits are within %.3f%% of the stock forward's", runner.name, error * 100)
+        return runner

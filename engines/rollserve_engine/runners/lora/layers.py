@@ -1,0 +1,130 @@
+"""Puts per-row adapters behind a runner's `Linear` seam. The runner itself knows nothing of them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...kernels.interface import Consumed, Kernels, Linear, Rows, keep
+from ...kernels.low_rank import Factors, LowRank, Part, TorchLowRank
+from ...kernels.reference import TorchKernels
+from ...metadata.lora import HIGHEST_RANK
+from .sites import Site
+
+
+@dataclass(eq=False)
+class HeldAdapter:
+    id: int
+    products: Any  # as `LowRank.hold` gives them
+    sites: frozenset[int]
+    embedding: Factors | None
+
+
+class Selection:
+    """Which rows of a step have which adapter."""
+
+    def __init__(self, kernels: Kernels[Any], max_rows: int) -> None:
+        self.low_rank: LowRank[Any]
+        if isinstance(kernels, TorchKernels):
+            self.low_rank = TorchLowRank(kernels.device, kernels.dtype)
+        else:
+            from ...kernels.cpu.matmul.low_rank import CpuLowRank
+
+            self.low_rank = CpuLowRank(max_rows, HIGHEST_RANK)
+        self.groups: dict[HeldAdapter, list[int]] = {}
+        self._rows = 0
+
+    def choose(self, runs: Sequence[tuple[HeldAdapter | None, int]]) -> None:
+        """So many rows of each, in order."""
+        self.groups, self._rows = {}, 0
+        for adapter, count in runs:
+            if adapter and count:
+                self.groups.setdefault(adapter, []).extend(range(self._rows, self._rows + count))
+            self._rows += count
+        self.low_rank.choose([(adapter.products, rows) for adapter, rows in self.groups.items()])
+
+    def as_rows(self, x: Tensor) -> Tensor:
+        if x.shape[:-1].numel() != self._rows:
+            raise ValueError(f"an adapted layer got {x.shape[:-1].numel()} rows in a step of {self._rows}")
+        return x.reshape(self._rows, -1)
+
+
+class AdaptedLinear(Linear[Any]):
+    """`base` is never gated: the adapters' share must be added first."""
+
+    def __init__(self, base: Linear[Any], layers: "Layers", parts: list[Part], gated: bool, embeds: bool) -> None:
+        self._base, self._layers, self._parts, self._gated, self._embeds = base, layers, parts, gated, embeds
+        self._sites = {part.site for part in parts}
+        self._selection = layers.logit_rows if layers.head in self._sites else layers.token_rows
+        self.inputs, self.outputs = base.inputs, base.outputs // (2 if gated else 1)
+
+    def multiply(self, x: Tensor, out: Tensor, rows: Rows, *, accumulate: bool = False) -> Any:
+        if self._gated and accumulate:
+            return self.multiply_in_python(x, out, rows, accumulate)
+        low_rank = self._selection.low_rank
+        sums = self._layers.scratch(len(x), self._base.outputs) if self._gated else out
+        ops = [self._base.multiply(x, sums, rows, accumulate=accumulate), low_rank.add(x, sums, self._parts)]
+        return low_rank.chain([*ops, low_rank.gate(sums, out, rows)] if self._gated else ops)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        out, selection = self._base(x), self._selection
+        if any(not self._sites.isdisjoint(adapter.sites) for adapter in selection.groups):
+            rows = selection.as_rows(x).to(out.dtype).contiguous()
+            self._layers.kernels.program([selection.low_rank.add(rows, out.view(len(rows), -1), self._parts)])()
+        return torch.nn.functional.silu(out[..., : self.outputs]) * out[..., self.outputs :] if self._gated else out
+
+    def lookup(self, ids: Tensor) -> Tensor:
+        out, selection = self._base.lookup(ids), self._layers.token_rows
+        for adapter, rows in selection.groups.items() if self._embeds else ():
+            if pair := adapter.embedding:
+                out = out.contiguous()
+                selection.as_rows(out)[rows] += pair.down[ids.flatten()[rows]] @ pair.up
+        return out
+
+
+class Layers:
+    """Made before a runner packs the model."""
+
+    def __init__(self, model: Any, sites: Mapping[str, Site], kernels: Kernels[Any], max_rows: int) -> None:
+        self.kernels, self._sites = kernels, sites
+        self.token_rows, self.logit_rows = Selection(kernels, max_rows), Selection(kernels, max_rows)
+        self.head = next((site.number for site in sites.values() if site.is_head), None)
+        self.scratch = cache(kernels.buffer)  # Layers take turns, so they share it.
+        # Known by address, since a tied matrix is packed once for both its uses.
+        addresses = {name: model.get_submodule(name).weight.data_ptr() for name in sites}
+        products = {addresses[name]: site.number for name, site in sites.items() if not site.is_embedding}
+        embedding = next((addresses[name] for name, site in sites.items() if site.is_embedding), None)
+        for module in model.modules():
+            module.packer = partial(self._pack, products, embedding)
+
+    def _pack(
+        self,
+        products: Mapping[int, int],
+        embedding: int | None,
+        weights: Sequence[Tensor],
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        consumed: Consumed = keep,
+    ) -> Linear[Any]:
+        parts, first, embeds = [], 0, weights[0].data_ptr() == embedding
+        for weight in weights:
+            if weight.data_ptr() in products:
+                parts.append(Part(products[weight.data_ptr()], first, len(weight)))
+            first += len(weight)
+        if not (parts or embeds):
+            return self.kernels.pack(weights, bias, gated=gated, consumed=consumed)
+        return AdaptedLinear(self.kernels.pack(weights, bias, consumed=consumed), self, parts, gated, embeds)
+
+    def hold(self, id: int, factors: Mapping[str, Factors]) -> HeldAdapter:
+        products, embedding = {}, None
+        for name, pair in factors.items():
+            if self._sites[name].is_embedding:
+                embedding = Factors(*(half.to(self.kernels.device, self.kernels.dtype).contiguous() for half in pair))
+            else:
+                products[self._sites[name].number] = pair
+        held = self.token_rows.low_rank.hold(products, len(self._sites))
+        return HeldAdapter(id, held, frozenset(products), embedding)

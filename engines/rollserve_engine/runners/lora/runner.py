@@ -1,0 +1,48 @@
+"""A fused or flat runner whose chunks may each name an adapter."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ...kernels.interface import PagedCache
+from ...kernels.low_rank import Factors
+from ...protocol.messages import Adapter
+from ..base import Batch, PagedRunner
+from .files import read_factors
+from .layers import HeldAdapter, Layers
+from .sites import Site
+
+
+class AdaptedRunner(PagedRunner):
+    """Its steps are never recorded as CUDA graphs, which would replay one step's choice of adapters."""
+
+    def __init__(
+        self, inner: PagedRunner, layers: Layers, sites: Mapping[str, Site], shares: Mapping[str, tuple[slice, slice]]
+    ) -> None:
+        """`shares` are the inputs and outputs that this rank has of each matrix."""
+        self._inner, self._layers, self._sites, self._shares = inner, layers, sites, shares
+        self.name, self.kernels, self.length_cap = inner.name, inner.kernels, inner.length_cap
+        self.cache_shapes = inner.cache_shapes
+        self.held: dict[int, Any] = {}
+
+    def read(self, adapter: Adapter) -> HeldAdapter:
+        return self.hold(adapter.id, read_factors(adapter, self._sites))
+
+    def hold(self, id: int, factors: Mapping[str, Factors]) -> HeldAdapter:
+        own = {}
+        for name, (down, up) in factors.items():
+            inputs, outputs = self._shares[name]
+            own[name] = Factors(down[inputs], up[:, outputs])
+        return self._layers.hold(id, own)
+
+    def attach(self, cache: PagedCache[Any]) -> None:
+        self._inner.attach(cache)
+
+    def forward(self, batch: Batch) -> Tensor:
+        layers, held = self._layers, self.held
+        # The probe's chunks name none, so it holds its own adapter as number 0.
+        chosen = [(held[chunk.adapter] if chunk.adapter else held.get(0), chunk) for chunk in batch.chunks]
+        layers.token_rows.choose([(adapter, len(chunk.tokens)) for adapter, chunk in chosen])
+        layers.logit_rows.choose([(adapter, chunk.logit_count) for adapter, chunk in chosen])
+        return self._inner.forward(batch)

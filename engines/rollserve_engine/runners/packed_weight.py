@@ -1,0 +1,127 @@
+"""Puts packed weights inside an unmodified transformers model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from ..generation.backend import Report
+from ..kernels.interface import Kernels, Linear
+from ..protocol.messages import LoadProgress
+from .checkpoint import drop_pages
+from .tensor_parallel import pack_layer
+
+MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
+
+
+class PackedWeight:
+    """Stands where a weight matrix stood. Modules run their own code, and torch hands their products to us."""
+
+    def __init__(self, linear: Linear[Any], kernels: Kernels[Any], transposed: bool) -> None:
+        self.linear, self.transposed, self._kernels = linear, transposed, kernels
+        self.dtype, self.device = kernels.dtype, kernels.device
+        self.shape = torch.Size((linear.inputs, linear.outputs) if transposed else (linear.outputs, linear.inputs))
+
+    @property
+    def T(self) -> "PackedWeight":
+        return PackedWeight(self.linear, self._kernels, not self.transposed)
+
+    def __matmul__(self, x: Tensor) -> Tensor:
+        return self.unpack() @ x if self.transposed or x.dim() < 2 else self.linear(x.mT).mT
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.unpack()[index]
+
+    def unpack(self) -> Tensor:
+        """For a use that is not a product: slow, but right."""
+        weight = self.linear.lookup(torch.arange(self.linear.outputs, device=self.device))
+        return weight.T if self.transposed else weight
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.unpack(), name)
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        match args:
+            case (x, PackedWeight(transposed=False) as weight, *rest) if function is functional.linear:
+                bias = rest[0] if rest else kwargs.get("bias")
+                return weight.linear(x) if bias is None else weight.linear(x).add_(bias)
+            case (ids, PackedWeight(transposed=False) as weight, *_) if function is functional.embedding:
+                return weight.linear.lookup(ids)
+            case (bias, x, PackedWeight(transposed=True) as weight) if function is torch.addmm and not kwargs:
+                return weight.linear(x).add_(bias)
+            case (x, PackedWeight(transposed=True) as weight) if function in MATMULS:
+                return weight.linear(x)
+        return function(*(arg.unpack() if isinstance(arg, PackedWeight) else arg for arg in args), **kwargs)
+
+
+class PackedStack(list[PackedWeight]):
+    """Stands where a stack of experts' matrices stood."""
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((len(self), *self[0].shape))
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if function is not torch.bmm or kwargs:
+            return NotImplemented
+        return torch.stack([x @ weight for x, weight in zip(*args, strict=True)])
+
+
+def find_matrices(model: nn.Module) -> list[tuple[nn.Module, str, bool]]:
+    """Each weight that is worth packing: its module, its name, and whether it is stored [inputs, outputs]."""
+    found: list[tuple[nn.Module, str, bool]] = []
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.Embedding | Conv1D):
+            found.append((module, "weight", isinstance(module, Conv1D)))
+        elif hasattr(module, "is_transposed"):  # transformers' mark on a stack of experts
+            stacks = [name for name, weight in module.named_parameters(recurse=False) if weight.dim() == 3]
+            found += [(module, name, bool(module.is_transposed)) for name in stacks]
+        elif type(module).__name__ == "Llama4TextExperts":
+            found += [(module, name, True) for name, _ in module.named_parameters(recurse=False)]
+    return found
+
+
+def pack_in_place(model: nn.Module, kernels: Kernels[Any], report: Report) -> None:
+    def pack(module: nn.Module, matrix: Tensor, transposed: bool) -> PackedWeight:
+        linear = pack_layer(kernels, module, [matrix.T if transposed else matrix])
+        drop_pages(matrix)
+        return PackedWeight(linear, kernels, transposed)
+
+    matrices = find_matrices(model)
+    # Tied weights are packed once. The originals stay referenced, so that no address can stand for two of them.
+    packed: dict[int, tuple[Tensor, PackedWeight | PackedStack]] = {}
+    for index, (module, name, transposed) in enumerate(matrices):
+        report(LoadProgress("packing weights", index, len(matrices), "matrices"))
+        weight = module.get_parameter(name)
+        if weight.data_ptr() not in packed:
+            stand_in = (
+                pack(module, weight, transposed)
+                if weight.dim() == 2
+                else PackedStack(pack(module, part, transposed) for part in weight)
+            )
+            packed[weight.data_ptr()] = (weight, stand_in)
+        delattr(module, name)
+        vars(module)[name] = packed[weight.data_ptr()][1]
+    _move_the_rest(model, kernels)
+
+
+def _move_the_rest(model: nn.Module, kernels: Kernels[Any]) -> None:
+    """Bring norms, biases and tables to the kernels' device and precision, and off the checkpoint's mapping."""
+    for weight in model.parameters():
+        weight.data = weight.data.to(kernels.device, kernels.dtype if weight.is_floating_point() else None, copy=True)
+    for table in model.buffers():
+        # RoPE's frequencies are float32 for a reason.
+        sixteen_bit = table.is_floating_point() and table.itemsize == 2
+        table.data = table.data.to(kernels.device, kernels.dtype if sixteen_bit else None, copy=True)

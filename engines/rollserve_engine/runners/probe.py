@@ -1,0 +1,128 @@
+"""Checks a runner against the stock forward at load, because wrong text with no error is the worst fault there is."""
+
+import math
+import random
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from ..generation.backend import Report
+from ..generation.sequence import Chunk
+from ..kernels.interface import BLOCK_SIZE
+from ..protocol.messages import LoadProgress
+from .base import PagedRunner, flatten
+from .fallback.padded_model import decoder_start
+from .packed_weight import MATMULS, find_matrices
+
+LENGTH = 20  # a little over one block
+# The chunk lengths of the two prompts in three steps: prefill beside prefill, beside a single token, and after one.
+STEPS = ((11, 7), (1, 12), (8, 1))
+ENCODED_LENGTHS = (9, 4)  # how much of each prompt goes to an encoder; the rest stands for output
+BLOCKS_EACH = -(-LENGTH // BLOCK_SIZE)
+UPCAST_AT_ONCE = 1 << 19
+
+
+class Upcasting(TorchFunctionMode):
+    """Float32 arithmetic over 16-bit matrices, a slice at a time, so that no weight is ever held twice."""
+
+    def __init__(self, matrices: set[int], rounded_to: torch.dtype) -> None:
+        super().__init__()
+        self._matrices, self._rounded_to = matrices, rounded_to
+        self._scratch = torch.empty(0)
+
+    def _upcast(self, weight: Tensor) -> Tensor:
+        return weight.to(self._rounded_to).float()
+
+    def _upcast_briefly(self, rows: Tensor) -> Tensor:
+        """Into the same memory each time: new memory is slow to touch, and leaves holes in the heap."""
+        return self._scratch.resize_(rows.shape).copy_(rows.to(self._rounded_to))
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if function == Tensor.dtype.__get__ and id(args[0]) in self._matrices:  # type: ignore[attr-defined]
+            return torch.float32  # T5 and Mamba round their activations to a weight's type.
+        if function is functional.embedding:
+            return self._upcast(function(*args, **kwargs))
+        if function is functional.linear:
+            args += tuple(kwargs.pop(name) for name in ("input", "weight") if name in kwargs)
+        if function is functional.linear and self._is_matrix(args[1]):
+            x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else kwargs.get("bias")
+            slices = weight.split(max(1, UPCAST_AT_ONCE // weight.shape[1]))
+            product = torch.empty(*x.shape[:-1], len(weight))
+            for part, out in zip(slices, product.split(len(slices[0]), dim=-1), strict=True):
+                out.copy_(functional.linear(x.float(), self._upcast_briefly(part)))
+            return product if bias is None else product + bias
+        if function is torch.bmm and self._is_matrix(args[1]):
+            return torch.stack([x @ self._upcast(weight) for x, weight in zip(*args, strict=True)])
+        if function is torch.addmm or function in MATMULS:
+            args = tuple(self._upcast(arg) if self._is_matrix(arg) else arg for arg in args)
+        return function(*args, **kwargs)
+
+    def _is_matrix(self, weight: Tensor) -> bool:
+        return id(weight if weight._base is None else weight._base) in self._matrices or weight.itemsize == 2
+
+
+class Probe:
+    def __init__(self, model: Any, weight_dtype: torch.dtype, report: Report) -> None:
+        chance = random.Random(0)
+        vocabulary = len(model.get_input_embeddings().weight)
+        if model.config.is_encoder_decoder:  # Its two sides may have a vocabulary each.
+            vocabulary = min(vocabulary, len(model.get_output_embeddings().weight))
+        self.prompts = [[chance.randrange(vocabulary) for _ in range(LENGTH)] for _ in range(2)]
+        found = find_matrices(model)
+        matrices = {id(module.get_parameter(name)) for module, name, _ in found}
+        for tensor in (*model.parameters(), *model.buffers()):
+            if id(tensor) not in matrices and tensor.is_floating_point():
+                tensor.data = tensor.data.float()
+
+        def count(index: int) -> Callable[..., None]:
+            def hook(*_: object) -> None:
+                report(LoadProgress("running the stock forward", index, len(found), "matrices"))
+
+            return hook
+
+        hooks = [module.register_forward_hook(count(index)) for index, (module, _, _) in enumerate(found)]
+        with Upcasting(matrices, weight_dtype):
+            self.expected = self._stock_logits(model).float()
+        for hook in hooks:
+            hook.remove()
+        self.vocabulary_size = min(vocabulary, self.expected.shape[-1])
+
+    def _stock_logits(self, model: Any) -> Tensor:
+        """[prompts, positions, vocabulary]. An encoder-decoder has none for the positions inside its input."""
+        start = decoder_start(model)
+        if start is None:
+            logits: Tensor = model(input_ids=torch.tensor(self.prompts), use_cache=False).logits
+            return logits
+        rows = []
+        for prompt, cut in zip(self.prompts, ENCODED_LENGTHS, strict=True):
+            given, output = torch.tensor([prompt[:cut]]), torch.tensor([[start, *prompt[cut:]]])
+            logits = model(input_ids=given, decoder_input_ids=output, use_cache=False).logits[0]
+            rows.append(functional.pad(logits, (0, 0, cut - 1, 0)))
+        return torch.stack(rows)
+
+    def error(self, runner: PagedRunner) -> float:
+        runner.attach(runner.kernels.cache(runner.cache_shapes, 2 * BLOCKS_EACH))
+        tables = [list(range(first, 2 * BLOCKS_EACH, 2))[::-1] for first in range(2)]
+        done, logits, expected = [0, 0], [], []
+        for lengths in STEPS:
+            chunks = [
+                Chunk(index, self.prompts[index][done[index] :][:length], done[index], tables[index], length)
+                for index, length in enumerate(lengths)
+            ]
+            logits.append(runner.forward(flatten(chunks, runner.kernels.device)).float().cpu())
+            expected += [self.expected[chunk.id, chunk.start :][: len(chunk.tokens)] for chunk in chunks]
+            done = [before + length for before, length in zip(done, lengths, strict=True)]
+        return deviation(torch.cat(logits), torch.cat(expected))
+
+
+def deviation(logits: Tensor, expected: Tensor) -> float:
+    """As a share of the expected logits' spread; infinite for NaN. A constant added to a row does not count."""
+    error = float(((logits - expected).var(-1).sum() / expected.var(-1).sum()).sqrt())
+    return math.inf if math.isnan(error) else error

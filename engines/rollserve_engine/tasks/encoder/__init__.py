@@ -1,0 +1,1 @@
+"""The tasks that answer from one forward pass."""

@@ -1,0 +1,130 @@
+"""A vector for each text, equal to sentence-transformers' own, or one for each token."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+
+from ...schemas.embeddings import asks_for_embeddings, parse_embeddings
+from ...schemas.fields import Fields, show
+from ...schemas.request import InvalidRequest
+from ..forward import Row, Tensors, Work
+from ..inputs import check_characters, close_parameters, open_body, read_text, read_texts
+from ..source import Source
+from ..text import MAX_INPUTS, PROBE, UNSTATED_LENGTH, Length, TextTask, as_tensors, check_length, position_limit
+from .sentence_modules import SentenceModules, normalize
+
+STATES = "last_hidden_state"
+MAX_NUMBERS = 8_000_000  # in a reply with a vector for each token
+
+
+@dataclass(frozen=True)
+class Options:
+    length: Length
+    prompt: str
+    normalize: bool
+    dimensions: int | None
+
+
+class Embedding(TextTask):
+    def __init__(self, name: str, source: Source) -> None:
+        self._modules = SentenceModules(source)
+        # T5 and its kin have a class for the encoder alone, and their embedding checkpoints hold no decoder.
+        has_encoder = type(source.config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING and hasattr(
+            source.config, "num_decoder_layers"
+        )
+        auto_class = transformers.AutoModelForTextEncoding if has_encoder else transformers.AutoModel
+        super().__init__(name, source, auto_class, (STATES,), unused=("pooler.",))
+        self._limit = min(self._modules.max_length or self.max_length, position_limit(self.model) or UNSTATED_LENGTH)
+        probe = Row(self.encode("probe", Length(self._limit, cut=True), PROBE), lambda outputs: outputs[STATES][0])
+        states = self.forward.run([probe])[probe]
+        self._token_width, self._width = states.shape[1], len(self._modules.pool(states))
+
+    def prepare(self, document: Any) -> Work:
+        if asks_for_embeddings(document):
+            return self._prepare_openai(Fields("the body", document))
+        return self._prepare_inputs(*open_body(document, self.name, MAX_INPUTS))
+
+    def _prepare_inputs(self, entries: list[Any], parameters: Fields) -> Work:
+        options = self._read_options(parameters, parameters.integer("dimensions", least=1, most=self._width))
+        close_parameters(parameters, self.name)
+        return Work(self._rows(read_texts(entries), options))
+
+    def _prepare_openai(self, body: Fields) -> Work:
+        request = parse_embeddings(body, self._width)
+        options = self._read_options(body, request.dimensions)
+        close_parameters(body, "an embeddings request")
+        inputs = {f"input[{index}]": entry for index, entry in enumerate(request.inputs)}
+        check_characters(sum(len(read_text(name, text)) for name, text in inputs.items() if isinstance(text, str)))
+        work = Work(self._rows(inputs, options))
+        work.finish = partial(request.reply, tokens=sum(row.tokens for row in work.rows))
+        return work
+
+    def _read_options(self, fields: Fields, dimensions: int | None) -> Options:
+        prompts, name = self._modules.prompts, fields.text("prompt_name")
+        if name is not None and name not in prompts:
+            known = ", ".join(prompts) or "none"
+            raise InvalidRequest(f"the model has no prompt named {show(name)}; it has {known}", "prompt_name")
+        asked = fields.flag("normalize", "normalize_embeddings")
+        return Options(
+            self.read_length(fields, cut=True, limit=self._limit),
+            prompts.get(name or self._modules.default_prompt or "") or "",
+            self._modules.normalizes if asked is None else asked,
+            dimensions,
+        )
+
+    def _rows(self, inputs: Mapping[str, str | list[int]], options: Options) -> Iterator[Row]:
+        prompt_ids = self._encode("prompt", options.prompt, options)["input_ids"][0].tolist() if options.prompt else []
+        prompt_tokens = len(prompt_ids) - bool(prompt_ids and prompt_ids[-1] in self.tokenizer.all_special_ids)
+        for name, entry in inputs.items():
+            if isinstance(entry, str):
+                yield Row(
+                    self._encode(name, options.prompt + entry, options), partial(self._pool, options, prompt_tokens)
+                )
+            else:
+                yield Row(self._from_ids(name, entry, options), partial(self._pool, options, 0))
+
+    def _encode(self, name: str, text: str, options: Options) -> Tensors:
+        return self.encode(name, options.length, text.lower() if self._modules.lower_case else text)
+
+    def _from_ids(self, name: str, ids: list[int], options: Options) -> Tensors:
+        check_length(name, len(ids), options.length.limit, "shorten it")
+        size = self.model.get_input_embeddings().weight.shape[0]
+        if outside := [id for id in ids if not 0 <= id < size]:
+            raise InvalidRequest(
+                f"`{name}` holds the token id {show(outside[0])}, but the model's ids run from 0 to {size - 1}", "input"
+            )
+        fields = {"input_ids": ids, "attention_mask": [1] * len(ids), "token_type_ids": [0] * len(ids)}
+        return as_tensors({name: fields[name] for name in fields if name in self.tokenizer.model_input_names})
+
+    @torch.inference_mode()
+    def _pool(self, options: Options, prompt_tokens: int, outputs: Tensors) -> list[float]:
+        vector = self._modules.pool(outputs[STATES][0], prompt_tokens)[: options.dimensions]
+        vector = normalize(vector) if options.normalize else vector
+        # sentence-transformers cuts to a checkpoint's own `truncate_dim` last; OpenAI cuts first.
+        return vector[: options.dimensions or self._modules.dimensions].tolist()
+
+
+class FeatureExtraction(Embedding):
+    """As in DJL: a vector for each token, but in async mode one for each text."""
+
+    def __init__(self, name: str, source: Source) -> None:
+        super().__init__(name, source)
+        self._pools = source.settings.async_mode
+
+    def _prepare_inputs(self, entries: list[Any], parameters: Fields) -> Work:
+        if self._pools:
+            return super()._prepare_inputs(entries, parameters)
+        nested = parameters.find("tokenize_kwargs")[1] is not None
+        tokenizing = parameters.nested("tokenize_kwargs") if nested else parameters
+        length = self.read_length(tokenizing, cut=False)
+        for fields in (parameters, tokenizing):
+            close_parameters(fields, self.name)
+        rows = (
+            Row(self.encode(name, length, text), lambda outputs: outputs[STATES].tolist())
+            for name, text in read_texts(entries).items()
+        )
+        return Work(rows, max_tokens=MAX_NUMBERS // self._token_width)

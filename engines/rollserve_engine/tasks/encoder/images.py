@@ -1,0 +1,78 @@
+"""Labels for an image. It comes in the request: a URL or a path there is never opened."""
+
+import base64
+import io
+import re
+from functools import partial
+from typing import Any
+
+import transformers
+from PIL import Image, UnidentifiedImageError
+from transformers.pipelines.image_classification import ClassificationFunction
+
+from ...schemas.request import InvalidRequest
+from ..forward import ForwardTask, Row, SharedForward, Work, pipeline_for
+from ..inputs import close_parameters, describe, entry_name, open_body
+from ..source import Source
+from .classification import read_function, read_top_k
+
+MAX_IMAGES = 64
+MAX_PIXELS = 64_000_000
+MAX_ASPECT = 100  # A processor scales the short side up, and the long one with it.
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Not all that Pillow reads: for EPS it would run Ghostscript.
+DATA_URL = re.compile(r"\Adata:[^,]{0,100};base64,")
+
+
+class ImageClassification(ForwardTask):
+    def __init__(self, name: str, source: Source) -> None:
+        self.name, self.tokenizer = name, None
+        processor = source.image_processor()
+        self.model = source.model(name, transformers.AutoModelForImageClassification)
+        self._pipeline = pipeline_for(transformers.ImageClassificationPipeline, self.model, image_processor=processor)
+        self.forward = SharedForward(self.model, ("logits",), per_token=False)
+
+    def prepare(self, document: Any) -> Work:
+        entries, parameters = open_body(document, self.name, MAX_IMAGES)
+        function = read_function(parameters)
+        read = partial(
+            self._pipeline.postprocess,
+            function_to_apply=function and ClassificationFunction(function),
+            top_k=read_top_k(document, parameters, self.model.config.num_labels) or 5,
+        )
+        close_parameters(parameters, self.name)
+        images = (_decode(entry_name(index, entries), entry) for index, entry in enumerate(entries))
+        return Work(Row(dict(self._pipeline.preprocess(image)), read) for image in images)
+
+
+def _decode(name: str, entry: object) -> Image.Image:
+    unreadable = f"`{name}` is not an image in one of the formats {', '.join(FORMATS)}"
+    try:
+        image = (
+            entry if isinstance(entry, Image.Image) else Image.open(io.BytesIO(_bytes(name, entry)), formats=FORMATS)
+        )
+        if image.format not in (None, "MPO", *FORMATS):  # MPO is a JPEG from a camera.
+            raise InvalidRequest(unreadable, name)
+        width, height = image.size
+        if width * height > MAX_PIXELS:
+            raise InvalidRequest(f"`{name}` has {width} by {height} pixels; the limit is {MAX_PIXELS} in all", name)
+        if not 0 < max(width, height) <= MAX_ASPECT * min(width, height):
+            raise InvalidRequest(
+                f"`{name}` is {width} by {height}: one side is over {MAX_ASPECT} times the other", name
+            )
+        image.load()
+    except UnidentifiedImageError:
+        raise InvalidRequest(unreadable, name) from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InvalidRequest(f"`{name}` cannot be decoded: {error}", name) from None
+    return image
+
+
+def _bytes(name: str, entry: object) -> bytes:
+    if isinstance(entry, bytes | bytearray):
+        return bytes(entry)
+    if not isinstance(entry, str):
+        raise InvalidRequest(f"`{name}` must be an image in base64, not {describe(entry)}", name)
+    try:
+        return base64.b64decode("".join(DATA_URL.sub("", entry).split()), validate=True)
+    except ValueError:
+        raise InvalidRequest(f"`{name}` must be an image in base64; a URL or a path is never opened", name) from None

@@ -1,0 +1,65 @@
+"""A label for each token, such as the kind of name that it belongs to."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+import transformers
+from transformers.pipelines.token_classification import AggregationStrategy
+
+from ...schemas.request import InvalidRequest
+from ..forward import Row, Tensors, Work, pipeline_for
+from ..inputs import close_parameters, open_body, read_choice, read_texts, read_truncation, read_words
+from ..source import Source
+from ..text import MAX_INPUTS, TextTask, as_tensors, check_length
+from .classification import MAX_LABELS
+from .windows import require_offsets, windows
+
+STRATEGIES = ("none", "simple", "first", "average", "max")
+
+
+class TokenClassification(TextTask):
+    def __init__(self, name: str, source: Source) -> None:
+        super().__init__(name, source, transformers.AutoModelForTokenClassification)
+        require_offsets(self.tokenizer, name)
+        self._pipeline = pipeline_for(transformers.TokenClassificationPipeline, self.model, tokenizer=self.tokenizer)
+
+    def prepare(self, document: Any) -> Work:
+        entries, parameters = open_body(document, self.name, MAX_INPUTS)
+        older = "simple" if parameters.flag("grouped_entities") else "none"
+        strategy = AggregationStrategy(read_choice(parameters, "aggregation_strategy", STRATEGIES) or older)
+        ignored = parameters.find("ignore_labels")[1]
+        if ignored not in (None, []):
+            ignored = read_words("ignore_labels", ignored, MAX_LABELS)
+        stride = parameters.integer("stride", least=0, most=self.max_length // 2)
+        if stride is not None and strategy is AggregationStrategy.NONE:
+            raise InvalidRequest("`stride` needs an `aggregation_strategy`, to join the windows' results", "stride")
+        cut = read_truncation(parameters, default=True)
+        close_parameters(parameters, self.name)
+
+        def finish(outputs: list[tuple[str, Any]]) -> list[Any]:
+            return [
+                self._pipeline.postprocess([window for _, window in group], strategy, ignored)
+                for _, group in groupby(outputs, itemgetter(0))
+            ]
+
+        texts = read_texts(entries)
+        return Work((row for name, text in texts.items() for row in self._rows(name, text, stride, cut)), finish)
+
+    def _rows(self, name: str, text: str, stride: int | None, cut: bool) -> Iterator[Row]:
+        whole = self.tokenizer(text, return_special_tokens_mask=True, return_offsets_mapping=True, verbose=False)
+        count = len(whole["input_ids"])
+        limit = count if cut or stride is not None else self.max_length
+        check_length(name, count, limit, "shorten it, or set `stride`")
+        for window in windows(whole, 0, self.max_length, stride or 0):
+            tensors = dict(as_tensors(window.fields))
+            notes = {key: tensors.pop(key) for key in ("special_tokens_mask", "offset_mapping")}
+            yield Row(tensors, partial(_with_notes, name, {"sentence": text, **notes, **tensors}))
+            if stride is None:
+                return
+
+
+def _with_notes(name: str, notes: dict[str, Any], outputs: Tensors) -> tuple[str, dict[str, Any]]:
+    return name, {**notes, **outputs}

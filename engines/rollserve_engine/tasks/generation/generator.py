@@ -1,0 +1,237 @@
+"""Generates for many prompts at once with `generate()`, so that each gets the text that it would get alone."""
+
+import functools
+import logging
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ...generation.tokenizer import Tokenizer
+from ...metadata.architectures import rope_length_cap
+from ...schemas.request import InvalidRequest
+from ..forward import agree
+from ..text import PROBE, UNSTATED_LENGTH, position_limit
+from .completion import Completion, Prompt
+from .options import Options
+
+log = logging.getLogger("rollserve.tasks")
+
+BATCH_ROWS = 32  # beams included
+BATCH_TOKENS = 32_768
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+# Turns off what the model's generation config would otherwise add to the choices made here.
+NEUTRAL = {
+    **dict.fromkeys((*SAMPLING, "max_length", "min_length", "min_new_tokens", "stop_strings", "penalty_alpha")),
+    **dict.fromkeys(("eos_token_id", "length_penalty", "early_stopping", "max_time", "prompt_lookup_num_tokens")),
+    "do_sample": False,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "repetition_penalty": 1.0,
+    "return_dict_in_generate": False,
+}
+
+# Making one reads the whole vocabulary, and StreamingUtils makes a generator for each call.
+_speller_of = functools.lru_cache(maxsize=4)(Tokenizer)
+
+
+class Chooser:
+    """The last logits processor: it picks each row's token, and leaves `generate()` no other."""
+
+    def __init__(self, batch: list[Completion], stepped: Callable[[], None]) -> None:
+        self._batch, self._stepped = batch, stepped
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        chosen = scores.argmax(1)
+        for row, completion in enumerate(self._batch):
+            if completion.finished:
+                continue
+            if not scores[row, chosen[row]] < torch.inf:
+                raise RuntimeError("the model produced NaN or infinite logits; option.dtype=fp32 may help")
+            if not completion.sampler.takes_the_best:
+                chosen[row] = completion.sampler.choose(scores[row])
+            completion.push(int(chosen[row]))
+        self._stepped()
+        return torch.full_like(scores, -torch.inf).scatter_(1, chosen[:, None], 0.0)
+
+    def finished(self, input_ids: Tensor, scores: Tensor, **_: Any) -> Tensor:
+        return input_ids.new_tensor([completion.finished for completion in self._batch], dtype=torch.bool)
+
+
+class Generator:
+    def __init__(self, model: Any, tokenizer: Any, patterns: Sequence[re.Pattern[str]] = ()) -> None:
+        self._model, self._tokenizer, self._patterns = model, tokenizer, patterns
+        self._speller = _speller_of(tokenizer)
+        self.defaults: dict[str, Any] = model.generation_config.to_diff_dict()
+        self.defaults.setdefault("eos_token_id", tokenizer.eos_token_id)
+        self.vocabulary: int = model.config.get_text_config(decoder=True).vocab_size
+        self.has_encoder = bool(model.config.is_encoder_decoder)
+        self._context = position_limit(model) or UNSTATED_LENGTH
+        self._shared_context = min(self._context, rope_length_cap(model.config.to_dict()) or self._context)
+        self._pad_id = tokenizer.pad_token_id if tokenizer.pad_token_id in range(self.vocabulary) else 0
+        self._pads = True
+        # An end-of-text id that the model cannot produce is a common leftover in configs, and harmless.
+        ends = self.defaults["eos_token_id"]
+        ends = ends if isinstance(ends, list) else [ends]
+        self.defaults["eos_token_id"] = [id for id in ends if id in range(self.vocabulary)]
+
+    def probe(self) -> None:
+        """Find out whether padding changes this model's scores, as it does for some that keep a state."""
+        short = self._tokenizer(PROBE)["input_ids"]
+
+        def scores(*prompts: list[int]) -> Tensor:
+            output = self._generate(prompts, max_new_tokens=1, output_logits=True, return_dict_in_generate=True)
+            return torch.as_tensor(output.logits[0][0])
+
+        self._pads = agree(scores(short), scores(short, short * 3), self._model.dtype)
+        if not self._pads:
+            log.info("Padding changes this model's outputs, so only prompts of equal length share a forward")
+
+    def prompts(self, name: str, text: str, options: Options, index: int, cut: bool = False) -> list[Prompt]:
+        """One for each text that is wanted of the request's `index`th input. Raises InvalidRequest."""
+        ids = self._encode(name, text, options, cut)
+        start = self.defaults.get("decoder_start_token_id", self.defaults.get("bos_token_id", self._pad_id))
+        decoder_ids = [start] if self.has_encoder else ids
+        if options.max_length and options.max_length <= len(decoder_ids):
+            raise InvalidRequest(
+                f"`{name}` has {len(decoder_ids)} tokens, but `max_length`, which counts them, "
+                f"is {options.max_length}; set `max_new_tokens`",
+                "max_length",
+            )
+        wanted = options.max_length - len(decoder_ids) if options.max_length else options.parameters.max_new_tokens
+        most = min(wanted, self._context - len(decoder_ids))
+        least = max(options.parameters.min_tokens, options.min_length - len(decoder_ids))
+        # A forced end-of-text token is the only choice at the last step.
+        least = min(least, most - 1 if self._forces_end else most)
+        parameters = replace(options.parameters, max_new_tokens=most, min_tokens=least)
+        # With the client's seed a prompt gets the text that it would get alone. Without, every text has its own.
+        seed = parameters.seed + (0 if options.seed_given else index * options.copies)
+        return [
+            Prompt(
+                ids, decoder_ids, replace(parameters, seed=seed + (copy if options.beams == 1 else 0)), options, copy
+            )
+            for copy in range(options.copies)
+        ]
+
+    def _encode(self, name: str, text: str, options: Options, cut: bool) -> list[int]:
+        room = self._context if self.has_encoder else self._context - 1
+        if cut:
+            kept = room if self.has_encoder else room - min(options.parameters.max_new_tokens - 1, room // 2)
+            ids = self._tokenizer.encode(text, truncation=True, max_length=min(kept, self._tokenizer.model_max_length))
+        else:
+            ids = self._tokenizer.encode(text, verbose=False)
+        ids = ids[-(options.parameters.truncate or len(ids)) :]
+        if not ids:
+            raise InvalidRequest(f"`{name}` has no tokens", name)
+        if len(ids) > room:
+            raise InvalidRequest(
+                f"`{name}` has {len(ids)} tokens, but the model's context holds {self._context}"
+                f"{'' if self.has_encoder else ', output included'}; shorten it, or set `truncation` to true",
+                name,
+            )
+        return list(ids)
+
+    @property
+    def _forces_end(self) -> bool:
+        return self.defaults.get("forced_eos_token_id") is not None
+
+    def start(self, prompts: Sequence[Prompt]) -> list[Completion]:
+        return [Completion(prompt, self._speller, self._patterns) for prompt in prompts]
+
+    def complete(self, completions: Sequence[Completion], stepped: Callable[[], None] = lambda: None) -> None:
+        """`stepped` is called whenever texts may have grown. It may raise, to stop."""
+        for batch in self._batches(completions):
+            if batch[0].prompt.options.beams > 1:
+                self._search(batch)
+                stepped()
+                continue
+            chooser = Chooser(batch, stepped)
+            self._generate(
+                [completion.prompt.ids for completion in batch],
+                logits_processor=transformers.LogitsProcessorList([chooser]),
+                stopping_criteria=transformers.StoppingCriteriaList([chooser.finished]),
+                max_new_tokens=max(completion.prompt.parameters.max_new_tokens for completion in batch),
+                **batch[0].prompt.options.passed,
+            )
+
+    def _search(self, batch: list[Completion]) -> None:
+        leaders = [completion.prompt for completion in batch if completion.prompt.rank == 0]
+        first = leaders[0]
+        with torch.random.fork_rng(enabled=bool(first.parameters.temperature)):
+            if first.parameters.temperature:
+                torch.manual_seed(first.parameters.seed % 2**63)
+            found = self._generate([prompt.ids for prompt in leaders], **self._search_options(first))
+        for completion, ids in zip(batch, found[:, len(first.decoder_ids) :].tolist(), strict=True):
+            for token_id in ids:
+                if not completion.finished:
+                    completion.push(token_id)
+
+    def _search_options(self, prompt: Prompt) -> dict[str, Any]:
+        options, parameters = prompt.options, prompt.parameters
+        sampling = {name: getattr(parameters, name) for name in SAMPLING} | {"do_sample": True}
+        # Near 0 these give transformers NaN or an error.
+        sampling |= {name: max(sampling[name], 1e-4) for name in ("temperature", "typical_p")}
+        return {
+            "num_beams": options.beams,
+            "num_return_sequences": options.copies,
+            "max_new_tokens": parameters.max_new_tokens,
+            "min_new_tokens": parameters.min_tokens or None,
+            "repetition_penalty": parameters.repetition_penalty,
+            "eos_token_id": [*options.eos_ids, *parameters.stop_token_ids] or None,
+            **(sampling if parameters.temperature else {}),
+            **options.passed,
+        }
+
+    def _batches(self, completions: Sequence[Completion]) -> list[list[Completion]]:
+        groups: dict[str, list[list[Completion]]] = {}
+        for completion in sorted(completions, key=lambda completion: len(completion.prompt.ids)):
+            batches = groups.setdefault(self._group(completion.prompt), [])
+            # The results of one beam search stay together. The sort is stable, so they follow one another.
+            follows = completion.prompt.options.beams > 1 and completion.prompt.rank > 0
+            if batches and (follows or self._fit([*batches[-1], completion])):
+                batches[-1].append(completion)
+            else:
+                batches.append([completion])
+        return [batch for batches in groups.values() for batch in batches]
+
+    def _group(self, prompt: Prompt) -> str:
+        """Equal for prompts that can share a call of `generate()`."""
+        options = prompt.options
+        shared = self._search_options(prompt) if options.beams > 1 else options.passed
+        # These rules read the prompt, and would take padding for a part of it.
+        rules = ("no_repeat_ngram_size", "bad_words_ids", "num_beams", "forced_bos_token_id")
+        reads_prompt = shared.get("encoder_no_repeat_ngram_size") or (
+            not self.has_encoder and (any(map(shared.get, rules)) or self._forces_end)
+        )
+        length = len(prompt.ids) if reads_prompt or not self._pads else None
+        return repr((shared, length, self._forces_end and prompt.parameters.max_new_tokens))
+
+    def _fit(self, batch: list[Completion]) -> bool:
+        prompts = [completion.prompt for completion in batch]
+        options = prompts[0].options
+        if options.beams > 1 and prompts[0].parameters.temperature:  # It draws from torch's one generator.
+            return False
+        rows = len(prompts) if options.beams == 1 else options.beams * sum(prompt.rank == 0 for prompt in prompts)
+        steps = max(prompt.parameters.max_new_tokens for prompt in prompts)
+        # A finished row is still computed, so the longest prompt must have room for the longest text.
+        positions = max(len(prompt.decoder_ids) for prompt in prompts) + steps
+        tokens = rows * (max(len(prompt.ids) for prompt in prompts) + steps)
+        return rows <= BATCH_ROWS and tokens <= BATCH_TOKENS and positions <= self._shared_context
+
+    def _generate(self, prompts: Sequence[list[int]], **options: Any) -> Any:
+        def padded(rows: list[Tensor], value: int) -> Tensor:
+            side = "right" if self.has_encoder else "left"
+            return pad_sequence(rows, batch_first=True, padding_value=value, padding_side=side).to(self._model.device)
+
+        ids = [torch.tensor(prompt) for prompt in prompts]
+        return self._model.generate(
+            input_ids=padded(ids, self._pad_id),
+            attention_mask=padded([torch.ones_like(row) for row in ids], 0),
+            pad_token_id=self._pad_id,
+            **NEUTRAL | options,
+        )

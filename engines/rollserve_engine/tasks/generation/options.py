@@ -1,0 +1,133 @@
+"""A request's generation parameters, with the model's generation_config.json behind them."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ...protocol.messages import Parameters
+from ...schemas.fields import Fields, checked_ids
+from ...schemas.parameters import read_parameters
+from ...schemas.request import MAX_INPUTS, InvalidRequest
+from ..inputs import check_count
+
+DEFAULT_NEW_TOKENS = 50
+DEFAULT_TOP_K = 50  # as in transformers
+MAX_BEAMS = 16
+MAX_LISTED = 1024
+LENGTHS = ("max_new_tokens", "max_tokens", "max_length")
+LEAST_LENGTHS = ("min_new_tokens", "min_tokens", "min_length")
+STOPS = ("stop_sequences", "stop", "stop_sequence", "stop_strings")
+# What is taken from a generation config. Of one line's names a request needs to give only one to replace them all.
+INHERITED = (
+    LENGTHS,
+    LEAST_LENGTHS,
+    STOPS,
+    *((name,) for name in ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")),
+    *((name,) for name in ("num_beams", "length_penalty", "early_stopping", "num_return_sequences", "eos_token_id")),
+    *((name,) for name in ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "bad_words_ids")),
+)
+NO_EFFECT = ("use_cache", "pad_token_id", "bos_token_id", "renormalize_logits", "clean_up_tokenization_spaces")
+
+
+@dataclass(frozen=True)
+class Options:
+    parameters: Parameters  # Its two lengths are settled for each prompt.
+    seed_given: bool
+    copies: int
+    max_length: int | None  # These two count the decoder's prompt.
+    min_length: int
+    eos_ids: list[int]
+    beams: int
+    passed: dict[str, Any]  # to `generate()`; only prompts for which these are equal can share a call
+
+
+def merge(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    merged = {name: value for name, value in given.items() if value is not None}
+    # As in rolling mode, a temperature asks for sampling. A beam search must be told to sample.
+    if "temperature" in merged and merged.get("num_beams", defaults.get("num_beams")) in (None, 1):
+        merged.setdefault("do_sample", True)
+    for names in INHERITED:
+        if merged.keys().isdisjoint(names):
+            merged |= {name: defaults[name] for name in names if defaults.get(name) is not None}
+    merged.setdefault("top_k", DEFAULT_TOP_K)
+    return merged
+
+
+def read_options(values: Mapping[str, Any], vocabulary: int, seed: int | None = None) -> tuple[Options, Fields]:
+    """Also gives the fields, from which the caller may read more. `seed` is for a request that has none."""
+    values = dict(values)
+    min_length = Fields("`parameters`", values).integer("min_length", least=0) or 0
+    values.pop("min_length", None)  # Here it counts the prompt, unlike in rolling mode.
+    for older in ("stop_sequence", "stop_strings"):
+        if older in values and "stop" not in values:
+            values["stop"] = values.pop(older)
+    fields = Fields("`parameters`", values)
+    fields.find(*NO_EFFECT)
+
+    new_tokens, max_length = fields.integer(*LENGTHS[:2], least=1), fields.integer("max_length", least=1)
+    temperature = fields.number("temperature", 1.0)
+    parameters, seed_given = read_parameters(
+        fields,
+        new_tokens or DEFAULT_NEW_TOKENS,
+        temperature if fields.flag("do_sample") else 0.0,
+        secrets.randbits(48) if seed is None else seed,
+    )
+    _check_ids("stop_token_ids", parameters.stop_token_ids, vocabulary)
+    _check_ids("logit_bias", [entry.token_id for entry in parameters.logit_bias], vocabulary)
+    eos_ids = _read_ids(fields, "eos_token_id", vocabulary)
+
+    beams = fields.integer("num_beams", least=1, most=MAX_BEAMS) or 1
+    copies = fields.integer("num_return_sequences", "n", least=1, most=MAX_INPUTS) or 1
+    if copies > beams and not (beams == 1 and parameters.temperature):
+        raise InvalidRequest(
+            f"{copies} different texts need `do_sample`, or as many `num_beams`", "num_return_sequences"
+        )
+    if beams > 1:
+        fields.refuse("presence_penalty", "frequency_penalty", "logit_bias")
+    options = Options(
+        parameters,
+        seed_given,
+        copies,
+        max_length=None if new_tokens else max_length,
+        min_length=0 if parameters.min_tokens else min_length,
+        eos_ids=[] if parameters.ignore_eos else eos_ids,
+        beams=beams,
+        passed=_read_passed(fields, vocabulary, beams),
+    )
+    return options, fields
+
+
+def _read_passed(fields: Fields, vocabulary: int, beams: int) -> dict[str, Any]:
+    passed: dict[str, Any] = {
+        name: fields.integer(name, least=0, most=MAX_LISTED)
+        for name in ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size")
+    }
+    passed["forced_bos_token_id"] = fields.integer("forced_bos_token_id", least=0, most=vocabulary - 1)
+    passed["suppress_tokens"] = _read_ids(fields, "suppress_tokens", vocabulary) or None
+    if words := fields.find("bad_words_ids")[1]:
+        if not isinstance(words, list) or not all(isinstance(word, list) and word for word in words):
+            raise InvalidRequest("`bad_words_ids` must be a list of lists of token ids", "bad_words_ids")
+        _check_ids("bad_words_ids", checked_ids("bad_words_ids", [id for word in words for id in word]), vocabulary)
+        passed["bad_words_ids"] = words
+    search = {
+        "length_penalty": fields.number("length_penalty", 1.0, least=-10, most=10),
+        "early_stopping": "never"
+        if fields.find("early_stopping")[1] == "never"
+        else bool(fields.flag("early_stopping")),
+    }
+    return {name: value for name, value in passed.items() if value is not None} | (search if beams > 1 else {})
+
+
+def _read_ids(fields: Fields, name: str, vocabulary: int) -> list[int]:
+    value = fields.find(name)[1]
+    ids = checked_ids(name, [] if value is None else [value] if isinstance(value, int) else value)
+    _check_ids(name, ids, vocabulary)
+    return ids
+
+
+def _check_ids(name: str, ids: list[int], vocabulary: int) -> None:
+    if ids:
+        check_count(name, len(ids), MAX_LISTED)
+    if not all(0 <= id < vocabulary for id in ids):
+        raise InvalidRequest(f"`{name}` holds an id outside the model's, which run from 0 to {vocabulary - 1}", name)

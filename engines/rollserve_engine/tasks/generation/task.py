@@ -1,0 +1,106 @@
+"""Text generation, and its forms for encoder-decoders, for which transformers 5 has no pipelines."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import transformers
+
+from ...generation.backend import LoadError
+from ...metadata.tasks import LANGUAGE_PAIR, task_family
+from ...schemas.fields import Fields, checked_text
+from ...schemas.request import MAX_INPUTS, InvalidRequest
+from ..base import BatchingTask, TaskRequest
+from ..inputs import close_parameters, open_body, read_texts, read_truncation
+from ..source import Source
+from .completion import Prompt
+from .generator import Generator
+from .languages import Languages
+from .options import LENGTHS, merge, read_options
+from .streaming import stream
+
+RESULT_KEYS = {"summarization": "summary_text", "translation": "translation_text"}
+
+
+@dataclass(frozen=True)
+class Work:
+    prompts: list[Prompt]
+    echoes: list[str]  # what each result begins with
+
+
+class Generation(BatchingTask[Work]):
+    def __init__(self, name: str, source: Source) -> None:
+        self.name, self._settings = name, source.settings
+        self._key = RESULT_KEYS.get(task_family(name), "generated_text")
+        has_encoder = source.config.is_encoder_decoder
+        if task_family(name) in RESULT_KEYS and not has_encoder:
+            raise LoadError(f"{name} needs an encoder-decoder; for this model use option.task=text-generation")
+        self.tokenizer = source.tokenizer()
+        self.model = source.model(
+            name, transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
+        )
+        self._generator = Generator(self.model, self.tokenizer, self._settings.stop_patterns)
+        self._generator.probe()
+        preset = _preset(name, source.config)
+        self._prefix = preset.get("prefix") or ""
+        self._defaults = self._generator.defaults | preset
+        multilingual = task_family(name) == "translation" and Languages.known_to(self.tokenizer)
+        self._languages = Languages(name, self.tokenizer, self._defaults) if multilingual else None
+        try:
+            read_options(merge({}, self._defaults), self._generator.vocabulary)
+        except InvalidRequest as error:
+            raise LoadError(f"the model's generation config cannot be used: {error}") from None
+
+    def prepare(self, document: Any, streamed: bool = False) -> Work:
+        entries, _ = open_body(document, self.name, MAX_INPUTS)
+        # As in DJL, a stream does not take its length from the model's config.
+        defaults = self._defaults | dict.fromkeys(LENGTHS if streamed else ())
+        options, fields = read_options(merge(document.get("parameters") or {}, defaults), self._generator.vocabulary)
+        if (count := len(entries) * max(options.copies, options.beams)) > MAX_INPUTS:
+            raise InvalidRequest(f"the request asks for {count} texts, beams included; the limit is {MAX_INPUTS}")
+        if streamed and options.copies > 1:
+            raise InvalidRequest("several texts for one input cannot be streamed", "num_return_sequences")
+        echo = fields.flag("return_full_text")
+        if echo is None:
+            echo = not self._generator.has_encoder and (not streamed or self._settings.streams_prompt)
+        cut = read_truncation(fields, default=False)
+        if self._languages:
+            options = self._languages.choose(fields, options)
+        close_parameters(fields, self.name)
+
+        work = Work([], [])
+        for index, (name, text) in enumerate(read_texts(entries).items()):
+            prompts = self._generator.prompts(name, self._prefix + checked_text(name, text), options, index, cut)
+            work.prompts.extend(prompts)
+            work.echoes.extend([text if echo else ""] * len(prompts))
+        return work
+
+    def compute(self, works: list[Work]) -> list[Any]:
+        started = [self._generator.start(work.prompts) for work in works]
+        self._generator.complete([completion for completions in started for completion in completions])
+        return [
+            [{self._key: echo + completion.text} for echo, completion in zip(work.echoes, completions, strict=True)]
+            for work, completions in zip(works, started, strict=True)
+        ]
+
+    def stream(self, request: TaskRequest) -> Iterator[list[str]] | None:
+        asked = None
+        if isinstance(request.document, dict):
+            body = Fields("the body", request.document)
+            outer, inner = body.flag("stream"), body.nested("parameters").flag("stream")
+            asked = inner if outer is None else outer
+        if not (self._settings.streams if asked is None else asked):
+            return None
+        work = self.prepare(request.document, streamed=True)
+        return stream(self._generator, work.prompts, work.echoes if any(work.echoes) else None)
+
+
+def _preset(task: str, config: Any) -> dict[str, Any]:
+    """T5's config.json has a prefix and generation parameters for each task that it was trained on."""
+    presets = getattr(config, "task_specific_params", None) or {}
+    if task_family(task) not in RESULT_KEYS:
+        return {}
+    pairs = [name for name in presets if LANGUAGE_PAIR.fullmatch(name)]
+    if task_family(task) == "translation" and pairs and task not in presets:
+        raise LoadError(f"option.task must name the languages; this model knows {', '.join(pairs)}")
+    return dict(presets.get(task, {}))

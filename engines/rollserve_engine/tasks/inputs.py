@@ -1,0 +1,96 @@
+"""Reads a task's request, and bounds what it may ask."""
+
+from collections.abc import Collection
+from typing import Any
+
+from ..schemas.constraints import read_constraint
+from ..schemas.fields import Fields, checked_text, show
+from ..schemas.request import MAX_CHARACTERS, InvalidRequest
+
+MAX_TEXT = 1_000_000  # characters; tokenizing more takes seconds and gigabytes
+MAX_WORD = 1000  # characters of a label or the like
+# `padding` and `batch_size` cannot change a result here. LiteLLM leaves its own setting in every request.
+NO_EFFECT = ("padding", "batch_size", "stream", "sagemaker_base_url")
+
+
+def describe(value: object) -> str:
+    """Unlike a JSON body, a decoded one may hold bytes, arrays and images."""
+    plain = value is None or isinstance(value, str | int | float | list | dict)
+    return show(value) if plain else f"a value of type {type(value).__name__}"
+
+
+def open_body(document: Any, task: str, limit: int) -> tuple[list[Any], Fields]:
+    """The inputs, always as a list, and the parameters."""
+    if not isinstance(document, dict):
+        raise InvalidRequest(f'the body must be a JSON object such as {{"inputs": ...}}, not {describe(document)}')
+    inputs = document.get("inputs")
+    if inputs is None:
+        raise InvalidRequest(f"the body has no `inputs`, which this model's task, {task}, needs", "inputs")
+    entries = inputs if isinstance(inputs, list) else [inputs]
+    check_count("inputs", len(entries), limit)
+    body = Fields("the body", document)
+    body.refuse("adapters")
+    parameters = body.nested("parameters")
+    if constraint := read_constraint(parameters, body):
+        raise InvalidRequest(f"`{constraint.source}` needs a rolling batch, and this model serves {task} in plain mode")
+    return entries, parameters
+
+
+def close_parameters(parameters: Fields, task: str) -> None:
+    """Call it when all that the task knows have been read."""
+    parameters.find(*NO_EFFECT)
+    if unknown := parameters.unread():
+        raise InvalidRequest(f"{show(unknown[0])} is not a parameter of {task}", unknown[0][:60])
+
+
+def check_count(name: str, count: int, limit: int) -> None:
+    if count == 0:
+        raise InvalidRequest(f"`{name}` is an empty list", name)
+    if count > limit:
+        raise InvalidRequest(f"`{name}` has {count} entries; the limit is {limit}", name)
+
+
+def check_characters(count: int) -> None:
+    if count > MAX_CHARACTERS:
+        raise InvalidRequest(f"the request gives the model {count} characters to read; the limit is {MAX_CHARACTERS}")
+
+
+def entry_name(index: int, entries: Collection[Any]) -> str:
+    return f"inputs[{index}]" if len(entries) > 1 else "inputs"
+
+
+def read_text(name: str, value: object, limit: int = MAX_TEXT) -> str:
+    if not isinstance(value, str):
+        raise InvalidRequest(f"`{name}` must be a string, not {describe(value)}", name)
+    if len(value) > limit:
+        raise InvalidRequest(f"`{name}` has {len(value)} characters; the limit is {limit}", name)
+    return value and checked_text(name, value)
+
+
+def read_texts(entries: list[Any]) -> dict[str, str]:
+    """Each text, under the name that an error calls it by."""
+    names = (entry_name(index, entries) for index in range(len(entries)))
+    texts = {name: read_text(name, entry) for name, entry in zip(names, entries, strict=True)}
+    check_characters(sum(map(len, texts.values())))
+    return texts
+
+
+def read_words(name: str, value: object, limit: int) -> list[str]:
+    """Labels or the like: a list of short strings, or one."""
+    entries = value if isinstance(value, list) else [value]
+    check_count(name, len(entries), limit)
+    return [read_text(name, entry, MAX_WORD) for entry in entries]
+
+
+def read_choice(fields: Fields, name: str, choices: Collection[str]) -> str | None:
+    value = fields.text(name)
+    if value is not None and value.lower() not in choices:
+        raise InvalidRequest(f"`{name}` must be one of {', '.join(choices)}, not {show(value)}", name)
+    return value and value.lower()
+
+
+def read_truncation(fields: Fields, default: bool) -> bool:
+    if fields.find("truncation")[1] in ("longest_first", "only_first"):
+        return True
+    asked = fields.flag("truncation")
+    return default if asked is None else asked

@@ -1,0 +1,82 @@
+"""What the tasks that read text in one forward have in common."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..schemas.fields import Fields
+from ..schemas.request import InvalidRequest
+from .forward import BATCH_TOKENS, ForwardTask, SharedForward, Tensors
+from .inputs import read_truncation
+from .source import Source
+
+MAX_INPUTS = 2048
+UNSTATED_LENGTH = 4096  # for a model with no limit of its own; attention's memory grows with the square of it
+PROBE = "The quick brown fox"
+
+
+def position_limit(model: Any) -> int | None:
+    config = model.config.get_text_config(decoder=True)
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    if not limit or limit < 0:
+        return None
+    # RoBERTa and its kin count positions from just past the padding id.
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    padding_id = getattr(table, "padding_idx", None)
+    return int(limit if padding_id is None else limit - padding_id - 1)
+
+
+@dataclass(frozen=True)
+class Length:
+    limit: int
+    cut: bool  # rather than refuse what is longer
+
+
+class TextTask(ForwardTask):
+    def __init__(
+        self,
+        name: str,
+        source: Source,
+        auto_class: Any,
+        outputs: Sequence[str] = ("logits",),
+        *,
+        per_token: bool = True,
+        batch_tokens: int = BATCH_TOKENS,
+        unused: tuple[str, ...] = (),
+    ) -> None:
+        self.name = name
+        self.tokenizer = source.tokenizer()
+        self.model = source.model(name, auto_class, unused)
+        self.max_length: int = min(self.tokenizer.model_max_length, position_limit(self.model) or UNSTATED_LENGTH)
+        self.tokenizer.model_max_length = self.max_length
+        self.forward = SharedForward(self.model, outputs, per_token, batch_tokens)
+        whole = Length(self.max_length, cut=True)
+        self.forward.probe(self.encode("probe", whole, PROBE), self.encode("probe", whole, f"{PROBE} jumps. " * 4))
+
+    def read_length(self, fields: Fields, cut: bool, limit: int | None = None) -> Length:
+        """`cut` is what happens to a long text if the request does not say."""
+        least = self.tokenizer.num_special_tokens_to_add(pair=True) + 2
+        asked = fields.integer("max_length", least=least)
+        limit = min(asked, self.max_length) if asked else limit or self.max_length
+        return Length(limit, read_truncation(fields, cut or asked is not None))
+
+    def encode(
+        self, name: str, length: Length, text: str, pair: str | None = None, cut: str = "longest_first"
+    ) -> Tensors:
+        cutting = {"truncation": cut, "max_length": length.limit} if length.cut else {}
+        encoding = self.tokenizer(text, pair, verbose=False, **cutting)
+        check_length(name, len(encoding["input_ids"]), length.limit)
+        return as_tensors(encoding)
+
+
+def as_tensors(encoding: Mapping[str, list[int]]) -> Tensors:
+    return {name: torch.tensor([values]) for name, values in encoding.items()}
+
+
+def check_length(name: str, count: int, limit: int, remedy: str = "shorten it, or set `truncation` to true") -> None:
+    if count == 0:
+        raise InvalidRequest(f"`{name}` has no tokens", name)
+    if count > limit:
+        raise InvalidRequest(f"`{name}` has {count} tokens, but the model reads at most {limit}; {remedy}", name)

@@ -1,0 +1,240 @@
+"""Makes a handler's calls, and sends what they return."""
+
+import asyncio
+import faulthandler
+import inspect
+import logging
+import sys
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import Any, NoReturn
+
+from ...handlers import service
+from ...handlers.djl.inputs import call_of, input_of
+from ...handlers.djl.outputs import Output
+from ...handlers.entry_point import Entry
+from ...handlers.failures import describe, failure_output, status_of
+from ...handlers.host import Deferred
+from ...handlers.replies import HandlerMistake, Streamer, as_output, headers_of, reply_of, split
+from ...protocol.messages import (
+    STREAM_WINDOW,
+    Advanced,
+    Call,
+    Cancel,
+    Consumed,
+    Delegated,
+    Ended,
+    Handling,
+    Invoke,
+    Load,
+    Message,
+    Piece,
+    SetThreads,
+    Status,
+)
+from ...schemas.request import InvalidRequest
+from ..channel import Channel
+from .formatted_jobs import FormattedJobs
+
+log = logging.getLogger(__name__)
+
+STANDARD_ERROR = 2
+END = object()
+
+
+@contextmanager
+def traceback_if_stuck(timeout: float | None) -> Iterator[None]:
+    """Shortly before the front end would kill this process, the log gets where each thread stands."""
+    if timeout:
+        faulthandler.dump_traceback_later(max(0.9 * timeout, timeout - 1), file=STANDARD_ERROR)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+@dataclass
+class Flow:
+    """What the front end has said of an open call. Each count has one thread that writes it."""
+
+    sent: int = 0
+    consumed: int = 0
+    cancelled: bool = False
+    changed: Callable[[], object] = lambda: None
+
+    @property
+    def held_back(self) -> bool:
+        return self.sent - self.consumed > STREAM_WINDOW and not self.cancelled
+
+
+class Calls(ABC):
+    entry: Entry
+
+    def __init__(self, channel: Channel, request: Load, handling: Handling) -> None:
+        self.handling = handling
+        self.beats = True  # unless a step loop does
+        self.formatted: FormattedJobs | None = None
+        self.kept_alive: object = None
+        self._channel, self._request = channel, request
+        self._flows: dict[int, Flow] = {}
+        self._runner = asyncio.Runner()
+        self._threads = self._wanted_threads = request.threads
+
+    def take(self, message: Message) -> bool:
+        """On the channel's thread. False if the message is for a batcher."""
+        match message:
+            case Invoke():
+                self._flows.update({call.id: Flow() for call in message.calls})
+                self._enqueue(message)
+            case Cancel() if flow := self._flows.get(message.id):
+                self._cancel(message.id, flow)
+            case Consumed():
+                if flow := self._flows.get(message.id):
+                    flow.consumed += message.size
+                    flow.changed()
+            case SetThreads() if self.beats:
+                self._wanted_threads = message.threads
+            case _:
+                return False
+        return True
+
+    @abstractmethod
+    def _enqueue(self, invoke: Invoke) -> None: ...
+
+    @abstractmethod
+    def run(self) -> NoReturn: ...
+
+    def _cancel(self, call_id: int, flow: Flow) -> None:
+        flow.cancelled = True
+        flow.changed()
+
+    def settle(self, result: Any) -> Any:
+        """Waits for a coroutine's result. No event loop runs otherwise, so a handler may start its own."""
+
+        async def wait(awaitable: Awaitable[Any]) -> Any:
+            return await awaitable
+
+        return self._runner.run(wait(result)) if inspect.isawaitable(result) else result
+
+    def _send(self, messages: Sequence[Message]) -> None:
+        """Other ranks make the same calls, and their answers are dropped."""
+        own = () if self._request.rank else messages
+        self._channel.send([*own, Status()] if self.beats else own)
+
+    def _send_pieces(self, call_id: int, messages: Sequence[Message]) -> None:
+        flow = self._flows[call_id]
+        if flow.cancelled or self._request.rank:
+            messages = [Piece(call_id, b"")]
+        flow.sent += sum(len(message.data) for message in messages if isinstance(message, Piece))
+        self._send(messages)
+
+    def _apply_threads(self) -> None:
+        if self._threads != self._wanted_threads and (torch := sys.modules.get("torch")):
+            self._threads = self._wanted_threads
+            torch.set_num_threads(self._threads)
+
+    def _whole_answer(self, call: Call, output: Output) -> Message:
+        if not isinstance(output, Deferred) or output.code >= 300:
+            return reply_of(call.id, output)
+        if not output.content.is_empty():
+            raise HandlerMistake("the handler added to an output that the batcher fills; use an output formatter")
+        if not (self.formatted and output.formatter):
+            return Delegated(call.id, output.body, headers_of(output), None)
+        self.formatted.remember(call.id, output)
+        return Delegated(call.id, output.body, headers_of(output), call_of(call.id, output.inputs))
+
+    def _failure(self, error: BaseException) -> Output:
+        if isinstance(error, HandlerMistake):
+            log.error("%s", error)
+            return Output().error(error, error.status)
+        if not isinstance(error, InvalidRequest):
+            log.error("The handler raised", exc_info=error)
+        return failure_output(error)
+
+    def _stream_failure(self, call_id: int, error: BaseException) -> Ended:
+        self._failure(error)
+        return Ended(call_id, describe(error), status_of(error))
+
+    def _finalize(self, output: Output) -> None:
+        try:
+            if output.finalize_function:
+                output.finalize_function(*output.finalize_args)
+        except Exception:
+            log.exception("The output's finalize function raised")
+
+
+class SerialCalls(Calls):
+    """One call at a time, on the main thread."""
+
+    def __init__(self, channel: Channel, request: Load, handling: Handling) -> None:
+        super().__init__(channel, request, handling)
+        self._inbox: SimpleQueue[Invoke] = SimpleQueue()
+
+    def _enqueue(self, invoke: Invoke) -> None:
+        self._inbox.put(invoke)
+
+    def run(self) -> NoReturn:
+        while True:
+            try:
+                calls = self._inbox.get(timeout=self._request.heartbeat).calls
+            except Empty:
+                if self.beats:
+                    self._send([])
+                continue
+            self._apply_threads()
+            self._serve(calls)
+            for call in calls:
+                del self._flows[call.id]
+
+    def _serve(self, calls: list[Call]) -> None:
+        try:
+            output = self._call(calls)
+            pairs = list(zip(calls, split(output, len(calls)), strict=True))
+            whole = [self._whole_answer(call, answer) for call, answer in pairs if answer.stream_content is None]
+        except (Exception, asyncio.CancelledError) as error:
+            failure = self._failure(error)
+            self._send([reply_of(call.id, failure) for call in calls])
+            return
+        if whole:
+            self._send(whole)
+        for call, answer in pairs:
+            if answer.stream_content is not None:
+                self._stream(call.id, answer)
+        if output.finalize_function:
+            with traceback_if_stuck(self.handling.call_timeout):
+                self._finalize(output)
+            # The next call may have been waiting, and its time starts only now.
+            self._send([Piece(call_id, b"") for call_id in list(self._flows)])
+
+    def _call(self, calls: list[Call]) -> Output:
+        inputs = input_of(calls)
+        with traceback_if_stuck(self.handling.call_timeout):
+            result = self.settle(self.entry.function_for(inputs)(inputs))
+            return as_output(service.handle(inputs) if result is None and self.handling.falls_through else result)
+
+    def _stream(self, call_id: int, output: Output) -> None:
+        flow, streamer, source = self._flows[call_id], Streamer(call_id, output), output.stream_content
+        ending: list[Message] = []
+        flow.changed = (changed := threading.Event()).set
+        try:
+            self._send([Advanced(call_id)])
+            items = aiter(source) if isinstance(source, AsyncIterable) else iter(source)
+            # Ranks may be waiting for one another inside the generator, so with several it runs to its end.
+            while not streamer.done and not (flow.cancelled and self._request.ranks == 1):
+                with traceback_if_stuck(self.handling.call_timeout):
+                    item = self.settle(anext(items, END)) if isinstance(items, AsyncIterator) else next(items, END)
+                messages = streamer.end() if item is END else streamer.push(item)
+                ending = [messages.pop()] if streamer.done else []
+                self._send_pieces(call_id, messages)
+                while flow.held_back:
+                    changed.wait()
+                    changed.clear()
+        except (Exception, asyncio.CancelledError) as error:
+            ending = [self._stream_failure(call_id, error)]
+        with suppress(Exception):
+            self.settle(source.aclose() if hasattr(source, "aclose") else source.close())
+        self._send(ending or [Ended(call_id)])

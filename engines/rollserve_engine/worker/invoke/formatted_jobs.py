@@ -1,0 +1,83 @@
+"""Passes the batcher's tokens through a user's output formatter. A formatter that raises fails its own job alone."""
+
+import logging
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING
+
+from ...handlers.djl.inputs import input_of
+from ...handlers.failures import describe
+from ...handlers.host import Deferred, host
+from ...handlers.input_formatting import lenient_json
+from ...handlers.output_formatting import Session, choose_convention
+from ...protocol.messages import Call, Failed, Formatted, Generate, Message, PromptScored, Token
+
+if TYPE_CHECKING:
+    from ...generation.engine import Batcher
+
+log = logging.getLogger(__name__)
+
+# For requests that were refused, or went to another worker. One that has been forgotten is formatted again.
+MOST_REMEMBERED, MOST_REMEMBERED_BYTES = 1024, 64 << 20
+MOST_FORMATTERS = 16  # A request may bring its own.
+
+
+class FormattedJobs:
+    def __init__(self, async_style: bool) -> None:
+        self.convention_of = lru_cache(MOST_FORMATTERS)(partial(choose_convention, async_style=async_style))
+        self._remembered: dict[int, Deferred] = {}
+        self._latest: tuple[int, Deferred] | None = None  # A request's texts come one after another.
+        self._sessions: dict[int, Session] = {}
+        self._failures: list[Message] = []
+
+    def remember(self, call_id: int, deferred: Deferred) -> None:
+        """On the handler's thread."""
+        self._remembered[call_id], size = deferred, 0
+        for age, (old_id, old) in enumerate(reversed(list(self._remembered.items()))):
+            if age and (age >= MOST_REMEMBERED or size > MOST_REMEMBERED_BYTES):
+                self._remembered.pop(old_id, None)
+            size += len(old.body)
+
+    def _recall(self, origin: Call) -> Deferred:
+        if not self._latest or self._latest[0] != origin.id:
+            deferred = self._remembered.pop(origin.id, None) or host.service.defer(input_of([origin]))
+            deferred.request.request_id = origin.id
+            self._latest = origin.id, deferred
+        return self._latest[1]
+
+    def add(self, request: Generate, batcher: "Batcher") -> None:
+        """After a crash the formatter sees the earlier tokens again, and what it makes of them is dropped."""
+        if request.origin is None:
+            return
+        try:
+            deferred = self._recall(request.origin)
+            session = self.convention_of(deferred.formatter)(
+                deferred.request, lenient_json(deferred.body), request.prompt_ids
+            )
+            for token, logprob in zip(batcher.jobs[request.id].replayed, request.replay_logprobs, strict=True):
+                session.push(replace(token, logprob=logprob))
+        except Exception as error:
+            self._failures.append(self._fail(request.id, error, batcher))
+        else:
+            self._sessions[request.id] = session
+
+    def apply(self, events: list[Message], batcher: "Batcher") -> list[Message]:
+        formatted, self._failures = self._failures, []
+        for event in events:
+            if isinstance(event, PromptScored) and event.id in self._sessions:
+                self._sessions[event.id].score_prompt(event.tokens)
+            elif isinstance(event, Token) and event.id in self._sessions:
+                try:
+                    formatted.append(Formatted(event.id, self._sessions[event.id].push(event)))
+                except Exception as error:
+                    formatted.append(self._fail(event.id, error, batcher))
+            formatted.append(event)
+        for job_id in self._sessions.keys() - batcher.jobs.keys():
+            del self._sessions[job_id]
+        return formatted
+
+    def _fail(self, job_id: int, error: Exception, batcher: "Batcher") -> Failed:
+        log.error("The output formatter raised", exc_info=error)
+        self._sessions.pop(job_id, None)
+        batcher.cancel(job_id)
+        return Failed(job_id, f"the output formatter raised: {describe(error)}")

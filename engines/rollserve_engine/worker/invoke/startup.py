@@ -1,0 +1,167 @@
+"""Loads a handler: imports the entry point, and makes the warm-up call."""
+
+import logging
+import os
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from ...handlers import service
+from ...handlers.djl.inputs import Input
+from ...handlers.djl.outputs import Output
+from ...handlers.entry_point import Entry, open_entry
+from ...handlers.failures import OUT_OF_MEMORY, describe, status_of
+from ...handlers.host import host
+from ...handlers.replies import HandlerMistake, reply_of
+from ...protocol.messages import Handling, Load, LoadProgress, Ready
+from ..channel import Channel
+from ..output import log_as_djl_does
+from ..startup import LoadRefused, start_backend
+from .async_calls import AsyncCalls
+from .calls import Calls, SerialCalls, traceback_if_stuck
+from .formatted_jobs import FormattedJobs
+
+if TYPE_CHECKING:
+    from ...generation.backend import Backend
+
+log = logging.getLogger(__name__)
+
+TOO_LATE = "in rolling mode the service must be initialized in the warm-up call, for which inputs.is_empty() is true"
+
+
+class BatcherStarter:
+    """In rolling mode the back end is loaded when a service is initialized, with what the user's code gave it."""
+
+    def __init__(self, channel: Channel, request: Load) -> None:
+        self._channel, self._request = channel, request
+        self.backend: Backend | None = None
+        self.too_late = False
+
+    def __call__(self, properties: Mapping[str, Any]) -> Any:
+        if self.backend is None:
+            if self.too_late:
+                raise HandlerMistake(TOO_LATE)
+            path = str(properties.get("model_id") or self._request.model_path)
+            if not Path(path).is_dir() and not self._request.backend_class:
+                from huggingface_hub import snapshot_download
+
+                self._channel.send([LoadProgress(f"downloading {path}")])
+                path = snapshot_download(path, revision=properties.get("revision"))
+            adapter = properties.get("adapter_path")
+            self.backend = start_backend(self._channel, replace(self._request, model_path=path, adapter_path=adapter))
+        return self.backend.tokenizer.original
+
+
+def _join_ranks(channel: Channel, request: Load) -> object:
+    """What torchrun would set up. The store is ours, since torch's own would listen on every interface."""
+    from ...backends.deepspeed.group import interface_of, open_store
+
+    store: Any = open_store(request, lambda rendezvous: channel.send([rendezvous]))
+    os.environ.setdefault("LOCAL_RANK", str(request.rank))
+    os.environ.update(RANK=str(request.rank), WORLD_SIZE=str(request.ranks), MASTER_ADDR=request.host)
+    os.environ.update(MASTER_PORT=str(store.port), TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT="0")
+    for library in ("GLOO", "NCCL"):
+        os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface_of(request.host))
+    return store
+
+
+def _warm_up_input(request: Load, handling: Handling) -> Input:
+    inputs = Input()
+    device = request.device.removeprefix("cuda:") if request.device != "cpu" else "-1"
+    inputs.properties.update(handling.properties, model_dir=handling.directory, device_id=device)
+    inputs.properties.setdefault("handler", handling.function or "handle")
+    if handling.distributed:
+        inputs.properties["tensor_parallel_degree"] = request.ranks
+    elif inputs.properties.get("tensor_parallel_degree") == "max":
+        inputs.properties["tensor_parallel_degree"] = str(1 + len(request.split_over))
+    if "://" in inputs.properties.get("model_id", ""):  # The server has downloaded it.
+        inputs.properties["model_id"] = request.adapter_path or request.model_path
+    host.configured = dict(inputs.properties)
+    if handling.has_checkpoint:
+        host.fetched = {"model_id": request.model_path, "adapter_path": request.adapter_path}
+    return inputs
+
+
+def _warm_up(calls: Calls, entry: Entry, handling: Handling, inputs: Input) -> None:
+    result = calls.settle(entry.function_for(inputs)(inputs))
+    if isinstance(result, Output) and result.code >= 300:
+        reason = reply_of(0, result).error or result.message
+        raise LoadRefused(
+            f"the handler answered its warm-up call with {result.code}: {reason}",
+            out_of_memory=result.code == OUT_OF_MEMORY,
+        )
+    if handling.falls_through:
+        service.handle(inputs)
+
+
+def _explain(error: BaseException, doing: str) -> LoadRefused:
+    if isinstance(error, HandlerMistake) or type(error).__name__ == "LoadError":  # Its module would import torch.
+        return LoadRefused(str(error))
+    log.error("The handler failed while %s", doing, exc_info=error)
+    reason = describe(error).removeprefix(f"{type(error).__name__}: ")
+    message = f"the handler raised {type(error).__name__} while {doing}: {reason}"
+    return LoadRefused(message, out_of_memory=status_of(error) == OUT_OF_MEMORY)
+
+
+def load_handler(channel: Channel, request: Load, handling: Handling) -> Callable[[], NoReturn]:
+    os.environ.setdefault("OMP_NUM_THREADS", str(request.threads))
+    if handling.entry:
+        log_as_djl_does()
+    starter = BatcherStarter(channel, request)
+    host.start_batcher = starter if handling.mode == "rolling" else None
+    calls = (AsyncCalls if handling.mode == "async" else SerialCalls)(channel, request, handling)
+    calls.kept_alive = _join_ranks(channel, request) if handling.distributed else None
+    doing = f"importing {Path(handling.entry).name}" if handling.entry else "loading the model"
+    try:
+        channel.send([LoadProgress(doing)])
+        with traceback_if_stuck(handling.load_timeout if handling.function else None):
+            calls.entry = entry = open_entry(handling)
+            host.input_formatter, host.output_formatter = entry.input_formatter, entry.output_formatter
+            channel.send([LoadProgress(doing := "making the warm-up call" if entry.own else "loading the model")])
+            _warm_up(calls, entry, handling, _warm_up_input(request, handling))
+    except LoadRefused:
+        raise
+    except (Exception, SystemExit) as error:
+        raise _explain(error, doing) from error
+    if starter.backend:
+        return partial(_serve_beside_batcher, channel, request, starter.backend, calls)
+    starter.too_late = True
+    if host.start_batcher and request.ranks > 1:  # The other ranks start only with the service.
+        raise LoadRefused(TOO_LATE)
+    if entry.output_formatter and not entry.own:
+        log.warning("The output formatter has no effect: it is for rolling mode, and this model is in plain mode")
+    what = f"the handler of {Path(handling.entry or '').name}" if entry.own else service.service.description
+    return partial(_serve_calls, channel, calls, Ready(f"{handling.mode} mode, {what}"))
+
+
+def _serve_calls(channel: Channel, calls: Calls, ready: Ready) -> NoReturn:
+    channel.deliver = calls.take
+    channel.send([ready])
+    calls.run()
+
+
+def _serve_beside_batcher(channel: Channel, request: Load, backend: "Backend", calls: Calls) -> NoReturn:
+    """The handler keeps the main thread, as DJL promises it."""
+    from ..loop import follow, serve
+
+    if request.rank:
+        follow(channel, backend)
+    calls.beats = False
+    calls.formatted = FormattedJobs(calls.handling.async_style)
+    if host.output_formatter:
+        calls.formatted.convention_of(host.output_formatter)
+
+    def step() -> None:
+        try:
+            serve(channel, backend, request, calls)
+        except BaseException:
+            log.exception("The worker cannot go on")
+            sys.stderr.flush()
+            os._exit(1)
+
+    threading.Thread(target=step, name="steps", daemon=True).start()
+    calls.run()

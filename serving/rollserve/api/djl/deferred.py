@@ -1,0 +1,122 @@
+"""DJL's deferred results: `x-synchronous: false` gives a token at once, and the client polls with it."""
+
+import asyncio
+import logging
+import uuid
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from starlette.responses import Response
+
+from ...config.settings.server import ServerSettings
+from ...errors import BadRequest, OutOfMemory
+from ...http.context import as_serving_error
+from ...http.error_rates import ErrorRates
+from ...http.replies import error_reply
+from ...http.streaming import Answer
+
+log = logging.getLogger("rollserve.http")
+
+TOKEN_LENGTH = 36
+ENTRY_BYTES, CHUNK_BYTES = 1024, 48  # Python's own overhead
+
+
+@dataclass(eq=False)
+class Result:
+    status: int = 200
+    headers: list[tuple[bytes, bytes]] = field(default_factory=list)
+    chunks: list[bytes] = field(default_factory=list)
+    size: int = 0
+    error: Response | None = None
+    task: asyncio.Task[None] | None = None  # until it has finished
+    expiry: asyncio.TimerHandle | None = None
+
+
+def _with_token(reply: Response, token: str) -> Response:
+    reply.headers["x-next-token"] = token
+    reply.headers["x-amzn-sagemaker-custom-attributes"] = f"x-next-token={token}"
+    return reply
+
+
+class DeferredResults:
+    """When memory runs out the oldest finished results go first, and then the one that is growing fails."""
+
+    def __init__(self, settings: ServerSettings, error_rates: ErrorRates) -> None:
+        self._settings, self._error_rates = settings, error_rates
+        self._room = settings.deferred_result_memory_mb * 1_000_000
+        self._results: dict[str, Result] = {}
+        self._finished: OrderedDict[str, None] = OrderedDict()
+
+    def start(self, answer: Answer) -> Response:
+        token, result = str(uuid.uuid4()), Result()
+        if not self._take_room(result, ENTRY_BYTES):
+            answer.cancel(self._full())
+            raise self._full()
+        self._results[token] = result
+        result.task = asyncio.create_task(self._collect(token, result, answer))
+        return _with_token(Response(), token)
+
+    def poll(self, token: str, max_items: str | None) -> Response:
+        key, offset = token[:TOKEN_LENGTH], token[TOKEN_LENGTH:] or "0"
+        result = self._results.get(key)
+        if result is None or not _is_count(offset):
+            raise BadRequest(
+                "x-starting-token is unknown or has expired (deferred_result_ttl, deferred_result_memory_mb)"
+            )
+        if max_items is not None and not (_is_count(max_items) and int(max_items)):
+            raise BadRequest("x-max-items must be a whole number, 1 or more")
+        if result.error:
+            return result.error
+        if not result.chunks:
+            return _with_token(Response(status_code=202), token)
+        first = min(int(offset), len(result.chunks))
+        chunks = result.chunks[first : first + int(max_items) if max_items else None]
+        reply = Response(b"".join(chunks), result.status)
+        reply.raw_headers += result.headers
+        more = result.task or first + len(chunks) < len(result.chunks)
+        return _with_token(reply, f"{key}{first + len(chunks)}") if more else reply
+
+    async def _collect(self, token: str, result: Result, answer: Answer) -> None:
+        try:
+            async for chunk in answer.chunks():
+                if not self._take_room(result, len(chunk) + CHUNK_BYTES):
+                    answer.cancel(self._full())
+                    raise self._full()
+                result.status, result.headers = answer.status_code, answer.raw_headers
+                result.chunks.append(chunk)
+        except Exception as raised:
+            answer.exchange.error = error = as_serving_error(raised, answer.exchange.id)
+            result.error = error_reply(error, "", self._settings)
+            self._room += result.size - ENTRY_BYTES
+            result.chunks, result.size = [], ENTRY_BYTES
+        if failure := answer.exchange.error:
+            log.warning("The deferred request %s failed: %s", answer.exchange.id, failure)
+            self._error_rates.record(failure)
+        result.task = None
+        self._finished[token] = None
+        result.expiry = asyncio.get_running_loop().call_later(self._settings.deferred_result_ttl, self._drop, token)
+
+    def _take_room(self, result: Result, size: int) -> bool:
+        while size > self._room and self._finished:
+            self._drop(next(iter(self._finished)))
+        if size > self._room:
+            return False
+        self._room -= size
+        result.size += size
+        return True
+
+    def _drop(self, token: str) -> None:
+        result = self._results.pop(token)
+        del self._finished[token]
+        self._room += result.size
+        if result.expiry:
+            result.expiry.cancel()
+
+    def _full(self) -> OutOfMemory:
+        return OutOfMemory(
+            f"deferred results fill their {self._settings.deferred_result_memory_mb} MB (deferred_result_memory_mb)"
+        )
+
+
+def _is_count(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) < 10

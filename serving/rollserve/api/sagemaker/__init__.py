@@ -1,0 +1,1 @@
+"""SageMaker's container contract, and a stand-in for its runtime API."""

@@ -1,0 +1,1 @@
+"""Gets a model's files and its Python environment onto this machine."""

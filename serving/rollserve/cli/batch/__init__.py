@@ -1,0 +1,5 @@
+"""`rollserve batch`."""
+
+from .command import batch
+
+__all__ = ["batch"]

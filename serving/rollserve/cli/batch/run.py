@@ -1,0 +1,97 @@
+"""Loads the model, keeps its batch full, and writes each result in its turn."""
+
+import asyncio
+import logging
+import os
+import signal
+import time
+from contextlib import aclosing
+from itertools import islice
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from ...api.batch_transform import answer_lines
+from ...api.submission import Submission
+from ...config.properties import ConfigError
+from ...config.server import ServerConfig
+from ...errors import LoadFailed, ServingError
+from ...http.body import Body
+from ...http.context import Exchange
+from ...metrics import Metrics
+from ...models.model import Context, Model, Origin
+from ...models.store import Source, locate, startup_sources
+from ...replicas.launcher import Launcher
+from ...replicas.ray.connection import connect
+from .files import Results, read_requests
+
+log = logging.getLogger("rollserve.batch")
+
+SOME_FAILED = 3
+LOG_INTERVAL = 10  # where there is no terminal to draw a bar on
+
+
+def choose_source(config: ServerConfig, wanted: str | None) -> Source:
+    store = config.home / config.settings.model_store
+    sources = (
+        startup_sources(store, ["ALL"], config.home, os.environ.get("HF_MODEL_ID"))
+        if store.is_dir() or not wanted
+        else []
+    )
+    if wanted:
+        return next((source for source in sources if source.name == wanted), None) or locate(wanted, config.home)
+    if len(sources) != 1:
+        names = ", ".join(source.name for source in sources) or "none"
+        raise ConfigError(f"name a model with -m: a directory, a hub id, or one of the store's ({names})")
+    return sources[0]
+
+
+async def _fill(model: Model, requests: Path, results: Results) -> None:
+    total, tokens = sum(1 for _ in read_requests(requests)), 0
+    await model.load()
+    results.begin()
+    if results.done:
+        log.info("Resuming after %d of %d request(s)", results.done, total)
+    submission = Submission(Body(b""), Exchange("batch"), {"accept": "application/json"})
+    lines = islice(read_requests(requests), results.done, None)
+    console, started = Console(stderr=True), time.monotonic()
+    columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
+    with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
+        bar, logged_at = progress.add_task("", total=total, completed=results.done), started
+        async with aclosing(answer_lines(model, submission, lines)) as answers:
+            async for answer in answers:
+                results.write(answer.line)
+                tokens, now = tokens + answer.tokens, time.monotonic()
+                state = f"{results.failed} failed" + (f", {tokens / (now - started):.0f} tokens/s" if tokens else "")
+                progress.update(bar, advance=1, description=state)
+                if progress.disable and now - logged_at > LOG_INTERVAL:
+                    log.info("%d of %d done, %s", results.done, total, state)
+                    logged_at = now
+
+
+async def run_batch(config: ServerConfig, source: Source, requests: Path, results: Results) -> int:
+    """The exit status."""
+    launcher = await connect(config.settings.ray_address) if config.settings.ray_address else Launcher()
+    model = Model(source, Origin.STARTUP, Context(config, launcher, Metrics(), lambda: None))
+    filling, signals = asyncio.create_task(_fill(model, requests, results)), []
+
+    def interrupt(number: int) -> None:
+        signals.append(number)
+        filling.cancel()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
+    try:
+        await filling
+    except (asyncio.CancelledError, ServingError, OSError) as error:
+        why = (
+            "Interrupted" if signals else "The model failed" if isinstance(error, LoadFailed) else f"Stopped ({error})"
+        )
+        log.error("%s after %d request(s); the same command, without --overwrite, carries on", why, results.done)
+        return 128 + signals[0] if signals else 1
+    finally:
+        await model.close("the batch has ended", 0)
+    results.finish()
+    log.info("%d request(s) done, of which %d failed", results.done, results.failed)
+    return SOME_FAILED if results.failed else 0

@@ -1,0 +1,5 @@
+"""`rollserve check`."""
+
+from .command import check
+
+__all__ = ["check"]

@@ -1,0 +1,142 @@
+"""What `rollserve check` prints. The text is a view of the JSON document, so the two cannot differ."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+import click
+
+from ...config.findings import Finding
+from ...config.resolve import Resolved
+from ...models.store import Source
+from ...planning.planner import Forecast, Machine
+from .discovery import Survey
+
+Document = dict[str, Any]
+
+COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
+WIDEST_COLUMN = 60
+
+
+def as_document(survey: Survey, machine: Machine, with_defaults: bool) -> Document:
+    return {
+        "ok": survey.ok,
+        "machine": machine._asdict(),
+        "settings": _settings(survey.server.resolved, with_defaults),
+        "findings": list(map(_finding, survey.findings)),
+        "models": [_model(source, seen, with_defaults) for source, seen in survey.models],
+    }
+
+
+def _finding(finding: Finding) -> Document:
+    file, line = finding.place
+    return {
+        "level": finding.level.name.lower(),
+        "origin": finding.origin,
+        "file": file,
+        "line": line,
+        "problem": finding.problem,
+        "fix": finding.fix,
+    }
+
+
+def _settings(resolved: Resolved[Any], with_defaults: bool) -> list[Document]:
+    return [
+        {"key": key, "value": value, "origin": origin or "default"}
+        for key, value, origin in resolved.table()
+        if origin or with_defaults
+    ]
+
+
+def _model(source: Source, seen: Forecast | None, with_defaults: bool) -> Document:
+    plan, checkpoint = seen and seen.plan, seen and seen.checkpoint
+    config = seen.config if seen else None
+    # Their values are not shown: nothing tells us which are secrets.
+    private = [entry for key, entry in config.unknown.items() if config.handler.mentions(key)] if config else []
+    return {
+        "name": source.name,
+        "version": source.version,
+        "url": source.url,
+        "backend": seen and seen.backend,
+        "mode": plan and plan.mode,
+        "task": plan and plan.task,
+        "handler": plan.code.entry if plan and plan.code else None,
+        "checkpoint": {
+            "kind": checkpoint.kind,
+            "where": checkpoint.where or None,
+            "modelType": checkpoint.config and checkpoint.config.get("model_type"),
+            "seen": checkpoint.config is not None,
+        }
+        if checkpoint
+        else None,
+        "workers": [
+            {"device": str(group.device), "min": group.least, "max": group.most, "ranks": layout.ranks}
+            for group, layout in (seen.workers if seen else ())
+        ],
+        "settings": _settings(config, with_defaults) if config else [],
+        "handlerKeys": [{"key": entry.key, "origin": entry.origin} for entry in private],
+        "findings": list(map(_finding, seen.findings if seen else ())),
+    }
+
+
+def as_text(document: Document) -> str:
+    lines = [line for model in document["models"] for line in (*_model_lines(model), "")]
+    if document["settings"] or document["findings"]:
+        lines += [click.style("Server and store", bold=True), *_details(document), ""]
+    counts = Counter(finding["level"] for part in (document, *document["models"]) for finding in part["findings"])
+    totals = {"model": len(document["models"]), "error": counts["error"], "warning": counts["warning"]}
+    summary = ", ".join(f"{count} {noun}{'s' * (count != 1)}" for noun, count in totals.items())
+    return "\n".join([*lines, click.style(summary, bold=True)])
+
+
+def _safe(text: object) -> str:
+    """Users' text must not forge a line or drive the terminal. Paths are shortened to start from here."""
+    here = os.path.join(os.getcwd(), "")
+    short = str(text).removeprefix(here) if here != os.sep else str(text)
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in short)
+
+
+def _model_lines(model: Document) -> Iterator[str]:
+    title = ":".join(filter(None, (model["name"], model["version"])))
+    yield f"{click.style(_safe(title), bold=True)}  {_safe(model['url'])}"
+    facts = {
+        "back end": model["backend"],
+        "mode": model["mode"] and ", ".join(filter(None, (model["mode"], model["task"]))),
+        "handler": model["handler"],
+        "checkpoint": model["mode"] and model["checkpoint"] and _checkpoint(model["checkpoint"]),
+        "workers": _workers(model["workers"]),
+    }
+    yield from (f"  {name + ':':12}{_safe(fact)}" for name, fact in facts.items() if fact)
+    yield from _details(model)
+
+
+def _checkpoint(checkpoint: Document) -> str:
+    if checkpoint["seen"]:
+        return f"{checkpoint['where']} ({checkpoint['modelType'] or 'no model_type'})"
+    return f"{checkpoint['where'] or 'unknown'} (no config.json on disk: taken for a model that fits these settings)"
+
+
+def _workers(groups: list[Document]) -> str:
+    parts = []
+    for (least, most, ranks), alike in groupby(groups, itemgetter("min", "max", "ranks")):
+        devices = [group["device"] for group in alike]
+        count = f"{least}{f' to {most}' * (most > least)}{f' (of {ranks} ranks)' * (ranks > 1)}"
+        parts.append(f"{count} on {'each of ' * (len(devices) > 1)}{', '.join(devices)}")
+    return "; ".join(parts)
+
+
+def _details(part: Document) -> Iterator[str]:
+    rows = [(_safe(f"{row['key']}={row['value'] or ''}"), row["origin"]) for row in part["settings"]]
+    rows += [(_safe(f"{row['key']} (for the handler)"), row["origin"]) for row in part.get("handlerKeys", ())]
+    width = min(WIDEST_COLUMN, max((len(text) for text, _ in rows), default=0))
+    if rows:
+        yield "  settings:"
+    yield from (f"    {text:{width}}  {click.style(_safe(origin), dim=True)}" for text, origin in rows)
+    for finding in part["findings"]:
+        level = click.style(finding["level"], COLOURS[finding["level"]], bold=True)
+        yield f"  {_safe(finding['origin'])}: {level}: {_safe(finding['problem'])}"
+        if finding["fix"]:
+            yield f"    fix: {_safe(finding['fix'])}"

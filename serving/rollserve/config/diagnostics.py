@@ -1,0 +1,170 @@
+"""What can be said about a model's settings before its checkpoint is seen. models/review.py has the rest."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from rollserve_engine.schemas.conventions import CALL_STYLES, REASONING_PARSERS
+
+from . import variables
+from .findings import Finding, error, note, warning
+from .handler_source import HandlerSource
+from .properties import Entry
+from .resolve import Resolved
+from .settings import ignored as inert
+from .settings.entry_points import SUBSTITUTED
+from .settings.model import ModelSettings
+from .settings.server import ServerSettings
+from .settings.table import Scope, attribute, bare, fold, rows
+from .settings.types import closest
+from .spelling import intended, misspelt
+from .values import show_value
+
+Config = Resolved[ModelSettings]
+
+
+def written(entry: Entry) -> str:
+    return f"{entry.key}={show_value(entry.value)}"
+
+
+def advise(
+    config: Config,
+    handler: HandlerSource,
+    directory: Path | None,
+    arguments: Sequence[Entry],
+    environ: variables.Environment,
+) -> Iterator[Finding]:
+    if not config.settings.backend_class:  # A back end of the user's own may read any key.
+        yield from (_unknown(entry, handler) for key, entry in config.unknown.items() if not handler.mentions(key))
+    for entry in arguments:
+        if not handler.may_read(entry.key):
+            problem = "this variable has no effect: it reaches only a handler, and none mentions it"
+            known = attribute(ModelSettings, entry.key)
+            yield warning(entry.origin, problem, f"set OPTION_{entry.key.upper()}" if known else "remove it")
+    yield from (f for f in variables.unprefixed(environ, ModelSettings) if f.origin[1:] not in (handler.text or ""))
+    yield from _substitutions(config)
+    if not handler.mentions("revision"):
+        yield from _revision(config, directory)
+    yield from _petals(config, handler)
+    yield from _speed(config, handler)
+    yield from _lengths(config, handler)
+    yield from _parsers(config, handler)
+
+
+def _unknown(entry: Entry, handler: HandlerSource) -> Finding:
+    row = inert.find(entry.key, inert.MODEL_KEYS)
+    left = note(entry.origin, f"{show_value(entry.key)} is left to {handler.name}: rollserve does not read it")
+    if row:
+        return left if handler.unseen and not row.loud else row.finding(entry)
+    if attribute(ServerSettings, entry.key) or inert.find(entry.key, inert.SERVER_KEYS):
+        fix = f"move it to config.properties, or set SERVING_{fold(entry.key).upper()}"
+        return warning(entry.origin, f"{entry.key} has no effect: it is a server key", fix)
+    guess = intended(entry, ModelSettings, (f"option.{name}" for name in inert.names(inert.MODEL_KEYS)))
+    problem, fix = misspelt(entry, guess)
+    if handler.unseen and not guess:
+        return left
+    if not (handler.name or guess):
+        fix += ", or add the model.py that reads it"
+    return warning(entry.origin, problem + (f" ({handler.name} does not mention it)" if handler.text else ""), fix)
+
+
+def _substitutions(config: Config) -> Iterator[Finding]:
+    settings, notes = config.settings, {}
+    if settings.engine in ("MPI", "FasterTransformer"):
+        notes["engine"] = "runs as Python workers, and needs no MPI"
+    if settings.rolling_batch not in (None, "auto", "deepspeed", "petals", "disable"):
+        notes["rolling_batch"] = "is served by rollserve's own rolling batcher"
+    if settings.pipeline_parallel_degree > 1:
+        notes["pipeline_parallel_degree"] = "multiplies option.tensor_parallel_degree; there is no pipeline"
+    for name, text in notes.items():
+        yield note(config.sources[name].origin, f"{written(config.sources[name])} {text}")
+    if engine := SUBSTITUTED.get(settings.entry_point or ""):
+        entry = config.sources["entry_point"]
+        problem = f"{written(entry)} is served by rollserve's own text generation, without {engine}"
+        if engine == "vLLM":
+            yield note(entry.origin, problem)
+        else:
+            yield warning(entry.origin, problem, f"name a transformers checkpoint, not one compiled for {engine}")
+
+
+def _revision(config: Config, directory: Path | None) -> Iterator[Finding]:
+    model_id = config.settings.model_id
+    is_local = not model_id or os.path.exists(Path(directory or "", model_id))
+    if config.settings.revision and "model_id" not in config.refused and (is_local or "://" in (model_id or "")):
+        entry = config.sources["revision"]
+        yield warning(entry.origin, f"{entry.key} has no effect without a hub id in option.model_id", "remove it")
+
+
+def _petals(config: Config, handler: HandlerSource) -> Iterator[Finding]:
+    settings = config.settings
+    if not settings.names_petals:
+        for name, entry in config.sources.items():
+            if rows(ModelSettings)[name].scope is Scope.PETALS and not handler.mentions(bare(entry.key)):
+                problem = f"{entry.key} has no effect: it is for {Scope.PETALS}"
+                yield warning(entry.origin, problem, "set engine=Petals, or remove it")
+        return
+    local = (
+        "runner",
+        "prefix_caching",
+        "gpu_memory_utilization",
+        "quantize",
+        "speculative_length",
+        "speculative_draft_model",
+    )
+    for entry in filter(None, map(config.sources.get, local)):
+        yield warning(entry.origin, f"{entry.key} has no effect: the swarm's servers run the blocks", "remove it")
+    if not settings.initial_peers and "initial_peers" not in config.refused:
+        entry = config.sources["engine" if settings.engine == "Petals" else "rolling_batch"]
+        fix = "give the addresses of your swarm, or `public` for the public one, whose servers can read the prompts"
+        yield error(entry.origin, f"{written(entry)} needs option.initial_peers", fix)
+
+
+def _speed(config: Config, handler: HandlerSource) -> Iterator[Finding]:
+    settings = config.settings
+    if settings.quantize not in (None, "int8") and not handler.mentions(
+        bare((entry := config.sources["quantize"]).key)
+    ):
+        problem = f"{written(entry)} is served as int8, the only quantization that rollserve has"
+        yield warning(entry.origin, problem, "write option.quantize=int8, and name a checkpoint that is not quantized")
+    if settings.speculative_draft_model and settings.speculative_length == 0:
+        entry = config.sources["speculative_draft_model"]
+        yield warning(entry.origin, f"{entry.key} has no effect while option.speculative_length is 0", "remove one")
+
+
+def _lengths(config: Config, handler: HandlerSource) -> Iterator[Finding]:
+    settings = config.settings
+    for name in ("max_input_len", "max_output_len"):
+        if (entry := config.sources.get(name)) and not handler.mentions(name):
+            if settings.max_input_len and settings.max_output_len and not settings.max_model_len:
+                total = settings.max_input_len + settings.max_output_len
+                problem = f"{entry.key} is no limit by itself: a prompt and its output may have {total} tokens together"
+            else:
+                problem = f"{entry.key} has no effect: prompt and output are limited only together"
+            yield warning(entry.origin, problem, "set that limit with option.max_model_len, and remove this key")
+
+
+def _parsers(config: Config, handler: HandlerSource) -> Iterator[Finding]:
+    for name, switch, known, outcome in (
+        ("tool_call_parser", "enable_auto_tool_choice", CALL_STYLES, "`tool_choice` `auto` is refused"),
+        ("reasoning_parser", "enable_reasoning", REASONING_PARSERS, "the thinking stays in the reply's text"),
+    ):
+        if handler.mentions(name) or not getattr(config.settings, switch):
+            continue
+        entry = config.sources.get(name) or config.sources.get(switch)
+        if entry and getattr(config.settings, name) not in known:
+            cause = "rollserve has no such parser" if name in config.sources else "no parser is named"
+            problem = f"{written(entry)} IS NOT APPLIED: {cause}, so {outcome}"
+            yield warning(entry.origin, problem, f"set option.{name} to one of {', '.join(known)}")
+
+
+def unread_files(directory: Path, name: str) -> Iterator[Finding]:
+    """Files that were meant to be the one with that name."""
+    try:
+        names = sorted(os.listdir(directory))
+    except OSError as failure:
+        yield error(str(directory), f"cannot read it: {failure.strerror}")
+        return
+    if not os.path.lexists(directory / name):
+        for other in names:
+            if not other.startswith(".") and (other.endswith(".properties") or closest(other, [name])):
+                yield warning(str(directory / other), "this file is not read", f"rename it to {name}")

@@ -1,0 +1,1 @@
+"""The tables of settings, and the types of their values."""

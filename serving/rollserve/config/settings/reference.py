@@ -1,0 +1,54 @@
+"""Writes the tables of settings into the reference page: `python -m rollserve.config.settings.reference PAGE`."""
+
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..values import show_value
+from . import ignored as inert
+from .model import ModelSettings
+from .server import ServerSettings
+from .table import Setting, rows
+
+TABLES = {"model": ModelSettings, "server": ServerSettings}
+INERT_TABLES = {"inert_model": inert.MODEL_KEYS, "inert_server": inert.SERVER_KEYS}
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def _row(setting: Setting) -> str:
+    default = "" if setting.default in (None, ()) else f"`{show_value(setting.default)}`"
+    notes = [setting.help]
+    if setting.kind.expected.startswith("one of"):
+        notes.append(f"It is {setting.kind.expected}.")
+    if others := [*setting.aliases, *(f"${name}" for name in setting.variables)]:
+        notes.append(f"Also {_listed(others)}.")
+    if setting.overrides:
+        notes.append(f"Overridden by {_listed(f'${name}' for name in setting.overrides)}.")
+    return f"| `{setting.key}`{' †' if setting.server_wide else ''} | {default} | {' '.join(notes)} |\n"
+
+
+def _inert_row(row: inert.Inert) -> str:
+    reason, fix = (text[0].upper() + text[1:] for text in (row.reason, row.fix))
+    return f"| {_listed(row.keys.split())}{' ‡' if row.loud else ''} | {reason} | {fix} |\n"
+
+
+def _table(name: str) -> str:
+    if name in INERT_TABLES:
+        return "| Keys | Why | Fix |\n|---|---|---|\n" + "".join(map(_inert_row, INERT_TABLES[name]))
+    return "| Key | Default | Meaning |\n|---|---|---|\n" + "".join(map(_row, rows(TABLES[name]).values()))
+
+
+def rewritten(page: str) -> str:
+    def table(match: re.Match[str]) -> str:
+        return f"<!-- {match[1]}:start -->\n{_table(match[1])}<!-- {match[1]}:end -->"
+
+    return re.sub(r"<!-- (\w+):start -->.*?<!-- \1:end -->", table, page, flags=re.DOTALL)
+
+
+if __name__ == "__main__":
+    file = Path(sys.argv[1])
+    file.write_text(rewritten(file.read_text("utf-8")), "utf-8")

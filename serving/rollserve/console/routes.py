@@ -1,0 +1,55 @@
+"""The console's files, which hold no data and so need no key."""
+
+from collections.abc import Mapping
+from functools import cache
+from importlib import resources
+from pathlib import PurePath
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from ..config.settings.types import Address
+
+PATH = "/console"
+# Not `mimetypes`, whose answer for a script depends on the machine.
+MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+POLICY = (
+    "default-src 'none'",
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{directive} 'none'" for directive in ("base-uri", "form-action", "frame-ancestors", "trusted-types")),
+    "require-trusted-types-for 'script'",  # The browser itself refuses to make markup of a string.
+)
+HEADERS = {"content-security-policy": "; ".join(POLICY), "referrer-policy": "same-origin"}
+
+
+@cache
+def _files() -> dict[str, tuple[bytes, str]]:
+    return {
+        file.name: (file.read_bytes(), media_type)
+        for file in resources.files(__package__).joinpath("static").iterdir()
+        if (media_type := MEDIA_TYPES.get(PurePath(file.name).suffix))
+    }
+
+
+async def _file(request: Request) -> Response:
+    name = request.path_params.get("name")
+    if name == "index.html" or (found := _files().get(name or "index.html")) is None:  # Its links are relative to PATH.
+        raise HTTPException(404)
+    return Response(found[0], headers=HEADERS, media_type=found[1])
+
+
+def page_routes(apis: Mapping[str, str | None]) -> list[Route]:
+    """`apis` are those at this address, each with the name of the setting whose key it asks for."""
+
+    async def offer(request: Request) -> Response:
+        return JSONResponse({api: {"key": setting} for api, setting in apis.items()})
+
+    return [Route(PATH, _file), Route(f"{PATH}/apis", offer), Route(f"{PATH}/{{name}}", _file)]
+
+
+def console_url(address: Address) -> str | None:
+    """None where no browser can go."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host)
+    return None if address.scheme == "unix" else f"{address._replace(host=host)}{PATH}"

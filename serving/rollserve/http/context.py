@@ -1,0 +1,138 @@
+"""What surrounds every request: its id, the common headers, errors as replies, and its line in the access log."""
+
+import asyncio
+import json
+import logging
+import re
+import time
+import uuid
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from rollserve_engine.schemas.request import InvalidRequest
+
+from ..config.settings.server import ServerSettings
+from ..console import routes as console
+from ..errors import ClientLeft, InvalidInput, ServingError, Unavailable
+from ..metrics import Metrics
+from .error_rates import ErrorRates
+from .replies import error_reply, status_of
+
+log = logging.getLogger("rollserve.http")
+access_log = logging.getLogger("rollserve.access")
+
+REQUEST_ID = re.compile(r"[!-~]{1,128}")
+NO_CACHING = {
+    "pragma": "no-cache",
+    "cache-control": "no-cache, no-store, must-revalidate, private",
+    "expires": "Thu, 01 Jan 1970 00:00:00 GMT",
+    "x-content-type-options": "nosniff",
+}
+MANAGEMENT_PREFIXES = ("/models", "/server")
+POLLED_PATHS = ("/ping", "/health", "/metrics", "/server/metrics")
+
+
+@dataclass
+class Exchange:
+    """What the routes add to a request's log line."""
+
+    id: str
+    status: int | None = None
+    model: str | None = None
+    tokens: int = 0
+    error: ServingError | None = None  # also one that came after the status was sent
+
+
+def exchange_of(scope: Scope) -> Exchange:
+    exchange: Exchange = scope["rollserve.exchange"]
+    return exchange
+
+
+class Envelope:
+    def __init__(self, app: ASGIApp, settings: ServerSettings, metrics: Metrics, error_rates: ErrorRates) -> None:
+        self._app, self._settings, self._metrics, self._error_rates = app, settings, metrics, error_rates
+        cors = {
+            f"access-control-allow-{name}": getattr(settings, f"cors_allowed_{name}")
+            for name in ("origin", "methods", "headers")
+        }
+        self._headers = [(name.encode(), value.encode()) for name, value in (NO_CACHING | cors).items() if value]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.monotonic()
+        headers = Headers(scope=scope)
+        given = headers.get(self._settings.request_id_header_key) or headers.get("x-amzn-sagemaker-inference-id", "")
+        exchange = scope["rollserve.exchange"] = Exchange(given if REQUEST_ID.fullmatch(given) else str(uuid.uuid4()))
+
+        async def send_with_headers(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                exchange.status = message["status"]
+                own = dict(message["headers"])
+                common = (header for header in self._headers if header[0] not in own)
+                message["headers"] = [*message["headers"], *common, (b"x-request-id", exchange.id.encode())]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_with_headers)
+        except (Exception, asyncio.CancelledError) as raised:
+            exchange.error = as_serving_error(raised, exchange.id)
+            if exchange.status is None:
+                await error_reply(exchange.error, scope["path"], self._settings)(scope, receive, send_with_headers)
+        self._record(scope, exchange, time.monotonic() - started)
+
+    def _record(self, scope: Scope, exchange: Exchange, seconds: float) -> None:
+        path, status, error = scope["path"], exchange.status, exchange.error
+        api = _api_of(path)
+        if error and status == 200:
+            status = status_of(error, self._settings)
+        if error and api != "console":
+            self._error_rates.record(error)
+        only_looks = api == "console" and not error  # Watching the figures must not change them.
+        if not only_looks:
+            self._metrics.requests.labels(api, str(status)).inc()
+        level = logging.DEBUG if api == "health" or only_looks else logging.INFO
+        if self._settings.access_log == "off" or not access_log.isEnabledFor(level):
+            return
+        # The query is left out: people put keys in it.
+        entry = {
+            "request_id": exchange.id,
+            "client": scope["client"][0] if scope.get("client") else "unix",
+            "method": scope["method"],
+            "path": path[:256],
+            "status": status,
+            "ms": round(seconds * 1000, 1),
+            "model": exchange.model,
+            "tokens": exchange.tokens,
+            "error": str(error) if error else None,
+        }
+        if self._settings.access_log == "json":
+            access_log.log(level, "%s", json.dumps({"time": round(time.time(), 3), **entry}))
+        else:
+            extras = "".join(f" {name}={entry[name]!r}" for name in ("model", "tokens", "error") if entry[name])
+            access_log.log(
+                level, "%s", "{client} {method} {path} {status} {ms} ms id={request_id}".format(**entry) + extras
+            )
+
+
+def _api_of(path: str) -> str:
+    if path in POLLED_PATHS:
+        return "health"
+    if f"{path}/".startswith(f"{console.PATH}/"):
+        return "console"
+    return "management" if path.startswith(MANAGEMENT_PREFIXES) and not path.endswith("/invoke") else "inference"
+
+
+def as_serving_error(error: BaseException, request_id: str) -> ServingError:
+    match error:
+        case ServingError():
+            return error
+        case InvalidRequest():
+            return InvalidInput(str(error), error.parameter)
+        case ClientDisconnect():
+            return ClientLeft()
+        case asyncio.CancelledError():  # Only uvicorn cancels, as it closes.
+            return Unavailable("the server is shutting down")
+    log.error("Request %s failed", request_id, exc_info=error)
+    return ServingError(f"an internal error; the server's log has it under the request id {request_id}")

@@ -1,0 +1,124 @@
+"""Which devices a model's workers run on, and how many on each. Pure functions, apart from finding the GPUs."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+from importlib import metadata
+from typing import NamedTuple
+
+from ..config.properties import ConfigError
+from ..config.settings.model import ModelSettings
+
+
+class Device(NamedTuple):
+    gpus: tuple[int, ...] = ()  # none: the CPU
+
+    @property
+    def kind(self) -> str:
+        return "gpu" if self.gpus else "cpu"
+
+    def __str__(self) -> str:
+        return "+".join(f"gpu{index}" for index in self.gpus) or "cpu"
+
+
+@dataclass
+class Group:
+    device: Device
+    least: int
+    most: int
+
+
+def choose_devices(listing: str, gpu_count: int, degree: int | str) -> list[Device]:
+    """With a degree T, each device is T neighbouring GPUs, and the listing counts those sets."""
+    size = max(1, gpu_count) if degree == "max" else int(degree)
+    if listing == "*" and not gpu_count:
+        return [Device()]
+    sets = [Device(tuple(range(first, first + size))) for first in range(0, gpu_count - size + 1, size)]
+    if listing == "*":
+        if not sets:
+            raise ConfigError(f"option.tensor_parallel_degree is {size}, but this machine has {gpu_count} GPU(s)")
+        return sets
+    devices = []
+    for name in listing.split(";"):
+        index = -1 if name == "cpu" else int(name.removeprefix("gpu"))
+        if index >= len(sets):
+            in_sets = f", in {len(sets)} set(s) of {size}" if size > 1 else ""
+            raise ConfigError(
+                f"load_on_devices names GPU {index}, but this machine has {gpu_count} usable GPU(s){in_sets}"
+            )
+        devices.append(sets[index] if index >= 0 else Device())
+    return list(dict.fromkeys(devices))
+
+
+def _least(settings: ModelSettings, device: Device) -> int:
+    specific = settings.gpu_min_workers if device.gpus else settings.cpu_min_workers
+    return settings.min_workers if specific is None else specific
+
+
+def plan_group(settings: ModelSettings, device: Device) -> Group:
+    least = _least(settings, device)
+    most = (
+        (settings.gpu_max_workers if device.gpus else settings.cpu_max_workers) or settings.max_workers or max(1, least)
+    )
+    return Group(device, min(least, most), most)
+
+
+def plan_groups(settings: ModelSettings, gpu_count: int) -> list[Group]:
+    """A file that names GPUs still serves on a machine that has none."""
+    devices = choose_devices(settings.load_on_devices if gpu_count else "*", gpu_count, settings.degree)
+    return [plan_group(settings, device) for device in devices]
+
+
+def placement_warnings(settings: ModelSettings, groups: list[Group]) -> list[str]:
+    warnings = []
+    for kind, other in (("cpu", "gpu"), ("gpu", "cpu")):
+        if all(group.device.kind == other for group in groups):
+            given = [
+                f"{kind}.{end}Workers"
+                for end in ("min", "max")
+                if getattr(settings, f"{kind}_{end}_workers") is not None
+            ]
+            warnings += [f"{key} has no effect: the model runs on the {other.upper()}" for key in given]
+    if not any(group.device.gpus for group in groups) and {*settings.load_on_devices.split(";")} - {"*", "cpu", "-1"}:
+        warnings.append("load_on_devices has no effect: this machine has no GPU, so the model runs on the CPU")
+    if settings.quantize and any(group.device.gpus for group in groups):
+        warnings.append("option.quantize IS NOT APPLIED on a GPU: the weights need their full memory there")
+    for group in groups:
+        if (asked := _least(settings, group.device)) > group.least:
+            warnings.append(f"minWorkers is lowered from {asked} to maxWorkers, {group.most}, on {group.device}")
+    return warnings
+
+
+class Gpu(NamedTuple):
+    uuid: str
+    free_bytes: int | None
+
+
+def find_gpus() -> list[Gpu]:
+    """The GPUs that a worker's torch could use, in the order of CUDA_VISIBLE_DEVICES, found without importing torch."""
+    if not shutil.which("nvidia-smi") or "+cpu" in metadata.version("torch"):
+        return []
+    command = ["nvidia-smi", "--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits"]
+    try:
+        listing = subprocess.run(command, capture_output=True, text=True, timeout=30, check=True).stdout
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return visible_gpus(listing, os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def visible_gpus(listing: str, visible: str | None) -> list[Gpu]:
+    rows = [line.split(", ") for line in listing.splitlines()]
+    # A GPU that shares the machine's memory reports none of its own.
+    gpus = [Gpu(uuid, int(free) << 20 if free.isdigit() else None) for uuid, free in rows]
+    if visible is None:
+        return gpus
+    chosen = []
+    for name in map(str.strip, visible.split(",")):
+        matches = [gpu for index, gpu in enumerate(gpus) if name == str(index) or (name and gpu.uuid.startswith(name))]
+        if name.startswith("MIG-"):
+            matches = [Gpu(name, None)]
+        if not matches:  # CUDA stops at the first name that it does not know.
+            break
+        chosen.append(matches[0])
+    return chosen

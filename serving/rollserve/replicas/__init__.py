@@ -1,0 +1,1 @@
+"""A model's worker processes: starting, scaling and replacing them."""

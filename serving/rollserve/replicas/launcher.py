@@ -1,0 +1,109 @@
+"""Starts workers on this machine, and shares its cores and memory among them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from rollserve_engine.metadata.machine import available_memory, usable_cores
+
+from ..config.settings.model import ModelSettings
+from ..errors import LoadFailed, OutOfMemory
+from ..planning.memory import MB
+from ..planning.parallelism import Layout, plan_layout
+from ..planning.placement import Device, Gpu, Group, find_gpus
+from ..planning.spec import Blueprint
+from .engine_config import describe_load
+from .process import Exited, Process, WorkerProcess, log_output, rank_variables
+from .worker import Owner, State, Worker
+
+
+def require_memory(device: Device, need: int, parts: str, free: int, reserved: int, workers: int = 1) -> None:
+    if workers * need + reserved > free:
+        each = f"each of {workers} workers needs" if workers > 1 else "a worker needs"
+        kept = f", of which reserved_memory_mb keeps {reserved // MB}" if reserved else ""
+        raise OutOfMemory(
+            f"not enough memory on {device}: {each} about {need // MB} MB ({parts}), but {free // MB} MB are "
+            f"free{kept}. Use a smaller model, a 16-bit option.dtype, a lower option.kv_cache_tokens or fewer "
+            "workers, or correct the estimate with required_memory_mb"
+        )
+
+
+@dataclass
+class Launcher:
+    cores: int = field(default_factory=usable_cores)
+    gpus: list[Gpu] = field(default_factory=find_gpus)
+    # The groups of all models: their caches fill later, from the same free memory.
+    tenants: list[list[Group]] = field(default_factory=list)
+    promised: dict[Worker, int] = field(default_factory=dict)
+
+    def layout(self, blueprint: Blueprint, device: Device) -> Layout:
+        return plan_layout(blueprint.settings, device, blueprint.config, self.cores, blueprint.plan)
+
+    def threads_each(self, settings: ModelSettings, processes: int) -> int:
+        return settings.threads or max(1, self.cores // max(1, processes))
+
+    def divide_cores(self, settings: ModelSettings, workers: Sequence[Worker]) -> None:
+        """Among one model's live CPU workers."""
+        threads = self.threads_each(settings, sum(len(worker.processes) for worker in workers))
+        for worker in workers:
+            if worker.ready:
+                worker.set_threads(threads)
+
+    def check_memory(self, blueprint: Blueprint, device: Device, workers: int = 1) -> int:
+        """The bytes that one worker will take on the device, if there is room for that many of them."""
+        settings = blueprint.settings
+        need, parts = blueprint.footprint.needs(settings, self.layout(blueprint, device).ranks, bool(device.gpus))
+        self.promised = {worker: size for worker, size in self.promised.items() if worker.state is State.LOADING}
+        if (free := self.free_bytes(device)) is not None:
+            require_memory(device, need, parts, free, 0 if device.gpus else settings.reserved_memory_mb * MB, workers)
+        return need
+
+    def free_bytes(self, device: Device) -> int | None:
+        """Less what the workers that are still loading will take."""
+        promised = sum(size for worker, size in self.promised.items() if worker.device == device)
+        if not device.gpus:
+            return max(0, available_memory() - promised)
+        free = [dict(find_gpus()).get(self.gpus[index].uuid) for index in device.gpus]
+        return None if None in free else max(0, sum(filter(None, free)) - promised)
+
+    def start(self, blueprint: Blueprint, device: Device, workers: int, owner: Owner) -> Worker:
+        """Start one of that many workers which will share the cores."""
+        need = self.check_memory(blueprint, device)
+        layout = self.layout(blueprint, device)
+        threads = self.threads_each(blueprint.settings, workers * layout.ranks)
+        sharers = self.sharers(device)
+        loads = [describe_load(blueprint, device, layout, rank, threads, sharers) for rank in range(layout.ranks)]
+        try:
+            worker = Worker(
+                blueprint.name, device, loads, partial(self.spawn, blueprint, device), blueprint.settings, owner
+            )
+        except OSError as error:
+            raise LoadFailed(f"cannot start a worker: {error}") from error
+        self.promised[worker] = need
+        return worker
+
+    def spawn(self, blueprint: Blueprint, device: Device, names: list[str], exited: Exited) -> Sequence[Process]:
+        """The one place where processes begin: a launcher for other machines replaces it."""
+        variables = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus[index].uuid for index in device.gpus)}
+        variables |= blueprint.variables
+        executable = blueprint.interpreter.executable
+        processes: list[Process] = []
+
+        def report(rank: int, how: str) -> None:
+            if len(processes) == len(names):
+                exited(rank, how)
+
+        try:
+            for rank, name in enumerate(names):
+                own = variables | rank_variables(rank, rank, len(names))
+                processes.append(WorkerProcess(executable, partial(log_output, name), own, partial(report, rank)))
+        except OSError:
+            for process in processes:
+                process.kill()
+                process.socket.close()
+            raise
+        return processes
+
+    def sharers(self, device: Device) -> int:
+        """The most workers, of all models, that may run on the device."""
+        return max(1, sum(group.most for groups in self.tenants for group in groups if group.device == device))

@@ -1,0 +1,120 @@
+"""Runs on a node: starts the same worker process as the local launcher does, and relays its frames and output."""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass, field
+
+import ray
+
+from rollserve_engine.metadata.machine import usable_cores
+from rollserve_engine.protocol.frames import HEADER, FrameReader, encode
+from rollserve_engine.protocol.messages import Load, LoadFailed, LoadProgress
+
+from ...errors import ServingError
+from ...planning.spec import Blueprint
+from ...threads import in_thread
+from ..process import WorkerProcess, rank_variables
+from .assignment import Assignment
+
+CHUNK = 1 << 16
+
+
+@dataclass
+class News:
+    """All that has happened since the front end last asked."""
+
+    frames: bytearray = field(default_factory=bytearray)
+    lines: list[str] = field(default_factory=list)
+    pid: int | None = None
+    ended: str | None = None
+
+
+class Relay:
+    """The worker exits when its socket closes, so it cannot outlive this actor; nor can the actor its owner."""
+
+    def __init__(self) -> None:
+        self._news = News()
+        self._fresh = asyncio.Event()
+        self._inbox: asyncio.Queue[bytes] = asyncio.Queue()
+        self._process: WorkerProcess | None = None
+        self._running: asyncio.Task[None] | None = None
+
+    async def locate(self) -> tuple[str, int]:
+        """The node's id, and its usable cores."""
+        return ray.get_runtime_context().get_node_id(), usable_cores()
+
+    async def start(self, node: str, assignment: Assignment) -> None:
+        self._running = asyncio.create_task(self._run(node, assignment))
+
+    async def send(self, data: bytes) -> None:
+        self._inbox.put_nowait(data)
+
+    async def receive(self) -> News:
+        await self._fresh.wait()
+        self._fresh.clear()
+        news, self._news = self._news, News()
+        return news
+
+    async def kill(self) -> None:
+        if self._process:
+            self._process.kill()
+        elif self._running:
+            self._running.cancel()
+            self._end("was stopped")
+
+    def _add_frames(self, data: bytes) -> None:
+        self._news.frames += data
+        self._fresh.set()
+
+    def _add_line(self, line: str) -> None:
+        self._news.lines.append(line)
+        self._fresh.set()
+
+    def _end(self, how: str) -> None:
+        self._news.ended = how
+        self._fresh.set()
+
+    async def _run(self, node: str, assignment: Assignment) -> None:
+        loop = asyncio.get_running_loop()
+        exited: asyncio.Future[str] = loop.create_future()
+
+        def report(progress: LoadProgress) -> None:
+            loop.call_soon_threadsafe(self._add_frames, encode([progress]))
+
+        def write(line: str) -> None:
+            loop.call_soon_threadsafe(self._add_line, line)
+
+        try:
+            report(LoadProgress(f"finding its files on node {node}"))
+            blueprint = await in_thread(lambda: assignment.localize(report))
+            await in_thread(assignment.check_memory)
+            # Ray has set CUDA_VISIBLE_DEVICES, if it granted any GPU.
+            variables = ({} if assignment.gpus else {"CUDA_VISIBLE_DEVICES": ""}) | blueprint.variables
+            variables |= rank_variables(assignment.rank, 0, assignment.ranks)  # Each actor sees its own GPU alone.
+            self._process = WorkerProcess(blueprint.interpreter.executable, write, variables, exited.set_result)
+        except Exception as error:
+            reason = str(error) if isinstance(error, ServingError) else f"{type(error).__name__}: {error}"
+            self._add_frames(encode([LoadFailed(f"on node {node}: {reason}")]))
+            self._end("could not start")
+            return
+        self._news.pid = self._process.pid
+        self._fresh.set()
+
+        reader, writer = await asyncio.open_connection(sock=self._process.socket)
+        forwarding = asyncio.create_task(self._forward(writer, assignment, blueprint))
+        with contextlib.suppress(ConnectionError):
+            while data := await reader.read(CHUNK):
+                self._add_frames(data)
+        forwarding.cancel()
+        self._end(await exited)
+
+    async def _forward(self, writer: asyncio.StreamWriter, assignment: Assignment, blueprint: Blueprint) -> None:
+        """The first frame is the `Load`. Those after it pass unread."""
+        data = b""
+        while len(data) < HEADER.size or len(data) < (end := HEADER.size + HEADER.unpack_from(data)[1]):
+            data += await self._inbox.get()
+        (load,) = FrameReader().feed(data[:end])
+        assert isinstance(load, Load)
+        writer.write(encode([assignment.correct(load, blueprint)]) + data[end:])
+        while True:
+            writer.write(await self._inbox.get())

@@ -1,0 +1,82 @@
+"""What a node is told about the process that it runs, and the checks that only the node can make."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from rollserve_engine.metadata.machine import available_memory
+from rollserve_engine.protocol.messages import Load
+
+from ...artifacts.fetch import Files, Report, fetch, fetch_copy
+from ...errors import LoadFailed
+from ...planning.memory import MB
+from ...planning.mode import needs_checkpoint
+from ...planning.petals import fetch_for_client
+from ...planning.placement import Device, find_gpus
+from ...planning.preparation import prepare_interpreter, with_draft
+from ...planning.spec import Blueprint
+from ..launcher import require_memory
+
+
+def _require(path: Path) -> None:
+    if not path.is_dir():
+        raise LoadFailed(f"there is no directory {path}: mount or copy it to that path on every node, or use a hub id")
+
+
+@dataclass(frozen=True)
+class Assignment:
+    blueprint: Blueprint
+    rank: int
+    ranks: int
+    gpus: int  # that this process sees
+    host: str
+    threads: int
+    memory_share: float
+    promised_bytes: int  # to processes that are still loading on the node
+
+    def localize(self, report: Report) -> Blueprint:
+        """The blueprint with this node's own files and environment."""
+        blueprint = self.blueprint
+        if blueprint.directory and (blueprint.plan.code or blueprint.interpreter.from_requirements):
+            _require(blueprint.directory)
+        files = self._find_files(report)
+        interpreter = prepare_interpreter(blueprint.settings, blueprint.directory, files.path, report)
+        return with_draft(replace(blueprint, path=files.path, adapter=files.adapter, interpreter=interpreter), report)
+
+    def _find_files(self, report: Report) -> Files:
+        """A directory must be at the front end's path. A hub model is fetched, at the commit that the front end got."""
+        settings, path = self.blueprint.settings, self.blueprint.adapter or self.blueprint.path
+        for_handler = not (settings.names_petals or needs_checkpoint(settings, self.blueprint.plan.code))
+        if files := fetch_copy(settings, path, report, for_handler=for_handler):
+            return files
+        bring = fetch_for_client if settings.names_petals else fetch
+        if settings.model_id and path.parent.match(f"models--{settings.model_id.replace('/', '--')}/snapshots"):
+            return bring(replace(settings, revision=path.name), None, report, lambda config: None)
+        _require(path)
+        if for_handler:
+            return Files(path, self.blueprint.footprint, {})
+        return bring(replace(settings, model_id=str(path)), self.blueprint.directory, report, lambda config: None)
+
+    def check_memory(self) -> None:
+        settings = self.blueprint.settings
+        need, parts = self.blueprint.footprint.needs(settings, self.ranks, bool(self.gpus))
+        if self.ranks > 1:
+            need, parts = need // self.ranks, f"one rank's share of {parts}"
+        if not self.gpus:
+            free = max(0, available_memory() - self.promised_bytes)
+            require_memory(Device(), need, parts, free, settings.reserved_memory_mb * MB)
+        elif (sizes := [gpu.free_bytes for gpu in find_gpus()]) and None not in sizes:
+            require_memory(Device(tuple(range(self.gpus))), need, parts, sum(filter(None, sizes)), 0)
+
+    def correct(self, load: Load, local: Blueprint) -> Load:
+        device, *split_over = [f"cuda:{index}" for index in range(self.gpus)] or ["cpu"]
+        return replace(
+            load,
+            model_path=str(local.path),
+            adapter_path=str(local.adapter) if local.adapter else None,
+            draft_path=str(local.draft) if local.draft else None,
+            threads=self.threads,
+            memory_share=self.memory_share,
+            host=self.host,
+            device=device,
+            split_over=split_over,
+        )

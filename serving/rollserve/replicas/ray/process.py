@@ -1,0 +1,148 @@
+"""A worker's process on a node, as the front end sees it: a local socket, and two threads that talk to its actor."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError
+
+from rollserve_engine.protocol.frames import encode
+from rollserve_engine.protocol.messages import LoadProgress
+
+from ..process import LAST_LINES, log_output
+from .actor import CHUNK, News
+from .assignment import Assignment
+from .nodes import Node, Nodes
+from .reservation import Reservation
+
+log = logging.getLogger("rollserve.cluster")
+
+KILL_POLL = 0.1
+KILL_GRACE = 2.0  # for a node to confirm; one that is cut off never does
+DRAIN_GRACE = 1.0
+
+Assign = Callable[["RemoteProcess", Node, int], Coroutine[None, None, Assignment]]  # given the node's usable cores
+
+
+class Abandoned(Exception):
+    pass
+
+
+class RemoteProcess:
+    def __init__(
+        self,
+        name: str,
+        rank: int,
+        reservation: Reservation,
+        nodes: Nodes,
+        assign: Assign,
+        exited: Callable[[str], object],
+    ) -> None:
+        self.last_lines: deque[str] = deque(maxlen=LAST_LINES)
+        self.pid: int | None = None
+        self.node: str | None = None
+        self.node_id = reservation.preferred  # where it is, or else where it is headed
+        self.cores = 0  # of its node, once it has one
+        self.threads = 0  # that it loads with
+        self.ended = False
+        self.socket, self._near = socket.socketpair()
+        self._name, self.rank, self._reservation, self._nodes = name, rank, reservation, nodes
+        self._assign, self._exited = assign, exited
+        self._loop = asyncio.get_running_loop()
+        self._killed = False
+        self._actor: Any = None
+        self._sender = threading.Thread(target=self._send_frames, daemon=True)
+
+    def start(self) -> None:
+        threading.Thread(target=self._run, daemon=True).start()
+
+    def kill(self) -> None:
+        if not self._killed:
+            self._killed = True
+            self._loop.call_later(KILL_GRACE, self._report, "was given up, since its node did not answer")
+
+    def _report(self, how: str) -> None:
+        if not self.ended:
+            self.ended = True
+            self._exited(how)
+
+    def _run(self) -> None:
+        try:
+            self._place()
+            how = self._receive_news()
+        except Abandoned:
+            how = "was stopped"
+        except Exception as error:
+            how = self._explain(error)
+        # The front end closes its end once it has read all, so a last `LoadFailed` is heard before the exit is.
+        with contextlib.suppress(OSError):
+            self._near.shutdown(socket.SHUT_WR)
+        if self._sender.is_alive():
+            self._sender.join(DRAIN_GRACE)
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._report, how)
+        self._near.close()
+        try:
+            self._reservation.release(self._actor)
+        except Exception as error:
+            log.warning("%s: cannot give its resources back to Ray: %s", self._name, error)
+
+    def _explain(self, error: Exception) -> str:
+        reason = " ".join(str(error).split())
+        if self.node is None or self.node_id is None:
+            return f"could not be placed by Ray ({reason})"
+        self._nodes.suspect(self.node_id)
+        return f"was lost with node {self.node}, or with its actor there ({reason})"
+
+    def _get(self, call: Any, *, abandon: bool = False) -> Any:
+        """Wait for a call's result. A kill meanwhile goes to the actor, or with `abandon` ends the wait."""
+        passed_on = False
+        while not (self.ended or (self._killed and abandon)):
+            if self._killed and not passed_on:
+                self._actor.kill.remote()
+                passed_on = True
+            with contextlib.suppress(GetTimeoutError):
+                return ray.get(call, timeout=KILL_POLL)
+        raise Abandoned
+
+    def _place(self) -> None:
+        self._near.sendall(encode([LoadProgress(f"waiting for {self._reservation} in the Ray cluster")]))
+        self._actor = self._reservation.create_actor(self.rank)
+        node_id, cores = self._get(self._actor.locate.remote(), abandon=True)
+        if node_id not in self._nodes.live:
+            self._nodes.refresh()
+        node = self._nodes.live[node_id]
+        assignment = asyncio.run_coroutine_threadsafe(self._assign(self, node, cores), self._loop).result()
+        self._get(self._actor.start.remote(node.name, assignment), abandon=True)
+        self._sender.start()
+
+    def _receive_news(self) -> str:
+        while True:
+            news: News = self._get(self._actor.receive.remote())
+            if news.pid:
+                self.pid = news.pid
+                log.info("%s: runs on node %s, pid %d", self._name, self.node, self.pid)
+            for line in news.lines:
+                self.last_lines.append(line)
+                log_output(self._name, line)
+            with contextlib.suppress(ConnectionError):  # The front end has given it up.
+                self._near.sendall(news.frames)
+            if news.ended:
+                return news.ended
+
+    def _send_frames(self) -> None:
+        """One call at a time, since Ray does not keep the order of an async actor's calls."""
+        try:
+            while data := self._near.recv(CHUNK):
+                ray.get(self._actor.send.remote(data))
+        except OSError:
+            pass
+        except RayError:  # Even if the actor lives, the stream of frames now has a hole.
+            with contextlib.suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self.kill)

@@ -1,0 +1,211 @@
+"""One worker as the front end sees it."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from enum import StrEnum
+from functools import partial
+from itertools import count
+from typing import Protocol
+
+from rollserve_engine.protocol.messages import (
+    Coverage,
+    Invoke,
+    Load,
+    LoadFailed,
+    LoadProgress,
+    Message,
+    Ready,
+    Rendezvous,
+    SetThreads,
+    Status,
+    Token,
+)
+
+from ..config.settings.model import ModelSettings
+from ..planning.placement import Device
+from ..timers import Deadline
+from .link import Link
+from .process import Exited, Process
+from .progress import LoadMonitor
+
+Spawn = Callable[[list[str], Exited], Sequence[Process]]  # given each rank's name
+
+EXIT_GRACE = 2.0  # for a process whose socket has closed to end by itself, so that we learn its own status
+NEARLY_STUCK = 0.1  # of predict_timeout
+
+_ids = count(1)
+
+
+class State(StrEnum):
+    LOADING = "LOADING"
+    READY = "READY"
+    DRAINING = "UNLOADING"  # finishes its jobs and gets no more
+    ENDING = "STOPPING"  # its process is about to be reaped
+
+
+class Owner(Protocol):
+    def worker_ready(self, worker: "Worker") -> None: ...
+    def worker_said(self, worker: "Worker", message: Message) -> None: ...
+    def worker_ended(self, worker: "Worker", fault: str | None) -> None: ...
+
+
+class Worker:
+    """One process, or a group of ranks that live and die together. Rank 0 speaks for them."""
+
+    def __init__(
+        self, model: str, device: Device, loads: list[Load], spawn: Spawn, settings: ModelSettings, owner: Owner
+    ) -> None:
+        self.id = next(_ids)
+        self.name = f"{model} worker {self.id}"
+        self.device, self.threads = device, loads[0].threads
+        self.state = State.LOADING
+        self.started = datetime.now(UTC)
+        self.ready: Ready | None = None
+        self.status = Status()
+        self.coverage: Coverage | None = None  # of its Petals swarm
+        self.jobs: set[int] = set()
+        self.tokenizing: dict[int, bool] = {}  # by request: whether its prompts are long
+        self.calls: set[int] = set()  # that its handler has not finished
+        self.last_used = time.monotonic()
+        self.refusal: LoadFailed | None = None  # its own reason for not loading
+
+        self._owner, self._loads = owner, loads
+        self._fault: str | None = None
+        self._stopped_on_purpose = False
+        names = [f"{self.name} rank {load.rank}" for load in loads] if len(loads) > 1 else [self.name]
+        self.processes = spawn(names, self._exited)
+        self.culprit = self.processes[0]  # the process whose last lines explain a fault
+        self._alive, self._loading = set(range(len(loads))), set(range(len(loads)))
+        self._first_ready: Ready | None = None
+        self._links = [
+            Link(process.socket, partial(self._handle, rank), self._broken)
+            for rank, process in enumerate(self.processes)
+        ]
+        self.monitor = LoadMonitor(
+            self.name, "starting", settings.model_loading_timeout, lambda stall: self._kill(f"made {stall}")
+        )
+        self._patience = settings.predict_timeout
+        self._heartbeat = Deadline(settings.predict_timeout, self._on_silence)
+        self._invokes = 0
+        self._followers: dict[int, Deadline] = {}  # of the ranks that make a handler's calls beside rank 0
+        self._heard_at_invoke: dict[int, int] = {}
+        self._exit_grace = Deadline(EXIT_GRACE, lambda: self._kill("closed its socket, and was killed"))
+        self.send(loads[0])
+
+    @property
+    def load(self) -> int:
+        return len(self.jobs) + len(self.tokenizing) + len(self.calls)
+
+    @property
+    def dying(self) -> bool:
+        return self.state is State.ENDING or self._heartbeat.share_left < NEARLY_STUCK
+
+    def send(self, message: Message) -> None:
+        self._links[0].send(message)
+
+    def send_call(self, message: Invoke) -> None:
+        """Without a batcher, every rank makes every call."""
+        self._invokes += 1
+        for link in self._links[: 1 if self.ready and self.ready.max_length else None]:
+            link.send(message)
+
+    def kill_as_stuck(self) -> None:
+        self._kill(f"was silent for {self._patience:g} s (option.predict_timeout), and was killed")
+
+    def _on_silence(self) -> None:
+        handling = self._loads[0].handling
+        if self.calls and handling and handling.mode == "plain":  # Its calls have timers of their own.
+            self._heartbeat.restart()
+        else:
+            self.kill_as_stuck()
+
+    def set_threads(self, threads: int) -> None:
+        """For each rank."""
+        if threads != self.threads:
+            self.threads = threads
+            for link in self._links:
+                link.send(SetThreads(threads))
+
+    def stop(self) -> None:
+        """A worker keeps nothing that needs saving."""
+        self._stopped_on_purpose = self._stopped_on_purpose or self.state is not State.ENDING
+        self._kill(None)
+
+    def _kill(self, fault: str | None) -> None:
+        self._fault = self._fault or fault
+        self.state = State.ENDING
+        for process in self.processes:
+            process.kill()
+
+    def _broken(self, complaint: str | None) -> None:
+        if complaint:
+            self._kill(f"broke the protocol: {complaint}")
+        elif self.state is not State.ENDING:
+            self.state = State.ENDING
+            self._exit_grace.restart()
+
+    def _handle(self, rank: int, message: Message) -> None:
+        match message:
+            case Token():  # First, for speed.
+                self._owner.worker_said(self, message)
+            case LoadProgress():
+                self.monitor.report(message, shown=rank == 0)
+            case LoadFailed():
+                self.refusal = message if self._fault is None else self.refusal
+                self._kill(message.message)
+            case Rendezvous():
+                for link, load in zip(self._links[1:], self._loads[1:], strict=True):
+                    link.send(replace(load, rendezvous=message))
+            case Ready() if self.state is State.LOADING:
+                self._on_ready(rank, message)
+            case Status() if rank:
+                self._heard_from(rank)
+            case Status():
+                if self.ready:
+                    self._heartbeat.restart()
+                self.status, self.coverage = message, message.coverage or self.coverage
+                self._owner.worker_said(self, message)
+            case _:
+                self._owner.worker_said(self, message)
+
+    def _heard_from(self, rank: int) -> None:
+        if rank not in self._followers:
+            self._followers[rank] = Deadline(self._patience, partial(self._on_silent_follower, rank))
+        self._followers[rank].restart()
+        self._heard_at_invoke[rank] = self._invokes
+
+    def _on_silent_follower(self, rank: int) -> None:
+        """In the present call it may be waiting for rank 0, which has timers of its own."""
+        if self.calls and self._invokes <= self._heard_at_invoke[rank] + 1:
+            self._followers[rank].restart()
+        else:
+            self.culprit = self.culprit if self._fault else self.processes[rank]
+            self._kill(f"lost rank {rank}, which was silent for {self._patience:g} s (option.predict_timeout)")
+
+    def _on_ready(self, rank: int, message: Ready) -> None:
+        self._loading.remove(rank)
+        if rank and (handling := self._loads[0].handling) and handling.distributed:
+            self._heard_from(rank)
+        self._first_ready = self._first_ready if rank else message
+        if not self._loading:
+            self.monitor.stop()
+            self._heartbeat.restart()
+            self.state, self.ready, self.last_used = State.READY, self._first_ready, time.monotonic()
+            self._owner.worker_ready(self)
+
+    def _exited(self, rank: int, how: str) -> None:
+        if self._fault is None:
+            self.culprit = self.processes[rank]
+        phase = "" if self.ready else f" while {self.monitor.progress.phase}"
+        self._kill(f"lost rank {rank}, which {how}{phase}" if len(self.processes) > 1 else how + phase)
+        self._alive.remove(rank)
+        if self._alive:
+            return
+        self.monitor.stop()
+        for timer in (self._heartbeat, self._exit_grace, *self._followers.values()):
+            timer.stop()
+        for link in self._links:
+            link.close()
+        self._owner.worker_ended(self, None if self._stopped_on_purpose else self._fault)

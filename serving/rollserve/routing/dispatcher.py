@@ -1,0 +1,283 @@
+"""A model's one queue: hands jobs to workers, passes their events on, and takes the jobs back when a worker dies."""
+
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+
+from rollserve_engine.protocol.messages import (
+    Advanced,
+    Call,
+    Cancel,
+    Failed,
+    Formatted,
+    Generate,
+    Message,
+    Preempted,
+    PromptScored,
+    Token,
+    Tokenize,
+    Tokenized,
+)
+from rollserve_engine.schemas.request import GenerationRequest
+
+from ..config.settings.model import ModelSettings
+from ..errors import (
+    ChunkTimeout,
+    GenerationFailed,
+    InvalidInput,
+    QueueFull,
+    QueueTimeout,
+    ServingError,
+    SlowReader,
+    Unavailable,
+)
+from ..metrics import ModelMetrics
+from ..replicas.worker import State, Worker
+from ..timers import Clock, Deadline
+from .affinity import Affinity
+from .request import Job, Request, ids
+
+log = logging.getLogger("rollserve.queue")
+
+MAX_UNREAD_EVENTS = 4096
+# A job that meets this many deaths with no token between them runs alone; one more, and it is the cause.
+SUSPECT_STRIKES = 2
+# What one worker is given to tokenize at a time. The rest waits here, where a client that leaves takes its work along.
+MOST_TOKENIZING, MOST_TOKENIZING_LONG = 64, 2
+LONG_PROMPTS = 50_000  # characters
+
+
+class Dispatcher:
+    def __init__(
+        self, settings: ModelSettings, workers: list[Worker], metrics: ModelMetrics, changed: Callable[[], None]
+    ) -> None:
+        self.clock = Clock()  # for waits: it stands still while a worker loads
+        self.requests: dict[int, Request] = {}
+        self._settings, self._workers, self._metrics, self._changed = settings, workers, metrics, changed
+        self._untokenized: dict[int, Request] = {}
+        self._affinity = Affinity()
+        self._jobs: dict[int, Job] = {}
+        self._queue: OrderedDict[int, Job] = OrderedDict()
+
+    @property
+    def waiting(self) -> int:
+        """Prompts for which no worker has a slot."""
+        wanted = len(self._queue) + sum(request.body.outputs for request in self._untokenized.values())
+        return max(0, wanted - self._free_slots())
+
+    def _free_slots(self) -> int:
+        return sum(self._settings.max_rolling_batch_size - len(worker.jobs) for worker in self._ready_workers())
+
+    def _ready_workers(self) -> list[Worker]:
+        return [worker for worker in self._workers if worker.state is State.READY]
+
+    def submit(self, body: GenerationRequest, origin: Call | None = None) -> Request:
+        request = Request(next(ids), body, origin)
+        self._untokenized[request.id] = request
+        if self.waiting > self._settings.job_queue_size:
+            del self._untokenized[request.id]
+            raise QueueFull(
+                f"the queue is full: at most {self._settings.job_queue_size} prompt(s) may wait (job_queue_size)"
+            )
+        self.requests[request.id] = request
+        request.waiting = self._wait_deadline(request)
+        request.waiting.restart()
+        self._changed()
+        return request
+
+    def end(self, request: Request, error: ServingError | None = None) -> None:
+        """End a request, and stop whatever is still being done for it. Later calls do nothing."""
+        if request.ended:
+            return
+        request.ended, request.error = True, error
+        request.waiting.stop()
+        self._untokenized.pop(request.id, None)
+        for job in list(request.jobs):
+            if job.worker:
+                job.worker.send(Cancel(job.id))
+            self._forget(job)
+        del self.requests[request.id]
+        request.wake()
+        self._changed()
+
+    def dispatch(self) -> None:
+        workers = self._ready_workers()
+        if not workers:
+            return
+        self._send_to_tokenize(workers)
+        candidates = [worker for worker in workers if self._has_room(worker)]
+        placed = []
+        for job in self._queue.values():
+            if not candidates:
+                break
+            suspect = job.strikes >= SUSPECT_STRIKES
+            shareable = job.prompt_ids if self._settings.prefix_caching and not suspect else []
+            worker = self._affinity.choose(shareable, candidates)
+            if not (suspect and worker.jobs):
+                job.worker = worker
+                worker.jobs.add(job.id)
+                worker.send(
+                    Generate(job.id, job.prompt_ids, job.parameters, job.generated, job.request.origin, job.logprobs)
+                )
+                placed.append(job.id)
+            # A suspect has its worker to itself, or keeps others from it until it is empty.
+            if suspect or len(worker.jobs) >= self._settings.max_rolling_batch_size:
+                candidates.remove(worker)
+        for job_id in placed:
+            del self._queue[job_id]
+
+    def _send_to_tokenize(self, workers: list[Worker]) -> None:
+        for request in self._untokenized.values():
+            if request.worker:
+                continue
+            free = [worker for worker in workers if len(worker.tokenizing) < MOST_TOKENIZING]
+            if not free:
+                break
+            if long := request.body.characters > LONG_PROMPTS:
+                free = [worker for worker in free if sum(worker.tokenizing.values()) < MOST_TOKENIZING_LONG]
+            if free:
+                request.worker = min(free, key=lambda worker: worker.load)
+                request.worker.tokenizing[request.id] = long
+                request.worker.send(Tokenize(request.id, request.body.prompts, request.body.parameters))
+
+    def _has_room(self, worker: Worker) -> bool:
+        if len(worker.jobs) == 1 and self._jobs[next(iter(worker.jobs))].strikes >= SUSPECT_STRIKES:
+            return False
+        return len(worker.jobs) < self._settings.max_rolling_batch_size
+
+    def handle(self, worker: Worker, message: Message) -> None:
+        """Events of requests that have ended meanwhile are dropped."""
+        if type(message) is Token:
+            if job := self._jobs.get(message.id):
+                self._on_token(job, message)
+            return
+        if isinstance(message, Tokenized | Failed) and worker.tokenizing.pop(message.id, None) is not None:
+            worker.last_used = time.monotonic()
+            self._changed()
+        match message:
+            case Advanced() if job := self._jobs.get(message.id):
+                self._on_progress(job)
+            case Preempted() if job := self._jobs.get(message.id):
+                self._metrics.preemptions.inc()
+                self._set_waiting(job)
+            case PromptScored() | Formatted() if job := self._jobs.get(message.id):
+                job.request.events.append((job.index, message))
+            case Tokenized() if request := self._untokenized.get(message.id):
+                self._enqueue(request, message)
+            case Failed() if (
+                failed := self._jobs[message.id].request if message.id in self._jobs else self.requests.get(message.id)
+            ):
+                kind = InvalidInput if message.bad_request else Unavailable if message.passing else GenerationFailed
+                self.end(failed, kind(message.message))
+
+    def recover(self, worker: Worker) -> None:
+        """Take back what a dead worker held. Its jobs go to the front of the queue, in their old order."""
+        jobs = [self._jobs[job_id] for job_id in sorted(worker.jobs, reverse=True)]
+        explained = any(job.strikes for job in jobs)
+        for job in jobs:
+            if job.request.ended:
+                continue
+            job.worker = None
+            job.strikes += job.running
+            self._metrics.resumptions.inc(job.running)
+            self._set_waiting(job)
+            self._queue[job.id] = job
+            self._queue.move_to_end(job.id, last=False)
+            self._blame(job.request, job.strikes)
+        for request in [self.requests[id] for id in worker.tokenizing if id in self.requests]:
+            request.worker = None
+            request.strikes += not explained
+            request.waiting.restart()
+            self._blame(request, request.strikes)
+
+    def _blame(self, request: Request, strikes: int) -> None:
+        if strikes > SUSPECT_STRIKES:
+            message = f"the worker died {strikes} times in a row on this request, so it is not tried again"
+            log.error("Gave up on a request: %s", message)
+            self.end(request, GenerationFailed(message))
+
+    def _enqueue(self, request: Request, tokenized: Tokenized) -> None:
+        del self._untokenized[request.id]
+        request.waiting.stop()
+        request.events.append((0, tokenized))
+        body = request.body
+        for index in range(body.outputs):
+            job = Job(next(ids), request, index, tokenized.prompt_ids[index // body.copies], body.parameters_for(index))
+            job.waiting = self._wait_deadline(request)
+            job.silence = Deadline(self._settings.silence_limit, partial(self._on_silence, job))
+            job.waiting.restart()
+            request.jobs.add(job)
+            self._jobs[job.id] = self._queue[job.id] = job
+        self._changed()
+
+    def _on_progress(self, job: Job) -> None:
+        job.silence.restart()
+        if not job.running:
+            job.running = True
+            job.waiting.stop()
+            if job.first_scheduled is None:
+                job.first_scheduled = time.monotonic()
+                self._metrics.admitted(job.first_scheduled - job.request.arrived, len(job.prompt_ids))
+
+    def _on_token(self, job: Job, token: Token) -> None:
+        request = job.request
+        if job.strikes:
+            job.strikes = 0
+            self._changed()
+        if not job.generated:
+            job.first_token = time.monotonic()
+            self._metrics.time_to_first_token.observe(job.first_token - request.arrived)
+        job.generated.append(token.token_id)
+        if request.origin:
+            job.logprobs.append(token.logprob)
+        self._metrics.tokens += 1
+        job.silence.restart()
+        request.events.append((job.index, token))
+        request.wake()
+        if token.finish_reason:
+            self._metrics.finished(request.arrived, job.first_token, len(job.generated))
+            self._forget(job)
+            self._changed()
+            if not request.jobs:
+                self.end(request)
+        elif len(request.events) > MAX_UNREAD_EVENTS * (2 if request.origin else 1):
+            self.end(request, SlowReader(f"the client fell more than {MAX_UNREAD_EVENTS} tokens behind"))
+
+    def _set_waiting(self, job: Job) -> None:
+        job.running = False
+        job.silence.stop()
+        job.waiting.restart()
+
+    def _wait_deadline(self, request: Request) -> Deadline:
+        return self.wait_deadline(partial(self.end, request), "batch slot")
+
+    def wait_deadline(self, give_up: Callable[[ServingError], None], wanted: str) -> Deadline:
+        def expired() -> None:
+            # By default this timer and the one that finds a frozen worker run out together; the cure goes first.
+            if any(worker.dying for worker in self._workers):
+                deadline.restart()
+            else:
+                give_up(QueueTimeout(f"no {wanted} came free within {limit:g} s (queue_timeout)"))
+
+        limit = self._settings.wait_limit
+        deadline = Deadline(limit, expired, self.clock.now)
+        return deadline
+
+    def _on_silence(self, job: Job) -> None:
+        stage = f"after {len(job.generated)} token(s)" if job.generated else "before its first token"
+        limit = self._settings.silence_limit
+        self.end(
+            job.request, ChunkTimeout(f"the model made no progress for {limit:g} s (chunked_read_timeout), {stage}")
+        )
+
+    def _forget(self, job: Job) -> None:
+        job.waiting.stop()
+        job.silence.stop()
+        job.request.jobs.remove(job)
+        del self._jobs[job.id]
+        self._queue.pop(job.id, None)
+        if job.worker:
+            job.worker.jobs.remove(job.id)
+            job.worker.last_used = time.monotonic()

@@ -1,0 +1,245 @@
+"""A model's queue of handler calls. A call that has started is never made again: it may have had side effects."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+
+from rollserve_engine.protocol.messages import (
+    STREAM_WINDOW,
+    Advanced,
+    Call,
+    Cancel,
+    Consumed,
+    Delegated,
+    Ended,
+    Invoke,
+    Message,
+    Part,
+    Piece,
+    Reply,
+)
+
+from ..config.settings.model import ModelSettings
+from ..errors import ChunkTimeout, GenerationFailed, OutOfMemory, QueueFull, ServingError, Unavailable
+from ..metrics import ModelMetrics
+from ..planning.mode import Mode
+from ..replicas.worker import State, Worker
+from ..timers import Deadline
+from .request import ids
+
+ASYNC_GRACE = 2  # An async worker ends a late call itself, and spares its neighbours.
+
+WaitDeadline = Callable[[Callable[[ServingError], None], str], Deadline]
+
+
+@dataclass(eq=False)
+class Invocation:
+    """It ends exactly once for its client. Its worker is busy until that says otherwise."""
+
+    call: Call
+    timer: Deadline = field(init=False)  # whichever bounds the present stage
+    arrived: float = field(default_factory=time.monotonic)
+    worker: Worker | None = None
+    errand_of: Worker | None = None  # the only worker that may make it
+    streaming: bool = False
+    head: Reply | Delegated | None = None
+    pieces: list[bytes] = field(default_factory=list)
+    unconsumed: int = 0
+    ended: bool = False
+    error: ServingError | None = None
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def set_timer(self, timer: Deadline) -> None:
+        self.timer.stop()
+        self.timer = timer
+        timer.restart()
+
+
+class Invoker:
+    def __init__(
+        self,
+        settings: ModelSettings,
+        workers: list[Worker],
+        metrics: ModelMetrics,
+        changed: Callable[[], None],
+        wait_deadline: WaitDeadline,
+    ) -> None:
+        self.mode = Mode.PLAIN
+        self.invocations: dict[int, Invocation] = {}
+        self._settings, self._workers, self._metrics = settings, workers, metrics
+        self._changed, self._wait_deadline = changed, wait_deadline
+        self._queue: dict[int, Invocation] = {}
+        self._errands: dict[Worker, list[Invocation]] = {}  # Each stays until it is finished.
+        self._filling: asyncio.TimerHandle | None = None
+
+    @property
+    def slots(self) -> int:
+        """The requests that one worker takes at a time."""
+        by_mode = {Mode.PLAIN: self._settings.batch_size, Mode.ASYNC: self._settings.max_rolling_batch_size}
+        return by_mode.get(self.mode, 1)
+
+    def _room(self, worker: Worker) -> int:
+        if worker.state is not State.READY or worker in self._errands or (worker.calls and self.mode is not Mode.ASYNC):
+            return 0
+        return self.slots - len(worker.calls)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._queue) and max(0, len(self._queue) - sum(map(self._room, self._workers)))
+
+    def submit(self, properties: dict[str, str], parts: list[Part], strict: bool) -> Invocation:
+        invocation = Invocation(Call(next(ids), properties, parts, strict))
+        self._queue[invocation.call.id] = invocation
+        if self.waiting > (limit := self._settings.job_queue_size):
+            del self._queue[invocation.call.id]
+            raise QueueFull(f"the queue is full: at most {limit} request(s) may wait (job_queue_size)")
+        self.invocations[invocation.call.id] = invocation
+        invocation.timer = self._wait_deadline(partial(self.end, invocation), "worker")
+        invocation.timer.restart()
+        self._changed()
+        return invocation
+
+    def submit_to(self, worker: Worker, properties: dict[str, str], parts: list[Part]) -> Invocation:
+        """Such calls are made one at a time, and before any from the queue."""
+        invocation = Invocation(Call(next(ids), properties, parts), errand_of=worker)
+        self._errands.setdefault(worker, []).append(invocation)
+        self.invocations[invocation.call.id] = invocation
+        # What is ahead of it has timers of its own.
+        invocation.timer = Deadline(self._settings.predict_timeout, lambda: None)
+        self._changed()
+        return invocation
+
+    async def take(self, invocation: Invocation) -> bytes:
+        """More of a stream. At the end: nothing, or the error is raised. `head` is set by then."""
+        while not invocation.pieces and not invocation.ended:
+            invocation.changed.clear()
+            await invocation.changed.wait()
+        if invocation.error and not invocation.pieces:
+            raise invocation.error
+        data, invocation.pieces = b"".join(invocation.pieces), []
+        if invocation.worker and not invocation.ended:
+            invocation.unconsumed -= len(data)
+            invocation.timer.restart()
+            invocation.worker.send(Consumed(invocation.call.id, len(data)))
+        return data
+
+    def end(self, invocation: Invocation, error: ServingError | None = None) -> None:
+        """Later calls do nothing."""
+        if invocation.ended:
+            return
+        invocation.ended, invocation.error = True, error
+        invocation.changed.set()
+        if invocation.worker is None:
+            self._forget(invocation)
+            return
+        invocation.worker.send(Cancel(invocation.call.id))
+        if invocation.streaming:
+            self._watch_worker(invocation)
+
+    def dispatch(self) -> None:
+        for worker, (errand, *_) in self._errands.items():
+            if not errand.worker and (self.mode is Mode.ASYNC or not worker.calls):
+                self._start([errand], worker)
+        while self._queue and (free := [worker for worker in self._workers if self._room(worker)]):
+            size = self.slots if self.mode is Mode.PLAIN else 1
+            batch = list(islice(self._queue.values(), size))
+            left = batch[0].arrived + self._settings.max_batch_delay / 1000 - time.monotonic()
+            if len(batch) < size and left > 0:
+                if self._filling:
+                    self._filling.cancel()
+                self._filling = asyncio.get_running_loop().call_later(left, self._changed)
+                return
+            self._start(batch, min(free, key=lambda worker: worker.load))
+
+    def _start(self, batch: list[Invocation], worker: Worker) -> None:
+        worker.send_call(Invoke([invocation.call for invocation in batch]))
+        for invocation in batch:
+            self._queue.pop(invocation.call.id, None)
+            invocation.worker, invocation.call.parts = worker, []
+            worker.calls.add(invocation.call.id)
+            self._watch_worker(invocation)
+        if self.mode is not Mode.ROLLING and not batch[0].errand_of:
+            self._metrics.called([time.monotonic() - invocation.arrived for invocation in batch])
+
+    def _watch_worker(self, invocation: Invocation) -> None:
+        assert invocation.worker
+        limit = self._settings.predict_timeout + (ASYNC_GRACE if self.mode is Mode.ASYNC else 0)
+        if invocation.streaming:  # It learns that its client has left only when its next item is made.
+            limit = max(limit, self._settings.silence_limit)
+        invocation.set_timer(Deadline(limit, invocation.worker.kill_as_stuck))
+
+    def handle(self, message: Message) -> bool:
+        """False if the message is not about a call."""
+        if not isinstance(message, Reply | Piece | Ended | Delegated | Advanced):
+            return False
+        if (invocation := self.invocations.get(message.id)) is None:
+            return False
+        match message:
+            case Advanced():  # The handler has returned a stream.
+                invocation.streaming = True
+                if invocation.ended:
+                    self._watch_worker(invocation)
+                else:
+                    invocation.set_timer(Deadline(self._settings.silence_limit, partial(self._on_silence, invocation)))
+            case Piece():
+                assert invocation.worker
+                # The streams of one dynamic batch take turns.
+                for call_id in invocation.worker.calls if self.mode is Mode.PLAIN else [message.id]:
+                    self.invocations[call_id].timer.restart()
+                if message.data and not invocation.ended:
+                    invocation.pieces.append(message.data)
+                    invocation.unconsumed += len(message.data)
+                    invocation.changed.set()
+            case Reply(body=None):
+                invocation.head = message
+            case Ended(error=str(reason)):
+                self._finish(invocation, (OutOfMemory if message.status == 507 else GenerationFailed)(reason))
+            case Ended():
+                self._finish(invocation)
+            case _:
+                invocation.head = message
+                self._finish(invocation)
+        return True
+
+    def _on_silence(self, invocation: Invocation) -> None:
+        if invocation.unconsumed > STREAM_WINDOW:  # It is the client that is slow, and another timer bounds that.
+            invocation.timer.restart()
+        else:
+            limit = self._settings.silence_limit
+            self.end(
+                invocation, ChunkTimeout(f"the handler's stream was silent for {limit:g} s (chunked_read_timeout)")
+            )
+
+    def recover(self, worker: Worker, fault: str | None) -> None:
+        for call_id in list(worker.calls):
+            reason = f"the worker {fault or 'was stopped'}; the call is not repeated, since it may have had effects"
+            self._finish(self.invocations[call_id], Unavailable(reason))
+        for errand in list(self._errands.get(worker, ())):
+            self.end(errand, Unavailable(f"the worker {fault or 'was stopped'}"))
+
+    def _finish(self, invocation: Invocation, error: ServingError | None = None) -> None:
+        assert invocation.worker
+        worker, invocation.worker = invocation.worker, None
+        worker.calls.remove(invocation.call.id)
+        worker.last_used = time.monotonic()
+        # An async handler that blocks has kept the others from starting.
+        for other in map(self.invocations.__getitem__, worker.calls):
+            if not other.streaming:
+                other.timer.restart()
+        if not error and not invocation.errand_of and not isinstance(invocation.head, Delegated):
+            self._metrics.answered(invocation.arrived)
+        self.end(invocation, error)
+        self._forget(invocation)
+
+    def _forget(self, invocation: Invocation) -> None:
+        invocation.timer.stop()
+        self._queue.pop(invocation.call.id, None)
+        self.invocations.pop(invocation.call.id, None)
+        if (worker := invocation.errand_of) and invocation in (errands := self._errands.get(worker, [])):
+            errands.remove(invocation)
+            if not errands:
+                del self._errands[worker]
+        self._changed()

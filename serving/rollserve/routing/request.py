@@ -1,0 +1,71 @@
+"""A generation request inside the front end, and its jobs: one for each text."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+from itertools import count
+from typing import TYPE_CHECKING
+
+from rollserve_engine.protocol.messages import Call, Parameters
+from rollserve_engine.schemas.rendering import Event
+from rollserve_engine.schemas.request import GenerationRequest
+
+from ..errors import ServingError
+from ..timers import Deadline
+
+if TYPE_CHECKING:
+    from ..replicas.worker import Worker
+
+ids = count(1)  # of requests, jobs and calls alike: a worker is told of each by its id alone
+
+
+@dataclass(eq=False)
+class Request:
+    """It ends exactly once: with its last token, or with one error."""
+
+    id: int
+    body: GenerationRequest
+    origin: Call | None = None  # given when the user's output formatter is to see the tokens
+    waiting: Deadline = field(init=False)  # for a worker to tokenize it
+    worker: "Worker | None" = None  # the one that is tokenizing it
+    strikes: int = 0
+    jobs: set["Job"] = field(default_factory=set)
+    arrived: float = field(default_factory=time.monotonic)
+    events: list[tuple[int, Event]] = field(default_factory=list)
+    ended: bool = False
+    error: ServingError | None = None
+    _reader: asyncio.Future[None] | None = None
+
+    def wake(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
+
+    async def take_events(self) -> list[tuple[int, Event]]:
+        """The events since the last call, each with its text's index. At the end: none, or the error is raised."""
+        while not self.events and not self.ended:
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        if self.error and not self.events:
+            raise self.error
+        events, self.events = self.events, []
+        return events
+
+
+@dataclass(eq=False)
+class Job:
+    """Holds all that another worker needs to carry on where one has died."""
+
+    id: int
+    request: Request
+    index: int
+    prompt_ids: list[int]
+    parameters: Parameters
+    waiting: Deadline = field(init=False)
+    silence: Deadline = field(init=False)
+    generated: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # kept only for an output formatter
+    worker: "Worker | None" = None
+    running: bool = False
+    strikes: int = 0  # worker deaths that it has met since its last token
+    first_scheduled: float | None = None
+    first_token: float = 0.0

@@ -1,1 +1,0 @@
-"""A model's workers: starting, feeding, scaling and replacing them."""

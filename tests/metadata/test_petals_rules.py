@@ -1,0 +1,95 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollserve.config.settings.model import ModelSettings
+from rollserve.errors import LoadFailed
+from rollserve.planning.preparation import prepare
+from rollserve.swarm.addresses import LOOPBACK_PEER
+from rollserve_engine.metadata.petals import default_prefix, is_misread, signature, translate
+from rollserve_engine.metadata.swarm import Holder, cheapest_route, divide, gaps, weakest
+
+LLAMA = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
+FALCON = LLAMA | {"model_type": "falcon", "new_decoder_architecture": True}
+BLOCKS = 8
+SPANS = st.lists(st.lists(st.integers(0, BLOCKS), min_size=2, max_size=2, unique=True).map(sorted), max_size=6)
+
+
+def holders(*spans):
+    return [Holder(f"peer{index}", *span) for index, span in enumerate(spans)]
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "message"),
+    [
+        ({"model_type": "gpt2"}, {}, "Petals lacks the architecture 'gpt2': it has only llama, bloom, falcon"),
+        (LLAMA | {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, {}, "no 'llama3' RoPE scaling"),
+        (LLAMA | {"rope_parameters": {"rope_type": "yarn"}}, {}, "no 'yarn' RoPE scaling"),
+        (LLAMA | {"rope_parameters": {"partial_rotary_factor": 0.5}}, {}, "no partial_rotary_factor"),
+        (LLAMA | {"head_dim": 32}, {}, "head_dim is 32, and it can only do 16"),
+        (LLAMA | {"mlp_bias": True}, {}, "mlp_bias is True"),
+        (LLAMA | {"quantization_config": {"quant_method": "awq"}}, {}, "quantized"),
+        (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, {}, "does not generate text"),
+        (FALCON | {"activation": "relu"}, {}, "activation is relu"),
+        (FALCON | {"new_decoder_architecture": False}, {}, "only the layout of Falcon-40B"),
+        (FALCON | {"rope_parameters": {"rope_theta": 5e5}}, {}, "rope_theta of 10000"),
+        (FALCON | {"num_ln_in_parallel_attn": 1}, {}, "num_ln_in_parallel_attn"),
+        (LLAMA, {"initial_peers": ("127.0.0.1:31337",)}, "option.initial_peers: '127.0.0.1:31337' is not an address"),
+        (LLAMA, {"initial_peers": (LOOPBACK_PEER, "public")}, "cannot be mixed"),
+        (LLAMA, {"dht_prefix": "v1.5"}, "option.dht_prefix: 'v1.5' must hold no dot"),
+        (LLAMA, {"rolling_batch": "deepspeed"}, "both Petals and DeepSpeed"),
+    ],
+)
+def test_refusals_come_before_any_environment(tmp_path, monkeypatch, config, settings, message):
+    monkeypatch.setenv("DJL_VENV_DIR", str(tmp_path / "environments"))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    settings = ModelSettings(**{"engine": "Petals", "initial_peers": (LOOPBACK_PEER,)} | settings)
+    with pytest.raises(LoadFailed, match=message):
+        prepare("m", settings, tmp_path, lambda progress: None)
+    assert not (tmp_path / "environments").exists()
+
+
+def test_both_spellings_of_rope_mean_the_same():
+    old = LLAMA | {"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2.0}, "torch_dtype": "bfloat16"}
+    new = LLAMA | {"rope_parameters": {"rope_theta": 500000, "rope_type": "linear", "factor": 2}, "dtype": "bfloat16"}
+    assert translate(new) == translate(old) == old
+    assert signature(new) == signature(old) != signature(LLAMA)
+    assert [is_misread(config) for config in (new, old, LLAMA)] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "prefix"),
+    [
+        ("petals-team/StableBeluga2", "llama", "StableBeluga2-hf"),
+        ("meta-llama/Llama-2-70b-chat-hf", "llama", "Llama-2-70b-chat-hf"),
+        ("bigscience/bloom-1b1", "bloom", "bigscience/bloom-1b1-petals"),
+        ("my falcon v1.5", "falcon", "my-falcon-v1-5"),
+    ],
+)
+def test_the_default_prefix_is_petals_own(name, kind, prefix):
+    assert default_prefix(name, {"model_type": kind}) == prefix
+
+
+@given(SPANS)
+def test_there_is_a_route_exactly_when_there_is_no_gap(spans):
+    route = cheapest_route(holders(*spans), BLOCKS, lambda leg: 1)
+    missing = [block for gap in gaps(holders(*spans), BLOCKS) for block in gap]
+    assert missing == [block for block in range(BLOCKS) if not any(start <= block < end for start, end in spans)]
+    assert (route is None) == bool(missing)
+    if route:
+        assert [block for leg in route for block in range(leg.start, leg.holder.end)] == list(range(BLOCKS))
+        assert all(leg.holder.start <= leg.start for leg in route)
+
+
+def test_the_route_is_the_cheapest_in_all():
+    costs = {"peer0": 1, "peer1": 9, "peer2": 3, "peer3": 2}
+    route = cheapest_route(holders((0, 2), (2, 8), (0, 5), (4, 8)), BLOCKS, lambda leg: costs[leg.holder.peer])
+    assert [(leg.holder.peer, leg.start) for leg in route] == [("peer2", 0), ("peer3", 5)]
+
+
+def test_sharing_out_the_blocks():
+    assert divide(30, 4) == [range(7), range(7, 15), range(15, 22), range(22, 30)]
+    assert weakest(holders((1, 4), (0, 1), (7, 8)), BLOCKS) == range(4, 7)
+    assert weakest(holders((0, 8), (0, 3)), BLOCKS) == range(3, 8)

@@ -1,0 +1,158 @@
+"""Placement, scaling and back-off, which are pure functions."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rollserve.config.properties import ConfigError
+from rollserve.config.settings.model import ModelSettings
+from rollserve.planning.memory import measure
+from rollserve.planning.parallelism import plan_layout
+from rollserve.planning.placement import Device, Group, placement_warnings, plan_groups, visible_gpus
+from rollserve.replicas.scaling import Failures, Member, plan_changes
+
+CPU, GPU0, GPU1 = Device(), Device((0,)), Device((1,))
+
+
+@pytest.mark.parametrize(
+    ("gpus", "settings", "expected"),
+    [
+        (0, {}, "cpu 1-1"),
+        (0, {"tensor_parallel_degree": 4, "gpu_min_workers": 3}, "cpu 1-1"),
+        (0, {"min_workers": 3}, "cpu 3-3"),
+        (0, {"min_workers": 0}, "cpu 0-1"),
+        (0, {"min_workers": 4, "max_workers": 2}, "cpu 2-2"),
+        (2, {"engine": "DeepSpeed"}, "gpu0+gpu1 1-1"),
+        (2, {}, "gpu0 1-1, gpu1 1-1"),
+        (4, {"tensor_parallel_degree": 2}, "gpu0+gpu1 1-1, gpu2+gpu3 1-1"),
+        (5, {"tensor_parallel_degree": 2, "load_on_devices": "1"}, "gpu2+gpu3 1-1"),
+        (2, {"tensor_parallel_degree": "max"}, "gpu0+gpu1 1-1"),
+        (
+            4,
+            {"load_on_devices": "gpu3;3;-1", "max_workers": 2, "gpu_min_workers": 0, "cpu_max_workers": 5},
+            "gpu3 0-2, cpu 1-5",
+        ),
+    ],
+)
+def test_placement(gpus, settings, expected):
+    groups = plan_groups(ModelSettings(**settings), gpus)
+    assert ", ".join(f"{group.device} {group.least}-{group.most}" for group in groups) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "error"),
+    [({"tensor_parallel_degree": 4}, "is 4.* has 2"), ({"load_on_devices": "2"}, "GPU 2.* has 2")],
+)
+def test_a_layout_that_does_not_fit_gives_both_numbers(settings, error):
+    with pytest.raises(ConfigError, match=error):
+        plan_groups(ModelSettings(**settings), 2)
+
+
+LLAMA = {"model_type": "llama", "num_attention_heads": 9, "num_key_value_heads": 3}
+STARCODER = {"model_type": "gpt_bigcode", "n_head": 48, "num_key_value_heads": 1, "multi_query": True}
+NAMED = {"engine": "DeepSpeed"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "config", "expected", "warning"),
+    [
+        ({}, 0, LLAMA, (1, False), None),
+        ({}, 1, LLAMA, (1, False), None),
+        ({}, 2, LLAMA, (2, True), None),
+        (NAMED, 0, LLAMA, (1, True), None),
+        ({"rolling_batch": "deepspeed", "tensor_parallel_degree": "max"}, 0, LLAMA, (1, True), None),
+        ({"entry_point": "djl_python.deepspeed", "tensor_parallel_degree": 2}, 0, LLAMA, (2, True), None),
+        ({"engine": "MPI", "tensor_parallel_degree": 4}, 0, LLAMA, (1, False), "only engine=DeepSpeed"),
+        (NAMED | {"tensor_parallel_degree": 8}, 0, LLAMA, (3, True), "lowered to 3, as many as it has heads"),
+        (NAMED | {"tensor_parallel_degree": 8}, 0, STARCODER, (4, True), "lowered to 4, the number of cores"),
+        ({}, 8, STARCODER, (8, True), None),
+        (NAMED | {"tensor_parallel_degree": 2}, 0, STARCODER | {"multi_query": False}, (1, False), "cannot shard"),
+        ({}, 2, {"model_type": "gpt2", "n_head": 12}, (1, False), "split by layers over 2 GPUs"),
+        ({}, 2, LLAMA | {"num_key_value_heads": 1}, (1, False), "split by layers"),
+    ],
+)
+def test_ranks_and_back_end(settings, gpus, config, expected, warning):
+    layout = plan_layout(ModelSettings(**settings), Device(tuple(range(gpus))), config, cores=4)
+    assert layout[:2] == expected
+    assert warning in layout.warning if warning else layout.warning is None
+
+
+def test_worker_counts_without_effect_are_named():
+    settings = ModelSettings(gpu_min_workers=1, min_workers=4, max_workers=2)
+    assert placement_warnings(settings, plan_groups(settings, 0)) == [
+        "gpu.minWorkers has no effect: the model runs on the CPU",
+        "minWorkers is lowered from 4 to maxWorkers, 2, on cpu",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected"), [(None, "abc"), ("", ""), ("-1", ""), ("2,0", "ca"), ("GPU-b,7,0", "b")]
+)
+def test_cuda_visible_devices(visible, expected):
+    assert "".join(gpu.uuid[4] for gpu in visible_gpus("GPU-a1, 10\nGPU-b2, 20\nGPU-c3, [N/A]\n", visible)) == expected
+
+
+def member(id, device=CPU, loading=False, load=0, idle=0):
+    return Member(id, device, loading, load, idle)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "members", "waiting", "start", "retire"),
+    [
+        ((2, 4), [], 0, 2, []),
+        ((0, 4), [], 0, 0, []),
+        ((0, 4), [], 1, 1, []),
+        ((1, 4), [member(1, load=8)], 9, 2, []),
+        ((1, 4), [member(1, load=8), member(2, loading=True)], 8, 0, []),
+        ((1, 2), [member(1, load=8)], 100, 1, []),
+        ((1, 4), [member(1, idle=99), member(2, idle=99), member(3, idle=99)], 0, 0, [3, 2]),
+        ((0, 4), [member(1, load=1, idle=99), member(2, idle=5)], 0, 0, []),
+        ((1, 4), [member(1, idle=99), member(2, loading=True)], 0, 0, []),
+        ((1, 1), [member(1, load=2), member(2, load=5), member(3, loading=True)], 0, 0, [3, 1]),
+    ],
+)
+def test_the_scaling_rule(bounds, members, waiting, start, retire):
+    assert plan_changes([Group(CPU, *bounds)], members, waiting, 8, 60) == ([CPU] * start, retire)
+
+
+def test_growth_goes_where_there_is_most_headroom():
+    assert plan_changes([Group(GPU0, 0, 1), Group(GPU1, 0, 3)], [], 1, 8, 60).start == [GPU1]
+
+
+@given(
+    st.integers(0, 3),
+    st.integers(1, 3),
+    st.lists(st.tuples(st.booleans(), st.integers(0, 2), st.sampled_from([0, 99]))),
+    st.integers(0, 50),
+)
+def test_the_changes_always_end_within_the_bounds(least, extra, states, waiting):
+    members = [Member(id, CPU, *state) for id, state in enumerate(states)]
+    changes = plan_changes([Group(CPU, least, least + extra)], members, waiting, 4, 60)
+    assert max(least, bool(waiting)) <= len(members) + len(changes.start) - len(set(changes.retire)) <= least + extra
+
+
+def test_back_off_doubles_and_a_healthy_period_forgives():
+    failures, delays = Failures(forgiven_after=60), []
+    for _ in range(9):
+        failures.recovered(0)
+        failures.record(59)
+        delays.append(failures.no_start_before - 59)
+    assert delays == [0, 0.25, 0.5, 1, 2, 4, 8, 15, 15]
+    failures.recovered(100)
+    failures.record(160)
+    assert (failures.count, failures.no_start_before) == (1, 160)
+
+
+def test_the_estimate_follows_precision_and_cache(tmp_path):
+    with (tmp_path / "weights").open("wb") as file:
+        file.truncate(1000 * 10**6)
+    config = {
+        "dtype": "bfloat16",
+        "num_hidden_layers": 10,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "hidden_size": 1000,
+    }
+    footprint = measure([tmp_path / "weights"], config)
+    assert footprint.needs(ModelSettings(kv_cache_tokens=10_000))[0] == (1000 + 100 + 500) * 10**6
+    assert footprint.needs(ModelSettings(kv_cache_tokens=10_000, dtype="fp32"))[0] == (2000 + 200 + 500) * 10**6
