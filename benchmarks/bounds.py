@@ -9,12 +9,12 @@ from collections.abc import Mapping, Sequence
 from benchmarks.checkpoint import Shape
 from benchmarks.contenders.roster import INT8
 from benchmarks.results import NO_MODEL, Results, Sample
-from rollserve.client.traffic import Request
+from rollserve.client.traffic import LoadRequest
 
 LIMITS = "limits"
 
 
-def work(shape: Shape, requests: Sequence[Request], clients: int, shared_tokens: int = 0) -> dict[str, float]:
+def work(shape: Shape, requests: Sequence[LoadRequest], clients: int, shared_tokens: int = 0) -> dict[str, float]:
     """The fewest steps, the weights that each must read, and the fewest operations, a multiply-add being two."""
 
     def through_all_layers(first: int, end: int) -> int:

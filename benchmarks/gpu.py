@@ -27,10 +27,10 @@ from benchmarks.stage import check_token_counts
 from benchmarks.vocabulary import load_vocabulary
 from benchmarks.workspace import Workspace
 from rollserve.client.stats import summarize
-from rollserve.client.traffic import Request, Trace
-from rollserve.client.workloads import WORKLOADS, Vocabulary, Workload
+from rollserve.client.traffic import LoadRequest, Trace
+from rollserve.client.workloads import WORKLOADS, WordList, Workload
 
-Answer = Callable[[Sequence[Request], int], list[Trace]]
+Answer = Callable[[Sequence[LoadRequest], int], list[Trace]]
 
 _FIELDS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
@@ -82,7 +82,7 @@ def _running(name: str, workspace: Workspace, checkpoint: Checkpoint) -> Iterato
         server.stop()
 
 
-def _tokens_per_second(answer: Answer, workload: Workload, vocabulary: Vocabulary, seed: int) -> float:
+def _tokens_per_second(answer: Answer, workload: Workload, vocabulary: WordList, seed: int) -> float:
     requests = workload.draw(vocabulary, seed)
     traces = answer(requests, workload.clients)
     check_token_counts(requests, traces)

@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 from tokenizers import Tokenizer
 
 from benchmarks.checkpoint import Checkpoint
-from rollserve.client.traffic import Request
+from rollserve.client.traffic import LoadRequest
 
 PASSAGES = ("execmodel", "objects", "exceptions")
 QUESTIONS = (
@@ -23,16 +23,16 @@ PASSAGE_WORDS, EDITED_TOKENS = 130, 128
 SCORED_PASSAGES, SCORED_TOKENS = ("assignment", "class", "execmodel"), 256
 
 
-def _requests(checkpoint: Checkpoint, prompts: list[str], new_tokens: int) -> list[Request]:
+def _requests(checkpoint: Checkpoint, prompts: list[str], new_tokens: int) -> list[LoadRequest]:
     tokenizer = Tokenizer.from_file(str(checkpoint.tokenizer_file))
-    return [Request(prompt, len(tokenizer.encode(prompt).ids), new_tokens) for prompt in prompts]
+    return [LoadRequest(prompt, len(tokenizer.encode(prompt).ids), new_tokens) for prompt in prompts]
 
 
 def _turn(question: str, opening: str = "") -> str:
     return f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{opening}"
 
 
-def editing(checkpoint: Checkpoint) -> list[Request]:
+def editing(checkpoint: Checkpoint) -> list[LoadRequest]:
     """The answer is begun for the model, since a small one may otherwise talk about the passage instead."""
     passages = [topics[name].split()[12 : 12 + PASSAGE_WORDS] for name in PASSAGES]
     asked = "Correct the grammar of this text, and change nothing else:\n\n"
@@ -40,7 +40,7 @@ def editing(checkpoint: Checkpoint) -> list[Request]:
     return _requests(checkpoint, prompts, EDITED_TOKENS)
 
 
-def chat(checkpoint: Checkpoint, new_tokens: int) -> list[Request]:
+def chat(checkpoint: Checkpoint, new_tokens: int) -> list[LoadRequest]:
     return _requests(checkpoint, [_turn(question) for question in QUESTIONS], new_tokens)
 
 

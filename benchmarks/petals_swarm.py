@@ -18,7 +18,7 @@ from benchmarks.machine import cpu_description, usable_cores
 from benchmarks.vocabulary import load_vocabulary
 from benchmarks.workspace import REPOSITORY, Command, log_tail
 from rollserve.client.endpoint import Endpoint
-from rollserve.client.load_generator import Target, generate_load
+from rollserve.client.load_generator import LoadTarget, generate_load
 from rollserve.client.stats import summarize
 from rollserve.client.workloads import Workload
 
@@ -54,7 +54,7 @@ def _running(command: Command, ready: str, log: Path, variables: Mapping[str, st
 
 
 def _speeds(url: str) -> Iterator[tuple[str, str]]:
-    vocabulary, target = load_vocabulary(Checkpoint.fetch(MODEL).tokenizer_file), Target(Endpoint(url), "bench")
+    vocabulary, target = load_vocabulary(Checkpoint.fetch(MODEL).tokenizer_file), LoadTarget(Endpoint(url), "bench")
 
     def run(workload: Workload, seed: int) -> tuple[float, float]:
         traces, failures, _ = generate_load(target, workload.draw(vocabulary, seed), workload.clients)

@@ -22,8 +22,8 @@ from benchmarks.results import Failure, Results, Sample, Setup
 from benchmarks.vocabulary import load_vocabulary
 from benchmarks.workspace import Workspace
 from rollserve.client.stats import summarize
-from rollserve.client.traffic import Request, Trace
-from rollserve.client.workloads import Vocabulary, Workload
+from rollserve.client.traffic import LoadRequest, Trace
+from rollserve.client.workloads import WordList, Workload
 
 LOAD = "load"
 FIRST_TOKEN = Workload("first token", clients=1, requests=1, own_tokens=(8, 8), new_tokens=(1, 1))
@@ -52,7 +52,7 @@ class Stage:
     _loaded: dict[str, Contender] = field(default_factory=dict)
 
     @cached_property
-    def vocabulary(self) -> Vocabulary:
+    def vocabulary(self) -> WordList:
         return load_vocabulary(self.checkpoint.tokenizer_file)
 
     @property
@@ -88,13 +88,19 @@ class Stage:
         self.stop(*self._loaded)
 
     def time(
-        self, task: str, name: str, number: int, requests: Sequence[Request], clients: int = 1, shared_tokens: int = 0
+        self,
+        task: str,
+        name: str,
+        number: int,
+        requests: Sequence[LoadRequest],
+        clients: int = 1,
+        shared_tokens: int = 0,
     ) -> None:
         figures, traces = self.measure(name, requests, clients, shared_tokens)
         self.record(task, name, number, figures, traces)
 
     def measure(
-        self, name: str, requests: Sequence[Request], clients: int, shared_tokens: int = 0
+        self, name: str, requests: Sequence[LoadRequest], clients: int, shared_tokens: int = 0
     ) -> tuple[dict[str, float], list[Trace]]:
         contender = self.contender(name)
         idle = [other for other in self._loaded.values() if other is not contender]
@@ -150,7 +156,7 @@ def rotated(names: Sequence[str], number: int) -> list[str]:
     return [*names[first:], *names[:first]]
 
 
-def check_token_counts(requests: Sequence[Request], traces: Sequence[Trace]) -> None:
+def check_token_counts(requests: Sequence[LoadRequest], traces: Sequence[Trace]) -> None:
     """A contender that read or wrote a different number of tokens did different work."""
     if len(traces) != len(requests):
         raise BenchmarkError(f"{len(traces)} answers came for {len(requests)} requests")

@@ -13,7 +13,7 @@ import psutil
 from benchmarks.errors import BenchmarkError
 from benchmarks.memory import process_tree
 from benchmarks.workspace import REPOSITORY, Command, log_tail
-from rollserve.client.traffic import Request, Trace
+from rollserve.client.traffic import LoadRequest, Trace
 
 _STOP_SECONDS = 30
 
@@ -54,7 +54,7 @@ class Contender(ABC):
     def wait_until_loaded(self) -> Description: ...
 
     @abstractmethod
-    def answer(self, requests: Sequence[Request], clients: int) -> list[Trace]: ...
+    def answer(self, requests: Sequence[LoadRequest], clients: int) -> list[Trace]: ...
 
     def stop(self) -> None:
         """Leave nothing behind that could take CPU time from the next contender."""

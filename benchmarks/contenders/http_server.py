@@ -9,8 +9,8 @@ from typing import Any
 from benchmarks.contenders.base import Contender, Description
 from benchmarks.workspace import Command
 from rollserve.client.endpoint import ClientError, Endpoint
-from rollserve.client.load_generator import GREEDY, Target, generate_load
-from rollserve.client.traffic import Request, Trace
+from rollserve.client.load_generator import GREEDY, LoadTarget, generate_load
+from rollserve.client.traffic import LoadRequest, Trace
 
 HOST = "127.0.0.1"
 MODEL_NAME = "bench"
@@ -42,10 +42,10 @@ class HttpServer(Contender):
             time.sleep(_POLL_SECONDS)
         return self._description
 
-    def target(self, fields: Mapping[str, Any] = GREEDY) -> Target:
-        return Target(self.endpoint, MODEL_NAME, fields, timeout=_REQUEST_SECONDS)
+    def target(self, fields: Mapping[str, Any] = GREEDY) -> LoadTarget:
+        return LoadTarget(self.endpoint, MODEL_NAME, fields, timeout=_REQUEST_SECONDS)
 
-    def answer(self, requests: Sequence[Request], clients: int, fields: Mapping[str, Any] = GREEDY) -> list[Trace]:
+    def answer(self, requests: Sequence[LoadRequest], clients: int, fields: Mapping[str, Any] = GREEDY) -> list[Trace]:
         traces, failures, _ = generate_load(self.target(fields), requests, clients)
         if failures:
             raise self._failure(str(failures[0]))

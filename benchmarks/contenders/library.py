@@ -9,7 +9,7 @@ from typing import IO, Any, cast
 
 from benchmarks.contenders.base import Contender, Description
 from benchmarks.workspace import Command
-from rollserve.client.traffic import Request, Trace
+from rollserve.client.traffic import LoadRequest, Trace
 
 
 class Library(Contender):
@@ -24,7 +24,7 @@ class Library(Contender):
     def wait_until_loaded(self) -> Description:
         return Description(**self._receive())
 
-    def answer(self, requests: Sequence[Request], clients: int) -> list[Trace]:
+    def answer(self, requests: Sequence[LoadRequest], clients: int) -> list[Trace]:
         job = {"requests": [asdict(request) for request in requests], "clients": clients}
         pipe = cast(IO[bytes], self._process.stdin)
         # A dead driver is reported by the read that follows, with its log.

@@ -8,7 +8,7 @@ import torch
 from rollserve_engine.generation.backend import Backend, Capacity, Report, Result
 from rollserve_engine.generation.sequence import Chunk
 from rollserve_engine.generation.tokenizer import Tokenizer
-from rollserve_engine.protocol.messages import Load
+from rollserve_engine.protocol.config import EngineConfig
 
 WORDS = (" the", " quick", " brown", " fox", " jumps", " over", " lazy", " dogs")
 
@@ -35,7 +35,7 @@ class InstantBackend(Backend):
     capacity = Capacity(blocks=1 << 16, block_size=16, max_length=4096, prefill_tokens=4096, vocabulary_size=len(WORDS))
 
     @classmethod
-    def load(cls, request: Load, report: Report) -> Self:
+    def load(cls, request: EngineConfig, report: Report) -> Self:
         return cls()
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ import torch
 from llvmlite import ir
 
 from rollserve_engine.kernels.cpu.jit.code import F32, I8, I16, I32, Pointer, Value, Variable
-from rollserve_engine.kernels.cpu.jit.compiler import TASK_SIGNATURE, Task, compile_module
+from rollserve_engine.kernels.cpu.jit.compiler import TASK_SIGNATURE, KernelBody, compile_module
 from rollserve_engine.kernels.cpu.jit.target import host_target
 from rollserve_engine.kernels.cpu.matmul.dot_products import Operands
 from rollserve_engine.kernels.cpu.memory import reserve
@@ -27,16 +27,16 @@ TARGET = host_target()
 Loop = Callable[[int, int], None]  # (address, count)
 
 
-def _compile(write: Callable[[Task, Pointer], None]) -> Loop:
+def _compile(write: Callable[[KernelBody, Pointer], None]) -> Loop:
     module = ir.Module()
-    task = Task(ir.Function(module, TASK_SIGNATURE, "loop"), TARGET)
+    task = KernelBody(ir.Function(module, TASK_SIGNATURE, "loop"), TARGET)
     write(task, Pointer(task, task.function.args[0], I32))
     task.builder.ret_void()
     loop = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(compile_module(module, TARGET)["loop"])
     return lambda address, count: loop(address, 0, count, 0, 0)
 
 
-def _read(streams: int, ahead: int, task: Task, data: Pointer) -> None:
+def _read(streams: int, ahead: int, task: KernelBody, data: Pointer) -> None:
     """Reads `stop` bytes, as so many runs side by side. Which way is fastest depends on the processor."""
     words, lanes = LINE // 4, TARGET.lanes
     length, total = task.stop // (4 * streams), Variable(task.value(0, I32).widen(lanes))
@@ -50,7 +50,9 @@ def _read(streams: int, ahead: int, task: Task, data: Pointer) -> None:
     data.store(total)
 
 
-def _chains(step: Callable[[Task, Value, Value], Value], element: ir.Type, task: Task, data: Pointer) -> None:
+def _chains(
+    step: Callable[[KernelBody, Value, Value], Value], element: ir.Type, task: KernelBody, data: Pointer
+) -> None:
     """Independent sums in registers. Each feeds itself, so that the compiler can move no work out of the loop."""
     data, lanes = data.to(element), TARGET.lanes
     sums = [Variable((data + index * lanes).load(lanes)) for index in range(TARGET.accumulators)]
@@ -62,11 +64,11 @@ def _chains(step: Callable[[Task, Value, Value], Value], element: ir.Type, task:
         (data + index * lanes).store(total)
 
 
-def _float_step(_task: Task, total: Value, factor: Value) -> Value:
+def _float_step(_task: KernelBody, total: Value, factor: Value) -> Value:
     return total.times_plus(factor, total)
 
 
-def _integer_step(operands: Operands, task: Task, total: Value, factor: Value) -> Value:
+def _integer_step(operands: Operands, task: KernelBody, total: Value, factor: Value) -> Value:
     weights = total.reinterpret(I16 if operands.per_word == 2 else I8, TARGET.lanes * operands.per_word)
     return operands.add_products(task, total, weights, factor)
 
@@ -98,7 +100,7 @@ def measure(cores: int) -> dict[str, float]:
     readers = (_compile(partial(_read, streams, ahead)) for streams in (1, 2, 4, 8) for ahead in (0, 4096))
     rates = {"read": cores * length / min(_shortest_time(loop, addresses, length) for loop in readers)}
 
-    def operations(step: Callable[[Task, Value, Value], Value], element: ir.Type, per_word: int) -> float:
+    def operations(step: Callable[[KernelBody, Value, Value], Value], element: ir.Type, per_word: int) -> float:
         seconds = _shortest_time(_compile(partial(_chains, step, element)), addresses, TURNS)
         return cores * TURNS * TARGET.accumulators * TARGET.lanes * per_word * 2 / seconds
 

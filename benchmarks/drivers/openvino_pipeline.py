@@ -17,7 +17,7 @@ import openvino  # type: ignore[import-not-found, unused-ignore]
 import openvino_genai  # type: ignore[import-not-found, unused-ignore]
 
 from benchmarks.drivers.protocol import serve
-from rollserve.client.traffic import Request, Trace
+from rollserve.client.traffic import LoadRequest, Trace
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Pipeline:
             f"{cache} KV cache; " + ", ".join(f"`{name}={value}`" for name, value in scheduling.items())
         )
 
-    def answer(self, requests: Sequence[Request], clients: int) -> list[Trace]:
+    def answer(self, requests: Sequence[LoadRequest], clients: int) -> list[Trace]:
         waiting = deque(requests)
         started: list[Generation] = []
         running: list[Generation] = []
@@ -72,7 +72,7 @@ class Pipeline:
             running = [generation for generation in running if generation.is_running()]
         return [generation.trace() for generation in started]
 
-    def _submit(self, request: Request) -> Generation:
+    def _submit(self, request: LoadRequest) -> Generation:
         sent_at = time.perf_counter()
         config = openvino_genai.GenerationConfig(
             max_new_tokens=request.new_tokens, ignore_eos=True, do_sample=False, apply_chat_template=False

@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Protocol
 
-from rollserve.client.traffic import Request, Trace
+from rollserve.client.traffic import LoadRequest, Trace
 
 
 class Driver(Protocol):
     version: str
     settings: str
 
-    def answer(self, requests: Sequence[Request], clients: int) -> list[Trace]: ...
+    def answer(self, requests: Sequence[LoadRequest], clients: int) -> list[Trace]: ...
 
 
 def serve(load: Callable[[], Driver]) -> None:
@@ -24,5 +24,5 @@ def serve(load: Callable[[], Driver]) -> None:
         driver = load()
         print(json.dumps({"version": driver.version, "settings": driver.settings}), file=replies, flush=True)
         for job in map(json.loads, sys.stdin):
-            traces = driver.answer([Request(**request) for request in job["requests"]], job["clients"])
+            traces = driver.answer([LoadRequest(**request) for request in job["requests"]], job["clients"])
             print(json.dumps([asdict(trace) for trace in traces]), file=replies, flush=True)

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from benchmarks.drivers.protocol import serve
-from rollserve.client.traffic import Request, Trace
+from rollserve.client.traffic import LoadRequest, Trace
 
 
 class StepClock:
@@ -34,11 +34,11 @@ class StaticBatches:
         self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
         self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
 
-    def answer(self, requests: Sequence[Request], clients: int) -> list[Trace]:
+    def answer(self, requests: Sequence[LoadRequest], clients: int) -> list[Trace]:
         batches = (requests[start : start + clients] for start in range(0, len(requests), clients))
         return [trace for batch in batches for trace in self._generate(batch)]
 
-    def _generate(self, batch: Sequence[Request]) -> list[Trace]:
+    def _generate(self, batch: Sequence[LoadRequest]) -> list[Trace]:
         sent_at, clock = time.perf_counter(), StepClock()
         inputs = self._tokenizer([request.prompt for request in batch], padding=True, return_tensors="pt")
         steps = max(request.new_tokens for request in batch)

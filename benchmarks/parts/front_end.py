@@ -12,11 +12,11 @@ from benchmarks.results import NO_MODEL, Sample
 from benchmarks.stage import Run, check_token_counts, record, running_order
 from benchmarks.workspace import Command
 from rollserve.client.stats import summarize
-from rollserve.client.traffic import Request
+from rollserve.client.traffic import LoadRequest
 
 FRONT_END, BARE = "front end", "bare route"
 STREAMS = 256
-_REQUEST = Request(" word" * 8, prompt_tokens=8, new_tokens=512)
+_REQUEST = LoadRequest(" word" * 8, prompt_tokens=8, new_tokens=512)
 _PROPERTIES = [
     "option.backend_class=benchmarks.drivers.instant_backend:InstantBackend",
     f"option.max_rolling_batch_size={STREAMS}",

@@ -9,7 +9,7 @@ from benchmarks import natural
 from benchmarks.contenders.roster import DEFAULTS
 from benchmarks.errors import BenchmarkError
 from benchmarks.stage import Stage, check_token_counts
-from rollserve.client.load_generator import Exchange, run_timed
+from rollserve.client.load_generator import TimedRequest, run_timed
 from rollserve.client.traffic import Trace
 from rollserve.client.workloads import Workload
 
@@ -26,7 +26,10 @@ def measure(stage: Stage) -> None:
     for number in range(1, stage.run.rounds + 1):
         first, second = (_LONG.draw(stage.vocabulary, 2 * number + index) for index in range(2))
         (alone,) = server.answer(first, 1)
-        streams, long = [Exchange(server.target(), one) for one in questions], Exchange(server.target(), second[0])
+        streams, long = (
+            [TimedRequest(server.target(), one) for one in questions],
+            TimedRequest(server.target(), second[0]),
+        )
         run_timed(_interrupt(streams, long))
         check_token_counts(first + second, [alone, beside := long.trace()])
         steps = [sorted({arrived_at for arrived_at, _ in stream.arrivals}) for stream in streams]
@@ -51,10 +54,10 @@ def _wait(trace: Trace) -> float:
     return trace.token_times[0] - trace.sent_at
 
 
-async def _interrupt(streams: list[Exchange], long: Exchange) -> None:
+async def _interrupt(streams: list[TimedRequest], long: TimedRequest) -> None:
     running = [asyncio.create_task(stream.run()) for stream in streams]
 
-    async def until(condition: Callable[[Exchange], bool]) -> None:
+    async def until(condition: Callable[[TimedRequest], bool]) -> None:
         while True:
             for stream, task in zip(streams, running, strict=True):
                 if task.done():

@@ -8,7 +8,7 @@ from benchmarks.contenders.roster import DEFAULTS, PREPARE
 from benchmarks.errors import BenchmarkError
 from benchmarks.stage import FIRST_TOKEN, Stage, running_order
 from benchmarks.workspace import REPOSITORY, Command, log_tail
-from rollserve.client.traffic import Request
+from rollserve.client.traffic import LoadRequest
 
 START, SCRIPT = "start", "script"
 
@@ -21,7 +21,7 @@ def measure(stage: Stage) -> None:
         stage.record(START, name, number, {"seconds": seconds})
 
 
-def _server(stage: Stage, request: Request) -> float:
+def _server(stage: Stage, request: LoadRequest) -> float:
     server = PREPARE[DEFAULTS](stage.run.workspace, stage.checkpoint)
     launched_at = time.perf_counter()
     server.start()
@@ -32,7 +32,7 @@ def _server(stage: Stage, request: Request) -> float:
         server.stop()
 
 
-def _script(stage: Stage, request: Request) -> float:
+def _script(stage: Stage, request: LoadRequest) -> float:
     command: Command = [
         sys.executable,
         "-m",

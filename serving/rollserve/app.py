@@ -20,7 +20,7 @@ from .api.tgi.routes import TgiApi
 from .console import routes as console
 from .console.overview import Overview
 from .errors import MethodNotAllowed, RouteNotFound
-from .http.context import Envelope
+from .http.context import RequestContextMiddleware
 from .http.error_rates import ErrorRates
 from .http.guards import RefuseForeignPages, RequireKey
 from .http.replies import server_json
@@ -88,7 +88,7 @@ class Apis:
     def app(self, *apis: Literal["inference", "management"]) -> ASGIApp:
         routes = [route for api in apis for route in self._routes[api]]
         page = console.page_routes({api: self._key_names[api] for api in apis})
-        envelope = Middleware(Envelope, self._settings, self._context.metrics, self._error_rates)
+        envelope = Middleware(RequestContextMiddleware, self._settings, self._context.metrics, self._error_rates)
         return Starlette(
             routes=[*routes, *self.common, *page], middleware=[envelope], exception_handlers={HTTPException: _no_route}
         )

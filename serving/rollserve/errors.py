@@ -13,41 +13,41 @@ class BadRequest(ServingError):
     status, type, status_setting = 400, "BadRequestException", "bad_request_http_code"
 
 
-class Refusal(ServingError):
+class ClientFault(ServingError):
     """A client's mistake with a status of its own."""
 
     type, status_setting = "BadRequestException", None
 
 
-class Unauthorized(Refusal):
+class Unauthorized(ClientFault):
     status, type = 401, "UnauthorizedException"
 
 
-class Forbidden(Refusal):
+class Forbidden(ClientFault):
     status, type = 403, "ForbiddenException"
 
 
-class ModelNotFound(Refusal):
+class ModelNotFound(ClientFault):
     status, type = 404, "ModelNotFoundException"
 
 
-class RouteNotFound(Refusal):
+class RouteNotFound(ClientFault):
     status, type = 404, "ResourceNotFoundException"
 
 
-class MethodNotAllowed(Refusal):
+class MethodNotAllowed(ClientFault):
     status, type = 405, "MethodNotAllowedException"
 
 
-class Conflict(Refusal):
+class Conflict(ClientFault):
     status = 409
 
 
-class TooLarge(Refusal):
+class TooLarge(ClientFault):
     status = 413
 
 
-class InvalidInput(Refusal):
+class InvalidInput(ClientFault):
     """A generation request that the model cannot take."""
 
     status = 424
@@ -57,7 +57,7 @@ class InvalidInput(Refusal):
         self.parameter = parameter
 
 
-class SlowReader(Refusal):
+class SlowReader(ClientFault):
     status = 408
 
 
@@ -65,7 +65,7 @@ class GenerationFailed(ServingError):
     status, status_setting = 424, None
 
 
-class ModelError(Refusal):
+class ModelError(ClientFault):
     """A handler's own error reply, on its way through the stand-in for SageMaker's gateway."""
 
     status = 424
@@ -99,7 +99,7 @@ class ChunkTimeout(ServingError):
     status, type, status_setting = 504, "TimeoutException", None
 
 
-class ClientLeft(Refusal):
+class ClientLeft(ClientFault):
     status = 499  # never sent; it is for logs and metrics
 
     def __init__(self) -> None:

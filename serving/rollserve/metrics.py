@@ -8,7 +8,7 @@ from collections import defaultdict
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
 
-from rollserve_engine.protocol.messages import Status
+from rollserve_engine.protocol.control import Status
 
 log = logging.getLogger("rollserve.metrics")
 

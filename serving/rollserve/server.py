@@ -20,7 +20,7 @@ from .console.routes import console_url
 from .errors import Conflict, LoadFailed, Unavailable
 from .http.listener import Listener, clash
 from .metrics import Metrics
-from .models.model import Context, Model, Origin
+from .models.model import Model, Origin, ServerContext
 from .models.registry import Registry
 from .models.store import startup_sources
 from .models.watcher import Watcher
@@ -68,7 +68,7 @@ class Server:
         sys.setswitchinterval(SWITCH_INTERVAL)
         gc.freeze()  # Open streams set off full collections, which need not go over all that was imported.
         launcher = await connect(self._settings.ray_address) if self._settings.ray_address else Launcher()
-        self._registry = Registry(Context(self._config, launcher, Metrics(), self._on_model_given_up))
+        self._registry = Registry(ServerContext(self._config, launcher, Metrics(), self._on_model_given_up))
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         try:

@@ -13,7 +13,7 @@ import peft
 import pytest
 import transformers
 
-from rollserve.artifacts.adapters import objection
+from rollserve.artifacts.adapters import adapter_unsupported_reason
 from rollserve.config.settings.model import ModelSettings
 from tests.runners.test_lora import ENDS, UNEVEN, VARIED
 from tests.runners.test_peft_adapter import lora
@@ -201,7 +201,7 @@ def test_the_base_models_name_is_compared(tmp_path, base, fits):
     config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": ["q"], "base_model_name_or_path": base}
     (tmp_path / "adapter_config.json").write_text(json.dumps(config))
     (tmp_path / "adapter_model.bin").touch()
-    reason = objection(tmp_path, ModelSettings(model_id="meta-llama/Meta-Llama-3-8B"), tmp_path)
+    reason = adapter_unsupported_reason(tmp_path, ModelSettings(model_id="meta-llama/Meta-Llama-3-8B"), tmp_path)
     assert reason is None if fits else f"it was trained on {base}" in reason
 
 

@@ -163,8 +163,8 @@ def test_the_openapi_document_is_valid_and_whole(server):
         assert (reply.status_code, "x-ignored-fields" in reply.headers) == (200, False)
 
 
-@pytest.mark.parametrize("patience", [20, 0.2])
-def test_shutdown_finishes_a_transform_or_cuts_it_off(start, tmp_path, patience):
+@pytest.mark.parametrize("timeout", [20, 0.2])
+def test_shutdown_finishes_a_transform_or_cuts_it_off(start, tmp_path, timeout):
     source = """
         import time
         from djl_python import Output
@@ -176,11 +176,11 @@ def test_shutdown_finishes_a_transform_or_cuts_it_off(start, tmp_path, patience)
                         Output(400).add("no")][inputs.get_as_json()["n"]]
     """
     handler_model(tmp_path / "models/m", source)
-    server = start(variables={"SAGEMAKER_BATCH": "true"}, settings={"shutdown_timeout": patience}).ready()
+    server = start(variables={"SAGEMAKER_BATCH": "true"}, settings={"shutdown_timeout": timeout}).ready()
     content = ('{"n": 0}\n{"n": 1}\n{"n": 2}\n' * 5).encode("utf-16")
     with server.client.stream("POST", "/invocations", content=content, headers=LINES) as reply:
         server.process.terminate()
-        if patience < 1:
+        if timeout < 1:
             with pytest.raises(httpx.RemoteProtocolError):
                 reply.read()
         else:

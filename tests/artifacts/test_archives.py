@@ -123,7 +123,7 @@ def test_unpacking_stops_at_the_limit(tmp_path, form):
 
 
 def test_headers_padding_and_entries_have_limits_too(tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(archives, "MOST_ENTRIES", 3)
+    monkeypatch.setattr(archives, "MAX_ENTRIES", 3)
     for data, error in (
         (tar_of({"n" * 3_000_000: ""}), "a header of"),
         (tar_of(FILES) + gzip.compress(bytes(3_000_000)), "max_unpacked_size_mb"),

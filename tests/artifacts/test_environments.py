@@ -10,13 +10,13 @@ import pytest
 
 from rollserve.artifacts.environments import lending
 from rollserve.artifacts.environments.interpreter import find_interpreter
+from rollserve.artifacts.environments.python import Interpreter
 from rollserve.artifacts.environments.requirements import Requirements
 from rollserve.artifacts.environments.steps import Steps
 from rollserve.config.settings.model import ModelSettings
 from rollserve.errors import LoadFailed
-from rollserve.planning.spec import Interpreter
 from tests.support.cluster import Cluster, ClusterServer
-from tests.support.server import PATIENCE, is_gone, scripted_model, wait_until, write_properties
+from tests.support.server import TIMEOUT, is_gone, scripted_model, wait_until, write_properties
 from tests.support.wheels import write_project, write_wheel
 
 HANDLER = """
@@ -125,7 +125,7 @@ def test_a_build_survives_being_killed_and_being_asked_for_twice(model, gate, ca
                 assert any("waiting for another build" in line for line in second.stderr)
             finally:
                 gate.touch()
-            outputs = [process.communicate(timeout=PATIENCE)[0] for process in (first, second)]
+            outputs = [process.communicate(timeout=TIMEOUT)[0] for process in (first, second)]
     assert (first.returncode, second.returncode, outputs[0]) == (0, 0, outputs[1])
     assert len(builders.read_text().split()) == 2
     assert len(list(cache.glob("model-*/build-*"))) == 1

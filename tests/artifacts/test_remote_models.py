@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.origins import Held, Site, properties, redirect, tar_of, write_files, zip_of
 from tests.support.scripted import expected_text
-from tests.support.server import PATIENCE, Server, wait_until, write_properties
+from tests.support.server import TIMEOUT, Server, wait_until, write_properties
 
 IDLE = zip_of(properties(minWorkers=0))
 
@@ -62,7 +62,7 @@ def handle(inputs):
 
 def test_a_stalled_download_ends_the_start_and_names_its_phase(start, site):
     server = start("-m", site.put("/m.zip", Held(IDLE)), variables={"MODEL_LOADING_TIMEOUT": "2"})
-    assert server.process.wait(PATIENCE) == 1
+    assert server.process.wait(TIMEOUT) == 1
     assert "no progress for 2 s (option.model_loading_timeout) while downloading m.zip" in server.log
 
 

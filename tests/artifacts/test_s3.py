@@ -85,7 +85,7 @@ def test_a_prefix_has_limits(bucket, cache, monkeypatch):
     monkeypatch.setattr(retrieval, "current_downloads", lambda: s3.Downloads(cache, 1))
     with pytest.raises(LoadFailed, match="max_unpacked_size_mb"):
         get(url)
-    monkeypatch.setattr(s3, "MOST_ENTRIES", 2)
+    monkeypatch.setattr(s3, "MAX_ENTRIES", 2)
     with pytest.raises(LoadFailed, match="more than 2 objects"):
         get(url)
 

@@ -11,11 +11,11 @@ import pytest
 import torch
 import transformers
 
-from rollserve_engine.metadata.sharding import SHARDABLE_TYPES, most_ranks
+from rollserve_engine.metadata.sharding import SHARDABLE_TYPES, max_ranks
 from tests.backends.test_served_parity import CRAMPED, check_parity
 from tests.support import checkpoints
 from tests.support.checkpoints import SERVED, SMOLLM2, assert_greedy, save_tiny, stock_model
-from tests.support.server import PATIENCE, REPOSITORY, Stream, is_gone, text_of, wait_until, write_properties
+from tests.support.server import REPOSITORY, TIMEOUT, Stream, is_gone, text_of, wait_until, write_properties
 
 TWO_RANKS = {"engine": "DeepSpeed", "option.tensor_parallel_degree": 2}
 SERVED_SHARDED = ("qwen2", "gpt_neox", "gpt_bigcode")
@@ -61,7 +61,7 @@ def test_two_ranks_give_the_tokens_of_one_process(start, tmp_path, name):
 @pytest.mark.slow
 def test_every_shardable_architecture_agrees_with_its_stock_forward(tmp_path):
     """In one pair of processes, since importing takes far longer than loading. A load makes the comparison."""
-    names = [name for name, (kind, shape) in SERVED.items() if most_ranks({"model_type": kind, "n_head": 2, **shape})]
+    names = [name for name, (kind, shape) in SERVED.items() if max_ranks({"model_type": kind, "n_head": 2, **shape})]
     assert {SERVED[name][0] for name in names} == SHARDABLE_TYPES
     directories = [save_tiny(tmp_path / name, *SERVED[name]) for name in names]
     command = [sys.executable, "-m", "tests.support.ranks", tmp_path / "store"]
@@ -180,5 +180,5 @@ def test_without_the_extra_the_error_gives_the_install_command(start, tmp_path):
     # To Python, a module that is None is one that cannot be found.
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['deepspeed'] = None")
     server = start(variables={"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])})
-    assert server.process.wait(PATIENCE) == 1
+    assert server.process.wait(TIMEOUT) == 1
     assert 'pip install ".[deepspeed]"' in server.log

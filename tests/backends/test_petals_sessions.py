@@ -17,11 +17,13 @@ from rollserve_engine.backends.petals.export import export
 from rollserve_engine.backends.petals.swarm import CacheFull, ServerFailed, TooLong, Unreachable
 from rollserve_engine.backends.petals.tokenizer import open_tokenizer
 from rollserve_engine.generation.backend import LoadError
-from rollserve_engine.generation.engine import Batcher
-from rollserve_engine.metadata.swarm import Holder
-from rollserve_engine.protocol.messages import Advanced, Failed, Generate, Load, Parameters, Preempted, Swarm, Token
+from rollserve_engine.generation.engine import Engine
+from rollserve_engine.metadata.swarm import ServerInfo
+from rollserve_engine.protocol.config import EngineConfig, SwarmConfig
+from rollserve_engine.protocol.generate import Advanced, Failed, Generate, GeneratedToken, Preempted
+from rollserve_engine.protocol.sampling_params import SamplingParams
 from tests.support.checkpoints import CORPUS, GROUPED, rope, save_tiny, sentencepiece_tokenizer
-from tests.support.server import PATIENCE, wait_until
+from tests.support.server import TIMEOUT, wait_until
 
 PROMPT, LENGTH = list(range(5, 16)), 12
 TEMPLATE = (
@@ -32,7 +34,7 @@ TEMPLATE = (
 
 class FakeServer:
     def __init__(self, start, end, room=1000, limit=1000, name=None):
-        self.holder = Holder(f"peer-{id(self)}", start, end, name=name)
+        self.holder = ServerInfo(f"peer-{id(self)}", start, end, name=name)
         self.room, self.limit = room, limit
         self.dead = self.frozen = self.broken = False
         self.hops, self.reservations = set(), []
@@ -87,28 +89,28 @@ class FakeNetwork:
 
 
 class Client:
-    def __init__(self, checkpoint, servers, route_timeout=PATIENCE, prefix="m"):
+    def __init__(self, checkpoint, servers, route_timeout=TIMEOUT, prefix="m"):
         self.network = FakeNetwork(servers)
-        swarm = Swarm([], prefix, 1, 1, route_timeout)
-        load = Load(str(checkpoint), 8, torch.get_num_threads(), swarm=swarm, prefill_tokens=4)
+        swarm = SwarmConfig([], prefix, 1, 1, route_timeout)
+        load = EngineConfig(str(checkpoint), 8, torch.get_num_threads(), swarm=swarm, prefill_tokens=4)
         self.backend = PetalsBackend(load, lambda progress: None, self.network, checkpoint / "exported")
-        self.batcher, self.events = Batcher(self.backend, 8), []
+        self.engine, self.events = Engine(self.backend, 8), []
 
     def add(self, job, length=LENGTH):
-        self.batcher.add(Generate(job, PROMPT, Parameters(length, ignore_eos=True)))
+        self.engine.add(Generate(job, PROMPT, SamplingParams(length, ignore_eos=True)))
 
     def run(self, until=None):
-        deadline = time.monotonic() + PATIENCE
-        while not (until() if until else not self.batcher.jobs):
+        deadline = time.monotonic() + TIMEOUT
+        while not (until() if until else not self.engine.jobs):
             assert time.monotonic() < deadline
-            self.batcher.run(self.batcher.schedule())
-            self.events += self.batcher.take_events()
+            self.engine.run(self.engine.schedule())
+            self.events += self.engine.take_events()
 
     def of(self, job, kind):
         return [event for event in self.events if event.id == job and isinstance(event, kind)]
 
     def tokens(self, job):
-        return [token.token_id for token in self.of(job, Token)]
+        return [token.token_id for token in self.of(job, GeneratedToken)]
 
 
 @pytest.fixture(scope="module")
@@ -149,12 +151,12 @@ def expected(connect):
 
 def test_each_survey_is_reported_once_with_the_servers_that_are_not_used(connect):
     joining = FakeServer(1, 3)
-    joining.holder = Holder("newcomer", 1, 3, "joining")
-    batcher = connect(FakeServer(0, 4), joining).batcher
-    coverage = batcher.take_status().coverage
+    joining.holder = ServerInfo("newcomer", 1, 3, "joining")
+    engine = connect(FakeServer(0, 4), joining).engine
+    coverage = engine.take_status().coverage
     assert (coverage.prefix, coverage.blocks) == ("m", 4)
     assert [(one.start, one.end, one.objection) for one in coverage.servers] == [(0, 4, None), (1, 3, "it is joining")]
-    assert batcher.take_status().coverage is None
+    assert engine.take_status().coverage is None
 
 
 def test_a_stream_fails_over_to_servers_with_other_spans(connect, expected):
@@ -176,10 +178,10 @@ def test_a_frozen_route_holds_up_no_other_and_a_cancellation_ends_it(connect, ex
     client.run(lambda: client.tokens(1))
     next(server for server in servers if server.hops).frozen = True
     client.add(2)
-    client.run(lambda: 2 not in client.batcher.jobs)
+    client.run(lambda: 2 not in client.engine.jobs)
     assert client.tokens(2) == expected
-    assert 1 in client.batcher.jobs
-    client.batcher.cancel(1)
+    assert 1 in client.engine.jobs
+    client.engine.cancel(1)
     client.run()
 
 
@@ -192,7 +194,7 @@ def test_missing_blocks_are_named_and_service_returns(connect, expected):
     client.run()
     missing = "no server of the swarm holds blocks 3:4 of the 4 of m"
     assert client.of(1, Failed)[0].message == f"gave up after 0.3 s (option.route_timeout): {missing}"
-    assert client.batcher.take_status().trouble == missing
+    assert client.engine.take_status().trouble == missing
     client.network.servers.append(FakeServer(2, 4))
     client.run(lambda: client.backend.trouble is None)
     client.add(2)
@@ -202,13 +204,13 @@ def test_missing_blocks_are_named_and_service_returns(connect, expected):
 
 def test_waiting_for_a_route_counts_as_progress_and_can_be_cancelled(connect, expected):
     server = FakeServer(0, 4)
-    client = connect(server, route_timeout=10 * PATIENCE)
+    client = connect(server, route_timeout=10 * TIMEOUT)
     server.dead = True
     client.add(1)
     client.add(2)
     client.run(lambda: len(client.of(1, Advanced)) > 3)
-    client.batcher.cancel(1)
-    client.run(lambda: 1 not in client.batcher.jobs)
+    client.engine.cancel(1)
+    client.run(lambda: 1 not in client.engine.jobs)
     server.dead = False
     client.run()
     assert (client.tokens(1), client.of(1, Failed), client.tokens(2)) == ([], [], expected)
@@ -229,7 +231,7 @@ def test_a_full_cache_is_a_queue(connect, expected):
         client.add(job)
     client.run()
     assert [client.tokens(job) for job in range(1, 5)] == [expected] * 4
-    order = [event.id for event in client.events if isinstance(event, Token)]
+    order = [event.id for event in client.events if isinstance(event, GeneratedToken)]
     assert order == sorted(order)
     # The front end's timers: the wait is begun, and is ended before the first token.
     kinds = [type(event) for event in client.events if event.id == 4]
@@ -278,4 +280,6 @@ def test_the_exported_tokenizer_is_the_checkpoints(checkpoint):
     messages = [{"role": "user", "content": "<é> "}]
     for options in ({"add_generation_prompt": True}, {"continue_final_message": True}):
         options["extra"] = {"b": "<é>", "a": 1} if "add_generation_prompt" in options else 1
-        assert ours.spell_chat(messages, **options) == theirs.apply_chat_template(messages, tokenize=False, **options)
+        assert ours.apply_chat_template(messages, **options) == theirs.apply_chat_template(
+            messages, tokenize=False, **options
+        )

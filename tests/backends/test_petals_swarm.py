@@ -15,7 +15,7 @@ import transformers
 from rollserve.swarm.addresses import LOOPBACK_PEER
 from tests.support import checkpoints
 from tests.support.checkpoints import CORPUS, GROUPED, SMOLLM2, assert_greedy, rope, save_tiny, stock_model
-from tests.support.server import PATIENCE, REPOSITORY, body, wait_until, write_properties
+from tests.support.server import REPOSITORY, TIMEOUT, body, wait_until, write_properties
 from tests.support.swarm import Site, SwarmClient, family_of, wait_for_end
 
 pytestmark = pytest.mark.slow
@@ -146,10 +146,10 @@ def test_killing_one_that_has_none_gives_a_bounded_error_until_another_joins(sit
     status = site.swarm("status")
     assert f"gave up after 8 s (option.route_timeout): {MISSING}" in json.dumps(stream.read().records[-1])
     assert (server.describe()["status"], server.describe()["error"]) == ("Unhealthy", MISSING)
-    assert hosts[1].process.wait(PATIENCE) == 1
+    assert hosts[1].process.wait(TIMEOUT) == 1
 
     hosts.append(site.swarm("join", SMOLLM2))
-    assert status.process.wait(PATIENCE) == 1
+    assert status.process.wait(TIMEOUT) == 1
     assert "SmolLM2-135M-Instruct-hf: 30 blocks, no server holds 15:30" in status.output
     assert ["0:15", "online"] in [line.split()[:2] for line in status.output.splitlines()]
     assert hosts[2].ready().pids.keys() == {"15:30"}

@@ -12,7 +12,7 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.memory import PeakMemory
 from benchmarks.stage import check_token_counts, running_order
 from benchmarks.workspace import Workspace
-from rollserve.client.traffic import Request, Trace
+from rollserve.client.traffic import LoadRequest, Trace
 
 
 def test_a_product_is_made_again_only_for_a_new_recipe(tmp_path: Path) -> None:
@@ -43,7 +43,7 @@ def test_the_order_rotates() -> None:
 @pytest.mark.parametrize("traces", [[], [Trace(0, [1], 8, 3)], [Trace(0, [1], 9, 4)]])
 def test_different_work_fails_the_run(traces: list[Trace]) -> None:
     with pytest.raises(BenchmarkError):
-        check_token_counts([Request("text", 8, 4)], traces)
+        check_token_counts([LoadRequest("text", 8, 4)], traces)
 
 
 def test_a_driver_that_dies_is_reported_with_its_log(tmp_path: Path) -> None:

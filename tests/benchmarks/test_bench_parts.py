@@ -14,7 +14,7 @@ from benchmarks.parts.speed import still_in_the_race
 from benchmarks.results import Failure, Finished, Results
 from benchmarks.stage import Run
 from benchmarks.workspace import Workspace
-from rollserve.client.traffic import Request, Trace
+from rollserve.client.traffic import LoadRequest, Trace
 
 SHAPE = Shape(layers=2, layer_weights=1000, head_weights=100, query_width=8, key_width=4)
 
@@ -39,7 +39,7 @@ def test_a_shared_prefix_is_computed_once_and_unsampled_tokens_skip_the_last_lay
     def token(position):
         return 2 * 1000 + 4 * 2 * 8 * position
 
-    job = bounds.work(SHAPE, [Request("", 4, 2)] * 3, clients=2, shared_tokens=2)
+    job = bounds.work(SHAPE, [LoadRequest("", 4, 2)] * 3, clients=2, shared_tokens=2)
     unsampled, sampled = token(1) + token(2) + 3 * token(3), 3 * (token(4) + token(5) + 2 * 200)
     assert job == {"steps": 3, "weights": 1100, "operations": unsampled / 2 + sampled, "new_tokens": 6}
 

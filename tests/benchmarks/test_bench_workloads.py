@@ -10,10 +10,10 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from benchmarks.errors import BenchmarkError
 from benchmarks.parts.speed import WARM_UP
 from benchmarks.vocabulary import load_vocabulary
-from rollserve.client.workloads import WORKLOADS, Vocabulary, Workload
+from rollserve.client.workloads import WORKLOADS, WordList, Workload
 
 WORDS = ["".join(letters) for letters in itertools.product(string.ascii_lowercase[:11], repeat=3)]
-VOCABULARY = Vocabulary(tuple(f" {word}" for word in WORDS), added_tokens=0)
+VOCABULARY = WordList(tuple(f" {word}" for word in WORDS), added_tokens=0)
 
 
 def write_tokenizer(path: Path, words: list[str], template: str = "$A") -> Tokenizer:

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import httpx
 
 from tests.support.scripted import expected_text
-from tests.support.server import PATIENCE, Server, body, scripted_model
+from tests.support.server import TIMEOUT, Server, body, scripted_model
 
 from .storm import Report
 from .traffic import Call, perform_all
@@ -37,7 +37,7 @@ def heavy_bodies():
 
 def send_heavy_bodies(url):
     for data in heavy_bodies():
-        httpx.post(f"{url}/invocations", content=data, timeout=PATIENCE, trust_env=False)
+        httpx.post(f"{url}/invocations", content=data, timeout=TIMEOUT, trust_env=False)
 
 
 def ping_until(server, work):

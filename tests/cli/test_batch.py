@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from tests.support.scripted import expected_text, prompt
-from tests.support.server import PATIENCE, REPOSITORY, body, handler_model, json_lines, scripted_model, wait_until
+from tests.support.server import REPOSITORY, TIMEOUT, body, handler_model, json_lines, scripted_model, wait_until
 
 DOUBLES = """
     import os
@@ -31,7 +31,7 @@ def launch(home, *flags):
 
 
 def finish(process):
-    return process.communicate(timeout=PATIENCE)[1], process.returncode
+    return process.communicate(timeout=TIMEOUT)[1], process.returncode
 
 
 def write_requests(home, documents, encoding="utf-8"):

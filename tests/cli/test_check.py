@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from rollserve.cli import rollserve
-from tests.support.server import OUTSIDE_SETTINGS, PATIENCE, REPOSITORY, scripted_model
+from tests.support.server import OUTSIDE_SETTINGS, REPOSITORY, TIMEOUT, scripted_model
 
 LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_attention_heads": 8}
 BERT = {"model_type": "bert", "architectures": ["BertForSequenceClassification"]}
@@ -258,7 +258,7 @@ def test_the_real_command_runs_no_code_imports_no_torch_and_opens_no_socket(tmp_
     )
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     command = [sys.executable, "-c", guarded, "check", store]
-    result = subprocess.run(command, capture_output=True, cwd=tmp_path, env=os.environ | ascii_only, timeout=PATIENCE)
+    result = subprocess.run(command, capture_output=True, cwd=tmp_path, env=os.environ | ascii_only, timeout=TIMEOUT)
     assert (result.returncode, result.stderr) == (1, b"")
     assert result.stdout.endswith(b"3 models, 1 error, 0 warnings\n")
     assert not (tmp_path / "ran").exists()

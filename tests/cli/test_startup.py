@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import checkpoints
-from tests.support.server import PATIENCE, REPOSITORY, body, is_gone, scripted_model, write_properties
+from tests.support.server import REPOSITORY, TIMEOUT, body, is_gone, scripted_model, write_properties
 
 
 def test_the_port_opens_at_once_and_ping_is_503_until_the_model_can_serve(start, gate):
@@ -102,7 +102,7 @@ def test_a_load_that_fails_says_why_and_exits_1(start, tmp_path, properties, con
     if config:
         (directory / "config.json").write_text(json.dumps(config))
     server = start(variables={"HF_HUB_OFFLINE": "1"})
-    assert server.process.wait(PATIENCE) == 1
+    assert server.process.wait(TIMEOUT) == 1
     assert reason in server.log
 
 
@@ -110,23 +110,23 @@ def test_one_failed_load_does_not_wait_for_the_others(start, tmp_path, gate):
     scripted_model(tmp_path / "models/bad", {"option.load_error": tmp_path})
     server = start(model={"option.load_gate": gate})
     pid = int(server.wait_for_log(r"m worker \d+: started on cpu, pid (\d+)")[1])
-    assert server.process.wait(PATIENCE) == 1
+    assert server.process.wait(TIMEOUT) == 1
     assert "bad failed to load: the script says no" in server.log
     assert is_gone(pid)
 
 
 def test_the_loading_timeout_bounds_silence_and_names_the_phase(start, gate):
     server = start(model={"option.load_steps": 45, "option.load_gate": gate, "option.model_loading_timeout": 8})
-    assert server.process.wait(PATIENCE) == 1
+    assert server.process.wait(TIMEOUT) == 1
     assert "no progress for 8 s (option.model_loading_timeout) while waiting at the gate" in server.log
 
 
 def test_a_taken_port_and_a_bad_flag_exit_1(start):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         server = start("--port", taken.getsockname()[1])
-        assert server.process.wait(PATIENCE) == 1
+        assert server.process.wait(TIMEOUT) == 1
     assert "choose another with --port" in server.log
-    assert start("--prot", 1).process.wait(PATIENCE) == 1
+    assert start("--prot", 1).process.wait(TIMEOUT) == 1
 
 
 @pytest.mark.slow

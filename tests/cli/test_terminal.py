@@ -17,7 +17,7 @@ from click.testing import CliRunner
 from rollserve.cli import rollserve
 from tests.support.foreign_server import DONE, event, foreign_server, usage
 from tests.support.scripted import expected_text, prompt
-from tests.support.server import PATIENCE, Server, scripted_model, wait_until
+from tests.support.server import TIMEOUT, Server, scripted_model, wait_until
 
 KEY = "s3cret"
 COMMAND = [sys.executable, "-m", "rollserve"]
@@ -71,7 +71,7 @@ class Terminal:
     def expect(self, text):
         """What came before it."""
         while text.encode() not in self._unread:
-            assert select.select([self._ours], [], [], PATIENCE)[0], self._unread
+            assert select.select([self._ours], [], [], TIMEOUT)[0], self._unread
             self._unread += os.read(self._ours, 4096)
         before, _, self._unread = self._unread.partition(text.encode())
         return before.decode()
@@ -95,7 +95,7 @@ def test_chat_waits_for_a_load_and_names_a_missing_template(server):
         terminal.type("hello")
         terminal.expect("has no chat template")
         terminal.type("/exit")
-        assert terminal.process.wait(PATIENCE) == 0
+        assert terminal.process.wait(TIMEOUT) == 0
 
 
 def test_chat_keeps_its_history_and_ctrl_c_stops_only_the_answer(server):

@@ -7,7 +7,7 @@ import pytest
 from rollserve.config.model import load_model_config
 from rollserve.config.properties import ConfigError, Entry
 from rollserve.config.server import load_server_config
-from rollserve.config.settings.types import Address, Rate
+from rollserve.config.settings.value_types import Address, Rate
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests.support.browser import chromium
-from tests.support.server import PATIENCE, REPOSITORY, Server
+from tests.support.server import REPOSITORY, TIMEOUT, Server
 
 PICTURE = REPOSITORY / "docs/console.png"
 LARGEST = 200_000  # bytes
@@ -47,7 +47,7 @@ def photograph(page):
     page.wait_for_timeout(1000 * STRETCH * (len(CLIENTS) - 1))
     page.get_by_label("Prompt", exact=True).fill(QUESTION)
     page.keyboard.press("Enter")
-    expect(page.locator("#transcript")).to_have_attribute("aria-busy", "false", timeout=1000 * PATIENCE)
+    expect(page.locator("#transcript")).to_have_attribute("aria-busy", "false", timeout=1000 * TIMEOUT)
     expect(page.locator("#transcript .notice")).to_have_count(0)
     page.get_by_label("Prompt", exact=True).blur()
     return page.screenshot()

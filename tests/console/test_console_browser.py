@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import chromium
 from tests.support.scripted import CHAT_TEMPLATE, expected_text, prompt
-from tests.support.server import PATIENCE, Server, body, handler_model, scripted_model, write_properties
+from tests.support.server import TIMEOUT, Server, body, handler_model, scripted_model, write_properties
 
 pytestmark = pytest.mark.slow
 
@@ -29,7 +29,7 @@ ECHO = """
 
 @pytest.fixture(scope="module")
 def browser():
-    expect.set_options(timeout=1000 * PATIENCE / 2)
+    expect.set_options(timeout=1000 * TIMEOUT / 2)
     with chromium() as browser:
         yield browser
 
@@ -60,7 +60,7 @@ def visit(browser):
     def visit(url, **options):
         contexts.append(browser.new_context(**options))
         page = contexts[-1].new_page()
-        page.set_default_timeout(1000 * PATIENCE / 2)
+        page.set_default_timeout(1000 * TIMEOUT / 2)
         page.on("pageerror", faults.append)
         page.on("request", lambda request: request.url.startswith(f"{url}/") or faults.append(request.url))
         # Chromium reports each error status in this way; the tests look at those on the page.

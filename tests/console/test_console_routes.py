@@ -7,7 +7,7 @@ import httpx
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 
-from rollserve.config.settings.types import ADDRESS
+from rollserve.config.settings.value_types import ADDRESS
 from rollserve.console.routes import console_url
 from tests.support.server import REPOSITORY, Server, handler_model
 

@@ -6,7 +6,7 @@ import time
 
 import httpx
 
-from tests.support.server import PATIENCE, Server, wait_until
+from tests.support.server import TIMEOUT, Server, wait_until
 
 
 class Container(Server):
@@ -19,7 +19,7 @@ class Container(Server):
             self.wait_for_log(f"Listening on http://0.0.0.0:{self._launch.port}\n")
             self.url = f"http://{self.engine.address(self._launch.port)}"
             headers = {"host": f"model.aws.local:{self._launch.port}"}  # as SageMaker names it
-            self.client = httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE, trust_env=False)
+            self.client = httpx.Client(base_url=self.url, headers=headers, timeout=TIMEOUT, trust_env=False)
         return self
 
     def ping(self):
@@ -58,5 +58,5 @@ def serving(engine, launch, directory):
 def run_to_end(engine, launch):
     """The exit status, and all that was printed."""
     with engine.running(launch, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
-        output = process.communicate(timeout=PATIENCE)[0]
+        output = process.communicate(timeout=TIMEOUT)[0]
     return process.returncode, output

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkpoints import SMOLLM2, from_hub
-from tests.support.server import PATIENCE, body, handler_model, records, text_of, wait_until
+from tests.support.server import TIMEOUT, body, handler_model, records, text_of, wait_until
 
 from .container import run_to_end, serving
 from .engines import Buildah, Docker, Launch, docker_runs_here
@@ -134,7 +134,8 @@ def test_other_arguments_are_a_command(engine, arguments, status, text):
 
 
 def test_caches_go_to_tmp_unless_one_is_mounted(engine, tmp_path):
-    code = "import huggingface_hub.constants as h, rollserve.artifacts.cache as r; print(h.HF_HOME, r.cache_directory('x'))"
+    code = "import huggingface_hub.constants as h, rollserve.artifacts.cache as r; "
+    code += "print(h.HF_HOME, r.cache_directory('x'))"
     command, mounted = ("python", "-c", code), "/root/.cache/huggingface"
     assert run_to_end(engine, Launch(command)) == (0, "/tmp/.cache/huggingface /tmp/.cache/rollserve/x\n")
     launch = Launch(command, volumes={mounted: tmp_path}, user=0)
@@ -224,7 +225,7 @@ def test_a_handler_s_life(engine, tmp_path):
         assert container.post({}).status_code == 503
         (directory / "may_finish").touch()
         assert stream.read().records == [{"outputs": "before"}, {"outputs": "after"}]
-        assert container.process.wait(PATIENCE) == 0
+        assert container.process.wait(TIMEOUT) == 0
 
 
 def test_a_multi_model_endpoint(engine, files, tmp_path):

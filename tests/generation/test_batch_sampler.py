@@ -9,7 +9,7 @@ import torch
 from rollserve_engine.generation import batch_sampler
 from rollserve_engine.generation.batch_sampler import choose_together
 from rollserve_engine.generation.sampler import Draw, Sampler
-from rollserve_engine.protocol.messages import Parameters, TokenBias
+from rollserve_engine.protocol.sampling_params import SamplingParams, TokenBias
 from tests.support.gpu import DEVICE
 
 VOCABULARY = 700
@@ -33,7 +33,7 @@ def some_parameters(chance):
     if chosen.get("temperature") == 1e300:  # All scores are then equal, so a cut has no right place.
         chosen = {"temperature": 1e300}
     usual = {"temperature": 1.2} if chance.random() < 0.6 else {}
-    return Parameters(99, seed=chance.getrandbits(63), **usual | chosen)
+    return SamplingParams(99, seed=chance.getrandbits(63), **usual | chosen)
 
 
 def together(logits, samplers):
@@ -62,10 +62,10 @@ def test_every_mix_of_parameters_gives_the_tokens_of_the_host(size, monkeypatch)
 
 def test_among_equal_scores_a_cut_keeps_the_lowest_ids_whatever_the_neighbours():
     logits = torch.zeros(2, VOCABULARY, dtype=torch.bfloat16)
-    neighbour = Sampler(Parameters(9, temperature=1, typical_p=0.5, min_p=0.1, top_p=0.5), [0], ())
+    neighbour = Sampler(SamplingParams(9, temperature=1, typical_p=0.5, min_p=0.1, top_p=0.5), [0], ())
     drawn = set()
     for seed in range(30):
-        sampler = Sampler(Parameters(9, seed=seed, temperature=1, top_k=3), [0], ())
+        sampler = Sampler(SamplingParams(9, seed=seed, temperature=1, top_k=3), [0], ())
         (alone,) = together(logits[:1], [sampler])
         assert together(logits, [neighbour, sampler])[1] == alone
         drawn.add(alone.token_id)
@@ -74,15 +74,21 @@ def test_among_equal_scores_a_cut_keeps_the_lowest_ids_whatever_the_neighbours()
 
 def test_no_score_is_read_before_the_report():
     """Tensors on the meta device have no values, so whatever would wait for a GPU raises there."""
-    parameters = Parameters(9, **{name: values[0] for name, values in VALUES.items()})
-    draws = [Draw(parameters, 3, {1, 2}, {2: 1}, [0]), Draw(Parameters(9), 3, (), {}, ())]
+    parameters = SamplingParams(9, **{name: values[0] for name, values in VALUES.items()})
+    draws = [Draw(parameters, 3, {1, 2}, {2: 1}, [0]), Draw(SamplingParams(9), 3, (), {}, ())]
     assert batch_sampler._report(torch.empty(2, VOCABULARY, device="meta"), draws, rivals=3).shape == (2, 8)
 
 
 def test_bad_logits_and_bad_ids_spoil_only_their_own_rows():
     logits = torch.arange(4.0).repeat(5, 1)
     logits[0, 1], logits[1, 2] = math.nan, math.inf
-    sampled = Parameters(9, temperature=1e-3, top_p=0.5, typical_p=0.5)
-    asked = [sampled, sampled, Parameters(9, logit_bias=[TokenBias(4, 1.0)]), Parameters(9, min_tokens=1), sampled]
+    sampled = SamplingParams(9, temperature=1e-3, top_p=0.5, typical_p=0.5)
+    asked = [
+        sampled,
+        sampled,
+        SamplingParams(9, logit_bias=[TokenBias(4, 1.0)]),
+        SamplingParams(9, min_tokens=1),
+        sampled,
+    ]
     choices = together(logits, [Sampler(parameters, [0], {77}) for parameters in asked])
     assert [choice and choice.token_id for choice in choices] == [None, None, None, None, 3]

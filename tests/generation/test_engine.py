@@ -5,8 +5,10 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollserve_engine.generation.engine import Batcher
-from rollserve_engine.protocol.messages import Failed, Generate, Load, Parameters, Token
+from rollserve_engine.generation.engine import Engine
+from rollserve_engine.protocol.config import EngineConfig
+from rollserve_engine.protocol.generate import Failed, Generate, GeneratedToken
+from rollserve_engine.protocol.sampling_params import SamplingParams
 from tests.support.scripted import ScriptedBackend, expected_text, prompt
 
 
@@ -21,26 +23,26 @@ class OutOfOrder(ScriptedBackend):
 
 @given(st.integers(0, 2**32))
 def test_every_job_gets_its_own_text_and_one_ending(seed):
-    backend = OutOfOrder(Load("", 4, 1, cache_tokens=64, prefill_tokens=5))
+    backend = OutOfOrder(EngineConfig("", 4, 1, cache_tokens=64, prefill_tokens=5))
     backend.chance = chance = random.Random(seed)
-    batcher, events, cancelled = Batcher(backend, 4), [], set()
+    engine, events, cancelled = Engine(backend, 4), [], set()
     prompts = [prompt(name=chance.choice("ab") * chance.randint(1, 20)) for _ in range(6)] + [
         prompt(error=3),
         prompt(nan=2),
     ]
     for index, text in enumerate(prompts):
-        batcher.add(Generate(index, list(text.encode()), Parameters(12, seed=index, temperature=index % 2)))
-    while batcher.jobs:
-        batcher.run(batcher.schedule())
-        news = batcher.take_events()
+        engine.add(Generate(index, list(text.encode()), SamplingParams(12, seed=index, temperature=index % 2)))
+    while engine.jobs:
+        engine.run(engine.schedule())
+        news = engine.take_events()
         assert not [event for event in news if event.id in cancelled]
         events += news
         if chance.random() < 0.01:
             cancelled.add(victim := chance.randrange(6))
-            batcher.cancel(victim)
+            engine.cancel(victim)
 
     for index in set(range(8)) - cancelled:
-        own = [event for event in events if event.id == index and isinstance(event, Token | Failed)]
+        own = [event for event in events if event.id == index and isinstance(event, GeneratedToken | Failed)]
         assert [isinstance(event, Failed) or bool(event.finish_reason) for event in own] == [False] * (len(own) - 1) + [
             True
         ]
@@ -50,4 +52,4 @@ def test_every_job_gets_its_own_text_and_one_ending(seed):
             )
         else:
             assert ("says fail", "NaN")[index - 6] in own[-1].message
-    assert batcher.take_status().cache_tokens_used == 0
+    assert engine.take_status().cache_tokens_used == 0

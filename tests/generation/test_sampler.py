@@ -3,11 +3,11 @@ import torch
 import transformers
 
 from rollserve_engine.generation.sampler import Sampler, candidates, gumbel_noise
-from rollserve_engine.protocol.messages import Parameters, TokenBias
+from rollserve_engine.protocol.sampling_params import SamplingParams, TokenBias
 
 
 def sampler(prompt=(0,), endings=(), **parameters):
-    return Sampler(Parameters(100, **parameters), list(prompt), endings)
+    return Sampler(SamplingParams(100, **parameters), list(prompt), endings)
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def test_filters_keep_the_tokens_that_transformers_keeps(filters):
     expected = logits[None] / 0.8
     for name, value in filters.items():
         expected = warpers[name](value)(None, expected)
-    ids, _ = candidates(logits, Parameters(1, temperature=0.8, **filters))
+    ids, _ = candidates(logits, SamplingParams(1, temperature=0.8, **filters))
     assert sorted(ids.tolist()) == expected[0].isfinite().nonzero()[:, 0].tolist()
 
 

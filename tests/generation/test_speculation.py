@@ -6,13 +6,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollserve_engine.generation.engine import Batcher
+from rollserve_engine.generation.engine import Engine
 from rollserve_engine.generation.sequence import Sequence
-from rollserve_engine.generation.speculation.speculator import Drafter, Lookup, Record
-from rollserve_engine.protocol.messages import Generate, Parameters, Token
+from rollserve_engine.generation.speculation.speculator import AcceptanceRate, Drafter, PromptLookup
+from rollserve_engine.protocol.generate import Generate, GeneratedToken
+from rollserve_engine.protocol.sampling_params import SamplingParams
 from tests.support.checkpoints import SERVED, save_tiny
 from tests.support.in_process import load, run_staggered, run_steps
-from tests.support.server import PATIENCE, text_of, write_properties
+from tests.support.server import TIMEOUT, text_of, write_properties
 
 SAMPLED = {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1, "frequency_penalty": 0.1, "seed": 2}
 
@@ -45,11 +46,11 @@ class Oracle(Drafter):
 
 def generate(backend, drafters, prompts, length, **parameters):
     backend.drafters = drafters
-    batcher = Batcher(backend, 4)
-    events = run_staggered(batcher, prompts, length, **parameters)
-    assert not batcher.scheduler.pool.holders
-    tokens = [[e for e in events if isinstance(e, Token) and e.id == index] for index in range(len(prompts))]
-    return tokens, batcher.take_status()
+    engine = Engine(backend, 4)
+    events = run_staggered(engine, prompts, length, **parameters)
+    assert not engine.scheduler.pool.holders
+    tokens = [[e for e in events if isinstance(e, GeneratedToken) and e.id == index] for index in range(len(prompts))]
+    return tokens, engine.take_status()
 
 
 @settings(max_examples=25)
@@ -66,15 +67,15 @@ def test_any_guesses_leave_every_event_as_it_was_under_preemption_and_shared_pre
 
 
 def test_a_cancelled_draft_gives_its_blocks_back(backend):
-    backend.drafters = [Lookup()]
-    batcher = Batcher(backend, 4)
-    batcher.add(Generate(1, [5, 6, 7] * 5, Parameters(50, ignore_eos=True)))
-    run_steps(batcher, 1)
-    batcher.jobs[1].sequence.tokens[-1] = 5
-    chunks = batcher.schedule()
-    batcher.cancel(1)
-    batcher.run(chunks)
-    assert (batcher.jobs, batcher.scheduler.pool.holders, batcher.take_events()) == ({}, {}, [])
+    backend.drafters = [PromptLookup()]
+    engine = Engine(backend, 4)
+    engine.add(Generate(1, [5, 6, 7] * 5, SamplingParams(50, ignore_eos=True)))
+    run_steps(engine, 1)
+    engine.jobs[1].sequence.tokens[-1] = 5
+    chunks = engine.schedule()
+    engine.cancel(1)
+    engine.run(chunks)
+    assert (engine.jobs, engine.scheduler.pool.holders, engine.take_events()) == ({}, {}, [])
 
 
 @pytest.mark.parametrize(
@@ -88,12 +89,21 @@ def test_a_cancelled_draft_gives_its_blocks_back(backend):
     ],
 )
 def test_lookup(tokens, draft):
-    assert Lookup().propose(Sequence(1, tokens), None, 4) == draft
+    assert PromptLookup().propose(Sequence(1, tokens), None, 4) == draft
 
 
 def test_drafts_lengthen_with_success_and_stop_after_misses_or_in_a_crowd():
-    assert Record(Lookup(), 20, 20).best_length(7, 1) == 7 > Record(Lookup()).best_length(7, 1) > 0
-    assert Record(Lookup(), 0, 4).best_length(7, 1) == Record(Lookup(), 20, 20).best_length(7, 16) == 0
+    assert (
+        AcceptanceRate(PromptLookup(), 20, 20).best_length(7, 1)
+        == 7
+        > AcceptanceRate(PromptLookup()).best_length(7, 1)
+        > 0
+    )
+    assert (
+        AcceptanceRate(PromptLookup(), 0, 4).best_length(7, 1)
+        == AcceptanceRate(PromptLookup(), 20, 20).best_length(7, 16)
+        == 0
+    )
 
 
 def test_a_draft_model_draws_with_the_requests_own_noise(tiny):
@@ -131,5 +141,5 @@ def test_a_draft_model_that_is_not_there_is_named(start, tmp_path, tiny):
         {"option.model_id": tiny, "option.speculative_draft_model": "/no/where"},
     )
     server = start()
-    assert server.process.wait(PATIENCE) == 1
+    assert server.process.wait(TIMEOUT) == 1
     assert "option.speculative_draft_model: " in server.log

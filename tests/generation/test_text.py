@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollserve_engine.generation.backend import Capacity, Result
-from rollserve_engine.generation.request_state import Job
+from rollserve_engine.generation.request_state import RequestState
 from rollserve_engine.generation.tokenizer import Tokenizer
-from rollserve_engine.protocol.messages import Generate, Parameters
+from rollserve_engine.protocol.generate import Generate
+from rollserve_engine.protocol.sampling_params import SamplingParams
 from tests.support import checkpoints
 
 TEXTS = st.one_of(
@@ -39,7 +40,7 @@ def speak(tokenizer, prompt_ids, ids, eos=(), replay=0, **parameters):
         draw_tokens=None,
         capacity=capacity,
     )
-    job = Job(Generate(1, prompt_ids, Parameters(len(ids), **parameters), ids[:replay]), backend)
+    job = RequestState(Generate(1, prompt_ids, SamplingParams(len(ids), **parameters), ids[:replay]), backend)
     tokens = []
     for id in ids[replay:]:
         job.sequence.computed = len(job.sequence.tokens)

@@ -5,14 +5,14 @@ import json
 import psutil
 import pytest
 
-from rollserve_engine.generation.engine import Batcher
+from rollserve_engine.generation.engine import Engine
 from rollserve_engine.generation.guide import GrammarError
 from rollserve_engine.generation.input_processor import admit
 from rollserve_engine.grammars import trial
 from rollserve_engine.grammars.compiler import Compiler, opens_thinking
-from rollserve_engine.protocol.messages import Generate, Token, Tokenize
+from rollserve_engine.protocol.generate import Generate, GeneratedToken, Tokenize
 from rollserve_engine.schemas.chat import parse_chat
-from rollserve_engine.schemas.conventions import Conventions
+from rollserve_engine.schemas.conventions import ParserSettings
 from rollserve_engine.schemas.openai import Identity
 from tests.support.parrot import ParrotBackend
 from tests.support.schemas import SCHEMAS, record, validate
@@ -41,9 +41,9 @@ def ask(compiler):
 
     def ask(text, parser=None, opening="", **fields):
         body = {"messages": [{"role": "user", "content": text}], "chat_template_kwargs": {"opening": opening}}
-        conventions = Conventions(parser, reasoning_parser="qwen3" if "think>" in text + opening else None)
+        conventions = ParserSettings(parser, reasoning_parser="qwen3" if "think>" in text + opening else None)
         renderer = parse_chat(body | {"max_tokens": 300} | fields, Identity("id", 0, "m"), 0, conventions=conventions)
-        request, batcher = renderer.request, Batcher(backend, 16)
+        request, engine = renderer.request, Engine(backend, 16)
         tokenized = admit(Tokenize(0, request.prompts, request.parameters), backend)
         tokenized.thinking = opens_thinking(prompt := tokenized.prompt_ids[0], backend.tokenizer)
         renderer.feed(0, tokenized)
@@ -51,11 +51,11 @@ def ask(compiler):
             compiler.check(request.parameters, prompt)
         for index in range(request.outputs):
             job = Generate(index, prompt, request.parameters_for(index))
-            batcher.add(job, compiler.guide(job) if job.parameters.constraint else None)
-        while batcher.jobs:
-            batcher.run(batcher.schedule())
-        for event in batcher.take_events():
-            if isinstance(event, Token):
+            engine.add(job, compiler.guide(job) if job.parameters.constraint else None)
+        while engine.jobs:
+            engine.run(engine.schedule())
+        for event in engine.take_events():
+            if isinstance(event, GeneratedToken):
                 renderer.feed(event.id, event)
         choices = json.loads(renderer.end())["choices"]
         return [choice["message"] | {"reason": choice["finish_reason"]} for choice in choices]

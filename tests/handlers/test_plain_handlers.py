@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from djl_python.np_util import from_nd_list, to_nd_list
-from tests.support.server import PATIENCE, Server, Stream, handler_model, wait_until
+from tests.support.server import TIMEOUT, Server, Stream, handler_model, wait_until
 
 # Runs the Python in the header `run`, so that each case stands in its own test.
 ANYTHING = """
@@ -407,7 +407,7 @@ def test_a_deferred_call_keeps_its_status_and_headers(server):
 def test_a_load_that_fails_says_why(start, tmp_path, source, reason):
     handler_model(tmp_path / "models/m", source, {"option.model_loading_timeout": 2})
     server = start()
-    assert server.process.wait(PATIENCE) == 1
+    assert server.process.wait(TIMEOUT) == 1
     assert re.search(reason, server.log)
 
 

@@ -14,12 +14,12 @@ from botocore.credentials import Credentials
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.serialization import pkcs12
 
-from rollserve.config.settings.types import ADDRESS
+from rollserve.config.settings.value_types import ADDRESS
 from rollserve.errors import Unauthorized
 from rollserve.http.guards import RequireKey
 from rollserve.http.listener import clash
 from rollserve.http.tls import self_signed
-from tests.support.server import PATIENCE, body
+from tests.support.server import TIMEOUT, body
 
 PEM = serialization.Encoding.PEM
 
@@ -68,7 +68,7 @@ def test_each_address_serves_only_its_own_api(start, tmp_path_factory):
     with httpx.Client(transport=httpx.HTTPTransport(uds=str(path)), base_url="http://any") as management:
         assert [management.get(route).status_code for route in ("/models", "/ping", "/v1/models")] == [200, 200, 404]
         assert [server.client.get(route).status_code for route in ("/models", "/ping", "/v1/models")] == [404, 200, 200]
-        assert start(settings={"management_address": f"unix:{path}"}).process.wait(PATIENCE) == 1
+        assert start(settings={"management_address": f"unix:{path}"}).process.wait(TIMEOUT) == 1
         assert management.get("/models").status_code == 200
 
 
@@ -98,7 +98,7 @@ def free_port():
 def test_two_spellings_of_one_port_are_explained(start):
     port = free_port()
     server = start("--port", port, settings={"management_address": f"http://localhost:{port}"})
-    assert server.process.wait(PATIENCE) == 1
+    assert server.process.wait(TIMEOUT) == 1
     assert "are the same place" in server.log
 
 
@@ -131,7 +131,7 @@ def test_https(start, tmp_path, source):
 
 def test_an_unusable_keystore_is_named(start):
     server = start(settings={"inference_address": "https://127.0.0.1:0", "keystore": "config.properties"})
-    assert server.process.wait(PATIENCE) == 1
+    assert server.process.wait(TIMEOUT) == 1
     assert "cannot use keystore=config.properties" in server.log
 
 
@@ -159,5 +159,5 @@ def test_a_port_that_is_taken_while_the_models_load_is_explained(start, gate):
     server.wait_for_log("started on cpu")
     with socket.create_server(("127.0.0.1", port)):
         gate.touch()
-        assert server.process.wait(PATIENCE) == 1
+        assert server.process.wait(TIMEOUT) == 1
     assert f"cannot listen on http://127.0.0.1:{port}" in server.log

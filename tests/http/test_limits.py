@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.support.scripted import prompt
-from tests.support.server import PATIENCE, Server, body, handler_model, scripted_model, text_of, wait_until
+from tests.support.server import TIMEOUT, Server, body, handler_model, scripted_model, text_of, wait_until
 
 SETTINGS = {
     "max_request_size": 14_000_000,
@@ -196,4 +196,4 @@ def test_an_upload_that_shutdown_cuts_off_is_told_so(start, tmp_path):
         assert b"100 Continue" in reply.readline()
         server.process.terminate()
         assert b"the server is shutting down" in reply.read()
-    assert server.process.wait(PATIENCE) == 0
+    assert server.process.wait(TIMEOUT) == 0

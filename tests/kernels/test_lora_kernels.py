@@ -7,11 +7,15 @@ from torch.testing import assert_close
 from rollserve_engine.kernels.cpu.kernels import CpuKernels
 from rollserve_engine.kernels.cpu.matmul.low_rank import CpuLowRank
 from rollserve_engine.kernels.interface import Rows
-from rollserve_engine.kernels.low_rank import Factors, Part, TorchLowRank
+from rollserve_engine.kernels.low_rank import Factors, StackedMatrix, TorchLowRank
 from tests.kernels.test_cpu_kernels import REFERENCE, TARGETS
 
 INPUTS, ROWS = 37, 16
-PARTS = [Part(2, 0, 35), Part(0, 40, 3), Part(1, 43, 32)]  # Outputs 35 to 39 belong to no site.
+PARTS = [
+    StackedMatrix(2, 0, 35),
+    StackedMatrix(0, 40, 3),
+    StackedMatrix(1, 43, 32),
+]  # Outputs 35 to 39 belong to no site.
 RANKS = [{0: 1, 1: 6, 2: 9}, {2: 4}, {1: 3}, {0: 2}]
 GROUPS = [[0, 2, 3, 4, 9, 10, 15], [1], [5, 14], [6, 7, 8, 11, 12]]  # Row 13 has no adapter.
 

@@ -8,7 +8,7 @@ import torch
 from rollserve_engine.generation.sampler import Sampler
 from rollserve_engine.kernels.cpu.jit.threads import ThreadTeam
 from rollserve_engine.kernels.cpu.sampling import NativeSampler
-from rollserve_engine.protocol.messages import Parameters, TokenBias
+from rollserve_engine.protocol.sampling_params import SamplingParams, TokenBias
 from tests.kernels.test_cpu_kernels import TARGETS
 
 CHOICES = {
@@ -29,7 +29,7 @@ def test_it_draws_the_same_tokens(target, width):
     kernel, chance = NativeSampler(width, target, ThreadTeam(2)), random.Random(0)
     torch.manual_seed(0)
     for seed in range(100):
-        asked = Parameters(9, seed, **{name: chance.choice(values) for name, values in CHOICES.items()})
+        asked = SamplingParams(9, seed, **{name: chance.choice(values) for name, values in CHOICES.items()})
         if asked.temperature > 1e9:  # All are then equally likely, and a cut among equals is arbitrary.
             asked.top_p = 1.0
         native, reference = (Sampler(asked, [0, 2, 2], [0], way) for way in (kernel, None))
@@ -44,7 +44,9 @@ def test_it_draws_the_same_tokens(target, width):
 def test_rows_drawn_together_get_their_own_tokens_and_gaps():
     torch.manual_seed(0)
     kernel, rows = NativeSampler(5000, TARGETS["host"], ThreadTeam(3)), torch.randn(40, 5000) * 4
-    asked = [Parameters(1, seed, temperature=1, top_p=0.9, repetition_penalty=1 + seed) for seed in range(len(rows))]
+    asked = [
+        SamplingParams(1, seed, temperature=1, top_p=0.9, repetition_penalty=1 + seed) for seed in range(len(rows))
+    ]
     pairs = list(zip(asked, rows, strict=True))
     drawn = kernel([Sampler(one, [int(row.argmax())], [], kernel).drawing(row) for one, row in pairs])
     tokens = [Sampler(one, [int(row.argmax())], []).choose(row) for one, row in pairs]
@@ -56,6 +58,6 @@ def test_extremes_give_a_token(penalty):
     kernel = NativeSampler(4, TARGETS["host"], ThreadTeam(1))
     for logits in ([0.0, 1.0, -1.0, -torch.inf], [0.0] * 4, [-torch.inf, -torch.inf, 3e38, -3e38]):
         sampler = Sampler(
-            Parameters(1, temperature=1, top_k=3, top_p=0.9, repetition_penalty=penalty), [1, 2], [], kernel
+            SamplingParams(1, temperature=1, top_k=3, top_p=0.9, repetition_penalty=penalty), [1, 2], [], kernel
         )
         assert logits[sampler.choose(torch.tensor(logits))] > -torch.inf

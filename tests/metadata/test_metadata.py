@@ -1,6 +1,11 @@
 import pytest
 
-from rollserve_engine.metadata.architectures import flat_objection, fused_objection, refusal, rope_length_cap
+from rollserve_engine.metadata.architectures import (
+    flat_unsupported_reason,
+    fused_unsupported_reason,
+    rope_length_cap,
+    unsupported_reason,
+)
 from rollserve_engine.metadata.machine import cgroup_cores, cgroup_memory_left
 
 LLAMA = {"model_type": "llama", "hidden_act": "silu", "rope_parameters": {"rope_type": "default"}}
@@ -15,7 +20,7 @@ LLAMA = {"model_type": "llama", "hidden_act": "silu", "rope_parameters": {"rope_
     ],
 )
 def test_refusals_name_their_cause(config, reason):
-    assert reason in refusal(config)
+    assert reason in unsupported_reason(config)
 
 
 @pytest.mark.parametrize(
@@ -27,16 +32,16 @@ def test_refusals_name_their_cause(config, reason):
     ],
 )
 def test_what_the_flat_runner_declines_is_not_refused(config, reason):
-    assert refusal(config) is None
-    assert reason in flat_objection(config)
+    assert unsupported_reason(config) is None
+    assert reason in flat_unsupported_reason(config)
 
 
 def test_the_fused_runner_declines_what_it_does_not_know():
-    assert (refusal(LLAMA), fused_objection(LLAMA)) == (None, None)
-    assert "logit_scale" in fused_objection(LLAMA | {"logit_scale": 2})
-    assert "use_parallel_residual" in fused_objection(LLAMA | {"use_parallel_residual": True})
-    assert "RoPE" in fused_objection(LLAMA | {"rope_parameters": {"rope_type": "proportional"}})
-    assert "'relu'" in fused_objection({"model_type": "gpt2", "activation_function": "relu"})
+    assert (unsupported_reason(LLAMA), fused_unsupported_reason(LLAMA)) == (None, None)
+    assert "logit_scale" in fused_unsupported_reason(LLAMA | {"logit_scale": 2})
+    assert "use_parallel_residual" in fused_unsupported_reason(LLAMA | {"use_parallel_residual": True})
+    assert "RoPE" in fused_unsupported_reason(LLAMA | {"rope_parameters": {"rope_type": "proportional"}})
+    assert "'relu'" in fused_unsupported_reason({"model_type": "gpt2", "activation_function": "relu"})
 
 
 def test_rope_caps_are_found_per_layer_type():

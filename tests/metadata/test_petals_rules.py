@@ -9,7 +9,7 @@ from rollserve.errors import LoadFailed
 from rollserve.planning.preparation import prepare
 from rollserve.swarm.addresses import LOOPBACK_PEER
 from rollserve_engine.metadata.petals import default_prefix, is_misread, signature, translate
-from rollserve_engine.metadata.swarm import Holder, cheapest_route, divide, gaps, weakest
+from rollserve_engine.metadata.swarm import ServerInfo, cheapest_route, divide, gaps, weakest
 
 LLAMA = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
 FALCON = LLAMA | {"model_type": "falcon", "new_decoder_architecture": True}
@@ -18,7 +18,7 @@ SPANS = st.lists(st.lists(st.integers(0, BLOCKS), min_size=2, max_size=2, unique
 
 
 def holders(*spans):
-    return [Holder(f"peer{index}", *span) for index, span in enumerate(spans)]
+    return [ServerInfo(f"peer{index}", *span) for index, span in enumerate(spans)]
 
 
 @pytest.mark.parametrize(

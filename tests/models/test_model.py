@@ -10,21 +10,21 @@ from rollserve.api.management.descriptions import describe
 from rollserve.config.server import load_server_config
 from rollserve.errors import LoadFailed, QueueFull, Unavailable
 from rollserve.metrics import Metrics
-from rollserve.models.model import Context, Model, Origin
+from rollserve.models.model import Model, Origin, ServerContext
 from rollserve.models.store import locate
 from rollserve.replicas.launcher import Launcher
 from tests.support.origins import write_files
 from tests.support.scripted import prompt
-from tests.support.server import PATIENCE, is_gone, scripted_model, text_of, wait_until, write_properties
+from tests.support.server import TIMEOUT, is_gone, scripted_model, text_of, wait_until, write_properties
 
 
 def model_at(url, home):
     config = load_server_config(None, [], {"MODEL_SERVER_HOME": str(home)})
-    return Model(locate(str(url), home), Origin.API, Context(config, Launcher(), Metrics(), lambda: None))
+    return Model(locate(str(url), home), Origin.API, ServerContext(config, Launcher(), Metrics(), lambda: None))
 
 
 async def waiting_for(model, count):
-    tasks = [asyncio.create_task(model.blueprint()) for _ in range(count)]
+    tasks = [asyncio.create_task(model.spec()) for _ in range(count)]
     await asyncio.sleep(0)
     return tasks
 
@@ -34,11 +34,11 @@ def test_callers_wait_for_the_files_within_the_queues_size(tmp_path):
         model = model_at(scripted_model(tmp_path / "m", {"minWorkers": 0, "job_queue_size": 2}), tmp_path)
         leaves, stays = await waiting_for(model, 2)
         with pytest.raises(QueueFull, match="job_queue_size"):
-            await model.blueprint()
+            await model.spec()
         leaves.cancel()
         await model.load()
         assert (await stays).directory == tmp_path / "m"
-        assert (await model.blueprint(), model.callers_waiting) == (await stays, 0)
+        assert (await model.spec(), model.callers_waiting) == (await stays, 0)
 
     asyncio.run(scenario())
 
@@ -66,7 +66,7 @@ def test_an_entry_point_may_be_a_url(tmp_path, site):
             write_properties(tmp_path / "m/serving.properties", {"option.entryPoint": url, "minWorkers": 0}), tmp_path
         )
         await model.load()
-        return (await model.blueprint()).plan
+        return (await model.spec()).plan
 
     plan = asyncio.run(scenario())
     assert (plan.mode, Path(plan.code.entry).name, Path(plan.code.entry).is_file()) == ("async", "mine.py", True)
@@ -96,4 +96,4 @@ def test_sigterm_while_one_of_two_workers_loads_lets_the_others_stream_finish(st
     server.process.terminate()
     server.wait_for_log("SIGTERM: finishing")
     gate.touch()
-    assert (text_of(stream.read().records), server.process.wait(PATIENCE), is_gone(late.pid)) == ("ab", 0, True)
+    assert (text_of(stream.read().records), server.process.wait(TIMEOUT), is_gone(late.pid)) == ("ab", 0, True)

@@ -5,17 +5,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollserve_engine.protocol.config import EngineConfig
 from rollserve_engine.protocol.frames import HEADER, VERSION, FrameReader, ProtocolError, encode
-from rollserve_engine.protocol.messages import Cancel, Load, Parameters, TokenBias, Tokenize
+from rollserve_engine.protocol.generate import Cancel, Tokenize
+from rollserve_engine.protocol.sampling_params import SamplingParams, TokenBias
 from tests.support.server import REPOSITORY
 
 
 @given(st.text(), st.integers(1, 200))
 def test_messages_survive_being_cut_anywhere(text, size):
     messages = [
-        Tokenize(1, [text, [2]], Parameters(3, logit_bias=[TokenBias(4, 0.5)])),
+        Tokenize(1, [text, [2]], SamplingParams(3, logit_bias=[TokenBias(4, 0.5)])),
         Cancel(1),
-        Load("p", 1, 1, extra={"k": text}),
+        EngineConfig("p", 1, 1, extra={"k": text}),
     ]
     data, reader = encode(messages[:2]) + encode(messages[2:]), FrameReader()
     assert [message for at in range(0, len(data), size) for message in reader.feed(data[at : at + size])] == messages
@@ -39,8 +41,8 @@ def test_the_worker_core_imports_with_the_standard_library_alone():
         "protocol.frames",
         "schemas.lmi",
         "schemas.openai",
-        "capabilities.machine",
-        "capabilities.architectures",
+        "metadata.machine",
+        "metadata.architectures",
         "worker.__main__",
     ]
     code = "; ".join(f"import rollserve_engine.{module}" for module in modules)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.checkpoints import SMOLLM2
 from tests.support.scripted import expected_text, prompt
-from tests.support.server import PATIENCE, body, is_gone, records, text_of, wait_until, write_properties
+from tests.support.server import TIMEOUT, body, is_gone, records, text_of, wait_until, write_properties
 
 SAMPLING = {"temperature": 1.3, "top_k": 9, "repetition_penalty": 1.4, "frequency_penalty": 0.3}
 
@@ -110,7 +110,7 @@ def test_past_retry_threshold_the_model_fails_and_ping_says_so(start, tmp_path):
 def test_fail_fast_exits_137(start):
     server = start(model={}, variables={"SERVING_FAIL_FAST": "true", "SERVING_RETRY_THRESHOLD": "0"}).ready()
     signal_worker(server, signal.SIGSEGV)
-    assert server.process.wait(PATIENCE) == 137
+    assert server.process.wait(TIMEOUT) == 137
     assert "was killed by SIGSEGV" in server.log
 
 
@@ -126,7 +126,7 @@ def test_a_stop_signal_drains_and_leaves_nothing(start, gate, tmp_path_factory, 
     assert path.exists()
     gate.touch()
     assert text_of(stream.read().records) == "abc"
-    assert server.process.wait(PATIENCE) == 0
+    assert server.process.wait(TIMEOUT) == 0
     assert (is_gone(pid), path.exists()) == (True, False)
 
 
@@ -138,7 +138,7 @@ def test_work_that_outlasts_the_drain_ends_with_a_record(start, gate, limit, sig
         server.process.send_signal(signal.SIGINT)
         server.wait_for_log("SIGINT")
     assert stream.read().records[-1]["error"] == "the server is shutting down"
-    assert server.process.wait(PATIENCE) == 0
+    assert server.process.wait(TIMEOUT) == 0
 
 
 def test_a_stop_during_a_load_is_prompt(start, gate):

@@ -13,7 +13,7 @@ from rollserve_engine.metadata.machine import usable_cores
 from tests.support.checkpoints import SERVED, assert_greedy, byte_level_tokenizer, save_tiny, stock_model
 from tests.support.cluster import Cluster, ClusterServer
 from tests.support.scripted import expected_text, prompt
-from tests.support.server import PATIENCE, is_gone, scripted_model, text_of, wait_until, write_properties
+from tests.support.server import TIMEOUT, is_gone, scripted_model, text_of, wait_until, write_properties
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +48,7 @@ def nodes_of(server):
 
 
 def refusal(server):
-    assert server.process.wait(PATIENCE) == 1
+    assert server.process.wait(TIMEOUT) == 1
     return server.log
 
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from rollserve.config.properties import ConfigError
 from rollserve.config.settings.model import ModelSettings
 from rollserve.planning.memory import measure
-from rollserve.planning.parallelism import plan_layout
-from rollserve.planning.placement import Device, Group, placement_warnings, plan_groups, visible_gpus
-from rollserve.replicas.scaling import Failures, Member, plan_changes
+from rollserve.planning.parallelism import plan_parallelism
+from rollserve.planning.placement import Device, WorkerGroup, placement_warnings, plan_groups, visible_gpus
+from rollserve.replicas.scaling import Backoff, WorkerLoad, plan_changes
 
 CPU, GPU0, GPU1 = Device(), Device((0,)), Device((1,))
 
@@ -36,7 +36,7 @@ CPU, GPU0, GPU1 = Device(), Device((0,)), Device((1,))
 )
 def test_placement(gpus, settings, expected):
     groups = plan_groups(ModelSettings(**settings), gpus)
-    assert ", ".join(f"{group.device} {group.least}-{group.most}" for group in groups) == expected
+    assert ", ".join(f"{group.device} {group.min_workers}-{group.max_workers}" for group in groups) == expected
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ NAMED = {"engine": "DeepSpeed"}
     ],
 )
 def test_ranks_and_back_end(settings, gpus, config, expected, warning):
-    layout = plan_layout(ModelSettings(**settings), Device(tuple(range(gpus))), config, cores=4)
+    layout = plan_parallelism(ModelSettings(**settings), Device(tuple(range(gpus))), config, cores=4)
     assert layout[:2] == expected
     assert warning in layout.warning if warning else layout.warning is None
 
@@ -93,7 +93,7 @@ def test_cuda_visible_devices(visible, expected):
 
 
 def member(id, device=CPU, loading=False, load=0, idle=0):
-    return Member(id, device, loading, load, idle)
+    return WorkerLoad(id, device, loading, load, idle)
 
 
 @pytest.mark.parametrize(
@@ -112,11 +112,11 @@ def member(id, device=CPU, loading=False, load=0, idle=0):
     ],
 )
 def test_the_scaling_rule(bounds, members, waiting, start, retire):
-    assert plan_changes([Group(CPU, *bounds)], members, waiting, 8, 60) == ([CPU] * start, retire)
+    assert plan_changes([WorkerGroup(CPU, *bounds)], members, waiting, 8, 60) == ([CPU] * start, retire)
 
 
 def test_growth_goes_where_there_is_most_headroom():
-    assert plan_changes([Group(GPU0, 0, 1), Group(GPU1, 0, 3)], [], 1, 8, 60).start == [GPU1]
+    assert plan_changes([WorkerGroup(GPU0, 0, 1), WorkerGroup(GPU1, 0, 3)], [], 1, 8, 60).start == [GPU1]
 
 
 @given(
@@ -125,14 +125,18 @@ def test_growth_goes_where_there_is_most_headroom():
     st.lists(st.tuples(st.booleans(), st.integers(0, 2), st.sampled_from([0, 99]))),
     st.integers(0, 50),
 )
-def test_the_changes_always_end_within_the_bounds(least, extra, states, waiting):
-    members = [Member(id, CPU, *state) for id, state in enumerate(states)]
-    changes = plan_changes([Group(CPU, least, least + extra)], members, waiting, 4, 60)
-    assert max(least, bool(waiting)) <= len(members) + len(changes.start) - len(set(changes.retire)) <= least + extra
+def test_the_changes_always_end_within_the_bounds(min_workers, extra, states, waiting):
+    members = [WorkerLoad(id, CPU, *state) for id, state in enumerate(states)]
+    changes = plan_changes([WorkerGroup(CPU, min_workers, min_workers + extra)], members, waiting, 4, 60)
+    assert (
+        max(min_workers, bool(waiting))
+        <= len(members) + len(changes.start) - len(set(changes.retire))
+        <= min_workers + extra
+    )
 
 
 def test_back_off_doubles_and_a_healthy_period_forgives():
-    failures, delays = Failures(forgiven_after=60), []
+    failures, delays = Backoff(forgiven_after=60), []
     for _ in range(9):
         failures.recovered(0)
         failures.record(59)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from rollserve_engine.metadata.machine import usable_cores
 from tests.support.checkpoints import SERVED, save_tiny
 from tests.support.scripted import expected_text, prompt
-from tests.support.server import PATIENCE, is_gone, text_of, wait_until, write_properties
+from tests.support.server import TIMEOUT, is_gone, text_of, wait_until, write_properties
 
 
 def test_from_zero_to_two_and_back(start, gate):
@@ -75,4 +75,4 @@ def test_a_model_too_large_for_memory_is_refused_with_both_numbers(start, tmp_pa
     assert "4000000 of weights" in reply.text
     assert "MB are free" in reply.text
     assert server.client.get("/models").json() == {"models": []}
-    assert start().process.wait(PATIENCE) == 1
+    assert start().process.wait(TIMEOUT) == 1

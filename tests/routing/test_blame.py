@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 from rollserve.config.settings.model import ModelSettings
 from rollserve.metrics import Metrics, ModelMetrics
-from rollserve.replicas.worker import State
+from rollserve.replicas.worker import WorkerState
 from rollserve.routing.dispatcher import Dispatcher
-from rollserve_engine.protocol.messages import Advanced, Parameters, Tokenize, Tokenized
+from rollserve_engine.protocol.generate import Advanced, Tokenize, Tokenized
+from rollserve_engine.protocol.sampling_params import SamplingParams
 from rollserve_engine.schemas.request import GenerationRequest
 from tests.support.server import handler_model, is_gone, wait_until
 
@@ -19,7 +20,7 @@ HANDLER = "def handle(inputs): pass"
 def new_worker(workers):
     sent = []
     workers[:] = [
-        SimpleNamespace(id=1, state=State.READY, jobs=set(), tokenizing={}, load=0, send=sent.append, sent=sent)
+        SimpleNamespace(id=1, state=WorkerState.READY, jobs=set(), tokenizing={}, load=0, send=sent.append, sent=sent)
     ]
     return workers[0]
 
@@ -28,7 +29,7 @@ def with_dispatcher(scenario):
     async def run():
         workers = []
         dispatcher = Dispatcher(ModelSettings(), workers, ModelMetrics(Metrics(), ("m", "")), lambda: None)
-        scenario(dispatcher, workers, lambda text: dispatcher.submit(GenerationRequest([text], Parameters(1))))
+        scenario(dispatcher, workers, lambda text: dispatcher.submit(GenerationRequest([text], SamplingParams(1))))
 
     asyncio.run(run())
 

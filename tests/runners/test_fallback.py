@@ -15,12 +15,13 @@ import torch
 import transformers
 
 from rollserve_engine.generation.backend import LoadError
-from rollserve_engine.generation.engine import Batcher
-from rollserve_engine.protocol.messages import Failed, Generate, Parameters, Preempted, PromptScored, Token
+from rollserve_engine.generation.engine import Engine
+from rollserve_engine.protocol.generate import Failed, Generate, GeneratedToken, Preempted, PromptScored
+from rollserve_engine.protocol.sampling_params import SamplingParams
 from rollserve_engine.runners import flat
 from rollserve_engine.runners.fallback import padded_cache as stock_cache
 from rollserve_engine.runners.fallback import runner as fallback
-from rollserve_engine.runners.fallback.padded_model import StockModel
+from rollserve_engine.runners.fallback.padded_model import PaddedModel
 from rollserve_engine.runners.packed_weight import PackedWeight
 from tests.support import in_process
 from tests.support.checkpoints import FALLBACK, SERVED, assert_greedy, save_tiny, stock_model
@@ -50,20 +51,20 @@ def assert_equal_to_stock(model, prompts, events, length, **options):
                 logits = model(torch.tensor([prompt]), decoder_input_ids=torch.tensor([output])).logits[0]
             else:
                 logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0, len(prompt) - 1 :]
-        ours = [event.logprob for event in events if isinstance(event, Token) and event.id == index]
+        ours = [event.logprob for event in events if isinstance(event, GeneratedToken) and event.id == index]
         assert ours == pytest.approx(logits.log_softmax(-1)[range(len(tokens)), tokens].tolist(), abs=2e-3)
 
 
 @pytest.fixture
 def forwards(monkeypatch):
     """The number of rows in each forward, and of tokens in each row."""
-    shapes, advance = [], StockModel.advance
+    shapes, advance = [], PaddedModel.advance
 
     def counted(self, group, tokens, *rest):
         shapes.append((len(tokens), len(tokens[0])))
         return advance(self, group, tokens, *rest)
 
-    monkeypatch.setattr(StockModel, "advance", counted)
+    monkeypatch.setattr(PaddedModel, "advance", counted)
     return shapes
 
 
@@ -82,7 +83,7 @@ def test_a_rolling_batch_equals_generate(tmp_path, forwards, name, device):
 
     forwards.clear()
     prompts = prompts_of(29, 1, 15, 8, 30)
-    events = run_staggered(Batcher(backend, 4), prompts, 20, ignore_eos=True)
+    events = run_staggered(Engine(backend, 4), prompts, 20, ignore_eos=True)
     assert any(isinstance(event, Preempted) for event in events)
     assert max(rows for rows, _ in forwards) >= 3
     assert_equal_to_stock(model, prompts, events, 20, eos_token_id=None)
@@ -93,21 +94,21 @@ def test_a_rolling_batch_equals_generate(tmp_path, forwards, name, device):
 def test_a_batch_that_does_not_change_is_one_forward_and_no_copy(tmp_path, forwards, name):
     model, prompts = stock_model(save_tiny(tmp_path, *ALL[name])), prompts_of(20, 3, 9)
     backend, length = load(tmp_path), stock_cache.SPARE_TOKENS + 10
-    batcher = Batcher(backend, 4)
+    engine = Engine(backend, 4)
     for index, prompt in enumerate(prompts):
-        batcher.add(Generate(index, prompt, Parameters(length, ignore_eos=True)))
+        engine.add(Generate(index, prompt, SamplingParams(length, ignore_eos=True)))
 
     def addresses():
         cache = backend.runner._streams[0].group.cache
         return [layer.keys.data_ptr() for layer in getattr(cache, "self_attention_cache", cache).layers]
 
-    events, before = run_steps(batcher, 2), addresses()
+    events, before = run_steps(engine, 2), addresses()
     forwards.clear()
     for _ in range(30):
-        events += run_steps(batcher, 1)
+        events += run_steps(engine, 1)
         assert addresses() == before
     assert forwards == [(3, 1)] * 30
-    assert_equal_to_stock(model, prompts, events + run_steps(batcher), length, eos_token_id=None)
+    assert_equal_to_stock(model, prompts, events + run_steps(engine), length, eos_token_id=None)
 
 
 def test_short_sequences_are_not_all_padded_to_a_long_one(tmp_path, forwards, monkeypatch):
@@ -115,7 +116,7 @@ def test_short_sequences_are_not_all_padded_to_a_long_one(tmp_path, forwards, mo
     model, prompts = stock_model(save_tiny(tmp_path, *ALL["bloom"])), prompts_of(150, 3, 4, 5)
     backend = load(tmp_path)
     forwards.clear()
-    events = run_staggered(Batcher(backend, 4), prompts, 12)
+    events = run_staggered(Engine(backend, 4), prompts, 12)
     assert (2, 1) in forwards
     assert (4, 1) not in forwards
     assert_equal_to_stock(model, prompts, events, 12)
@@ -124,24 +125,24 @@ def test_short_sequences_are_not_all_padded_to_a_long_one(tmp_path, forwards, mo
 @pytest.mark.parametrize("name", ["lfm2", "t5"])
 def test_cancelling_one_and_resuming_it_changes_no_text(tmp_path, name):
     save_tiny(tmp_path, *ALL[name])
-    batcher, prompts = Batcher(load(tmp_path, prefill_tokens=7), 4), prompts_of(18, 4)
-    parameters = Parameters(24, temperature=1.5, seed=3, repetition_penalty=1.3, ignore_eos=True)
+    engine, prompts = Engine(load(tmp_path, prefill_tokens=7), 4), prompts_of(18, 4)
+    parameters = SamplingParams(24, temperature=1.5, seed=3, repetition_penalty=1.3, ignore_eos=True)
 
     def start():
         for index, prompt in enumerate(prompts):
-            batcher.add(Generate(index, prompt, parameters))
+            engine.add(Generate(index, prompt, parameters))
 
     start()
-    undisturbed = run_steps(batcher)
+    undisturbed = run_steps(engine)
     start()
-    events = run_steps(batcher, 14)
-    batcher.cancel(0)
-    events += run_steps(batcher, 2)
-    batcher.add(Generate(0, prompts[0], parameters, replay=tokens_of(events, 0)))
-    events += run_steps(batcher)
+    events = run_steps(engine, 14)
+    engine.cancel(0)
+    events += run_steps(engine, 2)
+    engine.add(Generate(0, prompts[0], parameters, replay=tokens_of(events, 0)))
+    events += run_steps(engine)
     for index in range(2):
         ours, expected = (
-            [(e.token_id, e.text) for e in run if isinstance(e, Token) and e.id == index]
+            [(e.token_id, e.text) for e in run if isinstance(e, GeneratedToken) and e.id == index]
             for run in (events, undisturbed)
         )
         assert (ours, len(ours)) == (expected, 24)
@@ -150,12 +151,12 @@ def test_cancelling_one_and_resuming_it_changes_no_text(tmp_path, name):
 def test_a_forward_that_fails_halfway_harms_no_other_request(tmp_path):
     model, prompts = stock_model(save_tiny(tmp_path, *ALL["jamba"])), prompts_of(12, 5)
     backend = load(tmp_path)
-    batcher = Batcher(backend, 4)
+    engine = Engine(backend, 4)
     for index, prompt in enumerate(prompts):
-        batcher.add(Generate(index, prompt, Parameters(10)))
-    events = run_steps(batcher, 3)
-    batcher.add(Generate(7, [10**6], Parameters(4)))  # an id that admission would have refused
-    events += run_steps(batcher, 2)
+        engine.add(Generate(index, prompt, SamplingParams(10)))
+    events = run_steps(engine, 3)
+    engine.add(Generate(7, [10**6], SamplingParams(4)))  # an id that admission would have refused
+    events += run_steps(engine, 2)
     assert [event.id for event in events if isinstance(event, Failed)] == [7]
 
     def fail_once(*_):
@@ -163,14 +164,14 @@ def test_a_forward_that_fails_halfway_harms_no_other_request(tmp_path):
         raise MemoryError
 
     hook = backend.runner._model._model.model.layers[1].register_forward_pre_hook(fail_once)
-    events = [event for event in events if event.id != 7] + run_steps(batcher)
+    events = [event for event in events if event.id != 7] + run_steps(engine)
     assert_equal_to_stock(model, prompts, events, 10)
 
 
 @pytest.mark.parametrize("name", ["mpt", "mamba"])
 def test_a_prompt_is_scored_across_its_chunks(tmp_path, name):
     model, (prompt,) = stock_model(save_tiny(tmp_path, *ALL[name])), prompts_of(22)
-    events = run_staggered(Batcher(load(tmp_path, prefill_tokens=7), 4), [prompt], 2, score_prompt=True)
+    events = run_staggered(Engine(load(tmp_path, prefill_tokens=7), 4), [prompt], 2, score_prompt=True)
     (scored,) = (event for event in events if isinstance(event, PromptScored))
     with torch.inference_mode():
         expected = model(torch.tensor([prompt])).logits[0].log_softmax(-1)[range(21), prompt[1:]]
@@ -184,17 +185,17 @@ def test_an_encoder_decoders_output_is_a_text_of_its_own(tmp_path, caplog):
     )
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"forced_bos_token_id": 77, "num_beams": 4}))
     model, backend, prompts = stock_model(tmp_path), load(tmp_path), prompts_of(32, 6)
-    events = run_staggered(Batcher(backend, 4), prompts, 100, repetition_penalty=5.0, ignore_eos=True)
+    events = run_staggered(Engine(backend, 4), prompts, 100, repetition_penalty=5.0, ignore_eos=True)
     for index, prompt in enumerate(prompts):
         assert tokens_of(events, index)[0] == 77
         assert_greedy(
             model, prompt, tokens_of(events, index), 32, repetition_penalty=5.0, eos_token_id=None, num_beams=1
         )
-    (forced,) = (e for e in run_staggered(Batcher(backend, 4), prompts[1:], 1) if isinstance(e, Token))
+    (forced,) = (e for e in run_staggered(Engine(backend, 4), prompts[1:], 1) if isinstance(e, GeneratedToken))
     assert (forced.token_id, forced.logprob) == (77, pytest.approx(0, abs=1e-6))
     assert "generation settings num_beams are not applied" in caplog.text
     (failure,) = (
-        e for e in run_staggered(Batcher(backend, 4), prompts[1:], 2, score_prompt=True) if isinstance(e, Failed)
+        e for e in run_staggered(Engine(backend, 4), prompts[1:], 2, score_prompt=True) if isinstance(e, Failed)
     )
     assert "cannot score it" in failure.message
 
@@ -209,7 +210,7 @@ def test_16_bit_weights_stay_16_bit_under_float32_arithmetic(tmp_path, monkeypat
     left = sum(weight.numel() for weight in backend.runner._model._model.parameters())
     model = stock_model(tmp_path)
     assert left < model.num_parameters() / 10
-    assert_equal_to_stock(model, prompts, run_staggered(Batcher(backend, 4), prompts, 8), 8)
+    assert_equal_to_stock(model, prompts, run_staggered(Engine(backend, 4), prompts, 8), 8)
 
 
 @pytest.mark.parametrize("name", ["bloom", "bart"])
@@ -217,7 +218,7 @@ def test_a_model_split_by_layers_in_16_bit_arithmetic(tmp_path, name):
     save_tiny(tmp_path, *ALL[name], dtype=torch.bfloat16)
     backend = load(tmp_path, device=DEVICES[-1], split_over=["cpu"])
     assert "fallback runner, torch kernels split over" in backend.description
-    assert len(tokens_of(run_staggered(Batcher(backend, 4), prompts_of(12, 5), 8, ignore_eos=True), 1)) == 8
+    assert len(tokens_of(run_staggered(Engine(backend, 4), prompts_of(12, 5), 8, ignore_eos=True), 1)) == 8
 
 
 def test_a_wrong_flat_runner_steps_down_to_the_fallback(tmp_path, monkeypatch, caplog):
@@ -233,12 +234,12 @@ def test_a_wrong_flat_runner_steps_down_to_the_fallback(tmp_path, monkeypatch, c
 
 def test_a_model_that_padding_misleads_runs_unbatched(tmp_path, monkeypatch, caplog, forwards):
     model, prompts = stock_model(save_tiny(tmp_path, *ALL["bart"])), prompts_of(12, 5, 7)
-    monkeypatch.setattr(StockModel, "_shift_positions", lambda self, table: None)
+    monkeypatch.setattr(PaddedModel, "_shift_positions", lambda self, table: None)
     backend = load(tmp_path)
     assert "fallback runner (unbatched)" in backend.description
     assert "A padded batch failed its check: its logits differ" in caplog.text
     forwards.clear()
-    assert_equal_to_stock(model, prompts, run_staggered(Batcher(backend, 4), prompts, 8), 8)
+    assert_equal_to_stock(model, prompts, run_staggered(Engine(backend, 4), prompts, 8), 8)
     assert {rows for rows, _ in forwards} == {1}
 
 
@@ -253,7 +254,7 @@ def test_models_with_a_cache_of_their_own_or_none(tmp_path, caplog, model_type, 
     model, prompts = stock_model(save_tiny(tmp_path, model_type, options)), prompts_of(12, 5)
     backend = load(tmp_path, prefill_tokens=7)
     assert warning in caplog.text
-    assert_equal_to_stock(model, prompts, run_staggered(Batcher(backend, 4), prompts, 8), 8)
+    assert_equal_to_stock(model, prompts, run_staggered(Engine(backend, 4), prompts, 8), 8)
 
 
 def test_the_fallback_runner_gives_torch_its_threads(tmp_path):
@@ -301,7 +302,7 @@ def test_a_model_with_code_of_its_own(tmp_path, monkeypatch, caplog, quirk, dtyp
         backend, prompts = load(path, trust_remote_code=True, prefill_tokens=7), prompts_of(20, 5, 9)
     assert re.search(described, backend.description)
     assert warning in caplog.text if warning else "failed its check" not in caplog.text
-    assert_equal_to_stock(model, prompts, run_staggered(Batcher(backend, 4), prompts, 8), 8)
+    assert_equal_to_stock(model, prompts, run_staggered(Engine(backend, 4), prompts, 8), 8)
 
 
 def test_code_of_its_own_does_not_run_unless_trusted(tmp_path):

@@ -8,10 +8,11 @@ import warnings
 import pytest
 import torch
 
-from rollserve_engine.generation.engine import Batcher
+from rollserve_engine.generation.engine import Engine
 from rollserve_engine.generation.sequence import Chunk
 from rollserve_engine.kernels.reference import TorchKernels
-from rollserve_engine.protocol.messages import Generate, Parameters, Token, TokenBias
+from rollserve_engine.protocol.generate import Generate, GeneratedToken
+from rollserve_engine.protocol.sampling_params import SamplingParams, TokenBias
 from rollserve_engine.runners import gpu
 from tests.support.checkpoints import SERVED, assert_greedy, save_tiny, stock_model
 from tests.support.gpu import DEVICE, needs_gpu, triton_kernels
@@ -66,7 +67,7 @@ def test_steps_padded_to_recorded_sizes_give_the_tokens_of_transformers(tmp_path
         runner.attach(cache)
         runner.record_steps(4)
     prompts = [[5, 6, 7], [8], [9, 10]]
-    events = run_staggered(Batcher(backend, 4), prompts, 6)
+    events = run_staggered(Engine(backend, 4), prompts, 6)
     assert {(4, 4, 0), (16, 4, 4)} <= set(replayed)
     for index, prompt in enumerate(prompts):
         assert_greedy(model, prompt, tokens_of(events, index), 6)
@@ -97,8 +98,8 @@ def test_the_batcher_gives_the_same_events_wherever_it_samples(tmp_path, paramet
     backend = load(save_tiny(tmp_path, *SERVED["llama"]), device=str(DEVICE), prefill_tokens=7, cache_tokens=64)
     prompts, runs = [list(range(5, 5 + length)) for length in (20, 1, 9)], []
     for backend.samples_on_device in (False, True):
-        events = run_staggered(Batcher(backend, 4), prompts, 16, **parameters)
-        runs.append([event for event in events if isinstance(event, Token)])
+        events = run_staggered(Engine(backend, 4), prompts, 16, **parameters)
+        runs.append([event for event in events if isinstance(event, GeneratedToken)])
         monkeypatch.setattr("rollserve_engine.generation.sampler.Sampler.choose", None)
     for alone, together in zip(*runs, strict=True):
         assert (together.id, together.token_id, together.text) == (alone.id, alone.token_id, alone.text)
@@ -117,17 +118,17 @@ def test_a_step_compiles_nothing_and_waits_once(tmp_path, name, monkeypatch):
     assert "Triton kernels" in backend.description
     compiled = []
     monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
-    batcher, chance = Batcher(backend, 20), random.Random(0)
+    engine, chance = Engine(backend, 20), random.Random(0)
     for index in range(30):
         options = [{}, SAMPLED | ADJUSTED, {"alternatives": 3}][index % 3]
         prompt = chance.choices(range(1, 400), k=chance.choice([1, 2, 16, 65, 200]))
-        batcher.add(Generate(index, prompt, Parameters(chance.randrange(1, 40), **options)))
+        engine.add(Generate(index, prompt, SamplingParams(chance.randrange(1, 40), **options)))
     torch.cuda.set_sync_debug_mode("warn")
     try:
-        while batcher.jobs:
+        while engine.jobs:
             with warnings.catch_warnings(record=True) as waits:
                 warnings.simplefilter("always")
-                run_steps(batcher, 1)
+                run_steps(engine, 1)
             assert len(waits) == 1, [(wait.filename, wait.lineno) for wait in waits]
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -140,7 +141,7 @@ def test_graphs_of_every_size_give_the_tokens_of_transformers(tmp_path):
     backend = load(tmp_path, device="cuda", max_batch_size=20, cache_tokens=8000)
     assert "CUDA graphs" in backend.description
     prompts = [chance.choices(range(1, 400), k=chance.choice([1, 5, 40, 130, 200])) for _ in range(24)]
-    events = run_staggered(Batcher(backend, 20), prompts, 50)
+    events = run_staggered(Engine(backend, 20), prompts, 50)
     for index, prompt in enumerate(prompts):
         assert_greedy(model, prompt, tokens_of(events, index), 50)
     with torch.inference_mode():

@@ -13,16 +13,18 @@ import safetensors.torch
 import torch
 
 from rollserve_engine.generation.backend import LoadError
-from rollserve_engine.generation.engine import Batcher
+from rollserve_engine.generation.engine import Engine
 from rollserve_engine.generation.sequence import Chunk
 from rollserve_engine.kernels.cpu.matmul.low_rank import CpuLowRank
 from rollserve_engine.kernels.reference import TorchKernels
-from rollserve_engine.metadata.lora import CONFIG_FILE, WEIGHT_FILES, digest_of, lora_objection
-from rollserve_engine.protocol.messages import Adapter, AdapterTable, Cancel, Failed, Generate, Parameters, TokenBias
+from rollserve_engine.metadata.lora import CONFIG_FILE, WEIGHT_FILES, digest_of, lora_unsupported_reason
+from rollserve_engine.protocol.control import AdapterTable
+from rollserve_engine.protocol.generate import Cancel, Failed, Generate
+from rollserve_engine.protocol.sampling_params import LoraRequest, SamplingParams, TokenBias
 from rollserve_engine.runners import loader as loading
 from rollserve_engine.runners.base import flatten
 from rollserve_engine.runners.probe import deviation
-from rollserve_engine.worker.adapter_cache import AdapterShelf
+from rollserve_engine.worker.adapter_cache import AdapterCache
 from tests.runners.test_peft_adapter import lora
 from tests.support.checkpoints import FALLBACK, SERVED, assert_greedy, save_adapter, save_tiny, stock_model
 from tests.support.in_process import load, run_steps, tokens_of
@@ -46,7 +48,7 @@ ids = count(1)
 def registered(folder):
     weights = next(folder / name for name in WEIGHT_FILES if (folder / name).exists())
     digest = digest_of([(folder / CONFIG_FILE).read_bytes(), weights.read_bytes()])
-    return Adapter(next(ids), folder.name, [str(folder)], digest)
+    return LoraRequest(next(ids), folder.name, [str(folder)], digest)
 
 
 def held(backend, folder):
@@ -58,15 +60,15 @@ def held(backend, folder):
 def check_mixed_batch(backend, path, folders):
     """All have one prompt, so a prefix that crossed from one to another would show."""
     adapters = [held(backend, folder) for folder in folders]
-    batcher, events, widest = Batcher(backend, 8), [], 0
+    engine, events, widest = Engine(backend, 8), [], 0
     jobs = [None, *adapters, adapters[0]]
     for index, adapter in enumerate(jobs):
-        batcher.add(Generate(index, PROMPT, Parameters(LENGTH, adapter=adapter, ignore_eos=True, **VARIED)))
-        events += run_steps(batcher, 1)
-        widest = max(widest, len(batcher.scheduler.running))
-    events += run_steps(batcher)
+        engine.add(Generate(index, PROMPT, SamplingParams(LENGTH, adapter=adapter, ignore_eos=True, **VARIED)))
+        events += run_steps(engine, 1)
+        widest = max(widest, len(engine.scheduler.running))
+    events += run_steps(engine)
     assert widest == len(jobs)
-    assert batcher.take_status().prefix_hit_tokens == 32  # of the first adapter's second job alone
+    assert engine.take_status().prefix_hit_tokens == 32  # of the first adapter's second job alone
     for index, adapter in enumerate(jobs):
         model = stock_model(path)
         model = peft.PeftModel.from_pretrained(model, adapter.folders[0]) if adapter else model
@@ -145,13 +147,13 @@ def test_the_base_models_logits_are_as_without_lora(llama, backend):
 def test_speculation_changes_no_token(llama, backend):
     adapter, texts = held(backend, llama[1][0]), []
     for drafts in (backend.drafters, ()):
-        batcher = Batcher(backend, 8)
-        batcher._speculator._drafters = drafts
+        engine = Engine(backend, 8)
+        engine._speculator._drafters = drafts
         # With few tokens to choose from, the text soon repeats itself.
-        parameters = Parameters(60, adapter=adapter, logit_bias=[TokenBias(id, 100) for id in (7, 8)])
-        batcher.add(Generate(0, PROMPT, parameters))
-        texts.append(tokens_of(run_steps(batcher), 0))
-        assert bool(batcher.take_status().accepted_draft_tokens) == bool(drafts)
+        parameters = SamplingParams(60, adapter=adapter, logit_bias=[TokenBias(id, 100) for id in (7, 8)])
+        engine.add(Generate(0, PROMPT, parameters))
+        texts.append(tokens_of(run_steps(engine), 0))
+        assert bool(engine.take_status().accepted_draft_tokens) == bool(drafts)
     assert texts[0] == texts[1]
 
 
@@ -188,8 +190,8 @@ def test_what_cannot_apply_adapters_says_so(llama, tmp_path, monkeypatch):
 )
 def test_a_config_that_is_not_computed_is_refused_by_name(llama, change, words):
     config = json.loads((llama[1][0] / CONFIG_FILE).read_text())
-    assert lora_objection(config, 16) is None
-    assert words in lora_objection(config | change, 16)
+    assert lora_unsupported_reason(config, 16) is None
+    assert words in lora_unsupported_reason(config | change, 16)
 
 
 Q = "base_model.model.model.layers.1.self_attn.q_proj.lora_A.weight"
@@ -241,38 +243,38 @@ def test_a_pickle_gives_tensors_and_runs_nothing(llama, backend, tmp_path):
 
 def test_the_shelf_reads_beside_the_steps_and_keeps_to_its_limit(llama, backend, monkeypatch):
     backend.adapters.held.clear()
-    batcher, inbox, sent, may_read = Batcher(backend, 8), SimpleQueue(), [], threading.Event()
+    engine, inbox, sent, may_read = Engine(backend, 8), SimpleQueue(), [], threading.Event()
     read = backend.adapters.read
     monkeypatch.setattr(backend.adapters, "read", lambda adapter: may_read.wait() and read(adapter))
 
     def apply(message):
         if not shelf.take(message):
-            batcher.add(message)
+            engine.add(message)
 
     def job(id, adapter):
-        return Generate(id, PROMPT, Parameters(2, adapter=adapter, ignore_eos=True))
+        return Generate(id, PROMPT, SamplingParams(2, adapter=adapter, ignore_eos=True))
 
-    shelf = AdapterShelf(batcher, 2, inbox.put, apply, sent.extend)
+    shelf = AdapterCache(engine, 2, inbox.put, apply, sent.extend)
     pinned, second, third = map(registered, llama[1])
-    missing = Adapter(next(ids), "gone", [str(llama[0] / "gone")], "")
+    missing = LoraRequest(next(ids), "gone", [str(llama[0] / "gone")], "")
     apply(AdapterTable([pinned.id, second.id, third.id], [pinned.id], [pinned]))
     for message in (job(0, None), job(1, second), job(2, second), job(3, third), job(4, missing), Cancel(2)):
         apply(message)
-    assert len(tokens_of(run_steps(batcher), 0)) == 2
+    assert len(tokens_of(run_steps(engine), 0)) == 2
 
     may_read.set()
     for _ in range(4):
         apply(inbox.get(timeout=60))
-    assert set(batcher.jobs) == {1, 3}
+    assert set(engine.jobs) == {1, 3}
     assert [(type(event), event.id) for event in sent] == [(Failed, 4)]
     assert len(backend.adapters.held) == 3  # Two are in use.
-    run_steps(batcher)
+    run_steps(engine)
     shelf.tidy()
     assert set(backend.adapters.held) == {pinned.id, third.id}
 
     apply(job(5, third))
     apply(AdapterTable([], [], []))
     assert set(backend.adapters.held) == {third.id}
-    assert len(tokens_of(run_steps(batcher), 5)) == 2
+    assert len(tokens_of(run_steps(engine), 5)) == 2
     shelf.tidy()
     assert not backend.adapters.held

@@ -8,8 +8,8 @@ import safetensors.torch
 import torch
 
 from rollserve_engine.generation.backend import LoadError
-from rollserve_engine.generation.engine import Batcher
-from rollserve_engine.runners.peft_adapter import Adapter
+from rollserve_engine.generation.engine import Engine
+from rollserve_engine.runners.peft_adapter import PeftAdapter
 from tests.support import checkpoints
 from tests.support.checkpoints import FALLBACK, SERVED, assert_greedy, save_adapter, save_tiny, stock_model
 from tests.support.in_process import load, logits_of, run_staggered, tokens_of
@@ -48,7 +48,7 @@ def test_a_merged_adapter_equals_pefts_own(tmp_path, base, config, runner):
     assert backend.runner.name == runner
     assert files == {file: file.read_bytes() for file in tmp_path.glob("*/*")}
 
-    events = run_staggered(Batcher(backend, 4), PROMPTS, 12)
+    events = run_staggered(Engine(backend, 4), PROMPTS, 12)
     theirs = peft.PeftModel.from_pretrained(stock_model(path), adapter)
     for index, prompt in enumerate(PROMPTS):
         assert_greedy(theirs, prompt, tokens_of(events, index), 12)
@@ -78,7 +78,7 @@ def test_an_adapter_brings_its_tokenizer_and_its_added_tokens(tmp_path):
     backend = load(path, adapter_path=str(adapter))
     prompt = backend.tokenizer.encode("The fox" + tokenizer.decode([409]))
     assert (prompt[-1], backend.capacity.vocabulary_size) == (409, 410)
-    assert_greedy(model, prompt, tokens_of(run_staggered(Batcher(backend, 4), [prompt], 8), 0), 8)
+    assert_greedy(model, prompt, tokens_of(run_staggered(Engine(backend, 4), [prompt], 8), 0), 8)
 
 
 @pytest.mark.parametrize(
@@ -118,6 +118,6 @@ def test_an_adapter_that_does_not_fit_is_refused(tmp_path):
 def test_a_merge_that_changes_the_logits_is_refused(tmp_path, monkeypatch):
     path = save_tiny(tmp_path / "base", *LLAMA)
     adapter = save_adapter(tmp_path / "adapter", stock_model(path), lora(target_modules=["lm_head"]))
-    monkeypatch.setattr(Adapter, "merge", lambda self, wrapped: wrapped.merge_and_unload())  # without untying
+    monkeypatch.setattr(PeftAdapter, "merge", lambda self, wrapped: wrapped.merge_and_unload())  # without untying
     with pytest.raises(LoadError, match="merging the adapter changes its logits"):
         load(path, adapter_path=str(adapter))

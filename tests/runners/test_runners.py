@@ -9,9 +9,10 @@ import safetensors.torch
 import torch
 
 from rollserve_engine.generation.backend import LoadError
-from rollserve_engine.generation.engine import Batcher
+from rollserve_engine.generation.engine import Engine
 from rollserve_engine.kernels.split import SplitKernels
-from rollserve_engine.protocol.messages import Failed, Generate, Parameters, Preempted, Token
+from rollserve_engine.protocol.generate import Failed, Generate, GeneratedToken, Preempted
+from rollserve_engine.protocol.sampling_params import SamplingParams
 from rollserve_engine.runners.fused import runner as fused
 from tests.support import checkpoints
 from tests.support.checkpoints import FUSED, GPT, GROUPED, SERVED, SHAPE, assert_greedy, rope, save_tiny, stock_model
@@ -36,12 +37,14 @@ def test_float32_equals_transformers(tmp_path, name, runner, device):
     torch.testing.assert_close(logits_of(backend, shared * 2), expected, atol=1e-3, rtol=0)
 
     prompts = [shared[:cut] + chance.choices(range(1, 400), k=3) for cut in (35, 0, 33, 9, 35, 17)]
-    batcher = Batcher(backend, 4)
-    events = run_staggered(batcher, prompts, 24)
+    engine = Engine(backend, 4)
+    events = run_staggered(engine, prompts, 24)
     assert any(isinstance(event, Preempted) for event in events)
-    assert batcher.take_status().prefix_hit_tokens > 0
+    assert engine.take_status().prefix_hit_tokens > 0
     for index, prompt in enumerate(prompts):
-        assert_greedy(model, prompt, [e.token_id for e in events if isinstance(e, Token) and e.id == index], 24)
+        assert_greedy(
+            model, prompt, [e.token_id for e in events if isinstance(e, GeneratedToken) and e.id == index], 24
+        )
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -163,11 +166,11 @@ def test_damaged_checkpoints_are_refused(tmp_path):
 
 def test_a_chunk_that_breaks_the_forward_fails_alone(tmp_path):
     model = stock_model(save_tiny(tmp_path, "gpt2", GPT))
-    batcher = Batcher(load(tmp_path), 4)
-    batcher.add(Generate(7, [10**6], Parameters(4)))  # an id that admission would have refused
-    events = run_staggered(batcher, [[1, 2, 3]], 4)
+    engine = Engine(load(tmp_path), 4)
+    engine.add(Generate(7, [10**6], SamplingParams(4)))  # an id that admission would have refused
+    events = run_staggered(engine, [[1, 2, 3]], 4)
     assert [event.id for event in events if isinstance(event, Failed)] == [7]
-    assert_greedy(model, [1, 2, 3], [event.token_id for event in events if isinstance(event, Token)], 4)
+    assert_greedy(model, [1, 2, 3], [event.token_id for event in events if isinstance(event, GeneratedToken)], 4)
 
 
 def test_fixed_point_that_moves_the_logits_steps_down_to_float32(tmp_path, monkeypatch, caplog):

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollserve_engine.schemas import chat, lmi, openai, tgi
-from rollserve_engine.schemas.conventions import Conventions
+from rollserve_engine.schemas.conventions import ParserSettings
 from rollserve_engine.schemas.request import InvalidRequest
 from rollserve_engine.tasks.inputs import open_body
 
 IDENTITY, NULL = openai.Identity("id", 0, "m"), {"type": "null"}
-AS_SCHEMA, HERMES = {"schema": '{"type":"null"}'}, Conventions("hermes")
+AS_SCHEMA, HERMES = {"schema": '{"type":"null"}'}, ParserSettings("hermes")
 
 
 def parse_chat(conventions=HERMES, **fields):
@@ -86,8 +86,8 @@ def test_a_keyword_that_json_schema_lacks_is_named_but_a_property_is_no_keyword(
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "cannot both apply"),
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "n"}}}, "needs `json_schema.schema`"),
         ({"response_format": {"type": "structural_tag"}}, "must be json_schema"),
-        ({"tools": [tool()], "conventions": Conventions()}, "needs option.tool_call_parser"),
-        ({"tools": [tool()], "conventions": Conventions("hermes", False)}, "enable_auto_tool_choice is false"),
+        ({"tools": [tool()], "conventions": ParserSettings()}, "needs option.tool_call_parser"),
+        ({"tools": [tool()], "conventions": ParserSettings("hermes", False)}, "enable_auto_tool_choice is false"),
         ({"tools": [tool(), tool()]}, "the same name"),
         ({"tools": [tool('a"b')]}, "name` must be"),
         ({"tools": [{"type": "web_search"}]}, "must be function"),

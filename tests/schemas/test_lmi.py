@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollserve_engine.protocol.messages import Token, Tokenized
+from rollserve_engine.protocol.generate import GeneratedToken, Tokenized
 from rollserve_engine.schemas import lmi, openai
 from rollserve_engine.schemas.lmi import ReplyDefaults
 from rollserve_engine.schemas.request import InvalidRequest
@@ -19,7 +19,7 @@ def parse(defaults=PLAIN, accept="*/*", inputs="x", stream=None, **parameters):
 
 def render(renderer, pieces):
     renderer.feed(0, Tokenized(1, [[1]], [None]))
-    tokens = [Token(1, 9, piece, -0.5) for piece in pieces]
+    tokens = [GeneratedToken(1, 9, piece, -0.5) for piece in pieces]
     tokens[-1].finish_reason = "length"
     return "".join(renderer.feed(0, token) for token in tokens) + renderer.end()
 

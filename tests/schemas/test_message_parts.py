@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollserve_engine.protocol.messages import Token, Tokenized
+from rollserve_engine.protocol.generate import GeneratedToken, Tokenized
 from rollserve_engine.schemas.chat import parse_chat
-from rollserve_engine.schemas.conventions import Conventions
+from rollserve_engine.schemas.conventions import ParserSettings
 from rollserve_engine.schemas.openai import Identity
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("f", "g")]
@@ -25,10 +25,10 @@ def hermes(*calls):
 def reply(parser, pieces, stream, opened=False, reason="eos_token", **fields):
     """The thinking, the content, the calls and the finish reason."""
     body = {"messages": [{"role": "user", "content": "x"}], "tools": TOOLS, "stream": stream, **fields}
-    conventions = Conventions(parser, reasoning_parser="qwen3")
+    conventions = ParserSettings(parser, reasoning_parser="qwen3")
     renderer = parse_chat(body, Identity("id", 0, "m"), 0, bare_lines=True, conventions=conventions)
     events = [
-        Token(1, 0, piece, 0.0, finish_reason=reason if at == len(pieces) else None)
+        GeneratedToken(1, 0, piece, 0.0, finish_reason=reason if at == len(pieces) else None)
         for at, piece in enumerate(pieces, 1)
     ]
     sent = "".join(renderer.feed(0, event) for event in [Tokenized(1, [[0]], [None], opened), *events]) + renderer.end()

@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from .server import PATIENCE, REPOSITORY, Server, is_gone, wait_until
+from .server import REPOSITORY, TIMEOUT, Server, is_gone, wait_until
 
 NAMESPACE = (sys.executable, "-P", str(Path(__file__).with_name("namespace.py")))
 NODE = (sys.executable, "-P", str(Path(__file__).with_name("ray_node.py")))
@@ -35,7 +35,7 @@ class ClusterServer(Server):
     def listening(self):
         self.wait_for_log("Listening on ")
         transport = httpx.HTTPTransport(uds=str(self._socket))
-        self.client = self.client or httpx.Client(base_url="http://localhost", transport=transport, timeout=PATIENCE)
+        self.client = self.client or httpx.Client(base_url="http://localhost", transport=transport, timeout=TIMEOUT)
         return self
 
 

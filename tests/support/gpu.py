@@ -33,4 +33,4 @@ def _interpret():
 
     from rollserve_engine.kernels.cuda import cache
 
-    cache.MOST_SPLITS = 4  # The interpreter runs programs one by one, the idle ones too.
+    cache.MAX_SPLITS = 4  # The interpreter runs programs one by one, the idle ones too.

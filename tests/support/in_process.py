@@ -4,13 +4,15 @@ import torch
 
 from rollserve_engine.backends.huggingface.backend import HuggingFaceBackend
 from rollserve_engine.generation.sequence import Chunk
-from rollserve_engine.protocol.messages import Generate, Load, Parameters, Token
+from rollserve_engine.protocol.config import EngineConfig
+from rollserve_engine.protocol.generate import Generate, GeneratedToken
+from rollserve_engine.protocol.sampling_params import SamplingParams
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 
 def load(path, **options):
-    request = Load(str(path), **{"max_batch_size": 4, "threads": 2, "cache_tokens": 512, **options})
+    request = EngineConfig(str(path), **{"max_batch_size": 4, "threads": 2, "cache_tokens": 512, **options})
     return HuggingFaceBackend.load(request, lambda progress: None)
 
 
@@ -27,24 +29,24 @@ def logits_of(backend, ids):
 
 
 @torch.inference_mode()
-def run_steps(batcher, count=None):
+def run_steps(engine, count=None):
     """That many steps, or until every job has ended."""
     events = []
-    while batcher.jobs and count != 0:
-        batcher.run(batcher.schedule())
-        events += batcher.take_events()
+    while engine.jobs and count != 0:
+        engine.run(engine.schedule())
+        events += engine.take_events()
         count = count and count - 1
     return events
 
 
-def run_staggered(batcher, prompts, length, **parameters):
+def run_staggered(engine, prompts, length, **parameters):
     """One prompt arrives every other step."""
     events = []
     for index, prompt in enumerate(prompts):
-        batcher.add(Generate(index, prompt, Parameters(length, **parameters)))
-        events += run_steps(batcher, 2)
-    return events + run_steps(batcher)
+        engine.add(Generate(index, prompt, SamplingParams(length, **parameters)))
+        events += run_steps(engine, 2)
+    return events + run_steps(engine)
 
 
 def tokens_of(events, job_id):
-    return [event.token_id for event in events if isinstance(event, Token) and event.id == job_id]
+    return [event.token_id for event in events if isinstance(event, GeneratedToken) and event.id == job_id]

@@ -8,11 +8,14 @@ import torch
 from rollserve_engine.backends.deepspeed.autotp import AutoTensorParallel
 from rollserve_engine.backends.deepspeed.group import RankGroup
 from rollserve_engine.backends.huggingface.backend import HuggingFaceBackend
-from rollserve_engine.protocol.messages import Load
+from rollserve_engine.protocol.config import EngineConfig
 
 
 def main(store, rank, *directories):
-    request, cpu = Load("", 4, 1, rank=int(rank), ranks=2, rank_timeout=120, cache_tokens=128), torch.device("cpu")
+    request, cpu = (
+        EngineConfig("", 4, 1, rank=int(rank), ranks=2, rank_timeout=120, cache_tokens=128),
+        torch.device("cpu"),
+    )
     peers = AutoTensorParallel(RankGroup(request, torch.distributed.FileStore(store, 2), cpu), cpu)
     for directory in directories:
         print(HuggingFaceBackend(replace(request, model_path=directory), lambda progress: None, peers).description)

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from rollserve_engine.protocol.messages import Coverage, SwarmServer
+from rollserve_engine.protocol.control import Coverage, SwarmServer
 
 from .scripted import ScriptedBackend
 

@@ -17,12 +17,12 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 REPOSITORY = Path(__file__).parents[2]
-PATIENCE = 120
+TIMEOUT = 120
 SCRIPTED = {"option.backend_class": "tests.support.scripted:ScriptedBackend"}
 OUTSIDE_SETTINGS = ("OPTION_", "SERVING_", "HF_MODEL_", "MODEL_SERVER_")
 
 
-def wait_until(condition, what="the condition", timeout=PATIENCE):
+def wait_until(condition, what="the condition", timeout=TIMEOUT):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
@@ -129,13 +129,13 @@ class Server:
             assert match or not ended, f"the server exited without logging {pattern!r}:\n{self.log}"
             return match
 
-        return wait_until(found, f"{pattern!r} in the log", timeout=2 * PATIENCE)
+        return wait_until(found, f"{pattern!r} in the log", timeout=2 * TIMEOUT)
 
     def listening(self, **options):
         self.url = self.wait_for_log(r"Listening on (\S+)")[1]
         if self.client is None:
             limits = httpx.Limits(max_connections=None)
-            self.client = httpx.Client(base_url=self.url, timeout=PATIENCE, limits=limits, trust_env=False, **options)
+            self.client = httpx.Client(base_url=self.url, timeout=TIMEOUT, limits=limits, trust_env=False, **options)
         return self
 
     def ready(self, **options):
@@ -157,7 +157,7 @@ class Server:
         connection = socket.socket()
         if receive_buffer:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
-        connection.settimeout(PATIENCE)
+        connection.settimeout(TIMEOUT)
         connection.connect(("127.0.0.1", urlsplit(self.url).port))
         return connection
 

@@ -15,7 +15,7 @@ import httpx
 import psutil
 
 from .cluster import NAMESPACE, PIPES
-from .server import OUTSIDE_SETTINGS, PATIENCE, Server, is_gone, wait_until
+from .server import OUTSIDE_SETTINGS, TIMEOUT, Server, is_gone, wait_until
 
 
 def family_of(pid):
@@ -37,7 +37,7 @@ class SwarmClient(Server):
     def listening(self):
         self.wait_for_log("Listening on ")
         transport = httpx.HTTPTransport(uds=str(self._socket))
-        self.client = self.client or httpx.Client(base_url="http://localhost", transport=transport, timeout=PATIENCE)
+        self.client = self.client or httpx.Client(base_url="http://localhost", transport=transport, timeout=TIMEOUT)
         return self
 
 
@@ -63,7 +63,7 @@ class Command:
         return {blocks: int(pid) for blocks, pid in re.findall(r"blocks (\S+)\) is ready, pid (\d+)", self.log)}
 
     def ready(self):
-        wait_until(lambda: "Ctrl-C" in self.log or self.process.poll() is not None, "the servers", 2 * PATIENCE)
+        wait_until(lambda: "Ctrl-C" in self.log or self.process.poll() is not None, "the servers", 2 * TIMEOUT)
         assert self.process.poll() is None, self.log
         return self
 
@@ -71,7 +71,7 @@ class Command:
         if self.process.poll() is None:
             family = family_of(self.process.pid)
             self.process.terminate()
-            assert self.process.wait(PATIENCE) == 0
+            assert self.process.wait(TIMEOUT) == 0
             wait_for_end(family)
 
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from rollserve_engine.generation.backend import LoadError
-from rollserve_engine.metadata.tasks import TASKS, infer_task, task_refusal
+from rollserve_engine.metadata.tasks import TASKS, infer_task, task_unsupported_reason
 from rollserve_engine.tasks import load_task
 from rollserve_engine.tasks.catalog import BUILT_IN
 from tests.support.task_checkpoints import TEXTS, ask, close_to, load, save_head, scramble, word_pieces
@@ -34,7 +34,7 @@ def test_the_light_modules_import_no_torch():
 
 def test_the_front_end_accepts_exactly_the_tasks_that_load():
     assert set(TASKS) == set(BUILT_IN)
-    assert task_refusal("translation_en_to_de", {}) is None
+    assert task_unsupported_reason("translation_en_to_de", {}) is None
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,14 @@ from functools import partial
 from importlib.util import find_spec
 
 from ..generation.backend import Backend, LoadError, Report
-from ..protocol.messages import Load, LoadProgress
+from ..protocol.config import EngineConfig
+from ..protocol.control import LoadProgress
 
 DEFAULT = "rollserve_engine.backends.huggingface.backend:HuggingFaceBackend"
 PETALS = "rollserve_engine.backends.petals.backend:PetalsBackend"
 
 
-def import_backend(request: Load, report: Report) -> Callable[[], Backend]:
+def import_backend(request: EngineConfig, report: Report) -> Callable[[], Backend]:
     """Gives the function that loads it."""
     report(LoadProgress("importing the back end"))
     if request.deepspeed and not request.swarm:
@@ -25,7 +26,7 @@ def import_backend(request: Load, report: Report) -> Callable[[], Backend]:
     return partial(backend_class.load, request, report)
 
 
-def _import_deepspeed(request: Load, report: Report) -> Callable[[], Backend]:
+def _import_deepspeed(request: EngineConfig, report: Report) -> Callable[[], Backend]:
     if not find_spec("deepspeed"):
         raise LoadError(
             "this model asks for DeepSpeed, which is not installed; "

@@ -7,8 +7,11 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from torch import Tensor
 
-from ..kernels.interface import DrawTokens
-from ..protocol.messages import Adapter, Coverage, Load, Message
+from ..kernels.interface import SampleKernel
+from ..protocol.base import Message
+from ..protocol.config import EngineConfig
+from ..protocol.control import Coverage
+from ..protocol.sampling_params import LoraRequest
 from .sequence import Chunk
 from .speculation.speculator import Drafter
 from .tokenizer import Tokenizer
@@ -57,7 +60,7 @@ class Adapters(Protocol):
 
     held: dict[int, Any]  # what `read` gave, for each id that a chunk may name
 
-    def read(self, adapter: Adapter) -> Any:
+    def read(self, adapter: LoraRequest) -> Any:
         """Called on a side thread. Raises LoadError for an adapter that cannot be applied exactly."""
 
 
@@ -67,7 +70,7 @@ class Backend(ABC):
     capacity: Capacity
     description: str
     trouble: str | None = None  # why it cannot serve for now
-    draw_tokens: DrawTokens | None = None  # a kernel for `Sampler`
+    draw_tokens: SampleKernel | None = None  # a kernel for `Sampler`
     drafters: Sequence[Drafter] = ()
     adapters: Adapters | None = None
     why_no_adapters = "only the HuggingFace back end applies adapters per request"
@@ -75,7 +78,7 @@ class Backend(ABC):
 
     @classmethod
     @abstractmethod
-    def load(cls, request: Load, report: Report) -> Self: ...
+    def load(cls, request: EngineConfig, report: Report) -> Self: ...
 
     def announce(self, sequence_id: int, prompt_length: int, max_length: int) -> None:  # noqa: B027 - few care
         """A sequence is about to start, or to start again after a preemption. It will not pass `max_length` tokens."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..protocol.messages import Parameters, TokenBias
+from ..protocol.sampling_params import SamplingParams, TokenBias
 from .sampler import Draw, forbid, keyed_noise, noise_keys
 
 # Bounds the scratch memory, of which a score needs about 80 bytes.
@@ -48,10 +48,10 @@ def choose_together(due: Sequence[tuple[Tensor, Draw]]) -> list[Choice | None]:
 
 def warm_up(logits: Tensor) -> None:
     """CUDA loads each of torch's kernels on first use, which would hold up every stream."""
-    filters = Parameters(1, temperature=1, top_k=2, top_p=0.5, min_p=0.5, typical_p=0.5, alternatives=1)
+    filters = SamplingParams(1, temperature=1, top_k=2, top_p=0.5, min_p=0.5, typical_p=0.5, alternatives=1)
     filters.logit_bias = [TokenBias(0, 1.0)]
     everything = bytearray(b"\xff") * -(-logits.shape[1] // 8)
-    sampled, greedy = Draw(filters, 0, [0], {0: 1}, [0], everything), Draw(Parameters(1), 0, [], {}, [])
+    sampled, greedy = Draw(filters, 0, [0], {0: 1}, [0], everything), Draw(SamplingParams(1), 0, [], {}, [])
     for draws in ([sampled], [sampled, sampled, greedy]):
         choose_together([(logits, draw) for draw in draws])
 

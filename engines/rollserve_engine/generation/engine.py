@@ -2,11 +2,13 @@
 
 import logging
 
-from ..protocol.messages import Advanced, Failed, Generate, Message, Preempted, Status
+from ..protocol.base import Message
+from ..protocol.control import Status
+from ..protocol.generate import Advanced, Failed, Generate, Preempted
 from .backend import Backend, Result
 from .batch_sampler import Choice, choose_together
 from .guide import GrammarError, Guide, wait_for_any
-from .request_state import GenerationError, Job
+from .request_state import GenerationError, RequestState
 from .scheduler import Scheduler
 from .sequence import Chunk
 from .speculation.speculator import Speculator
@@ -14,7 +16,7 @@ from .speculation.speculator import Speculator
 log = logging.getLogger(__name__)
 
 
-class Batcher:
+class Engine:
     def __init__(self, backend: Backend, max_batch_size: int, prefix_caching: bool = True) -> None:
         capacity = backend.capacity
         self.backend = backend
@@ -27,7 +29,7 @@ class Batcher:
             gentle_chunk=capacity.gentle_chunk,
             idle_blocks=capacity.idle_blocks,
         )
-        self.jobs: dict[int, Job] = {}
+        self.jobs: dict[int, RequestState] = {}
         self._cancelled_in_flight: set[int] = set()
         self._events: list[Message] = []
         self._prefix_hit_tokens = self._drafted = self._accepted = 0
@@ -37,7 +39,7 @@ class Batcher:
         self._held_back: list[Result] = []
 
     def add(self, request: Generate, guide: Guide | None = None) -> None:
-        job = self.jobs[request.id] = Job(request, self.backend, guide)
+        job = self.jobs[request.id] = RequestState(request, self.backend, guide)
         if guide:
             self._guides[request.id] = guide
         self.scheduler.add(job.sequence)
@@ -129,7 +131,7 @@ class Batcher:
             self._drafts[chunk.id] = chunk.tokens[1:]
         return chunk
 
-    def _check_draft(self, job: Job, draft: list[int], result: Result) -> None:
+    def _check_draft(self, job: RequestState, draft: list[int], result: Result) -> None:
         """Each row is used as if it were a step of its own, for as long as the guesses before it were right."""
         first, *rows = result.by_row()
         self._events += self._advance(job, first, None)
@@ -171,7 +173,7 @@ class Batcher:
         drawn = self.backend.draw_tokens([drawing for _, drawing, _ in due])
         return {id: Choice(token, best + gap, []) for (id, _, best), (token, gap) in zip(due, drawn, strict=True)}
 
-    def _advance(self, job: Job, result: Result, choice: Choice | None) -> list[Message]:
+    def _advance(self, job: RequestState, result: Result, choice: Choice | None) -> list[Message]:
         error = result.error
         if error is None:
             try:
@@ -187,7 +189,7 @@ class Batcher:
         job.finished = True
         return [Failed(result.id, error, passing=bool(result.error and self.backend.trouble))]
 
-    def _remove(self, job: Job) -> None:
+    def _remove(self, job: RequestState) -> None:
         self.scheduler.remove(job.sequence)
         self.backend.release(job.sequence.id)
         self._speculator.release(job.sequence.id)

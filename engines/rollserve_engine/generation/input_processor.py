@@ -3,13 +3,14 @@
 import json
 from typing import Any
 
-from ..protocol.messages import Chat, Parameters, Tokenize, Tokenized
+from ..protocol.generate import ChatPrompt, Tokenize, Tokenized
+from ..protocol.sampling_params import SamplingParams
 from .backend import Backend
 
 CUT_MARGIN = 64  # tokens
 
 
-class Refused(Exception):
+class InvalidPrompt(Exception):
     pass
 
 
@@ -20,13 +21,13 @@ def admit(request: Tokenize, backend: Backend) -> Tokenized:
     answer = Tokenized(request.id, [], [])
     for index, prompt in enumerate(request.prompts):
         name = f"prompt {index}" if len(request.prompts) > 1 else "the prompt"
-        text = _spell(prompt, backend) if isinstance(prompt, Chat) else prompt
+        text = _spell(prompt, backend) if isinstance(prompt, ChatPrompt) else prompt
         # A template writes its own special tokens.
         ids = _encode(name, text, parameters, backend, text is prompt) if isinstance(text, str) else text
         if parameters.truncate:
             ids = ids[-parameters.truncate :]
         if not ids:
-            raise Refused(f"{name} has no tokens")
+            raise InvalidPrompt(f"{name} has no tokens")
         check = _check_encoded if backend.capacity.encodes_prompt else _check_length
         check(name, len(ids), parameters, backend.capacity.max_length)
         _check_ids(name, ids, backend)
@@ -35,16 +36,18 @@ def admit(request: Tokenize, backend: Backend) -> Tokenized:
     return answer
 
 
-def _spell(chat: Chat, backend: Backend) -> str:
+def _spell(chat: ChatPrompt, backend: Backend) -> str:
     if not backend.tokenizer.has_chat_template:
-        raise Refused("this model has no chat template: give it one with option.chat_template, or send plain text")
+        raise InvalidPrompt(
+            "this model has no chat template: give it one with option.chat_template, or send plain text"
+        )
     arguments = json.loads(chat.document)
     try:
-        text = backend.tokenizer.spell_chat(**arguments)
+        text = backend.tokenizer.apply_chat_template(**arguments)
     except Exception as error:  # Templates raise to say what is wrong with a conversation.
-        raise Refused(f"the chat template cannot spell these messages: {error}") from error
+        raise InvalidPrompt(f"the chat template cannot spell these messages: {error}") from error
     if arguments.pop("tools", None) and _spells(arguments, text, backend):
-        raise Refused(
+        raise InvalidPrompt(
             "this model's chat template ignores `tools`, so the model would not hear of them: "
             "give it one that describes them with option.chat_template, or use `response_format`"
         )
@@ -53,16 +56,16 @@ def _spell(chat: Chat, backend: Backend) -> str:
 
 def _spells(arguments: dict[str, Any], text: str, backend: Backend) -> bool:
     try:
-        return backend.tokenizer.spell_chat(**arguments) == text
+        return backend.tokenizer.apply_chat_template(**arguments) == text
     except Exception:  # It misses them.
         return False
 
 
-def _encode(name: str, text: str, parameters: Parameters, backend: Backend, add_special_tokens: bool) -> list[int]:
+def _encode(name: str, text: str, parameters: SamplingParams, backend: Backend, add_special_tokens: bool) -> list[int]:
     # Tokenizing megabytes takes seconds and gigabytes, and a text this long cannot fit anyway.
     max_length, longest_token = backend.capacity.max_length, backend.tokenizer.longest_token
     if len(text) > max_length * longest_token and not parameters.truncate:
-        raise Refused(
+        raise InvalidPrompt(
             f"{name} has {len(text)} characters, which is at least {len(text) // longest_token} tokens, "
             f"but the model's context holds {max_length}; shorten it, or set `truncate`"
         )
@@ -71,35 +74,37 @@ def _encode(name: str, text: str, parameters: Parameters, backend: Backend, add_
     return backend.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
-def _check_length(name: str, length: int, parameters: Parameters, max_length: int) -> None:
+def _check_length(name: str, length: int, parameters: SamplingParams, max_length: int) -> None:
     if length >= max_length:
-        raise Refused(
+        raise InvalidPrompt(
             f"{name} has {length} tokens, but the model's context holds {max_length}, output included; "
             "shorten it, or set `truncate`"
         )
     if parameters.must_fit and length + parameters.max_new_tokens > max_length:
-        raise Refused(
+        raise InvalidPrompt(
             f"{name} has {length} tokens and {parameters.max_new_tokens} more were asked for, "
             f"but the model's context holds {max_length}"
         )
 
 
-def _check_encoded(name: str, length: int, parameters: Parameters, max_length: int) -> None:
+def _check_encoded(name: str, length: int, parameters: SamplingParams, max_length: int) -> None:
     """An encoder-decoder's prompt and output each have the whole length."""
     if parameters.score_prompt:
-        raise Refused(
+        raise InvalidPrompt(
             "an encoder-decoder does not predict its prompt, so it cannot score it; "
             "leave out `decoder_input_details`, or `echo` with `logprobs`"
         )
     if length > max_length:
-        raise Refused(
+        raise InvalidPrompt(
             f"{name} has {length} tokens, but the model's encoder takes {max_length}; shorten it, or set `truncate`"
         )
     if parameters.must_fit and parameters.max_new_tokens > max_length:
-        raise Refused(f"{parameters.max_new_tokens} tokens were asked for, but the model's decoder holds {max_length}")
+        raise InvalidPrompt(
+            f"{parameters.max_new_tokens} tokens were asked for, but the model's decoder holds {max_length}"
+        )
 
 
 def _check_ids(name: str, ids: list[int], backend: Backend) -> None:
     size = backend.capacity.vocabulary_size
     if outside := [id for id in ids if not 0 <= id < size]:
-        raise Refused(f"{name} holds the token id {outside[0]}, but the model's ids run from 0 to {size - 1}")
+        raise InvalidPrompt(f"{name} holds the token id {outside[0]}, but the model's ids run from 0 to {size - 1}")

@@ -4,7 +4,8 @@ import math
 
 from torch import Tensor
 
-from ..protocol.messages import FinishReason, Generate, Message, PromptScored, ScoredToken, Token
+from ..protocol.base import Message
+from ..protocol.generate import FinishReason, Generate, GeneratedToken, PromptScored, ScoredToken
 from .backend import Backend, Result
 from .batch_sampler import Choice
 from .detokenizer import Detokenizer, StopStrings
@@ -19,7 +20,7 @@ class GenerationError(Exception):
     pass
 
 
-class Job:
+class RequestState:
     def __init__(self, request: Generate, backend: Backend, guide: Guide | None = None) -> None:
         """`guide` has seen the tokens to replay already."""
         self.parameters = parameters = request.parameters
@@ -101,7 +102,7 @@ class Job:
             entry.alternatives = [describe(id) for id in likeliest.indices.tolist()]
         return entry
 
-    def _next_token(self, logits: Tensor, best: tuple[int, float] | None) -> Token:
+    def _next_token(self, logits: Tensor, best: tuple[int, float] | None) -> GeneratedToken:
         reports_rivals = self.parameters.alternatives is not None
         if best and not reports_rivals and not math.isnan(best[1]):
             if self.sampler.takes_the_best:
@@ -113,7 +114,7 @@ class Job:
         scored = self._describe(token_id, logprobs, self._text) if reports_rivals else None
         return self._emit(token_id, float(logprobs[token_id]), scored)
 
-    def _take(self, choice: Choice) -> Token:
+    def _take(self, choice: Choice) -> GeneratedToken:
         def describe(id: int, logprob: float) -> ScoredToken:
             return ScoredToken(id, self._text.spell(id), max(logprob, LOWEST_LOGPROB), id in self._special_ids)
 
@@ -124,7 +125,7 @@ class Job:
                 scored.alternatives = [describe(*rival) for rival in choice.alternatives]
         return self._emit(choice.token_id, max(choice.logprob, LOWEST_LOGPROB), scored)
 
-    def _emit(self, token_id: int, logprob: float, scored: ScoredToken | None = None) -> Token:
+    def _emit(self, token_id: int, logprob: float, scored: ScoredToken | None = None) -> GeneratedToken:
         self.sequence.tokens.append(token_id)
         self.sampler.accept(token_id)
         length = len(self.sequence.tokens)
@@ -144,7 +145,7 @@ class Job:
         if reason:
             text += self._stops.flush()
             self.finished = True
-        return Token(self.sequence.id, token_id, text, logprob, token_id in self._special_ids, reason, scored)
+        return GeneratedToken(self.sequence.id, token_id, text, logprob, token_id in self._special_ids, reason, scored)
 
 
 def _log_probabilities(logits: Tensor) -> Tensor:

@@ -16,8 +16,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Drawing, DrawTokens
-from ..protocol.messages import Parameters
+from ..kernels.interface import SampleKernel, SampleRequest
+from ..protocol.sampling_params import SamplingParams
 from .guide import Guide, with_bits
 
 LOW_32_BITS = (1 << 32) - 1
@@ -63,7 +63,7 @@ def _typical(scores: Tensor, typical_p: float) -> Tensor:
     return order[: int((probabilities[order].cumsum(0) < typical_p).sum()) + 1]
 
 
-def candidates(logits: Tensor, parameters: Parameters) -> tuple[Tensor, Tensor]:
+def candidates(logits: Tensor, parameters: SamplingParams) -> tuple[Tensor, Tensor]:
     """The ids that may be drawn and their scores, filtered in the order that transformers uses."""
     # Shifted first, so that the smallest temperature gives 0 and -inf, never NaN.
     scores = (logits - logits.max()) / max(parameters.temperature, torch.finfo(logits.dtype).tiny)
@@ -92,7 +92,7 @@ def forbid(logits: Tensor, allowed: Tensor) -> Tensor:
 class Draw(NamedTuple):
     """All that a token depends on, beside the logits."""
 
-    parameters: Parameters
+    parameters: SamplingParams
     position: int
     seen: Collection[int]  # what the repetition penalty applies to
     generated: Mapping[int, int]  # how often, where a penalty needs to know
@@ -103,10 +103,10 @@ class Draw(NamedTuple):
 class Sampler:
     def __init__(
         self,
-        parameters: Parameters,
+        parameters: SamplingParams,
         prompt_ids: list[int],
         ending_ids: Collection[int],
-        kernel: DrawTokens | None = None,
+        kernel: SampleKernel | None = None,
     ) -> None:
         self._kernel = kernel if parameters.temperature and parameters.typical_p >= 1 else None
         self._parameters = parameters
@@ -165,13 +165,13 @@ class Sampler:
         ids, scores = candidates(logits, self._parameters)
         return int(ids[(scores + gumbel_noise(self._parameters.seed, self._position, ids)).argmax()])
 
-    def drawing(self, logits: Tensor) -> Drawing:
+    def drawing(self, logits: Tensor) -> SampleRequest:
         asked, seen = self._parameters, self._seen_in_order
         if not self.is_all_in_kernel:
             logits, seen = self._adjust(logits.to(torch.float32, copy=True)), array("q")
         keys = noise_keys(asked.seed, self._position)
         filters = asked.temperature, asked.top_k, asked.top_p, asked.min_p
-        return Drawing(logits.float().contiguous(), seen, keys, asked.repetition_penalty, *filters)
+        return SampleRequest(logits.float().contiguous(), seen, keys, asked.repetition_penalty, *filters)
 
     def fork(self) -> "Sampler":
         """One that can be run ahead, on another model's logits. It knows no grammar."""

@@ -16,7 +16,7 @@ by_arrival = attrgetter("arrival")
 
 
 @dataclass
-class Plan:
+class SchedulerOutput:
     prefill_budget: int
     beside_streams: bool
     chunks: list[Chunk] = field(default_factory=list)
@@ -56,8 +56,8 @@ class Scheduler:
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
 
-    def schedule(self) -> Plan:
-        plan = Plan(self.prefill_tokens, any(sequence.pending == 1 for sequence in self.running))
+    def schedule(self) -> SchedulerOutput:
+        plan = SchedulerOutput(self.prefill_tokens, any(sequence.pending == 1 for sequence in self.running))
         for sequence in list(self.running):
             if sequence.in_flight or not sequence.blocks:
                 continue
@@ -96,7 +96,7 @@ class Scheduler:
         sequence.in_flight = 1
         self.complete(sequence)
 
-    def _run(self, sequence: Sequence, plan: Plan) -> None:
+    def _run(self, sequence: Sequence, plan: SchedulerOutput) -> None:
         length = sequence.pending
         if length > 1:  # A single token is always run, so that no prompt can silence a stream.
             # A long prompt in full steps would slow the running streams many times over, and for long.
@@ -112,7 +112,7 @@ class Scheduler:
     def _blocks_needed(self, sequence: Sequence) -> int:
         return -(-len(sequence.tokens) // self.block_size)
 
-    def _make_room(self, sequence: Sequence, plan: Plan) -> bool:
+    def _make_room(self, sequence: Sequence, plan: SchedulerOutput) -> bool:
         """Give a running sequence a block for its newest token, preempting younger ones, or at last itself."""
         while len(sequence.blocks) < self._blocks_needed(sequence):
             if self.pool.available:

@@ -26,7 +26,7 @@ class Tokenizer:
     def use_chat_template(self, template: str) -> None:
         self._chat_template = template
 
-    def spell_chat(self, messages: list[Any], **options: Any) -> str:
+    def apply_chat_template(self, messages: list[Any], **options: Any) -> str:
         return str(
             self.original.apply_chat_template(messages, chat_template=self._chat_template, tokenize=False, **options)
         )

@@ -7,15 +7,16 @@ from typing import TYPE_CHECKING
 from ..generation.backend import Backend
 from ..generation.guide import GrammarError, Guide
 from ..generation.tokenizer import Tokenizer
-from ..protocol.messages import Constraint, Generate, Parameters
+from ..protocol.generate import Generate
+from ..protocol.sampling_params import Constraint, SamplingParams
 from ..schemas.conventions import END_THINK, THINK
 
 if TYPE_CHECKING:
-    from .matcher import Matcher
+    from .matcher import LlguidanceMatcher
     from .trial import Trials
     from .vocabulary import Vocabulary
 
-MOST_KEPT = 32
+MAX_KEPT = 32
 TAIL = 16  # tokens of a prompt's end, in which a template opens or closes the thinking
 
 
@@ -32,9 +33,9 @@ class Compiler:
         self._backend = backend
         self._lock = threading.Lock()
         self._tools: tuple[Vocabulary, Trials] | None = None
-        self._kept: OrderedDict[str, Matcher] = OrderedDict()  # the longest unused first
+        self._kept: OrderedDict[str, LlguidanceMatcher] = OrderedDict()  # the longest unused first
 
-    def check(self, parameters: Parameters, prompt_ids: list[int]) -> None:
+    def check(self, parameters: SamplingParams, prompt_ids: list[int]) -> None:
         self._compile(parameters, prompt_ids, trusted=False)
 
     def guide(self, request: Generate) -> Guide:
@@ -51,12 +52,12 @@ class Compiler:
             self._tools = self._tools or (Vocabulary(self._backend), Trials())
             return self._tools
 
-    def _compile(self, parameters: Parameters, prompt_ids: list[int], *, trusted: bool) -> "Matcher":
+    def _compile(self, parameters: SamplingParams, prompt_ids: list[int], *, trusted: bool) -> "LlguidanceMatcher":
         constraint = parameters.constraint
         assert constraint
         vocabulary, trials = self._load(constraint)
         from .lark import Thinking, write_grammar
-        from .matcher import Matcher
+        from .matcher import LlguidanceMatcher
 
         thinking = Thinking.NONE
         if parameters.thinks and not (ending := _ending(prompt_ids, self._backend.tokenizer)).endswith(END_THINK):
@@ -67,10 +68,10 @@ class Compiler:
         if matcher is None:
             if not trusted and (why := trials.objection(constraint, write_grammar(constraint, Thinking.NONE, None))):
                 raise GrammarError(f"`{constraint.source}` cannot be enforced: {why}")
-            matcher = Matcher.compile(grammar, vocabulary, constraint.source)
+            matcher = LlguidanceMatcher.compile(grammar, vocabulary, constraint.source)
         with self._lock:
             self._kept[grammar] = matcher
             self._kept.move_to_end(grammar)
-            if len(self._kept) > MOST_KEPT:
+            if len(self._kept) > MAX_KEPT:
                 self._kept.popitem(last=False)
             return matcher.copy(constraint.source)

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from llguidance import regex_to_lark
 
-from ..protocol.messages import Constraint, ToolCalls
+from ..protocol.sampling_params import Constraint, ToolCalls
 from ..schemas.conventions import END_THINK, THINK, CallStyle, call_style
 from .vocabulary import Vocabulary
 

@@ -12,7 +12,7 @@ from .vocabulary import Vocabulary
 
 
 @dataclass
-class Matcher:
+class LlguidanceMatcher:
     inner: LLMatcher
     vocabulary: Vocabulary
     source: str
@@ -23,8 +23,8 @@ class Matcher:
         matcher.advance([]).checked()
         return matcher
 
-    def copy(self, source: str) -> "Matcher":
-        return Matcher(self.inner.deep_copy(), self.vocabulary, source)
+    def copy(self, source: str) -> "LlguidanceMatcher":
+        return LlguidanceMatcher(self.inner.deep_copy(), self.vocabulary, source)
 
     def advance(self, token_ids: Sequence[int]) -> Mask:
         for token_id in token_ids:  # One by one, so that a long replay lets the step loop run in between.

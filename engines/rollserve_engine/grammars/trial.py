@@ -13,12 +13,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from queue import Empty, SimpleQueue
 
-from ..protocol.messages import Constraint
+from ..protocol.sampling_params import Constraint
 from .endless import endless_reference
 from .table import SPECIAL, build_table, error_of, start_matcher
 
-MOST_SECONDS = 1.0  # of a core, so that a busy machine refuses no more than an idle one
-MOST_BYTES = 2 << 30
+MAX_SECONDS = 1.0  # of a core, so that a busy machine refuses no more than an idle one
+MAX_BYTES = 2 << 30
 STACK_BYTES = 1 << 20  # less than the worker's own threads have
 
 
@@ -41,7 +41,7 @@ class Trials:
         process.communicate()
         if process.returncode == -signal.SIGPROF:
             return (
-                f"compiling it takes more than {MOST_SECONDS:g} s; "
+                f"compiling it takes more than {MAX_SECONDS:g} s; "
                 "look for a large `multipleOf`, or for thousands of properties or alternatives"
             )
         if process.returncode < 0:
@@ -58,7 +58,7 @@ class Trials:
 
 def main() -> None:
     """Answers each line with an objection, or with an empty one, until the worker is gone."""
-    for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_AS, MOST_BYTES)):
+    for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_AS, MAX_BYTES)):
         with contextlib.suppress(ValueError, OSError):  # macOS does not bound memory.
             resource.setrlimit(limit, (most, most))
     threading.stack_size(STACK_BYTES)
@@ -74,7 +74,7 @@ def main() -> None:
 
     with ThreadPoolExecutor(1) as small_stack:
         for line in sys.stdin.buffer:
-            signal.setitimer(signal.ITIMER_PROF, MOST_SECONDS)  # Nothing handles the signal, so it kills.
+            signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)  # Nothing handles the signal, so it kills.
             print(json.dumps(small_stack.submit(objection, *json.loads(line)).result()), flush=True)
 
 

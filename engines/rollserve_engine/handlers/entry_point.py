@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from ..protocol.messages import Handling
+from ..protocol.config import HandlerConfig
 from . import service
 from .djl.decorators import find_marked
 from .djl.inputs import Input
@@ -19,7 +19,7 @@ from .replies import HandlerMistake
 
 
 @dataclass(frozen=True)
-class Entry:
+class EntryPoint:
     module: ModuleType | None
     own: Callable[[Input], Any] | None  # None: the built-in handler, with the user's formatters
     output_formatter: Callable[..., Any] | None
@@ -63,13 +63,13 @@ def _own_handler(module: ModuleType, name: str) -> Callable[[Input], Any]:
     raise HandlerMistake(f"{module.__name__} has no function {name!r} (option.handler)")
 
 
-def open_entry(handling: Handling) -> Entry:
+def open_entry(handling: HandlerConfig) -> EntryPoint:
     if handling.entry is None:
         if handling.output_formatter:
             raise HandlerMistake(
                 f"option.output_formatter names {handling.output_formatter!r}, but there is no model.py"
             )
-        return Entry(None, None, None)
+        return EntryPoint(None, None, None)
     os.chdir(handling.directory)
     sys.path.insert(0, handling.directory)
     sys.dont_write_bytecode = True  # The directory is the user's.
@@ -79,4 +79,4 @@ def open_entry(handling: Handling) -> Entry:
         raise HandlerMistake(
             f"{module.__name__} has no function {handling.output_formatter!r} (option.output_formatter)"
         )
-    return Entry(module, _own_handler(module, handling.function) if handling.function else None, formatter)
+    return EntryPoint(module, _own_handler(module, handling.function) if handling.function else None, formatter)

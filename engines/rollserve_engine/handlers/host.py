@@ -24,7 +24,7 @@ class Host:
     configured: Mapping[str, Any] = field(default_factory=dict)  # the warm-up call's, before the user's code had them
     input_formatter: Callable[..., Any] | None = None
     output_formatter: Callable[..., Any] | None = None
-    start_batcher: Callable[[Mapping[str, Any]], Any] | None = None  # in rolling mode; it gives the tokenizer
+    start_engine: Callable[[Mapping[str, Any]], Any] | None = None  # in rolling mode; it gives the tokenizer
     service: Any = None  # the one that started it
 
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ..protocol import messages
-from ..protocol.messages import Parameters, ScoredToken, Tokenized
+from ..protocol.generate import GeneratedToken, ScoredToken, Tokenized
+from ..protocol.sampling_params import SamplingParams
 from ..schemas import chat, openai
 from ..schemas.request import GenerationRequest
 from .djl.outputs import compact_json
@@ -24,7 +24,7 @@ LEGACY_PARAMETERS = 5
 Formatter = Callable[..., Any]
 
 
-def _token(token: messages.Token | ScoredToken) -> Token:
+def _token(token: GeneratedToken | ScoredToken) -> Token:
     return Token(token.token_id, token.text, token.logprob, token.special or None)
 
 
@@ -36,7 +36,7 @@ def _checked(text: Any) -> str:
     return text or ""
 
 
-class Session(ABC):
+class FormatterSession(ABC):
     """One generated text on its way through the formatter."""
 
     def __init__(self, formatter: Formatter, request: TextInput, document: Any, prompt_ids: list[int]) -> None:
@@ -48,7 +48,7 @@ class Session(ABC):
     def score_prompt(self, tokens: list[ScoredToken]) -> None:
         self.output.prompt_tokens_details = list(map(_token, tokens))
 
-    def push(self, token: messages.Token) -> str:
+    def push(self, token: GeneratedToken) -> str:
         sequence = self._sequence
         sequence.tokens.append(_token(token))
         sequence.tokens[-1].request_id = self.output.request_id
@@ -59,22 +59,22 @@ class Session(ABC):
         return self._format(token)
 
     @abstractmethod
-    def _format(self, token: messages.Token) -> str: ...
+    def _format(self, token: GeneratedToken) -> str: ...
 
 
-class WithOutput(Session):
+class WithOutput(FormatterSession):
     def __init__(self, *arguments: Any, gives_index: bool) -> None:
         super().__init__(*arguments)
         self._sequence.gives_index = gives_index
 
-    def _format(self, token: messages.Token) -> str:
+    def _format(self, token: GeneratedToken) -> str:
         return _checked(self._formatter(self.output))
 
 
-class WithToken(Session):
+class WithToken(FormatterSession):
     """DJL 0.26 to 0.28."""
 
-    def _format(self, token: messages.Token) -> str:
+    def _format(self, token: GeneratedToken) -> str:
         tokens, request, last = self._sequence.tokens, self.output.input, self.output.finished
         details = {}
         if request.parameters.get("details"):
@@ -108,7 +108,7 @@ class Response(dict[str, Any]):
         return compact_json(self)
 
 
-class WithResponse(Session):
+class WithResponse(FormatterSession):
     """DJL's async mode: the formatter gets OpenAI's reply, or each event of its stream."""
 
     def __init__(self, *arguments: Any) -> None:
@@ -117,10 +117,10 @@ class WithResponse(Session):
         renderers = (chat.ChatReply, chat.ChatStream) if is_chat else (openai.Completion, openai.CompletionStream)
         name = f"{'chatcmpl' if is_chat else 'cmpl'}-{self.output.input.client_request_id}"
         identity = openai.Identity(name, int(time.time()), str(self._document.get("model") or "lmi"))
-        self._renderer = renderers[bool(streams)](GenerationRequest([""], Parameters(1)), identity)
+        self._renderer = renderers[bool(streams)](GenerationRequest([""], SamplingParams(1)), identity)
         self._renderer.feed(0, Tokenized(0, [self._prompt_ids], [None]))
 
-    def _format(self, token: messages.Token) -> str:
+    def _format(self, token: GeneratedToken) -> str:
         renderer = self._renderer
         text = renderer.feed(0, token) + (renderer.end() if token.finish_reason else "")
         if renderer.streams:
@@ -134,14 +134,14 @@ class WithResponse(Session):
         return text if not text or text.endswith("\n") else text + "\n"
 
 
-SessionFactory = Callable[[TextInput, Any, list[int]], Session]
+SessionFactory = Callable[[TextInput, Any, list[int]], FormatterSession]
 
 
 def _rehearse(start: SessionFactory) -> Exception | None:
     try:
         session = start(TextInput(0, parameters={"stream": True}, input_text="a"), {}, [0])
-        session.push(messages.Token(0, 0, "b", 0.0))
-        session.push(messages.Token(0, 0, "c", 0.0, finish_reason="length"))
+        session.push(GeneratedToken(0, 0, "b", 0.0))
+        session.push(GeneratedToken(0, 0, "c", 0.0, finish_reason="length"))
     except Exception as error:
         return error
     return None

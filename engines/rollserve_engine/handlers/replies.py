@@ -5,7 +5,8 @@ import re
 from collections.abc import AsyncIterable, Iterator, Sequence
 from typing import Any
 
-from ..protocol.messages import Ended, Message, Piece, Reply
+from ..protocol.base import Message
+from ..protocol.invoke import Reply, ReplyChunk, ReplyEnd
 from .djl.inputs import BATCH_PREFIX
 from .djl.outputs import JsonPart, LastChunk, Output, Separate, as_bytes, outputs_line
 from .failures import BAD_INPUT
@@ -118,14 +119,14 @@ class Streamer:
     def push(self, item: Any) -> list[Message]:
         if not isinstance(item, Output):
             formatter = self._output.stream_output_formatter
-            return [*self.start(), Piece(self._id, bytes(as_bytes(formatter(item) if formatter else item)))]
+            return [*self.start(), ReplyChunk(self._id, bytes(as_bytes(formatter(item) if formatter else item)))]
         reply = reply_of(self._id, item)
         if reply.error:
             self.done = True
-            return [Ended(self._id, reply.error, reply.status) if self._started else reply]
-        messages = [*self.start(item), Piece(self._id, reply.body or b"")]
+            return [ReplyEnd(self._id, reply.error, reply.status) if self._started else reply]
+        messages = [*self.start(item), ReplyChunk(self._id, reply.body or b"")]
         return [*messages, *self.end()] if isinstance(item, LastChunk) else messages
 
     def end(self) -> list[Message]:
         self.done = True
-        return [*self.start(), Ended(self._id)]
+        return [*self.start(), ReplyEnd(self._id)]

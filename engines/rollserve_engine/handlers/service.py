@@ -85,8 +85,8 @@ class HuggingFaceService:
         merged = given | dict(host.fetched if given.get("model_id") == host.configured.get("model_id") else {})
         merged = {key: value for key, value in merged.items() if value is not None}
         self.hf_configs = _configs(given, merged.get("model_id") or merged.get("model_dir"))
-        if host.start_batcher:
-            self._start_batcher(given, host.start_batcher(merged))
+        if host.start_engine:
+            self._start_engine(given, host.start_engine(merged))
         else:
             from ..tasks import load_task
 
@@ -100,7 +100,7 @@ class HuggingFaceService:
         )
         self.initialized = True
 
-    def _start_batcher(self, given: Mapping[str, Any], tokenizer: Any) -> None:
+    def _start_engine(self, given: Mapping[str, Any], tokenizer: Any) -> None:
         self.tokenizer, self.rolling_batch = tokenizer, SimpleNamespace(get_tokenizer=lambda: tokenizer)
         host.service = self
         if callable(formatter := given.get("output_formatter")):

@@ -61,7 +61,7 @@ class AttentionRule:
     sinks: Tensor | None = None
 
 
-class Drawing(NamedTuple):
+class SampleRequest(NamedTuple):
     """What a kernel needs to draw one token."""
 
     logits: Tensor  # one dense float32 row with no NaN
@@ -75,7 +75,7 @@ class Drawing(NamedTuple):
 
 
 # Gives each one's token, and that token's logit less the highest.
-DrawTokens = Callable[[Sequence[Drawing]], list[tuple[int, float]]]
+SampleKernel = Callable[[Sequence[SampleRequest]], list[tuple[int, float]]]
 
 
 class Linear(ABC, Generic[Op]):
@@ -130,7 +130,7 @@ class Kernels(ABC, Generic[Op]):
     def buffer(self, rows: int, width: int) -> Tensor:
         return torch.zeros(rows, width, dtype=self.dtype, device=self.device)
 
-    def sampler(self, vocabulary: int) -> DrawTokens | None:
+    def sampler(self, vocabulary: int) -> SampleKernel | None:
         """A quicker way to draw tokens than torch's, if there is one."""
         return None
 

@@ -19,7 +19,7 @@ class Factors(NamedTuple):
     up: Tensor  # [rank, outputs]
 
 
-class Part(NamedTuple):
+class StackedMatrix(NamedTuple):
     """One of the matrices that a product stacks."""
 
     site: int  # its number among all that may be adapted
@@ -39,7 +39,7 @@ class LowRank(ABC, Generic[Op]):
         """Each adapter of the next step, with its rows."""
 
     @abstractmethod
-    def add(self, x: Tensor, out: Tensor, parts: Sequence[Part]) -> Op: ...
+    def add(self, x: Tensor, out: Tensor, parts: Sequence[StackedMatrix]) -> Op: ...
 
     @abstractmethod
     def gate(self, x: Tensor, out: Tensor, rows: Rows) -> Op:
@@ -60,7 +60,7 @@ class TorchLowRank(LowRank[TorchOp]):
     def choose(self, groups: Sequence[tuple[Any, Sequence[int]]]) -> None:
         self._groups = [(held, torch.tensor(rows, device=self._device)) for held, rows in groups]
 
-    def add(self, x: Tensor, out: Tensor, parts: Sequence[Part]) -> TorchOp:
+    def add(self, x: Tensor, out: Tensor, parts: Sequence[StackedMatrix]) -> TorchOp:
         def run() -> None:
             for held, rows in self._groups:
                 for part in parts:

@@ -48,7 +48,7 @@ class TorchLinear(Linear[TorchOp]):
         return functional.embedding(ids, self.weight)
 
 
-class Group(NamedTuple):
+class SpanGroup(NamedTuple):
     """Spans of equal length, which attend in one call."""
 
     rows: Tensor  # [spans, length]
@@ -83,7 +83,7 @@ class SlotCache(PagedCache[TorchOp]):
 class TorchCache(SlotCache):
     def __init__(self, shapes: Sequence[CacheShape], blocks: int, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(shapes, blocks, device, dtype)
-        self.groups: list[Group] = []
+        self.groups: list[SpanGroup] = []
         self.slots = torch.empty(0, dtype=torch.long)
 
     def begin_step(self, spans: Sequence[Span]) -> None:
@@ -95,7 +95,7 @@ class TorchCache(SlotCache):
         self.slots = torch.tensor(slots, device=self.device)
         self.groups = [self._locate(members) for members in group_spans(spans)]
 
-    def _locate(self, members: list[tuple[int, Span]]) -> Group:
+    def _locate(self, members: list[tuple[int, Span]]) -> SpanGroup:
         width = max(len(span.blocks) for _, span in members)
         tables = [[*span.blocks, *[0] * (width - len(span.blocks))] for _, span in members]
         first_rows, starts = torch.tensor([(row, span.start) for row, span in members], device=self.device).T
@@ -105,7 +105,7 @@ class TorchCache(SlotCache):
         # Padding repeats a real token: unwritten memory may hold NaN, which a zero weight does not cancel.
         written = torch.minimum(context, positions[:, -1:])
         slots = torch.tensor(tables, device=self.device).gather(1, written // BLOCK_SIZE) * BLOCK_SIZE
-        return Group(first_rows[:, None] + offsets, positions[..., None] - context, slots + written % BLOCK_SIZE)
+        return SpanGroup(first_rows[:, None] + offsets, positions[..., None] - context, slots + written % BLOCK_SIZE)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionRule) -> list[TorchOp]:
         keys, values = self.keys[layer], self.values[layer]

@@ -50,15 +50,15 @@ OTHER_INPUTS = {
 }
 
 
-def refusal(config: Config) -> str | None:
+def unsupported_reason(config: Config) -> str | None:
     """Why no runner can serve this model, if that is so."""
-    reason = _obstacle(config)
+    reason = _unsupported_feature(config)
     if reason is None:
         return None
     return f"the architecture {config.get('model_type')!r} is not supported: {reason}"
 
 
-def _obstacle(config: Config) -> str | None:
+def _unsupported_feature(config: Config) -> str | None:
     if config.get("model_type") in OTHER_INPUTS:
         return f"its input is {OTHER_INPUTS[config['model_type']]}, not text"
     names = config.get("architectures") or ()
@@ -69,7 +69,7 @@ def _obstacle(config: Config) -> str | None:
     return None
 
 
-def flat_objection(config: Config) -> str | None:
+def flat_unsupported_reason(config: Config) -> str | None:
     """Why the flat runner leaves this model to the fallback runner."""
     if config.get("is_encoder_decoder"):
         return "it is an encoder-decoder"
@@ -87,7 +87,7 @@ def activation(config: Config) -> str | None:
     return config.get("hidden_act") or config.get("activation_function")
 
 
-def fused_objection(config: Config) -> str | None:
+def fused_unsupported_reason(config: Config) -> str | None:
     """Why the fused runner declines. `config` holds the fields that the architecture's own config class declares."""
     kind = config["model_type"]
     if kind not in FUSED_FIELDS:

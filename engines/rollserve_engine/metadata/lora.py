@@ -40,7 +40,7 @@ def _shown(key: str, value: Any) -> str:
     return f"{key[:60]}={json.dumps(value)[:80]}"
 
 
-def lora_objection(config: Mapping[str, Any], max_rank: int | None = None) -> str | None:
+def lora_unsupported_reason(config: Mapping[str, Any], max_rank: int | None = None) -> str | None:
     """A key that is not known here, and is not off, may change the arithmetic: that is an objection too."""
     if config.get("peft_type") != "LORA":
         return f"it has {_shown('peft_type', config.get('peft_type'))}, and only LORA is applied per request"
@@ -50,10 +50,10 @@ def lora_objection(config: Mapping[str, Any], max_rank: int | None = None) -> st
             return f"it has {_shown(key, value)}, which is not applied per request; {MERGE_INSTEAD}"
     if not config.get("target_modules"):
         return "it has no target_modules"
-    return _number_objection(config, max_rank)
+    return _invalid_number(config, max_rank)
 
 
-def _number_objection(config: Mapping[str, Any], max_rank: int | None) -> str | None:
+def _invalid_number(config: Mapping[str, Any], max_rank: int | None) -> str | None:
     ranks, alphas = (config.get(key) or {} for key in ("rank_pattern", "alpha_pattern"))
     if not (isinstance(ranks, dict) and isinstance(alphas, dict)):
         return "its rank_pattern and alpha_pattern must be objects"

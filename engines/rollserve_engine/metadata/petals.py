@@ -49,16 +49,16 @@ def block_of(weight: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def petals_refusal(config: Config) -> str | None:
+def petals_unsupported_reason(config: Config) -> str | None:
     """transformers 4.34 ignores the fields that it does not know, so each of these would give wrong text in silence."""
     kind = config.get("model_type")
     if kind not in TYPES:
         return f"Petals lacks the architecture {kind!r}: it has only {', '.join(TYPES)}"
-    reason = _obstacle(config)
+    reason = _unsupported_feature(config)
     return reason and f"Petals cannot run this {kind} checkpoint: {reason}"
 
 
-def _obstacle(config: Config) -> str | None:
+def _unsupported_feature(config: Config) -> str | None:
     size, heads, rope = width(config), _first(config, "num_attention_heads", "n_head"), _rope(config)
     names = config.get("architectures") or ()
     if not (size and heads and block_count(config)):
@@ -121,7 +121,7 @@ def default_prefix(name: str, config: Config) -> str:
     return re.sub(r"[.\s]", "-", names.get(kind, short))
 
 
-def peers_refusal(peers: tuple[str, ...]) -> str | None:
+def invalid_peers_reason(peers: tuple[str, ...]) -> str | None:
     if peers == (PUBLIC,):
         return None
     if PUBLIC in peers:
@@ -130,5 +130,5 @@ def peers_refusal(peers: tuple[str, ...]) -> str | None:
     return wrong and f"{wrong!r} is not an address such as /ip4/10.0.0.5/tcp/31337/p2p/12D3KooW..."
 
 
-def prefix_refusal(prefix: str | None) -> str | None:
+def invalid_prefix_reason(prefix: str | None) -> str | None:
     return f"{prefix!r} must hold no dot and no blank" if prefix and re.search(r"[.\s]", prefix) else None

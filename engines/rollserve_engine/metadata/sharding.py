@@ -11,7 +11,7 @@ SHARDABLE_TYPES = frozenset(
 )
 
 
-def most_ranks(config: Config) -> int | None:
+def max_ranks(config: Config) -> int | None:
     """Each rank needs a key-value head of its own, or all share the only one. None if it cannot be sharded at all."""
     model_type = config.get("model_type")
     if model_type not in SHARDABLE_TYPES or (model_type == "gpt_bigcode" and config.get("multi_query") is False):

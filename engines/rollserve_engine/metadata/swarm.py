@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 
 @dataclass(frozen=True)
-class Holder:
+class ServerInfo:
     """A server of the swarm. It holds the blocks from `start` up to, but not with, `end`."""
 
     peer: str
@@ -26,15 +26,15 @@ class Holder:
 class Leg(NamedTuple):
     """A route uses a server from this block to its last."""
 
-    holder: Holder
+    holder: ServerInfo
     start: int
 
 
-def spell(spans: Iterable[range]) -> str:
+def format_spans(spans: Iterable[range]) -> str:
     return ", ".join(f"{span.start}:{span.stop}" for span in spans)
 
 
-def _runs(holders: Sequence[Holder], blocks: int) -> list[tuple[int, range]]:
+def _runs(holders: Sequence[ServerInfo], blocks: int) -> list[tuple[int, range]]:
     """Each run of blocks that have equally many servers, behind that number."""
     runs = []
     for cover, group in groupby(range(blocks), lambda block: sum(one.start <= block < one.end for one in holders)):
@@ -43,11 +43,11 @@ def _runs(holders: Sequence[Holder], blocks: int) -> list[tuple[int, range]]:
     return runs
 
 
-def gaps(holders: Sequence[Holder], blocks: int) -> list[range]:
+def gaps(holders: Sequence[ServerInfo], blocks: int) -> list[range]:
     return [span for cover, span in _runs(holders, blocks) if not cover]
 
 
-def weakest(holders: Sequence[Holder], blocks: int) -> range:
+def weakest(holders: Sequence[ServerInfo], blocks: int) -> range:
     """Where one more server helps most."""
     return min(_runs(holders, blocks), key=lambda run: (run[0], -len(run[1])))[1]
 
@@ -56,7 +56,7 @@ def divide(blocks: int, servers: int) -> list[range]:
     return [range(*ends) for ends in pairwise(blocks * index // servers for index in range(servers + 1))]
 
 
-def cheapest_route(holders: Sequence[Holder], blocks: int, cost: Callable[[Leg], float]) -> list[Leg] | None:
+def cheapest_route(holders: Sequence[ServerInfo], blocks: int, cost: Callable[[Leg], float]) -> list[Leg] | None:
     onward: dict[int, tuple[float, list[Leg]]] = {blocks: (0.0, [])}
     for block in sorted({0, *(holder.end for holder in holders)} - {blocks}, reverse=True):
         legs = [Leg(holder, block) for holder in holders if holder.start <= block < holder.end and holder.end in onward]

@@ -53,7 +53,7 @@ def task_family(task: str) -> str:
     return "translation" if LANGUAGE_PAIR.fullmatch(task) else task
 
 
-def task_refusal(task: str | None, config: Config) -> str | None:
+def task_unsupported_reason(task: str | None, config: Config) -> str | None:
     """Why the built-in handler cannot serve this checkpoint in plain mode, if that is so."""
     if task is None:
         return f"no task is known for {config['architectures'][0]}; name one with option.task, or write a model.py"

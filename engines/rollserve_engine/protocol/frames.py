@@ -8,7 +8,9 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .messages import MESSAGE_TYPES, Message, Token
+from . import config, control  # noqa: F401 - importing a message registers it
+from .base import MESSAGE_TYPES, Message
+from .generate import GeneratedToken
 
 VERSION = 1
 HEADER = struct.Struct("!BI")
@@ -30,7 +32,7 @@ def encode(messages: Sequence[Message]) -> bytes:
 
     items = [
         (one.id, one.token_id, one.text, one.logprob, one.special)
-        if type(one) is Token and not (one.finish_reason or one.scored)
+        if type(one) is GeneratedToken and not (one.finish_reason or one.scored)
         else one
         for one in messages
     ]
@@ -60,7 +62,9 @@ class FrameReader:
             self._next_attached = separator + 1
             try:
                 text = self._buffer[HEADER.size : end if separator < 0 else separator].decode("ascii")
-                messages = [Token(*item) if type(item) is list else item for item in self._decoder.decode(text)]
+                messages = [
+                    GeneratedToken(*item) if type(item) is list else item for item in self._decoder.decode(text)
+                ]
             except (ValueError, KeyError, TypeError) as error:
                 raise ProtocolError(f"got an unreadable frame: {error!r}") from error
             del self._buffer[:end]

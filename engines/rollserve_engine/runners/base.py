@@ -35,7 +35,7 @@ def flatten(chunks: Sequence[Chunk], device: torch.device) -> Batch:
     return Batch(ids, places, rows, spans, chunks)
 
 
-class Footprint(NamedTuple):
+class CacheBytes(NamedTuple):
     """Bytes of cache."""
 
     per_token: int
@@ -53,7 +53,7 @@ class Runner(ABC):
         """Logits for `batch.logit_rows`."""
 
     @abstractmethod
-    def footprint(self) -> Footprint: ...
+    def footprint(self) -> CacheBytes: ...
 
     @abstractmethod
     def set_threads(self, threads: int) -> None: ...
@@ -72,8 +72,8 @@ class PagedRunner(Runner):
     def attach(self, cache: PagedCache[Any]) -> None:
         """Use this cache from now on."""
 
-    def footprint(self) -> Footprint:
-        return Footprint(sum(shape.elements for shape in self.cache_shapes) * self.kernels.cache_dtype.itemsize)
+    def footprint(self) -> CacheBytes:
+        return CacheBytes(sum(shape.elements for shape in self.cache_shapes) * self.kernels.cache_dtype.itemsize)
 
     def set_threads(self, threads: int) -> None:
         self.kernels.set_threads(threads)

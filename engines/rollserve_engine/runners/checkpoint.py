@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..generation.backend import LoadError
 from ..generation.tokenizer import Tokenizer
-from ..metadata.architectures import refusal
+from ..metadata.architectures import unsupported_reason
 from .pretrained import read_pretrained, read_tokenizer
 
 STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -29,7 +29,7 @@ class Checkpoint:
             self._tokenizer_path = Path(adapter_path)
         self._options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
         self.config = read_pretrained("config.json", transformers.AutoConfig, self._path, **self._options)
-        if reason := refusal(self.config.to_dict()):
+        if reason := unsupported_reason(self.config.to_dict()):
             raise LoadError(reason)
 
     def open_tokenizer(self) -> tuple[Tokenizer, int | None]:

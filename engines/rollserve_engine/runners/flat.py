@@ -8,7 +8,7 @@ from transformers import AttentionInterface, activations
 from ..generation.backend import LoadError, Report
 from ..generation.sequence import Chunk
 from ..kernels.interface import AttentionRule, CacheShape, Kernels, PagedCache, Rows
-from ..metadata.architectures import flat_objection
+from ..metadata.architectures import flat_unsupported_reason
 from .base import Batch, PagedRunner, flatten
 from .packed_weight import pack_in_place
 
@@ -16,9 +16,9 @@ HOOK = "rollserve_paged"
 TANH_GELUS = (activations.NewGELUActivation, activations.FastGELUActivation, activations.GELUTanh)
 
 
-def objection(model: Any) -> str | None:
+def unsupported_reason(model: Any) -> str | None:
     """Why the flat runner must not serve this model, if that is known without trying."""
-    if reason := flat_objection(model.config.to_dict()):
+    if reason := flat_unsupported_reason(model.config.to_dict()):
         return reason
     if not model.is_backend_compatible():
         return "its attention does not go through transformers' attention interface"

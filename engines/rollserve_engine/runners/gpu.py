@@ -9,16 +9,17 @@ from ..generation.backend import LoadError, Report
 from ..generation.sequence import Chunk
 from ..kernels.interface import BLOCK_SIZE, Kernels, PagedCache
 from ..kernels.reference import TorchCache
-from ..protocol.messages import Load, LoadProgress
+from ..protocol.config import EngineConfig
+from ..protocol.control import LoadProgress
 from .base import PagedRunner, flatten
 from .fused.runner import FusedRunner
 from .probe import Probe, deviation
-from .tensor_parallel import Peers
+from .tensor_parallel import TensorParallelGroup
 
 log = logging.getLogger(__name__)
 
 
-def wants_triton(device: torch.device, request: Load) -> bool:
+def wants_triton(device: torch.device, request: EngineConfig) -> bool:
     return device.type == "cuda" and not request.split_over
 
 
@@ -32,7 +33,7 @@ def set_triton_aside(reason: str) -> None:
     log.warning("The Triton kernels are set aside for torch's, which are several times slower: %s", reason)
 
 
-def triton_works(device: torch.device, peers: Peers) -> bool:
+def triton_works(device: torch.device, tp_group: TensorParallelGroup) -> bool:
     """Asked before any weight is packed, so that a missing compiler does not cost a second load."""
     objection = None
     try:
@@ -42,14 +43,14 @@ def triton_works(device: torch.device, peers: Peers) -> bool:
     except Exception as error:
         needs = "it needs a C compiler, Python's headers and a folder that it can write to"
         objection = f"Triton does not run here ({needs}): {type(error).__name__}: {error}"
-    if peers.largest(objection is not None):
+    if tp_group.largest(objection is not None):
         set_triton_aside(objection or "Triton does not run on another rank")
         return False
     return True
 
 
 def prepare(
-    runner: PagedRunner, cache: PagedCache[Any], probe: Probe, tolerance: float, request: Load, report: Report
+    runner: PagedRunner, cache: PagedCache[Any], probe: Probe, tolerance: float, request: EngineConfig, report: Report
 ) -> bool:
     """Run each kind of step once, so that no request waits for a compiler. Returns whether steps are now graphs."""
     report(LoadProgress("warming up"))

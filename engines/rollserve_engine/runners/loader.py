@@ -12,16 +12,17 @@ from ..generation.backend import LoadError, Report
 from ..kernels.interface import Kernels
 from ..kernels.reference import TorchKernels
 from ..kernels.split import SplitKernels
-from ..protocol.messages import Load, LoadProgress
+from ..protocol.config import EngineConfig
+from ..protocol.control import LoadProgress
 from . import flat, gpu
 from .base import PagedRunner, Runner
 from .checkpoint import Checkpoint
-from .fallback import calibration as fallback_probe
+from .fallback import calibration
 from .fallback.runner import FallbackRunner
 from .fused import runner as fused
 from .packed_weight import pack_in_place
 from .probe import STEPS, Probe, deviation
-from .tensor_parallel import Peers
+from .tensor_parallel import TensorParallelGroup
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +51,12 @@ def choose_dtype(name: str, stored: torch.dtype, device: torch.device) -> torch.
 
 
 def make_kernels(
-    device: torch.device, weight_dtype: torch.dtype, request: Load, total_weights: int, *, fixed_point: bool = False
+    device: torch.device,
+    weight_dtype: torch.dtype,
+    request: EngineConfig,
+    total_weights: int,
+    *,
+    fixed_point: bool = False,
 ) -> Kernels[Any]:
     if request.split_over:
         return SplitKernels([device, *map(torch.device, request.split_over)], weight_dtype, total_weights)
@@ -71,16 +77,21 @@ def _cause(error: Exception) -> str:
 
 class Loader:
     def __init__(
-        self, checkpoint: Checkpoint, request: Load, device: torch.device, report: Report, peers: Peers
+        self,
+        checkpoint: Checkpoint,
+        request: EngineConfig,
+        device: torch.device,
+        report: Report,
+        tp_group: TensorParallelGroup,
     ) -> None:
-        self._peers = peers
+        self._tp_group = tp_group
         self._checkpoint, self._request, self._device, self._report = checkpoint, request, device, report
         self._adapter = None
         self.int8 = request.int8 and device.type == "cpu"
         if request.adapter_path:
-            from .peft_adapter import Adapter  # PEFT takes seconds to import.
+            from .peft_adapter import PeftAdapter  # PEFT takes seconds to import.
 
-            self._adapter = Adapter(request.adapter_path)
+            self._adapter = PeftAdapter(request.adapter_path)
         report(LoadProgress("opening the weights"))
         # An adapter is merged in the precision that the model is opened in.
         self._open_as = torch.float32 if self._adapter and request.dtype == "fp32" else None
@@ -105,7 +116,7 @@ class Loader:
             unmerged = Probe(model, self.weight_dtype, self._report)
             model = self._adapter.merge(wrapped)
         self._model = model
-        self._objections = {"fused": fused.objection(model), "flat": flat.objection(model)}
+        self._objections = {"fused": fused.unsupported_reason(model), "flat": flat.unsupported_reason(model)}
         self.probe = Probe(model, self.weight_dtype, self._report)
         if unmerged:
             error = deviation(self.probe.expected, unmerged.expected)
@@ -181,7 +192,7 @@ class Loader:
     def _calibrated(self, model: Any, kernels: Kernels[Any], max_rows: int) -> FallbackRunner:
         runner = FallbackRunner(model, kernels, max_rows)
         try:
-            error = fallback_probe.calibrate(runner, self.probe, self._tolerance(kernels), self._report)
+            error = calibration.calibrate(runner, self.probe, self._tolerance(kernels), self._report)
         except LoadError as reason:
             raise LoadError(f"{reason}{_hint(kernels.dtype)}") from reason
         log.info("The fallback runner's logits are within %.3f%% of the stock forward's", error * 100)
@@ -189,7 +200,7 @@ class Loader:
 
     @cached_property
     def _triton(self) -> bool:
-        return gpu.wants_triton(self._device, self._request) and gpu.triton_works(self._device, self._peers)
+        return gpu.wants_triton(self._device, self._request) and gpu.triton_works(self._device, self._tp_group)
 
     @property
     def _fixed_point(self) -> bool:
@@ -198,7 +209,7 @@ class Loader:
         from ..kernels.cpu.jit.target import host_target
         from ..kernels.cpu.matmul.dot_products import integers_are_faster
 
-        return not self._peers.largest(not integers_are_faster(host_target()))
+        return not self._tp_group.largest(not integers_are_faster(host_target()))
 
     def _on_best_kernels(self, build: Build, max_rows: int) -> Runner:
         if not (self._triton or self._fixed_point):
@@ -220,7 +231,7 @@ class Loader:
 
     def _checked(self, build: Build, max_rows: int, *, fastest: bool) -> Runner:
         model = self._take_model()
-        self._peers.shard(model)
+        self._tp_group.shard(model)
         if fastest and self._triton:
             kernels = gpu.triton_kernels(self._device, self.weight_dtype)
         else:
@@ -229,11 +240,11 @@ class Loader:
         runner = build(model, kernels, max_rows, self._report)
         self._report(LoadProgress("compiling and checking kernels"))
         tolerance = self._tolerance(kernels)
-        error = self._peers.largest(self.probe.error(runner))
+        error = self._tp_group.largest(self.probe.error(runner))
         if error > tolerance and kernels.cache_dtype != kernels.dtype:
             log.info("A 16-bit cache moves this model's logits by %.1f%%; trying float32", error * 100)
             kernels.cache_dtype = kernels.dtype
-            error = self._peers.largest(self.probe.error(runner))
+            error = self._tp_group.largest(self.probe.error(runner))
         if error > tolerance:
             hint = _hint(kernels.dtype)
             raise LoadError(

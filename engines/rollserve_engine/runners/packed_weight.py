@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..generation.backend import Report
 from ..kernels.interface import Kernels, Linear
-from ..protocol.messages import LoadProgress
+from ..protocol.control import LoadProgress
 from .checkpoint import drop_pages
 from .tensor_parallel import pack_layer
 

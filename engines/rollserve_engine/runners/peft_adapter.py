@@ -18,7 +18,7 @@ GENERATING_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")
 LONGEST_CAUSE = 400  # characters; PEFT lists every key that it misses
 
 
-class Adapter:
+class PeftAdapter:
     def __init__(self, path: str) -> None:
         self._path = path
         # PEFT would look on the hub for a file that is not here.

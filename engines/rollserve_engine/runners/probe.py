@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from ..generation.backend import Report
 from ..generation.sequence import Chunk
 from ..kernels.interface import BLOCK_SIZE
-from ..protocol.messages import LoadProgress
+from ..protocol.control import LoadProgress
 from .base import PagedRunner, flatten
 from .fallback.padded_model import decoder_start
 from .packed_weight import MATMULS, find_matrices

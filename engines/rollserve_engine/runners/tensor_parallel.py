@@ -10,7 +10,7 @@ from ..kernels.interface import Kernels, Linear, Rows
 from .checkpoint import drop_pages
 
 
-class Peers:
+class TensorParallelGroup:
     """As it stands, a process that holds the whole model."""
 
     description = ""

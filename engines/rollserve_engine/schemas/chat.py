@@ -4,9 +4,9 @@ import json
 import secrets
 from functools import cached_property
 
-from ..protocol.messages import Chat, ScoredToken, Token
+from ..protocol.generate import ChatPrompt, GeneratedToken, ScoredToken
 from .constraints import read_constraint
-from .conventions import END_THINK, NO_CONVENTIONS, THINK, Conventions, call_style
+from .conventions import END_THINK, NO_PARSERS, THINK, ParserSettings, call_style
 from .fields import Fields, checked_text, show
 from .message_parts import Splitter
 from .openai import FINISH_REASONS, Completion, CompletionStream, Identity
@@ -14,7 +14,7 @@ from .parameters import MAX_ALTERNATIVES, read_parameters
 from .rendering import Document, Renderer
 from .request import MAX_INPUTS, GenerationRequest, InvalidRequest
 from .tool_calls import ToolCall
-from .tools import Offer, read_earlier_calls, read_offer
+from .tools import ToolChoice, read_earlier_calls, read_tool_choice
 
 REST_OF_CONTEXT = 1 << 30
 MAX_MESSAGES = 10_000
@@ -48,7 +48,7 @@ def _read_message(name: str, value: object) -> Document:
     return message | extras | ({"tool_calls": read_earlier_calls(f"{name}.tool_calls", calls)} if calls else {})
 
 
-def _read_chat(body: Fields, offer: Offer | None) -> Chat:
+def _read_chat(body: Fields, offer: ToolChoice | None) -> ChatPrompt:
     messages = body.find("messages")[1]
     if not isinstance(messages, list) or not 0 < len(messages) <= MAX_MESSAGES:
         example = '[{"role": "user", "content": "Hello"}]'
@@ -69,7 +69,7 @@ def _read_chat(body: Fields, offer: Offer | None) -> Chat:
         **({"tools": offer.tools} if offer else {}),
     }
     try:
-        return Chat(checked_text("messages", json.dumps(arguments, ensure_ascii=False)))
+        return ChatPrompt(checked_text("messages", json.dumps(arguments, ensure_ascii=False)))
     except RecursionError:
         raise InvalidRequest("the arguments of a call in `messages` are nested too deeply", "messages") from None
 
@@ -80,16 +80,16 @@ def parse_chat(
     fallback_seed: int,
     *,
     bare_lines: bool = False,
-    conventions: Conventions = NO_CONVENTIONS,
+    conventions: ParserSettings = NO_PARSERS,
 ) -> Renderer:
     body = Fields("the body", document)
     body.find("model", "user", "store", "metadata", "service_tier")
     body.refuse("functions", "audio", "chat_template", "use_beam_search")
-    offer = read_offer(body, conventions)
+    offer = read_tool_choice(body, conventions)
     prompt = _read_chat(body, offer)
 
-    max_tokens = body.integer("max_completion_tokens", "max_tokens", least=1)
-    temperature = body.number("temperature", 1.0, most=2)
+    max_tokens = body.integer("max_completion_tokens", "max_tokens", minimum=1)
+    temperature = body.number("temperature", 1.0, maximum=2)
     parameters, seed_given = read_parameters(body, max_tokens or REST_OF_CONTEXT, temperature, fallback_seed)
     parameters.must_fit = max_tokens is not None
     parameters.constraint = read_constraint(body)
@@ -99,12 +99,12 @@ def parse_chat(
     if conventions.thinks:
         parameters.thinks = True
         parameters.markers += [THINK, END_THINK]
-    rivals = body.integer("top_logprobs", least=0, most=MAX_ALTERNATIVES)
+    rivals = body.integer("top_logprobs", minimum=0, maximum=MAX_ALTERNATIVES)
     if body.flag("logprobs"):
         parameters.alternatives = rivals or 0
     elif rivals:
         raise InvalidRequest("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
-    copies = body.integer("n", least=1, most=MAX_INPUTS) or 1
+    copies = body.integer("n", minimum=1, maximum=MAX_INPUTS) or 1
     stream, include_usage = body.flag("stream"), body.nested("stream_options").flag("include_usage")
 
     request = GenerationRequest([prompt], parameters, seed_given, copies, body.unread())
@@ -123,7 +123,7 @@ def _scored(token: ScoredToken) -> Document:
 
 class ChatReply(Completion):
     kind = "chat.completion"
-    offer: Offer | None = None
+    offer: ToolChoice | None = None
 
     @cached_property
     def _splitters(self) -> list[Splitter]:
@@ -147,7 +147,7 @@ class ChatReply(Completion):
         id = secrets.token_hex(5)[:9] if short else f"call_{secrets.token_hex(12)}"
         return ({"index": index} if self.streams else {}) | {"id": id, "type": "function", "function": call._asdict()}
 
-    def _choice(self, index: int, tokens: list[Token], *, first: bool) -> Document:
+    def _choice(self, index: int, tokens: list[GeneratedToken], *, first: bool) -> Document:
         text, reason = "".join(token.text for token in tokens), FINISH_REASONS[tokens[-1].finish_reason]
         message = {"role": "assistant", "content": text} if first else {"content": text}
         if self._splitters:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..protocol.messages import Constraint
+from ..protocol.sampling_params import Constraint
 from .fields import Fields, checked_text, show
 from .json_schema import ANY_OBJECT, read_schema
 from .request import InvalidRequest

@@ -35,7 +35,7 @@ THINK, END_THINK = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
-class Conventions:
+class ParserSettings:
     """The model's settings that bear on a chat."""
 
     tool_call_parser: str | None = None
@@ -47,7 +47,7 @@ class Conventions:
         return self.reasoning_parser in REASONING_PARSERS
 
 
-NO_CONVENTIONS = Conventions()
+NO_PARSERS = ParserSettings()
 
 
 def call_style(tool_call_parser: str | None) -> CallStyle:

@@ -47,7 +47,7 @@ def parse_embeddings(body: Fields, width: int) -> EmbeddingRequest:
     encoding = body.text("encoding_format") or "float"
     if encoding not in ENCODINGS:
         raise InvalidRequest(f"`encoding_format` must be float or base64, not {show(encoding)}", "encoding_format")
-    dimensions = body.integer("dimensions", least=1, most=width)
+    dimensions = body.integer("dimensions", minimum=1, maximum=width)
     return EmbeddingRequest(_read_inputs(body), body.text("model") or "", dimensions, encoding)
 
 

@@ -85,24 +85,24 @@ class Fields:
         name, value = self.find(*names)
         return None if value is None else checked_text(name, value)
 
-    def integer(self, *names: str, least: float = -math.inf, most: float = math.inf) -> int | None:
+    def integer(self, *names: str, minimum: float = -math.inf, maximum: float = math.inf) -> int | None:
         name, value = self.find(*names)
         if value is None:
             return None
         number = _as_number(value)
-        if number is None or number != int(number) or not least <= number <= most:
-            raise InvalidRequest(f"`{name}` must be a whole number{_range(least, most)}, not {show(value)}", name)
+        if number is None or number != int(number) or not minimum <= number <= maximum:
+            raise InvalidRequest(f"`{name}` must be a whole number{_range(minimum, maximum)}, not {show(value)}", name)
         return int(number)
 
     def number(
-        self, name: str, default: float, *, least: float = 0, most: float = math.inf, zero: bool = True
+        self, name: str, default: float, *, minimum: float = 0, maximum: float = math.inf, zero: bool = True
     ) -> float:
         value = self.find(name)[1]
         if value is None:
             return default
         number = _as_number(value)
-        if number is None or not least <= number <= most or (number == 0 and not zero):
-            allowed = _range(least, most) + ("" if zero else " other than 0")
+        if number is None or not minimum <= number <= maximum or (number == 0 and not zero):
+            allowed = _range(minimum, maximum) + ("" if zero else " other than 0")
             raise InvalidRequest(f"`{name}` must be a number{allowed}, not {show(value)}", name)
         return float(number)
 
@@ -114,7 +114,7 @@ class Fields:
                 raise InvalidRequest(f"`{name}` is not supported" + (f" above {unless}" if unless == 1 else ""), name)
 
 
-def _range(least: float, most: float) -> str:
-    if most < math.inf:
-        return f" from {least:g} to {most:g}"
-    return f" of at least {least:g}" if least > -math.inf else ""
+def _range(minimum: float, maximum: float) -> str:
+    if maximum < math.inf:
+        return f" from {minimum:g} to {maximum:g}"
+    return f" of at least {minimum:g}" if minimum > -math.inf else ""

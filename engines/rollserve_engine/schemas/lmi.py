@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..protocol.messages import Prompt
+from ..protocol.generate import Prompt
 from .constraints import read_constraint
 from .fields import Fields, checked_text, show
 from .lmi_replies import BareText, Buffered, Details, JsonInPieces, JsonLines, ServerSentEvents
@@ -55,10 +55,10 @@ def read_request(body: Fields, fallback_seed: int, default_length: int) -> tuple
     fields = body.nested("parameters")
     fields.refuse("n", "best_of", "num_beams", "num_return_sequences", unless=1)
     fields.refuse("adapter_id")
-    max_new_tokens = fields.integer("max_new_tokens", "max_tokens", least=1) or default_length
+    max_new_tokens = fields.integer("max_new_tokens", "max_tokens", minimum=1) or default_length
     parameters, seed_given = read_parameters(fields, max_new_tokens, _read_temperature(fields), fallback_seed)
     parameters.constraint = read_constraint(fields, body)
-    parameters.alternatives = fields.integer("top_n_tokens", least=0, most=MAX_ALTERNATIVES) or None
+    parameters.alternatives = fields.integer("top_n_tokens", minimum=0, maximum=MAX_ALTERNATIVES) or None
     parameters.score_prompt = bool(fields.flag("decoder_input_details"))
     return GenerationRequest(prompts, parameters, seed_given), fields
 

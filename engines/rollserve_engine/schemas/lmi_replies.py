@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from ..protocol.messages import ScoredToken, Token
-from .rendering import Document, Output, Renderer, json_line, json_list, server_sent_event, to_json
+from ..protocol.generate import GeneratedToken, ScoredToken
+from .rendering import CompletionOutput, Document, Renderer, json_line, json_list, server_sent_event, to_json
 from .request import GenerationRequest
 
 
@@ -20,7 +20,7 @@ class LmiRenderer(Renderer):
         super().__init__(request)
         self._details = details
 
-    def _token(self, token: Token | ScoredToken) -> Document:
+    def _token(self, token: GeneratedToken | ScoredToken) -> Document:
         fields: Document = {
             "id": token.token_id,
             "text": token.text,
@@ -33,13 +33,13 @@ class LmiRenderer(Renderer):
             fields["special"] = token.special
         return fields
 
-    def _alternatives(self, token: Token) -> list[Document]:
+    def _alternatives(self, token: GeneratedToken) -> list[Document]:
         return [self._token(rival) for rival in token.scored.alternatives] if token.scored else []
 
-    def _lead(self, output: Output) -> str:
+    def _lead(self, output: CompletionOutput) -> str:
         return output.prompt if self._details.full_text else ""
 
-    def _describe(self, output: Output, *, with_tokens: bool) -> Document:
+    def _describe(self, output: CompletionOutput, *, with_tokens: bool) -> Document:
         """The `details` member, if it was asked for."""
         if not self._details.wanted:
             return {}
@@ -58,7 +58,7 @@ class LmiRenderer(Renderer):
             details["top_tokens"] = [self._alternatives(token) for token in output.tokens]
         return {"details": details}
 
-    def _result(self, output: Output, *, with_tokens: bool) -> Document:
+    def _result(self, output: CompletionOutput, *, with_tokens: bool) -> Document:
         return {"generated_text": self._lead(output) + output.text, **self._describe(output, with_tokens=with_tokens)}
 
 
@@ -73,7 +73,7 @@ class JsonInPieces(LmiRenderer):
 
     streams = True
 
-    def token(self, index: int, token: Token) -> str:
+    def token(self, index: int, token: GeneratedToken) -> str:
         if len(self.outputs[0].tokens) > 1:
             return to_json(token.text)[1:-1]
         opening = to_json({"generated_text": self._lead(self.outputs[0]) + token.text})[:-2]
@@ -94,7 +94,7 @@ class BareText(LmiRenderer):
     content_type = "text/plain; charset=utf-8"
     streams = True
 
-    def token(self, index: int, token: Token) -> str:
+    def token(self, index: int, token: GeneratedToken) -> str:
         return (self._lead(self.outputs[0]) if len(self.outputs[0].tokens) == 1 else "") + token.text
 
     def end(self) -> str:
@@ -109,10 +109,10 @@ class JsonLines(LmiRenderer):
     streams = True
     frame = staticmethod(json_line)
 
-    def token(self, index: int, token: Token) -> str:
+    def token(self, index: int, token: GeneratedToken) -> str:
         return self.frame(self._record(index, token))
 
-    def _record(self, index: int, token: Token) -> Document:
+    def _record(self, index: int, token: GeneratedToken) -> Document:
         texts = [""] * len(self.outputs)
         texts[index] = token.text
         record: Document = {"index": index} if len(texts) > 1 or self._details.async_mode else {}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from .conventions import END_THINK, THINK, call_style
 from .tool_calls import ToolCall, read_calls
-from .tools import Offer
+from .tools import ToolChoice
 
 
 @dataclass
@@ -65,7 +65,7 @@ class ThinkingSplitter:
 class CallSplitter:
     """From the first marker on it keeps the text to the end: only a whole call is known not to be content."""
 
-    def __init__(self, offer: Offer) -> None:
+    def __init__(self, offer: ToolChoice) -> None:
         self._offer, self._style = offer, call_style(offer.parser)
         self._held = ""  # blanks, which do not belong to the content if a call follows, and a marker's beginning
         self._kept: list[str] = []
@@ -99,7 +99,7 @@ class CallSplitter:
 
 
 class Splitter:
-    def __init__(self, offer: Offer | None, *, thinks: bool, opened: bool) -> None:
+    def __init__(self, offer: ToolChoice | None, *, thinks: bool, opened: bool) -> None:
         self._thinking = ThinkingSplitter(opened) if thinks else None
         self._calls = CallSplitter(offer) if offer else None
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 
-from ..protocol.messages import Prompt, ScoredToken, Token
+from ..protocol.generate import GeneratedToken, Prompt, ScoredToken
 from .constraints import read_constraint
 from .fields import Fields, checked_ids, checked_text
 from .parameters import MAX_ALTERNATIVES, read_parameters
@@ -39,16 +39,16 @@ def parse_completion(document: object, identity: Identity, fallback_seed: int, *
     body.find("model", "user")
     body.refuse("suffix", "use_beam_search")
     prompts = _read_prompts(body)
-    copies = body.integer("n", least=1, most=MAX_INPUTS) or 1
-    if body.integer("best_of", least=1) not in (None, copies):
+    copies = body.integer("n", minimum=1, maximum=MAX_INPUTS) or 1
+    if body.integer("best_of", minimum=1) not in (None, copies):
         raise InvalidRequest("`best_of` is supported only when it equals `n`", "best_of")
 
-    max_tokens = body.integer("max_tokens", least=1)
-    temperature = body.number("temperature", 1.0, most=2)
+    max_tokens = body.integer("max_tokens", minimum=1)
+    temperature = body.number("temperature", 1.0, maximum=2)
     parameters, seed_given = read_parameters(body, max_tokens or DEFAULT_MAX_TOKENS, temperature, fallback_seed)
     parameters.must_fit = max_tokens is not None
     parameters.constraint = read_constraint(body)
-    parameters.alternatives = body.integer("logprobs", least=0, most=MAX_ALTERNATIVES)
+    parameters.alternatives = body.integer("logprobs", minimum=0, maximum=MAX_ALTERNATIVES)
     echo = bool(body.flag("echo"))
     parameters.score_prompt = echo and parameters.alternatives is not None
     stream, include_usage = body.flag("stream"), body.nested("stream_options").flag("include_usage")
@@ -97,7 +97,7 @@ class Completion(Renderer):
         }
         self._offsets = [0] * request.outputs
 
-    def _choice(self, index: int, tokens: list[Token], *, first: bool) -> Document:
+    def _choice(self, index: int, tokens: list[GeneratedToken], *, first: bool) -> Document:
         output, echoed = self.outputs[index], first and self._echo
         text = (output.prompt if echoed else "") + "".join([token.text for token in tokens])
         logprobs = None
@@ -145,7 +145,7 @@ class CompletionStream(Completion):
         before, _, after = self._frame(chunk).rpartition("[]")
         return f"{before}[", f"]{after}"
 
-    def token(self, index: int, token: Token) -> str:
+    def token(self, index: int, token: GeneratedToken) -> str:
         before, after = self._around_choice
         return before + to_json(self._choice(index, [token], first=len(self.outputs[index].tokens) == 1)) + after
 

@@ -1,6 +1,6 @@
 """The generation parameters that every API spells alike."""
 
-from ..protocol.messages import Parameters, TokenBias
+from ..protocol.sampling_params import SamplingParams, TokenBias
 from .fields import Fields, checked_ids, checked_text
 from .request import InvalidRequest
 
@@ -12,30 +12,30 @@ MAX_BIASES = 1024
 
 def read_parameters(
     fields: Fields, max_new_tokens: int, temperature: float, fallback_seed: int
-) -> tuple[Parameters, bool]:
+) -> tuple[SamplingParams, bool]:
     """The parameters, and whether the client chose the seed."""
     seed = fields.integer("seed")
     stop_token_ids = checked_ids("stop_token_ids", fields.find("stop_token_ids")[1] or [])
     _check_count("stop_token_ids", len(stop_token_ids), MAX_STOPS)
-    parameters = Parameters(
+    parameters = SamplingParams(
         max_new_tokens=max_new_tokens,
         seed=fallback_seed if seed is None else seed,
         temperature=temperature,
-        top_k=max(0, fields.integer("top_k", least=-1) or 0),
-        top_p=fields.number("top_p", 1.0, most=1),
-        min_p=fields.number("min_p", 0.0, most=1),
-        typical_p=fields.number("typical_p", 1.0, most=1),
+        top_k=max(0, fields.integer("top_k", minimum=-1) or 0),
+        top_p=fields.number("top_p", 1.0, maximum=1),
+        min_p=fields.number("min_p", 0.0, maximum=1),
+        typical_p=fields.number("typical_p", 1.0, maximum=1),
         repetition_penalty=fields.number("repetition_penalty", 1.0, zero=False),
-        presence_penalty=fields.number("presence_penalty", 0.0, least=-2, most=2),
-        frequency_penalty=fields.number("frequency_penalty", 0.0, least=-2, most=2),
+        presence_penalty=fields.number("presence_penalty", 0.0, minimum=-2, maximum=2),
+        frequency_penalty=fields.number("frequency_penalty", 0.0, minimum=-2, maximum=2),
         logit_bias=_read_biases(fields.nested("logit_bias")),
-        min_tokens=fields.integer("min_tokens", "min_new_tokens", "min_length", least=0) or 0,
+        min_tokens=fields.integer("min_tokens", "min_new_tokens", "min_length", minimum=0) or 0,
         ignore_eos=bool(fields.flag("ignore_eos_token", "ignore_eos")),
         stop=_read_stops(fields),
         stop_token_ids=stop_token_ids,
         include_stop=bool(fields.flag("include_stop_str_in_output")),
         skip_special_tokens=fields.flag("skip_special_tokens") is not False,
-        truncate=fields.integer("truncate", "truncate_prompt_tokens", least=1),
+        truncate=fields.integer("truncate", "truncate_prompt_tokens", minimum=1),
     )
     return parameters, seed is not None
 
@@ -63,4 +63,4 @@ def _read_biases(biases: Fields) -> list[TokenBias]:
     _check_count("logit_bias", len(keys), MAX_BIASES)
     if not all(key.isascii() and key.isdigit() and len(key) < 10 for key in keys):
         raise InvalidRequest("the keys of `logit_bias` must be token ids", "logit_bias")
-    return [TokenBias(int(key), biases.number(key, 0.0, least=-100, most=100)) for key in keys]
+    return [TokenBias(int(key), biases.number(key, 0.0, minimum=-100, maximum=100)) for key in keys]

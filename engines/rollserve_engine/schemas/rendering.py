@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..protocol.messages import Formatted, PromptScored, ScoredToken, Token, Tokenized
+from ..protocol.generate import Formatted, GeneratedToken, PromptScored, ScoredToken, Tokenized
 from .request import GenerationRequest
 
-Event = Tokenized | PromptScored | Token | Formatted
+Event = Tokenized | PromptScored | GeneratedToken | Formatted
 Document = dict[str, Any]
 
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=False).encode
@@ -46,7 +46,7 @@ def server_sent_event(value: object) -> str:
 
 
 @dataclass
-class Output:
+class CompletionOutput:
     """All that is known so far about one generated text."""
 
     prompt: str
@@ -54,7 +54,7 @@ class Output:
     seed: int
     thinking: bool = False  # as the text begins
     scored_prompt: list[ScoredToken] = field(default_factory=list)
-    tokens: list[Token] = field(default_factory=list)
+    tokens: list[GeneratedToken] = field(default_factory=list)
 
     @property
     def text(self) -> str:
@@ -67,7 +67,7 @@ class Renderer(ABC):
 
     def __init__(self, request: GenerationRequest) -> None:
         self.request = request
-        self.outputs: list[Output] = []
+        self.outputs: list[CompletionOutput] = []
 
     @property
     def token_count(self) -> int:
@@ -76,7 +76,7 @@ class Renderer(ABC):
     def feed(self, index: int, event: Event) -> str:
         """The text to send for this event; often none."""
         match event:
-            case Token():
+            case GeneratedToken():
                 self.outputs[index].tokens.append(event)
                 return self.token(index, event)
             case PromptScored():
@@ -87,13 +87,15 @@ class Renderer(ABC):
                 self.outputs = [self._start(event, output) for output in range(self.request.outputs)]
         return ""
 
-    def _start(self, event: Tokenized, index: int) -> Output:
+    def _start(self, event: Tokenized, index: int) -> CompletionOutput:
         source = index // self.request.copies
         given = self.request.prompts[source]
         prompt = given if isinstance(given, str) else event.prompt_texts[source] or ""
-        return Output(prompt, len(event.prompt_ids[source]), self.request.parameters_for(index).seed, event.thinking)
+        return CompletionOutput(
+            prompt, len(event.prompt_ids[source]), self.request.parameters_for(index).seed, event.thinking
+        )
 
-    def token(self, index: int, token: Token) -> str:
+    def token(self, index: int, token: GeneratedToken) -> str:
         return ""
 
     @abstractmethod

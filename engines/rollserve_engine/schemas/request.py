@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from ..protocol.messages import Adapter, Parameters, Prompt
+from ..protocol.generate import Prompt
+from ..protocol.sampling_params import LoraRequest, SamplingParams
 
 MAX_INPUTS = 256
 MAX_CHARACTERS = 6_000_000  # in all of a request's prompts; more than a million tokens
@@ -19,11 +20,11 @@ class InvalidRequest(Exception):
 @dataclass
 class GenerationRequest:
     prompts: list[Prompt]
-    parameters: Parameters
+    parameters: SamplingParams
     seed_given: bool = False
     copies: int = 1  # answers to each prompt
     ignored: list[str] = field(default_factory=list)  # fields that have no effect
-    adapters: list[Adapter | None] = field(default_factory=list)  # one for each prompt, or empty
+    adapters: list[LoraRequest | None] = field(default_factory=list)  # one for each prompt, or empty
 
     def __post_init__(self) -> None:
         if self.outputs > MAX_INPUTS:
@@ -39,7 +40,7 @@ class GenerationRequest:
     def characters(self) -> int:
         return sum(map(len, self.prompts)) * self.copies
 
-    def parameters_for(self, index: int) -> Parameters:
+    def parameters_for(self, index: int) -> SamplingParams:
         """With the client's seed a prompt gets the text that it would get alone. Without, every text has its own."""
         seed = self.parameters.seed + (index % self.copies if self.seed_given else index)
         adapter = self.adapters[index // self.copies] if self.adapters else None

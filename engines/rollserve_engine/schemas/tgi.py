@@ -1,6 +1,6 @@
 """Text Generation Inference's own routes. The request is DJL's; the replies differ in their frame and their errors."""
 
-from ..protocol.messages import Token
+from ..protocol.generate import GeneratedToken
 from . import lmi
 from .fields import Fields
 from .lmi_replies import Buffered, Details, ServerSentEvents
@@ -15,13 +15,13 @@ def error_document(status: int, message: str) -> Document:
     return {"error": message, "error_type": ERROR_TYPES.get(status, "generation")}
 
 
-class Generated(Buffered):
+class TgiReply(Buffered):
     def end(self) -> str:
         return to_json(self._result(self.outputs[0], with_tokens=True))
 
 
-class Stream(ServerSentEvents):
-    def _record(self, index: int, token: Token) -> Document:
+class TgiStream(ServerSentEvents):
+    def _record(self, index: int, token: GeneratedToken) -> Document:
         return {"index": len(self.outputs[0].tokens), **super()._record(index, token)}
 
     def failure(self, code: int, message: str) -> str:
@@ -39,5 +39,5 @@ def parse(document: object, fallback_seed: int, *, stream: bool | None) -> Rende
     details, asked = Details(wanted, bool(fields.flag("return_full_text")), tgi_compat=True), body.flag("stream")
     request.ignored = body.unread() + fields.unread()
     if stream or (stream is None and asked):
-        return Stream(request, details)
-    return (Buffered if stream is None else Generated)(request, details)
+        return TgiStream(request, details)
+    return (Buffered if stream is None else TgiReply)(request, details)

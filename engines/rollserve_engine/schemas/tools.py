@@ -4,8 +4,8 @@ import json
 import re
 from dataclasses import dataclass, replace
 
-from ..protocol.messages import Constraint, Tool, ToolCalls
-from .conventions import CALL_STYLES, Conventions, call_style
+from ..protocol.sampling_params import Constraint, Tool, ToolCalls
+from .conventions import CALL_STYLES, ParserSettings, call_style
 from .fields import Fields, show
 from .json_schema import ANY_OBJECT, MAX_SCHEMA_CHARACTERS, read_schema
 from .rendering import Document
@@ -18,7 +18,7 @@ NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fals
 
 
 @dataclass(frozen=True)
-class Offer:
+class ToolChoice:
     """The tools of which the model is told."""
 
     tools: list[Document]  # for the chat template
@@ -70,7 +70,7 @@ def _read_function(name: str, value: object) -> tuple[str, Fields]:
     return called, function
 
 
-def read_offer(body: Fields, conventions: Conventions) -> Offer | None:
+def read_tool_choice(body: Fields, conventions: ParserSettings) -> ToolChoice | None:
     """With `tool_choice` none the model hears of no tools, which is what keeps it from calling one."""
     tools, choice = body.find("tools")[1] or [], body.find("tool_choice")[1] or "auto"
     parallel = body.flag("parallel_tool_calls") is not False
@@ -94,10 +94,10 @@ def read_offer(body: Fields, conventions: Conventions) -> Offer | None:
         )
     elif not tools:
         raise InvalidRequest("`tool_choice` is required, but there are no `tools`", "tool_choice")
-    return Offer(tools, functions, conventions.tool_call_parser, parallel, choice == "auto")
+    return ToolChoice(tools, functions, conventions.tool_call_parser, parallel, choice == "auto")
 
 
-def _check_auto(conventions: Conventions) -> None:
+def _check_auto(conventions: ParserSettings) -> None:
     if not conventions.auto_tool_choice:
         cause = "option.enable_auto_tool_choice is false"
     elif conventions.tool_call_parser not in CALL_STYLES:

@@ -16,7 +16,7 @@ TASKS = {
 LAST_LAYERS = ("classifier.weight", "classifier.out_proj.weight", "score.weight")
 
 
-class Adapter:
+class TaskAdapter:
     def __init__(self, location: str, revision: str | None = None) -> None:
         import peft  # It takes seconds, and most models have no adapter.
 

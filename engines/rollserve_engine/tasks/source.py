@@ -11,7 +11,7 @@ from huggingface_hub.errors import EntryNotFoundError
 from ..generation.backend import LoadError
 from ..metadata.tasks import SENTENCE_MODULES, infer_task
 from ..runners.pretrained import read_pretrained, read_tokenizer
-from .adapter import Adapter
+from .adapter import TaskAdapter
 from .settings import Settings
 
 # The heads of these two have the same names and shapes, so transformers loads one as the other without a word.
@@ -21,18 +21,18 @@ LOOKALIKES = {
 }
 
 
-class Source:
+class TaskCheckpoint:
     def __init__(self, settings: Settings) -> None:
         transformers.logging.disable_progress_bar()
         self.settings = settings
         self._location, self._revision = settings.model_id, settings.revision
-        self._adapter = Adapter(settings.adapter_path) if settings.adapter_path else None
+        self._adapter = TaskAdapter(settings.adapter_path) if settings.adapter_path else None
         if Path(self._location).is_absolute() and not Path(self._location).is_dir():
             raise LoadError(f"{self._location} is not a directory")
         if self._adapter is None and self.file("config.json") is None:
             if self.file("adapter_config.json") is None:
                 raise LoadError(f"{self._location} has no config.json, so it is not a transformers checkpoint")
-            self._adapter = Adapter(self._location, self._revision)
+            self._adapter = TaskAdapter(self._location, self._revision)
             self._location, self._revision = self._adapter.base
         self.config = self._read("config.json", transformers.AutoConfig)
 

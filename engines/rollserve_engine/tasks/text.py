@@ -10,7 +10,7 @@ from ..schemas.fields import Fields
 from ..schemas.request import InvalidRequest
 from .forward import BATCH_TOKENS, ForwardTask, SharedForward, Tensors
 from .inputs import read_truncation
-from .source import Source
+from .source import TaskCheckpoint
 
 MAX_INPUTS = 2048
 UNSTATED_LENGTH = 4096  # for a model with no limit of its own; attention's memory grows with the square of it
@@ -38,7 +38,7 @@ class TextTask(ForwardTask):
     def __init__(
         self,
         name: str,
-        source: Source,
+        source: TaskCheckpoint,
         auto_class: Any,
         outputs: Sequence[str] = ("logits",),
         *,
@@ -57,8 +57,8 @@ class TextTask(ForwardTask):
 
     def read_length(self, fields: Fields, cut: bool, limit: int | None = None) -> Length:
         """`cut` is what happens to a long text if the request does not say."""
-        least = self.tokenizer.num_special_tokens_to_add(pair=True) + 2
-        asked = fields.integer("max_length", least=least)
+        minimum = self.tokenizer.num_special_tokens_to_add(pair=True) + 2
+        asked = fields.integer("max_length", minimum=minimum)
         limit = min(asked, self.max_length) if asked else limit or self.max_length
         return Length(limit, read_truncation(fields, cut or asked is not None))
 

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
-from ..protocol.messages import Load, LoadFailed
+from ..protocol.config import EngineConfig
+from ..protocol.control import StartupFailed
 from .channel import Channel
 from .guard import guard_process_group
 from .output import start_logging
@@ -17,7 +18,7 @@ from .startup import LoadRefused, start_backend
 log = logging.getLogger("rollserve_engine.worker")
 
 
-def _load(channel: Channel, request: Load) -> Callable[[], NoReturn]:
+def _load(channel: Channel, request: EngineConfig) -> Callable[[], NoReturn]:
     """Gives the loop to run from then on."""
     if request.handling:
         from .invoke.startup import load_handler
@@ -35,16 +36,16 @@ def main(descriptor: int) -> None:
     channel = Channel(socket.socket(fileno=descriptor))
     guard_process_group()
     request = channel.inbox.get()
-    assert isinstance(request, Load)
+    assert isinstance(request, EngineConfig)
     if request.rank:  # It would only repeat what rank 0 says.
         logging.getLogger("rollserve_engine").setLevel(logging.ERROR)
     try:
         run = _load(channel, request)
     except LoadRefused as refusal:
-        channel.send([LoadFailed(str(refusal), refusal.out_of_memory)])
+        channel.send([StartupFailed(str(refusal), refusal.out_of_memory)])
     except Exception as error:
         log.exception("The load failed")
-        channel.send([LoadFailed(f"{type(error).__name__}: {error}", isinstance(error, MemoryError))])
+        channel.send([StartupFailed(f"{type(error).__name__}: {error}", isinstance(error, MemoryError))])
     else:
         try:
             run()

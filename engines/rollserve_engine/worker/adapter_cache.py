@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..generation.backend import LoadError
-from ..generation.engine import Batcher
-from ..protocol.messages import Adapter, AdapterTable, Cancel, Failed, Generate, Message
+from ..generation.engine import Engine
+from ..protocol.base import Message
+from ..protocol.control import AdapterTable
+from ..protocol.generate import Cancel, Failed, Generate
+from ..protocol.sampling_params import LoraRequest
 
 log = logging.getLogger(__name__)
 
@@ -17,30 +20,30 @@ log = logging.getLogger(__name__)
 class AdapterRead(Message):
     """From the reading thread to the step loop."""
 
-    adapter: Adapter
+    adapter: LoraRequest
     outcome: Future[Any]
 
 
-class AdapterShelf:
+class AdapterCache:
     """Only the step loop calls it. `post` reaches that loop from another thread; `apply` is what it does next."""
 
     def __init__(
         self,
-        batcher: Batcher,
+        engine: Engine,
         most: int | None,
         post: Callable[[Message], None],
         apply: Callable[[Message], None],
         send: Callable[[Sequence[Message]], None],
     ) -> None:
-        self._batcher, self._most, self._post, self._apply, self._send = batcher, most, post, apply, send
-        self._adapters = batcher.backend.adapters
+        self._engine, self._most, self._post, self._apply, self._send = engine, most, post, apply, send
+        self._adapters = engine.backend.adapters
         self._held = self._adapters.held if self._adapters else {}  # the longest unused first
         self._table = AdapterTable([], [], [])
         self._waiting: dict[int, dict[int, Generate]] = {}  # by the adapter being read, then by job
         self._unreadable: set[int] = set()
         self._reader = ThreadPoolExecutor(1, "adapters")
         if not self._adapters:
-            log.warning("option.enable_lora: every adapter will be refused: %s", batcher.backend.why_no_adapters)
+            log.warning("option.enable_lora: every adapter will be refused: %s", engine.backend.why_no_adapters)
 
     def take(self, message: Message) -> bool:
         """False if the message is for the batcher."""
@@ -64,7 +67,7 @@ class AdapterShelf:
     def tidy(self) -> None:
         """Drop what is unregistered or beyond the limit, unless a job uses it; then preload, one at a time."""
         registered, pinned = set(self._table.registered), set(self._table.pinned)
-        used = {job.sequence.adapter for job in self._batcher.jobs.values()}
+        used = {job.sequence.adapter for job in self._engine.jobs.values()}
         most = self._most or len(registered) + len(used)
         for id in sorted(self._held, key=registered.__contains__):
             if id not in used and id not in pinned and (id not in registered or len(self._held) > most):
@@ -75,16 +78,16 @@ class AdapterShelf:
                 self._start_reading(adapter)
                 break
 
-    def _start_reading(self, adapter: Adapter) -> dict[int, Generate]:
+    def _start_reading(self, adapter: LoraRequest) -> dict[int, Generate]:
         if adapter.id not in self._waiting:
             self._waiting[adapter.id] = {}
             reading = self._reader.submit(self._read, adapter)
             reading.add_done_callback(lambda outcome: self._post(AdapterRead(adapter, outcome)))
         return self._waiting[adapter.id]
 
-    def _read(self, adapter: Adapter) -> Any:
+    def _read(self, adapter: LoraRequest) -> Any:
         if not self._adapters:
-            raise LoadError(self._batcher.backend.why_no_adapters)
+            raise LoadError(self._engine.backend.why_no_adapters)
         try:
             return self._adapters.read(adapter)
         except LoadError:
@@ -93,7 +96,7 @@ class AdapterShelf:
             log.exception("Reading the adapter %r failed", adapter.name)
             raise LoadError(f"{type(error).__name__}: {error}") from error
 
-    def _finish_reading(self, adapter: Adapter, outcome: Future[Any]) -> None:
+    def _finish_reading(self, adapter: LoraRequest, outcome: Future[Any]) -> None:
         jobs = self._waiting.pop(adapter.id)
         if error := outcome.exception():
             self._unreadable.add(adapter.id)

@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 
+from ..protocol.base import Message
 from ..protocol.frames import FrameReader, encode
-from ..protocol.messages import Message
 
 log = logging.getLogger(__name__)
 

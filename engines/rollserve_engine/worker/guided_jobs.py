@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from ..generation.guide import GrammarError, Guide
 from ..grammars.compiler import Compiler
-from ..protocol.messages import Cancel, Failed, Generate, Message
+from ..protocol.base import Message
+from ..protocol.generate import Cancel, Failed, Generate
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING, NoReturn
 import torch
 
 from ..generation.backend import Backend
-from ..generation.engine import Batcher
+from ..generation.engine import Engine
 from ..generation.guide import GrammarError
-from ..generation.input_processor import Refused, admit
+from ..generation.input_processor import InvalidPrompt, admit
 from ..grammars.compiler import Compiler, opens_thinking
-from ..protocol.messages import Cancel, Failed, Generate, Load, Message, Ready, SetThreads, Tokenize
+from ..protocol.base import Message
+from ..protocol.config import EngineConfig
+from ..protocol.control import Ready, SetThreads
+from ..protocol.generate import Cancel, Failed, Generate, Tokenize
 from . import memory
-from .adapter_cache import AdapterShelf
+from .adapter_cache import AdapterCache
 from .channel import Channel
 from .guided_jobs import GuidedJobs
 
@@ -34,7 +37,7 @@ def _answer(request: Tokenize, backend: Backend, grammars: Compiler) -> Message:
         if request.parameters.constraint:
             grammars.check(request.parameters, answer.prompt_ids[0])
         return answer
-    except (Refused, GrammarError) as refusal:
+    except (InvalidPrompt, GrammarError) as refusal:
         return Failed(request.id, str(refusal), bad_request=True)
     except Exception as error:
         log.exception("Tokenizing failed")
@@ -42,9 +45,9 @@ def _answer(request: Tokenize, backend: Backend, grammars: Compiler) -> Message:
 
 
 @torch.inference_mode()
-def serve(channel: Channel, backend: Backend, settings: Load, calls: "Calls | None" = None) -> NoReturn:
+def serve(channel: Channel, backend: Backend, settings: EngineConfig, calls: "Calls | None" = None) -> NoReturn:
     formatted = calls.formatted if calls else None
-    batcher = Batcher(backend, settings.max_batch_size, settings.prefix_caching)
+    engine = Engine(backend, settings.max_batch_size, settings.prefix_caching)
     tokenizers = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer")
     compilers, grammars = ThreadPoolExecutor(COMPILER_THREADS, "compiler"), Compiler(backend)
 
@@ -59,14 +62,14 @@ def serve(channel: Channel, backend: Backend, settings: Load, calls: "Calls | No
         # In this order, since an adapter stays in memory only for a job that starts at once.
         if guided.take(message) or (shelf and shelf.take(message)):
             return
-        _apply(message, batcher, guided)
+        _apply(message, engine, guided)
         if formatted and isinstance(message, Generate):
-            formatted.add(message, batcher)
+            formatted.add(message, engine)
 
     guided = GuidedJobs(grammars, channel.inbox.put, apply, channel.send)
     shelf = None
     if settings.lora:
-        shelf = AdapterShelf(batcher, settings.most_adapters, channel.inbox.put, apply, channel.send)
+        shelf = AdapterCache(engine, settings.max_cpu_loras, channel.inbox.put, apply, channel.send)
     channel.deliver = deliver
     memory.settle()
     capacity = backend.capacity
@@ -76,12 +79,12 @@ def serve(channel: Channel, backend: Backend, settings: Load, calls: "Calls | No
         while not channel.inbox.empty():
             apply(channel.inbox.get())
         # First, since a formatter that fails takes its job out of the next step.
-        events = formatted.apply(batcher.take_events(), batcher) if formatted else []
-        chunks = batcher.schedule()
+        events = formatted.apply(engine.take_events(), engine) if formatted else []
+        chunks = engine.schedule()
         # One frame holds the last step's tokens and what this step starts.
-        channel.send([*events, *batcher.take_events(), batcher.take_status()])
-        if batcher.jobs:
-            batcher.run(chunks)
+        channel.send([*events, *engine.take_events(), engine.take_status()])
+        if engine.jobs:
+            engine.run(chunks)
             continue
         try:
             apply(channel.inbox.get(timeout=settings.heartbeat))
@@ -103,13 +106,13 @@ def follow(channel: Channel, backend: Backend) -> NoReturn:
         backend.follow()
 
 
-def _apply(message: Message, batcher: Batcher, guided: GuidedJobs) -> None:
+def _apply(message: Message, engine: Engine, guided: GuidedJobs) -> None:
     match message:
         case Generate():
-            batcher.add(message, guided.claim(message.id))
+            engine.add(message, guided.claim(message.id))
         case Cancel():
-            batcher.cancel(message.id)
+            engine.cancel(message.id)
         case SetThreads():
-            batcher.backend.set_threads(message.threads)
+            engine.backend.set_threads(message.threads)
         case _:
             raise TypeError(f"unexpected message {message!r}")

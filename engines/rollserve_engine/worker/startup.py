@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from ..protocol.messages import Load, LoadProgress
+from ..protocol.config import EngineConfig
+from ..protocol.control import LoadProgress
 from .channel import Channel
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def _long_lived() -> Iterator[None]:
         gc.enable()
 
 
-def start_backend(channel: Channel, request: Load) -> "Backend":
+def start_backend(channel: Channel, request: EngineConfig) -> "Backend":
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Torch's idle threads would spin on our kernels' cores.
     others_code = request.handling or request.backend_class or request.trust_remote_code or request.swarm
     if request.device == "cpu" and not others_code:

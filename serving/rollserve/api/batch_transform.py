@@ -19,8 +19,8 @@ from rollserve_engine.schemas.sniffing import encoding_of
 from ..errors import InvalidInput, QueueFull, QueueTimeout, ServingError
 from ..http.body import JSON, Body
 from ..http.bounded_json import INLINE_BYTES, decode_text, parse_json
-from ..http.context import Exchange
-from ..http.streaming import Answer
+from ..http.context import RequestContext
+from ..http.streaming import ModelResponse
 from ..models.model import Model
 from .submission import Submission, submit
 
@@ -31,7 +31,7 @@ FULL_QUEUE_PAUSE = 0.1
 LOOK_AHEAD = 16
 
 
-class Result(NamedTuple):
+class LineResult(NamedTuple):
     line: bytes
     error: ServingError | None = None
     tokens: int = 0
@@ -82,18 +82,18 @@ def _unstreamed(document: dict[str, Any]) -> bytes:
     return json.dumps(document | {"stream": False}).encode()
 
 
-def _failure(status: int, error: ServingError) -> Result:
-    return Result(json_line({"code": status, "error": str(error)}).encode(errors="replace"), error)
+def _failure(status: int, error: ServingError) -> LineResult:
+    return LineResult(json_line({"code": status, "error": str(error)}).encode(errors="replace"), error)
 
 
-async def _answer(model: Model, submission: Submission, line: bytes) -> Result:
+async def _answer(model: Model, submission: Submission, line: bytes) -> LineResult:
     """Raises only if the model has stopped: that is no result of this line's."""
-    exchange = Exchange(submission.exchange.id)
+    context = RequestContext(submission.context.id)
     try:
         document = await parse_json(line)
-        if isinstance(document, dict) and not (await model.blueprint()).plan.has_own_handler:
+        if isinstance(document, dict) and not (await model.spec()).plan.has_own_handler:
             line = _unstreamed(document)
-        one = replace(submission, body=Body(line), exchange=exchange, admitted=True)
+        one = replace(submission, body=Body(line), context=context, admitted=True)
         while True:
             try:
                 answer = await submit(model, one)
@@ -102,12 +102,12 @@ async def _answer(model: Model, submission: Submission, line: bytes) -> Result:
                 break
             except (QueueFull, QueueTimeout):  # Nobody is waiting for this line in particular.
                 await asyncio.sleep(FULL_QUEUE_PAUSE)
-        if exchange.error is None:
+        if context.error is None:
             content_type = dict(answer.raw_headers).get(b"content-type", b"").decode(errors="replace")
-            return Result(_one_line(data, content_type), None, exchange.tokens)
+            return LineResult(_one_line(data, content_type), None, context.tokens)
         if answer.status_code >= 400:
-            return _failure(answer.status_code, exchange.error)
-        raise exchange.error
+            return _failure(answer.status_code, context.error)
+        raise context.error
     except InvalidRequest as error:
         return _failure(InvalidInput.status, InvalidInput(str(error)))
     except ServingError as error:
@@ -118,22 +118,21 @@ async def _answer(model: Model, submission: Submission, line: bytes) -> Result:
 
 def concurrency(model: Model) -> int:
     """Enough to keep every batch full, and few enough that none waits long for its slot."""
-    slots = max(model.settings.max_rolling_batch_size if model.pool.batches else 1, model.pool.invoker.slots)
-    return 2 * slots * sum(group.most for group in model.pool.groups)
+    return 2 * model.router.slots * sum(group.max_workers for group in model.pool.groups)
 
 
-async def answer_lines(model: Model, submission: Submission, lines: Iterable[bytes]) -> AsyncGenerator[Result]:
-    await model.blueprint()
+async def answer_lines(model: Model, submission: Submission, lines: Iterable[bytes]) -> AsyncGenerator[LineResult]:
+    await model.spec()
     model.pool.admit()
     at_once = concurrency(model)
-    gate, pending = asyncio.Semaphore(at_once), deque[asyncio.Task[Result]]()
+    gate, pending = asyncio.Semaphore(at_once), deque[asyncio.Task[LineResult]]()
 
-    async def answer(line: bytes) -> Result:
+    async def answer(line: bytes) -> LineResult:
         async with gate:
             return await _answer(model, submission, line)
 
     try:
-        with model.pool.held_open():
+        with model.router.held_open():
             for line in lines:
                 pending.append(asyncio.create_task(answer(line)))
                 if len(pending) >= LOOK_AHEAD * at_once:
@@ -148,17 +147,17 @@ async def answer_lines(model: Model, submission: Submission, lines: Iterable[byt
                 task.exception()  # It repeats the one that is on its way out.
 
 
-class Transform(Answer):
+class TransformResponse(ModelResponse):
     """If the model stops half-way the connection is cut, since a whole reply would be stored as a success."""
 
     def __init__(self, model: Model, submission: Submission) -> None:
-        super().__init__(submission.exchange)
+        super().__init__(submission.context)
         self.raw_headers, self.streams = [(b"content-type", b"application/jsonlines")], True
-        self.exchange.model = model.title
+        self.context.model = model.title
         lines = _lines_of(submission.body.data)
         properties = submission.properties | {"accept": "application/json"}
         self._results = answer_lines(model, replace(submission, properties=properties), lines)
-        self._next: asyncio.Future[Result | None] | None = None
+        self._next: asyncio.Future[LineResult | None] | None = None
         self._cancelled: ServingError | None = None
 
     def cancel(self, error: ServingError) -> None:
@@ -175,7 +174,7 @@ class Transform(Answer):
                 if self._cancelled or (result := self._next.result()) is None:
                     break
                 started = True
-                self.exchange.tokens += result.tokens
+                self.context.tokens += result.tokens
                 yield result.line
         if self._cancelled:
             raise self._cancelled

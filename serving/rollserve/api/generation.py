@@ -6,17 +6,17 @@ from collections.abc import AsyncGenerator
 from functools import lru_cache
 from urllib.parse import quote
 
-from rollserve_engine.protocol.messages import Call
+from rollserve_engine.protocol.invoke import Call
 from rollserve_engine.schemas.rendering import Event, Renderer
 
 from ..errors import ClientLeft, ServingError
-from ..http.context import Exchange
-from ..http.streaming import Answer
-from ..replicas.pool import Pool
+from ..http.context import RequestContext
+from ..http.streaming import ModelResponse
+from ..routing.router import Router
 
 log = logging.getLogger("rollserve.http")
 
-MOST_NAMED = 16
+MAX_NAMED = 16
 LONGEST_NAME = 64
 LONG_PROMPTS = 200_000  # characters, which a reply may repeat
 
@@ -26,19 +26,25 @@ def _warn_once(name: str) -> None:
     log.warning("The request field %r is not known and has no effect", name)
 
 
-class Generation(Answer):
+class GenerationResponse(ModelResponse):
     def __init__(
-        self, pool: Pool, renderer: Renderer, exchange: Exchange, origin: Call | None = None, *, admitted: bool = False
+        self,
+        router: Router,
+        renderer: Renderer,
+        context: RequestContext,
+        origin: Call | None = None,
+        *,
+        admitted: bool = False,
     ) -> None:
-        super().__init__(exchange)
+        super().__init__(context)
         self._renderer, self.streams = renderer, renderer.streams
         self.raw_headers = [(b"content-type", renderer.content_type.encode())]
-        if ignored := [name[:LONGEST_NAME] for name in renderer.request.ignored[:MOST_NAMED]]:
+        if ignored := [name[:LONGEST_NAME] for name in renderer.request.ignored[:MAX_NAMED]]:
             self.headers["x-ignored-fields"] = ", ".join(quote(name, errors="replace") for name in ignored)
             for name in ignored:
                 _warn_once(name)
-        self._dispatcher = pool.dispatcher
-        self._request = pool.submit(renderer.request, origin, admitted=admitted)
+        self._dispatcher = router.dispatcher
+        self._request = router.submit(renderer.request, origin, admitted=admitted)
 
     def cancel(self, error: ServingError) -> None:
         self._dispatcher.end(self._request, error)
@@ -65,10 +71,10 @@ class Generation(Answer):
         except ServingError as error:
             if not started:
                 raise
-            self.exchange.error = error
+            self.context.error = error
             last = renderer.failure(error.status, str(error)).encode(errors="replace")
         finally:
             self.cancel(ClientLeft())
-            self.exchange.tokens = renderer.token_count
+            self.context.tokens = renderer.token_count
         if last or not started:
             yield last

@@ -4,16 +4,16 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
-from rollserve_engine.protocol.messages import Delegated, Reply
+from rollserve_engine.protocol.invoke import Delegated, Reply
 from rollserve_engine.schemas.rendering import Renderer, Verbatim, error_record
 
 from ..errors import ClientLeft, GenerationFailed, InvalidInput, OutOfMemory, ServingError
 from ..http.bounded_json import parse_json
-from ..http.context import Exchange
-from ..http.streaming import Answer
-from ..replicas.pool import Pool
+from ..http.context import RequestContext
+from ..http.streaming import ModelResponse
 from ..routing.invoker import Invocation
-from .generation import Generation
+from ..routing.router import Router
+from .generation import GenerationResponse
 
 Parser = Callable[[object], Renderer]
 
@@ -33,23 +33,23 @@ def _declines_stream(document: Any) -> bool:
     return ((document.get("parameters") or {}).get("stream") if asked is None else asked) is False
 
 
-class Handled(Answer):
-    def __init__(self, pool: Pool, invocation: Invocation, parse: Parser, exchange: Exchange) -> None:
-        super().__init__(exchange)
-        self._pool, self._invocation, self._parse = pool, invocation, parse
-        self._generation: Generation | None = None
+class HandlerResponse(ModelResponse):
+    def __init__(self, router: Router, invocation: Invocation, parse: Parser, context: RequestContext) -> None:
+        super().__init__(context)
+        self._router, self._invocation, self._parse = router, invocation, parse
+        self._generation: GenerationResponse | None = None
         self._cancelled: ServingError | None = None
 
     def cancel(self, error: ServingError) -> None:
         self._cancelled = error
-        self._pool.invoker.end(self._invocation, error)
+        self._router.invoker.end(self._invocation, error)
         if self._generation:
             self._generation.cancel(error)
 
     async def chunks(self) -> AsyncGenerator[bytes]:
         try:
-            with self._pool.held_open():
-                first = await self._pool.invoker.take(self._invocation)
+            with self._router.held_open():
+                first = await self._router.invoker.take(self._invocation)
                 head = self._invocation.head
                 assert head
                 rest = (
@@ -61,7 +61,7 @@ class Handled(Answer):
         finally:
             self.cancel(ClientLeft())
 
-    async def _delegate(self, head: Delegated) -> Generation:
+    async def _delegate(self, head: Delegated) -> GenerationResponse:
         document = await parse_json(head.body)
         renderer, origin = self._parse(document), None if self._invocation.call.strict else head.origin
         if self._cancelled:
@@ -71,7 +71,7 @@ class Handled(Answer):
             renderer = Verbatim(
                 renderer.request, head.headers.get("content-type", guess), not _declines_stream(document)
             )
-        self._generation = generation = Generation(self._pool, renderer, self.exchange, origin, admitted=True)
+        self._generation = generation = GenerationResponse(self._router, renderer, self.context, origin, admitted=True)
         self.raw_headers = list(dict(generation.raw_headers + _raw(head.headers)).items())
         self.streams = generation.streams
         return generation
@@ -81,13 +81,13 @@ class Handled(Answer):
         if head.error is not None:
             if self._invocation.call.strict and head.status in (424, 507):
                 raise _as_error(head)
-            self.exchange.error = _as_error(head)
+            self.context.error = _as_error(head)
         yield head.body or chunk
         try:
-            while self.streams and (more := await self._pool.invoker.take(self._invocation)):
+            while self.streams and (more := await self._router.invoker.take(self._invocation)):
                 yield (chunk := more)
         except ServingError as error:
-            self.exchange.error = error
+            self.context.error = error
             content_type = head.headers.get("content-type", "")
             yield error_record(error.status, str(error), content_type, not chunk.endswith(b"\n")).encode(
                 errors="replace"

@@ -14,11 +14,11 @@ from ..metrics import MODEL_LABELS
 from ..models.model import Health, Model, Origin
 from ..models.registry import Registry
 from ..replicas.progress import describe
-from ..replicas.worker import State
+from ..replicas.worker import WorkerState
 
 GAUGES: dict[str, tuple[str, Callable[[Model], float]]] = {
     "queue_depth": ("Prompts and calls that wait for a worker", lambda model: model.waiting),
-    "open_requests": ("Requests that have not ended", lambda model: model.pool.open_requests + model.callers_waiting),
+    "open_requests": ("Requests that have not ended", lambda model: model.router.open_requests + model.callers_waiting),
     "running_sequences": (
         "Sequences in the workers' batches",
         lambda model: sum(w.status.running for w in model.pool.workers),
@@ -49,7 +49,7 @@ class PoolGauges(Collector):
             yield family
         family = GaugeMetricFamily("rollserve_workers", "Workers, by state", labels=[*MODEL_LABELS, "state"])
         for model in models:
-            for state in State:
+            for state in WorkerState:
                 family.add_metric([*model.labels, state.lower()], sum(w.state is state for w in model.pool.workers))
         yield family
 

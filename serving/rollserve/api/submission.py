@@ -6,21 +6,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from rollserve_engine.protocol.messages import Part
+from rollserve_engine.protocol.invoke import Part
 from rollserve_engine.schemas import chat, lmi, openai
-from rollserve_engine.schemas.conventions import Conventions
+from rollserve_engine.schemas.conventions import ParserSettings
 from rollserve_engine.schemas.rendering import Renderer
 
 from ..config.settings.model import ModelSettings
 from ..errors import InvalidInput
 from ..http.body import Body
-from ..http.context import Exchange
-from ..http.streaming import Answer
+from ..http.context import RequestContext
+from ..http.streaming import ModelResponse
 from ..models.model import Model
-from ..planning.mode import Mode, Plan, async_style
+from ..planning.mode import HandlerPlan, Mode, async_style
 from . import adapter_choice
-from .generation import Generation
-from .handled import Handled, Parser
+from .generation import GenerationResponse
+from .handled import HandlerResponse, Parser
 
 SEED_BITS = 48  # exact in every client's JSON numbers
 CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
@@ -30,7 +30,7 @@ OUR_QUERY = ("model_name", "model_version", adapter_choice.FIELD)
 @dataclass
 class Submission:
     body: Body
-    exchange: Exchange
+    context: RequestContext
     properties: dict[str, str] = field(default_factory=dict)
     query: Sequence[tuple[str, str]] = ()
     admitted: bool = False  # It is one line of a request that came in earlier.
@@ -84,9 +84,9 @@ def parse_openai(model: Model, document: object, *, is_chat: bool, bare_lines: b
     return openai.parse_completion(document, identity, new_seed(), bare_lines=bare_lines)
 
 
-def chat_conventions(settings: ModelSettings) -> Conventions:
+def chat_conventions(settings: ModelSettings) -> ParserSettings:
     reasoning_parser = settings.reasoning_parser if settings.enable_reasoning else None
-    return Conventions(settings.tool_call_parser, settings.enable_auto_tool_choice, reasoning_parser)
+    return ParserSettings(settings.tool_call_parser, settings.enable_auto_tool_choice, reasoning_parser)
 
 
 def reply_defaults(settings: ModelSettings) -> lmi.ReplyDefaults:
@@ -106,7 +106,9 @@ def parse_any(model: Model, submission: Submission, document: object) -> Rendere
     return renderer
 
 
-def _with_adapters(model: Model, submission: Submission, plan: Plan, parse: Parser, document: object) -> Renderer:
+def _with_adapters(
+    model: Model, submission: Submission, plan: HandlerPlan, parse: Parser, document: object
+) -> Renderer:
     # Without enable_lora, a header or a query is the handler's own affair.
     strongest = None if plan.has_own_handler and not model.adapters else submission.adapter
     as_model = adapter_called(model, document.get("model")) if isinstance(document, dict) else None
@@ -115,29 +117,29 @@ def _with_adapters(model: Model, submission: Submission, plan: Plan, parse: Pars
     )
 
 
-async def submit(model: Model, submission: Submission, strict: Parser | None = None) -> Answer:
+async def submit(model: Model, submission: Submission, strict: Parser | None = None) -> ModelResponse:
     """`strict` reads the bodies of a route that has one schema; a user's formatters do not apply there."""
-    submission.exchange.model = model.title
-    plan = (await model.blueprint()).plan
+    submission.context.model = model.title
+    plan = (await model.spec()).plan
     if submission.adapter and not (model.adapters or plan.has_own_handler):
         raise InvalidInput(model.why_no_adapters)
     parse = partial(_with_adapters, model, submission, plan, strict or partial(parse_any, model, submission))
     if plan.mode is Mode.ROLLING and not (plan.has_own_handler if strict else plan.invokes):
-        return Generation(
-            model.pool, parse(await submission.body.document()), submission.exchange, admitted=submission.admitted
+        return GenerationResponse(
+            model.router, parse(await submission.body.document()), submission.context, admitted=submission.admitted
         )
     spelt = {name.lower(): name for name in custom_attributes(submission.properties)}
     properties = {spelt.get(name, name): value for name, value in submission.properties.items()}
-    properties["requestId"] = submission.exchange.id
+    properties["requestId"] = submission.context.id
     if submission.body.content_type:
         properties["content-type"] = submission.body.content_type
-    invocation = model.pool.invoke(properties, submission.parts, strict=bool(strict), admitted=submission.admitted)
-    return Handled(model.pool, invocation, parse, submission.exchange)
+    invocation = model.router.invoke(properties, submission.parts, strict=bool(strict), admitted=submission.admitted)
+    return HandlerResponse(model.router, invocation, parse, submission.context)
 
 
 async def require_generation(model: Model) -> None:
     """For routes that only the batcher, or a user's own handler, can serve."""
-    plan = (await model.blueprint()).plan
+    plan = (await model.spec()).plan
     if plan.mode is not Mode.ROLLING and not plan.has_own_handler:
         raise InvalidInput(
             f"model {model.title} serves {plan.task} in plain mode, at /invocations; this route needs a rolling batch"

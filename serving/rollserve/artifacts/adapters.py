@@ -17,8 +17,8 @@ from functools import cache, partial
 from itertools import count
 from pathlib import Path
 
-from rollserve_engine.metadata.lora import CONFIG_FILE, WEIGHT_FILES, digest_of, lora_objection
-from rollserve_engine.protocol.messages import Adapter
+from rollserve_engine.metadata.lora import CONFIG_FILE, WEIGHT_FILES, digest_of, lora_unsupported_reason
+from rollserve_engine.protocol.sampling_params import LoraRequest
 
 from ..config.settings.model import ModelSettings
 from ..errors import InvalidInput
@@ -65,7 +65,7 @@ def _files_in(folder: Path) -> list[Path]:
     return [folder / CONFIG_FILE, weights]
 
 
-def objection(folder: Path, settings: ModelSettings, directory: Path | None) -> str | None:
+def adapter_unsupported_reason(folder: Path, settings: ModelSettings, directory: Path | None) -> str | None:
     """Whether its weights fit is known only to a worker."""
     if missing := [file.name for file in _files_in(folder) if not os.path.isfile(file)]:
         return f"there is no {missing[0]} in {folder}"
@@ -84,7 +84,7 @@ def objection(folder: Path, settings: ModelSettings, directory: Path | None) -> 
             f"it was trained on {str(base)[:200]}, and this model is {settings.model_id}; "
             f"if it is meant for both, set base_model_name_or_path to null in its {CONFIG_FILE}"
         )
-    return lora_objection(config, settings.max_lora_rank)
+    return lora_unsupported_reason(config, settings.max_lora_rank)
 
 
 def _lock(folder: Path) -> int:
@@ -131,12 +131,12 @@ def _copy(name: str, folder: Path) -> Path | None:
     return copy
 
 
-def take_in(name: str, folder: Path, settings: ModelSettings, directory: Path | None) -> Adapter:
+def take_in(name: str, folder: Path, settings: ModelSettings, directory: Path | None) -> LoraRequest:
     """Blocks. The copy lasts as long as the result, which each request that uses the adapter holds too."""
-    if reason := objection(folder, settings, directory):
+    if reason := adapter_unsupported_reason(folder, settings, directory):
         raise AdapterRefused(name, reason)
     # A worker on another machine has no copy, and may find the original.
-    adapter = Adapter(next(_ids), name, [str(folder)], "")
+    adapter = LoraRequest(next(_ids), name, [str(folder)], "")
     if copy := _copy(name, folder):
         adapter.folders.insert(0, str(copy))
         weakref.finalize(adapter, shutil.rmtree, copy, ignore_errors=True)

@@ -19,10 +19,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
-from rollserve_engine.protocol.messages import LoadProgress
+from rollserve_engine.protocol.control import LoadProgress
 
+from ..config.settings.value_types import MB
 from ..errors import LoadFailed
-from ..planning.memory import MB
 from .cache import cache_directory
 
 Report = Callable[[LoadProgress], None]

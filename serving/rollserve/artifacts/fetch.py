@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from ..config.properties import ConfigError
 from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed
-from ..planning.memory import Footprint, measure
+from ..planning.memory import MemoryEstimate, measure
 from .checkpoint import ADAPTER_CONFIG, CONFIG, Judge, Needs, adapter_in, has_weights, read_config, weights_in
 from .downloads import Report, version_of
 from .layout import innermost, only_archive
-from .locations import Kind, Location, classify, is_archive, scheme_of
+from .locations import Location, LocationKind, classify, is_archive, scheme_of
 from .retrieval import retrieve
 
 __all__ = ["Files", "Judge", "Peek", "Report", "fetch", "fetch_copy", "fetch_for_handler", "peek", "read_config"]
@@ -22,7 +22,7 @@ BASE_KEY = "base_model_name_or_path"
 
 class Files(NamedTuple):
     path: Path
-    footprint: Footprint
+    footprint: MemoryEstimate
     config: dict[str, Any]
     adapter: Path | None = None  # a PEFT checkpoint, of which `path` holds the base
 
@@ -30,7 +30,7 @@ class Files(NamedTuple):
 class Peek(NamedTuple):
     """What can be told of a `model_id` with no network and no unpacking."""
 
-    kind: Kind | None  # none: it is invalid
+    kind: LocationKind | None  # none: it is invalid
     where: str = ""  # without credentials
     path: Path | None = None  # if the files are on disk
     config: dict[str, Any] | None = None  # config.json, if that is on disk; of the base, for an adapter
@@ -43,11 +43,11 @@ def _classify(key: str, text: str, *bases: Path | None) -> Location:
         location = classify(text, *filter(None, bases), Path.cwd())
     except ConfigError as error:
         raise LoadFailed(f"{key}: {error}") from None
-    if location.kind is not Kind.DIRECTORY:
+    if location.kind is not LocationKind.DIRECTORY:
         return location
     folder = innermost(location.path)
     archive = only_archive(folder)
-    return Location(Kind.ARCHIVE, str(archive)) if archive else Location(Kind.DIRECTORY, str(folder))
+    return Location(LocationKind.ARCHIVE, str(archive)) if archive else Location(LocationKind.DIRECTORY, str(folder))
 
 
 def _checkpoint(settings: ModelSettings, directory: Path | None) -> Location:
@@ -55,25 +55,25 @@ def _checkpoint(settings: ModelSettings, directory: Path | None) -> Location:
         return _classify("option.model_id", settings.model_id, directory)
     if directory is None:
         raise LoadFailed("option.model_id is not set, and there is no model directory")
-    return Location(Kind.DIRECTORY, str(directory))
+    return Location(LocationKind.DIRECTORY, str(directory))
 
 
 def _base(adapter: Path, config: dict[str, Any], directory: Path | None) -> Location:
     if has_weights(adapter):  # As in transformers, a whole checkpoint beside the adapter is its base.
-        return Location(Kind.DIRECTORY, str(adapter))
+        return Location(LocationKind.DIRECTORY, str(adapter))
     key, name = f"{BASE_KEY} in {adapter / ADAPTER_CONFIG}", config.get(BASE_KEY)
     if not name or not isinstance(name, str):
         raise LoadFailed(f"{key} is not set, so the adapter's base model is unknown")
     location = _classify(key, name, adapter, directory)
-    if location.kind is Kind.URL:  # The adapter's author would choose a host for us to contact.
+    if location.kind is LocationKind.URL:  # The adapter's author would choose a host for us to contact.
         raise LoadFailed(f"{key} must be a hub id, a directory or s3://, not an http(s) URL")
     return location
 
 
 def _bring(location: Location, settings: ModelSettings, report: Report, judge: Judge, needs: Needs | None) -> Path:
-    if location.kind is Kind.DIRECTORY:
+    if location.kind is LocationKind.DIRECTORY:
         return location.path
-    if location.kind is not Kind.HUB:
+    if location.kind is not LocationKind.HUB:
         return retrieve(location, settings, report)
     from .sources.hub import download  # The hub client is slow to import, and local models do not need it.
 
@@ -110,10 +110,14 @@ def fetch_for_handler(settings: ModelSettings, directory: Path | None, report: R
         if text and (scheme_of(text) in ("s3", "http", "https", "djl") or (is_archive(text) and not scheme_of(text))):
             raise LoadFailed(f"option.model_id: {error}") from None
         location = None
-    if location is None or location.kind is Kind.HUB:
-        return Files(base, Footprint(), {})
-    path = location.path if location.kind is Kind.DIRECTORY else retrieve(location, settings, report, as_it_is=True)
-    return Files(path, Footprint(), {})
+    if location is None or location.kind is LocationKind.HUB:
+        return Files(base, MemoryEstimate(), {})
+    path = (
+        location.path
+        if location.kind is LocationKind.DIRECTORY
+        else retrieve(location, settings, report, as_it_is=True)
+    )
+    return Files(path, MemoryEstimate(), {})
 
 
 def fetch_copy(settings: ModelSettings, original: Path, report: Report, *, for_handler: bool = False) -> Files | None:
@@ -127,8 +131,8 @@ def fetch_copy(settings: ModelSettings, original: Path, report: Report, *, for_h
 
 
 def _on_disk(location: Location, revision: str | None) -> Path | None:
-    if location.kind is not Kind.HUB:
-        return location.path if location.kind is Kind.DIRECTORY else None
+    if location.kind is not LocationKind.HUB:
+        return location.path if location.kind is LocationKind.DIRECTORY else None
     from huggingface_hub.constants import HF_HUB_CACHE  # Unlike the client, this is quick to import.
 
     repository = Path(HF_HUB_CACHE, "models--" + location.address.replace("/", "--"))
@@ -145,7 +149,11 @@ def peek(settings: ModelSettings, directory: Path | None) -> Peek:
         path = _on_disk(location, settings.revision)
         seen = Peek(location.kind, str(location), path)
         # A snapshot may lack the adapter's weights only because they are still to be downloaded.
-        if path and (path / ADAPTER_CONFIG).is_file() and (location.kind is Kind.HUB or adapter_in(path) is not None):
+        if (
+            path
+            and (path / ADAPTER_CONFIG).is_file()
+            and (location.kind is LocationKind.HUB or adapter_in(path) is not None)
+        ):
             seen, adapter_config = seen._replace(adapter=True), read_config(path / ADAPTER_CONFIG)
             path = _on_disk(_base(path, adapter_config, directory), adapter_config.get("revision"))
         return seen._replace(config=read_config(path / CONFIG)) if path and (path / CONFIG).is_file() else seen

@@ -17,7 +17,7 @@ BUCKET = re.compile(r"[a-zA-Z0-9][\w.-]{1,254}", re.ASCII)
 ALTERNATIVES = "give a directory, an archive, a hub id, s3:// or http(s)://"
 
 
-class Kind(StrEnum):
+class LocationKind(StrEnum):
     DIRECTORY = "directory"
     ARCHIVE = "archive"
     HUB = "hub id"
@@ -27,7 +27,7 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True)
 class Location:
-    kind: Kind
+    kind: LocationKind
     address: str = field(repr=False)  # a path, an id or a URL; it may hold credentials, which `str` hides
 
     def __str__(self) -> str:
@@ -39,12 +39,12 @@ class Location:
 
     @property
     def is_remote(self) -> bool:
-        return self.kind in (Kind.S3, Kind.URL)
+        return self.kind in (LocationKind.S3, LocationKind.URL)
 
     @property
     def name(self) -> str:
         """The last segment."""
-        if self.kind is not Kind.URL:
+        if self.kind is not LocationKind.URL:
             return PurePosixPath(self.address).name
         url = urlsplit(self.address)
         return PurePosixPath(unquote(url.path)).name or url.hostname or ""
@@ -83,7 +83,7 @@ def _on_the_web(url: str) -> Location:
     if not host or not url.isprintable() or "\\" in urlsplit(url).netloc:
         shown = hide_credentials(re.sub(r"\s", "", url))
         raise ConfigError(f"{shown!r} has no usable host and port; in a password, write / ? # as %2F %3F %23")
-    return Location(Kind.URL, url)
+    return Location(LocationKind.URL, url)
 
 
 def _remote(url: str, scheme: str) -> Location:
@@ -95,7 +95,7 @@ def _remote(url: str, scheme: str) -> Location:
         raise ConfigError(f"{scheme}:// URLs are not supported; {ALTERNATIVES}")
     if not BUCKET.fullmatch(url.split("/")[2]):
         raise ConfigError(f"{hide_credentials(url)!r} does not name a bucket; write s3://bucket/prefix")
-    return Location(Kind.S3, "s3" + url[2:])
+    return Location(LocationKind.S3, "s3" + url[2:])
 
 
 def classify(text: str, *bases: Path) -> Location:
@@ -106,9 +106,9 @@ def classify(text: str, *bases: Path) -> Location:
     for path in paths:
         try:
             if path.is_dir():
-                return Location(Kind.DIRECTORY, str(path.resolve() if path.name in ("", "..") else path))
+                return Location(LocationKind.DIRECTORY, str(path.resolve() if path.name in ("", "..") else path))
             if path.is_file() and is_archive(path.name):
-                return Location(Kind.ARCHIVE, str(path))
+                return Location(LocationKind.ARCHIVE, str(path))
         except OSError as error:
             raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     if file := next(filter(os.path.isfile, paths), None):
@@ -116,6 +116,6 @@ def classify(text: str, *bases: Path) -> Location:
     if is_archive(text):
         raise ConfigError(f"there is no archive {paths[0]}")
     if HUB_ID.fullmatch(text):
-        return Location(Kind.HUB, text)
+        return Location(LocationKind.HUB, text)
     under = "" if os.path.isabs(text) or text.startswith("file:") else f" in {bases[0]}"
     raise ConfigError(f"there is no directory {hide_credentials(text)!r}{under}, and it is not a hub id")

@@ -9,7 +9,7 @@ from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed
 from .downloads import Report, current_downloads, digest
 from .layout import innermost
-from .locations import Kind, Location, classify, is_archive, scheme_of
+from .locations import Location, LocationKind, classify, is_archive, scheme_of
 
 # The load's own timer says what stalled. A socket's comes later, and only frees the thread and its lock.
 SOCKET_GRACE = 2
@@ -45,10 +45,10 @@ def retrieve(
     permit: Callable[[str], bool] | None = None,
 ) -> Path:
     """With `as_it_is`, only what is named as an archive is unpacked. `permit` judges each redirect."""
-    if location.kind is Kind.ARCHIVE:
+    if location.kind is LocationKind.ARCHIVE:
         return innermost(_unpack_local(location.path, report))
     untouched = as_it_is and not is_archive(location.name)
-    if location.kind is Kind.S3:
+    if location.kind is LocationKind.S3:
         if not find_spec("boto3"):
             raise LoadFailed(f'{location} needs boto3; in the folder of rollserve, run: pip install ".[s3]"')
         from .sources import s3

@@ -5,7 +5,7 @@ import time
 
 import click
 
-from rollserve_engine.protocol.messages import LoadProgress
+from rollserve_engine.protocol.control import LoadProgress
 
 from ..config.server import ServerConfig
 
@@ -16,7 +16,7 @@ def show_warnings() -> None:
     logging.basicConfig(level=logging.WARNING, format="Warning: %(message)s")
 
 
-class Progress:
+class ProgressPrinter:
     """Prints each new phase, and a long one now and then."""
 
     def __init__(self, subject: str) -> None:

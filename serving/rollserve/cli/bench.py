@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 CUSTOM = Workload("custom", clients=1, requests=2, own_tokens=(128, 128), new_tokens=(128, 128))
 LONGEST = 10_000_000
-MOST_REASONS = 5
+MAX_REASONS = 5
 SPARE_FILES = 64
 
 
@@ -63,14 +63,14 @@ def bench(
     Runs all the named workloads by default. The options for clients, requests and lengths alter the chosen workloads,
     or without -w make one of their own. Exits with 1 if any request fails.
     """
-    from ..client.load_generator import Target
+    from ..client.load_generator import LoadTarget
     from ..client.survey import negotiate, survey
 
     workloads = _choose(names, {name: value for name, value in shape.items() if value is not None})
     _allow_connections(max(workload.clients for workload in workloads))
     seed = random.randrange(1 << 32) if seed is None else seed
     with connected(url, model, api_key, insecure) as (endpoint, model):
-        target, refused = negotiate(Target(endpoint, model, chat=chat, timeout=timeout))
+        target, refused = negotiate(LoadTarget(endpoint, model, chat=chat, timeout=timeout))
         click.echo(harmless(f"{model} at {endpoint.url}{target.path}"), err=as_json)
         for name in refused:
             click.echo(f"The server refuses `{name}`, so it is left out.", err=as_json)
@@ -136,7 +136,7 @@ def _lines(survey: "Survey") -> list[str]:
         if spread:
             lines.append(f"{name:20}" + "".join(f"{seconds * 1000:10.1f}" for seconds in astuple(spread)))
     reasons = list(survey.failures.items())
-    lines += [f"{count} failed: {reason}" for reason, count in reasons[:MOST_REASONS]]
-    if others := reasons[MOST_REASONS:]:
+    lines += [f"{count} failed: {reason}" for reason, count in reasons[:MAX_REASONS]]
+    if others := reasons[MAX_REASONS:]:
         lines.append(f"{sum(count for _, count in others)} failed for other reasons, which --json lists")
     return [f"  {line}" for line in (*lines, *survey.notes)]

@@ -7,7 +7,7 @@ import click
 
 from ..config.properties import ConfigError
 from ..errors import LoadFailed
-from ._terminal import Progress, show_warnings
+from ._terminal import ProgressPrinter, show_warnings
 
 
 @click.command()
@@ -42,14 +42,14 @@ def prepare(models: tuple[str, ...], config_file: Path | None) -> None:
     failed = []
     for source in sources:
         try:
-            report = Progress(source.name)
+            report = ProgressPrinter(source.name)
             settings, directory = preparation.open_source(source, report, defaults)
-            blueprint = preparation.prepare(source.name, with_local_entry_point(settings, report), directory, report)
+            spec = preparation.prepare(source.name, with_local_entry_point(settings, report), directory, report)
         except (ConfigError, LoadFailed, OSError) as error:
             click.echo(f"{source.name}: {error}", err=True)
             failed.append(source.name)
         else:
             click.echo(f"{source.name} is prepared")
-            click.echo(f"  files:  {blueprint.path}\n  python: {blueprint.interpreter.executable}")
+            click.echo(f"  files:  {spec.path}\n  python: {spec.interpreter.executable}")
     if failed:
         raise click.ClickException(f"could not prepare {', '.join(failed)}")

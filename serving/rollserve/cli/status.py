@@ -13,14 +13,14 @@ import click
 
 from ..config.properties import ConfigError
 from ..config.server import load_server_config
-from ..config.settings import types as kinds
+from ..config.settings import value_types
 
 TIMEOUT = 10
 COLUMNS = ("Model", "Status", "Queue", "Device", "Worker", "PID", "State", "Jobs", "Cache")
 
 
 class Client:
-    def __init__(self, address: kinds.Address, key: str | None, insecure: bool) -> None:
+    def __init__(self, address: value_types.Address, key: str | None, insecure: bool) -> None:
         self._address, self._insecure = address, insecure
         self._headers = {"Authorization": b"Bearer " + key.encode()} if key else {}
 
@@ -93,11 +93,13 @@ def status(address: str | None, config_file: Path | None, insecure: bool, as_jso
 
     try:
         settings = load_server_config(config_file, [], os.environ).settings
-        place = kinds.ADDRESS.parse(address) if address else settings.management_address or settings.inference_address
+        place = (
+            value_types.ADDRESS.parse(address) if address else settings.management_address or settings.inference_address
+        )
     except ConfigError as error:
         raise click.ClickException(str(error)) from error
     except ValueError:
-        raise click.ClickException(f"the address must be {kinds.ADDRESS.expected}, not {address!r}") from None
+        raise click.ClickException(f"the address must be {value_types.ADDRESS.expected}, not {address!r}") from None
     versions = Client(place, settings.management_api_key or settings.api_key, insecure).describe_all()
     if as_json:
         click.echo(json.dumps(versions, indent=2))

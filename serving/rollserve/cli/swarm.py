@@ -11,18 +11,18 @@ from typing import TYPE_CHECKING
 
 import click
 
-from rollserve_engine.metadata.petals import peers_refusal
-from rollserve_engine.metadata.swarm import Holder, divide, gaps, spell, weakest
+from rollserve_engine.metadata.petals import invalid_peers_reason
+from rollserve_engine.metadata.swarm import ServerInfo, divide, format_spans, gaps, weakest
 
 from ..config.properties import ConfigError
-from ..config.settings import types as kinds
+from ..config.settings import value_types
 from ..errors import LoadFailed
 from ..swarm.addresses import LOOPBACK_PEER, PORT, Host, is_loopback, listen_address, parse_host
-from ._terminal import Progress, show_warnings
+from ._terminal import ProgressPrinter, show_warnings
 
 if TYPE_CHECKING:
     from ..swarm.hosting import Hosting
-    from ..swarm.nodes import Node, Nodes
+    from ..swarm.nodes import SwarmNode, SwarmNodes
 
 PORTS = click.IntRange(0, 65535)
 
@@ -55,7 +55,9 @@ def _hosting(model: str | None, dht_prefix: str | None = None, verbose: bool = F
         signal.signal(number, lambda *_: sys.exit(0))
     try:
         source = locate(model, Path.cwd()) if model else None
-        hosting = Hosting(source, Progress("swarm"), lambda line: click.echo(line, err=True) if verbose else None)
+        hosting = Hosting(
+            source, ProgressPrinter("swarm"), lambda line: click.echo(line, err=True) if verbose else None
+        )
         hosting.settings = replace(hosting.settings, dht_prefix=dht_prefix or hosting.settings.dht_prefix)
         yield hosting
     except (ConfigError, LoadFailed, OSError) as error:
@@ -63,8 +65,8 @@ def _hosting(model: str | None, dht_prefix: str | None = None, verbose: bool = F
 
 
 def _peers(given: str | None, hosting: "Hosting") -> tuple[str, ...]:
-    peers = (kinds.WORDS.parse(given) if given else hosting.settings.initial_peers) or (LOOPBACK_PEER,)
-    if reason := peers_refusal(peers):
+    peers = (value_types.WORDS.parse(given) if given else hosting.settings.initial_peers) or (LOOPBACK_PEER,)
+    if reason := invalid_peers_reason(peers):
         raise click.ClickException(f"--peers: {reason}")
     return peers
 
@@ -73,7 +75,7 @@ def _escape(value: str) -> str:
     return value.replace("\\", "\\\\").replace("\n", "\\n")
 
 
-def _stay(nodes: "Nodes", servers: dict["Node", Holder], settings: Sequence[str] = ()) -> None:
+def _stay(nodes: "SwarmNodes", servers: dict["SwarmNode", ServerInfo], settings: Sequence[str] = ()) -> None:
     """One server's end leaves the others running, since clients may have a spare for it."""
     for node, holder in servers.items():
         click.echo(f"Server {holder} is ready, pid {node.pid}", err=True)
@@ -200,9 +202,9 @@ def status(peers: str | None, as_json: bool) -> int:
     return int(not models or any(model["gaps"] for model in document.values()))
 
 
-def _show(prefix: str, blocks: int, servers: list[Holder], missing: list[range]) -> None:
+def _show(prefix: str, blocks: int, servers: list[ServerInfo], missing: list[range]) -> None:
     name = prefix if str(prefix).isprintable() else ascii(prefix)  # Any peer may have made it up.
-    click.echo(f"{name}: {blocks} blocks, " + (f"no server holds {spell(missing)}" if missing else "no gaps"))
+    click.echo(f"{name}: {blocks} blocks, " + (f"no server holds {format_spans(missing)}" if missing else "no gaps"))
     click.echo(f"  {'Blocks':8}{'State':13}{'Ping':9}{'Free cache':15}Peer")
     for server in servers:
         ping = "" if server.round_trip is None else f"{server.round_trip * 1000:.0f} ms"

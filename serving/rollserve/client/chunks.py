@@ -10,7 +10,7 @@ NO_STREAM = "the server's answer held no stream of tokens"
 
 
 @dataclass(frozen=True, slots=True)
-class Chunk:
+class StreamChunk:
     text: str = ""
     reasoning: str = ""
     has_choice: bool = False
@@ -24,10 +24,10 @@ class Chunk:
         return not (self.text or self.reasoning)
 
 
-DONE = Chunk()
+DONE = StreamChunk()
 
 
-def read_chunk(line: bytes, endpoint: Endpoint) -> Chunk | None:
+def read_chunk(line: bytes, endpoint: Endpoint) -> StreamChunk | None:
     """None for a line that carries no data. Raises for an error record."""
     if not line.startswith(b"data:") or not (data := line[5:].strip()):
         return None
@@ -39,7 +39,7 @@ def read_chunk(line: bytes, endpoint: Endpoint) -> Chunk | None:
             raise ClientError(f"the stream ended in an error: {endpoint.reason(document)}")
         choice, usage = (document.get("choices") or [{}])[0], document.get("usage") or {}
         delta, new_tokens = choice.get("delta") or {}, usage.get("completion_tokens")
-        return Chunk(
+        return StreamChunk(
             text=str(choice.get("text") or delta.get("content") or ""),
             reasoning=str(delta.get("reasoning_content") or delta.get("reasoning") or ""),
             has_choice=bool(choice),

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Mapping
 from typing import Any
 
-from .chunks import CUT_OFF, DONE, NO_STREAM, Chunk, read_chunk
+from .chunks import CUT_OFF, DONE, NO_STREAM, StreamChunk, read_chunk
 from .endpoint import ClientError, Endpoint
 
 
@@ -14,7 +14,7 @@ class Conversation:
         self._opening = [{"role": "system", "content": system}] if system else []
         self.history: list[dict[str, str]] = []
 
-    def ask(self, question: str) -> Generator[Chunk]:
+    def ask(self, question: str) -> Generator[StreamChunk]:
         """Closing the generator cancels the answer. What was said by then stays; a question without answer does not."""
         asked, pieces = {"role": "user", "content": question}, []
         try:
@@ -25,10 +25,10 @@ class Conversation:
             if answer := "".join(pieces):
                 self.history += [asked, {"role": "assistant", "content": answer}]
 
-    def _stream(self, messages: list[dict[str, str]]) -> Generator[Chunk]:
+    def _stream(self, messages: list[dict[str, str]]) -> Generator[StreamChunk]:
         endpoint, began, ended = self._endpoint, False, False
         document = {**self._fields, "messages": messages}
-        with endpoint.open(f"{endpoint.prefix}/chat/completions", document, patience=None) as reply:
+        with endpoint.open(f"{endpoint.prefix}/chat/completions", document, timeout=None) as reply:
             if reply.status != 200:
                 raise endpoint.refusal(reply.status, reply.read())
             for line in reply:

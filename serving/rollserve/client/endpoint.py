@@ -50,7 +50,7 @@ class Endpoint:
 
     @contextmanager
     def open(
-        self, path: str, document: Mapping[str, Any] | None = None, patience: float | None = SECONDS
+        self, path: str, document: Mapping[str, Any] | None = None, timeout: float | None = SECONDS
     ) -> Iterator[HTTPResponse]:
         """A reply of any status. Leaving the block hangs up, which is how a generation is cancelled."""
         if self.tls:
@@ -62,7 +62,7 @@ class Endpoint:
                 connection.connect()
             except OSError as error:
                 raise self.unreachable(error) from error
-            connection.sock.settimeout(patience)
+            connection.sock.settimeout(timeout)
             try:
                 body = None if document is None else json.dumps(document).encode()
                 connection.request("POST" if body else "GET", path, body, self.headers)
@@ -71,9 +71,9 @@ class Endpoint:
             except (OSError, HTTPException) as error:
                 raise ClientError(f"the connection to {self.url} broke: {self.reason(str(error))}") from error
 
-    def fetch(self, route: str, document: Mapping[str, Any] | None = None, patience: float = SECONDS) -> Any:
+    def fetch(self, route: str, document: Mapping[str, Any] | None = None, timeout: float = SECONDS) -> Any:
         """The JSON of a route under the API's prefix."""
-        with self.open(self.prefix + route, document, patience) as reply:
+        with self.open(self.prefix + route, document, timeout) as reply:
             status, body = reply.status, reply.read()
         if status != 200:
             raise self.refusal(status, body)

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import httptools
 import uvloop
 
-from .chunks import CUT_OFF, DONE, NO_STREAM, Chunk, read_chunk
+from .chunks import CUT_OFF, DONE, NO_STREAM, StreamChunk, read_chunk
 from .endpoint import ClientError, Endpoint
-from .traffic import Request, Trace
+from .traffic import LoadRequest, Trace
 
 EXACT_LENGTH = {"ignore_eos": True}
 WITH_USAGE = {"stream_options": {"include_usage": True}}
@@ -27,7 +27,7 @@ Arrival = tuple[float, bytes]
 
 
 @dataclass(frozen=True)
-class Target:
+class LoadTarget:
     endpoint: Endpoint
     model: str
     fields: Mapping[str, Any] = field(default_factory=lambda: GREEDY)
@@ -39,15 +39,15 @@ class Target:
     def path(self) -> str:
         return self.endpoint.prefix + ("/chat/completions" if self.chat else "/completions")
 
-    def document(self, request: Request) -> dict[str, Any]:
+    def document(self, request: LoadRequest) -> dict[str, Any]:
         text = {"messages": [{"role": "user", "content": request.prompt}]} if self.chat else {"prompt": request.prompt}
         return {"model": self.model, **text, "max_tokens": request.new_tokens, "stream": True, **self.fields}
 
 
-class Exchange(asyncio.Protocol):
+class TimedRequest(asyncio.Protocol):
     """One request, and the pieces of its answer's body, each with the time at which it came."""
 
-    def __init__(self, target: Target, request: Request) -> None:
+    def __init__(self, target: LoadTarget, request: LoadRequest) -> None:
         self._target = target
         body = json.dumps(target.document(request)).encode()
         headers = {**target.endpoint.headers, "Connection": "close", "Content-Length": len(body)}
@@ -118,23 +118,23 @@ class Outcome(NamedTuple):
     seconds: float
 
 
-def generate_load(target: Target, requests: Sequence[Request], clients: int) -> Outcome:
+def generate_load(target: LoadTarget, requests: Sequence[LoadRequest], clients: int) -> Outcome:
     """Each client sends the next request as soon as its last has ended."""
-    exchanges = [Exchange(target, request) for request in requests]
-    waiting = iter(exchanges)
+    timed_requests = [TimedRequest(target, request) for request in requests]
+    waiting = iter(timed_requests)
 
     async def client() -> None:
-        for exchange in waiting:
-            await exchange.run()
+        for timed in waiting:
+            await timed.run()
 
     async def crowd() -> None:
         await asyncio.gather(*(client() for _ in range(clients)))
 
     run_timed(crowd())
-    outcome = Outcome([], [], max(exchange.ended_at for exchange in exchanges) - exchanges[0].sent_at)
-    for exchange in exchanges:
+    outcome = Outcome([], [], max(timed.ended_at for timed in timed_requests) - timed_requests[0].sent_at)
+    for timed in timed_requests:
         try:
-            outcome.traces.append(exchange.trace())
+            outcome.traces.append(timed.trace())
         except ClientError as error:
             outcome.failures.append(error)
     return outcome
@@ -150,7 +150,7 @@ def run_timed(work: Coroutine[Any, Any, None]) -> None:
 
 
 def parse_stream(sent_at: float, arrivals: Iterable[Arrival], endpoint: Endpoint) -> Trace:
-    output: list[tuple[float, Chunk]] = []
+    output: list[tuple[float, StreamChunk]] = []
     usage, ended = None, False
     for arrived_at, line in _lines(arrivals):
         if chunk := read_chunk(line, endpoint):

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from .endpoint import ClientError
-from .load_generator import EXACT_LENGTH, WITH_USAGE, Target, generate_load
+from .load_generator import EXACT_LENGTH, WITH_USAGE, LoadTarget, generate_load
 from .stats import Speed, summarize
-from .traffic import Request, Trace
+from .traffic import LoadRequest, Trace
 from .workloads import COMMON_WORDS, Workload
 
-_PROBE = Request("Count from one to ten: one, two,", 9, 4)
+_PROBE = LoadRequest("Count from one to ten: one, two,", 9, 4)
 _OPTIONAL_FIELDS: list[list[str]] = [[], [*EXACT_LENGTH], [*WITH_USAGE], [*EXACT_LENGTH, *WITH_USAGE]]
 _BAD_REQUEST = (400, 422)
 
@@ -29,7 +29,7 @@ class Survey:
     notes: list[str]
 
 
-def negotiate(target: Target) -> tuple[Target, list[str]]:
+def negotiate(target: LoadTarget) -> tuple[LoadTarget, list[str]]:
     """Send one short request, which also warms the server up. Gives the fields that had to be left out."""
     refusals = []
     for dropped in _OPTIONAL_FIELDS:
@@ -43,7 +43,7 @@ def negotiate(target: Target) -> tuple[Target, list[str]]:
     raise ClientError(f"a first request to {target.path} failed: {refusals[-1]}")
 
 
-def survey(target: Target, workload: Workload, seed: int) -> Survey:
+def survey(target: LoadTarget, workload: Workload, seed: int) -> Survey:
     requests = workload.draw(COMMON_WORDS, seed)
     traces, failures, seconds = generate_load(target, requests, workload.clients)
     has_usage = all(trace.prompt_tokens is not None for trace in traces)
@@ -59,7 +59,7 @@ def survey(target: Target, workload: Workload, seed: int) -> Survey:
     )
 
 
-def _notes(requests: Sequence[Request], traces: Sequence[Trace], has_usage: bool) -> list[str]:
+def _notes(requests: Sequence[LoadRequest], traces: Sequence[Trace], has_usage: bool) -> list[str]:
     tokens, chunks = sum(trace.new_tokens for trace in traces), sum(len(trace.token_times) for trace in traces)
     if not has_usage:
         return ["The server reported no usage, so chunks are counted. If they hold several tokens, it is faster."]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Request:
+class LoadRequest:
     prompt: str
     prompt_tokens: int
     new_tokens: int

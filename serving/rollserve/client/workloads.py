@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 from itertools import cycle, islice
 
-from .traffic import Request
+from .traffic import LoadRequest
 
 _COMMON_WORDS = """
     the and for are but not you all any can had her was one our out day get has him his how man new now old see two way
@@ -16,7 +16,7 @@ _COMMON_WORDS = """
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class WordList:
     """Words that cost one token each, so that a text prompt can have an exact length in tokens."""
 
     words: tuple[str, ...]
@@ -26,7 +26,7 @@ class Vocabulary:
 
 
 # For a server whose tokenizer is not at hand. Most tokenizers make one token of each.
-COMMON_WORDS = Vocabulary(tuple(f" {word}" for word in _COMMON_WORDS.split()))
+COMMON_WORDS = WordList(tuple(f" {word}" for word in _COMMON_WORDS.split()))
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Workload:
     new_tokens: tuple[int, int]
     shared_tokens: int = 0
 
-    def draw(self, vocabulary: Vocabulary, seed: int) -> list[Request]:
+    def draw(self, vocabulary: WordList, seed: int) -> list[LoadRequest]:
         """The seed picks the words and the order. Every draw has the same lengths, so rounds are equal work."""
         rng = random.Random(f"{self.name} {seed}")
         shared = rng.choices(vocabulary.words, k=max(self.shared_tokens - vocabulary.added_tokens, 0))
@@ -50,7 +50,7 @@ class Workload:
         for opener, own_tokens, new_tokens in zip(openers, own_lengths, new_lengths, strict=True):
             prompt_tokens = self.shared_tokens + own_tokens
             rest = rng.choices(vocabulary.words, k=prompt_tokens - vocabulary.added_tokens - len(shared) - 1)
-            requests.append(Request("".join([*shared, opener, *rest]), prompt_tokens, new_tokens))
+            requests.append(LoadRequest("".join([*shared, opener, *rest]), prompt_tokens, new_tokens))
         return requests
 
     def _spread(self, bounds: tuple[int, int], rng: random.Random) -> list[int]:

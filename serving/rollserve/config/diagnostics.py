@@ -11,12 +11,12 @@ from .findings import Finding, error, note, warning
 from .handler_source import HandlerSource
 from .properties import Entry
 from .resolve import Resolved
-from .settings import ignored as inert
+from .settings import ignored
 from .settings.entry_points import SUBSTITUTED
 from .settings.model import ModelSettings
 from .settings.server import ServerSettings
 from .settings.table import Scope, attribute, bare, fold, rows
-from .settings.types import closest
+from .settings.value_types import closest
 from .spelling import intended, misspelt
 from .values import show_value
 
@@ -52,14 +52,14 @@ def advise(
 
 
 def _unknown(entry: Entry, handler: HandlerSource) -> Finding:
-    row = inert.find(entry.key, inert.MODEL_KEYS)
+    row = ignored.find(entry.key, ignored.MODEL_KEYS)
     left = note(entry.origin, f"{show_value(entry.key)} is left to {handler.name}: rollserve does not read it")
     if row:
         return left if handler.unseen and not row.loud else row.finding(entry)
-    if attribute(ServerSettings, entry.key) or inert.find(entry.key, inert.SERVER_KEYS):
+    if attribute(ServerSettings, entry.key) or ignored.find(entry.key, ignored.SERVER_KEYS):
         fix = f"move it to config.properties, or set SERVING_{fold(entry.key).upper()}"
         return warning(entry.origin, f"{entry.key} has no effect: it is a server key", fix)
-    guess = intended(entry, ModelSettings, (f"option.{name}" for name in inert.names(inert.MODEL_KEYS)))
+    guess = intended(entry, ModelSettings, (f"option.{name}" for name in ignored.names(ignored.MODEL_KEYS)))
     problem, fix = misspelt(entry, guess)
     if handler.unseen and not guess:
         return left

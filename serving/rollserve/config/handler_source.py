@@ -8,7 +8,7 @@ from pathlib import Path
 from .settings.entry_points import PACKAGE
 
 IMPORT = re.compile(r"^[ \t]*(?:from[ \t]+([\w.]+)[ \t]+)?import[ \t]+(\([^)]*\)|.*)", re.MULTILINE)
-MOST_FILES = 200
+MAX_FILES = 200
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def read_handler(entry_point: str | None, directory: Path | None) -> HandlerSour
     base, name = directory or Path.cwd(), own or "model.py"
     waiting = [base / name] if name.endswith(".py") else _module_files(name, base)
     texts: dict[Path, str] = {}
-    while waiting and len(texts) < MOST_FILES:
+    while waiting and len(texts) < MAX_FILES:
         file = waiting.pop()
         try:
             if file not in texts and file.is_file():

@@ -17,7 +17,7 @@ from .properties import Entry, read_properties, refuse_errors
 from .resolve import Layer, Resolved, Resolver
 from .settings.model import QUANTIZED_DTYPES, ModelSettings
 from .settings.table import attribute, bare, fold, rows
-from .settings.types import CODE, FORMATS, closest
+from .settings.value_types import CODE, FORMATS, closest
 from .values import PLACEHOLDER, show_value, tidy
 from .variables import Environment
 

@@ -1,6 +1,5 @@
 """Keys and values as the user wrote them, each with where it stands."""
 
-import codecs
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import javaproperties
 
+from ..text import decode_file
 from .findings import Finding, Level, error, has_error, in_order
 
 LINE_END = re.compile(r"\r\n|\r|\n")
@@ -36,17 +36,6 @@ class Entry:
         return self.origin.rpartition(":")[2].isdigit()
 
 
-def decode(data: bytes) -> str:
-    """Java reads Latin-1, but editors write UTF-8, and Notepad and PowerShell add a mark or write UTF-16."""
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    data = data.removeprefix(codecs.BOM_UTF8)
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("latin-1")
-
-
 def parse_properties(text: str, source: str) -> tuple[list[Entry], list[Finding]]:
     if "\0" in text:
         return [], [error(f"{source}:1", "this is not a text file", "save it as UTF-8")]
@@ -73,4 +62,4 @@ def read_properties(path: Path) -> tuple[list[Entry], list[Finding]]:
         return [], [error(str(path.absolute()), f"cannot read it: {failure.strerror}")]
     if len(data) > LARGEST_FILE:
         return [], [error(f"{path}:1", f"at over {LARGEST_FILE} bytes, this is not a file of settings")]
-    return parse_properties(decode(data), str(path))
+    return parse_properties(decode_file(data), str(path))

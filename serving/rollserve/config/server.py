@@ -12,11 +12,11 @@ from . import variables
 from .findings import Finding, error, note, warning
 from .properties import Entry, read_properties, refuse_errors
 from .resolve import Layer, Resolved, Resolver
-from .settings import ignored as inert
+from .settings import ignored
 from .settings.model import ModelSettings
 from .settings.server import ServerSettings
 from .settings.table import attribute, fold, rows
-from .settings.types import POSITIVE
+from .settings.value_types import POSITIVE
 from .spelling import intended, misspelt
 from .variables import PAYLOAD_VARIABLE, PORT_VARIABLE, Environment
 
@@ -103,9 +103,9 @@ def _java_options(environ: Environment, findings: list[Finding]) -> list[Layer]:
 
 
 def _unknown(entry: Entry) -> Finding:
-    if row := inert.find(entry.key, inert.SERVER_KEYS):
+    if row := ignored.find(entry.key, ignored.SERVER_KEYS):
         return row.finding(entry)
-    if attribute(ModelSettings, entry.key) or inert.find(entry.key, inert.MODEL_KEYS):
+    if attribute(ModelSettings, entry.key) or ignored.find(entry.key, ignored.MODEL_KEYS):
         fix = f"move it to serving.properties, or set OPTION_{fold(entry.key).upper()}"
         return warning(entry.origin, f"{entry.key} has no effect: it is a model's key", fix)
     defaults = [row.key for row in rows(ModelSettings).values() if row.server_wide]

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from .properties import Entry
 from .settings.table import rows
-from .settings.types import closest
+from .settings.value_types import closest
 from .values import show_value
 
 # Whatever stands before the name: `opiton.`, `options.`, or the OPTION_ of a variable that was pasted into a file.

@@ -9,7 +9,7 @@ from ..urls import hide_credentials
 from .findings import Finding, error, warning
 from .properties import Entry
 from .settings.table import Setting
-from .settings.types import Kind, Refused
+from .settings.value_types import InvalidValue, ValueType
 
 QUOTED = re.compile(r"""(?:"([^"]*)"|'([^']*)'|[\u201c\u2018](.*)[\u201d\u2019])\s*(?:#.*)?""", re.DOTALL)
 ONE_WORD = re.compile(r"[\w./:@+~-]+")
@@ -33,7 +33,7 @@ def show_value(value: object) -> str:
     return text if len(text) <= LONGEST_SHOWN else f"{text[:LONGEST_SHOWN]}..."
 
 
-def tidy(value: str, kind: Kind, directory: Path | None) -> str:
+def tidy(value: str, kind: ValueType, directory: Path | None) -> str:
     """Without the blanks, the quotes and the comment that Java would keep."""
     text = value.strip()
     quoted = QUOTED.fullmatch(text)
@@ -75,6 +75,6 @@ def parse(row: Setting, entry: Entry, text: str) -> Any:
     except ValueError as failure:
         problem = f"{entry.key} must be {row.kind.expected}" + ("" if row.secret else f", not {shown!r}")
         fix = "correct it, or remove it" + ("" if row.default in (None, ()) else f" for {show_value(row.default)}")
-        if isinstance(failure, Refused):
+        if isinstance(failure, InvalidValue):
             problem, fix = f"{entry.key}={shown} {failure.reason}" if failure.reason else problem, failure.fix
         raise BadValue(error(entry.origin, problem, fix)) from None

@@ -8,7 +8,7 @@ from .resolve import Layer
 from .settings.model import ModelSettings
 from .settings.server import ServerSettings
 from .settings.table import Setting, fold, rows
-from .settings.types import TRUTH, closest
+from .settings.value_types import TRUTH, closest
 
 Environment = Mapping[str, str]
 

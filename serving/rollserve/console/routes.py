@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from ..config.settings.types import Address
+from ..config.settings.value_types import Address
 
 PATH = "/console"
 # Not `mimetypes`, whose answer for a script depends on the machine.

@@ -12,7 +12,7 @@ from ..config.settings.server import ServerSettings
 from ..timers import Deadline
 
 MAX_HEADER_BYTES = 1 << 16
-MOST_PIPELINED = 16
+MAX_PIPELINED = 16
 WRITE_CHECKS = 4  # in one response_write_timeout
 
 
@@ -75,7 +75,7 @@ class GuardedConnection(HttpToolsProtocol):
             return
         self._header_bytes = None
         super().on_headers_complete()
-        if 0 < len(self.pipeline) < MOST_PIPELINED:  # Only by reading do we learn that the client has left.
+        if 0 < len(self.pipeline) < MAX_PIPELINED:  # Only by reading do we learn that the client has left.
             self.flow.resume_reading()
 
     def on_message_complete(self) -> None:

@@ -36,7 +36,7 @@ POLLED_PATHS = ("/ping", "/health", "/metrics", "/server/metrics")
 
 
 @dataclass
-class Exchange:
+class RequestContext:
     """What the routes add to a request's log line."""
 
     id: str
@@ -46,12 +46,12 @@ class Exchange:
     error: ServingError | None = None  # also one that came after the status was sent
 
 
-def exchange_of(scope: Scope) -> Exchange:
-    exchange: Exchange = scope["rollserve.exchange"]
-    return exchange
+def context_of(scope: Scope) -> RequestContext:
+    context: RequestContext = scope["rollserve.exchange"]
+    return context
 
 
-class Envelope:
+class RequestContextMiddleware:
     def __init__(self, app: ASGIApp, settings: ServerSettings, metrics: Metrics, error_rates: ErrorRates) -> None:
         self._app, self._settings, self._metrics, self._error_rates = app, settings, metrics, error_rates
         cors = {
@@ -64,26 +64,28 @@ class Envelope:
         started = time.monotonic()
         headers = Headers(scope=scope)
         given = headers.get(self._settings.request_id_header_key) or headers.get("x-amzn-sagemaker-inference-id", "")
-        exchange = scope["rollserve.exchange"] = Exchange(given if REQUEST_ID.fullmatch(given) else str(uuid.uuid4()))
+        context = scope["rollserve.exchange"] = RequestContext(
+            given if REQUEST_ID.fullmatch(given) else str(uuid.uuid4())
+        )
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                exchange.status = message["status"]
+                context.status = message["status"]
                 own = dict(message["headers"])
                 common = (header for header in self._headers if header[0] not in own)
-                message["headers"] = [*message["headers"], *common, (b"x-request-id", exchange.id.encode())]
+                message["headers"] = [*message["headers"], *common, (b"x-request-id", context.id.encode())]
             await send(message)
 
         try:
             await self._app(scope, receive, send_with_headers)
         except (Exception, asyncio.CancelledError) as raised:
-            exchange.error = as_serving_error(raised, exchange.id)
-            if exchange.status is None:
-                await error_reply(exchange.error, scope["path"], self._settings)(scope, receive, send_with_headers)
-        self._record(scope, exchange, time.monotonic() - started)
+            context.error = as_serving_error(raised, context.id)
+            if context.status is None:
+                await error_reply(context.error, scope["path"], self._settings)(scope, receive, send_with_headers)
+        self._record(scope, context, time.monotonic() - started)
 
-    def _record(self, scope: Scope, exchange: Exchange, seconds: float) -> None:
-        path, status, error = scope["path"], exchange.status, exchange.error
+    def _record(self, scope: Scope, context: RequestContext, seconds: float) -> None:
+        path, status, error = scope["path"], context.status, context.error
         api = _api_of(path)
         if error and status == 200:
             status = status_of(error, self._settings)
@@ -97,14 +99,14 @@ class Envelope:
             return
         # The query is left out: people put keys in it.
         entry = {
-            "request_id": exchange.id,
+            "request_id": context.id,
             "client": scope["client"][0] if scope.get("client") else "unix",
             "method": scope["method"],
             "path": path[:256],
             "status": status,
             "ms": round(seconds * 1000, 1),
-            "model": exchange.model,
-            "tokens": exchange.tokens,
+            "model": context.model,
+            "tokens": context.tokens,
             "error": str(error) if error else None,
         }
         if self._settings.access_log == "json":

@@ -5,8 +5,8 @@ import time
 from collections import defaultdict, deque
 
 from ..config.settings.server import ServerSettings
-from ..config.settings.types import Rate
-from ..errors import BadRequest, Refusal, ServingError, Unavailable
+from ..config.settings.value_types import Rate
+from ..errors import BadRequest, ClientFault, ServingError, Unavailable
 
 log = logging.getLogger("rollserve.http")
 
@@ -19,7 +19,7 @@ class ErrorRates:
 
     def record(self, error: ServingError) -> None:
         if self.tripped or isinstance(
-            error, BadRequest | Refusal
+            error, BadRequest | ClientFault
         ):  # A client must not be able to fail the server's health.
             return
         now = time.monotonic()

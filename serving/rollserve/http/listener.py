@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 
 from ..config.properties import ConfigError
 from ..config.server import ServerConfig
-from ..config.settings.types import Address
+from ..config.settings.value_types import Address
 from .connection import GuardedConnection
 
 BACKLOG = 2048

@@ -9,16 +9,16 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ..errors import ClientLeft, ServingError
-from .context import Exchange
+from .context import RequestContext
 
 WRITTEN_AT_ONCE = 1 << 20
 
 
-class Answer(Response, ABC):
+class ModelResponse(Response, ABC):
     """A request that a model is working on. Whoever holds one must send it, or run through `chunks`."""
 
-    def __init__(self, exchange: Exchange) -> None:
-        self.exchange = exchange
+    def __init__(self, context: RequestContext) -> None:
+        self.context = context
         # These three are final once `chunks` has given its first.
         self.status_code, self.raw_headers, self.streams = 200, [], False
 

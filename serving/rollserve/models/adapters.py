@@ -5,7 +5,9 @@ import logging
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from rollserve_engine.protocol.messages import Adapter, AdapterTable, LoadProgress, Parameters, Part
+from rollserve_engine.protocol.control import AdapterTable, LoadProgress
+from rollserve_engine.protocol.invoke import Part
+from rollserve_engine.protocol.sampling_params import LoraRequest, SamplingParams
 from rollserve_engine.schemas.request import GenerationRequest
 
 from ..artifacts.adapters import startup_adapters, take_in
@@ -23,13 +25,13 @@ from ..errors import (
     ServingError,
 )
 from ..planning.mode import Mode
-from ..planning.spec import Blueprint
-from ..replicas.pool import Pool
-from ..routing.control_requests import Errand
+from ..planning.spec import ModelSpec
+from ..routing.control_requests import ControlRequest
+from ..routing.router import Router
 
 log = logging.getLogger("rollserve.model")
 
-MOST_OFFERED = 20
+MAX_OFFERED = 20
 FULL_QUEUE_PAUSE = 0.25
 
 
@@ -41,7 +43,7 @@ class Registration:
     preload: bool = True
     pin: bool = False
     options: dict[str, str] = field(default_factory=dict)  # for a handler of the user's
-    adapter: Adapter | None = None  # none unless the batcher applies it
+    adapter: LoraRequest | None = None  # none unless the batcher applies it
     at_startup: bool = False
     listed: bool = False  # Until then, only its name is taken.
 
@@ -50,28 +52,30 @@ class Registration:
         return {"name": self.name, "src": self.src, "preload": self.preload, "pin": self.pin}
 
 
-def registrations_at_startup(blueprint: Blueprint, report: Report) -> list[Registration]:
+def registrations_at_startup(spec: ModelSpec, report: Report) -> list[Registration]:
     """Blocks. Requests may name them at once, and wait with the others for the first worker."""
     try:
         found = [
             Registration(folder.name, str(folder), folder.absolute(), at_startup=True, listed=True)
-            for folder in startup_adapters(blueprint.directory)
+            for folder in startup_adapters(spec.directory)
         ]
-        for index, entry in enumerate(found if blueprint.plan.mode is Mode.ROLLING else ()):
+        for index, entry in enumerate(found if spec.plan.mode is Mode.ROLLING else ()):
             report(LoadProgress("copying adapters", index, len(found), "adapters"))
-            entry.adapter = take_in(entry.name, entry.folder, blueprint.settings, blueprint.directory)
+            entry.adapter = take_in(entry.name, entry.folder, spec.settings, spec.directory)
     except (InvalidInput, OSError) as error:
         raise LoadFailed(str(error)) from error
     return found
 
 
-class Adapters:
-    def __init__(self, blueprint: Blueprint, pool: Pool, at_startup: list[Registration]) -> None:
+class AdapterRegistry:
+    def __init__(self, spec: ModelSpec, router: Router, at_startup: list[Registration]) -> None:
         self.changes = 0
-        self._blueprint, self._pool = blueprint, pool
+        self._spec, self._router, self._pool = spec, router, router.pool
         self._entries = {entry.name: entry for entry in at_startup}
         if self._handler_has("register_adapter"):
-            pool.errands.standing |= {entry.name: _errand("register_adapter", entry) for entry in at_startup}
+            router.control_requests.standing |= {
+                entry.name: _control_request("register_adapter", entry) for entry in at_startup
+            }
         self._publish()
 
     @property
@@ -85,7 +89,7 @@ class Adapters:
     def find(self, name: str, missing: type[ServingError] = ModelNotFound) -> Registration:
         if entry := self.get(name):
             return entry
-        names = [entry.name for entry in self.listed[:MOST_OFFERED]]
+        names = [entry.name for entry in self.listed[:MAX_OFFERED]]
         offer = f"its adapters are: {', '.join(names)}" if names else "none is registered"
         raise missing(f"model {self._pool.name} has no adapter {name[:200]!r}; {offer}")
 
@@ -94,15 +98,15 @@ class Adapters:
         try:
             for entry in [entry for entry in self.listed if entry.at_startup]:
                 await self._generate_patiently(entry)
-            if self._pool.errands.standing:
+            if self._router.control_requests.standing:
                 await self._pool.any_worker()
-                await self._pool.errands.confirm_replays()
+                await self._router.control_requests.confirm_replays()
         except ServingError as error:
             if self._pool.stopped:
                 raise
             raise LoadFailed(str(error)) from error
 
-    async def follow(self, old: "Adapters") -> None:
+    async def follow(self, old: "AdapterRegistry") -> None:
         """After a reload, take over those that were registered by hand."""
         for entry in self.listed:
             theirs = old.get(entry.name)
@@ -121,23 +125,23 @@ class Adapters:
         if entry.name in self._entries:
             raise Conflict(f"model {self._pool.name} already has an adapter {entry.name!r}")
         self._check(entry)
-        self._entries[entry.name], blueprint = entry, self._blueprint
+        self._entries[entry.name], spec = entry, self._spec
         try:
-            if blueprint.plan.mode is Mode.ROLLING and not entry.adapter:
-                place = entry.folder, blueprint.settings, blueprint.directory
+            if spec.plan.mode is Mode.ROLLING and not entry.adapter:
+                place = entry.folder, spec.settings, spec.directory
                 entry.adapter = await asyncio.to_thread(take_in, entry.name, *place)
                 self._publish()
             await self._generate(entry)
             if self._handler_has("register_adapter"):
                 await self._pool.any_worker()
-                self._pool.errands.standing[entry.name] = _errand("register_adapter", entry)
+                self._router.control_requests.standing[entry.name] = _control_request("register_adapter", entry)
                 await self._tell_handler("register_adapter", entry)
             entry.listed = True
             log.info("%s: the adapter %r is registered, from %s", self._pool.name, entry.name, entry.folder)
         finally:
             if not entry.listed:
                 del self._entries[entry.name]
-                self._pool.errands.standing.pop(entry.name, None)
+                self._router.control_requests.standing.pop(entry.name, None)
             self._publish()
 
     async def update(self, name: str, preload: bool | None, pin: bool | None, options: dict[str, str]) -> None:
@@ -151,15 +155,15 @@ class Adapters:
         self._check(changed)
         await self._tell_handler("update_adapter", changed)
         entry.preload, entry.pin, entry.options = changed.preload, changed.pin, changed.options
-        if self.get(name) is entry and name in self._pool.errands.standing:
-            self._pool.errands.standing[name] = _errand("register_adapter", entry)
+        if self.get(name) is entry and name in self._router.control_requests.standing:
+            self._router.control_requests.standing[name] = _control_request("register_adapter", entry)
         self._publish()
 
     async def unregister(self, name: str) -> None:
         """Requests that have named it run to their end."""
         entry = self.find(name)
         entry.listed = False
-        self._pool.errands.standing.pop(name, None)
+        self._router.control_requests.standing.pop(name, None)
         try:
             await self._tell_handler("unregister_adapter", entry)
         finally:
@@ -168,11 +172,11 @@ class Adapters:
             log.info("%s: the adapter %r is unregistered", self._pool.name, name)
 
     def _check(self, entry: Registration) -> None:
-        if entry.options and not self._blueprint.plan.has_own_handler:
+        if entry.options and not self._spec.plan.has_own_handler:
             raise BadRequest(f"{min(entry.options)[:60]!r} is not a parameter; they are name, pin, preload, src")
         if entry.pin and not entry.preload:
             raise BadRequest("a pinned adapter is always in memory, so `pin` needs `preload`")
-        most = self._blueprint.settings.max_cpu_loras if self._blueprint.plan.mode is Mode.ROLLING else None
+        most = self._spec.settings.max_cpu_loras if self._spec.plan.mode is Mode.ROLLING else None
         if (
             entry.pin
             and most
@@ -183,7 +187,7 @@ class Adapters:
     def _publish(self) -> None:
         self.changes += 1
         applied = [(entry, entry.adapter) for entry in self._entries.values() if entry.adapter]
-        if self._blueprint.plan.mode is Mode.ROLLING:
+        if self._spec.plan.mode is Mode.ROLLING:
             self._pool.set_adapters(
                 AdapterTable(
                     registered=[adapter.id for _, adapter in applied],
@@ -202,23 +206,23 @@ class Adapters:
     async def _generate(self, entry: Registration) -> None:
         """One token, by the way of any request: that starts a worker if there is none, and proves all the rest."""
         if entry.adapter:
-            request = self._pool.submit(GenerationRequest([[0]], Parameters(1), adapters=[entry.adapter]))
+            request = self._router.submit(GenerationRequest([[0]], SamplingParams(1), adapters=[entry.adapter]))
             try:
                 while await request.take_events():
                     pass
             finally:
-                self._pool.dispatcher.end(request, ClientLeft())
+                self._router.dispatcher.end(request, ClientLeft())
 
     def _handler_has(self, function: str) -> bool:
-        code = self._blueprint.plan.code
+        code = self._spec.plan.code
         return bool(code and code.handles and function in code.adapter_functions)
 
     async def _tell_handler(self, function: str, entry: Registration) -> None:
         if self._handler_has(function):
-            await self._pool.errands.run_everywhere(_errand(function, entry))
+            await self._router.control_requests.run_everywhere(_control_request(function, entry))
 
 
-def _errand(function: str, entry: Registration) -> Errand:
+def _control_request(function: str, entry: Registration) -> ControlRequest:
     properties = {"handler": function, "name": entry.name, "alias": entry.name, "src": str(entry.folder)}
     values = {"preload": str(entry.preload).lower(), "pin": str(entry.pin).lower(), **entry.options}
-    return Errand(properties, [Part(key, value.encode(errors="replace")) for key, value in values.items()])
+    return ControlRequest(properties, [Part(key, value.encode(errors="replace")) for key, value in values.items()])

@@ -7,28 +7,34 @@ from typing import Any, NamedTuple
 from ..config.properties import Entry
 from ..config.resolve import Resolved
 from ..config.settings.model import ModelSettings
-from ..planning.placement import Device, Group, plan_group
+from ..planning.placement import Device, WorkerGroup, plan_group
 
 MAXIMA = ("max_workers", "cpu_max_workers", "gpu_max_workers")
 
 
 class Bounds(NamedTuple):
-    least: int | None = None  # none: as it was
-    most: int | None = None
+    min_workers: int | None = None  # none: as it was
+    max_workers: int | None = None
 
-    def applied_to(self, group: Group) -> Group:
+    def applied_to(self, group: WorkerGroup) -> WorkerGroup:
         """A bound that is given moves the other one if it must."""
-        most = self.most or max(group.most, self.least or 0)
-        return Group(group.device, min(group.least if self.least is None else self.least, most), most)
+        max_workers = self.max_workers or max(group.max_workers, self.min_workers or 0)
+        return WorkerGroup(
+            group.device,
+            min(group.min_workers if self.min_workers is None else self.min_workers, max_workers),
+            max_workers,
+        )
 
     def after(self, earlier: "Bounds") -> "Bounds":
         """What the two requests come to together."""
-        least = earlier.least if self.least is None else self.least
-        most = self.most or (earlier.most and max(earlier.most, least or 0))
-        return Bounds(least and min(least, most or least), most)
+        min_workers = earlier.min_workers if self.min_workers is None else self.min_workers
+        max_workers = self.max_workers or (earlier.max_workers and max(earlier.max_workers, min_workers or 0))
+        return Bounds(min_workers and min(min_workers, max_workers or min_workers), max_workers)
 
 
-def bounded(groups: Sequence[Group], bounds: Mapping[Device, Bounds], settings: ModelSettings) -> list[Group]:
+def bounded(
+    groups: Sequence[WorkerGroup], bounds: Mapping[Device, Bounds], settings: ModelSettings
+) -> list[WorkerGroup]:
     """A device that has no group gets one."""
     by_device = {group.device: group for group in groups}
     for device, asked in bounds.items():

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from rollserve_engine.protocol.messages import LoadProgress
+from rollserve_engine.protocol.control import LoadProgress
 
 from ..artifacts.downloads import Downloads, Report, use_downloads
 from ..config.properties import ConfigError
@@ -29,11 +29,11 @@ class Fetcher:
         if not self._stopped.done():
             self._stopped.set_result(reason)
 
-    async def run(self, step: Callable[[Report], Result], patience: float) -> Result:
-        """`patience` bounds the time without progress."""
+    async def run(self, step: Callable[[Report], Result], stall_timeout: float) -> Result:
+        """`stall_timeout` bounds the time without progress."""
         outcome: asyncio.Future[Result | LoadFailed] = self._loop.create_future()
         self.monitor = monitor = LoadMonitor(
-            self._title, "finding its files", patience, lambda stall: self.stop(LoadFailed(stall))
+            self._title, "finding its files", stall_timeout, lambda stall: self.stop(LoadFailed(stall))
         )
 
         def report(progress: LoadProgress) -> None:

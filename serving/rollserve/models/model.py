@@ -9,7 +9,7 @@ from enum import Enum, StrEnum, auto
 from functools import partial
 from pathlib import Path
 
-from rollserve_engine.protocol.messages import LoadProgress
+from rollserve_engine.protocol.control import LoadProgress
 
 from ..artifacts.cache import cache_directory
 from ..artifacts.downloads import Downloads, Report, sizes_in
@@ -24,16 +24,17 @@ from ..config.settings.model import ModelSettings
 from ..errors import BadSettings, LoadFailed, QueueFull, ServingError, Unavailable
 from ..metrics import Metrics, ModelMetrics
 from ..planning.diagnostics import confirm_plan, review_plan
-from ..planning.memory import Footprint
+from ..planning.memory import MemoryEstimate
 from ..planning.mode import Mode
-from ..planning.placement import Device, Group, placement_warnings, plan_groups
+from ..planning.placement import Device, WorkerGroup, placement_warnings, plan_groups
 from ..planning.preparation import prepare
-from ..planning.spec import Blueprint
+from ..planning.spec import ModelSpec
 from ..replicas.launcher import Launcher
 from ..replicas.pool import Pool
-from ..replicas.worker import State
+from ..replicas.worker import WorkerState
+from ..routing.router import Router
 from ..urls import hide_credentials
-from .adapters import Adapters, Registration, registrations_at_startup
+from .adapters import AdapterRegistry, Registration, registrations_at_startup
 from .bounds import Bounds, bounded, make_room
 from .fetching import Fetcher
 from .permissions import allows_url
@@ -58,7 +59,7 @@ class Health(StrEnum):
 
 
 @dataclass(frozen=True)
-class Context:
+class ServerContext:
     """What all models of a server share."""
 
     config: ServerConfig
@@ -74,25 +75,25 @@ def _downloads(config: ServerConfig) -> Downloads:
     )
 
 
-def _with_unpacked_model_id(blueprint: Blueprint) -> Blueprint:
+def _with_unpacked_model_id(spec: ModelSpec) -> ModelSpec:
     """A handler is told where a local archive's contents are. For a URL the worker does that, as nodes differ."""
-    settings, path = blueprint.settings, blueprint.adapter or blueprint.path
+    settings, path = spec.settings, spec.adapter or spec.path
     if not settings.model_id or scheme_of(settings.model_id) or not is_archive(settings.model_id):
-        return blueprint
-    return replace(blueprint, settings=replace(settings, given=settings.given | {"model_id": str(path)}))
+        return spec
+    return replace(spec, settings=replace(settings, given=settings.given | {"model_id": str(path)}))
 
 
-def _with_guessed_size(blueprint: Blueprint) -> Blueprint:
+def _with_guessed_size(spec: ModelSpec) -> ModelSpec:
     """SageMaker unloads a model only after a 507, so a handler's own weights must count too."""
-    if blueprint.footprint.file_bytes or not blueprint.directory:
-        return blueprint
-    size = int(sum(sizes_in(blueprint.path).values()) * MEMORY_PER_FILE_BYTE)
-    return replace(blueprint, footprint=Footprint(size))
+    if spec.footprint.file_bytes or not spec.directory:
+        return spec
+    size = int(sum(sizes_in(spec.path).values()) * MEMORY_PER_FILE_BYTE)
+    return replace(spec, footprint=MemoryEstimate(size))
 
 
 class Model:
     def __init__(
-        self, source: Source, origin: Origin, context: Context, scaled: Mapping[Device, Bounds] | None = None
+        self, source: Source, origin: Origin, context: ServerContext, scaled: Mapping[Device, Bounds] | None = None
     ) -> None:
         """Reads the settings if they are at hand; raises ConfigError if they cannot be used."""
         self.source, self.origin, self._context = source, origin, context
@@ -104,12 +105,13 @@ class Model:
         self._loaded = False
         self._downloads = _downloads(context.config)
         self._fetcher = Fetcher(self.title, self._downloads)
-        self._files: asyncio.Future[Blueprint | ServingError] = asyncio.get_running_loop().create_future()
+        self._files: asyncio.Future[ModelSpec | ServingError] = asyncio.get_running_loop().create_future()
         self.settings: ModelSettings
+        self.router: Router
         self.pool: Pool
         self.config: ModelConfig | None = None  # unknown until its serving.properties is here
         self.findings: list[Finding] = []
-        self.adapters: Adapters | None = None  # none unless it takes them, which is known with its files
+        self.adapters: AdapterRegistry | None = None  # none unless it takes them, which is known with its files
 
         log.info("%s: loading %s", self.title, source.url)
         if source.packed:  # Until its serving.properties is here, the environment's settings stand in.
@@ -134,10 +136,14 @@ class Model:
         for finding in self.findings:
             log.log(finding.level, "%s: %s", self.title, hide_credentials(str(finding)))
         groups = self._with_earlier_scaling(groups, settings)
-        log.info("%s: workers: %s", self.title, ", ".join(f"{g.least} to {g.most} on {g.device}" for g in groups))
+        log.info(
+            "%s: workers: %s",
+            self.title,
+            ", ".join(f"{g.min_workers} to {g.max_workers} on {g.device}" for g in groups),
+        )
         self._set_up(settings, groups)
 
-    def _with_earlier_scaling(self, groups: list[Group], settings: ModelSettings) -> list[Group]:
+    def _with_earlier_scaling(self, groups: list[WorkerGroup], settings: ModelSettings) -> list[WorkerGroup]:
         width = next((len(group.device.gpus) for group in groups if group.device.gpus), None)
         for device in list(self.scaled):
             if width and len(device.gpus) not in (0, width):
@@ -148,25 +154,29 @@ class Model:
             log.info("%s: the bounds that were set by PUT /models/%s still beat its settings", self.title, self.name)
         return scaled
 
-    def _set_up(self, settings: ModelSettings, groups: list[Group]) -> None:
+    def _set_up(self, settings: ModelSettings, groups: list[WorkerGroup]) -> None:
         context = self._context
         log_every = settings.metrics_aggregation if settings.log_model_metric else None
         self.settings = settings
-        self.pool = Pool(
+        metrics = ModelMetrics(context.metrics, self.labels, log_every)
+        make_pool = partial(
+            Pool,
             self.title,
             settings,
             groups,
             context.launcher,
-            ModelMetrics(context.metrics, self.labels, log_every),
+            metrics,
             never_give_up=context.config.settings.health_check_override,
             gave_up=context.gave_up,
         )
+        self.router = Router(settings, metrics, make_pool)
+        self.pool = self.router.pool
 
     @property
     def mode(self) -> Mode | None:
         """Unknown until the files are here."""
         outcome = self._files.result() if self._files.done() else None
-        return outcome.plan.mode if isinstance(outcome, Blueprint) else None
+        return outcome.plan.mode if isinstance(outcome, ModelSpec) else None
 
     @property
     def why_no_adapters(self) -> str:
@@ -176,7 +186,7 @@ class Model:
 
     @property
     def waiting(self) -> int:
-        return self.callers_waiting + self.pool.waiting
+        return self.callers_waiting + self.router.waiting
 
     @property
     def health(self) -> Health:
@@ -197,11 +207,11 @@ class Model:
     def progress(self) -> LoadProgress | None:
         monitors = [
             self._fetcher.monitor,
-            *(worker.monitor for worker in self.pool.workers if worker.state is State.LOADING),
+            *(worker.monitor for worker in self.pool.workers if worker.state is WorkerState.LOADING),
         ]
         return next((monitor.progress for monitor in monitors if monitor), None)
 
-    async def blueprint(self) -> Blueprint:
+    async def spec(self) -> ModelSpec:
         """Waits until the files are here. Before that, `settings` and `pool` are provisional."""
         if not self._files.done():
             if self.callers_waiting >= (limit := self.settings.job_queue_size):
@@ -218,12 +228,12 @@ class Model:
 
     async def load(self) -> None:
         try:
-            blueprint = await self._fetch_files()
-            self._review(blueprint)
-            if blueprint.takes_adapters:
-                self.adapters = Adapters(blueprint, self.pool, await self._read_adapters(blueprint))
-            self._settle_files(blueprint)
-            await self.pool.start(blueprint)
+            spec = await self._fetch_files()
+            self._review(spec)
+            if spec.takes_adapters:
+                self.adapters = AdapterRegistry(spec, self.router, await self._read_adapters(spec))
+            self._settle_files(spec)
+            await self.router.start(spec)
             if self.adapters:
                 await self.adapters.prove()
         except LoadFailed as error:
@@ -252,32 +262,30 @@ class Model:
         await self.pool.close(reason, grace)
         self._downloads.release()
 
-    def _review(self, blueprint: Blueprint) -> None:
+    def _review(self, spec: ModelSpec) -> None:
         assert self.config
-        if blueprint.settings.entry_point != self.settings.entry_point:  # It was a URL, and can only now be read.
-            self.config.handler = read_handler(blueprint.settings.entry_point, blueprint.directory)
-        findings = review_plan(self.config, blueprint.plan, blueprint.directory)
+        if spec.settings.entry_point != self.settings.entry_point:  # It was a URL, and can only now be read.
+            self.config.handler = read_handler(spec.settings.entry_point, spec.directory)
+        findings = review_plan(self.config, spec.plan, spec.directory)
         self.findings += findings
         confirm_plan(self.title, findings)
 
-    def _settle_files(self, outcome: Blueprint | ServingError) -> None:
+    def _settle_files(self, outcome: ModelSpec | ServingError) -> None:
         if not self._files.done():
             self._files.set_result(outcome)
 
-    async def _fetch_files(self) -> Blueprint:
+    async def _fetch_files(self) -> ModelSpec:
         directory = await self._fetch_directory(self.source.packed) if self.source.packed else self.source.directory
 
-        def step(report: Report) -> Blueprint:
-            blueprint = prepare(self.title, with_local_entry_point(self.settings, report), directory, report)
-            blueprint = _with_unpacked_model_id(blueprint)
-            return _with_guessed_size(blueprint) if self._context.config.settings.sagemaker_multi_model else blueprint
+        def step(report: Report) -> ModelSpec:
+            spec = prepare(self.title, with_local_entry_point(self.settings, report), directory, report)
+            spec = _with_unpacked_model_id(spec)
+            return _with_guessed_size(spec) if self._context.config.settings.sagemaker_multi_model else spec
 
         return await self._fetcher.run(step, self.settings.model_loading_timeout)
 
-    async def _read_adapters(self, blueprint: Blueprint) -> list[Registration]:
-        return await self._fetcher.run(
-            partial(registrations_at_startup, blueprint), self.settings.model_loading_timeout
-        )
+    async def _read_adapters(self, spec: ModelSpec) -> list[Registration]:
+        return await self._fetcher.run(partial(registrations_at_startup, spec), self.settings.model_loading_timeout)
 
     async def _fetch_directory(self, location: Location) -> Path:
         permit = partial(allows_url, self._context.config) if self.origin is Origin.API else None

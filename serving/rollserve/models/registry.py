@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 from ..errors import BadRequest, Conflict, ModelNotFound, ServingError, Unavailable
-from .model import Context, Model, Origin
+from .model import Model, Origin, ServerContext
 from .store import Source
 
 log = logging.getLogger("rollserve.model")
@@ -17,7 +17,7 @@ STOPPING = "the server is shutting down"
 
 
 class Registry:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: ServerContext) -> None:
         self.context = context
         self.stopping = False
         self._models: dict[tuple[str, str | None], Model] = {}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..artifacts.layout import entries_of, innermost, is_model, only_archive
-from ..artifacts.locations import Kind, Location, classify, is_archive, without_suffix
+from ..artifacts.locations import Location, LocationKind, classify, is_archive, without_suffix
 from ..config.findings import Finding, Level
 from ..config.model import PROPERTIES
 from ..config.properties import ConfigError, Entry
@@ -27,7 +27,7 @@ class Source:
     @property
     def path(self) -> Path | None:
         """The directory or the archive, if it is on this machine."""
-        return self.packed.path if self.packed and self.packed.kind is Kind.ARCHIVE else self.directory
+        return self.packed.path if self.packed and self.packed.kind is LocationKind.ARCHIVE else self.directory
 
 
 def model_name(text: str) -> str:
@@ -40,7 +40,7 @@ def _from_packed(location: Location) -> Source:
 
 
 def _from_archive(archive: Path) -> Source:
-    return _from_packed(Location(Kind.ARCHIVE, str(archive)))
+    return _from_packed(Location(LocationKind.ARCHIVE, str(archive)))
 
 
 def _from_directory(directory: Path) -> Source:
@@ -56,8 +56,8 @@ def from_hub(hub_id: str) -> Source:
 
 def locate(url: str, base: Path) -> Source:
     location = classify(url, base)
-    if location.kind is not Kind.DIRECTORY:
-        return from_hub(url) if location.kind is Kind.HUB else _from_packed(location)
+    if location.kind is not LocationKind.DIRECTORY:
+        return from_hub(url) if location.kind is LocationKind.HUB else _from_packed(location)
     try:
         return _from_directory(location.path)
     except OSError as error:

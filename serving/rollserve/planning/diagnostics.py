@@ -15,7 +15,7 @@ from ..config.settings.entry_points import PACKAGE
 from ..config.settings.model import ModelSettings
 from ..config.settings.table import Scope, bare, rows
 from ..errors import LoadFailed
-from .mode import Mode, Plan
+from .mode import HandlerPlan, Mode
 
 log = logging.getLogger("rollserve.model")
 
@@ -30,12 +30,12 @@ def confirm_plan(title: str, findings: list[Finding]) -> None:
         log.log(finding.level, "%s: %s", title, finding)
 
 
-def review_plan(config: ModelConfig, plan: Plan, directory: Path | None) -> list[Finding]:
+def review_plan(config: ModelConfig, plan: HandlerPlan, directory: Path | None) -> list[Finding]:
     rules = (_other_modes, _batching, _streaming, _unused_code, partial(_adapters, directory))
     return in_order(finding for rule in rules for finding in rule(config, plan))
 
 
-def _why(config: ModelConfig, plan: Plan) -> str:
+def _why(config: ModelConfig, plan: HandlerPlan) -> str:
     """The cause of a mode other than rolling."""
     if plan.has_own_handler:
         return f"{config.handler.name} answers the requests"
@@ -44,7 +44,7 @@ def _why(config: ModelConfig, plan: Plan) -> str:
     return "option.rolling_batch=disable" if config.settings.rolling_batch else "batch_size is above 1"
 
 
-def _other_modes(config: ModelConfig, plan: Plan) -> Iterator[Finding]:
+def _other_modes(config: ModelConfig, plan: HandlerPlan) -> Iterator[Finding]:
     unread = {Mode.ROLLING: {Scope.PLAIN}, Mode.PLAIN: {Scope.ROLLING}, Mode.ASYNC: {Scope.ROLLING, Scope.PLAIN}}
     for name, entry in config.sources.items():
         scope = rows(ModelSettings)[name].scope
@@ -58,7 +58,7 @@ def _other_modes(config: ModelConfig, plan: Plan) -> Iterator[Finding]:
             yield warning(entry.origin, problem, "remove it")
 
 
-def _batching(config: ModelConfig, plan: Plan) -> Iterator[Finding]:
+def _batching(config: ModelConfig, plan: HandlerPlan) -> Iterator[Finding]:
     settings, sources = config.settings, config.sources
     if settings.batch_size > 1:
         entry = sources["batch_size"]
@@ -88,7 +88,7 @@ def _batching(config: ModelConfig, plan: Plan) -> Iterator[Finding]:
         yield note(entry.origin, f"{written(entry)} is served in plain mode, since {_why(config, plan)}")
 
 
-def _streaming(config: ModelConfig, plan: Plan) -> Iterator[Finding]:
+def _streaming(config: ModelConfig, plan: HandlerPlan) -> Iterator[Finding]:
     settings = config.settings
     if not settings.enable_streaming:
         return
@@ -114,7 +114,7 @@ def _streaming(config: ModelConfig, plan: Plan) -> Iterator[Finding]:
         yield error(entry.origin, problem, "set option.rolling_batch=auto, which batches and streams, or batch_size=1")
 
 
-def _adapters(directory: Path | None, config: ModelConfig, plan: Plan) -> Iterator[Finding]:
+def _adapters(directory: Path | None, config: ModelConfig, plan: HandlerPlan) -> Iterator[Finding]:
     settings, sources = config.settings, config.sources
     try:
         folders = adapter_files.startup_adapters(directory)
@@ -138,13 +138,13 @@ def _adapters(directory: Path | None, config: ModelConfig, plan: Plan) -> Iterat
         problem = f"{entry.key} IS NOT APPLIED: Petals cannot apply adapters, so each will be refused"
         yield (error if folders else warning)(entry.origin, problem, "remove it")
     for folder in folders:
-        if reason := adapter_files.objection(folder, settings, directory):
+        if reason := adapter_files.adapter_unsupported_reason(folder, settings, directory):
             yield error(str(folder.absolute()), str(adapter_files.AdapterRefused(folder.name, reason)))
     if folders:
         yield note(str(folders[0].parent.absolute()), f"adapters: {', '.join(folder.name for folder in folders)}")
 
 
-def _unused_code(config: ModelConfig, plan: Plan) -> Iterator[Finding]:
+def _unused_code(config: ModelConfig, plan: HandlerPlan) -> Iterator[Finding]:
     settings, handler = config.settings, config.handler
     if plan.code is None:
         if settings.handler != ModelSettings.handler:

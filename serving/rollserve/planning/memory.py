@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from ..config.settings.model import ModelSettings
+from ..config.settings.value_types import MB
 
-MB = 1_000_000
 PROCESS_BYTES = 500 * MB  # Python, torch and transformers
-LEAST_CACHE_TOKENS = 2048
+MIN_CACHE_TOKENS = 2048
 ASKED_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryEstimate:
     file_bytes: int = 0
     bytes_per_weight: int = 4
     cache_values_per_token: int = 0
@@ -24,7 +24,7 @@ class Footprint:
         if settings.required_memory_mb:
             return settings.required_memory_mb * MB, "required_memory_mb"
         size = ASKED_BYTES.get(settings.dtype, self.bytes_per_weight)
-        tokens = settings.kv_cache_tokens or min(LEAST_CACHE_TOKENS, settings.max_model_len or LEAST_CACHE_TOKENS)
+        tokens = settings.kv_cache_tokens or min(MIN_CACHE_TOKENS, settings.max_model_len or MIN_CACHE_TOKENS)
         weights = (self.file_bytes * (1 if settings.quantize and not on_gpu else size)) // self.bytes_per_weight
         weights, cache = weights + self.draft_bytes, tokens * self.cache_values_per_token * size
         parts = f"{weights // MB} of weights, {cache // MB} of cache for {tokens} tokens"
@@ -34,7 +34,7 @@ class Footprint:
         )
 
 
-def measure(files: list[Path], config: dict[str, Any]) -> Footprint:
+def measure(files: list[Path], config: dict[str, Any]) -> MemoryEstimate:
     text = config.get("text_config") or config
 
     def first(*names: str) -> int:
@@ -45,4 +45,4 @@ def measure(files: list[Path], config: dict[str, Any]) -> Footprint:
     kv_heads = 1 if text.get("multi_query") else first("num_key_value_heads") or heads
     sixteen_bit = "16" in str(config.get("dtype") or config.get("torch_dtype"))
     values = 2 * first("num_hidden_layers", "n_layer") * kv_heads * width
-    return Footprint(sum(file.stat().st_size for file in files), 2 if sixteen_bit else 4, values)
+    return MemoryEstimate(sum(file.stat().st_size for file in files), 2 if sixteen_bit else 4, values)

@@ -35,7 +35,7 @@ class UserCode:
 
 
 @dataclass(frozen=True)
-class Plan:
+class HandlerPlan:
     mode: Mode = Mode.ROLLING
     code: UserCode | None = None
     task: str | None = None  # of the built-in handler
@@ -140,14 +140,16 @@ def needs_checkpoint(settings: ModelSettings, code: UserCode | None) -> bool:
     return _delegates(settings, code) and bool(settings.model_id or Path(code.entry).with_name("config.json").is_file())
 
 
-def plan_mode(settings: ModelSettings, code: UserCode | None, config: Config, checkpoint: Path | None = None) -> Plan:
+def plan_mode(
+    settings: ModelSettings, code: UserCode | None, config: Config, checkpoint: Path | None = None
+) -> HandlerPlan:
     """`config` is the checkpoint's config.json, or empty if that is not known."""
     if code and code.handles:
         if falls_through(settings) or _delegates(settings, code):
-            return Plan(Mode.ROLLING, code)
-        return Plan(Mode.ASYNC if code.is_async or settings.async_mode else Mode.PLAIN, code)
+            return HandlerPlan(Mode.ROLLING, code)
+        return HandlerPlan(Mode.ASYNC if code.is_async or settings.async_mode else Mode.PLAIN, code)
     task = settings.task or infer_task(config, checkpoint)
     plain_asked = settings.rolling_batch == "disable" or (settings.batch_size > 1 and not _asks_for_rolling(settings))
     own_back_end = settings.backend_class or settings.names_petals
     rolling = own_back_end or (task in GENERATION_TASKS and (async_style(settings) or not plain_asked))
-    return Plan(Mode.ROLLING if rolling else Mode.PLAIN, code, task)
+    return HandlerPlan(Mode.ROLLING if rolling else Mode.PLAIN, code, task)

@@ -11,21 +11,21 @@ from rollserve_engine.metadata.architectures import Config
 from ..artifacts.fetch import Files, Judge, Report, fetch
 from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed
-from .memory import Footprint
-from .mode import Mode, Plan
+from .memory import MemoryEstimate
+from .mode import HandlerPlan, Mode
 
 TOKENIZER_FILES = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py")
 EXPORT = "rollserve_engine.backends.petals.export"
 
 
-def settings_objection(settings: ModelSettings, plan: Plan) -> str | None:
+def invalid_settings_reason(settings: ModelSettings, plan: HandlerPlan) -> str | None:
     if plan.mode is not Mode.ROLLING or settings.backend_class or settings.names_deepspeed:
         rival = "option.backend_class" if settings.backend_class else "DeepSpeed"
         rival = rival if plan.mode is Mode.ROLLING else "a handler that answers by itself"
         return f"this model asks for both Petals and {rival}, which would never use the swarm"
-    if reason := petals.peers_refusal(settings.initial_peers):
+    if reason := petals.invalid_peers_reason(settings.initial_peers):
         return f"option.initial_peers: {reason}"
-    reason = petals.prefix_refusal(settings.dht_prefix)
+    reason = petals.invalid_prefix_reason(settings.dht_prefix)
     return reason and f"option.dht_prefix: {reason}"
 
 
@@ -51,11 +51,11 @@ def fetch_part(settings: ModelSettings, directory: Path | None, report: Report, 
 def fetch_for_client(settings: ModelSettings, directory: Path | None, report: Report, judge: Judge) -> Files:
     files = fetch_part(settings, directory, report, judge, range(0))
     weights = 2 * files.config.get("vocab_size", 0) * petals.width(files.config)  # the embeddings and the head
-    return files._replace(footprint=Footprint(file_bytes=4 * weights))
+    return files._replace(footprint=MemoryEstimate(file_bytes=4 * weights))
 
 
 def export_tokenizer(settings: ModelSettings, checkpoint: Path, report: Report) -> Path:
-    from ..artifacts.environments import shelf
+    from ..artifacts.environments import cache as shelf
     from ..artifacts.environments.steps import Steps
 
     def build(folder: Path) -> None:

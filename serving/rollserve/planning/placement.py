@@ -23,10 +23,10 @@ class Device(NamedTuple):
 
 
 @dataclass
-class Group:
+class WorkerGroup:
     device: Device
-    least: int
-    most: int
+    min_workers: int
+    max_workers: int
 
 
 def choose_devices(listing: str, gpu_count: int, degree: int | str) -> list[Device]:
@@ -51,26 +51,28 @@ def choose_devices(listing: str, gpu_count: int, degree: int | str) -> list[Devi
     return list(dict.fromkeys(devices))
 
 
-def _least(settings: ModelSettings, device: Device) -> int:
+def _min_workers(settings: ModelSettings, device: Device) -> int:
     specific = settings.gpu_min_workers if device.gpus else settings.cpu_min_workers
     return settings.min_workers if specific is None else specific
 
 
-def plan_group(settings: ModelSettings, device: Device) -> Group:
-    least = _least(settings, device)
-    most = (
-        (settings.gpu_max_workers if device.gpus else settings.cpu_max_workers) or settings.max_workers or max(1, least)
+def plan_group(settings: ModelSettings, device: Device) -> WorkerGroup:
+    min_workers = _min_workers(settings, device)
+    max_workers = (
+        (settings.gpu_max_workers if device.gpus else settings.cpu_max_workers)
+        or settings.max_workers
+        or max(1, min_workers)
     )
-    return Group(device, min(least, most), most)
+    return WorkerGroup(device, min(min_workers, max_workers), max_workers)
 
 
-def plan_groups(settings: ModelSettings, gpu_count: int) -> list[Group]:
+def plan_groups(settings: ModelSettings, gpu_count: int) -> list[WorkerGroup]:
     """A file that names GPUs still serves on a machine that has none."""
     devices = choose_devices(settings.load_on_devices if gpu_count else "*", gpu_count, settings.degree)
     return [plan_group(settings, device) for device in devices]
 
 
-def placement_warnings(settings: ModelSettings, groups: list[Group]) -> list[str]:
+def placement_warnings(settings: ModelSettings, groups: list[WorkerGroup]) -> list[str]:
     warnings = []
     for kind, other in (("cpu", "gpu"), ("gpu", "cpu")):
         if all(group.device.kind == other for group in groups):
@@ -85,8 +87,8 @@ def placement_warnings(settings: ModelSettings, groups: list[Group]) -> list[str
     if settings.quantize and any(group.device.gpus for group in groups):
         warnings.append("option.quantize IS NOT APPLIED on a GPU: the weights need their full memory there")
     for group in groups:
-        if (asked := _least(settings, group.device)) > group.least:
-            warnings.append(f"minWorkers is lowered from {asked} to maxWorkers, {group.most}, on {group.device}")
+        if (asked := _min_workers(settings, group.device)) > group.min_workers:
+            warnings.append(f"minWorkers is lowered from {asked} to maxWorkers, {group.max_workers}, on {group.device}")
     return warnings
 
 

@@ -9,26 +9,26 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rollserve_engine.metadata.architectures import Config
-from rollserve_engine.metadata.tasks import TASKS, task_refusal
+from rollserve_engine.metadata.tasks import TASKS, task_unsupported_reason
 
 from ..artifacts.checkpoint import CONFIG, weights_in
 from ..artifacts.fetch import Peek, peek
-from ..artifacts.locations import Kind, scheme_of
+from ..artifacts.locations import LocationKind, scheme_of
 from ..config.findings import Finding, Level, error, in_order, warning
 from ..config.model import PROPERTIES, ModelConfig, examine_model_config
 from ..config.properties import ConfigError, Entry
 from ..config.server import ServerConfig
 from ..config.settings.model import ModelSettings
 from ..config.settings.table import rows
-from ..config.settings.types import closest
+from ..config.settings.value_types import closest
 from ..errors import LoadFailed
 from . import petals
 from .chat_template import read_chat_template
 from .diagnostics import review_plan
-from .mode import Mode, Plan, UserCode, find_code, needs_checkpoint, plan_mode
-from .parallelism import Layout, plan_layout
-from .placement import Group, placement_warnings, plan_groups
-from .preparation import objection
+from .mode import HandlerPlan, Mode, UserCode, find_code, needs_checkpoint, plan_mode
+from .parallelism import ParallelConfig, plan_parallelism
+from .placement import WorkerGroup, placement_warnings, plan_groups
+from .preparation import checkpoint_unsupported_reason
 
 # Stands in for a config.json that is not on disk: a decoder that any number of ranks can share.
 ASSUMED: Config = {"model_type": "llama", "num_attention_heads": sys.maxsize}
@@ -46,9 +46,9 @@ class Machine(NamedTuple):
 class Forecast:
     config: ModelConfig
     findings: list[Finding]
-    plan: Plan | None = None  # none: an error hides it
+    plan: HandlerPlan | None = None  # none: an error hides it
     checkpoint: Peek | None = None  # none: it needs none
-    workers: list[tuple[Group, Layout]] = field(default_factory=list)
+    workers: list[tuple[WorkerGroup, ParallelConfig]] = field(default_factory=list)
 
     @property
     def backend(self) -> str | None:
@@ -184,7 +184,7 @@ class _Forecaster:
             return None
         elif seen.problem:
             self._missing(origin, *_split(seen.problem, "correct it, or put the checkpoint there"))
-        elif seen.kind is Kind.DIRECTORY and seen.path and not seen.adapter:
+        elif seen.kind is LocationKind.DIRECTORY and seen.path and not seen.adapter:
             self._look_into(seen, seen.path, origin)
         return seen
 
@@ -200,34 +200,36 @@ class _Forecaster:
             except (LoadFailed, OSError) as failure:
                 self._missing(origin, str(failure), "copy all of the checkpoint's files")
 
-    def _objects(self, code: UserCode | None, plan: Plan, known: Config | None) -> bool:
+    def _objects(self, code: UserCode | None, plan: HandlerPlan, known: Config | None) -> bool:
         task = self._settings.task
         if self._settings.names_petals and not self._settings.initial_peers:
             return False  # That is among the findings already.
-        if self._settings.names_petals and (reason := petals.settings_objection(self._settings, plan)):
+        if self._settings.names_petals and (reason := petals.invalid_settings_reason(self._settings, plan)):
             self._findings.append(error(self._origin_of_key_in(reason, "engine"), *_split(reason, "correct it")))
-        elif task and plan.task and not self._settings.backend_class and (reason := task_refusal(task, {})):
+        elif task and plan.task and not self._settings.backend_class and (reason := task_unsupported_reason(task, {})):
             guess = closest(task, TASKS)
             fix = f"did you mean {guess}?" if guess else "name one of them, or write a model.py that does the task"
             if self._draft and not guess:
                 self._missing(self._origin("task"), reason, fix)
             else:
                 self._findings.append(error(self._origin("task"), reason, fix))
-        elif known is not None and (reason := objection(self._settings, code, known)):
+        elif known is not None and (reason := checkpoint_unsupported_reason(self._settings, code, known)):
             origin = self._origin_of_key_in(reason, "model_id")
             self._findings.append(error(origin, *_split(reason, "name another checkpoint, or load it in a model.py")))
         else:
             return False
         return True
 
-    def _workers(self, plan: Plan, config: Config, machine: Machine) -> list[tuple[Group, Layout]]:
+    def _workers(self, plan: HandlerPlan, config: Config, machine: Machine) -> list[tuple[WorkerGroup, ParallelConfig]]:
         try:
             groups = plan_groups(self._settings, machine.gpus)
         except ConfigError as failure:
             origin = self._origin_of_key_in(str(failure))
             self._findings.append(error(origin, str(failure), f"change it, or {OTHER_MACHINE}"))
             return []
-        workers = [(group, plan_layout(self._settings, group.device, config, machine.cores, plan)) for group in groups]
+        workers = [
+            (group, plan_parallelism(self._settings, group.device, config, machine.cores, plan)) for group in groups
+        ]
         for problem in placement_warnings(self._settings, groups):
             fix = "raise maxWorkers" if "maxWorkers," in problem else f"remove it, or {OTHER_MACHINE}"
             self._findings.append(

@@ -5,10 +5,11 @@ from dataclasses import replace
 from os import environ
 from pathlib import Path
 
-from rollserve_engine.metadata.architectures import Config, refusal
-from rollserve_engine.metadata.petals import TOKENIZER_VARIABLE, petals_refusal
-from rollserve_engine.metadata.tasks import task_refusal
+from rollserve_engine.metadata.architectures import Config, unsupported_reason
+from rollserve_engine.metadata.petals import TOKENIZER_VARIABLE, petals_unsupported_reason
+from rollserve_engine.metadata.tasks import task_unsupported_reason
 
+from ..artifacts.environments.python import Interpreter
 from ..artifacts.fetch import Report, fetch, fetch_for_handler
 from ..artifacts.retrieval import retrieve
 from ..config.model import load_model_config
@@ -18,15 +19,15 @@ from ..errors import LoadFailed
 from ..models.store import Source
 from . import petals
 from .mode import Mode, UserCode, find_code, needs_checkpoint, plan_mode
-from .spec import Blueprint, Interpreter
+from .spec import ModelSpec
 
 
-def objection(settings: ModelSettings, code: UserCode | None, config: Config) -> str | None:
+def checkpoint_unsupported_reason(settings: ModelSettings, code: UserCode | None, config: Config) -> str | None:
     """Why a checkpoint with this config.json cannot be served under these settings, if that is so."""
     plan = plan_mode(settings, code, config)
     if settings.names_petals:
-        return petals.settings_objection(settings, plan) or petals_refusal(config)
-    return refusal(config) if plan.mode is Mode.ROLLING else task_refusal(plan.task, config)
+        return petals.invalid_settings_reason(settings, plan) or petals_unsupported_reason(config)
+    return unsupported_reason(config) if plan.mode is Mode.ROLLING else task_unsupported_reason(plan.task, config)
 
 
 def open_source(
@@ -39,16 +40,16 @@ def open_source(
     return load_model_config(directory, source.overrides, environ, defaults).settings, directory
 
 
-def prepare(name: str, settings: ModelSettings, directory: Path | None, report: Report) -> Blueprint:
+def prepare(name: str, settings: ModelSettings, directory: Path | None, report: Report) -> ModelSpec:
     """Blocks while it downloads and builds. Raises LoadFailed or ConfigError."""
     code = find_code(settings, directory)
 
     def judge(config: Config) -> None:
-        if reason := objection(settings, code, config):
+        if reason := checkpoint_unsupported_reason(settings, code, config):
             raise LoadFailed(reason)
 
     if settings.names_petals:
-        if reason := petals.settings_objection(settings, plan_mode(settings, code, {})):
+        if reason := petals.invalid_settings_reason(settings, plan_mode(settings, code, {})):
             raise LoadFailed(reason)
         files = petals.fetch_for_client(settings, directory, report, judge)
         settings = replace(settings, dht_prefix=petals.prefix_of(settings, directory, files.config))
@@ -58,26 +59,26 @@ def prepare(name: str, settings: ModelSettings, directory: Path | None, report: 
         files = fetch_for_handler(settings, directory, report)
     interpreter = prepare_interpreter(settings, directory, files.path, report)
     plan = plan_mode(settings, code, files.config, files.path)
-    return with_draft(Blueprint(name, settings, directory, *files, plan=plan, interpreter=interpreter), report)
+    return with_draft(ModelSpec(name, settings, directory, *files, plan=plan, interpreter=interpreter), report)
 
 
-def with_draft(blueprint: Blueprint, report: Report) -> Blueprint:
-    settings = blueprint.settings
-    unused = settings.names_petals or settings.backend_class or blueprint.plan.mode is not Mode.ROLLING
+def with_draft(spec: ModelSpec, report: Report) -> ModelSpec:
+    settings = spec.settings
+    unused = settings.names_petals or settings.backend_class or spec.plan.mode is not Mode.ROLLING
     if unused or not settings.speculative_draft_model or settings.speculative_length == 0:
-        return blueprint
+        return spec
 
     def judge(config: Config) -> None:
-        if reason := refusal(config):
+        if reason := unsupported_reason(config):
             raise LoadFailed(reason)
 
     try:
         named = replace(settings, model_id=settings.speculative_draft_model, revision=None)
-        files = fetch(named, blueprint.directory, report, judge)
+        files = fetch(named, spec.directory, report, judge)
     except LoadFailed as error:
         raise LoadFailed(f"option.speculative_draft_model: {str(error).removeprefix('option.model_id: ')}") from error
-    footprint = replace(blueprint.footprint, draft_bytes=files.footprint.file_bytes)
-    return replace(blueprint, draft=files.path, footprint=footprint)
+    footprint = replace(spec.footprint, draft_bytes=files.footprint.file_bytes)
+    return replace(spec, draft=files.path, footprint=footprint)
 
 
 def prepare_interpreter(

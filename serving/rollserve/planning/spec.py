@@ -1,42 +1,27 @@
 """What every worker of one model is started from."""
 
-import os
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rollserve_engine.metadata.architectures import Config
 
+from ..artifacts.environments.python import Interpreter
 from ..config.settings.model import ModelSettings
-from .memory import Footprint
-from .mode import Mode, Plan
+from .memory import MemoryEstimate
+from .mode import HandlerPlan, Mode
 
 
 @dataclass(frozen=True)
-class Interpreter:
-    executable: str = sys.executable
-    variables: dict[str, str] = field(default_factory=dict)
-    engine: Path | None = None  # a folder with our engine packages, for an interpreter that is not ours
-    from_requirements: bool = False
-
-    def variables_with(self, others: dict[str, str]) -> dict[str, str]:
-        variables = self.variables | others
-        if self.engine:
-            variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self.engine), variables.get("PYTHONPATH")]))
-        return variables
-
-
-@dataclass(frozen=True)
-class Blueprint:
+class ModelSpec:
     name: str
     settings: ModelSettings
     directory: Path | None  # the model's own; none for a bare hub id
     path: Path  # where the checkpoint is
-    footprint: Footprint
+    footprint: MemoryEstimate
     config: Config  # its config.json
     adapter: Path | None = None  # a PEFT checkpoint, of which `path` holds the base
     draft: Path | None = None  # the checkpoint to speculate with
-    plan: Plan = field(default_factory=Plan)
+    plan: HandlerPlan = field(default_factory=HandlerPlan)
     interpreter: Interpreter = field(default_factory=Interpreter)
 
     @property

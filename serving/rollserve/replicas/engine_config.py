@@ -1,21 +1,21 @@
 """The first message to a worker's process: what it is to load."""
 
-from rollserve_engine.protocol.messages import Handling, Load, Swarm
+from rollserve_engine.protocol.config import EngineConfig, HandlerConfig, SwarmConfig
 from rollserve_engine.schemas.lmi import FORMATTERS
 
 from ..config.settings.model import ModelSettings
 from ..planning.chat_template import read_chat_template
 from ..planning.mode import async_style, falls_through, needs_checkpoint
-from ..planning.parallelism import Layout, runs_on_every_rank
+from ..planning.parallelism import ParallelConfig, runs_on_every_rank
 from ..planning.placement import Device
-from ..planning.spec import Blueprint
+from ..planning.spec import ModelSpec
 
 HEARTBEATS_PER_TIMEOUT = 4
 LONGEST_LOAD = 3600  # that one rank waits for another
 
 
-def _swarm(settings: ModelSettings) -> Swarm:
-    return Swarm(
+def _swarm(settings: ModelSettings) -> SwarmConfig:
+    return SwarmConfig(
         initial_peers=list(settings.initial_peers),
         dht_prefix=settings.dht_prefix,
         connect_timeout=settings.connect_timeout,
@@ -24,17 +24,17 @@ def _swarm(settings: ModelSettings) -> Swarm:
     )
 
 
-def _handling(blueprint: Blueprint) -> Handling | None:
-    settings, plan = blueprint.settings, blueprint.plan
+def _handling(spec: ModelSpec) -> HandlerConfig | None:
+    settings, plan = spec.settings, spec.plan
     formatter = None if settings.output_formatter in FORMATTERS else settings.output_formatter
     if not (plan.invokes or formatter):
         return None
-    return Handling(
+    return HandlerConfig(
         mode=plan.mode,
         entry=plan.code.entry if plan.code else None,
         function=settings.handler if plan.has_own_handler else None,
         falls_through=plan.has_own_handler and falls_through(settings),
-        directory=str((blueprint.directory or blueprint.path).absolute()),
+        directory=str((spec.directory or spec.path).absolute()),
         properties=settings.given,
         has_checkpoint=needs_checkpoint(settings, plan.code),
         output_formatter=formatter,
@@ -45,21 +45,23 @@ def _handling(blueprint: Blueprint) -> Handling | None:
     )
 
 
-def describe_load(blueprint: Blueprint, device: Device, layout: Layout, rank: int, threads: int, sharers: int) -> Load:
+def describe_load(
+    spec: ModelSpec, device: Device, layout: ParallelConfig, rank: int, threads: int, sharers: int
+) -> EngineConfig:
     """`sharers` is the most workers, of all models, that may run on the device."""
-    settings = blueprint.settings
+    settings = spec.settings
     gpus = [f"cuda:{index}" for index in range(len(device.gpus))]
-    return Load(
-        model_path=str(blueprint.path),
-        adapter_path=str(blueprint.adapter) if blueprint.adapter else None,
+    return EngineConfig(
+        model_path=str(spec.path),
+        adapter_path=str(spec.adapter) if spec.adapter else None,
         max_batch_size=settings.max_rolling_batch_size,
         threads=threads,
         heartbeat=min(1.0, settings.predict_timeout / HEARTBEATS_PER_TIMEOUT),
         memory_share=1 / sharers / (1 if gpus else layout.ranks),
         backend_class=settings.backend_class,
         swarm=_swarm(settings) if settings.names_petals else None,
-        handling=_handling(blueprint),
-        chat_template=read_chat_template(settings, blueprint.directory),
+        handling=_handling(spec),
+        chat_template=read_chat_template(settings, spec.directory),
         deepspeed=layout.deepspeed,
         rank=rank,
         ranks=layout.ranks,
@@ -68,10 +70,10 @@ def describe_load(blueprint: Blueprint, device: Device, layout: Layout, rank: in
         split_over=[] if layout.ranks > 1 or layout.deepspeed else gpus[1:],
         dtype=settings.dtype,
         int8=bool(settings.quantize) and not gpus,
-        draft_path=str(blueprint.draft) if blueprint.draft else None,
+        draft_path=str(spec.draft) if spec.draft else None,
         speculative_length=settings.speculative_length,
         lora=settings.enable_lora,
-        most_adapters=settings.max_cpu_loras,
+        max_cpu_loras=settings.max_cpu_loras,
         cuda_graphs=not settings.enforce_eager,
         runner=settings.runner,
         trust_remote_code=settings.trust_remote_code,

@@ -7,14 +7,14 @@ from functools import partial
 from rollserve_engine.metadata.machine import available_memory, usable_cores
 
 from ..config.settings.model import ModelSettings
+from ..config.settings.value_types import MB
 from ..errors import LoadFailed, OutOfMemory
-from ..planning.memory import MB
-from ..planning.parallelism import Layout, plan_layout
-from ..planning.placement import Device, Gpu, Group, find_gpus
-from ..planning.spec import Blueprint
+from ..planning.parallelism import ParallelConfig, plan_parallelism
+from ..planning.placement import Device, Gpu, WorkerGroup, find_gpus
+from ..planning.spec import ModelSpec
 from .engine_config import describe_load
 from .process import Exited, Process, WorkerProcess, log_output, rank_variables
-from .worker import Owner, State, Worker
+from .worker import Owner, Worker, WorkerState
 
 
 def require_memory(device: Device, need: int, parts: str, free: int, reserved: int, workers: int = 1) -> None:
@@ -33,11 +33,11 @@ class Launcher:
     cores: int = field(default_factory=usable_cores)
     gpus: list[Gpu] = field(default_factory=find_gpus)
     # The groups of all models: their caches fill later, from the same free memory.
-    tenants: list[list[Group]] = field(default_factory=list)
+    groups_by_model: list[list[WorkerGroup]] = field(default_factory=list)
     promised: dict[Worker, int] = field(default_factory=dict)
 
-    def layout(self, blueprint: Blueprint, device: Device) -> Layout:
-        return plan_layout(blueprint.settings, device, blueprint.config, self.cores, blueprint.plan)
+    def layout(self, spec: ModelSpec, device: Device) -> ParallelConfig:
+        return plan_parallelism(spec.settings, device, spec.config, self.cores, spec.plan)
 
     def threads_each(self, settings: ModelSettings, processes: int) -> int:
         return settings.threads or max(1, self.cores // max(1, processes))
@@ -49,11 +49,11 @@ class Launcher:
             if worker.ready:
                 worker.set_threads(threads)
 
-    def check_memory(self, blueprint: Blueprint, device: Device, workers: int = 1) -> int:
+    def check_memory(self, spec: ModelSpec, device: Device, workers: int = 1) -> int:
         """The bytes that one worker will take on the device, if there is room for that many of them."""
-        settings = blueprint.settings
-        need, parts = blueprint.footprint.needs(settings, self.layout(blueprint, device).ranks, bool(device.gpus))
-        self.promised = {worker: size for worker, size in self.promised.items() if worker.state is State.LOADING}
+        settings = spec.settings
+        need, parts = spec.footprint.needs(settings, self.layout(spec, device).ranks, bool(device.gpus))
+        self.promised = {worker: size for worker, size in self.promised.items() if worker.state is WorkerState.LOADING}
         if (free := self.free_bytes(device)) is not None:
             require_memory(device, need, parts, free, 0 if device.gpus else settings.reserved_memory_mb * MB, workers)
         return need
@@ -66,27 +66,25 @@ class Launcher:
         free = [dict(find_gpus()).get(self.gpus[index].uuid) for index in device.gpus]
         return None if None in free else max(0, sum(filter(None, free)) - promised)
 
-    def start(self, blueprint: Blueprint, device: Device, workers: int, owner: Owner) -> Worker:
+    def start(self, spec: ModelSpec, device: Device, workers: int, owner: Owner) -> Worker:
         """Start one of that many workers which will share the cores."""
-        need = self.check_memory(blueprint, device)
-        layout = self.layout(blueprint, device)
-        threads = self.threads_each(blueprint.settings, workers * layout.ranks)
+        need = self.check_memory(spec, device)
+        layout = self.layout(spec, device)
+        threads = self.threads_each(spec.settings, workers * layout.ranks)
         sharers = self.sharers(device)
-        loads = [describe_load(blueprint, device, layout, rank, threads, sharers) for rank in range(layout.ranks)]
+        loads = [describe_load(spec, device, layout, rank, threads, sharers) for rank in range(layout.ranks)]
         try:
-            worker = Worker(
-                blueprint.name, device, loads, partial(self.spawn, blueprint, device), blueprint.settings, owner
-            )
+            worker = Worker(spec.name, device, loads, partial(self.spawn, spec, device), spec.settings, owner)
         except OSError as error:
             raise LoadFailed(f"cannot start a worker: {error}") from error
         self.promised[worker] = need
         return worker
 
-    def spawn(self, blueprint: Blueprint, device: Device, names: list[str], exited: Exited) -> Sequence[Process]:
+    def spawn(self, spec: ModelSpec, device: Device, names: list[str], exited: Exited) -> Sequence[Process]:
         """The one place where processes begin: a launcher for other machines replaces it."""
         variables = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus[index].uuid for index in device.gpus)}
-        variables |= blueprint.variables
-        executable = blueprint.interpreter.executable
+        variables |= spec.variables
+        executable = spec.interpreter.executable
         processes: list[Process] = []
 
         def report(rank: int, how: str) -> None:
@@ -106,4 +104,6 @@ class Launcher:
 
     def sharers(self, device: Device) -> int:
         """The most workers, of all models, that may run on the device."""
-        return max(1, sum(group.most for groups in self.tenants for group in groups if group.device == device))
+        return max(
+            1, sum(group.max_workers for groups in self.groups_by_model for group in groups if group.device == device)
+        )

@@ -5,8 +5,8 @@ import socket
 from collections.abc import Callable
 from typing import cast
 
+from rollserve_engine.protocol.base import Message
 from rollserve_engine.protocol.frames import FrameReader, ProtocolError, encode
-from rollserve_engine.protocol.messages import Message
 
 
 class Link(asyncio.Protocol):

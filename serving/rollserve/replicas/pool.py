@@ -3,30 +3,50 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Protocol
 
-from rollserve_engine.protocol.messages import AdapterTable, Call, Message, Part, Status
-from rollserve_engine.schemas.request import GenerationRequest
+from rollserve_engine.protocol.base import Message
+from rollserve_engine.protocol.control import AdapterTable, Status
 
 from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed, OutOfMemory, ServingError, Unavailable
 from ..metrics import ModelMetrics
-from ..planning.mode import Mode
-from ..planning.placement import Device, Group
-from ..planning.spec import Blueprint
-from ..routing.control_requests import Errands
-from ..routing.dispatcher import Dispatcher
-from ..routing.invoker import Invocation, Invoker
-from ..routing.request import Request
+from ..planning.placement import Device, WorkerGroup
+from ..planning.spec import ModelSpec
 from .launcher import Launcher
-from .scaling import Failures, Member, plan_changes
-from .worker import State, Worker
+from .scaling import Backoff, WorkerLoad, plan_changes
+from .worker import Owner, Worker, WorkerState
 
 log = logging.getLogger("rollserve.pool")
 
 TICK = 0.25  # for what only time changes: idleness and back-off
+
+
+class RequestQueue(Owner, Protocol):
+    """The requests that a pool's workers serve. `routing.router.Router` implements it."""
+
+    @property
+    def waiting(self) -> int:
+        """Prompts and calls for which no worker has room."""
+
+    @property
+    def slots(self) -> int:
+        """How many of them one worker takes."""
+
+    @property
+    def open_requests(self) -> int: ...
+
+    @property
+    def drained(self) -> bool: ...
+
+    def dispatch(self) -> None: ...
+
+    def pause_timers(self, paused: bool) -> None:
+        """The time that a worker takes to load does not count toward `queue_timeout`."""
+
+    def end_all(self, error: ServingError) -> None: ...
 
 
 class Pool:
@@ -34,9 +54,10 @@ class Pool:
         self,
         name: str,
         settings: ModelSettings,
-        groups: list[Group],
+        groups: list[WorkerGroup],
         launcher: Launcher,
         metrics: ModelMetrics,
+        queue: RequestQueue,
         *,
         never_give_up: bool = False,
         gave_up: Callable[[], object] = lambda: None,
@@ -44,61 +65,34 @@ class Pool:
         self.name, self.settings, self.groups = name, settings, groups
         self.workers: list[Worker] = []
         self.failure: ServingError | None = None
-        self.dispatcher = Dispatcher(settings, self.workers, metrics, self._schedule_reconcile)
-        self.dispatcher.clock.pause(True)
-        self.invoker = Invoker(settings, self.workers, metrics, self._schedule_reconcile, self.dispatcher.wait_deadline)
-        self.errands = Errands(self.invoker, self.workers)
+        self.closed: ServingError | None = None  # why no more requests are admitted
+        self._queue = queue
         self._adapters: AdapterTable | None = None
         self._wanting_a_worker = 0
         self._launcher, self._metrics = launcher, metrics
         self._never_give_up, self._gave_up = never_give_up, gave_up
-        self._failures = Failures(settings.retry_reset_time)
-        self._blueprint: Blueprint | None = None
+        self._failures = Backoff(settings.retry_reset_time)
+        self._spec: ModelSpec | None = None
         self._has_served = False
         self._start_error: ServingError | None = None
-        self._closed: ServingError | None = None
         self.stopped = False
-        self._held_open = 0
         self._reconcile_due = False
         self._tick: asyncio.TimerHandle | None = None
         self._change = asyncio.Event()
-        launcher.tenants.append(groups)
+        launcher.groups_by_model.append(groups)
 
     def ready_count(self, device: Device | None = None) -> int:
-        return sum(worker.state is State.READY and device in (None, worker.device) for worker in self.workers)
+        return sum(worker.state is WorkerState.READY and device in (None, worker.device) for worker in self.workers)
 
     @property
     def at_strength(self) -> bool:
-        return all(self.ready_count(group.device) >= group.least for group in self.groups)
+        return all(self.ready_count(group.device) >= group.min_workers for group in self.groups)
 
     @property
     def trouble(self) -> str | None:
         """Why no worker can serve for now, though they live."""
-        reasons = [worker.status.trouble for worker in self.workers if worker.state is State.READY]
+        reasons = [worker.status.trouble for worker in self.workers if worker.state is WorkerState.READY]
         return reasons[0] if reasons and all(reasons) else None
-
-    @property
-    def batches(self) -> bool:
-        """Whether its workers run the rolling batcher."""
-        return self.invoker.mode is Mode.ROLLING
-
-    @property
-    def waiting(self) -> int:
-        """Prompts and calls for which no worker has room."""
-        return self.dispatcher.waiting + self.invoker.waiting
-
-    @property
-    def open_requests(self) -> int:
-        return len(self.dispatcher.requests) + len(self.invoker.invocations)
-
-    def submit(self, body: GenerationRequest, origin: Call | None = None, *, admitted: bool = False) -> Request:
-        """`admitted`: it is a later part of a request that is `held_open`."""
-        self.admit(admitted)
-        return self.dispatcher.submit(body, origin)
-
-    def invoke(self, properties: dict[str, str], parts: list[Part], *, strict: bool, admitted: bool) -> Invocation:
-        self.admit(admitted)
-        return self.invoker.submit(properties, parts, strict)
 
     def set_adapters(self, table: AdapterTable) -> None:
         self._adapters = table
@@ -114,68 +108,59 @@ class Pool:
         self.admit()
         self._wanting_a_worker += 1
         self._start_error = None
-        self._schedule_reconcile()
+        self.schedule_reconcile()
         try:
-            await self._until(lambda: bool(self.ready_count() or self.stopped or self._closed or self._start_error))
+            await self._until(lambda: bool(self.ready_count() or self.stopped or self.closed or self._start_error))
         finally:
             self._wanting_a_worker -= 1
         self.admit()
         if self._start_error and not self.ready_count():
             raise self._start_error
 
-    @contextmanager
-    def held_open(self) -> Iterator[None]:
-        """Keeps a draining pool open for a request with more to submit: its lines, or what its handler passes on."""
-        self._held_open += 1
-        try:
-            yield
-        finally:
-            self._held_open -= 1
-            self._schedule_reconcile()
-
     def admit(self, admitted: bool = False) -> None:
-        if (refusal := self._closed or self.failure) and (self.stopped or not admitted):
+        if (refusal := self.closed or self.failure) and (self.stopped or not admitted):
             raise Unavailable(f"model {self.name} is not available: {refusal}")
 
-    async def start(self, blueprint: Blueprint) -> None:
-        self.invoker.mode = blueprint.plan.mode
-        for warning in {self._launcher.layout(blueprint, group.device).warning for group in self.groups} - {None}:
+    async def start(self, spec: ModelSpec) -> None:
+        for warning in {self._launcher.layout(spec, group.device).warning for group in self.groups} - {None}:
             log.warning("%s: %s", self.name, warning)
         for group in self.groups:
-            self._launcher.check_memory(blueprint, group.device, max(1, group.least))
-        self._blueprint = blueprint
+            self._launcher.check_memory(spec, group.device, max(1, group.min_workers))
+        self._spec = spec
         await self._settle()
 
-    async def rescale(self, groups: list[Group]) -> None:
+    async def rescale(self, groups: list[WorkerGroup]) -> None:
         """If the workers that this calls for cannot start, the old bounds hold."""
         before = list(self.groups)
         for group in groups:
-            missing = group.least - sum(worker.device == group.device for worker in self.workers)
-            if missing > 0 and self._blueprint:
-                self._launcher.check_memory(self._blueprint, group.device, missing)
+            missing = group.min_workers - sum(worker.device == group.device for worker in self.workers)
+            if missing > 0 and self._spec:
+                self._launcher.check_memory(self._spec, group.device, missing)
         self.groups[:] = groups
         try:
             await self._settle()
         except LoadFailed:
             if self.groups == groups:
                 self.groups[:] = [
-                    replace(group, least=0) for group in groups if all(group.device != old.device for old in before)
+                    replace(group, min_workers=0)
+                    for group in groups
+                    if all(group.device != old.device for old in before)
                 ] + before
             raise
 
     async def prove(self) -> None:
         """See one worker load, even where the minimum is none."""
         first, *others = self.groups
-        await self.rescale([replace(first, least=max(1, first.least)), *others])
+        await self.rescale([replace(first, min_workers=max(1, first.min_workers)), *others])
         await self.rescale([first, *others])
 
     async def _settle(self) -> None:
         """Return once every group has its least number of ready workers, or raise what prevents that."""
         self._start_error, self._failures.no_start_before = None, 0.0
         self._reconcile()
-        await self._until(lambda: bool(self.at_strength or self.failure or self._start_error or self._closed))
+        await self._until(lambda: bool(self.at_strength or self.failure or self._start_error or self.closed))
         if not self.at_strength:
-            raise self.failure or self._start_error or self._closed or AssertionError
+            raise self.failure or self._start_error or self.closed or AssertionError
 
     def fail(self, error: ServingError) -> None:
         self.failure = self.failure or error
@@ -183,36 +168,32 @@ class Pool:
 
     async def close(self, reason: str, grace: float | None) -> None:
         """Admit nothing more, give running work `grace` seconds, and return when every process is gone."""
-        self._closed = self._closed or Unavailable(reason)
-        self._schedule_reconcile()
+        self.closed = self.closed or Unavailable(reason)
+        self.schedule_reconcile()
         try:
             async with asyncio.timeout(grace):
-                await self._until(lambda: not (self.open_requests or self._held_open))
+                await self._until(lambda: self._queue.drained)
         except TimeoutError:
-            log.warning("%s: ending %d unfinished request(s)", self.name, self.open_requests)
+            log.warning("%s: ending %d unfinished request(s)", self.name, self._queue.open_requests)
         self._stop_everything(Unavailable(reason))
         await self._until(lambda: not self.workers)
 
     def _stop_everything(self, error: ServingError) -> None:
         self.stopped = True
-        self._launcher.tenants[:] = [groups for groups in self._launcher.tenants if groups is not self.groups]
-        self._end_requests(error)
+        self._launcher.groups_by_model[:] = [
+            groups for groups in self._launcher.groups_by_model if groups is not self.groups
+        ]
+        self._queue.end_all(error)
         for worker in self.workers:
             worker.stop()
-        self._schedule_reconcile()
-
-    def _end_requests(self, error: ServingError) -> None:
-        for request in list(self.dispatcher.requests.values()):
-            self.dispatcher.end(request, error)
-        for invocation in list(self.invoker.invocations.values()):
-            self.invoker.end(invocation, error)
+        self.schedule_reconcile()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             self._change.clear()
             await self._change.wait()
 
-    def _schedule_reconcile(self) -> None:
+    def schedule_reconcile(self) -> None:
         if not self._reconcile_due:
             self._reconcile_due = True
             asyncio.get_running_loop().call_soon(self._reconcile)
@@ -220,18 +201,17 @@ class Pool:
     def _reconcile(self) -> None:
         self._reconcile_due = False
         self._change.set()
-        if self.stopped or not self._blueprint:
+        if self.stopped or not self._spec:
             return
         if self.at_strength and self.ready_count():
             self._failures.recovered(time.monotonic())
-        self.invoker.dispatch()
-        self.dispatcher.dispatch()
-        self._scale(self._blueprint)
+        self._queue.dispatch()
+        self._scale(self._spec)
         for worker in self.workers:
-            if worker.state is State.DRAINING and not worker.load:
+            if worker.state is WorkerState.DRAINING and not worker.load:
                 worker.stop()
         self._launcher.divide_cores(self.settings, self._cpu_workers())
-        self.dispatcher.clock.pause(any(worker.state is State.LOADING for worker in self.workers))
+        self._queue.pause_timers(any(worker.state is WorkerState.LOADING for worker in self.workers))
         if self._tick is None:
             self._tick = asyncio.get_running_loop().call_later(TICK, self._on_tick)
 
@@ -239,27 +219,31 @@ class Pool:
         self._tick = None
         self._reconcile()
 
-    def _scale(self, blueprint: Blueprint) -> None:
+    def _scale(self, spec: ModelSpec) -> None:
         now, settings = time.monotonic(), self.settings
-        active = {worker.id: worker for worker in self.workers if worker.state in (State.LOADING, State.READY)}
-        members = [Member(w.id, w.device, w.state is State.LOADING, w.load, now - w.last_used) for w in active.values()]
-        waiting = self.waiting or int(bool(self._wanting_a_worker) and not self.ready_count())
-        slots = settings.max_rolling_batch_size if self.batches else self.invoker.slots
-        changes = plan_changes(self.groups, members, waiting, slots, settings.max_idle_time)
+        active = {
+            worker.id: worker for worker in self.workers if worker.state in (WorkerState.LOADING, WorkerState.READY)
+        }
+        members = [
+            WorkerLoad(w.id, w.device, w.state is WorkerState.LOADING, w.load, now - w.last_used)
+            for w in active.values()
+        ]
+        waiting = self._queue.waiting or int(bool(self._wanting_a_worker) and not self.ready_count())
+        changes = plan_changes(self.groups, members, waiting, self._queue.slots, settings.max_idle_time)
         for worker_id in changes.retire:
             log.info(
                 "%s is no longer needed, and stops after its %d job(s)", active[worker_id].name, active[worker_id].load
             )
-            active[worker_id].state = State.DRAINING
+            active[worker_id].state = WorkerState.DRAINING
         # A dying worker still holds its memory and its jobs, and its death may call for a pause.
-        if any(worker.state is State.ENDING for worker in self.workers) or (self._closed and not waiting):
+        if any(worker.state is WorkerState.ENDING for worker in self.workers) or (self.closed and not waiting):
             return
         on_cpu = sum(not device.gpus for device in changes.start) + len(self._cpu_workers())
         for device in changes.start:
             if self.stopped or time.monotonic() < self._failures.no_start_before:
                 break
             try:
-                worker = self._launcher.start(blueprint, device, on_cpu, self)
+                worker = self._launcher.start(spec, device, on_cpu, self)
             except LoadFailed as error:
                 self._start_failed(error)
             else:
@@ -268,7 +252,7 @@ class Pool:
                 self.workers.append(worker)
 
     def _cpu_workers(self) -> list[Worker]:
-        return [worker for worker in self.workers if not worker.device.gpus and worker.state is not State.ENDING]
+        return [worker for worker in self.workers if not worker.device.gpus and worker.state is not WorkerState.ENDING]
 
     def worker_ready(self, worker: Worker) -> None:
         assert worker.ready
@@ -277,20 +261,19 @@ class Pool:
         log.info("%s is ready: %s, %d thread(s)%s", worker.name, ready.description, worker.threads, sizes)
         self._has_served = True
         self._send_adapters(worker)
-        self.errands.replay(worker)
-        self._schedule_reconcile()
+        self._queue.worker_ready(worker)
+        self.schedule_reconcile()
 
     def worker_said(self, worker: Worker, message: Message) -> None:
         if isinstance(message, Status):
             self._metrics.stepped(message)
-        elif not (worker.calls and self.invoker.handle(message)):
-            self.dispatcher.handle(worker, message)
+        else:
+            self._queue.worker_said(worker, message)
 
     def worker_ended(self, worker: Worker, fault: str | None) -> None:
         self.workers.remove(worker)
-        self.dispatcher.recover(worker)
-        self.invoker.recover(worker, fault)
-        self._schedule_reconcile()
+        self._queue.worker_ended(worker, fault)
+        self.schedule_reconcile()
         if fault is None or self.stopped:
             return
         if not worker.refusal:
@@ -316,7 +299,7 @@ class Pool:
             self._failures.hold_off(time.monotonic())
         elif self.at_strength and isinstance(error, OutOfMemory):  # No worker has failed; a later request may fit.
             if not self.workers:
-                self._end_requests(error)
+                self._queue.end_all(error)
             self._failures.hold_off(time.monotonic(), briefly=True)
         else:
             self._count_failure(str(error), condemns=not self.ready_count())

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 
-from rollserve_engine.protocol.messages import LoadProgress
+from rollserve_engine.protocol.control import LoadProgress
 
 from ..timers import Deadline
 

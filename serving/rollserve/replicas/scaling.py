@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..planning.placement import Device, Group
+from ..planning.placement import Device, WorkerGroup
 
 
-class Member(NamedTuple):
+class WorkerLoad(NamedTuple):
     """A worker that is loading or ready."""
 
     id: int
@@ -22,7 +22,7 @@ class Changes(NamedTuple):
 
 
 def plan_changes(
-    groups: Sequence[Group], members: Sequence[Member], waiting: int, slots: int, max_idle_time: float
+    groups: Sequence[WorkerGroup], members: Sequence[WorkerLoad], waiting: int, slots: int, max_idle_time: float
 ) -> Changes:
     """`waiting` prompts have found no free slot, and a worker has `slots` of them."""
     changes = Changes([], [])
@@ -30,14 +30,14 @@ def plan_changes(
     for group in groups:
         # Those that we would miss least come first.
         own = sorted((m for m in members if m.device == group.device), key=lambda m: (not m.loading, m.load, -m.id))
-        while len(own) > group.most:
+        while len(own) > group.max_workers:
             changes.retire.append(own.pop(0).id)
         # A worker is not given up while its replacement is still loading.
-        spare = sum(not member.loading for member in own) - group.least
+        spare = sum(not member.loading for member in own) - group.min_workers
         idle = [m for m in own if not (m.loading or m.load or waiting) and m.idle_seconds >= max_idle_time]
         changes.retire.extend(member.id for member in idle[: max(0, spare)])
-        changes.start.extend([group.device] * (group.least - len(own)))
-        headroom[group.device] = group.most - max(group.least, len(own))
+        changes.start.extend([group.device] * (group.min_workers - len(own)))
+        headroom[group.device] = group.max_workers - max(group.min_workers, len(own))
 
     coming = len(changes.start) + sum(member.loading and member.id not in changes.retire for member in members)
     while waiting > coming * slots and any(headroom.values()):
@@ -51,7 +51,7 @@ def plan_changes(
 FIRST_DELAY, LONGEST_DELAY = 0.25, 15.0
 
 
-class Failures:
+class Backoff:
     def __init__(self, forgiven_after: float) -> None:
         self.count = 0
         self.no_start_before = 0.0

@@ -9,19 +9,11 @@ from functools import partial
 from itertools import count
 from typing import Protocol
 
-from rollserve_engine.protocol.messages import (
-    Coverage,
-    Invoke,
-    Load,
-    LoadFailed,
-    LoadProgress,
-    Message,
-    Ready,
-    Rendezvous,
-    SetThreads,
-    Status,
-    Token,
-)
+from rollserve_engine.protocol.base import Message
+from rollserve_engine.protocol.config import EngineConfig, Rendezvous
+from rollserve_engine.protocol.control import Coverage, LoadProgress, Ready, SetThreads, StartupFailed, Status
+from rollserve_engine.protocol.generate import GeneratedToken
+from rollserve_engine.protocol.invoke import Invoke
 
 from ..config.settings.model import ModelSettings
 from ..planning.placement import Device
@@ -38,7 +30,7 @@ NEARLY_STUCK = 0.1  # of predict_timeout
 _ids = count(1)
 
 
-class State(StrEnum):
+class WorkerState(StrEnum):
     LOADING = "LOADING"
     READY = "READY"
     DRAINING = "UNLOADING"  # finishes its jobs and gets no more
@@ -55,12 +47,12 @@ class Worker:
     """One process, or a group of ranks that live and die together. Rank 0 speaks for them."""
 
     def __init__(
-        self, model: str, device: Device, loads: list[Load], spawn: Spawn, settings: ModelSettings, owner: Owner
+        self, model: str, device: Device, loads: list[EngineConfig], spawn: Spawn, settings: ModelSettings, owner: Owner
     ) -> None:
         self.id = next(_ids)
         self.name = f"{model} worker {self.id}"
         self.device, self.threads = device, loads[0].threads
-        self.state = State.LOADING
+        self.state = WorkerState.LOADING
         self.started = datetime.now(UTC)
         self.ready: Ready | None = None
         self.status = Status()
@@ -69,7 +61,7 @@ class Worker:
         self.tokenizing: dict[int, bool] = {}  # by request: whether its prompts are long
         self.calls: set[int] = set()  # that its handler has not finished
         self.last_used = time.monotonic()
-        self.refusal: LoadFailed | None = None  # its own reason for not loading
+        self.refusal: StartupFailed | None = None  # its own reason for not loading
 
         self._owner, self._loads = owner, loads
         self._fault: str | None = None
@@ -86,7 +78,7 @@ class Worker:
         self.monitor = LoadMonitor(
             self.name, "starting", settings.model_loading_timeout, lambda stall: self._kill(f"made {stall}")
         )
-        self._patience = settings.predict_timeout
+        self._timeout = settings.predict_timeout
         self._heartbeat = Deadline(settings.predict_timeout, self._on_silence)
         self._invokes = 0
         self._followers: dict[int, Deadline] = {}  # of the ranks that make a handler's calls beside rank 0
@@ -100,7 +92,7 @@ class Worker:
 
     @property
     def dying(self) -> bool:
-        return self.state is State.ENDING or self._heartbeat.share_left < NEARLY_STUCK
+        return self.state is WorkerState.ENDING or self._heartbeat.share_left < NEARLY_STUCK
 
     def send(self, message: Message) -> None:
         self._links[0].send(message)
@@ -112,7 +104,7 @@ class Worker:
             link.send(message)
 
     def kill_as_stuck(self) -> None:
-        self._kill(f"was silent for {self._patience:g} s (option.predict_timeout), and was killed")
+        self._kill(f"was silent for {self._timeout:g} s (option.predict_timeout), and was killed")
 
     def _on_silence(self) -> None:
         handling = self._loads[0].handling
@@ -130,35 +122,35 @@ class Worker:
 
     def stop(self) -> None:
         """A worker keeps nothing that needs saving."""
-        self._stopped_on_purpose = self._stopped_on_purpose or self.state is not State.ENDING
+        self._stopped_on_purpose = self._stopped_on_purpose or self.state is not WorkerState.ENDING
         self._kill(None)
 
     def _kill(self, fault: str | None) -> None:
         self._fault = self._fault or fault
-        self.state = State.ENDING
+        self.state = WorkerState.ENDING
         for process in self.processes:
             process.kill()
 
     def _broken(self, complaint: str | None) -> None:
         if complaint:
             self._kill(f"broke the protocol: {complaint}")
-        elif self.state is not State.ENDING:
-            self.state = State.ENDING
+        elif self.state is not WorkerState.ENDING:
+            self.state = WorkerState.ENDING
             self._exit_grace.restart()
 
     def _handle(self, rank: int, message: Message) -> None:
         match message:
-            case Token():  # First, for speed.
+            case GeneratedToken():  # First, for speed.
                 self._owner.worker_said(self, message)
             case LoadProgress():
                 self.monitor.report(message, shown=rank == 0)
-            case LoadFailed():
+            case StartupFailed():
                 self.refusal = message if self._fault is None else self.refusal
                 self._kill(message.message)
             case Rendezvous():
                 for link, load in zip(self._links[1:], self._loads[1:], strict=True):
                     link.send(replace(load, rendezvous=message))
-            case Ready() if self.state is State.LOADING:
+            case Ready() if self.state is WorkerState.LOADING:
                 self._on_ready(rank, message)
             case Status() if rank:
                 self._heard_from(rank)
@@ -172,7 +164,7 @@ class Worker:
 
     def _heard_from(self, rank: int) -> None:
         if rank not in self._followers:
-            self._followers[rank] = Deadline(self._patience, partial(self._on_silent_follower, rank))
+            self._followers[rank] = Deadline(self._timeout, partial(self._on_silent_follower, rank))
         self._followers[rank].restart()
         self._heard_at_invoke[rank] = self._invokes
 
@@ -182,7 +174,7 @@ class Worker:
             self._followers[rank].restart()
         else:
             self.culprit = self.culprit if self._fault else self.processes[rank]
-            self._kill(f"lost rank {rank}, which was silent for {self._patience:g} s (option.predict_timeout)")
+            self._kill(f"lost rank {rank}, which was silent for {self._timeout:g} s (option.predict_timeout)")
 
     def _on_ready(self, rank: int, message: Ready) -> None:
         self._loading.remove(rank)
@@ -192,7 +184,7 @@ class Worker:
         if not self._loading:
             self.monitor.stop()
             self._heartbeat.restart()
-            self.state, self.ready, self.last_used = State.READY, self._first_ready, time.monotonic()
+            self.state, self.ready, self.last_used = WorkerState.READY, self._first_ready, time.monotonic()
             self._owner.worker_ready(self)
 
     def _exited(self, rank: int, how: str) -> None:

@@ -10,7 +10,7 @@ REMEMBERED = 4096
 SLACK = 4  # jobs that the holder may have beyond the least loaded worker
 
 
-class Affinity:
+class PrefixAffinity:
     def __init__(self) -> None:
         self._holders: OrderedDict[int, int] = OrderedDict()
 

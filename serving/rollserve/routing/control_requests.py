@@ -4,17 +4,17 @@ import asyncio
 import logging
 from dataclasses import dataclass
 
-from rollserve_engine.protocol.messages import Part, Reply
+from rollserve_engine.protocol.invoke import Part, Reply
 
 from ..errors import GenerationFailed, OutOfMemory, ServingError
-from ..replicas.worker import State, Worker
+from ..replicas.worker import Worker, WorkerState
 from .invoker import Invocation, Invoker
 
 log = logging.getLogger("rollserve.pool")
 
 
 @dataclass(frozen=True)
-class Errand:
+class ControlRequest:
     properties: dict[str, str]
     parts: list[Part]
 
@@ -22,28 +22,28 @@ class Errand:
         return f"{self.properties['handler']}() for {self.properties['name']!r}"
 
 
-class Errands:
+class ControlRequests:
     def __init__(self, invoker: Invoker, workers: list[Worker]) -> None:
-        self.standing: dict[str, Errand] = {}  # for the workers that are yet to be ready
+        self.standing: dict[str, ControlRequest] = {}  # for the workers that are yet to be ready
         self._invoker, self._workers = invoker, workers
         self._replays: set[asyncio.Task[None]] = set()
         self._failed_replay: ServingError | None = None
 
-    async def run_everywhere(self, errand: Errand) -> None:
+    async def run_everywhere(self, control: ControlRequest) -> None:
         """On the workers that are ready. Raises the first failure, once all have answered."""
-        calls = [self._send(errand, worker) for worker in self._workers if worker.state is State.READY]
-        for failure in [await self._failure(errand, call) for call in calls]:
+        calls = [self._send(control, worker) for worker in self._workers if worker.state is WorkerState.READY]
+        for failure in [await self._failure(control, call) for call in calls]:
             if failure:
                 raise failure
 
     def replay(self, worker: Worker) -> None:
-        async def watch(errand: Errand, call: Invocation) -> None:
-            if (failure := await self._failure(errand, call)) and worker.state is State.READY:
+        async def watch(control: ControlRequest, call: Invocation) -> None:
+            if (failure := await self._failure(control, call)) and worker.state is WorkerState.READY:
                 log.error("%s: %s", worker.name, failure)
                 self._failed_replay = failure
 
-        for errand in self.standing.values():
-            self._replays.add(task := asyncio.create_task(watch(errand, self._send(errand, worker))))
+        for control in self.standing.values():
+            self._replays.add(task := asyncio.create_task(watch(control, self._send(control, worker))))
             task.add_done_callback(self._replays.discard)
 
     async def confirm_replays(self) -> None:
@@ -53,15 +53,15 @@ class Errands:
         if self._failed_replay:
             raise self._failed_replay
 
-    def _send(self, errand: Errand, worker: Worker) -> Invocation:
-        return self._invoker.submit_to(worker, errand.properties, errand.parts)
+    def _send(self, control: ControlRequest, worker: Worker) -> Invocation:
+        return self._invoker.submit_to(worker, control.properties, control.parts)
 
-    async def _failure(self, errand: Errand, call: Invocation) -> ServingError | None:
+    async def _failure(self, control: ControlRequest, call: Invocation) -> ServingError | None:
         try:
             while await self._invoker.take(call):
                 pass
         except ServingError as error:
             return error
         if isinstance(reply := call.head, Reply) and reply.status >= 400:
-            return (OutOfMemory if reply.status == 507 else GenerationFailed)(f"{errand} failed: {reply.error}")
+            return (OutOfMemory if reply.status == 507 else GenerationFailed)(f"{control} failed: {reply.error}")
         return None

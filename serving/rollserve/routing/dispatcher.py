@@ -6,20 +6,20 @@ from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 
-from rollserve_engine.protocol.messages import (
+from rollserve_engine.protocol.base import Message
+from rollserve_engine.protocol.generate import (
     Advanced,
-    Call,
     Cancel,
     Failed,
     Formatted,
     Generate,
-    Message,
+    GeneratedToken,
     Preempted,
     PromptScored,
-    Token,
     Tokenize,
     Tokenized,
 )
+from rollserve_engine.protocol.invoke import Call
 from rollserve_engine.schemas.request import GenerationRequest
 
 from ..config.settings.model import ModelSettings
@@ -34,9 +34,9 @@ from ..errors import (
     Unavailable,
 )
 from ..metrics import ModelMetrics
-from ..replicas.worker import State, Worker
+from ..replicas.worker import Worker, WorkerState
 from ..timers import Clock, Deadline
-from .affinity import Affinity
+from .affinity import PrefixAffinity
 from .request import Job, Request, ids
 
 log = logging.getLogger("rollserve.queue")
@@ -45,7 +45,7 @@ MAX_UNREAD_EVENTS = 4096
 # A job that meets this many deaths with no token between them runs alone; one more, and it is the cause.
 SUSPECT_STRIKES = 2
 # What one worker is given to tokenize at a time. The rest waits here, where a client that leaves takes its work along.
-MOST_TOKENIZING, MOST_TOKENIZING_LONG = 64, 2
+MAX_TOKENIZING, MAX_TOKENIZING_LONG = 64, 2
 LONG_PROMPTS = 50_000  # characters
 
 
@@ -57,7 +57,7 @@ class Dispatcher:
         self.requests: dict[int, Request] = {}
         self._settings, self._workers, self._metrics, self._changed = settings, workers, metrics, changed
         self._untokenized: dict[int, Request] = {}
-        self._affinity = Affinity()
+        self._affinity = PrefixAffinity()
         self._jobs: dict[int, Job] = {}
         self._queue: OrderedDict[int, Job] = OrderedDict()
 
@@ -71,7 +71,7 @@ class Dispatcher:
         return sum(self._settings.max_rolling_batch_size - len(worker.jobs) for worker in self._ready_workers())
 
     def _ready_workers(self) -> list[Worker]:
-        return [worker for worker in self._workers if worker.state is State.READY]
+        return [worker for worker in self._workers if worker.state is WorkerState.READY]
 
     def submit(self, body: GenerationRequest, origin: Call | None = None) -> Request:
         request = Request(next(ids), body, origin)
@@ -132,11 +132,11 @@ class Dispatcher:
         for request in self._untokenized.values():
             if request.worker:
                 continue
-            free = [worker for worker in workers if len(worker.tokenizing) < MOST_TOKENIZING]
+            free = [worker for worker in workers if len(worker.tokenizing) < MAX_TOKENIZING]
             if not free:
                 break
             if long := request.body.characters > LONG_PROMPTS:
-                free = [worker for worker in free if sum(worker.tokenizing.values()) < MOST_TOKENIZING_LONG]
+                free = [worker for worker in free if sum(worker.tokenizing.values()) < MAX_TOKENIZING_LONG]
             if free:
                 request.worker = min(free, key=lambda worker: worker.load)
                 request.worker.tokenizing[request.id] = long
@@ -149,7 +149,7 @@ class Dispatcher:
 
     def handle(self, worker: Worker, message: Message) -> None:
         """Events of requests that have ended meanwhile are dropped."""
-        if type(message) is Token:
+        if type(message) is GeneratedToken:
             if job := self._jobs.get(message.id):
                 self._on_token(job, message)
             return
@@ -221,7 +221,7 @@ class Dispatcher:
                 job.first_scheduled = time.monotonic()
                 self._metrics.admitted(job.first_scheduled - job.request.arrived, len(job.prompt_ids))
 
-    def _on_token(self, job: Job, token: Token) -> None:
+    def _on_token(self, job: Job, token: GeneratedToken) -> None:
         request = job.request
         if job.strikes:
             job.strikes = 0

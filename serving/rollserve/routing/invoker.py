@@ -7,26 +7,25 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
 
-from rollserve_engine.protocol.messages import (
+from rollserve_engine.protocol.base import Message
+from rollserve_engine.protocol.generate import Advanced, Cancel
+from rollserve_engine.protocol.invoke import (
     STREAM_WINDOW,
-    Advanced,
     Call,
-    Cancel,
     Consumed,
     Delegated,
-    Ended,
     Invoke,
-    Message,
     Part,
-    Piece,
     Reply,
+    ReplyChunk,
+    ReplyEnd,
 )
 
 from ..config.settings.model import ModelSettings
 from ..errors import ChunkTimeout, GenerationFailed, OutOfMemory, QueueFull, ServingError, Unavailable
 from ..metrics import ModelMetrics
 from ..planning.mode import Mode
-from ..replicas.worker import State, Worker
+from ..replicas.worker import Worker, WorkerState
 from ..timers import Deadline
 from .request import ids
 
@@ -43,7 +42,7 @@ class Invocation:
     timer: Deadline = field(init=False)  # whichever bounds the present stage
     arrived: float = field(default_factory=time.monotonic)
     worker: Worker | None = None
-    errand_of: Worker | None = None  # the only worker that may make it
+    pinned_to: Worker | None = None  # the only worker that may make it
     streaming: bool = False
     head: Reply | Delegated | None = None
     pieces: list[bytes] = field(default_factory=list)
@@ -72,7 +71,7 @@ class Invoker:
         self._settings, self._workers, self._metrics = settings, workers, metrics
         self._changed, self._wait_deadline = changed, wait_deadline
         self._queue: dict[int, Invocation] = {}
-        self._errands: dict[Worker, list[Invocation]] = {}  # Each stays until it is finished.
+        self._control_requests: dict[Worker, list[Invocation]] = {}  # Each stays until it is finished.
         self._filling: asyncio.TimerHandle | None = None
 
     @property
@@ -82,7 +81,11 @@ class Invoker:
         return by_mode.get(self.mode, 1)
 
     def _room(self, worker: Worker) -> int:
-        if worker.state is not State.READY or worker in self._errands or (worker.calls and self.mode is not Mode.ASYNC):
+        if (
+            worker.state is not WorkerState.READY
+            or worker in self._control_requests
+            or (worker.calls and self.mode is not Mode.ASYNC)
+        ):
             return 0
         return self.slots - len(worker.calls)
 
@@ -104,8 +107,8 @@ class Invoker:
 
     def submit_to(self, worker: Worker, properties: dict[str, str], parts: list[Part]) -> Invocation:
         """Such calls are made one at a time, and before any from the queue."""
-        invocation = Invocation(Call(next(ids), properties, parts), errand_of=worker)
-        self._errands.setdefault(worker, []).append(invocation)
+        invocation = Invocation(Call(next(ids), properties, parts), pinned_to=worker)
+        self._control_requests.setdefault(worker, []).append(invocation)
         self.invocations[invocation.call.id] = invocation
         # What is ahead of it has timers of its own.
         invocation.timer = Deadline(self._settings.predict_timeout, lambda: None)
@@ -140,9 +143,9 @@ class Invoker:
             self._watch_worker(invocation)
 
     def dispatch(self) -> None:
-        for worker, (errand, *_) in self._errands.items():
-            if not errand.worker and (self.mode is Mode.ASYNC or not worker.calls):
-                self._start([errand], worker)
+        for worker, (control, *_) in self._control_requests.items():
+            if not control.worker and (self.mode is Mode.ASYNC or not worker.calls):
+                self._start([control], worker)
         while self._queue and (free := [worker for worker in self._workers if self._room(worker)]):
             size = self.slots if self.mode is Mode.PLAIN else 1
             batch = list(islice(self._queue.values(), size))
@@ -161,7 +164,7 @@ class Invoker:
             invocation.worker, invocation.call.parts = worker, []
             worker.calls.add(invocation.call.id)
             self._watch_worker(invocation)
-        if self.mode is not Mode.ROLLING and not batch[0].errand_of:
+        if self.mode is not Mode.ROLLING and not batch[0].pinned_to:
             self._metrics.called([time.monotonic() - invocation.arrived for invocation in batch])
 
     def _watch_worker(self, invocation: Invocation) -> None:
@@ -173,7 +176,7 @@ class Invoker:
 
     def handle(self, message: Message) -> bool:
         """False if the message is not about a call."""
-        if not isinstance(message, Reply | Piece | Ended | Delegated | Advanced):
+        if not isinstance(message, Reply | ReplyChunk | ReplyEnd | Delegated | Advanced):
             return False
         if (invocation := self.invocations.get(message.id)) is None:
             return False
@@ -184,7 +187,7 @@ class Invoker:
                     self._watch_worker(invocation)
                 else:
                     invocation.set_timer(Deadline(self._settings.silence_limit, partial(self._on_silence, invocation)))
-            case Piece():
+            case ReplyChunk():
                 assert invocation.worker
                 # The streams of one dynamic batch take turns.
                 for call_id in invocation.worker.calls if self.mode is Mode.PLAIN else [message.id]:
@@ -195,9 +198,9 @@ class Invoker:
                     invocation.changed.set()
             case Reply(body=None):
                 invocation.head = message
-            case Ended(error=str(reason)):
+            case ReplyEnd(error=str(reason)):
                 self._finish(invocation, (OutOfMemory if message.status == 507 else GenerationFailed)(reason))
-            case Ended():
+            case ReplyEnd():
                 self._finish(invocation)
             case _:
                 invocation.head = message
@@ -217,8 +220,8 @@ class Invoker:
         for call_id in list(worker.calls):
             reason = f"the worker {fault or 'was stopped'}; the call is not repeated, since it may have had effects"
             self._finish(self.invocations[call_id], Unavailable(reason))
-        for errand in list(self._errands.get(worker, ())):
-            self.end(errand, Unavailable(f"the worker {fault or 'was stopped'}"))
+        for control in list(self._control_requests.get(worker, ())):
+            self.end(control, Unavailable(f"the worker {fault or 'was stopped'}"))
 
     def _finish(self, invocation: Invocation, error: ServingError | None = None) -> None:
         assert invocation.worker
@@ -229,7 +232,7 @@ class Invoker:
         for other in map(self.invocations.__getitem__, worker.calls):
             if not other.streaming:
                 other.timer.restart()
-        if not error and not invocation.errand_of and not isinstance(invocation.head, Delegated):
+        if not error and not invocation.pinned_to and not isinstance(invocation.head, Delegated):
             self._metrics.answered(invocation.arrived)
         self.end(invocation, error)
         self._forget(invocation)
@@ -238,8 +241,10 @@ class Invoker:
         invocation.timer.stop()
         self._queue.pop(invocation.call.id, None)
         self.invocations.pop(invocation.call.id, None)
-        if (worker := invocation.errand_of) and invocation in (errands := self._errands.get(worker, [])):
-            errands.remove(invocation)
-            if not errands:
-                del self._errands[worker]
+        if (worker := invocation.pinned_to) and invocation in (
+            control_requests := self._control_requests.get(worker, [])
+        ):
+            control_requests.remove(invocation)
+            if not control_requests:
+                del self._control_requests[worker]
         self._changed()

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING
 
-from rollserve_engine.protocol.messages import Call, Parameters
+from rollserve_engine.protocol.invoke import Call
+from rollserve_engine.protocol.sampling_params import SamplingParams
 from rollserve_engine.schemas.rendering import Event
 from rollserve_engine.schemas.request import GenerationRequest
 
@@ -59,7 +60,7 @@ class Job:
     request: Request
     index: int
     prompt_ids: list[int]
-    parameters: Parameters
+    parameters: SamplingParams
     waiting: Deadline = field(init=False)
     silence: Deadline = field(init=False)
     generated: list[int] = field(default_factory=list)

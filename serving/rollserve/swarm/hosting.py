@@ -8,8 +8,8 @@ from typing import NamedTuple
 from rollserve_engine.metadata import petals
 from rollserve_engine.metadata.architectures import Config
 from rollserve_engine.metadata.machine import usable_cores
-from rollserve_engine.metadata.swarm import Holder, spell
-from rollserve_engine.protocol.messages import LoadProgress
+from rollserve_engine.metadata.swarm import ServerInfo, format_spans
+from rollserve_engine.protocol.control import LoadProgress
 
 from ..artifacts.environments.interpreter import find_interpreter
 from ..artifacts.fetch import Files, Report
@@ -20,9 +20,9 @@ from ..planning.petals import fetch_part, prefix_of
 from ..planning.preparation import open_source
 from ..urls import hide_credentials
 from .addresses import Host, identity_file, is_loopback
-from .nodes import Node, Nodes
+from .nodes import SwarmNode, SwarmNodes
 
-LEAST_CACHE_TOKENS = 16384
+MIN_CACHE_TOKENS = 16384
 # So that the settings need not name peers yet.
 NO_CLIENT = (Entry("engine", "Python", "rollserve swarm"), Entry("option.rolling_batch", "auto", "rollserve swarm"))
 
@@ -31,7 +31,7 @@ Choose = Callable[[str, int], Sequence[range]]  # given the prefix and the numbe
 
 class Holdings(NamedTuple):
     blocks: int
-    servers: list[Holder]
+    servers: list[ServerInfo]
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,10 @@ class Hosting:
 
     def fetch(self, choose: Choose) -> Share:
         def judge(config: Config) -> None:
-            if reason := petals.petals_refusal(config):
+            if reason := petals.petals_unsupported_reason(config):
                 raise LoadFailed(reason)
 
-        if reason := petals.prefix_refusal(self.settings.dht_prefix):
+        if reason := petals.invalid_prefix_reason(self.settings.dht_prefix):
             raise LoadFailed(f"the prefix {reason}")
         files = fetch_part(self.settings, self.directory, self._report, judge, range(0))
         prefix = prefix_of(self.settings, self.directory, files.config)
@@ -72,9 +72,9 @@ class Hosting:
         is_local = not given or ((self.directory or Path()) / given).exists()
         return str(share.files.path.absolute()) if is_local else hide_credentials(given or "")
 
-    def nodes(self) -> Nodes:
+    def nodes(self) -> SwarmNodes:
         interpreter = find_interpreter(self.settings, self.directory, self._report)
-        return Nodes(interpreter, self.settings.model_loading_timeout, self._wrote)
+        return SwarmNodes(interpreter, self.settings.model_loading_timeout, self._wrote)
 
     def survey(self, peers: Sequence[str]) -> dict[str, Holdings]:
         """By prefix."""
@@ -83,15 +83,15 @@ class Hosting:
             nodes.start("survey", "the survey").order(peers=peers, timeout=self.settings.connect_timeout)
             models = nodes.next_progress()[1]["models"]
         return {
-            prefix: Holdings(model["blocks"], [Holder(**server) for server in model["servers"]])
+            prefix: Holdings(model["blocks"], [ServerInfo(**server) for server in model["servers"]])
             for prefix, model in sorted(models.items())
         }
 
-    def start_servers(self, nodes: Nodes, share: Share) -> list[Node]:
+    def start_servers(self, nodes: SwarmNodes, share: Share) -> list[SwarmNode]:
         self._report(LoadProgress("importing Petals"))
-        return [nodes.start("server", f"the server of blocks {spell([span])}") for span in share.spans]
+        return [nodes.start("server", f"the server of blocks {format_spans([span])}") for span in share.spans]
 
-    def bootstrap(self, nodes: Nodes, host: Host, listen: str) -> list[str]:
+    def bootstrap(self, nodes: SwarmNodes, host: Host, listen: str) -> list[str]:
         """Its addresses, as other machines reach it if they can."""
         nodes.start("bootstrap", "the bootstrap peer").order(listen=listen, identity=str(identity_file(host)))
         addresses: list[str] = nodes.next_progress()[1]["addresses"]
@@ -99,14 +99,14 @@ class Hosting:
 
     def serve(
         self,
-        nodes: Nodes,
-        servers: Sequence[Node],
+        nodes: SwarmNodes,
+        servers: Sequence[SwarmNode],
         share: Share,
         peers: Sequence[str],
         listens: Sequence[str],
         device: str | None,
         cache_tokens: int | None,
-    ) -> dict[Node, Holder]:
+    ) -> dict[SwarmNode, ServerInfo]:
         """Returns when all of them serve."""
         for index, (server, span) in enumerate(zip(servers, share.spans, strict=True)):
             server.order(
@@ -119,13 +119,13 @@ class Hosting:
                 device=device,
                 dtype=self.settings.dtype,
                 threads=self.settings.threads or max(1, usable_cores() // len(servers)),
-                cache_tokens=cache_tokens or max(LEAST_CACHE_TOKENS, petals.context_length(share.files.config)),
+                cache_tokens=cache_tokens or max(MIN_CACHE_TOKENS, petals.context_length(share.files.config)),
             )
-        spans, loaded, serving = dict(zip(servers, share.spans, strict=True)), 0, dict[Node, Holder]()
+        spans, loaded, serving = dict(zip(servers, share.spans, strict=True)), 0, dict[SwarmNode, ServerInfo]()
         while len(serving) < len(servers):
             node, report = nodes.next_progress()
             if "peer" in report:
-                serving[node] = Holder(report["peer"], spans[node].start, spans[node].stop)
+                serving[node] = ServerInfo(report["peer"], spans[node].start, spans[node].stop)
             else:
                 self._report(LoadProgress("loading the blocks", loaded, sum(map(len, share.spans)), "blocks"))
                 loaded += 1

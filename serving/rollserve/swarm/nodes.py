@@ -11,8 +11,8 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import IO, Any, Self
 
+from ..artifacts.environments.python import Interpreter
 from ..errors import LoadFailed
-from ..planning.spec import Interpreter
 from ..replicas.process import LAST_LINES, QUIET_LIBRARIES, describe_exit
 
 NODE = "rollserve_engine.backends.petals.node"
@@ -21,13 +21,13 @@ FAREWELL = 5.0
 Report = dict[str, Any]
 
 
-class Node:
+class SwarmNode:
     def __init__(
         self,
         role: str,
         name: str,
         interpreter: Interpreter,
-        said: Callable[["Node", Report], object],
+        said: Callable[["SwarmNode", Report], object],
         wrote: Callable[[str], object],
     ) -> None:
         self.name = name
@@ -86,27 +86,27 @@ class Node:
         self._said(self, {"ended": describe_exit(status)})
 
 
-class Nodes:
-    def __init__(self, interpreter: Interpreter, patience: float, wrote: Callable[[str], object]) -> None:
-        self._interpreter, self._patience, self._wrote = interpreter, patience, wrote
-        self._nodes: list[Node] = []
-        self._reports: SimpleQueue[tuple[Node, Report]] = SimpleQueue()
+class SwarmNodes:
+    def __init__(self, interpreter: Interpreter, timeout: float, wrote: Callable[[str], object]) -> None:
+        self._interpreter, self._timeout, self._wrote = interpreter, timeout, wrote
+        self._nodes: list[SwarmNode] = []
+        self._reports: SimpleQueue[tuple[SwarmNode, Report]] = SimpleQueue()
 
-    def start(self, role: str, name: str) -> Node:
+    def start(self, role: str, name: str) -> SwarmNode:
         """It does its slow imports at once, and then waits for its order."""
-        node = Node(role, name, self._interpreter, lambda *report: self._reports.put(report), self._wrote)
+        node = SwarmNode(role, name, self._interpreter, lambda *report: self._reports.put(report), self._wrote)
         self._nodes.append(node)
         return node
 
-    def next_report(self) -> tuple[Node, Report]:
+    def next_report(self) -> tuple[SwarmNode, Report]:
         return self._reports.get()
 
-    def next_progress(self) -> tuple[Node, Report]:
+    def next_progress(self) -> tuple[SwarmNode, Report]:
         """Raises LoadFailed if a node fails, or if none has anything to say for too long."""
         try:
-            node, report = self._reports.get(timeout=self._patience)
+            node, report = self._reports.get(timeout=self._timeout)
         except Empty:
-            stall = f"no progress for {self._patience:g} s (option.model_loading_timeout); --verbose shows more"
+            stall = f"no progress for {self._timeout:g} s (option.model_loading_timeout); --verbose shows more"
             raise LoadFailed(stall) from None
         if "error" in report:
             raise LoadFailed(f"{node.name}: {report['error']}")

@@ -11,8 +11,10 @@ import torch
 from torch import distributed
 
 from ...generation.backend import Adapters, LoadError
+from ...protocol.base import Message
+from ...protocol.control import AdapterTable, StartupFailed
 from ...protocol.frames import FrameReader, encode
-from ...protocol.messages import Adapter, AdapterTable, LoadFailed, Message
+from ...protocol.sampling_params import LoraRequest
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +30,11 @@ class RankAdapters:
         if rank:
             threading.Thread(target=self._follow, name="adapters", daemon=True).start()
 
-    def read(self, adapter: Adapter) -> Any:
+    def read(self, adapter: LoraRequest) -> Any:
         held = self._own.read(adapter)
         self._share(0, AdapterTable([other.id for other in self._alive], [], [adapter]))
         for rank, answer in [(rank, self._share(rank)) for rank in range(1, self._ranks)]:
-            if isinstance(answer, LoadFailed):
+            if isinstance(answer, StartupFailed):
                 raise LoadError(f"on rank {rank}, {answer.message}")
         self._alive.add(held)
         return held
@@ -54,7 +56,7 @@ class RankAdapters:
         try:
             self.held[adapter.id] = self._own.read(adapter)
         except Exception as error:
-            return LoadFailed(str(error))
+            return StartupFailed(str(error))
         return adapter
 
     def _share(self, sender: int, message: Message | None = None) -> Message:

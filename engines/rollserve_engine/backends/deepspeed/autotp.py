@@ -11,11 +11,11 @@ import torch
 from torch import distributed, nn
 
 from ...generation.backend import LoadError
-from ...runners.tensor_parallel import PartialLinear, Peers
+from ...runners.tensor_parallel import PartialLinear, TensorParallelGroup
 from .group import RankGroup
 
 
-class AutoTensorParallel(Peers):
+class AutoTensorParallel(TensorParallelGroup):
     def __init__(self, group: RankGroup, device: torch.device) -> None:
         self._group = group
         self.description = f"DeepSpeed on {group.size} rank(s), "

@@ -9,7 +9,8 @@ from torch import distributed
 
 from ...generation.backend import Report, Result
 from ...generation.sequence import Chunk
-from ...protocol.messages import Load, LoadProgress
+from ...protocol.config import EngineConfig
+from ...protocol.control import LoadProgress
 from ...runners.base import flatten
 from ...runners.loader import open_device
 from ..huggingface.backend import HuggingFaceBackend
@@ -34,7 +35,7 @@ def _fatal() -> Iterator[None]:
 
 
 class DeepSpeedBackend(HuggingFaceBackend):
-    def __init__(self, request: Load, report: Report, store: distributed.Store) -> None:
+    def __init__(self, request: EngineConfig, report: Report, store: distributed.Store) -> None:
         device = open_device(request.device)
         report(LoadProgress("waiting for the other ranks"))
         self._group = RankGroup(request, store, device)

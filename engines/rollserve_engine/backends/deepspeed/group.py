@@ -13,7 +13,8 @@ from torch import Tensor, distributed
 
 from ...generation.backend import LoadError
 from ...generation.sequence import Chunk
-from ...protocol.messages import Load, Message, Rendezvous
+from ...protocol.base import Message
+from ...protocol.config import EngineConfig, Rendezvous
 
 
 class RankLost(Exception):
@@ -37,7 +38,7 @@ def interface_of(host: str) -> str:
     raise LoadError(f"no network interface of this machine has the address {host}")
 
 
-def open_store(request: Load, announce: Callable[[Message], None]) -> distributed.Store:
+def open_store(request: EngineConfig, announce: Callable[[Message], None]) -> distributed.Store:
     timeout = timedelta(seconds=request.rank_timeout)
     if request.rendezvous:
         return distributed.TCPStore(request.rendezvous.host, request.rendezvous.port, request.ranks, timeout=timeout)
@@ -68,7 +69,7 @@ def decode_step(words: list[int]) -> list[Chunk]:
 
 
 class RankGroup:
-    def __init__(self, request: Load, store: distributed.Store, device: torch.device) -> None:
+    def __init__(self, request: EngineConfig, store: distributed.Store, device: torch.device) -> None:
         self.rank, self.size = request.rank, request.ranks
         for library in ("GLOO", "NCCL"):
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface_of(request.host))

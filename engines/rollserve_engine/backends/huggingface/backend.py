@@ -10,13 +10,14 @@ from ...generation import batch_sampler
 from ...generation.backend import Backend, Capacity, Report, Result
 from ...generation.sequence import Chunk
 from ...kernels.interface import BLOCK_SIZE
-from ...protocol.messages import Load, LoadProgress
+from ...protocol.config import EngineConfig
+from ...protocol.control import LoadProgress
 from ...runners import gpu
 from ...runners.base import PagedRunner, Runner, flatten
 from ...runners.checkpoint import Checkpoint
 from ...runners.fallback.runner import FallbackRunner
 from ...runners.loader import TOLERANCE, Loader, open_device
-from ...runners.tensor_parallel import Peers
+from ...runners.tensor_parallel import TensorParallelGroup
 from .cache_size import cache_blocks, context_length
 from .speculation import draft_length, load_drafters
 
@@ -40,18 +41,18 @@ def _name_unapplied(generation_config: Any) -> None:
         log.info("The checkpoint's generation settings %s are not applied: each request has its own", ", ".join(names))
 
 
-def _size_cache(request: Load, config: Any, runner: Runner, peers: Peers) -> tuple[int, int]:
+def _size_cache(request: EngineConfig, config: Any, runner: Runner, tp_group: TensorParallelGroup) -> tuple[int, int]:
     """The number of blocks, and the length that they allow."""
     max_length = context_length(config, request, runner)
     sides = 1 if runner.decoder_start is None else 2  # An encoder-decoder's prompt and output may each be that long.
-    blocks = -int(peers.largest(-cache_blocks(request, runner, max_length * sides)))
+    blocks = -int(tp_group.largest(-cache_blocks(request, runner, max_length * sides)))
     held = blocks * BLOCK_SIZE // sides
     if held < max_length:
         log.warning("Sequences are limited to %d tokens, not %d: the cache holds no more", held, max_length)
     return blocks, min(held, max_length)
 
 
-def _loader_class(request: Load) -> type[Loader]:
+def _loader_class(request: EngineConfig) -> type[Loader]:
     if not request.lora:
         return Loader
     from ...runners.lora.loading import LoraLoader  # PEFT takes seconds to import.
@@ -61,23 +62,23 @@ def _loader_class(request: Load) -> type[Loader]:
 
 class HuggingFaceBackend(Backend):
     @classmethod
-    def load(cls, request: Load, report: Report) -> Self:
-        return cls(request, report, Peers())
+    def load(cls, request: EngineConfig, report: Report) -> Self:
+        return cls(request, report, TensorParallelGroup())
 
     @torch.inference_mode()
-    def __init__(self, request: Load, report: Report, peers: Peers) -> None:
+    def __init__(self, request: EngineConfig, report: Report, tp_group: TensorParallelGroup) -> None:
         torch.set_num_threads(request.threads)
         report(LoadProgress("reading the tokenizer"))
         device = open_device(request.device)
         checkpoint = Checkpoint(request.model_path, request.trust_remote_code, request.adapter_path)
         self.tokenizer, tokenizer_eos = checkpoint.open_tokenizer()
-        loader = _loader_class(request)(checkpoint, request, device, report, peers)
+        loader = _loader_class(request)(checkpoint, request, device, report, tp_group)
         prefill_tokens = request.prefill_tokens or PREFILL_TOKENS[device.type]
         self.runner = runner = loader.build_runner(prefill_tokens + request.max_batch_size)
         if request.lora:
             self._offer_adapters(loader, runner)
 
-        blocks, max_length = _size_cache(request, checkpoint.config, runner, peers)
+        blocks, max_length = _size_cache(request, checkpoint.config, runner, tp_group)
         graphs = False
         if isinstance(runner, PagedRunner):
             cache = runner.kernels.cache(runner.cache_shapes, blocks)
@@ -107,7 +108,7 @@ class HuggingFaceBackend(Backend):
         weights = torch.int8 if loader.int8 else loader.weight_dtype
         precisions = f"{weights} weights, {runner.kernels.cache_dtype} cache".replace("torch.", "")
         unbatched = " (unbatched)" if isinstance(runner, FallbackRunner) and not runner.batches else ""
-        how = f"{peers.description}{runner.name} runner{unbatched}, {runner.kernels.description}"
+        how = f"{tp_group.description}{runner.name} runner{unbatched}, {runner.kernels.description}"
         how += ", CUDA graphs" if graphs else ""
         how += ", LoRA" if self.adapters else ""
         self.description = f"{checkpoint.config.model_type}, {how}, {precisions}"

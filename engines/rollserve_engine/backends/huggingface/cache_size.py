@@ -10,7 +10,7 @@ from ...generation.backend import LoadError
 from ...kernels.interface import BLOCK_SIZE
 from ...metadata.architectures import rope_length_cap
 from ...metadata.machine import available_memory
-from ...protocol.messages import Load
+from ...protocol.config import EngineConfig
 from ...runners.base import PagedRunner, Runner
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ CPU_CACHE_SHARE = 0.5
 GPU_STEP_RESERVE = 2 << 30
 
 
-def context_length(config: Any, request: Load, runner: Runner) -> int:
+def context_length(config: Any, request: EngineConfig, runner: Runner) -> int:
     text_config = config.get_text_config()
     stated = (getattr(text_config, name, None) or 0 for name in LENGTH_FIELDS)
     length = next((value for value in stated if value > 0), request.max_length or UNSTATED_CONTEXT)
@@ -38,12 +38,12 @@ def context_length(config: Any, request: Load, runner: Runner) -> int:
     return int(min(limit, wanted))
 
 
-def _gpu_room(gpu: torch.device, request: Load) -> int:
+def _gpu_room(gpu: torch.device, request: EngineConfig) -> int:
     free, total = torch.cuda.mem_get_info(gpu)
     return free - max(GPU_STEP_RESERVE, int(total * (1 - request.gpu_memory_utilization)))
 
 
-def cache_blocks(request: Load, runner: Runner, max_length: int) -> int:
+def cache_blocks(request: EngineConfig, runner: Runner, max_length: int) -> int:
     kernels, footprint = runner.kernels, runner.footprint()
     block_bytes = footprint.per_token * BLOCK_SIZE
     if kernels.device.type == "cuda":

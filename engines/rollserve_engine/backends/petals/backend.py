@@ -20,10 +20,13 @@ from ...generation.backend import Backend, Capacity, LoadError, Report, Result
 from ...generation.sequence import Chunk
 from ...metadata.architectures import Config
 from ...metadata.petals import TOKENIZER_VARIABLE, context_length
-from ...protocol.messages import Advanced, Coverage, Load, LoadProgress, Message, Preempted
+from ...protocol.base import Message
+from ...protocol.config import EngineConfig
+from ...protocol.control import Coverage, LoadProgress
+from ...protocol.generate import Advanced, Preempted
 from . import shims
 from .ends import Ends
-from .session import Session, State
+from .session import InferenceSession, SessionState
 from .swarm import URGENT_INTERVAL, HopError, Network, Swarm, SwarmError, Unreachable
 from .tokenizer import open_tokenizer
 
@@ -36,14 +39,14 @@ TOO_LONG = 2**31 - 1  # A server tells its limit only to one who asks for more.
 
 @dataclass
 class Flight:
-    session: Session
+    session: InferenceSession
     step: asyncio.Task[Tensor] | None = None
     queued: bool = False  # as far as the front end knows
 
 
 class PetalsBackend(Backend):
     @classmethod
-    def load(cls, request: Load, report: Report) -> Self:
+    def load(cls, request: EngineConfig, report: Report) -> Self:
         assert request.swarm
         report(LoadProgress("importing Petals"))
         shims.apply()
@@ -54,7 +57,7 @@ class PetalsBackend(Backend):
         )
         return cls(request, report, network, Path(os.environ[TOKENIZER_VARIABLE]))
 
-    def __init__(self, request: Load, report: Report, network: Network, tokenizer: Path) -> None:
+    def __init__(self, request: EngineConfig, report: Report, network: Network, tokenizer: Path) -> None:
         assert request.swarm
         assert request.swarm.dht_prefix
         torch.set_num_threads(request.threads)
@@ -87,9 +90,9 @@ class PetalsBackend(Backend):
         self.description = f"{config['model_type']}, Petals, {swarm.blocks} blocks under the prefix {swarm.prefix}"
         self.keep_alive()
 
-    async def _connect(self, patience: float, report: Report) -> None:
+    async def _connect(self, route_timeout: float, report: Report) -> None:
         """A swarm that lacks blocks may get them later, but an address at which nobody answers is likely wrong."""
-        swarm, deadline = self._swarm, time.monotonic() + patience
+        swarm, deadline = self._swarm, time.monotonic() + route_timeout
         report(LoadProgress("joining the swarm"))
         while True:
             try:
@@ -98,7 +101,7 @@ class PetalsBackend(Backend):
             except Unreachable as error:
                 if time.monotonic() > deadline:
                     raise LoadError(
-                        f"option.initial_peers: {error}; tried for {patience:g} s (option.route_timeout). "
+                        f"option.initial_peers: {error}; tried for {route_timeout:g} s (option.route_timeout). "
                         "`rollserve swarm up` starts a swarm"
                     ) from error
                 await asyncio.sleep(URGENT_INTERVAL)
@@ -110,13 +113,15 @@ class PetalsBackend(Backend):
         if route := swarm.route():
             log.info("The route is %s", " -> ".join(str(leg.holder) for leg in route))
             # This opens the connections too.
-            probe = Session(swarm, self._ends.embed, 0, TOO_LONG, 1)
+            probe = InferenceSession(swarm, self._ends.embed, 0, TOO_LONG, 1)
             with contextlib.suppress(HopError):
                 await probe.try_route(route, TOO_LONG)
             await probe.close()
 
     def announce(self, sequence_id: int, prompt_length: int, max_length: int) -> None:
-        session = Session(self._swarm, self._ends.embed, prompt_length, max_length, self.capacity.prefill_tokens)
+        session = InferenceSession(
+            self._swarm, self._ends.embed, prompt_length, max_length, self.capacity.prefill_tokens
+        )
         self._flights[sequence_id] = Flight(session)
 
     def submit(self, chunks: Sequence[Chunk]) -> None:
@@ -161,8 +166,8 @@ class PetalsBackend(Backend):
         notices: list[Message] = []
         for sequence_id, flight in self._flights.items():
             state, was_queued = flight.session.state, flight.queued
-            flight.queued = state is State.QUEUED
-            if flight.queued != was_queued or state is State.ROUTING:
+            flight.queued = state is SessionState.QUEUED
+            if flight.queued != was_queued or state is SessionState.ROUTING:
                 notices.append((Preempted if flight.queued else Advanced)(sequence_id))
         return notices
 

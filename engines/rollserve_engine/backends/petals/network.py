@@ -27,7 +27,7 @@ from petals.utils.ping import ping
 from torch import Tensor
 
 from ...metadata.petals import PUBLIC
-from ...metadata.swarm import Holder, Leg
+from ...metadata.swarm import Leg, ServerInfo
 from .daemon import RETICENT
 from .swarm import CacheFull, ServerFailed, TooLong, Unreachable
 
@@ -78,14 +78,14 @@ class PetalsNetwork:
         }
         return {prefix: size for prefix, size in sizes.items() if size and isinstance(size, int)}
 
-    async def holders(self, prefix: str, blocks: int, known: Iterable[Holder] = ()) -> list[Holder]:
+    async def holders(self, prefix: str, blocks: int, known: Iterable[ServerInfo] = ()) -> list[ServerInfo]:
         uids = [f"{prefix}.{block}" for block in range(blocks)]
         records = await _get_remote_module_infos(LOOKUPS, self._node, uids, None, None, True)
         found = {holder.peer: holder for holder in known}
         for span in compute_spans(records, min_state=ServerState.OFFLINE).values():
             about, peer = span.server_info, span.peer_id.to_base58()
             free = about.cache_tokens_left  # It counts keys and values, for each block.
-            found[peer] = Holder(
+            found[peer] = ServerInfo(
                 peer,
                 span.start,
                 span.end,
@@ -96,7 +96,7 @@ class PetalsNetwork:
             )
         return await asyncio.gather(*(self._ping(holder) for holder in found.values() if holder.state != "offline"))
 
-    async def _ping(self, holder: Holder) -> Holder:
+    async def _ping(self, holder: ServerInfo) -> ServerInfo:
         """A server's record outlives it by minutes."""
         delay = await ping(PeerID.from_base58(holder.peer), None, self._node, wait_timeout=self._timeout)
         return replace(holder, state="unreachable") if math.isinf(delay) else replace(holder, round_trip=delay)
@@ -161,12 +161,12 @@ class PetalsHop:
     async def _watch(self, alive: asyncio.Timeout) -> None:
         """The daemon does not tell a reader that its peer has died. A ping that is refused does; a late one may only
         mean that the link is slow."""
-        refusals, patience = 0, self._timeouts["connect_timeout"]
+        refusals, timeout = 0, self._timeouts["connect_timeout"]
         while refusals < REFUSALS:
             await asyncio.sleep(VIGIL_INTERVAL / (1 + refusals))
             began = time.monotonic()
-            failed = math.isinf(await ping(self._peer, None, self._node, wait_timeout=patience))
-            refusals = refusals + 1 if failed and time.monotonic() - began < patience else 0
+            failed = math.isinf(await ping(self._peer, None, self._node, wait_timeout=timeout))
+            refusals = refusals + 1 if failed and time.monotonic() - began < timeout else 0
         alive.reschedule(0)
 
     async def _send(self) -> AsyncIterator[Any]:

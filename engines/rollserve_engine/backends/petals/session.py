@@ -16,17 +16,17 @@ STRIKES = 3  # of one server, on one step
 FIRST_OUTPUT_TOKENS = 1024
 
 
-class State(Enum):
+class SessionState(Enum):
     STEPPING = auto()
     QUEUED = auto()  # for room in the servers' caches
     ROUTING = auto()  # or computing its tokens again; each part of that has its own time limit
 
 
-class Session:
+class InferenceSession:
     def __init__(
         self, swarm: Swarm, embed: Callable[[list[int]], Tensor], prompt_length: int, max_length: int, chunk: int
     ) -> None:
-        self.state = State.STEPPING
+        self.state = SessionState.STEPPING
         self._swarm, self._embed, self._chunk = swarm, embed, chunk
         self._prompt_length, self._max_length = prompt_length, max_length
         self._tokens: list[int] = []
@@ -46,7 +46,7 @@ class Session:
                         await self._compute(self._tokens[first : min(start, first + self._chunk)])
                 states = await self._compute(tokens)
             except HopError as failure:
-                self.state = State.ROUTING
+                self.state = SessionState.ROUTING
                 await self.close()
                 if isinstance(failure, ServerFailed):
                     self._swarm.blame(failure)
@@ -54,7 +54,7 @@ class Session:
                 if strikes[failure.peer] == STRIKES:
                     raise SwarmError(f"gave up after {STRIKES} tries: {failure}") from failure
             else:
-                self.state = State.STEPPING
+                self.state = SessionState.STEPPING
                 return states
 
     async def close(self) -> None:
@@ -73,14 +73,14 @@ class Session:
 
     async def _open(self, began: float) -> None:
         await self.close()
-        self.state = State.ROUTING
+        self.state = SessionState.ROUTING
         if not self._swarm.line.locked() and await self._reserve(began):
             return
-        self.state = State.QUEUED
+        self.state = SessionState.QUEUED
         async with self._swarm.line:
             while not await self._reserve(began):
                 await self._swarm.wait_for_room()
-        self.state = State.ROUTING
+        self.state = SessionState.ROUTING
 
     async def _reserve(self, began: float) -> bool:
         """On all the servers of a route or on none, so that no two requests each hold what the other waits for."""

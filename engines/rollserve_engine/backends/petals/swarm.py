@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ...metadata.architectures import Config
 from ...metadata.petals import SIGNATURE, block_count, is_misread, signature
-from ...metadata.swarm import Holder, Leg, cheapest_route, gaps, spell
-from ...protocol.messages import Coverage, SwarmServer
+from ...metadata.swarm import Leg, ServerInfo, cheapest_route, format_spans, gaps
+from ...protocol.control import Coverage, SwarmServer
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class Unreachable(SwarmError):
 
 
 class HopError(Exception):
-    def __init__(self, holder: Holder, what: str = "") -> None:
+    def __init__(self, holder: ServerInfo, what: str = "") -> None:
         super().__init__(f"server {holder} {what}")
         self.peer = holder.peer
 
@@ -47,7 +47,7 @@ class CacheFull(HopError):
 
 
 class TooLong(HopError):
-    def __init__(self, holder: Holder, limit: int) -> None:
+    def __init__(self, holder: ServerInfo, limit: int) -> None:
         super().__init__(holder)
         self.limit = limit
 
@@ -62,7 +62,7 @@ class Hop(Protocol):
 class Network(Protocol):
     async def join(self) -> None: ...
     async def models(self) -> dict[str, int]: ...
-    async def holders(self, prefix: str, blocks: int, known: Iterable[Holder] = ()) -> list[Holder]: ...
+    async def holders(self, prefix: str, blocks: int, known: Iterable[ServerInfo] = ()) -> list[ServerInfo]: ...
     def hop(self, prefix: str, leg: Leg, length: int) -> Hop: ...
 
 
@@ -77,7 +77,7 @@ class Swarm:
         self.sessions: Counter[str] = Counter()  # ours, on each server
         self.line = asyncio.Lock()  # of those who wait for room, in the order in which they came
         self._config, self._route_timeout = config, route_timeout
-        self._holders: list[Holder] = []
+        self._holders: list[ServerInfo] = []
         self._hint = ""
         self._surveyed_from = 0.0
         self._failed_at: dict[str, float] = {}
@@ -110,7 +110,7 @@ class Swarm:
         self.trouble = trouble
         self._surveyed.set()
 
-    async def _look(self) -> tuple[dict[Holder, str | None], str]:
+    async def _look(self) -> tuple[dict[ServerInfo, str | None], str]:
         """Each server with what speaks against using it, and a remark on why there are not more to use."""
         hint = ""
         if self.trouble:
@@ -129,7 +129,7 @@ class Swarm:
             hint += f"; the swarm has {', '.join(sorted(map(str, models))[:10])} (option.dht_prefix)"
         return objections, hint
 
-    def _objection(self, holder: Holder, models: dict[str, int]) -> str | None:
+    def _objection(self, holder: ServerInfo, models: dict[str, int]) -> str | None:
         """A server of another model, or one that misreads ours, would give wrong text and no error."""
         if holder.state != "online":
             return f"it is {holder.state}"
@@ -141,10 +141,11 @@ class Swarm:
             return "stock Petals ignores this checkpoint's rope_parameters; start it with `rollserve swarm join`"
         return None
 
-    def _describe_gaps(self, holders: list[Holder]) -> str | None:
+    def _describe_gaps(self, holders: list[ServerInfo]) -> str | None:
         if not (missing := gaps(holders, self.blocks)):
             return None
-        return f"no server of the swarm holds blocks {spell(missing)} of the {self.blocks} of {self.prefix}{self._hint}"
+        spans = format_spans(missing)
+        return f"no server of the swarm holds blocks {spans} of the {self.blocks} of {self.prefix}{self._hint}"
 
     def blame(self, failure: ServerFailed) -> None:
         """The server is not used until a later survey finds it alive."""
@@ -153,7 +154,7 @@ class Swarm:
         self._failed_at[failure.peer] = time.monotonic()
         self._doubt.set()
 
-    def _usable(self) -> list[Holder]:
+    def _usable(self) -> list[ServerInfo]:
         return [holder for holder in self._holders if self._failed_at.get(holder.peer, 0) <= self._surveyed_from]
 
     def _cost(self, leg: Leg) -> float:

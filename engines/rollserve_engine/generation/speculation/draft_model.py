@@ -11,7 +11,7 @@ READ_AT_ONCE = 64  # so that a long prompt makes no long pause
 
 
 @dataclass
-class Reading:
+class DraftState:
     tokens: list[int] = field(default_factory=list)  # those in the cache; the last may be wrong guesses
     sure: int = 0
     blocks: list[int] = field(default_factory=list)
@@ -25,10 +25,10 @@ class DraftModel(Drafter):
         self.backend, self.cost = backend, cost
         self._vocabulary_size = min(vocabulary_size, backend.capacity.vocabulary_size)
         self._free = list(range(backend.capacity.blocks))[::-1]
-        self._readings: dict[int, Reading] = {}
+        self._readings: dict[int, DraftState] = {}
 
     def propose(self, sequence: Sequence, sampler: Sampler, count: int) -> list[int]:
-        reading, tokens = self._readings.setdefault(sequence.id, Reading()), sequence.tokens
+        reading, tokens = self._readings.setdefault(sequence.id, DraftState()), sequence.tokens
         agreed = min(len(reading.tokens), len(tokens) - 1)
         known = next((at for at in range(reading.sure, agreed) if reading.tokens[at] != tokens[at]), agreed)
         del reading.tokens[known:]
@@ -49,14 +49,14 @@ class DraftModel(Drafter):
             result = self._read(sequence.id, reading, [token])
         return draft
 
-    def _reserve(self, reading: Reading, length: int) -> bool:
+    def _reserve(self, reading: DraftState, length: int) -> bool:
         missing = -(-length // self.backend.capacity.block_size) - len(reading.blocks)
         if length > self.backend.capacity.max_length or missing > len(self._free):
             return False
         reading.blocks += [self._free.pop() for _ in range(missing)]
         return True
 
-    def _read(self, sequence_id: int, reading: Reading, tokens: list[int]) -> Result:
+    def _read(self, sequence_id: int, reading: DraftState, tokens: list[int]) -> Result:
         self.backend.submit([Chunk(sequence_id, tokens, len(reading.tokens), reading.blocks, 1)])
         reading.tokens += tokens
         (result,) = self.backend.collect()

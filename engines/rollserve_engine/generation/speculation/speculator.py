@@ -14,7 +14,7 @@ from ..sequence import Sequence
 
 # What one more row adds to a small step, which is bound by reading the weights.
 ROW_COST = 0.07
-LEAST_GAIN = 1.05
+MIN_GAIN = 1.05
 MEMORY = 0.85  # how much of a record outlasts one more draft
 FORGETTING = 0.97  # the same for a step without one, so that a drafter that has missed is tried again
 
@@ -34,7 +34,7 @@ class Drafter(ABC):
         """As the main model's change."""
 
 
-class Lookup(Drafter):
+class PromptLookup(Drafter):
     """What followed when the last few tokens were last seen, in the prompt or the output."""
 
     LENGTHS = (6, 3)
@@ -60,7 +60,7 @@ class Lookup(Drafter):
 
 
 @dataclass
-class Record:
+class AcceptanceRate:
     """How one drafter has fared on one sequence, lately."""
 
     drafter: Drafter
@@ -73,7 +73,7 @@ class Record:
         cost = (ROW_COST + self.drafter.cost) * sequences
         gains = accumulate(chance**length for length in range(1, most + 1))
         speeds = [(1 + gain) / (1 + length * cost) for length, gain in enumerate(gains, 1)]
-        return speeds.index(max(speeds)) + 1 if max(speeds, default=0) > LEAST_GAIN else 0
+        return speeds.index(max(speeds)) + 1 if max(speeds, default=0) > MIN_GAIN else 0
 
     def fade(self, factor: float) -> None:
         self.hits, self.tries = self.hits * factor, self.tries * factor
@@ -83,12 +83,12 @@ class Speculator:
     def __init__(self, drafters: Collection[Drafter]) -> None:
         """The first of `drafters` that has a guess is taken."""
         self._drafters = drafters
-        self._records: dict[int, list[Record]] = {}
-        self._being_checked: dict[int, Record] = {}
+        self._records: dict[int, list[AcceptanceRate]] = {}
+        self._being_checked: dict[int, AcceptanceRate] = {}
 
     def propose(self, sequence: Sequence, sampler: Sampler, most: int, sequences: int) -> list[int]:
         if sequence.id not in self._records:
-            self._records[sequence.id] = list(map(Record, self._drafters))
+            self._records[sequence.id] = list(map(AcceptanceRate, self._drafters))
         for record in self._records[sequence.id]:
             count = record.best_length(most, sequences)
             if count and (draft := record.drafter.propose(sequence, sampler, count)):

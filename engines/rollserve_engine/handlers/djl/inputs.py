@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from ...protocol.messages import Call, Part
+from ...protocol.invoke import Call, Part
 from . import arrays
 from .containers import PairList, Properties, spelling_in
 

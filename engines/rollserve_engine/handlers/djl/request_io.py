@@ -22,7 +22,7 @@ class Token:
 
 
 @dataclass
-class Sequence:
+class OutputSequence:
     tokens: list[Token] = field(default_factory=list)
     top_tokens: list[list[Token]] = field(default_factory=list)
     cumulative_log_prob: float = 0.0
@@ -75,7 +75,7 @@ class RequestOutput:
 
 @dataclass
 class TextGenerationOutput(RequestOutput):
-    sequences: dict[int, Sequence] = field(default_factory=lambda: {0: Sequence()})
+    sequences: dict[int, OutputSequence] = field(default_factory=lambda: {0: OutputSequence()})
     best_sequence_index: int = 0
     prompt_tokens_details: list[Token] = field(default_factory=list)
     other_sequences_indices: list[int] = field(default_factory=list)

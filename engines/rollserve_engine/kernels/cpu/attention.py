@@ -12,12 +12,12 @@ import torch
 
 from ..interface import BLOCK_SIZE, CacheShape
 from .jit.code import I32, I64, Pointer, Value, Variable
-from .jit.compiler import Task
+from .jit.compiler import KernelBody
 from .jit.maths import STORAGE, exp, load_floats, narrow, tanh
 from .memory import CACHE_LINE
 
 QUERIES_AT_ONCE = 6
-MOST_VECTORS = 4  # per query, in either product
+MAX_VECTORS = 4  # per query, in either product
 # A tile is a few consecutive tokens of one sequence, described by these words.
 TILE_ROW, TILE_LENGTH, TILE_POSITION, TILE_TABLE, TILE_WORDS = range(5)
 
@@ -25,7 +25,7 @@ TILE_ROW, TILE_LENGTH, TILE_POSITION, TILE_TABLE, TILE_WORDS = range(5)
 class Head:
     """Finds one key head of one tile in the cache."""
 
-    def __init__(self, task: Task, tile_index: Value, shape: CacheShape, dtype: torch.dtype) -> None:
+    def __init__(self, task: KernelBody, tile_index: Value, shape: CacheShape, dtype: torch.dtype) -> None:
         # Tiles and block tables change every step, so the operation holds only where to find them.
         layout = task.pointer("layout", I64).follow(I64)
         tile = layout + tile_index * TILE_WORDS
@@ -43,7 +43,7 @@ class Head:
         return self.keys(block) + BLOCK_SIZE * self.shape.key_width
 
 
-def store(task: Task, shape: CacheShape, dtype: torch.dtype) -> None:
+def store(task: KernelBody, shape: CacheShape, dtype: torch.dtype) -> None:
     head = Head(task, task.start, shape, dtype)
     with task.loop(0, head.length) as token:
         block, slot = (head.position + token) // BLOCK_SIZE, (head.position + token) % BLOCK_SIZE
@@ -62,7 +62,7 @@ def store(task: Task, shape: CacheShape, dtype: torch.dtype) -> None:
 class Queries:
     """Up to QUERIES_AT_ONCE consecutive (token, query head) pairs of a tile, and the blocks that they can see."""
 
-    task: Task
+    task: KernelBody
     head: Head
     group: int
     first: Value
@@ -89,10 +89,10 @@ class Queries:
 
     def vectors_per_query(self, count: int) -> int:
         budget = self.task.target.accumulators * self.task.target.lanes // BLOCK_SIZE
-        return max(1, min(MOST_VECTORS, budget // count))
+        return max(1, min(MAX_VECTORS, budget // count))
 
 
-def _score(task: Task, queries: Queries, count: int) -> None:
+def _score(task: KernelBody, queries: Queries, count: int) -> None:
     head, reach = queries.head, queries.vectors_per_query(count)
     q = [queries.locate("q", query, head.shape.key_width) for query in range(count)]
     with task.loop(queries.first_block, queries.end_block, reach) as block:
@@ -110,7 +110,7 @@ def _score(task: Task, queries: Queries, count: int) -> None:
                 (queries.scores(query) + (block + index) * BLOCK_SIZE).store(total)
 
 
-def _prefetch(task: Task, head: Head, first_block: Value, end_block: Value) -> None:
+def _prefetch(task: KernelBody, head: Head, first_block: Value, end_block: Value) -> None:
     """Blocks lie scattered, so the processor cannot guess the next one."""
     with task.loop(first_block, end_block) as block:
         keys = head.keys(block)
@@ -124,7 +124,7 @@ def _accumulate(sums: list[list[Variable]], factors: list[Value], vectors: list[
             total.set(vector.times_plus(factor, total))
 
 
-def _softmax(task: Task, queries: Queries, query: Value, capped: bool, sinks: bool) -> Value:
+def _softmax(task: KernelBody, queries: Queries, query: Value, capped: bool, sinks: bool) -> Value:
     """Turn one query's scores into weights, and give the sum by which they are still to be divided."""
     scores, position = queries.scores(query), queries.position(query)
     sink = task.pointer("sinks")[queries.query_head(query)] if sinks else task.floats(-math.inf, None)
@@ -147,7 +147,7 @@ def _softmax(task: Task, queries: Queries, query: Value, capped: bool, sinks: bo
     return total.fold(Value.__add__) + exp(sink - best) if sinks else total.fold(Value.__add__)
 
 
-def _blend(task: Task, queries: Queries, count: int, divisors: Pointer) -> None:
+def _blend(task: KernelBody, queries: Queries, count: int, divisors: Pointer) -> None:
     head, width = queries.head, queries.head.shape.value_width
     weights = [queries.scores(query) for query in range(count)]
     for start, span in task.each_vector(width, queries.vectors_per_query(count) * BLOCK_SIZE):
@@ -165,7 +165,7 @@ def _blend(task: Task, queries: Queries, count: int, divisors: Pointer) -> None:
                 (out + offset).store(total * factor)
 
 
-def attend(task: Task, shape: CacheShape, dtype: torch.dtype, group: int, capped: bool, sinks: bool) -> None:
+def attend(task: KernelBody, shape: CacheShape, dtype: torch.dtype, group: int, capped: bool, sinks: bool) -> None:
     head = Head(task, task.start, shape, dtype)
     divisors = task.stack(QUERIES_AT_ONCE)
     pairs, unit = head.length * group, math.gcd(group, QUERIES_AT_ONCE)
@@ -173,7 +173,7 @@ def attend(task: Task, shape: CacheShape, dtype: torch.dtype, group: int, capped
     with task.loop(0, pairs, QUERIES_AT_ONCE) as first:
         queries = Queries(task, head, group, first, (pairs - first).at_most(QUERIES_AT_ONCE))
         with task.when(first.equals(0)):
-            _prefetch(task, head, queries.first_block, (queries.first_block + MOST_VECTORS).at_most(queries.end_block))
+            _prefetch(task, head, queries.first_block, (queries.first_block + MAX_VECTORS).at_most(queries.end_block))
         for count in task.each_case(queries.count, possible_counts):
             _score(task, queries, count)
         with task.loop(0, queries.count) as query:

@@ -35,7 +35,7 @@ class CpuCache(PagedCache[NativeOp]):
         storage = reserve(blocks * self._block_stride * dtype.itemsize).view(dtype)
         self._layers = [storage[offset:] for offset in offsets]
         # Room for the longest sequence that the cache can hold; only what is used gets touched.
-        self._scores = torch.empty(threads * attention.QUERIES_AT_ONCE, (blocks + attention.MOST_VECTORS) * BLOCK_SIZE)
+        self._scores = torch.empty(threads * attention.QUERIES_AT_ONCE, (blocks + attention.MAX_VECTORS) * BLOCK_SIZE)
         self._tile_count = Rows(0)
         self._layout = array("q")
         self._layout_address = torch.zeros(1, dtype=torch.int64)

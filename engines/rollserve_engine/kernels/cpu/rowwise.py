@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 from .jit import maths
 from .jit.code import F32, I32, I64, Pointer, Value, Variable
-from .jit.compiler import Task
+from .jit.compiler import KernelBody
 
 
-def _row(task: Task, name: str, row: Value) -> Pointer:
+def _row(task: KernelBody, name: str, row: Value) -> Pointer:
     return task.pointer(name) + row * task.integer(f"{name}_stride")
 
 
-def _mean(task: Task, x: Pointer, width: int, term: Callable[[Value], Value]) -> Value:
+def _mean(task: KernelBody, x: Pointer, width: int, term: Callable[[Value], Value]) -> Value:
     lanes = task.target.lanes
     total = Variable(task.floats(0.0, lanes))
     for offset, count in task.each_vector(width, lanes):
@@ -20,7 +20,7 @@ def _mean(task: Task, x: Pointer, width: int, term: Callable[[Value], Value]) ->
     return total.fold(Value.__add__) / float(width)
 
 
-def norm(task: Task, groups: int, width: int, centred: bool) -> None:
+def norm(task: KernelBody, groups: int, width: int, centred: bool) -> None:
     """RMSNorm; or, centred, LayerNorm."""
     with task.loop(task.start, task.stop) as row, task.loop(0, groups) as group:
         x, out = (_row(task, name, row) + group * width for name in ("x", "out"))
@@ -32,7 +32,7 @@ def norm(task: Task, groups: int, width: int, centred: bool) -> None:
             (out + offset).store(values + (task.pointer("bias") + offset).load(count) if centred else values)
 
 
-def rotate(task: Task, heads: int, width: int, half: int) -> None:
+def rotate(task: KernelBody, heads: int, width: int, half: int) -> None:
     with task.loop(task.start, task.stop) as row, task.loop(0, heads) as head:
         x = _row(task, "x", row) + head * width
         for offset, count in task.each_vector(half, task.target.lanes):
@@ -42,7 +42,7 @@ def rotate(task: Task, heads: int, width: int, half: int) -> None:
             (x + offset + half).store(high * cos + low * sin)
 
 
-def gelu(task: Task, width: int, exact: bool) -> None:
+def gelu(task: KernelBody, width: int, exact: bool) -> None:
     function = maths.exact_gelu if exact else maths.tanh_gelu
     with task.loop(task.start, task.stop) as row:
         x, out = _row(task, "x", row), _row(task, "out", row)
@@ -50,14 +50,14 @@ def gelu(task: Task, width: int, exact: bool) -> None:
             (out + offset).store(function((x + offset).load(count)))
 
 
-def transpose(task: Task, outer: int, inner: int, width: int) -> None:
+def transpose(task: KernelBody, outer: int, inner: int, width: int) -> None:
     with task.loop(task.start, task.stop) as row, task.loop(0, outer) as a, task.loop(0, inner) as b:
         x, out = _row(task, "x", row) + (a * inner + b) * width, _row(task, "out", row) + (b * outer + a) * width
         for offset, count in task.each_vector(width, task.target.lanes):
             (out + offset).store((x + offset).load(count))
 
 
-def summarize(task: Task, width: int) -> None:
+def summarize(task: KernelBody, width: int) -> None:
     """The first best token of each row, and the sum of exp(logit - best)."""
     lanes = task.target.lanes
     with task.loop(task.start, task.stop) as row:

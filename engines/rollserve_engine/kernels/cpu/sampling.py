@@ -12,9 +12,9 @@ from collections.abc import Sequence
 import torch
 from llvmlite import ir
 
-from ..interface import Drawing, Rows
+from ..interface import Rows, SampleRequest
 from .jit.code import F32, F64, I32, I64, Pointer, Value, Variable
-from .jit.compiler import Grid, Task, kernel
+from .jit.compiler import Grid, KernelBody, kernel
 from .jit.maths import exp
 from .jit.target import Target
 from .jit.threads import ThreadTeam
@@ -28,20 +28,20 @@ REALS = ("penalty", "temperature", "top_p", "below_min_p")
 _FIELDS = struct.Struct("=" + "q" * len(INTEGERS) + "f4x" * len(REALS))
 
 
-def _word(task: Task, name: str) -> Pointer:
+def _word(task: KernelBody, name: str) -> Pointer:
     names = INTEGERS + REALS
     return task.pointer("drawings", I64) + (task.start * len(names) + names.index(name))
 
 
-def _field(task: Task, name: str) -> Value:
+def _field(task: KernelBody, name: str) -> Value:
     return _word(task, name).to(F32 if name in REALS else I64).load()
 
 
-def _address(task: Task, name: str, element: ir.Type) -> Pointer:
+def _address(task: KernelBody, name: str, element: ir.Type) -> Pointer:
     return _word(task, name).follow(element)
 
 
-def _hash(task: Task, ids: Value) -> Value:
+def _hash(task: KernelBody, ids: Value) -> Value:
     for key in ("first_key", "second_key"):
         ids = ids ^ _field(task, key).convert("trunc", I32)
         for _ in range(2):
@@ -50,7 +50,7 @@ def _hash(task: Task, ids: Value) -> Value:
     return ids
 
 
-def _write_scores(task: Task, scores: Pointer, weights: Pointer, width: int, padded: int) -> Value:
+def _write_scores(task: KernelBody, scores: Pointer, weights: Pointer, width: int, padded: int) -> Value:
     """Gives the highest logit."""
     lanes, penalty = task.target.lanes * VECTORS_AT_ONCE, _field(task, "penalty")
     logits, likeliest = _address(task, "logits", F32), Variable(task.floats(-math.inf, lanes))
@@ -71,7 +71,7 @@ def _write_scores(task: Task, scores: Pointer, weights: Pointer, width: int, pad
     return likeliest.fold(Value.at_least)
 
 
-def _sum_where(task: Task, scores: Pointer, values: Pointer | None, padded: int, above: Value) -> Value:
+def _sum_where(task: KernelBody, scores: Pointer, values: Pointer | None, padded: int, above: Value) -> Value:
     """Of the values, or of ones, whose score is above that."""
     lanes = task.target.lanes * VECTORS_AT_ONCE
     total = Variable(task.floats(0.0, lanes))
@@ -81,7 +81,7 @@ def _sum_where(task: Task, scores: Pointer, values: Pointer | None, padded: int,
     return total.fold(Value.__add__)
 
 
-def _below_top_k(task: Task, scores: Pointer, padded: int) -> Value:
+def _below_top_k(task: KernelBody, scores: Pointer, padded: int) -> Value:
     """The highest bound that has `top_k` scores above it. Scores are not positive, so their bits sort by size."""
     top_k = _field(task, "top_k")
     low, high = Variable(task.value(0, I32).where(top_k > 0, INFINITY_BITS)), Variable(task.value(INFINITY_BITS, I32))
@@ -95,7 +95,7 @@ def _below_top_k(task: Task, scores: Pointer, padded: int) -> Value:
     return 0.0 - high.convert("bitcast", F32)
 
 
-def _noisiest(task: Task, scores: Pointer, weights: Pointer, padded: int, above: Value) -> Value:
+def _noisiest(task: KernelBody, scores: Pointer, weights: Pointer, padded: int, above: Value) -> Value:
     """The greatest weight / -log(u). Since 1 - u is less than -log(u), few tokens need their logarithm."""
     lanes = task.target.lanes
     token, best, ratio = Variable(task.value(0)), Variable(task.value(-math.inf, F64)), Variable(task.floats(0.0, None))
@@ -118,7 +118,7 @@ def _padded(width: int, target: Target) -> int:
     return width + -width % (target.lanes * VECTORS_AT_ONCE)
 
 
-def _draw(task: Task, width: int) -> None:
+def _draw(task: KernelBody, width: int) -> None:
     padded = _padded(width, task.target)
     scores = task.pointer("scratch") + task.thread * (2 * padded)
     weights = scores + padded
@@ -139,7 +139,7 @@ def _draw(task: Task, width: int) -> None:
     task.pointer("gaps")[task.start] = _address(task, "logits", F32)[chosen[0]] - likeliest
 
 
-def _describe(drawing: Drawing, width: int) -> bytes:
+def _describe(drawing: SampleRequest, width: int) -> bytes:
     return _FIELDS.pack(
         drawing.logits.data_ptr(),
         *drawing.seen.buffer_info(),
@@ -159,7 +159,7 @@ class NativeSampler:
         op = kernel(_draw, target, width).bind(Grid(self._rows, 1), scratch=scratch, drawings=0, tokens=0, gaps=0)
         self._run = team.reusable(op, "drawings", "tokens", "gaps")
 
-    def __call__(self, drawings: Sequence[Drawing]) -> list[tuple[int, float]]:
+    def __call__(self, drawings: Sequence[SampleRequest]) -> list[tuple[int, float]]:
         self._rows.value = count = len(drawings)
         described = array("q", b"".join([_describe(drawing, self._width) for drawing in drawings]))
         tokens, gaps = array("q", [0]) * count, array("f", [0]) * count

@@ -110,13 +110,13 @@ def merge(
     OUT_ROW: tl.constexpr,
     VALUE_WIDTH: tl.constexpr,
     VALUE_LANES: tl.constexpr,
-    MOST_SPLITS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ):
     """Join the splits of one-token tiles. The grid is (tile, query head)."""
     tile, head = tl.program_id(0), tl.program_id(1)
     entry = plan + tiles_at + tile * 4
     if tl.load(entry + 1) > 0:
-        split, lane = tl.arange(0, MOST_SPLITS), tl.arange(0, VALUE_LANES)
+        split, lane = tl.arange(0, MAX_SPLITS), tl.arange(0, VALUE_LANES)
         record = partials + ((tile * tl.num_programs(1) + head) * splits + split) * (VALUE_WIDTH + 2)
         used = split < splits
         best = tl.load(record, used, LOWEST)

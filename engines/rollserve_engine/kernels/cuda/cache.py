@@ -15,7 +15,7 @@ from .plan import TILE_TOKENS, Extent, lay_out
 NO_WINDOW = 1 << 30
 # Keys are split until a step has about this many programs: a few for each multiprocessor of a large card.
 BUSY_PROGRAMS = 512
-MOST_SPLITS = 32
+MAX_SPLITS = 32
 # Of a block of queries, keys or values. Shared memory holds up to five.
 BLOCK_BYTES = 16 << 10
 # Graphs read their plan at a fixed address. This is room for the block tables of 16 million tokens.
@@ -84,11 +84,11 @@ class TritonCache(SlotCache):
             if extent.tiles:
                 launch(extent.tiles, extent.tiles_at, TILE_TOKENS, block, 1, None)
             if extent.singles:
-                splits = min(MOST_SPLITS, -(-BUSY_PROGRAMS // (extent.singles * kv_heads)))
+                splits = min(MAX_SPLITS, -(-BUSY_PROGRAMS // (extent.singles * kv_heads)))
                 partials = q.new_empty((extent.singles, heads, splits, value_width + 2), dtype=torch.float32)
                 launch(extent.singles, extent.singles_at, 1, 16, splits, partials)
                 attention.merge[extent.singles, heads](
-                    partials, out, self._plan, extent.singles_at, splits, out_row, value_width, value_lanes, MOST_SPLITS
+                    partials, out, self._plan, extent.singles_at, splits, out_row, value_width, value_lanes, MAX_SPLITS
                 )
 
         return [run]

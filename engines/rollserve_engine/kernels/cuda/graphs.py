@@ -9,7 +9,7 @@ from .plan import TILE_TOKENS, Extent
 # Beyond the last, the arithmetic hides the launches.
 ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512)
 FEWEST_PROMPT_ROWS = 16
-MOST_PROMPTS = 16
+MAX_PROMPTS = 16
 
 
 def padded_extents(max_rows: int, max_sequences: int) -> list[Extent]:
@@ -20,7 +20,7 @@ def padded_extents(max_rows: int, max_sequences: int) -> list[Extent]:
 
     decoding = [Extent(rows, rows, 0) for rows in up_to(min(max_rows, max_sequences))]
     mixed = [
-        Extent(rows, min(rows, max_sequences), rows // TILE_TOKENS + min(max_sequences, MOST_PROMPTS))
+        Extent(rows, min(rows, max_sequences), rows // TILE_TOKENS + min(max_sequences, MAX_PROMPTS))
         for rows in up_to(max_rows)
         if rows >= FEWEST_PROMPT_ROWS
     ]

@@ -6,7 +6,7 @@ import torch
 
 from ...generation.backend import LoadError, Report
 from ...generation.sequence import Chunk
-from ...protocol.messages import LoadProgress
+from ...protocol.control import LoadProgress
 from ..probe import ENCODED_LENGTHS, Probe, deviation
 from .runner import Continuation, FallbackRunner
 

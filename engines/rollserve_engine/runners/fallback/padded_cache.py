@@ -18,7 +18,7 @@ KEYED = (
 )
 
 
-class Row(NamedTuple):
+class CacheRow(NamedTuple):
     """One sequence's part of a cache, or of one of its layers. Its tokens are the last `length`."""
 
     holder: Any
@@ -26,7 +26,7 @@ class Row(NamedTuple):
     length: int
 
 
-class RoomyLayer(stock.DynamicLayer):
+class PreallocatedLayer(stock.DynamicLayer):
     """Appends in place, where the stock layer copies all that it holds for every token."""
 
     def __init__(self, keys: Tensor, values: Tensor, length: int) -> None:
@@ -47,7 +47,7 @@ class RoomyLayer(stock.DynamicLayer):
         return keys, values
 
 
-def stack_tokens(rows: Sequence[Row], spare: int = 0) -> Tensor:
+def stack_tokens(rows: Sequence[CacheRow], spare: int = 0) -> Tensor:
     """From tensors of [rows, ..., tokens, width]. A sliding window's holds fewer tokens than its sequence has."""
     parts = [tensor[place, ..., -length:, :] for tensor, place, length in rows]
     end = max(part.shape[-2] for part in parts)
@@ -57,18 +57,18 @@ def stack_tokens(rows: Sequence[Row], spare: int = 0) -> Tensor:
     return stacked
 
 
-def _stack_layer(rows: Sequence[Row], grows: bool) -> Any:
+def _stack_layer(rows: Sequence[CacheRow], grows: bool) -> Any:
     first, width = rows[0].holder, max(row.length for row in rows)
     # By exact type: a subclass may keep something that would be left behind.
-    if type(first) not in (*KEYED, RoomyLayer, stock.LinearAttentionLayer, stock.DummyLayer):
+    if type(first) not in (*KEYED, PreallocatedLayer, stock.LinearAttentionLayer, stock.DummyLayer):
         raise TypeError(f"the rows of a {type(first).__name__} cannot be joined")
     layer = copy.copy(first)
     if getattr(first, "keys", None) is not None:
-        spare = SPARE_TOKENS if grows and type(first) in (stock.DynamicLayer, RoomyLayer) else 0
+        spare = SPARE_TOKENS if grows and type(first) in (stock.DynamicLayer, PreallocatedLayer) else 0
         keys = stack_tokens([row._replace(holder=row.holder.keys) for row in rows], spare)
         values = stack_tokens([row._replace(holder=row.holder.values) for row in rows], spare)
         if spare:
-            return RoomyLayer(keys, values, width)
+            return PreallocatedLayer(keys, values, width)
         layer.keys, layer.values = keys, values
     if isinstance(first, stock.DynamicSlidingWindowLayer):
         layer.cumulative_length = width
@@ -83,7 +83,7 @@ def _stack_layer(rows: Sequence[Row], grows: bool) -> Any:
     return layer
 
 
-def _stack_layers(rows: Sequence[Row], grows: bool) -> Any:
+def _stack_layers(rows: Sequence[CacheRow], grows: bool) -> Any:
     if type(rows[0].holder) is not stock.DynamicCache:
         raise TypeError(f"the rows of a {type(rows[0].holder).__name__} cannot be joined")
     cache = copy.copy(rows[0].holder)
@@ -94,13 +94,13 @@ def _stack_layers(rows: Sequence[Row], grows: bool) -> Any:
     return cache
 
 
-def stack(rows: Sequence[Row], encoded_lengths: Sequence[int]) -> Any:
+def stack(rows: Sequence[CacheRow], encoded_lengths: Sequence[int]) -> Any:
     """A new cache of these rows. Raises TypeError for a kind of cache that we do not know."""
     if type(rows[0].holder) is not stock.EncoderDecoderCache:
         return _stack_layers(rows, grows=True)
     own = [row._replace(holder=row.holder.self_attention_cache) for row in rows]
     cross = [
-        Row(row.holder.cross_attention_cache, row.place, length)
+        CacheRow(row.holder.cross_attention_cache, row.place, length)
         for row, length in zip(rows, encoded_lengths, strict=True)
     ]
     return stock.EncoderDecoderCache(_stack_layers(own, grows=True), _stack_layers(cross, grows=False))

@@ -15,7 +15,7 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 @dataclass(eq=False)
-class Group:
+class PaddedBatch:
     """What the model remembers of the sequences that go through one forward. Each list has an entry per row."""
 
     lengths: list[int]  # of what the decoder has seen
@@ -36,7 +36,7 @@ def decoder_start(model: Any) -> int | None:
     return start
 
 
-class StockModel:
+class PaddedModel:
     def __init__(self, model: Any, device: torch.device) -> None:
         self._model, self._device = model, device
         self._accepted = inspect.signature(model.forward).parameters
@@ -65,19 +65,19 @@ class StockModel:
 
         table.forward = forward
 
-    def begin(self, prompt: Sequence[int]) -> Group:
+    def begin(self, prompt: Sequence[int]) -> PaddedBatch:
         """A group of one that the decoder has seen nothing of. `prompt` is for the encoder, if there is one."""
         if self.decoder_start is None:
-            return Group([0], [0])
+            return PaddedBatch([0], [0])
         output = self._model.get_encoder()(input_ids=torch.tensor([prompt], device=self._device), return_dict=True)
         self._encoder_output = type(output)
-        return Group([0], [output.last_hidden_state.shape[1]], output.last_hidden_state)
+        return PaddedBatch([0], [output.last_hidden_state.shape[1]], output.last_hidden_state)
 
     def _mask(self, lengths: Sequence[int]) -> Tensor:
         columns = torch.arange(max(lengths), 0, -1, device=self._device)
         return (columns <= torch.tensor(lengths, device=self._device)[:, None]).long()
 
-    def advance(self, group: Group, tokens: Sequence[Sequence[int]], logit_count: int, caches: bool) -> Tensor:
+    def advance(self, group: PaddedBatch, tokens: Sequence[Sequence[int]], logit_count: int, caches: bool) -> Tensor:
         """Run as many tokens for each row, and return logits of [rows, logit_count, vocabulary]."""
         count, width = len(tokens[0]), max(group.lengths)
         offsets = torch.arange(count, device=self._device)

@@ -15,9 +15,9 @@ from torch import Tensor
 from ...generation.sequence import Chunk
 from ...kernels.interface import Kernels
 from ...metadata.architectures import padded_length_cap
-from ..base import Batch, Footprint, Runner
-from .padded_cache import Row, bytes_in, stack, stack_tokens
-from .padded_model import Group, StockModel
+from ..base import Batch, CacheBytes, Runner
+from .padded_cache import CacheRow, bytes_in, stack, stack_tokens
+from .padded_model import PaddedBatch, PaddedModel
 
 # What a model's cache can be continued with: any number of tokens, one at a time, or nothing.
 Continuation = Literal["chunks", "tokens", "nothing"]
@@ -28,12 +28,12 @@ OVERHEAD = 4
 
 
 @dataclass(eq=False)
-class Stream:
+class CachedSequence:
     """A sequence. Its tokens are kept, so that its part of a cache can always be computed again."""
 
     prompt_length: int  # for the encoder; 0 without one
     tokens: list[int] = field(default_factory=list)
-    group: Group | None = None
+    group: PaddedBatch | None = None
     place: int = 0
 
     @property
@@ -54,16 +54,16 @@ class FallbackRunner(Runner):
         kernels.cache_dtype = kernels.dtype
         self.batches = False
         self.continuation: Continuation = "chunks"
-        self._model, self._max_rows = StockModel(model, kernels.device), max_rows
+        self._model, self._max_rows = PaddedModel(model, kernels.device), max_rows
         self.decoder_start = self._model.decoder_start
         self._padded_length_cap = padded_length_cap(model.config.get_text_config().to_dict())
-        self._streams: dict[int, Stream] = {}
+        self._streams: dict[int, CachedSequence] = {}
 
     def set_threads(self, threads: int) -> None:
         self.kernels.set_threads(threads)
         torch.set_num_threads(threads)
 
-    def footprint(self) -> Footprint:
+    def footprint(self) -> CacheBytes:
         def size(length: int) -> int:
             group = self._model.begin([0] * length)
             self._model.advance(group, [[0] * length], 0, self.continuation != "nothing")
@@ -71,10 +71,10 @@ class FallbackRunner(Runner):
 
         short, long = size(2), size(4)
         per_token = (long - short) // 2
-        return Footprint(max(per_token * OVERHEAD, 1), max(short - 2 * per_token, 0) * 2)
+        return CacheBytes(max(per_token * OVERHEAD, 1), max(short - 2 * per_token, 0) * 2)
 
     def announce(self, sequence_id: int, prompt_length: int) -> None:
-        self._streams[sequence_id] = Stream(0 if self.decoder_start is None else prompt_length)
+        self._streams[sequence_id] = CachedSequence(0 if self.decoder_start is None else prompt_length)
 
     def release(self, sequence_id: int) -> None:
         self._streams.pop(sequence_id, None)
@@ -89,7 +89,7 @@ class FallbackRunner(Runner):
 
     def compute(self, chunks: Sequence[Chunk]) -> list[Tensor | None]:
         """The model's own logits for each chunk that wants any."""
-        logits: dict[Stream, Tensor | None] = {}
+        logits: dict[CachedSequence, Tensor | None] = {}
         streams, running = [self._streams[chunk.id] for chunk in chunks], []
         for chunk, stream in zip(chunks, streams, strict=True):
             del stream.tokens[chunk.start :]
@@ -108,7 +108,7 @@ class FallbackRunner(Runner):
             logits.update(zip(members, rows, strict=True))
         return [logits[stream] for stream in streams]
 
-    def _run_alone(self, stream: Stream, logit_count: int) -> Tensor | None:
+    def _run_alone(self, stream: CachedSequence, logit_count: int) -> Tensor | None:
         if logit_count > max(stream.decoder_length, 0):
             raise ValueError("an encoder-decoder does not predict its prompt, so it cannot score it")
         pending = stream.decoder_length - stream.computed
@@ -128,11 +128,11 @@ class FallbackRunner(Runner):
         logits = self._model.advance(group, [tokens], logit_count, self.continuation != "nothing")
         return logits[0] if logit_count else None
 
-    def _partition(self, streams: Sequence[Stream]) -> list[list[Stream]]:
+    def _partition(self, streams: Sequence[CachedSequence]) -> list[list[CachedSequence]]:
         """One forward for all, unless a few long sequences would have many short ones padded to their length."""
         if streams and self._may_share(streams):
             return [list(streams)]
-        parts: list[list[Stream]] = []
+        parts: list[list[CachedSequence]] = []
         for stream in sorted(streams, key=lambda stream: -len(stream.tokens)):
             if parts and self._may_share([*parts[-1], stream]):
                 parts[-1].append(stream)
@@ -140,7 +140,7 @@ class FallbackRunner(Runner):
                 parts.append([stream])
         return parts
 
-    def _may_share(self, streams: Sequence[Stream]) -> bool:
+    def _may_share(self, streams: Sequence[CachedSequence]) -> bool:
         width = max(stream.decoder_length for stream in streams)
         area = len(streams) * (width + max(stream.prompt_length for stream in streams))
         tokens = sum(stream.decoder_length + stream.prompt_length for stream in streams)
@@ -148,7 +148,7 @@ class FallbackRunner(Runner):
 
 
 @contextmanager
-def _forgetting_on_failure(streams: Sequence[Stream]) -> Iterator[None]:
+def _forgetting_on_failure(streams: Sequence[CachedSequence]) -> Iterator[None]:
     """A forward that fails leaves its cache half written."""
     try:
         yield
@@ -158,7 +158,7 @@ def _forgetting_on_failure(streams: Sequence[Stream]) -> Iterator[None]:
         raise
 
 
-def _joined(streams: list[Stream]) -> Group:
+def _joined(streams: list[CachedSequence]) -> PaddedBatch:
     """The group of exactly these, and `streams` in its order. A group that one has left is never written to again."""
     groups = [stream.group for stream in streams if stream.group]
     first = groups[0]
@@ -166,14 +166,18 @@ def _joined(streams: list[Stream]) -> Group:
         streams.sort(key=lambda stream: stream.place)
         return first
     places = [(group, stream.place) for group, stream in zip(groups, streams, strict=True)]
-    joined = Group(
+    joined = PaddedBatch(
         [group.lengths[place] for group, place in places],
         [group.encoded_lengths[place] for group, place in places],
         stacked=True,
     )
-    joined.cache = stack([Row(old.cache, place, old.lengths[place]) for old, place in places], joined.encoded_lengths)
+    joined.cache = stack(
+        [CacheRow(old.cache, place, old.lengths[place]) for old, place in places], joined.encoded_lengths
+    )
     if first.encoded is not None:
-        joined.encoded = stack_tokens([Row(old.encoded, place, old.encoded_lengths[place]) for old, place in places])
+        joined.encoded = stack_tokens(
+            [CacheRow(old.encoded, place, old.encoded_lengths[place]) for old, place in places]
+        )
     for place, stream in enumerate(streams):
         stream.group, stream.place = joined, place
     return joined

@@ -5,7 +5,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Anatomy:
+class Architecture:
     """As it stands, Llama's."""
 
     # In the decoder
@@ -28,7 +28,7 @@ class Anatomy:
     down: str = "down_proj"
 
 
-_GPT2 = Anatomy(
+_GPT2 = Architecture(
     layers="h",
     final_norm="ln_f",
     positions="wpe",
@@ -40,15 +40,17 @@ _GPT2 = Anatomy(
     up=("c_fc",),
     down="c_proj",
 )
-_ANATOMIES = {
-    "llama": Anatomy(),
-    "mistral": Anatomy(one_window=True),
-    "qwen2": Anatomy(),
-    "qwen3": Anatomy(head_norms=("q_norm", "k_norm")),
-    "phi3": Anatomy(qkv=("qkv_proj",), one_window=True, up=("gate_up_proj",)),
-    "starcoder2": Anatomy(one_window=True, up=("c_fc",), down="c_proj"),
-    "phi": Anatomy(final_norm="final_layernorm", mlp_norm=None, parallel=True, output="dense", up=("fc1",), down="fc2"),
-    "gpt_neox": Anatomy(
+_ARCHITECTURES = {
+    "llama": Architecture(),
+    "mistral": Architecture(one_window=True),
+    "qwen2": Architecture(),
+    "qwen3": Architecture(head_norms=("q_norm", "k_norm")),
+    "phi3": Architecture(qkv=("qkv_proj",), one_window=True, up=("gate_up_proj",)),
+    "starcoder2": Architecture(one_window=True, up=("c_fc",), down="c_proj"),
+    "phi": Architecture(
+        final_norm="final_layernorm", mlp_norm=None, parallel=True, output="dense", up=("fc1",), down="fc2"
+    ),
+    "gpt_neox": Architecture(
         final_norm="final_layer_norm",
         attention="attention",
         qkv=("query_key_value",),
@@ -62,12 +64,12 @@ _ANATOMIES = {
 }
 
 
-def anatomy_of(config: Any) -> Anatomy:
-    anatomy = _ANATOMIES[config.model_type]
+def architecture_of(config: Any) -> Architecture:
+    architecture = _ARCHITECTURES[config.model_type]
     if config.model_type == "gpt_neox":
-        return replace(anatomy, parallel=config.use_parallel_residual)
+        return replace(architecture, parallel=config.use_parallel_residual)
     if config.model_type == "gpt_bigcode":
-        return replace(anatomy, interleaved=not config.multi_query)
+        return replace(architecture, interleaved=not config.multi_query)
     if config.model_type == "phi" and config.qk_layernorm:
-        return replace(anatomy, head_norms=("q_layernorm", "k_layernorm"))
-    return anatomy
+        return replace(architecture, head_norms=("q_layernorm", "k_layernorm"))
+    return architecture

@@ -9,12 +9,12 @@ from transformers.pytorch_utils import Conv1D
 
 from ...generation.backend import Report
 from ...kernels.interface import AttentionRule, CacheShape, Kernels, Linear, PagedCache, Rows
-from ...metadata.architectures import EXACT_GELU, GATED_TYPES, activation, fused_objection
-from ...protocol.messages import LoadProgress
+from ...metadata.architectures import EXACT_GELU, GATED_TYPES, activation, fused_unsupported_reason
+from ...protocol.control import LoadProgress
 from ..base import Batch, PagedRunner
 from ..checkpoint import drop_pages
 from ..tensor_parallel import pack_layer
-from .architectures import anatomy_of
+from .architectures import architecture_of
 
 
 def _declared(config: Any) -> dict[str, Any]:
@@ -22,11 +22,11 @@ def _declared(config: Any) -> dict[str, Any]:
     return {name: getattr(config, name, None) for name in names}
 
 
-def objection(model: Any) -> str | None:
+def unsupported_reason(model: Any) -> str | None:
     """Why the fused runner must not serve this model, if that is so."""
     if not type(model).__module__.startswith("transformers.models."):
         return "the model runs code of its own"
-    return fused_objection(_declared(model.config))
+    return fused_unsupported_reason(_declared(model.config))
 
 
 def _matrix(module: Any) -> Tensor:
@@ -39,7 +39,7 @@ def _parts(module: nn.Module, names: Sequence[str]) -> list[nn.Module]:
     return [module.get_submodule(name) for name in names]
 
 
-class Rotation:
+class RotaryEmbedding:
     """RoPE's cosines and sines for the rows of a step."""
 
     def __init__(self, stock: Any, max_rows: int, device: torch.device) -> None:
@@ -69,21 +69,21 @@ class FusedRunner(PagedRunner):
     def __init__(self, model: Any, kernels: Kernels[Any], max_rows: int, report: Report) -> None:
         self.kernels = kernels
         self._config, decoder = model.config, model.base_model
-        self._anatomy = anatomy = anatomy_of(model.config)
+        self._architecture = architecture = architecture_of(model.config)
         self._gated = model.config.model_type in GATED_TYPES
         self._rows = Rows(0)
-        layers = decoder.get_submodule(anatomy.layers)
+        layers = decoder.get_submodule(architecture.layers)
         self.cache_shapes = [self._allocate(layers[0], max_rows)] * len(layers)
         self._positions = (
-            self._pack(decoder.get_submodule(anatomy.positions))
-            if anatomy.positions
-            else Rotation(decoder.rotary_emb, max_rows, kernels.device)
+            self._pack(decoder.get_submodule(architecture.positions))
+            if architecture.positions
+            else RotaryEmbedding(decoder.rotary_emb, max_rows, kernels.device)
         )
         self._layers = []
         for index, layer in enumerate(layers):
             report(LoadProgress("packing weights", index, len(layers), "layers"))
             self._layers.append(self._record(layer))
-        self._final_norm = self._norm_residual(decoder.get_submodule(anatomy.final_norm))
+        self._final_norm = self._norm_residual(decoder.get_submodule(architecture.final_norm))
         head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
         self._head = self._pack(head)
         tied = head.weight.data_ptr() == embedding.weight.data_ptr()
@@ -91,17 +91,17 @@ class FusedRunner(PagedRunner):
 
     def _allocate(self, layer: Any, max_rows: int) -> CacheShape:
         """Sizes come from the weights, which may be one rank's share, and not from the config."""
-        anatomy, buffer = self._anatomy, self.kernels.buffer
-        attention = layer.get_submodule(anatomy.attention)
+        architecture, buffer = self._architecture, self.kernels.buffer
+        attention = layer.get_submodule(architecture.attention)
         width = getattr(attention, "head_dim", None) or attention.head_size
-        hidden, attended = _matrix(attention.get_submodule(anatomy.output)).shape
-        projected = sum(len(_matrix(part)) for part in _parts(attention, anatomy.qkv))
+        hidden, attended = _matrix(attention.get_submodule(architecture.output)).shape
+        projected = sum(len(_matrix(part)) for part in _parts(attention, architecture.qkv))
         heads, kv_heads = attended // width, (projected - attended) // width // 2
 
         self._residual, self._normed = buffer(max_rows, hidden), buffer(max_rows, hidden)
         self._qkv, self._attended = buffer(max_rows, projected), buffer(max_rows, attended)
-        self._projected = buffer(max_rows, projected) if anatomy.interleaved else self._qkv
-        self._inner = buffer(max_rows, _matrix(layer.mlp.get_submodule(anatomy.down)).shape[1])
+        self._projected = buffer(max_rows, projected) if architecture.interleaved else self._qkv
+        self._inner = buffer(max_rows, _matrix(layer.mlp.get_submodule(architecture.down)).shape[1])
         all_heads = self._qkv.unflatten(1, (-1, width))
         self._q, self._k, self._v = all_heads.split([heads, kv_heads, kv_heads], dim=1)
         self._rotated = all_heads[:, : heads + kv_heads]
@@ -127,35 +127,35 @@ class FusedRunner(PagedRunner):
         return self._pack(module).multiply(x, self._residual, self._rows, accumulate=True)
 
     def _record(self, layer: Any) -> Layer:
-        anatomy = self._anatomy
-        attention = layer.get_submodule(anatomy.attention)
-        before = [self._norm_residual(layer.get_submodule(anatomy.attention_norm)), *self._project(attention)]
-        output = self._add_to_residual(attention.get_submodule(anatomy.output), self._attended)
+        architecture = self._architecture
+        attention = layer.get_submodule(architecture.attention)
+        before = [self._norm_residual(layer.get_submodule(architecture.attention_norm)), *self._project(attention)]
+        output = self._add_to_residual(attention.get_submodule(architecture.output), self._attended)
         widen = self._widen(layer)
-        after = [*widen, output] if anatomy.parallel else [output, *widen]
-        after.append(self._add_to_residual(layer.mlp.get_submodule(anatomy.down), self._inner))
-        window = getattr(self._config if anatomy.one_window else attention, "sliding_window", None)
+        after = [*widen, output] if architecture.parallel else [output, *widen]
+        after.append(self._add_to_residual(layer.mlp.get_submodule(architecture.down), self._inner))
+        window = getattr(self._config if architecture.one_window else attention, "sliding_window", None)
         return Layer(before, AttentionRule(attention.scaling, window), after)
 
     def _project(self, attention: nn.Module) -> list[Any]:
         """From the normed rows to queries, keys and values."""
-        anatomy, rows = self._anatomy, self._rows
-        ops = [self._pack(*_parts(attention, anatomy.qkv)).multiply(self._normed, self._projected, rows)]
-        if anatomy.interleaved:
+        architecture, rows = self._architecture, self._rows
+        ops = [self._pack(*_parts(attention, architecture.qkv)).multiply(self._normed, self._projected, rows)]
+        if architecture.interleaved:
             heads, width = self._q.shape[1:]
             ops.append(self.kernels.transpose(self._projected.unflatten(1, (heads, 3, width)), self._qkv, rows))
-        for norm, x in zip(_parts(attention, anatomy.head_norms), (self._q, self._k), strict=False):
+        for norm, x in zip(_parts(attention, architecture.head_norms), (self._q, self._k), strict=False):
             ops.append(self._norm(norm, x, x))
-        if isinstance(self._positions, Rotation):
+        if isinstance(self._positions, RotaryEmbedding):
             ops.append(self.kernels.rotate(self._rotated, self._positions.cos, self._positions.sin, rows))
         return ops
 
     def _widen(self, layer: Any) -> list[Any]:
         """The MLP up to its last product."""
-        anatomy, rows = self._anatomy, self._rows
-        ops = [self._norm_residual(layer.get_submodule(anatomy.mlp_norm))] if anatomy.mlp_norm else []
+        architecture, rows = self._architecture, self._rows
+        ops = [self._norm_residual(layer.get_submodule(architecture.mlp_norm))] if architecture.mlp_norm else []
         ops.append(
-            self._pack(*_parts(layer.mlp, anatomy.up), gated=self._gated).multiply(self._normed, self._inner, rows)
+            self._pack(*_parts(layer.mlp, architecture.up), gated=self._gated).multiply(self._normed, self._inner, rows)
         )
         if not self._gated:
             exact = activation(_declared(self._config)) == EXACT_GELU
@@ -179,7 +179,7 @@ class FusedRunner(PagedRunner):
     def forward(self, batch: Batch) -> Tensor:
         self._rows.value = rows = len(batch.token_ids)
         self._residual[:rows] = self._embedding.lookup(batch.token_ids)
-        if isinstance(self._positions, Rotation):
+        if isinstance(self._positions, RotaryEmbedding):
             self._positions.turn_to(batch)
         else:
             self._residual[:rows] += self._positions.lookup(batch.positions)

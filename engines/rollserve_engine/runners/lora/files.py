@@ -17,8 +17,8 @@ from torch import Tensor
 
 from ...generation.backend import LoadError
 from ...kernels.low_rank import Factors
-from ...metadata.lora import COMPUTED, CONFIG_FILE, MERGE_INSTEAD, WEIGHT_FILES, digest_of, lora_objection
-from ...protocol.messages import Adapter
+from ...metadata.lora import COMPUTED, CONFIG_FILE, MERGE_INSTEAD, WEIGHT_FILES, digest_of, lora_unsupported_reason
+from ...protocol.sampling_params import LoraRequest
 from .sites import Site, sketch_of
 
 PREFIX = "base_model.model."
@@ -26,7 +26,7 @@ ROUNDING = 0.01  # how far a copy of a matrix in another precision may be from i
 OTHER_BASE = "it was made for another base model"
 
 
-def _open(adapter: Adapter) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _open(adapter: LoraRequest) -> tuple[dict[str, Any], dict[str, Tensor]]:
     files = (Path(folder, name) for folder in adapter.folders for name in WEIGHT_FILES)
     if (file := next(filter(Path.is_file, files), None)) is None:
         raise LoadError(f"its files are not on the worker's machine, in {adapter.folders[-1]}")
@@ -79,9 +79,9 @@ def _slack(sketch: Tensor) -> Tensor:
     return ROUNDING * sizes.clamp(min=float(sizes.median()))
 
 
-def read_factors(adapter: Adapter, sites: Mapping[str, Site]) -> dict[str, Factors]:
+def read_factors(adapter: LoraRequest, sites: Mapping[str, Site]) -> dict[str, Factors]:
     document, tensors = _open(adapter)
-    if reason := lora_objection(document):
+    if reason := lora_unsupported_reason(document):
         raise LoadError(reason)
     config = LoraConfig(**{key: document[key] for key in COMPUTED if document.get(key) is not None})
     factors = {}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.interface import Consumed, Kernels, Linear, Rows, keep
-from ...kernels.low_rank import Factors, LowRank, Part, TorchLowRank
+from ...kernels.low_rank import Factors, LowRank, StackedMatrix, TorchLowRank
 from ...kernels.reference import TorchKernels
 from ...metadata.lora import HIGHEST_RANK
 from .sites import Site
@@ -55,7 +55,9 @@ class Selection:
 class AdaptedLinear(Linear[Any]):
     """`base` is never gated: the adapters' share must be added first."""
 
-    def __init__(self, base: Linear[Any], layers: "Layers", parts: list[Part], gated: bool, embeds: bool) -> None:
+    def __init__(
+        self, base: Linear[Any], layers: "Layers", parts: list[StackedMatrix], gated: bool, embeds: bool
+    ) -> None:
         self._base, self._layers, self._parts, self._gated, self._embeds = base, layers, parts, gated, embeds
         self._sites = {part.site for part in parts}
         self._selection = layers.logit_rows if layers.head in self._sites else layers.token_rows
@@ -113,7 +115,7 @@ class Layers:
         parts, first, embeds = [], 0, weights[0].data_ptr() == embedding
         for weight in weights:
             if weight.data_ptr() in products:
-                parts.append(Part(products[weight.data_ptr()], first, len(weight)))
+                parts.append(StackedMatrix(products[weight.data_ptr()], first, len(weight)))
             first += len(weight)
         if not (parts or embeds):
             return self.kernels.pack(weights, bias, gated=gated, consumed=consumed)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ...generation.backend import LoadError, Report
 from ...kernels.interface import Kernels
 from ...kernels.low_rank import Factors
-from ...protocol.messages import LoadProgress
+from ...protocol.control import LoadProgress
 from ..base import Runner
 from ..loader import Build, Loader
 from ..probe import Probe
@@ -70,7 +70,7 @@ class LoraLoader(Loader):
         """Taking each rank's share of a matrix to follow the last rank's. The trial shows whether that is so."""
         own = torch.tensor([shape_of(model.get_submodule(name)) for name in self._sites])
         whole = torch.tensor([(site.inputs, site.outputs) for site in self._sites.values()])
-        firsts = torch.minimum(self._peers.total_before(own), whole - own)
+        firsts = torch.minimum(self._tp_group.total_before(own), whole - own)
         return {
             name: (slice(first[0], end[0]), slice(first[1], end[1]))
             for name, first, end in zip(self._sites, firsts.tolist(), (firsts + own).tolist(), strict=True)
@@ -79,7 +79,7 @@ class LoraLoader(Loader):
     def _try_out(self, runner: AdaptedRunner) -> str | None:
         runner.held[0] = runner.hold(0, self._trial)
         try:
-            error = self._peers.largest(self._trial_probe.error(runner))
+            error = self._tp_group.largest(self._trial_probe.error(runner))
         except (ValueError, LoadError) as failure:
             return f"this architecture does not keep a step's rows in order: {failure}"
         finally:

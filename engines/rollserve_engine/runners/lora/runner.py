@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...kernels.interface import PagedCache
 from ...kernels.low_rank import Factors
-from ...protocol.messages import Adapter
+from ...protocol.sampling_params import LoraRequest
 from ..base import Batch, PagedRunner
 from .files import read_factors
 from .layers import HeldAdapter, Layers
@@ -26,7 +26,7 @@ class AdaptedRunner(PagedRunner):
         self.cache_shapes = inner.cache_shapes
         self.held: dict[int, Any] = {}
 
-    def read(self, adapter: Adapter) -> HeldAdapter:
+    def read(self, adapter: LoraRequest) -> HeldAdapter:
         return self.hold(adapter.id, read_factors(adapter, self._sites))
 
     def hold(self, id: int, factors: Mapping[str, Factors]) -> HeldAdapter:

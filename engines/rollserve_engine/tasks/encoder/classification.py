@@ -22,7 +22,7 @@ from ..inputs import (
     read_texts,
     read_words,
 )
-from ..source import Source
+from ..source import TaskCheckpoint
 from ..text import MAX_INPUTS, TextTask
 
 FUNCTIONS = ("softmax", "sigmoid", "none", "default")
@@ -39,12 +39,12 @@ def read_top_k(document: Any, parameters: Fields, labels: int) -> int | None:
     """As in transformers, a null asks for every label."""
     if (document.get("parameters") or {}).get("top_k", 1) is None:
         return labels
-    top_k = parameters.integer("top_k", least=1)
+    top_k = parameters.integer("top_k", minimum=1)
     return top_k and min(top_k, labels)
 
 
 class TextClassification(TextTask):
-    def __init__(self, name: str, source: Source) -> None:
+    def __init__(self, name: str, source: TaskCheckpoint) -> None:
         super().__init__(name, source, transformers.AutoModelForSequenceClassification, per_token=False)
         self._pipeline = pipeline_for(transformers.TextClassificationPipeline, self.model, tokenizer=self.tokenizer)
 
@@ -80,7 +80,7 @@ def _read_pair(name: str, entry: object) -> tuple[str, str | None]:
 
 
 class ZeroShotClassification(TextTask):
-    def __init__(self, name: str, source: Source) -> None:
+    def __init__(self, name: str, source: TaskCheckpoint) -> None:
         labels = list(source.config.label2id or ())
         if not any(label.lower().startswith("entail") for label in labels):
             raise LoadError(

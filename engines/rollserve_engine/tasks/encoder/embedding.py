@@ -13,7 +13,7 @@ from ...schemas.fields import Fields, show
 from ...schemas.request import InvalidRequest
 from ..forward import Row, Tensors, Work
 from ..inputs import check_characters, close_parameters, open_body, read_text, read_texts
-from ..source import Source
+from ..source import TaskCheckpoint
 from ..text import MAX_INPUTS, PROBE, UNSTATED_LENGTH, Length, TextTask, as_tensors, check_length, position_limit
 from .sentence_modules import SentenceModules, normalize
 
@@ -22,7 +22,7 @@ MAX_NUMBERS = 8_000_000  # in a reply with a vector for each token
 
 
 @dataclass(frozen=True)
-class Options:
+class EmbeddingOptions:
     length: Length
     prompt: str
     normalize: bool
@@ -30,7 +30,7 @@ class Options:
 
 
 class Embedding(TextTask):
-    def __init__(self, name: str, source: Source) -> None:
+    def __init__(self, name: str, source: TaskCheckpoint) -> None:
         self._modules = SentenceModules(source)
         # T5 and its kin have a class for the encoder alone, and their embedding checkpoints hold no decoder.
         has_encoder = type(source.config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING and hasattr(
@@ -49,7 +49,7 @@ class Embedding(TextTask):
         return self._prepare_inputs(*open_body(document, self.name, MAX_INPUTS))
 
     def _prepare_inputs(self, entries: list[Any], parameters: Fields) -> Work:
-        options = self._read_options(parameters, parameters.integer("dimensions", least=1, most=self._width))
+        options = self._read_options(parameters, parameters.integer("dimensions", minimum=1, maximum=self._width))
         close_parameters(parameters, self.name)
         return Work(self._rows(read_texts(entries), options))
 
@@ -63,20 +63,20 @@ class Embedding(TextTask):
         work.finish = partial(request.reply, tokens=sum(row.tokens for row in work.rows))
         return work
 
-    def _read_options(self, fields: Fields, dimensions: int | None) -> Options:
+    def _read_options(self, fields: Fields, dimensions: int | None) -> EmbeddingOptions:
         prompts, name = self._modules.prompts, fields.text("prompt_name")
         if name is not None and name not in prompts:
             known = ", ".join(prompts) or "none"
             raise InvalidRequest(f"the model has no prompt named {show(name)}; it has {known}", "prompt_name")
         asked = fields.flag("normalize", "normalize_embeddings")
-        return Options(
+        return EmbeddingOptions(
             self.read_length(fields, cut=True, limit=self._limit),
             prompts.get(name or self._modules.default_prompt or "") or "",
             self._modules.normalizes if asked is None else asked,
             dimensions,
         )
 
-    def _rows(self, inputs: Mapping[str, str | list[int]], options: Options) -> Iterator[Row]:
+    def _rows(self, inputs: Mapping[str, str | list[int]], options: EmbeddingOptions) -> Iterator[Row]:
         prompt_ids = self._encode("prompt", options.prompt, options)["input_ids"][0].tolist() if options.prompt else []
         prompt_tokens = len(prompt_ids) - bool(prompt_ids and prompt_ids[-1] in self.tokenizer.all_special_ids)
         for name, entry in inputs.items():
@@ -87,10 +87,10 @@ class Embedding(TextTask):
             else:
                 yield Row(self._from_ids(name, entry, options), partial(self._pool, options, 0))
 
-    def _encode(self, name: str, text: str, options: Options) -> Tensors:
+    def _encode(self, name: str, text: str, options: EmbeddingOptions) -> Tensors:
         return self.encode(name, options.length, text.lower() if self._modules.lower_case else text)
 
-    def _from_ids(self, name: str, ids: list[int], options: Options) -> Tensors:
+    def _from_ids(self, name: str, ids: list[int], options: EmbeddingOptions) -> Tensors:
         check_length(name, len(ids), options.length.limit, "shorten it")
         size = self.model.get_input_embeddings().weight.shape[0]
         if outside := [id for id in ids if not 0 <= id < size]:
@@ -101,7 +101,7 @@ class Embedding(TextTask):
         return as_tensors({name: fields[name] for name in fields if name in self.tokenizer.model_input_names})
 
     @torch.inference_mode()
-    def _pool(self, options: Options, prompt_tokens: int, outputs: Tensors) -> list[float]:
+    def _pool(self, options: EmbeddingOptions, prompt_tokens: int, outputs: Tensors) -> list[float]:
         vector = self._modules.pool(outputs[STATES][0], prompt_tokens)[: options.dimensions]
         vector = normalize(vector) if options.normalize else vector
         # sentence-transformers cuts to a checkpoint's own `truncate_dim` last; OpenAI cuts first.
@@ -111,7 +111,7 @@ class Embedding(TextTask):
 class FeatureExtraction(Embedding):
     """As in DJL: a vector for each token, but in async mode one for each text."""
 
-    def __init__(self, name: str, source: Source) -> None:
+    def __init__(self, name: str, source: TaskCheckpoint) -> None:
         super().__init__(name, source)
         self._pools = source.settings.async_mode
 

@@ -11,7 +11,7 @@ from ...schemas.fields import show
 from ...schemas.request import InvalidRequest
 from ..forward import Row, Tensors, Work, pipeline_for
 from ..inputs import close_parameters, open_body, read_texts, read_words
-from ..source import Source
+from ..source import TaskCheckpoint
 from ..text import MAX_INPUTS, TextTask
 
 MAX_TARGETS = 1024
@@ -20,7 +20,7 @@ BATCH_TOKENS = 1024  # every token has a score for the whole vocabulary
 
 
 class FillMask(TextTask):
-    def __init__(self, name: str, source: Source) -> None:
+    def __init__(self, name: str, source: TaskCheckpoint) -> None:
         super().__init__(name, source, transformers.AutoModelForMaskedLM, batch_tokens=BATCH_TOKENS)
         if self.tokenizer.mask_token_id is None:
             raise LoadError(f"{name} needs a tokenizer with a mask token")
@@ -29,7 +29,7 @@ class FillMask(TextTask):
 
     def prepare(self, document: Any) -> Work:
         entries, parameters = open_body(document, self.name, MAX_INPUTS)
-        top_k = min(parameters.integer("top_k", least=1) or 5, len(self._vocabulary))
+        top_k = min(parameters.integer("top_k", minimum=1) or 5, len(self._vocabulary))
         targets = parameters.find("targets")[1]
         target_ids = None if targets is None else self._target_ids(read_words("targets", targets, MAX_TARGETS))
         nested = parameters.find("tokenizer_kwargs")[1] is not None

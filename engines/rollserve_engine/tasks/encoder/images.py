@@ -13,7 +13,7 @@ from transformers.pipelines.image_classification import ClassificationFunction
 from ...schemas.request import InvalidRequest
 from ..forward import ForwardTask, Row, SharedForward, Work, pipeline_for
 from ..inputs import close_parameters, describe, entry_name, open_body
-from ..source import Source
+from ..source import TaskCheckpoint
 from .classification import read_function, read_top_k
 
 MAX_IMAGES = 64
@@ -24,7 +24,7 @@ DATA_URL = re.compile(r"\Adata:[^,]{0,100};base64,")
 
 
 class ImageClassification(ForwardTask):
-    def __init__(self, name: str, source: Source) -> None:
+    def __init__(self, name: str, source: TaskCheckpoint) -> None:
         self.name, self.tokenizer = name, None
         processor = source.image_processor()
         self.model = source.model(name, transformers.AutoModelForImageClassification)

@@ -14,7 +14,7 @@ from ...schemas.fields import Fields
 from ...schemas.request import InvalidRequest
 from ..forward import Row, Tensors, Work
 from ..inputs import check_characters, check_count, close_parameters, describe, entry_name, open_body, read_text
-from ..source import Source
+from ..source import TaskCheckpoint
 from ..text import MAX_INPUTS, TextTask, as_tensors
 from .windows import Window, require_offsets, span_of, windows
 
@@ -23,7 +23,7 @@ MAX_ANSWERS = 100
 
 
 @dataclass(frozen=True)
-class Options:
+class AnswerOptions:
     top_k: int
     window: int
     overlap: int
@@ -39,7 +39,7 @@ class Question:
     context: str
 
 
-class Findings(NamedTuple):
+class AnswerCandidates(NamedTuple):
     """What one window has to say."""
 
     question: Question
@@ -48,7 +48,7 @@ class Findings(NamedTuple):
 
 
 class QuestionAnswering(TextTask):
-    def __init__(self, name: str, source: Source) -> None:
+    def __init__(self, name: str, source: TaskCheckpoint) -> None:
         super().__init__(name, source, transformers.AutoModelForQuestionAnswering, ("start_logits", "end_logits"))
         require_offsets(self.tokenizer, name)
 
@@ -61,25 +61,25 @@ class QuestionAnswering(TextTask):
         questions = _read_questions(entries)
         check_characters(sum(len(question.text) + len(question.context) for question in questions))
 
-        def finish(findings: list[Findings]) -> list[Any]:
+        def finish(findings: list[AnswerCandidates]) -> list[Any]:
             return [_best(list(group), options) for _, group in groupby(findings, attrgetter("question"))]
 
         return Work((row for question in questions for row in self._rows(question, options)), finish)
 
-    def _read_options(self, parameters: Fields) -> Options:
-        window = min(parameters.integer("max_seq_len", least=8) or WINDOW, self.max_length)
-        overlap = parameters.integer("doc_stride", least=0, most=window)
+    def _read_options(self, parameters: Fields) -> AnswerOptions:
+        window = min(parameters.integer("max_seq_len", minimum=8) or WINDOW, self.max_length)
+        overlap = parameters.integer("doc_stride", minimum=0, maximum=window)
         parameters.find("max_question_len")  # transformers ignored it too, given a tokenizer with offsets
-        return Options(
-            top_k=parameters.integer("top_k", "topk", least=1, most=MAX_ANSWERS) or 1,
+        return AnswerOptions(
+            top_k=parameters.integer("top_k", "topk", minimum=1, maximum=MAX_ANSWERS) or 1,
             window=window,
             overlap=min(window // 2, OVERLAP) if overlap is None else overlap,
-            answer_tokens=parameters.integer("max_answer_len", least=1, most=self.max_length) or ANSWER_TOKENS,
+            answer_tokens=parameters.integer("max_answer_len", minimum=1, maximum=self.max_length) or ANSWER_TOKENS,
             may_be_empty=bool(parameters.flag("handle_impossible_answer")),
             whole_words=parameters.flag("align_to_words") is not False,
         )
 
-    def _rows(self, question: Question, options: Options) -> Iterator[Row]:
+    def _rows(self, question: Question, options: AnswerOptions) -> Iterator[Row]:
         context_index = 1 if self.tokenizer.padding_side == "right" else 0  # XLNet reads the context first
         pair = (question.text, question.context) if context_index else (question.context, question.text)
         whole = self.tokenizer(*pair, return_offsets_mapping=True, verbose=False)
@@ -98,8 +98,13 @@ class QuestionAnswering(TextTask):
             yield Row(as_tensors(window.fields), partial(self._search, question, options, window, bounds))
 
     def _search(
-        self, question: Question, options: Options, window: Window, bounds: list[tuple[int, int]], outputs: Tensors
-    ) -> Findings:
+        self,
+        question: Question,
+        options: AnswerOptions,
+        window: Window,
+        bounds: list[tuple[int, int]],
+        outputs: Tensors,
+    ) -> AnswerCandidates:
         # The class token takes part in the softmax: pointing at it is how the model says "no answer".
         allowed = torch.tensor([id == self.tokenizer.cls_token_id for id in window.fields["input_ids"]])
         class_position = int(allowed.int().argmax())
@@ -116,7 +121,7 @@ class QuestionAnswering(TextTask):
             start, end = divmod(index, len(scores))
             if 0 <= end - start < options.answer_tokens:
                 spans.append((score, bounds[offset + start][0], bounds[offset + end][1]))
-        return Findings(question, spans, no_answer)
+        return AnswerCandidates(question, spans, no_answer)
 
 
 def _character_bounds(encoding: Any, sequence: int, whole_words: bool) -> list[tuple[int, int]]:
@@ -129,7 +134,7 @@ def _character_bounds(encoding: Any, sequence: int, whole_words: bool) -> list[t
     return bounds
 
 
-def _best(findings: list[Findings], options: Options) -> Any:
+def _best(findings: list[AnswerCandidates], options: AnswerOptions) -> Any:
     spans = [span for window in findings for span in window.spans]
     if options.may_be_empty:
         spans.append((min(window.no_answer for window in findings), 0, 0))

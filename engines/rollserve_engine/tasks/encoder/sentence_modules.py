@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...generation.backend import LoadError
 from ...metadata.tasks import SENTENCE_MODULES
-from ..source import Source
+from ..source import TaskCheckpoint
 
 
 def _weighted_mean(vectors: Tensor, skipped: int) -> Tensor:
@@ -38,7 +38,7 @@ def normalize(vector: Tensor) -> Tensor:
 class SentenceModules:
     """Without a modules.json: the mean, or for a decoder the last token, and nothing after it."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: TaskCheckpoint) -> None:
         self._source = source
         decoder = any(name.endswith("ForCausalLM") for name in source.config.architectures or ())
         self._modes = ["lasttoken" if decoder and getattr(source.config, "is_causal", True) else "mean"]

@@ -12,7 +12,7 @@ from transformers.pipelines.token_classification import AggregationStrategy
 from ...schemas.request import InvalidRequest
 from ..forward import Row, Tensors, Work, pipeline_for
 from ..inputs import close_parameters, open_body, read_choice, read_texts, read_truncation, read_words
-from ..source import Source
+from ..source import TaskCheckpoint
 from ..text import MAX_INPUTS, TextTask, as_tensors, check_length
 from .classification import MAX_LABELS
 from .windows import require_offsets, windows
@@ -21,7 +21,7 @@ STRATEGIES = ("none", "simple", "first", "average", "max")
 
 
 class TokenClassification(TextTask):
-    def __init__(self, name: str, source: Source) -> None:
+    def __init__(self, name: str, source: TaskCheckpoint) -> None:
         super().__init__(name, source, transformers.AutoModelForTokenClassification)
         require_offsets(self.tokenizer, name)
         self._pipeline = pipeline_for(transformers.TokenClassificationPipeline, self.model, tokenizer=self.tokenizer)
@@ -33,7 +33,7 @@ class TokenClassification(TextTask):
         ignored = parameters.find("ignore_labels")[1]
         if ignored not in (None, []):
             ignored = read_words("ignore_labels", ignored, MAX_LABELS)
-        stride = parameters.integer("stride", least=0, most=self.max_length // 2)
+        stride = parameters.integer("stride", minimum=0, maximum=self.max_length // 2)
         if stride is not None and strategy is AggregationStrategy.NONE:
             raise InvalidRequest("`stride` needs an `aggregation_strategy`, to join the windows' results", "stride")
         cut = read_truncation(parameters, default=True)

@@ -1,5 +1,5 @@
 """Generation in plain mode: transformers' `generate()` runs the model, and the batcher's own parts pick the tokens."""
 
-from .task import Generation
+from .task import GenerationTask
 
-__all__ = ["Generation"]
+__all__ = ["GenerationTask"]

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from ...generation.detokenizer import Detokenizer, StopStrings
 from ...generation.sampler import Sampler
 from ...generation.tokenizer import Tokenizer
-from ...protocol.messages import Parameters
-from .options import Options
+from ...protocol.sampling_params import SamplingParams
+from .options import GenerationOptions
 
 
 @dataclass(eq=False)
@@ -17,12 +17,12 @@ class Prompt:
 
     ids: list[int]
     decoder_ids: list[int]  # what the text continues: the same ids, or an encoder-decoder's start token
-    parameters: Parameters
-    options: Options
+    parameters: SamplingParams
+    options: GenerationOptions
     rank: int  # which of a beam search's results it is
 
 
-class Completion:
+class CompletionState:
     def __init__(self, prompt: Prompt, tokenizer: Tokenizer, patterns: Sequence[re.Pattern[str]]) -> None:
         self.prompt, self.text, self.finished = prompt, "", False
         parameters = prompt.parameters

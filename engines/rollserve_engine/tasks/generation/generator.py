@@ -17,8 +17,8 @@ from ...metadata.architectures import rope_length_cap
 from ...schemas.request import InvalidRequest
 from ..forward import agree
 from ..text import PROBE, UNSTATED_LENGTH, position_limit
-from .completion import Completion, Prompt
-from .options import Options
+from .completion import CompletionState, Prompt
+from .options import GenerationOptions
 
 log = logging.getLogger("rollserve.tasks")
 
@@ -43,7 +43,7 @@ _speller_of = functools.lru_cache(maxsize=4)(Tokenizer)
 class Chooser:
     """The last logits processor: it picks each row's token, and leaves `generate()` no other."""
 
-    def __init__(self, batch: list[Completion], stepped: Callable[[], None]) -> None:
+    def __init__(self, batch: list[CompletionState], stepped: Callable[[], None]) -> None:
         self._batch, self._stepped = batch, stepped
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ class Generator:
         if not self._pads:
             log.info("Padding changes this model's outputs, so only prompts of equal length share a forward")
 
-    def prompts(self, name: str, text: str, options: Options, index: int, cut: bool = False) -> list[Prompt]:
+    def prompts(self, name: str, text: str, options: GenerationOptions, index: int, cut: bool = False) -> list[Prompt]:
         """One for each text that is wanted of the request's `index`th input. Raises InvalidRequest."""
         ids = self._encode(name, text, options, cut)
         start = self.defaults.get("decoder_start_token_id", self.defaults.get("bos_token_id", self._pad_id))
@@ -104,11 +104,11 @@ class Generator:
                 "max_length",
             )
         wanted = options.max_length - len(decoder_ids) if options.max_length else options.parameters.max_new_tokens
-        most = min(wanted, self._context - len(decoder_ids))
-        least = max(options.parameters.min_tokens, options.min_length - len(decoder_ids))
+        maximum = min(wanted, self._context - len(decoder_ids))
+        minimum = max(options.parameters.min_tokens, options.min_length - len(decoder_ids))
         # A forced end-of-text token is the only choice at the last step.
-        least = min(least, most - 1 if self._forces_end else most)
-        parameters = replace(options.parameters, max_new_tokens=most, min_tokens=least)
+        minimum = min(minimum, maximum - 1 if self._forces_end else maximum)
+        parameters = replace(options.parameters, max_new_tokens=maximum, min_tokens=minimum)
         # With the client's seed a prompt gets the text that it would get alone. Without, every text has its own.
         seed = parameters.seed + (0 if options.seed_given else index * options.copies)
         return [
@@ -118,7 +118,7 @@ class Generator:
             for copy in range(options.copies)
         ]
 
-    def _encode(self, name: str, text: str, options: Options, cut: bool) -> list[int]:
+    def _encode(self, name: str, text: str, options: GenerationOptions, cut: bool) -> list[int]:
         room = self._context if self.has_encoder else self._context - 1
         if cut:
             kept = room if self.has_encoder else room - min(options.parameters.max_new_tokens - 1, room // 2)
@@ -140,10 +140,10 @@ class Generator:
     def _forces_end(self) -> bool:
         return self.defaults.get("forced_eos_token_id") is not None
 
-    def start(self, prompts: Sequence[Prompt]) -> list[Completion]:
-        return [Completion(prompt, self._speller, self._patterns) for prompt in prompts]
+    def start(self, prompts: Sequence[Prompt]) -> list[CompletionState]:
+        return [CompletionState(prompt, self._speller, self._patterns) for prompt in prompts]
 
-    def complete(self, completions: Sequence[Completion], stepped: Callable[[], None] = lambda: None) -> None:
+    def complete(self, completions: Sequence[CompletionState], stepped: Callable[[], None] = lambda: None) -> None:
         """`stepped` is called whenever texts may have grown. It may raise, to stop."""
         for batch in self._batches(completions):
             if batch[0].prompt.options.beams > 1:
@@ -159,7 +159,7 @@ class Generator:
                 **batch[0].prompt.options.passed,
             )
 
-    def _search(self, batch: list[Completion]) -> None:
+    def _search(self, batch: list[CompletionState]) -> None:
         leaders = [completion.prompt for completion in batch if completion.prompt.rank == 0]
         first = leaders[0]
         with torch.random.fork_rng(enabled=bool(first.parameters.temperature)):
@@ -187,8 +187,8 @@ class Generator:
             **options.passed,
         }
 
-    def _batches(self, completions: Sequence[Completion]) -> list[list[Completion]]:
-        groups: dict[str, list[list[Completion]]] = {}
+    def _batches(self, completions: Sequence[CompletionState]) -> list[list[CompletionState]]:
+        groups: dict[str, list[list[CompletionState]]] = {}
         for completion in sorted(completions, key=lambda completion: len(completion.prompt.ids)):
             batches = groups.setdefault(self._group(completion.prompt), [])
             # The results of one beam search stay together. The sort is stable, so they follow one another.
@@ -211,7 +211,7 @@ class Generator:
         length = len(prompt.ids) if reads_prompt or not self._pads else None
         return repr((shared, length, self._forces_end and prompt.parameters.max_new_tokens))
 
-    def _fit(self, batch: list[Completion]) -> bool:
+    def _fit(self, batch: list[CompletionState]) -> bool:
         prompts = [completion.prompt for completion in batch]
         options = prompts[0].options
         if options.beams > 1 and prompts[0].parameters.temperature:  # It draws from torch's one generator.

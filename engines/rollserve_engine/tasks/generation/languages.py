@@ -8,7 +8,7 @@ from ...generation.backend import LoadError
 from ...metadata.tasks import LANGUAGE_PAIR
 from ...schemas.fields import Fields, show
 from ...schemas.request import InvalidRequest
-from .options import Options
+from .options import GenerationOptions
 
 
 class Languages:
@@ -27,7 +27,7 @@ class Languages:
         if pair and (unknown := [code for code in pair.groups() if code.lower() not in self._codes]):
             raise LoadError(f"option.task names the language {unknown[0]!r}, which the tokenizer does not know")
 
-    def choose(self, fields: Fields, options: Options) -> Options:
+    def choose(self, fields: Fields, options: GenerationOptions) -> GenerationOptions:
         """Also sets the tokenizer to the source language, until the next request."""
         self._tokenizer.src_lang = self._code("src_lang", fields.text("src_lang") or self._source)
         if target := fields.text("tgt_lang") or self._target:

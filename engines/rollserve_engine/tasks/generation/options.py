@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ...protocol.messages import Parameters
+from ...protocol.sampling_params import SamplingParams
 from ...schemas.fields import Fields, checked_ids
 from ...schemas.parameters import read_parameters
 from ...schemas.request import MAX_INPUTS, InvalidRequest
@@ -16,12 +16,12 @@ DEFAULT_TOP_K = 50  # as in transformers
 MAX_BEAMS = 16
 MAX_LISTED = 1024
 LENGTHS = ("max_new_tokens", "max_tokens", "max_length")
-LEAST_LENGTHS = ("min_new_tokens", "min_tokens", "min_length")
+MIN_LENGTHS = ("min_new_tokens", "min_tokens", "min_length")
 STOPS = ("stop_sequences", "stop", "stop_sequence", "stop_strings")
 # What is taken from a generation config. Of one line's names a request needs to give only one to replace them all.
 INHERITED = (
     LENGTHS,
-    LEAST_LENGTHS,
+    MIN_LENGTHS,
     STOPS,
     *((name,) for name in ("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")),
     *((name,) for name in ("num_beams", "length_penalty", "early_stopping", "num_return_sequences", "eos_token_id")),
@@ -31,8 +31,8 @@ NO_EFFECT = ("use_cache", "pad_token_id", "bos_token_id", "renormalize_logits", 
 
 
 @dataclass(frozen=True)
-class Options:
-    parameters: Parameters  # Its two lengths are settled for each prompt.
+class GenerationOptions:
+    parameters: SamplingParams  # Its two lengths are settled for each prompt.
     seed_given: bool
     copies: int
     max_length: int | None  # These two count the decoder's prompt.
@@ -54,10 +54,12 @@ def merge(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, An
     return merged
 
 
-def read_options(values: Mapping[str, Any], vocabulary: int, seed: int | None = None) -> tuple[Options, Fields]:
+def read_options(
+    values: Mapping[str, Any], vocabulary: int, seed: int | None = None
+) -> tuple[GenerationOptions, Fields]:
     """Also gives the fields, from which the caller may read more. `seed` is for a request that has none."""
     values = dict(values)
-    min_length = Fields("`parameters`", values).integer("min_length", least=0) or 0
+    min_length = Fields("`parameters`", values).integer("min_length", minimum=0) or 0
     values.pop("min_length", None)  # Here it counts the prompt, unlike in rolling mode.
     for older in ("stop_sequence", "stop_strings"):
         if older in values and "stop" not in values:
@@ -65,7 +67,7 @@ def read_options(values: Mapping[str, Any], vocabulary: int, seed: int | None = 
     fields = Fields("`parameters`", values)
     fields.find(*NO_EFFECT)
 
-    new_tokens, max_length = fields.integer(*LENGTHS[:2], least=1), fields.integer("max_length", least=1)
+    new_tokens, max_length = fields.integer(*LENGTHS[:2], minimum=1), fields.integer("max_length", minimum=1)
     temperature = fields.number("temperature", 1.0)
     parameters, seed_given = read_parameters(
         fields,
@@ -77,15 +79,15 @@ def read_options(values: Mapping[str, Any], vocabulary: int, seed: int | None = 
     _check_ids("logit_bias", [entry.token_id for entry in parameters.logit_bias], vocabulary)
     eos_ids = _read_ids(fields, "eos_token_id", vocabulary)
 
-    beams = fields.integer("num_beams", least=1, most=MAX_BEAMS) or 1
-    copies = fields.integer("num_return_sequences", "n", least=1, most=MAX_INPUTS) or 1
+    beams = fields.integer("num_beams", minimum=1, maximum=MAX_BEAMS) or 1
+    copies = fields.integer("num_return_sequences", "n", minimum=1, maximum=MAX_INPUTS) or 1
     if copies > beams and not (beams == 1 and parameters.temperature):
         raise InvalidRequest(
             f"{copies} different texts need `do_sample`, or as many `num_beams`", "num_return_sequences"
         )
     if beams > 1:
         fields.refuse("presence_penalty", "frequency_penalty", "logit_bias")
-    options = Options(
+    options = GenerationOptions(
         parameters,
         seed_given,
         copies,
@@ -100,10 +102,10 @@ def read_options(values: Mapping[str, Any], vocabulary: int, seed: int | None = 
 
 def _read_passed(fields: Fields, vocabulary: int, beams: int) -> dict[str, Any]:
     passed: dict[str, Any] = {
-        name: fields.integer(name, least=0, most=MAX_LISTED)
+        name: fields.integer(name, minimum=0, maximum=MAX_LISTED)
         for name in ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size")
     }
-    passed["forced_bos_token_id"] = fields.integer("forced_bos_token_id", least=0, most=vocabulary - 1)
+    passed["forced_bos_token_id"] = fields.integer("forced_bos_token_id", minimum=0, maximum=vocabulary - 1)
     passed["suppress_tokens"] = _read_ids(fields, "suppress_tokens", vocabulary) or None
     if words := fields.find("bad_words_ids")[1]:
         if not isinstance(words, list) or not all(isinstance(word, list) and word for word in words):
@@ -111,7 +113,7 @@ def _read_passed(fields: Fields, vocabulary: int, beams: int) -> dict[str, Any]:
         _check_ids("bad_words_ids", checked_ids("bad_words_ids", [id for word in words for id in word]), vocabulary)
         passed["bad_words_ids"] = words
     search = {
-        "length_penalty": fields.number("length_penalty", 1.0, least=-10, most=10),
+        "length_penalty": fields.number("length_penalty", 1.0, minimum=-10, maximum=10),
         "early_stopping": "never"
         if fields.find("early_stopping")[1] == "never"
         else bool(fields.flag("early_stopping")),

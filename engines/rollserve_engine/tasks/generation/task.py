@@ -12,7 +12,7 @@ from ...schemas.fields import Fields, checked_text
 from ...schemas.request import MAX_INPUTS, InvalidRequest
 from ..base import BatchingTask, TaskRequest
 from ..inputs import close_parameters, open_body, read_texts, read_truncation
-from ..source import Source
+from ..source import TaskCheckpoint
 from .completion import Prompt
 from .generator import Generator
 from .languages import Languages
@@ -23,13 +23,13 @@ RESULT_KEYS = {"summarization": "summary_text", "translation": "translation_text
 
 
 @dataclass(frozen=True)
-class Work:
+class PromptBatch:
     prompts: list[Prompt]
     echoes: list[str]  # what each result begins with
 
 
-class Generation(BatchingTask[Work]):
-    def __init__(self, name: str, source: Source) -> None:
+class GenerationTask(BatchingTask[PromptBatch]):
+    def __init__(self, name: str, source: TaskCheckpoint) -> None:
         self.name, self._settings = name, source.settings
         self._key = RESULT_KEYS.get(task_family(name), "generated_text")
         has_encoder = source.config.is_encoder_decoder
@@ -51,7 +51,7 @@ class Generation(BatchingTask[Work]):
         except InvalidRequest as error:
             raise LoadError(f"the model's generation config cannot be used: {error}") from None
 
-    def prepare(self, document: Any, streamed: bool = False) -> Work:
+    def prepare(self, document: Any, streamed: bool = False) -> PromptBatch:
         entries, _ = open_body(document, self.name, MAX_INPUTS)
         # As in DJL, a stream does not take its length from the model's config.
         defaults = self._defaults | dict.fromkeys(LENGTHS if streamed else ())
@@ -68,14 +68,14 @@ class Generation(BatchingTask[Work]):
             options = self._languages.choose(fields, options)
         close_parameters(fields, self.name)
 
-        work = Work([], [])
+        work = PromptBatch([], [])
         for index, (name, text) in enumerate(read_texts(entries).items()):
             prompts = self._generator.prompts(name, self._prefix + checked_text(name, text), options, index, cut)
             work.prompts.extend(prompts)
             work.echoes.extend([text if echo else ""] * len(prompts))
         return work
 
-    def compute(self, works: list[Work]) -> list[Any]:
+    def compute(self, works: list[PromptBatch]) -> list[Any]:
         started = [self._generator.start(work.prompts) for work in works]
         self._generator.complete([completion for completions in started for completion in completions])
         return [

@@ -11,7 +11,10 @@ from typing import Any, NoReturn
 from ...handlers.djl.inputs import input_of
 from ...handlers.djl.outputs import Output
 from ...handlers.replies import HandlerMistake, Streamer, as_output, reply_of
-from ...protocol.messages import Advanced, Call, Ended, Handling, Invoke, Load, Message
+from ...protocol.base import Message
+from ...protocol.config import EngineConfig, HandlerConfig
+from ...protocol.generate import Advanced
+from ...protocol.invoke import Call, Invoke, ReplyEnd
 from ..channel import Channel
 from .calls import END, Calls, Flow, traceback_if_stuck
 
@@ -39,7 +42,7 @@ async def _items(source: Any) -> AsyncGenerator[Any]:
 
 
 class AsyncCalls(Calls):
-    def __init__(self, channel: Channel, request: Load, handling: Handling) -> None:
+    def __init__(self, channel: Channel, request: EngineConfig, handling: HandlerConfig) -> None:
         super().__init__(channel, request, handling)
         self._loop = self._runner.get_loop()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -120,4 +123,4 @@ class AsyncCalls(Calls):
             return self._stream_failure(call_id, error)
         finally:
             del self._streaming[call_id]
-        return Ended(call_id, "the stream was cancelled")
+        return ReplyEnd(call_id, "the stream was cancelled")

@@ -16,26 +16,15 @@ from typing import Any, NoReturn
 from ...handlers import service
 from ...handlers.djl.inputs import call_of, input_of
 from ...handlers.djl.outputs import Output
-from ...handlers.entry_point import Entry
+from ...handlers.entry_point import EntryPoint
 from ...handlers.failures import describe, failure_output, status_of
 from ...handlers.host import Deferred
 from ...handlers.replies import HandlerMistake, Streamer, as_output, headers_of, reply_of, split
-from ...protocol.messages import (
-    STREAM_WINDOW,
-    Advanced,
-    Call,
-    Cancel,
-    Consumed,
-    Delegated,
-    Ended,
-    Handling,
-    Invoke,
-    Load,
-    Message,
-    Piece,
-    SetThreads,
-    Status,
-)
+from ...protocol.base import Message
+from ...protocol.config import EngineConfig, HandlerConfig
+from ...protocol.control import SetThreads, Status
+from ...protocol.generate import Advanced, Cancel
+from ...protocol.invoke import STREAM_WINDOW, Call, Consumed, Delegated, Invoke, ReplyChunk, ReplyEnd
 from ...schemas.request import InvalidRequest
 from ..channel import Channel
 from .formatted_jobs import FormattedJobs
@@ -72,9 +61,9 @@ class Flow:
 
 
 class Calls(ABC):
-    entry: Entry
+    entry: EntryPoint
 
-    def __init__(self, channel: Channel, request: Load, handling: Handling) -> None:
+    def __init__(self, channel: Channel, request: EngineConfig, handling: HandlerConfig) -> None:
         self.handling = handling
         self.beats = True  # unless a step loop does
         self.formatted: FormattedJobs | None = None
@@ -128,8 +117,8 @@ class Calls(ABC):
     def _send_pieces(self, call_id: int, messages: Sequence[Message]) -> None:
         flow = self._flows[call_id]
         if flow.cancelled or self._request.rank:
-            messages = [Piece(call_id, b"")]
-        flow.sent += sum(len(message.data) for message in messages if isinstance(message, Piece))
+            messages = [ReplyChunk(call_id, b"")]
+        flow.sent += sum(len(message.data) for message in messages if isinstance(message, ReplyChunk))
         self._send(messages)
 
     def _apply_threads(self) -> None:
@@ -155,9 +144,9 @@ class Calls(ABC):
             log.error("The handler raised", exc_info=error)
         return failure_output(error)
 
-    def _stream_failure(self, call_id: int, error: BaseException) -> Ended:
+    def _stream_failure(self, call_id: int, error: BaseException) -> ReplyEnd:
         self._failure(error)
-        return Ended(call_id, describe(error), status_of(error))
+        return ReplyEnd(call_id, describe(error), status_of(error))
 
     def _finalize(self, output: Output) -> None:
         try:
@@ -170,7 +159,7 @@ class Calls(ABC):
 class SerialCalls(Calls):
     """One call at a time, on the main thread."""
 
-    def __init__(self, channel: Channel, request: Load, handling: Handling) -> None:
+    def __init__(self, channel: Channel, request: EngineConfig, handling: HandlerConfig) -> None:
         super().__init__(channel, request, handling)
         self._inbox: SimpleQueue[Invoke] = SimpleQueue()
 
@@ -208,7 +197,7 @@ class SerialCalls(Calls):
             with traceback_if_stuck(self.handling.call_timeout):
                 self._finalize(output)
             # The next call may have been waiting, and its time starts only now.
-            self._send([Piece(call_id, b"") for call_id in list(self._flows)])
+            self._send([ReplyChunk(call_id, b"") for call_id in list(self._flows)])
 
     def _call(self, calls: list[Call]) -> Output:
         inputs = input_of(calls)
@@ -237,4 +226,4 @@ class SerialCalls(Calls):
             ending = [self._stream_failure(call_id, error)]
         with suppress(Exception):
             self.settle(source.aclose() if hasattr(source, "aclose") else source.close())
-        self._send(ending or [Ended(call_id)])
+        self._send(ending or [ReplyEnd(call_id)])

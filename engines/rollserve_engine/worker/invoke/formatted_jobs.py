@@ -9,32 +9,34 @@ from ...handlers.djl.inputs import input_of
 from ...handlers.failures import describe
 from ...handlers.host import Deferred, host
 from ...handlers.input_formatting import lenient_json
-from ...handlers.output_formatting import Session, choose_convention
-from ...protocol.messages import Call, Failed, Formatted, Generate, Message, PromptScored, Token
+from ...handlers.output_formatting import FormatterSession, choose_convention
+from ...protocol.base import Message
+from ...protocol.generate import Failed, Formatted, Generate, GeneratedToken, PromptScored
+from ...protocol.invoke import Call
 
 if TYPE_CHECKING:
-    from ...generation.engine import Batcher
+    from ...generation.engine import Engine
 
 log = logging.getLogger(__name__)
 
 # For requests that were refused, or went to another worker. One that has been forgotten is formatted again.
-MOST_REMEMBERED, MOST_REMEMBERED_BYTES = 1024, 64 << 20
-MOST_FORMATTERS = 16  # A request may bring its own.
+MAX_REMEMBERED, MAX_REMEMBERED_BYTES = 1024, 64 << 20
+MAX_FORMATTERS = 16  # A request may bring its own.
 
 
 class FormattedJobs:
     def __init__(self, async_style: bool) -> None:
-        self.convention_of = lru_cache(MOST_FORMATTERS)(partial(choose_convention, async_style=async_style))
+        self.convention_of = lru_cache(MAX_FORMATTERS)(partial(choose_convention, async_style=async_style))
         self._remembered: dict[int, Deferred] = {}
         self._latest: tuple[int, Deferred] | None = None  # A request's texts come one after another.
-        self._sessions: dict[int, Session] = {}
+        self._sessions: dict[int, FormatterSession] = {}
         self._failures: list[Message] = []
 
     def remember(self, call_id: int, deferred: Deferred) -> None:
         """On the handler's thread."""
         self._remembered[call_id], size = deferred, 0
         for age, (old_id, old) in enumerate(reversed(list(self._remembered.items()))):
-            if age and (age >= MOST_REMEMBERED or size > MOST_REMEMBERED_BYTES):
+            if age and (age >= MAX_REMEMBERED or size > MAX_REMEMBERED_BYTES):
                 self._remembered.pop(old_id, None)
             size += len(old.body)
 
@@ -45,7 +47,7 @@ class FormattedJobs:
             self._latest = origin.id, deferred
         return self._latest[1]
 
-    def add(self, request: Generate, batcher: "Batcher") -> None:
+    def add(self, request: Generate, engine: "Engine") -> None:
         """After a crash the formatter sees the earlier tokens again, and what it makes of them is dropped."""
         if request.origin is None:
             return
@@ -54,30 +56,30 @@ class FormattedJobs:
             session = self.convention_of(deferred.formatter)(
                 deferred.request, lenient_json(deferred.body), request.prompt_ids
             )
-            for token, logprob in zip(batcher.jobs[request.id].replayed, request.replay_logprobs, strict=True):
+            for token, logprob in zip(engine.jobs[request.id].replayed, request.replay_logprobs, strict=True):
                 session.push(replace(token, logprob=logprob))
         except Exception as error:
-            self._failures.append(self._fail(request.id, error, batcher))
+            self._failures.append(self._fail(request.id, error, engine))
         else:
             self._sessions[request.id] = session
 
-    def apply(self, events: list[Message], batcher: "Batcher") -> list[Message]:
+    def apply(self, events: list[Message], engine: "Engine") -> list[Message]:
         formatted, self._failures = self._failures, []
         for event in events:
             if isinstance(event, PromptScored) and event.id in self._sessions:
                 self._sessions[event.id].score_prompt(event.tokens)
-            elif isinstance(event, Token) and event.id in self._sessions:
+            elif isinstance(event, GeneratedToken) and event.id in self._sessions:
                 try:
                     formatted.append(Formatted(event.id, self._sessions[event.id].push(event)))
                 except Exception as error:
-                    formatted.append(self._fail(event.id, error, batcher))
+                    formatted.append(self._fail(event.id, error, engine))
             formatted.append(event)
-        for job_id in self._sessions.keys() - batcher.jobs.keys():
+        for job_id in self._sessions.keys() - engine.jobs.keys():
             del self._sessions[job_id]
         return formatted
 
-    def _fail(self, job_id: int, error: Exception, batcher: "Batcher") -> Failed:
+    def _fail(self, job_id: int, error: Exception, engine: "Engine") -> Failed:
         log.error("The output formatter raised", exc_info=error)
         self._sessions.pop(job_id, None)
-        batcher.cancel(job_id)
+        engine.cancel(job_id)
         return Failed(job_id, f"the output formatter raised: {describe(error)}")

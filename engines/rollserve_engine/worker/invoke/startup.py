@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from ...handlers import service
 from ...handlers.djl.inputs import Input
 from ...handlers.djl.outputs import Output
-from ...handlers.entry_point import Entry, open_entry
+from ...handlers.entry_point import EntryPoint, open_entry
 from ...handlers.failures import OUT_OF_MEMORY, describe, status_of
 from ...handlers.host import host
 from ...handlers.replies import HandlerMistake, reply_of
-from ...protocol.messages import Handling, Load, LoadProgress, Ready
+from ...protocol.config import EngineConfig, HandlerConfig
+from ...protocol.control import LoadProgress, Ready
 from ..channel import Channel
 from ..output import log_as_djl_does
 from ..startup import LoadRefused, start_backend
@@ -33,10 +34,10 @@ log = logging.getLogger(__name__)
 TOO_LATE = "in rolling mode the service must be initialized in the warm-up call, for which inputs.is_empty() is true"
 
 
-class BatcherStarter:
+class EngineStarter:
     """In rolling mode the back end is loaded when a service is initialized, with what the user's code gave it."""
 
-    def __init__(self, channel: Channel, request: Load) -> None:
+    def __init__(self, channel: Channel, request: EngineConfig) -> None:
         self._channel, self._request = channel, request
         self.backend: Backend | None = None
         self.too_late = False
@@ -56,7 +57,7 @@ class BatcherStarter:
         return self.backend.tokenizer.original
 
 
-def _join_ranks(channel: Channel, request: Load) -> object:
+def _join_ranks(channel: Channel, request: EngineConfig) -> object:
     """What torchrun would set up. The store is ours, since torch's own would listen on every interface."""
     from ...backends.deepspeed.group import interface_of, open_store
 
@@ -69,7 +70,7 @@ def _join_ranks(channel: Channel, request: Load) -> object:
     return store
 
 
-def _warm_up_input(request: Load, handling: Handling) -> Input:
+def _warm_up_input(request: EngineConfig, handling: HandlerConfig) -> Input:
     inputs = Input()
     device = request.device.removeprefix("cuda:") if request.device != "cpu" else "-1"
     inputs.properties.update(handling.properties, model_dir=handling.directory, device_id=device)
@@ -86,7 +87,7 @@ def _warm_up_input(request: Load, handling: Handling) -> Input:
     return inputs
 
 
-def _warm_up(calls: Calls, entry: Entry, handling: Handling, inputs: Input) -> None:
+def _warm_up(calls: Calls, entry: EntryPoint, handling: HandlerConfig, inputs: Input) -> None:
     result = calls.settle(entry.function_for(inputs)(inputs))
     if isinstance(result, Output) and result.code >= 300:
         reason = reply_of(0, result).error or result.message
@@ -107,12 +108,12 @@ def _explain(error: BaseException, doing: str) -> LoadRefused:
     return LoadRefused(message, out_of_memory=status_of(error) == OUT_OF_MEMORY)
 
 
-def load_handler(channel: Channel, request: Load, handling: Handling) -> Callable[[], NoReturn]:
+def load_handler(channel: Channel, request: EngineConfig, handling: HandlerConfig) -> Callable[[], NoReturn]:
     os.environ.setdefault("OMP_NUM_THREADS", str(request.threads))
     if handling.entry:
         log_as_djl_does()
-    starter = BatcherStarter(channel, request)
-    host.start_batcher = starter if handling.mode == "rolling" else None
+    starter = EngineStarter(channel, request)
+    host.start_engine = starter if handling.mode == "rolling" else None
     calls = (AsyncCalls if handling.mode == "async" else SerialCalls)(channel, request, handling)
     calls.kept_alive = _join_ranks(channel, request) if handling.distributed else None
     doing = f"importing {Path(handling.entry).name}" if handling.entry else "loading the model"
@@ -128,9 +129,9 @@ def load_handler(channel: Channel, request: Load, handling: Handling) -> Callabl
     except (Exception, SystemExit) as error:
         raise _explain(error, doing) from error
     if starter.backend:
-        return partial(_serve_beside_batcher, channel, request, starter.backend, calls)
+        return partial(_serve_beside_engine, channel, request, starter.backend, calls)
     starter.too_late = True
-    if host.start_batcher and request.ranks > 1:  # The other ranks start only with the service.
+    if host.start_engine and request.ranks > 1:  # The other ranks start only with the service.
         raise LoadRefused(TOO_LATE)
     if entry.output_formatter and not entry.own:
         log.warning("The output formatter has no effect: it is for rolling mode, and this model is in plain mode")
@@ -144,7 +145,7 @@ def _serve_calls(channel: Channel, calls: Calls, ready: Ready) -> NoReturn:
     calls.run()
 
 
-def _serve_beside_batcher(channel: Channel, request: Load, backend: "Backend", calls: Calls) -> NoReturn:
+def _serve_beside_engine(channel: Channel, request: EngineConfig, backend: "Backend", calls: Calls) -> NoReturn:
     """The handler keeps the main thread, as DJL promises it."""
     from ..loop import follow, serve
 

@@ -13,7 +13,7 @@ from ...errors import BadRequest, OutOfMemory
 from ...http.context import as_serving_error
 from ...http.error_rates import ErrorRates
 from ...http.replies import error_reply
-from ...http.streaming import Answer
+from ...http.streaming import ModelResponse
 
 log = logging.getLogger("rollserve.http")
 
@@ -22,7 +22,7 @@ ENTRY_BYTES, CHUNK_BYTES = 1024, 48  # Python's own overhead
 
 
 @dataclass(eq=False)
-class Result:
+class DeferredResult:
     status: int = 200
     headers: list[tuple[bytes, bytes]] = field(default_factory=list)
     chunks: list[bytes] = field(default_factory=list)
@@ -44,11 +44,11 @@ class DeferredResults:
     def __init__(self, settings: ServerSettings, error_rates: ErrorRates) -> None:
         self._settings, self._error_rates = settings, error_rates
         self._room = settings.deferred_result_memory_mb * 1_000_000
-        self._results: dict[str, Result] = {}
+        self._results: dict[str, DeferredResult] = {}
         self._finished: OrderedDict[str, None] = OrderedDict()
 
-    def start(self, answer: Answer) -> Response:
-        token, result = str(uuid.uuid4()), Result()
+    def start(self, answer: ModelResponse) -> Response:
+        token, result = str(uuid.uuid4()), DeferredResult()
         if not self._take_room(result, ENTRY_BYTES):
             answer.cancel(self._full())
             raise self._full()
@@ -76,7 +76,7 @@ class DeferredResults:
         more = result.task or first + len(chunks) < len(result.chunks)
         return _with_token(reply, f"{key}{first + len(chunks)}") if more else reply
 
-    async def _collect(self, token: str, result: Result, answer: Answer) -> None:
+    async def _collect(self, token: str, result: DeferredResult, answer: ModelResponse) -> None:
         try:
             async for chunk in answer.chunks():
                 if not self._take_room(result, len(chunk) + CHUNK_BYTES):
@@ -85,18 +85,18 @@ class DeferredResults:
                 result.status, result.headers = answer.status_code, answer.raw_headers
                 result.chunks.append(chunk)
         except Exception as raised:
-            answer.exchange.error = error = as_serving_error(raised, answer.exchange.id)
+            answer.context.error = error = as_serving_error(raised, answer.context.id)
             result.error = error_reply(error, "", self._settings)
             self._room += result.size - ENTRY_BYTES
             result.chunks, result.size = [], ENTRY_BYTES
-        if failure := answer.exchange.error:
-            log.warning("The deferred request %s failed: %s", answer.exchange.id, failure)
+        if failure := answer.context.error:
+            log.warning("The deferred request %s failed: %s", answer.context.id, failure)
             self._error_rates.record(failure)
         result.task = None
         self._finished[token] = None
         result.expiry = asyncio.get_running_loop().call_later(self._settings.deferred_result_ttl, self._drop, token)
 
-    def _take_room(self, result: Result, size: int) -> bool:
+    def _take_room(self, result: DeferredResult, size: int) -> bool:
         while size > self._room and self._finished:
             self._drop(next(iter(self._finished)))
         if size > self._room:

@@ -7,12 +7,12 @@ from starlette.routing import Route
 from ...config.settings.server import ServerSettings
 from ...errors import BadRequest
 from ...http.body import read_body
-from ...http.context import exchange_of
+from ...http.context import context_of
 from ...http.error_rates import ErrorRates
-from ...http.streaming import Answer
+from ...http.streaming import ModelResponse
 from ...models.model import Model
 from ...models.registry import Registry
-from ..batch_transform import Transform, is_transform
+from ..batch_transform import TransformResponse, is_transform
 from ..submission import Submission, custom_attributes, submit
 from .deferred import DeferredResults
 
@@ -32,13 +32,13 @@ def properties_of(request: Request, settings: ServerSettings) -> dict[str, str]:
 async def read_submission(request: Request, settings: ServerSettings) -> Submission:
     properties = properties_of(request, settings)
     body = await read_body(request, settings.max_request_size)
-    return Submission(body, exchange_of(request.scope), properties, request.query_params.multi_items())
+    return Submission(body, context_of(request.scope), properties, request.query_params.multi_items())
 
 
-async def answer_invocation(model: Model, submission: Submission, settings: ServerSettings) -> Answer:
-    plan = (await model.blueprint()).plan
+async def answer_invocation(model: Model, submission: Submission, settings: ServerSettings) -> ModelResponse:
+    plan = (await model.spec()).plan
     if is_transform(submission.body, settings.sagemaker_batch, plan.has_own_handler):
-        return Transform(model, submission)
+        return TransformResponse(model, submission)
     return await submit(model, submission)
 
 

@@ -7,10 +7,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ...config.settings import types as kinds
+from ...config.settings import value_types
 from ...errors import BadRequest, ServingError
 from ...http.replies import server_json
-from ...models.adapters import Adapters, Registration
+from ...models.adapters import AdapterRegistry, Registration
 from ...models.permissions import allowed_adapter
 from ...models.registry import Registry
 from .parameters import name_in, page_of, read_parameters, value_in
@@ -35,16 +35,16 @@ class AdapterApi:
             )
         ]
 
-    async def _addressed(self, request: Request) -> list[Adapters]:
+    async def _addressed(self, request: Request) -> list[AdapterRegistry]:
         name = request.path_params.get("model") or self._registry.default_name("/models/{model}/adapters")
         models = self._registry.versions(name)
         for model in models:
-            await model.blueprint()
+            await model.spec()
         if found := [model.adapters for model in models if model.adapters]:
             return found
         raise BadRequest(models[0].why_no_adapters)
 
-    async def _holders(self, request: Request) -> tuple[str, list[Adapters]]:
+    async def _holders(self, request: Request) -> tuple[str, list[AdapterRegistry]]:
         name, tables = request.path_params["adapter"], await self._addressed(request)
         return name, [table for table in tables if table.get(name)] or tables[:1]
 
@@ -62,8 +62,8 @@ class AdapterApi:
         name, src = name_in(parameters, "name"), parameters.get("src")
         if not (name and src):
             raise BadRequest("`name` and `src` are required: what requests will call the adapter, and its directory")
-        preload = value_in(parameters, "preload", kinds.BOOLEAN, True)
-        pin = value_in(parameters, "pin", kinds.BOOLEAN, False)
+        preload = value_in(parameters, "preload", value_types.BOOLEAN, True)
+        pin = value_in(parameters, "pin", value_types.BOOLEAN, False)
         owners = [model.source.directory for model in self._registry.models if model.adapters in tables]
         folder = await asyncio.to_thread(allowed_adapter, src, self._registry.context.config, owners)
         entry = Registration(name, src, folder, preload, pin, _options(parameters))
@@ -80,7 +80,7 @@ class AdapterApi:
         parameters, (name, holders) = await read_parameters(request), await self._holders(request)
         if parameters.get("src") not in (None, "", holders[0].find(name).src):
             raise BadRequest("`src` cannot change; unregister the adapter, and register it again")
-        preload, pin = (value_in(parameters, key, kinds.BOOLEAN) for key in ("preload", "pin"))
+        preload, pin = (value_in(parameters, key, value_types.BOOLEAN) for key in ("preload", "pin"))
         for table in holders:
             await table.update(name, preload, pin, _options(parameters))
         return server_json({"status": f"Adapter {name} updated"})

@@ -4,8 +4,8 @@ from typing import Any
 
 from ...models.model import Health, Model, Origin
 from ...planning.mode import Mode
-from ...planning.placement import Group
-from ...replicas.worker import State, Worker
+from ...planning.placement import WorkerGroup
+from ...replicas.worker import Worker, WorkerState
 
 Document = dict[str, Any]
 
@@ -25,19 +25,19 @@ def _worker(worker: Worker) -> Document:
         "ranks": [{"pid": rank.pid, "node": rank.node} for rank in worker.processes] if worker.processes[1:] else None,
         "threads": None if worker.device.gpus else worker.threads,
         "jobs": len(worker.jobs),
-        "loading": vars(worker.monitor.progress) if worker.state is State.LOADING else None,
+        "loading": vars(worker.monitor.progress) if worker.state is WorkerState.LOADING else None,
         "backend": worker.ready and worker.ready.description,
         "cacheTokens": worker.ready and worker.ready.cache_tokens,
         "cacheTokensUsed": worker.ready and worker.status.cache_tokens_used,
     }
 
 
-def _group(group: Group, workers: list[Worker]) -> Document:
+def _group(group: WorkerGroup, workers: list[Worker]) -> Document:
     device = group.device
     return {
         "device": {"deviceType": device.kind, "deviceId": device.gpus[0] if device.gpus else -1},
-        "minWorkers": group.least,
-        "maxWorkers": group.most,
+        "minWorkers": group.min_workers,
+        "maxWorkers": group.max_workers,
         "workers": [_worker(worker) for worker in workers if worker.device == device],
     }
 

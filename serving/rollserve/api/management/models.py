@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ...config.properties import ConfigError, Entry
-from ...config.settings import types as kinds
+from ...config.settings import value_types
 from ...errors import BadRequest, ServingError, Unavailable
 from ...http.replies import server_json
 from ...models.bounds import Bounds
@@ -26,7 +26,7 @@ from .parameters import name_in, page_of, read_parameters, value_in
 
 log = logging.getLogger("rollserve.model")
 
-MOST_WORKERS = 1024
+MAX_WORKERS = 1024
 SCALING_PARAMETERS = {"min_worker", "max_worker", "device", "synchronous"}
 OWN_PARAMETERS = {"url", "model_name", "model_version", "synchronous"}
 # Registration parameters, and the model keys that they set. Any other is refused: a key such as option.env runs code.
@@ -48,10 +48,15 @@ SETTING_PARAMETERS = {
 
 
 def _bounds(parameters: Mapping[str, str]) -> Bounds:
-    least, most = value_in(parameters, "min_worker", kinds.COUNT), value_in(parameters, "max_worker", kinds.POSITIVE)
-    if max(least or 0, most or 0) > MOST_WORKERS or (least is not None and most is not None and least > most):
-        raise BadRequest(f"min_worker must be at most max_worker, and both at most {MOST_WORKERS}")
-    return Bounds(least, most)
+    min_workers, max_workers = (
+        value_in(parameters, "min_worker", value_types.COUNT),
+        value_in(parameters, "max_worker", value_types.POSITIVE),
+    )
+    if max(min_workers or 0, max_workers or 0) > MAX_WORKERS or (
+        min_workers is not None and max_workers is not None and min_workers > max_workers
+    ):
+        raise BadRequest(f"min_worker must be at most max_worker, and both at most {MAX_WORKERS}")
+    return Bounds(min_workers, max_workers)
 
 
 async def _scale_unwatched(model: Model, asked: Mapping[Device, Bounds]) -> None:
@@ -89,7 +94,7 @@ class ManagementApi:
         return server_json({"nextPageToken": token, "models": [summarize(model) for model in page]})
 
     async def describe(self, request: Request) -> Response:
-        models, details = self._addressed(request), value_in(request.query_params, "details", kinds.BOOLEAN)
+        models, details = self._addressed(request), value_in(request.query_params, "details", value_types.BOOLEAN)
         if self._config.settings.sagemaker_multi_model and not details:
             return server_json({"modelName": models[0].name, "modelUrl": models[0].source.url})
         return server_json([describe(model) for model in models])
@@ -97,9 +102,11 @@ class ManagementApi:
     async def register(self, request: Request) -> Response:
         parameters = await read_parameters(request, {*OWN_PARAMETERS, *SETTING_PARAMETERS})
         _bounds(parameters)
-        synchronous = value_in(parameters, "synchronous", kinds.BOOLEAN, True)
+        synchronous = value_in(parameters, "synchronous", value_types.BOOLEAN, True)
         try:
-            if listing := value_in(parameters, "device", kinds.DEVICES):  # Only a file's GPUs give way to the CPU.
+            if listing := value_in(
+                parameters, "device", value_types.DEVICES
+            ):  # Only a file's GPUs give way to the CPU.
                 choose_devices(listing, len(self._registry.context.launcher.gpus), 1)
             model = self._registry.add(self._source(parameters), Origin.API)
         except ConfigError as error:
@@ -135,8 +142,8 @@ class ManagementApi:
     async def scale(self, request: Request) -> Response:
         parameters = await read_parameters(request, SCALING_PARAMETERS)
         models, bounds = self._addressed(request), _bounds(parameters)
-        listing = value_in(parameters, "device", kinds.DEVICES)
-        synchronous = value_in(parameters, "synchronous", kinds.BOOLEAN, True)
+        listing = value_in(parameters, "device", value_types.DEVICES)
+        synchronous = value_in(parameters, "synchronous", value_types.BOOLEAN, True)
         for model in models:
             if model.health in (Health.PENDING, Health.FAILED):
                 raise Unavailable(f"model {model.title} is {model.health}, and cannot be scaled")
@@ -146,7 +153,8 @@ class ManagementApi:
                 await model.scale(asked)
             else:
                 self._registry.in_background(_scale_unwatched(model, asked))
-        counts = f"min workers:{-1 if bounds.least is None else bounds.least} max workers:{bounds.most or -1}"
+        lower, upper = -1 if bounds.min_workers is None else bounds.min_workers, bounds.max_workers or -1
+        counts = f"min workers:{lower} max workers:{upper}"
         outcome, status = ("scaled", 200) if synchronous else ("scaling scheduled", 202)
         return server_json(
             {"status": f'Workflow "{models[0].name}" worker {outcome}. New Worker configuration {counts}'}, status
@@ -167,6 +175,6 @@ class ManagementApi:
 
     async def set_log_level(self, request: Request) -> Response:
         logging.getLogger("rollserve").setLevel(
-            value_in(request.query_params, "level", kinds.LOG_LEVEL, "info").upper()
+            value_in(request.query_params, "level", value_types.LOG_LEVEL, "info").upper()
         )
         return server_json({"status": "OK"})

@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from starlette.requests import Request
 
-from ...config.settings import types as kinds
+from ...config.settings import value_types
 from ...errors import BadRequest, InvalidInput
 from ...http.body import parse_json, read_bytes
 
@@ -32,7 +32,7 @@ async def read_parameters(request: Request, known: Collection[str] | None = None
     return parameters
 
 
-def value_in(parameters: Mapping[str, str], name: str, kind: kinds.Kind, default: Any = None) -> Any:
+def value_in(parameters: Mapping[str, str], name: str, kind: value_types.ValueType, default: Any = None) -> Any:
     try:
         return kind.parse(parameters[name].strip()) if parameters.get(name) else default
     except ValueError:
@@ -51,6 +51,6 @@ def name_in(parameters: Mapping[str, str], key: str) -> str | None:
 
 def page_of(items: Sequence[Item], query: Mapping[str, str]) -> tuple[Sequence[Item], str | None]:
     """The page that is asked for, and the token of the next."""
-    first = value_in(query, "next_page_token", kinds.COUNT, 0)
-    end = first + min(PAGE_SIZE, value_in(query, "limit", kinds.POSITIVE, PAGE_SIZE))
+    first = value_in(query, "next_page_token", value_types.COUNT, 0)
+    end = first + min(PAGE_SIZE, value_in(query, "limit", value_types.POSITIVE, PAGE_SIZE))
     return items[first:end], str(end) if end < len(items) else None

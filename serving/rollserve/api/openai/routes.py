@@ -13,7 +13,7 @@ from rollserve_engine.schemas.rendering import Document
 
 from ...errors import BadRequest, InvalidInput
 from ...http.body import Body, read_bytes
-from ...http.context import exchange_of
+from ...http.context import context_of
 from ...http.replies import server_json
 from ...models.model import Model
 from ...models.registry import Registry
@@ -61,7 +61,7 @@ class OpenAiApi:
         model, adapter = self._choose(openai.requested_model(await body.document()))
         properties = properties_of(request, self._settings)
         query = [pair for pair in request.query_params.multi_items() if pair[0] == adapter_choice.FIELD]
-        return model, Submission(body, exchange_of(request.scope), properties, query, adapter_as_model=adapter)
+        return model, Submission(body, context_of(request.scope), properties, query, adapter_as_model=adapter)
 
     async def complete(self, request: Request) -> Response:
         model, submission = await self._read(request)
@@ -70,7 +70,7 @@ class OpenAiApi:
 
     async def embed(self, request: Request) -> Response:
         model, submission = await self._read(request)
-        plan = (await model.blueprint()).plan
+        plan = (await model.spec()).plan
         if not plan.has_own_handler:
             if plan.task not in EMBEDDING_TASKS:
                 raise InvalidInput(f"model {model.title} serves {plan.task}, not embeddings", "model")

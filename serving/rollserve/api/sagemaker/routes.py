@@ -9,7 +9,7 @@ from starlette.routing import Route
 
 from ...errors import ChunkTimeout, ModelError, ModelNotFound, ServingError
 from ...http.replies import server_json
-from ...http.streaming import WRITTEN_AT_ONCE, Answer
+from ...http.streaming import WRITTEN_AT_ONCE, ModelResponse
 from ...models.model import Model
 from ...models.registry import Registry
 from ...models.store import model_name
@@ -17,15 +17,15 @@ from ..djl.routes import answer_invocation, read_submission
 from ..submission import CUSTOM_ATTRIBUTES
 from . import event_stream
 
-MOST_PAYLOAD_MB = 6  # SageMaker's own default
+MAX_PAYLOAD_MB = 6  # SageMaker's own default
 RETURNED_HEADERS = (CUSTOM_ATTRIBUTES, "x-ignored-fields")
 
 
-class ThroughGateway(Answer):
+class RuntimeResponse(ModelResponse):
     """A container's answer as boto3 expects it: whole, or as a stream of events."""
 
-    def __init__(self, inner: Answer, streams: bool) -> None:
-        super().__init__(inner.exchange)
+    def __init__(self, inner: ModelResponse, streams: bool) -> None:
+        super().__init__(inner.context)
         self._inner, self.streams = inner, streams
 
     def cancel(self, error: ServingError) -> None:
@@ -49,7 +49,7 @@ class ThroughGateway(Answer):
             async for chunk in chunks:
                 if not self.raw_headers:
                     self._take_headers(chunk)
-                error = self.exchange.error
+                error = self.context.error
                 if error and not self.streams:
                     raise error
                 if error:  # Line readers pass over an error record in silence; boto3 raises this.
@@ -78,7 +78,7 @@ class SageMakerApi:
 
     async def execution_parameters(self, request: Request) -> Response:
         """Two payloads at a time, so that the batch stays full while one of them runs out."""
-        size = min(MOST_PAYLOAD_MB, max(1, self._settings.max_request_size >> 20))
+        size = min(MAX_PAYLOAD_MB, max(1, self._settings.max_request_size >> 20))
         return server_json({"MaxConcurrentTransforms": 2, "BatchStrategy": "MULTI_RECORD", "MaxPayloadInMB": size})
 
     def _choose(self, endpoint: str, target: str | None) -> Model:
@@ -100,4 +100,4 @@ class SageMakerApi:
         answer = await answer_invocation(
             self._choose(request.path_params["endpoint"], target), submission, self._settings
         )
-        return ThroughGateway(answer, streams=request.scope["path"].endswith("-stream"))
+        return RuntimeResponse(answer, streams=request.scope["path"].endswith("-stream"))

@@ -33,7 +33,7 @@ class TgiApi:
 
     async def info(self, request: Request) -> Response:
         model = self._registry.choose(request.query_params.get("model_name"))
-        blueprint = await model.blueprint()
+        spec = await model.spec()
         settings = model.settings
         length = next(
             (worker.ready.max_length for worker in model.pool.workers if worker.ready), settings.max_model_len
@@ -41,7 +41,7 @@ class TgiApi:
         return server_json(
             {
                 "model_id": names_of(model)[-1],
-                "model_pipeline_tag": blueprint.plan.task,
+                "model_pipeline_tag": spec.plan.task,
                 "max_concurrent_requests": settings.job_queue_size,
                 "max_batch_size": settings.max_rolling_batch_size,
                 "max_best_of": 1,

@@ -5,13 +5,13 @@ import os
 from functools import partial
 from pathlib import Path
 
-from rollserve_engine.protocol.messages import LoadProgress
+from rollserve_engine.protocol.control import LoadProgress
 
 from ...config.settings.model import ModelSettings
-from ...planning.spec import Interpreter
 from ..fetch import Report
-from . import lending, recipes, shelf
-from .python import find_executable, inspect
+from . import cache as shelf
+from . import lending, recipes
+from .python import Interpreter, find_executable, inspect
 from .requirements import FILE, Requirements
 from .virtual import executable_in, search_path
 

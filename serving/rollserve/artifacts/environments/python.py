@@ -5,7 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -68,3 +68,17 @@ def inspect(executable: str) -> Python:
     # Of two copies, the one that is earlier on the path counts.
     packages = {str(canonicalize_name(name)): version for name, version in reversed(facts["packages"]) if name}
     return Python(executable, facts["binary"], (major, minor), facts["abi"], facts["sites"], packages)
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    executable: str = sys.executable
+    variables: dict[str, str] = field(default_factory=dict)
+    engine: Path | None = None  # a folder with our engine packages, for an interpreter that is not ours
+    from_requirements: bool = False
+
+    def variables_with(self, others: dict[str, str]) -> dict[str, str]:
+        variables = self.variables | others
+        if self.engine:
+            variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(self.engine), variables.get("PYTHONPATH")]))
+        return variables

@@ -8,7 +8,8 @@ from packaging.requirements import Requirement
 
 from ...errors import LoadFailed
 from ..fetch import Report
-from . import lending, shelf
+from . import cache as shelf
+from . import lending
 from .python import Python
 from .requirements import Requirements
 from .steps import StepFailed, Steps
@@ -20,9 +21,9 @@ NEWEST_FOR_PETALS = (3, 12)  # that numpy 1 has wheels for
 LENT_TO_PETALS = ("torch", "tokenizers", "llguidance")
 
 
-def overlay(python: Python, requirements: Requirements, report: Report, patience: float) -> Path:
+def overlay(python: Python, requirements: Requirements, report: Report, timeout: float) -> Path:
     def build(folder: Path) -> None:
-        environment = VirtualEnvironment(python, Steps(folder, report, patience), requirements.wheels)
+        environment = VirtualEnvironment(python, Steps(folder, report, timeout), requirements.wheels)
         environment.rest_on(python.sites)
         environment.install_requirements(requirements, python.packages.get("torch"))
 
@@ -31,7 +32,7 @@ def overlay(python: Python, requirements: Requirements, report: Report, patience
     return shelf.obtain("model", recipe, build, report)
 
 
-def petals(python: Python, requirements: Requirements | None, report: Report, patience: float) -> Path:
+def petals(python: Python, requirements: Requirements | None, report: Report, timeout: float) -> Path:
     if python.version > NEWEST_FOR_PETALS:
         raise LoadFailed(
             f"Petals' packages need Python 3.11 or 3.12, and {python.executable} is newer; "
@@ -47,7 +48,7 @@ def petals(python: Python, requirements: Requirements | None, report: Report, pa
     own = requirements if requirements and requirements.lines else None
 
     def build(folder: Path) -> None:
-        environment = VirtualEnvironment(python, Steps(folder, report, patience), wheels)
+        environment = VirtualEnvironment(python, Steps(folder, report, timeout), wheels)
         lending.link(entries, folder / "lent")
         environment.rest_on([str(folder / "lent")])
         if not lent:

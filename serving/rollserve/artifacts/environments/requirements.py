@@ -11,7 +11,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from urllib.parse import unquote
 
-from .shelf import digest
+from .cache import digest
 
 FILE, WHEELS = "requirements.txt", "requirements"
 COMMENT = re.compile(r"(^|\s)#.*")

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from rollserve_engine.protocol.messages import LoadProgress
+from rollserve_engine.protocol.control import LoadProgress
 
 from ...errors import LoadFailed
-from .shelf import POLL, bytes_under
+from .cache import POLL, bytes_under
 
 log = logging.getLogger("rollserve.load")
 
@@ -34,7 +34,7 @@ class StepFailed(LoadFailed):
 class Steps:
     folder: Path  # whose growth is the sign of progress
     report: Callable[[LoadProgress], None]
-    patience: float
+    timeout: float
 
     def run(self, phase: str, command: Sequence[str], variables: Mapping[str, str], cwd: Path | None = None) -> None:
         """Raises StepFailed with the command's own last words."""
@@ -61,14 +61,14 @@ class Steps:
             process.wait()
         reader.join(POLL)
         if not finished:
-            stall = f"no progress for {self.patience:g} s (option.model_loading_timeout) while {phase}"
+            stall = f"no progress for {self.timeout:g} s (option.model_loading_timeout) while {phase}"
             raise LoadFailed("\n".join([stall, *lines]))
         if process.returncode:
             raise StepFailed("\n".join([f"{phase} failed:", *(lines or [f"exit status {process.returncode}"])]))
 
     def _watch(self, phase: str, process: subprocess.Popen[bytes]) -> bool:
         size, grown_at = 0, time.monotonic()
-        while time.monotonic() - grown_at < self.patience:
+        while time.monotonic() - grown_at < self.timeout:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(POLL)
                 return True

@@ -12,20 +12,20 @@ from enum import Enum, auto
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple, cast
 
-from rollserve_engine.protocol.messages import LoadProgress
+from rollserve_engine.protocol.control import LoadProgress
 
 from ...errors import LoadFailed
 from ..downloads import Downloads, Report
 
 CHUNK = 1 << 20
-MOST_ENTRIES = 100_000
+MAX_ENTRIES = 100_000
 LONGEST_LINK = 4096
 UTF8_FLAG = 0x800
 # zipfile raises RuntimeError for an encrypted entry, and its subclass for an unknown method.
 DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, RuntimeError, ValueError)
 
 
-class Form(Enum):
+class MemberType(Enum):
     FILE = auto()
     FOLDER = auto()
     SYMLINK = auto()
@@ -33,9 +33,9 @@ class Form(Enum):
     SPECIAL = auto()
 
 
-class Member(NamedTuple):
+class ArchiveMember(NamedTuple):
     name: str
-    form: Form
+    form: MemberType
     mode: int = 0
     content: IO[bytes] | None = None
     target: str = ""  # of a link
@@ -65,15 +65,19 @@ class _ExactReader:
         return data
 
 
-def _tar_members(stream: IO[bytes], count: Callable[[int], None]) -> Iterator[Member]:
-    forms = {tarfile.DIRTYPE: Form.FOLDER, tarfile.SYMTYPE: Form.SYMLINK, tarfile.LNKTYPE: Form.HARD_LINK}
+def _tar_members(stream: IO[bytes], count: Callable[[int], None]) -> Iterator[ArchiveMember]:
+    forms = {
+        tarfile.DIRTYPE: MemberType.FOLDER,
+        tarfile.SYMTYPE: MemberType.SYMLINK,
+        tarfile.LNKTYPE: MemberType.HARD_LINK,
+    }
     reader = _ExactReader(stream)
     with tarfile.open(fileobj=cast(IO[bytes], reader), mode="r:") as archive:
         for entry in archive:
             if entry.isreg():
-                yield Member(entry.name, Form.FILE, entry.mode, archive.extractfile(entry))
+                yield ArchiveMember(entry.name, MemberType.FILE, entry.mode, archive.extractfile(entry))
             else:
-                yield Member(entry.name, forms.get(entry.type, Form.SPECIAL), target=entry.linkname)
+                yield ArchiveMember(entry.name, forms.get(entry.type, MemberType.SPECIAL), target=entry.linkname)
     # tarfile also stops in silence at a damaged header, and gzip checks its sum only at the very end.
     rest = reader.last
     while rest:
@@ -91,15 +95,17 @@ def _zip_name(entry: zipfile.ZipInfo) -> str:
     return name.replace("\\", "/")
 
 
-def _zip_members(file: IO[bytes]) -> Iterator[Member]:
+def _zip_members(file: IO[bytes]) -> Iterator[ArchiveMember]:
     with zipfile.ZipFile(file) as archive:
         for entry in archive.infolist():
             name, mode = _zip_name(entry), entry.external_attr >> 16
             with archive.open(entry) as content:
                 if stat.S_ISLNK(mode):
-                    yield Member(name, Form.SYMLINK, target=os.fsdecode(content.read(LONGEST_LINK)))
+                    yield ArchiveMember(name, MemberType.SYMLINK, target=os.fsdecode(content.read(LONGEST_LINK)))
                 else:
-                    yield Member(name, Form.FOLDER if name.endswith("/") else Form.FILE, mode, content)
+                    yield ArchiveMember(
+                        name, MemberType.FOLDER if name.endswith("/") else MemberType.FILE, mode, content
+                    )
 
 
 class _Unpacking:
@@ -111,15 +117,15 @@ class _Unpacking:
 
     def run(self) -> None:
         for number, member in enumerate(self._members()):
-            if number >= MOST_ENTRIES:
-                raise LoadFailed(f"{self._name} has more than {MOST_ENTRIES} entries")
+            if number >= MAX_ENTRIES:
+                raise LoadFailed(f"{self._name} has more than {MAX_ENTRIES} entries")
             try:
                 self._place(member)
             except (FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
                 raise ValueError(f"its entry {member.name[:200]!r} does not fit with the others") from error
         self._link()
 
-    def _members(self) -> Iterator[Member]:
+    def _members(self) -> Iterator[ArchiveMember]:
         """By content, since a URL need not have a suffix and a `.tar.gz` is often not compressed."""
         start = self._file.read(tarfile.BLOCKSIZE)
         self._file.seek(0)
@@ -137,23 +143,23 @@ class _Unpacking:
         self._downloads.check_size(self._name, self._written)
         self._report(LoadProgress(f"unpacking {self._name}", self._file.tell(), self._size, "bytes"))
 
-    def _place(self, member: Member) -> None:
+    def _place(self, member: ArchiveMember) -> None:
         path = inside(self._folder, member.name, self._name)
-        (path if member.form is Form.FOLDER else path.parent).mkdir(parents=True, exist_ok=True)
-        if member.form is Form.FILE and member.content:
+        (path if member.form is MemberType.FOLDER else path.parent).mkdir(parents=True, exist_ok=True)
+        if member.form is MemberType.FILE and member.content:
             with path.open("wb") as out:
                 while data := member.content.read(CHUNK):
                     self._count(len(data))
                     out.write(data)
             if member.mode & stat.S_IXUSR:
                 path.chmod(0o755)
-        elif member.form is Form.HARD_LINK:
+        elif member.form is MemberType.HARD_LINK:
             if not (original := inside(self._folder, member.target, self._name)).is_file():
                 raise FileNotFoundError(original)
             path.hardlink_to(original)
-        elif member.form is Form.SYMLINK:
+        elif member.form is MemberType.SYMLINK:
             self._symlinks[path] = member.target
-        elif member.form is Form.SPECIAL:
+        elif member.form is MemberType.SPECIAL:
             raise LoadFailed(f"{self._name} has the entry {member.name[:200]!r}, which is a device or a pipe")
 
     def _link(self) -> None:

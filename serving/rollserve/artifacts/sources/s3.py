@@ -12,13 +12,13 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from s3transfer.exceptions import RetriesExceededError, S3DownloadFailedError  # type: ignore[import-untyped]
 
-from rollserve_engine.protocol.messages import LoadProgress
+from rollserve_engine.protocol.control import LoadProgress
 
 from ...errors import LoadFailed, NothingThere
 from ..downloads import Downloads, Report, digest
 from ..layout import is_stray
 from ..locations import Location, is_archive
-from .archives import MOST_ENTRIES, inside, unpack
+from .archives import MAX_ENTRIES, inside, unpack
 
 CONNECTIONS = 16
 PAGE_SIZE = 1000
@@ -79,8 +79,8 @@ class Prefix:
                 Object(item["Key"].removeprefix(prefix).lstrip("/"), item["Key"], item["Size"], item["ETag"])
                 for item in page.get("Contents", ())
             ]
-            if len(found) > MOST_ENTRIES:
-                raise LoadFailed(f"{self._location} has more than {MOST_ENTRIES} objects")
+            if len(found) > MAX_ENTRIES:
+                raise LoadFailed(f"{self._location} has more than {MAX_ENTRIES} objects")
             self._report(LoadProgress(f"listing {self._location.name}", len(found)))
         # Consoles and sync tools leave an empty object for each folder, with or without its slash.
         folders = {str(parent) for item in found for parent in PurePosixPath(item.name).parents}

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from rollserve_engine.protocol.messages import LoadProgress
+from rollserve_engine.protocol.control import LoadProgress
 
 from ...errors import LoadFailed, NotAllowed, NothingThere
 from ...urls import hide_credentials, origin
@@ -17,7 +17,7 @@ from ..downloads import Downloads, Report, digest
 from ..locations import Location
 from .archives import CHUNK, inside, unpack
 
-MOST_REDIRECTS = 10
+MAX_REDIRECTS = 10
 REDIRECTS = (301, 302, 303, 307, 308)
 LEFT_UNESCAPED = "%/:=&?~+!$,;'@()*[]"
 SIGNATURE = re.compile(r"(x-amz-.*|x-goog-.*|signature|expires|awsaccesskeyid|key-pair-id|policy)=", re.IGNORECASE)
@@ -55,7 +55,7 @@ def _get(url: str, first: str, timeout: float) -> http.client.HTTPResponse:
 
 def _open(location: Location, timeout: float, permit: Permit | None) -> http.client.HTTPResponse:
     url = location.address
-    for _ in range(MOST_REDIRECTS + 1):
+    for _ in range(MAX_REDIRECTS + 1):
         reply = _get(url, location.address, timeout)
         if reply.status == 200:
             return reply
@@ -68,7 +68,7 @@ def _open(location: Location, timeout: float, permit: Permit | None) -> http.cli
             raise LoadFailed(f"{location} redirects to {hide_credentials(url)}, which is not https")
         if permit and not permit(url):
             raise NotAllowed(f"{location} redirects to {hide_credentials(url)}, which is not in allowed_model_urls")
-    raise LoadFailed(f"{location} redirects more than {MOST_REDIRECTS} times")
+    raise LoadFailed(f"{location} redirects more than {MAX_REDIRECTS} times")
 
 
 def _version(reply: http.client.HTTPResponse) -> str | None:

@@ -29,7 +29,7 @@ def batch(
     """
     import uvloop
 
-    from .files import Results
+    from .files import ResultsFile
     from .run import choose_source, run_batch
 
     if not requests.is_file():
@@ -39,7 +39,7 @@ def batch(
         config = load_server_config(config_file, flags, os.environ)
         start_logging(config)
         source = choose_source(config, model)
-        results = Results(output, requests, source.url, overwrite)
+        results = ResultsFile(output, requests, source.url, overwrite)
         exit_status = uvloop.new_event_loop().run_until_complete(run_batch(config, source, requests, results))
     except (ConfigError, OSError) as error:
         raise click.ClickException(str(error)) from error

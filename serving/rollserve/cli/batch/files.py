@@ -24,7 +24,7 @@ def read_requests(file: Path) -> Iterator[bytes]:
         yield from (line.encode(errors=errors) for line in lines if not line.isspace())
 
 
-class Results:
+class ResultsFile:
     """While a run is unfinished, a file beside its output says which input and model it belongs to."""
 
     def __init__(self, path: Path, requests: Path, model: str, overwrite: bool) -> None:

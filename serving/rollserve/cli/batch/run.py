@@ -18,13 +18,13 @@ from ...config.properties import ConfigError
 from ...config.server import ServerConfig
 from ...errors import LoadFailed, ServingError
 from ...http.body import Body
-from ...http.context import Exchange
+from ...http.context import RequestContext
 from ...metrics import Metrics
-from ...models.model import Context, Model, Origin
+from ...models.model import Model, Origin, ServerContext
 from ...models.store import Source, locate, startup_sources
 from ...replicas.launcher import Launcher
 from ...replicas.ray.connection import connect
-from .files import Results, read_requests
+from .files import ResultsFile, read_requests
 
 log = logging.getLogger("rollserve.batch")
 
@@ -47,13 +47,13 @@ def choose_source(config: ServerConfig, wanted: str | None) -> Source:
     return sources[0]
 
 
-async def _fill(model: Model, requests: Path, results: Results) -> None:
+async def _fill(model: Model, requests: Path, results: ResultsFile) -> None:
     total, tokens = sum(1 for _ in read_requests(requests)), 0
     await model.load()
     results.begin()
     if results.done:
         log.info("Resuming after %d of %d request(s)", results.done, total)
-    submission = Submission(Body(b""), Exchange("batch"), {"accept": "application/json"})
+    submission = Submission(Body(b""), RequestContext("batch"), {"accept": "application/json"})
     lines = islice(read_requests(requests), results.done, None)
     console, started = Console(stderr=True), time.monotonic()
     columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
@@ -70,10 +70,10 @@ async def _fill(model: Model, requests: Path, results: Results) -> None:
                     logged_at = now
 
 
-async def run_batch(config: ServerConfig, source: Source, requests: Path, results: Results) -> int:
+async def run_batch(config: ServerConfig, source: Source, requests: Path, results: ResultsFile) -> int:
     """The exit status."""
     launcher = await connect(config.settings.ray_address) if config.settings.ray_address else Launcher()
-    model = Model(source, Origin.STARTUP, Context(config, launcher, Metrics(), lambda: None))
+    model = Model(source, Origin.STARTUP, ServerContext(config, launcher, Metrics(), lambda: None))
     filling, signals = asyncio.create_task(_fill(model, requests, results)), []
 
     def interrupt(number: int) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ...artifacts.downloads import Downloads
 from ...artifacts.layout import MODEL_FILES, innermost
-from ...artifacts.locations import Kind, is_archive
+from ...artifacts.locations import LocationKind, is_archive
 from ...config.findings import Finding, error, has_error, in_order, note, warning
 from ...config.model import PROPERTIES
 from ...config.properties import ConfigError
@@ -21,7 +21,7 @@ from ...models.store import Source, locate, model_name, parse_entry, scan_store,
 from ...planning.planner import Forecast, Machine, forecast
 
 # Enough for settings and code, which is what most archives hold; weights would take too long.
-LARGEST_ARCHIVE, MOST_UNPACKED_MB = 20_000_000, 200
+LARGEST_ARCHIVE, MAX_UNPACKED_MB = 20_000_000, 200
 
 
 @dataclass
@@ -135,7 +135,7 @@ def _forecast(
 ) -> Forecast | None:
     if source.packed is None:
         return forecast(source.directory, source.overrides, server, machine, draft)
-    if source.packed.kind is not Kind.ARCHIVE or source.packed.path.stat().st_size > LARGEST_ARCHIVE:
+    if source.packed.kind is not LocationKind.ARCHIVE or source.packed.path.stat().st_size > LARGEST_ARCHIVE:
         why = "they are not on this machine" if source.packed.is_remote else "it is too large to unpack here"
         findings.append(note(str(source.packed), f"its files are not checked: {why}", "check an unpacked copy"))
         return None
@@ -145,7 +145,7 @@ def _forecast(
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         try:
-            unpack(archive, folder, archive.name, Downloads(folder, MOST_UNPACKED_MB), lambda progress: None)
+            unpack(archive, folder, archive.name, Downloads(folder, MAX_UNPACKED_MB), lambda progress: None)
         except LoadFailed as failure:
             findings.append(error(str(archive), str(failure), "pack it again"))
             return None

@@ -73,7 +73,7 @@ def _model(source: Source, seen: Forecast | None, with_defaults: bool) -> Docume
         if checkpoint
         else None,
         "workers": [
-            {"device": str(group.device), "min": group.least, "max": group.most, "ranks": layout.ranks}
+            {"device": str(group.device), "min": group.min_workers, "max": group.max_workers, "ranks": layout.ranks}
             for group, layout in (seen.workers if seen else ())
         ],
         "settings": _settings(config, with_defaults) if config else [],
@@ -121,9 +121,11 @@ def _checkpoint(checkpoint: Document) -> str:
 
 def _workers(groups: list[Document]) -> str:
     parts = []
-    for (least, most, ranks), alike in groupby(groups, itemgetter("min", "max", "ranks")):
+    for (min_workers, max_workers, ranks), alike in groupby(groups, itemgetter("min", "max", "ranks")):
         devices = [group["device"] for group in alike]
-        count = f"{least}{f' to {most}' * (most > least)}{f' (of {ranks} ranks)' * (ranks > 1)}"
+        count = (
+            f"{min_workers}{f' to {max_workers}' * (max_workers > min_workers)}{f' (of {ranks} ranks)' * (ranks > 1)}"
+        )
         parts.append(f"{count} on {'each of ' * (len(devices) > 1)}{', '.join(devices)}")
     return "; ".join(parts)
 

@@ -1,6 +1,6 @@
 """The values of `option.entryPoint`: the user's own code, or one of the handlers that came with DJL."""
 
-from .types import Kind, Refused, closest
+from .value_types import InvalidValue, ValueType, closest
 
 PACKAGE = "djl_python."
 NATIVE = ("djl_python.huggingface", "djl_python.deepspeed")
@@ -27,14 +27,14 @@ def _entry_point(text: str) -> str:
     if not name.startswith(PACKAGE):
         return text
     if name in UNSUPPORTED:
-        raise Refused(
+        raise InvalidValue(
             "write a model.py that loads the model, and remove this key",
             f"is DJL's handler for {UNSUPPORTED[name]}, which rollserve does not have",
         )
     if name not in (*NATIVE, *SUBSTITUTED):
         guess = closest(name, (*NATIVE, *SUBSTITUTED)) or NATIVE[0]
-        raise Refused(f"did you mean {guess}?", "is not a built-in handler")
+        raise InvalidValue(f"did you mean {guess}?", "is not a built-in handler")
     return name
 
 
-ENTRY_POINT = Kind("a file or a module", _entry_point, free_text=True)
+ENTRY_POINT = ValueType("a file or a module", _entry_point, free_text=True)

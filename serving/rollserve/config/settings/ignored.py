@@ -12,7 +12,7 @@ ON = "true 1 yes on"
 
 
 @dataclass(frozen=True)
-class Inert:
+class IgnoredKeys:
     keys: str  # patterns, split by blanks
     reason: str
     fix: str = "remove it"
@@ -27,71 +27,73 @@ class Inert:
 
 
 MODEL_KEYS = (
-    Inert("smoothquant_* awq_* calib_* quant_format", "int8 is the only quantization, and has nothing to tune"),
-    Inert("max_loras", "any number of adapters may share a batch", "bound their memory with option.max_cpu_loras"),
-    Inert("lora_* long_lora_* fully_sharded_loras", "it tunes vLLM's adapters, and rollserve's need no tuning"),
-    Inert("guided_decoding_backend", "constraints are always applied by llguidance", harmless="auto guidance"),
-    Inert("limit_mm_per_prompt chat_template_content_format", "generation takes only text", loud=True),
-    Inert(
+    IgnoredKeys("smoothquant_* awq_* calib_* quant_format", "int8 is the only quantization, and has nothing to tune"),
+    IgnoredKeys(
+        "max_loras", "any number of adapters may share a batch", "bound their memory with option.max_cpu_loras"
+    ),
+    IgnoredKeys("lora_* long_lora_* fully_sharded_loras", "it tunes vLLM's adapters, and rollserve's need no tuning"),
+    IgnoredKeys("guided_decoding_backend", "constraints are always applied by llguidance", harmless="auto guidance"),
+    IgnoredKeys("limit_mm_per_prompt chat_template_content_format", "generation takes only text", loud=True),
+    IgnoredKeys(
         "speculative_config speculative_* draft_model_tp_size",
         "speculation adjusts itself",
         "use option.speculative_draft_model and option.speculative_length",
     ),
-    Inert(
+    IgnoredKeys(
         "decoding_strategy",
         "generation is greedy unless the request asks for sampling",
         "send do_sample=true with each request; there is no contrastive search",
         "greedy",
         loud=True,
     ),
-    Inert(
+    IgnoredKeys(
         "tokenizer hf_overrides rope_scaling rope_theta generation_config override_generation_config",
         "the checkpoint's own tokenizer and configuration are used",
         "change the checkpoint's files instead",
         loud=True,
     ),
-    Inert(
+    IgnoredKeys(
         "enable_stateful_sessions sessions_expiration sessions_path",
         "stateful sessions are not supported",
         "keep the state outside the server, and remove it",
         OFF,
         loud=True,
     ),
-    Inert(
+    IgnoredKeys(
         "batch_size",
         "with `option.` before it, it reaches only a handler, as under DJL",
         "for dynamic batches write batch_size, and for rolling batches option.max_rolling_batch_size",
     ),
-    Inert("paged_attention enable_chunked_prefill", "paging and chunking cannot be turned off", harmless=ON),
-    Inert("block_size tokens_per_block", "the cache's block size is fixed"),
-    Inert(
+    IgnoredKeys("paged_attention enable_chunked_prefill", "paging and chunking cannot be turned off", harmless=ON),
+    IgnoredKeys("block_size tokens_per_block", "the cache's block size is fixed"),
+    IgnoredKeys(
         "kv_cache_free_gpu_mem_fraction kv_cache_dtype swap_space cpu_offload_gb cpu_offload_gb_per_gpu",
         "the cache lies on the model's device, in a precision that follows the weights",
         "size it with option.gpu_memory_utilization or option.kv_cache_tokens",
         "auto",
     ),
-    Inert(
+    IgnoredKeys(
         "device_map",
         "a worker uses the devices that it is given",
         "choose them with load_on_devices, or spread the model with option.tensor_parallel_degree",
     ),
-    Inert(
+    IgnoredKeys(
         "gpu.required_memory_mb gpu.reserved_memory_mb",
         "there are no separate amounts for GPUs",
         "write it without `gpu.`",
     ),
-    Inert("parallel_loading", "workers always load side by side", harmless=ON),
-    Inert("low_cpu_mem_usage load_format", "weights are always memory-mapped", harmless=f"{ON} auto"),
-    Inert("enable_venv", "a requirements.txt always gets an environment of its own", harmless=ON),
-    Inert("use_passive_workers", "every rank gets every request", harmless=OFF),
-    Inert("max_output_size", "a handler's output has no limit"),
-    Inert("translatorFactory translator batchifier application", "it is for Java engines"),
-    Inert(
+    IgnoredKeys("parallel_loading", "workers always load side by side", harmless=ON),
+    IgnoredKeys("low_cpu_mem_usage load_format", "weights are always memory-mapped", harmless=f"{ON} auto"),
+    IgnoredKeys("enable_venv", "a requirements.txt always gets an environment of its own", harmless=ON),
+    IgnoredKeys("use_passive_workers", "every rank gets every request", harmless=OFF),
+    IgnoredKeys("max_output_size", "a handler's output has no limit"),
+    IgnoredKeys("translatorFactory translator batchifier application", "it is for Java engines"),
+    IgnoredKeys(
         "nc.* neuron_* enable_mixed_precision_accumulation load_split_model fuse_qkv attention_layout "
         "group_query_attention context_length_estimate compiled_graph_path unroll",
         "it is for Neuron, which is not supported",
     ),
-    Inert(
+    IgnoredKeys(
         "max_sparsity max_splits disable_flash_attn waiting_steps rolling_batch_type checkpoint deepspeed_config_path "
         "enable_cuda_graph triangular_masking return_tuple training_mp_size save_mp_checkpoint_path tokenizer_mode "
         "async_scheduling max_seq_len_to_capture disable_custom_all_reduce disable_log_* "
@@ -102,20 +104,20 @@ MODEL_KEYS = (
 )
 
 SERVER_KEYS = (
-    Inert(
+    IgnoredKeys(
         "number_of_netty_threads use_native_io io_ratio plugin_folder features",
         "it is for DJL's Java server",
     ),
-    Inert("cluster_address", "it is for DJL's own clusters", "set ray_address to use several machines"),
-    Inert("error_rate_model timeout_http_code", "DJL ignores it too"),
-    Inert("model_url_pattern", "an inference request never loads a model", "load models with POST /models"),
-    Inert("prometheus", "metrics are always served", harmless=ON),
+    IgnoredKeys("cluster_address", "it is for DJL's own clusters", "set ray_address to use several machines"),
+    IgnoredKeys("error_rate_model timeout_http_code", "DJL ignores it too"),
+    IgnoredKeys("model_url_pattern", "an inference request never loads a model", "load models with POST /models"),
+    IgnoredKeys("prometheus", "metrics are always served", harmless=ON),
 )
 
 
-def find(key: str, table: tuple[Inert, ...]) -> Inert | None:
+def find(key: str, table: tuple[IgnoredKeys, ...]) -> IgnoredKeys | None:
     return next((row for row in table if any(fnmatchcase(fold(key), fold(p)) for p in row.keys.split())), None)
 
 
-def names(table: tuple[Inert, ...]) -> list[str]:
+def names(table: tuple[IgnoredKeys, ...]) -> list[str]:
     return [key for row in table for key in row.keys.split() if "*" not in key]

@@ -6,30 +6,30 @@ from typing import Any
 from rollserve_engine.metadata.tasks import TASK_ALIASES
 from rollserve_engine.schemas.conventions import CALL_STYLES, REASONING_PARSERS
 
-from . import types as kinds
+from . import value_types
 from .entry_points import ENTRY_POINT
 from .table import Scope, setting
-from .types import BOOLEAN, CODE, COUNT, POSITIVE, SECONDS, TEXT, Refused
+from .value_types import BOOLEAN, CODE, COUNT, POSITIVE, SECONDS, TEXT, InvalidValue
 
 JAVA_ENGINES = (
     *("PyTorch", "OnnxRuntime", "TensorFlow", "TFLite", "MXNet", "PaddlePaddle", "TensorRT", "DLR"),
     *("XGBoost", "LightGBM", "Llama", "Rust"),
 )
-NOT_PYTHON = Refused(
+NOT_PYTHON = InvalidValue(
     "set engine=Python, and give a transformers checkpoint or a model.py that loads the model",
     "is one of DJL's Java engines, and rollserve runs only Python models",
 )
-ENGINES = kinds.choice(
+ENGINES = value_types.choice(
     "Python", "MPI", "DeepSpeed", "Petals", "FasterTransformer", **dict.fromkeys(JAVA_ENGINES, NOT_PYTHON)
 )
-BATCHERS = kinds.choice(
+BATCHERS = value_types.choice(
     *("auto", "scheduler", "vllm", "lmi-dist", "trtllm", "tnx", "deepspeed", "petals", "disable"),
     true="auto",
     # DJL 0.24 took any value for "on", and later versions refuse these.
-    **dict.fromkeys(("false", "none", "off"), Refused("did you mean disable?")),
+    **dict.fromkeys(("false", "none", "off"), InvalidValue("did you mean disable?")),
 )
 QUANTIZED_DTYPES = ("int8", "int4", "fp8")
-DTYPES = kinds.choice(
+DTYPES = value_types.choice(
     *("auto", "fp32", "fp16", "bf16"),
     **dict.fromkeys(("float32", "float", "torch.float32"), "fp32"),
     **dict.fromkeys(("float16", "half", "torch.float16"), "fp16"),
@@ -42,26 +42,26 @@ OTHER_SCHEMES = (
     *("awq", "awq_marlin", "gptq", "gptq_marlin", "marlin", "squeezellm", "deepspeedfp", "compressed-tensors"),
     *("bitsandbytes4", "bitsandbytes-nf4", "bitsandbytes-fp4", "int4", "fp8"),
 )
-QUANTIZE = kinds.mapped(
+QUANTIZE = value_types.mapped(
     dict.fromkeys(("int8", *EIGHT_BIT), "int8")
     | {name: name for name in OTHER_SCHEMES}
     | dict.fromkeys(("none", "false", "off")),
     "int8, none, or one of DJL's names such as bitsandbytes8 or awq",
 )
-TASK = kinds.Kind("the name of a task", lambda text: TASK_ALIASES.get(text.lower(), text.lower()))
-LOWER_CASE = kinds.Kind("text", str.lower)
-STREAMING = kinds.mapped(kinds.TRUTH | {"huggingface": True, "deepspeed": True}, "true or false")
+TASK = value_types.ValueType("the name of a task", lambda text: TASK_ALIASES.get(text.lower(), text.lower()))
+LOWER_CASE = value_types.ValueType("text", str.lower)
+STREAMING = value_types.mapped(value_types.TRUTH | {"huggingface": True, "deepspeed": True}, "true or false")
 WORKER_COUNTS = ("SAGEMAKER_NUM_MODEL_WORKERS", "SAGEMAKER_MODEL_SERVER_WORKERS")
 
 
 def _model_id(text: str) -> str:
     """Notebooks write `option.model_id=s3url`, and then replace the word with sed."""
     if text.lower() in ("s3url", "model_id"):
-        raise Refused("put the real value in its place", "is an unfilled placeholder")
+        raise InvalidValue("put the real value in its place", "is an unfilled placeholder")
     return text
 
 
-MODEL_ID = kinds.Kind("text", _model_id, free_text=True)
+MODEL_ID = value_types.ValueType("text", _model_id, free_text=True)
 
 
 def _workers(key: str, default: int | None, help: str, **details: object) -> Any:
@@ -289,7 +289,7 @@ class ModelSettings:
     )
     gpu_memory_utilization: float = setting(
         "option.gpu_memory_utilization",
-        kinds.FRACTION,
+        value_types.FRACTION,
         0.9,
         "The share of a GPU's memory that may be filled.",
         variables=("CUDA_MEMORY_FRACTION",),
@@ -300,17 +300,19 @@ class ModelSettings:
     )
     runner: str = setting(
         "option.runner",
-        kinds.choice("auto", "fused", "flat", "fallback"),
+        value_types.choice("auto", "fused", "flat", "fallback"),
         "auto",
         "Forces a runner, to compare them.",
         scope=Scope.ROLLING,
     )
     backend_class: str | None = setting("option.backend_class", TEXT, None, "`module:Class` of a back end of your own.")
-    env: dict[str, str] | None = setting("option.env", kinds.VARIABLES, None, "Variables for the workers.", secret=True)
+    env: dict[str, str] | None = setting(
+        "option.env", value_types.VARIABLES, None, "Variables for the workers.", secret=True
+    )
 
     initial_peers: tuple[str, ...] = setting(
         "option.initial_peers",
-        kinds.WORDS,
+        value_types.WORDS,
         (),
         "Addresses in a [Petals](petals.md) swarm, or `public` for the public one.",
         scope=Scope.PETALS,
@@ -338,7 +340,7 @@ class ModelSettings:
 
     output_formatter: str | None = setting(
         "option.output_formatter",
-        kinds.FORMATTER,
+        value_types.FORMATTER,
         None,
         "The reply's format. `none` is bare text; a function is one in the entry point. Unset: each request decides.",
         scope=Scope.ROLLING,
@@ -366,11 +368,11 @@ class ModelSettings:
     gpu_min_workers: int | None = _workers("gpu.minWorkers", None, "Beats `minWorkers` on a GPU.")
     gpu_max_workers: int | None = _workers("gpu.maxWorkers", None, "Beats `maxWorkers` on a GPU.")
     load_on_devices: str = setting(
-        "load_on_devices", kinds.DEVICES, "*", "`*` is every GPU, or the CPU if there is none.", server_wide=True
+        "load_on_devices", value_types.DEVICES, "*", "`*` is every GPU, or the CPU if there is none.", server_wide=True
     )
     tensor_parallel_degree: int | str | None = setting(
         "option.tensor_parallel_degree",
-        kinds.DEGREE,
+        value_types.DEGREE,
         None,
         "The ranks, and GPUs, of each worker; `max` is all GPUs. Unset: `max` for `engine=MPI` or `DeepSpeed`, else 1.",
         aliases=("tensor_parallel_size",),

@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..values import show_value
-from . import ignored as inert
+from . import ignored
 from .model import ModelSettings
 from .server import ServerSettings
 from .table import Setting, rows
 
 TABLES = {"model": ModelSettings, "server": ServerSettings}
-INERT_TABLES = {"inert_model": inert.MODEL_KEYS, "inert_server": inert.SERVER_KEYS}
+IGNORED_TABLES = {"inert_model": ignored.MODEL_KEYS, "inert_server": ignored.SERVER_KEYS}
 
 
 def _listed(names: Iterable[str]) -> str:
@@ -31,14 +31,14 @@ def _row(setting: Setting) -> str:
     return f"| `{setting.key}`{' †' if setting.server_wide else ''} | {default} | {' '.join(notes)} |\n"
 
 
-def _inert_row(row: inert.Inert) -> str:
+def _ignored_row(row: ignored.IgnoredKeys) -> str:
     reason, fix = (text[0].upper() + text[1:] for text in (row.reason, row.fix))
     return f"| {_listed(row.keys.split())}{' ‡' if row.loud else ''} | {reason} | {fix} |\n"
 
 
 def _table(name: str) -> str:
-    if name in INERT_TABLES:
-        return "| Keys | Why | Fix |\n|---|---|---|\n" + "".join(map(_inert_row, INERT_TABLES[name]))
+    if name in IGNORED_TABLES:
+        return "| Keys | Why | Fix |\n|---|---|---|\n" + "".join(map(_ignored_row, IGNORED_TABLES[name]))
     return "| Key | Default | Meaning |\n|---|---|---|\n" + "".join(map(_row, rows(TABLES[name]).values()))
 
 

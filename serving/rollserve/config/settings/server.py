@@ -3,11 +3,13 @@
 import re
 from dataclasses import dataclass
 
-from . import types as kinds
+from . import value_types
 from .table import setting
-from .types import ADDRESS, BOOLEAN, HTTP_STATUS, POSITIVE, RATE, SECONDS, TEXT, WORDS, Address, Rate
+from .value_types import ADDRESS, BOOLEAN, HTTP_STATUS, POSITIVE, RATE, SECONDS, TEXT, WORDS, Address, Rate
 
-KEYSTORES = kinds.choice("PKCS12", JKS=kinds.Refused("convert it with `keytool -importkeystore -deststoretype PKCS12`"))
+KEYSTORES = value_types.choice(
+    "PKCS12", JKS=value_types.InvalidValue("convert it with `keytool -importkeystore -deststoretype PKCS12`")
+)
 
 
 def _host_and_port(text: str) -> str:
@@ -20,13 +22,13 @@ def _host_and_port(text: str) -> str:
 
 def _models(text: str) -> str:
     """A slip for one of the two words would be taken for a hub id."""
-    word = kinds.closest(text, ("ALL", "NONE"), cutoff=1)
+    word = value_types.closest(text, ("ALL", "NONE"), cutoff=1)
     if word and word != text.upper() and "/" not in text:
-        raise kinds.Refused(f"did you mean {word}?")
+        raise value_types.InvalidValue(f"did you mean {word}?")
     return text
 
 
-MODELS = kinds.Kind("ALL, NONE or a list of models", _models, free_text=True)
+MODELS = value_types.ValueType("ALL, NONE or a list of models", _models, free_text=True)
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class ServerSettings:
     shutdown_timeout: float = setting("shutdown_timeout", SECONDS, 23, "Time that running work gets after SIGTERM.")
     ray_address: str | None = setting(
         "ray_address",
-        kinds.Kind("the host:port of a Ray cluster's head", _host_and_port),
+        value_types.ValueType("the host:port of a Ray cluster's head", _host_and_port),
         None,
         "Run the workers on this [Ray cluster](clusters.md). Unset: on this machine.",
     )
@@ -158,11 +160,11 @@ class ServerSettings:
         "request_id_header_key", TEXT, "x-request-id", "The header that supplies a request's id."
     )
     access_log: str = setting(
-        "access_log", kinds.choice("text", "json", "off"), "text", "The form of the line logged for each request."
+        "access_log", value_types.choice("text", "json", "off"), "text", "The form of the line logged for each request."
     )
     log_level: str | None = setting(
         "log_level",
-        kinds.LOG_LEVEL,
+        value_types.LOG_LEVEL,
         None,
         "The least level that is logged. Unset: what `logging_config` says, or `info`.",
     )

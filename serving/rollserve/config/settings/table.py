@@ -5,7 +5,7 @@ from enum import StrEnum
 from functools import cache
 from typing import Any
 
-from .types import Kind
+from .value_types import ValueType
 
 
 class Scope(StrEnum):
@@ -21,7 +21,7 @@ class Scope(StrEnum):
 @dataclass(frozen=True)
 class Setting:
     key: str
-    kind: Kind
+    kind: ValueType
     default: Any
     help: str
     aliases: tuple[str, ...] = ()
@@ -34,7 +34,7 @@ class Setting:
     bare_only: bool = False  # with `option.` before it, it is another key
 
 
-def setting(key: str, kind: Kind, default: Any, help: str, **details: Any) -> Any:
+def setting(key: str, kind: ValueType, default: Any, help: str, **details: Any) -> Any:
     return field(default=default, metadata={"setting": Setting(key, kind, default, help, **details)})
 
 

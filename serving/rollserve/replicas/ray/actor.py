@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 import ray
 
 from rollserve_engine.metadata.machine import usable_cores
+from rollserve_engine.protocol.config import EngineConfig
+from rollserve_engine.protocol.control import LoadProgress, StartupFailed
 from rollserve_engine.protocol.frames import HEADER, FrameReader, encode
-from rollserve_engine.protocol.messages import Load, LoadFailed, LoadProgress
 
 from ...errors import ServingError
-from ...planning.spec import Blueprint
+from ...planning.spec import ModelSpec
 from ...threads import in_thread
 from ..process import WorkerProcess, rank_variables
 from .assignment import Assignment
@@ -86,35 +87,35 @@ class Relay:
 
         try:
             report(LoadProgress(f"finding its files on node {node}"))
-            blueprint = await in_thread(lambda: assignment.localize(report))
+            spec = await in_thread(lambda: assignment.localize(report))
             await in_thread(assignment.check_memory)
             # Ray has set CUDA_VISIBLE_DEVICES, if it granted any GPU.
-            variables = ({} if assignment.gpus else {"CUDA_VISIBLE_DEVICES": ""}) | blueprint.variables
+            variables = ({} if assignment.gpus else {"CUDA_VISIBLE_DEVICES": ""}) | spec.variables
             variables |= rank_variables(assignment.rank, 0, assignment.ranks)  # Each actor sees its own GPU alone.
-            self._process = WorkerProcess(blueprint.interpreter.executable, write, variables, exited.set_result)
+            self._process = WorkerProcess(spec.interpreter.executable, write, variables, exited.set_result)
         except Exception as error:
             reason = str(error) if isinstance(error, ServingError) else f"{type(error).__name__}: {error}"
-            self._add_frames(encode([LoadFailed(f"on node {node}: {reason}")]))
+            self._add_frames(encode([StartupFailed(f"on node {node}: {reason}")]))
             self._end("could not start")
             return
         self._news.pid = self._process.pid
         self._fresh.set()
 
         reader, writer = await asyncio.open_connection(sock=self._process.socket)
-        forwarding = asyncio.create_task(self._forward(writer, assignment, blueprint))
+        forwarding = asyncio.create_task(self._forward(writer, assignment, spec))
         with contextlib.suppress(ConnectionError):
             while data := await reader.read(CHUNK):
                 self._add_frames(data)
         forwarding.cancel()
         self._end(await exited)
 
-    async def _forward(self, writer: asyncio.StreamWriter, assignment: Assignment, blueprint: Blueprint) -> None:
-        """The first frame is the `Load`. Those after it pass unread."""
+    async def _forward(self, writer: asyncio.StreamWriter, assignment: Assignment, spec: ModelSpec) -> None:
+        """The first frame is the `EngineConfig`. Those after it pass unread."""
         data = b""
         while len(data) < HEADER.size or len(data) < (end := HEADER.size + HEADER.unpack_from(data)[1]):
             data += await self._inbox.get()
         (load,) = FrameReader().feed(data[:end])
-        assert isinstance(load, Load)
-        writer.write(encode([assignment.correct(load, blueprint)]) + data[end:])
+        assert isinstance(load, EngineConfig)
+        writer.write(encode([assignment.correct(load, spec)]) + data[end:])
         while True:
             writer.write(await self._inbox.get())

@@ -4,16 +4,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from rollserve_engine.metadata.machine import available_memory
-from rollserve_engine.protocol.messages import Load
+from rollserve_engine.protocol.config import EngineConfig
 
 from ...artifacts.fetch import Files, Report, fetch, fetch_copy
+from ...config.settings.value_types import MB
 from ...errors import LoadFailed
-from ...planning.memory import MB
 from ...planning.mode import needs_checkpoint
 from ...planning.petals import fetch_for_client
 from ...planning.placement import Device, find_gpus
 from ...planning.preparation import prepare_interpreter, with_draft
-from ...planning.spec import Blueprint
+from ...planning.spec import ModelSpec
 from ..launcher import require_memory
 
 
@@ -24,7 +24,7 @@ def _require(path: Path) -> None:
 
 @dataclass(frozen=True)
 class Assignment:
-    blueprint: Blueprint
+    spec: ModelSpec
     rank: int
     ranks: int
     gpus: int  # that this process sees
@@ -33,19 +33,19 @@ class Assignment:
     memory_share: float
     promised_bytes: int  # to processes that are still loading on the node
 
-    def localize(self, report: Report) -> Blueprint:
+    def localize(self, report: Report) -> ModelSpec:
         """The blueprint with this node's own files and environment."""
-        blueprint = self.blueprint
-        if blueprint.directory and (blueprint.plan.code or blueprint.interpreter.from_requirements):
-            _require(blueprint.directory)
+        spec = self.spec
+        if spec.directory and (spec.plan.code or spec.interpreter.from_requirements):
+            _require(spec.directory)
         files = self._find_files(report)
-        interpreter = prepare_interpreter(blueprint.settings, blueprint.directory, files.path, report)
-        return with_draft(replace(blueprint, path=files.path, adapter=files.adapter, interpreter=interpreter), report)
+        interpreter = prepare_interpreter(spec.settings, spec.directory, files.path, report)
+        return with_draft(replace(spec, path=files.path, adapter=files.adapter, interpreter=interpreter), report)
 
     def _find_files(self, report: Report) -> Files:
         """A directory must be at the front end's path. A hub model is fetched, at the commit that the front end got."""
-        settings, path = self.blueprint.settings, self.blueprint.adapter or self.blueprint.path
-        for_handler = not (settings.names_petals or needs_checkpoint(settings, self.blueprint.plan.code))
+        settings, path = self.spec.settings, self.spec.adapter or self.spec.path
+        for_handler = not (settings.names_petals or needs_checkpoint(settings, self.spec.plan.code))
         if files := fetch_copy(settings, path, report, for_handler=for_handler):
             return files
         bring = fetch_for_client if settings.names_petals else fetch
@@ -53,12 +53,12 @@ class Assignment:
             return bring(replace(settings, revision=path.name), None, report, lambda config: None)
         _require(path)
         if for_handler:
-            return Files(path, self.blueprint.footprint, {})
-        return bring(replace(settings, model_id=str(path)), self.blueprint.directory, report, lambda config: None)
+            return Files(path, self.spec.footprint, {})
+        return bring(replace(settings, model_id=str(path)), self.spec.directory, report, lambda config: None)
 
     def check_memory(self) -> None:
-        settings = self.blueprint.settings
-        need, parts = self.blueprint.footprint.needs(settings, self.ranks, bool(self.gpus))
+        settings = self.spec.settings
+        need, parts = self.spec.footprint.needs(settings, self.ranks, bool(self.gpus))
         if self.ranks > 1:
             need, parts = need // self.ranks, f"one rank's share of {parts}"
         if not self.gpus:
@@ -67,7 +67,7 @@ class Assignment:
         elif (sizes := [gpu.free_bytes for gpu in find_gpus()]) and None not in sizes:
             require_memory(Device(tuple(range(self.gpus))), need, parts, sum(filter(None, sizes)), 0)
 
-    def correct(self, load: Load, local: Blueprint) -> Load:
+    def correct(self, load: EngineConfig, local: ModelSpec) -> EngineConfig:
         device, *split_over = [f"cuda:{index}" for index in range(self.gpus)] or ["cpu"]
         return replace(
             load,

@@ -7,14 +7,14 @@ from dataclasses import replace
 from functools import partial
 
 from ...config.settings.model import ModelSettings
-from ...planning.parallelism import Layout
+from ...planning.parallelism import ParallelConfig
 from ...planning.placement import Device, Gpu
-from ...planning.spec import Blueprint
+from ...planning.spec import ModelSpec
 from ..launcher import Launcher
 from ..process import Exited, Process
-from ..worker import State, Worker
+from ..worker import Worker, WorkerState
 from .assignment import Assignment
-from .nodes import Node, Nodes
+from .nodes import RayNode, RayNodes
 from .process import RemoteProcess
 from .reservation import Reservation
 
@@ -24,15 +24,15 @@ RAY_FRACTIONS = 10_000  # Ray counts resources in these parts
 class RayLauncher(Launcher):
     def __init__(self) -> None:
         """Blocks. Ray chooses the GPUs, so a device here is only a number of them."""
-        self._nodes = Nodes()
+        self._nodes = RayNodes()
         gpus = [Gpu(node.name, None) for node in self._nodes.live.values() for _ in range(node.gpus)]
         super().__init__(cores=1, gpus=gpus)
-        self._processes: dict[RemoteProcess, tuple[Blueprint, Device]] = {}
+        self._processes: dict[RemoteProcess, tuple[ModelSpec, Device]] = {}
 
-    def layout(self, blueprint: Blueprint, device: Device) -> Layout:
+    def layout(self, spec: ModelSpec, device: Device) -> ParallelConfig:
         # The count never falls: a replacement with fewer ranks would round differently.
         self.cores = max(self.cores, sum(node.cpus for node in self._nodes.live.values()))
-        return super().layout(blueprint, device)
+        return super().layout(spec, device)
 
     def threads_each(self, settings: ModelSettings, processes: int) -> int:
         """Until the node is known."""
@@ -54,32 +54,32 @@ class RayLauncher(Launcher):
     def free_bytes(self, device: Device) -> None:
         """Each node checks its own."""
 
-    def spawn(self, blueprint: Blueprint, device: Device, names: list[str], exited: Exited) -> Sequence[Process]:
-        ranks, cpus = len(names), blueprint.settings.threads or 1
+    def spawn(self, spec: ModelSpec, device: Device, names: list[str], exited: Exited) -> Sequence[Process]:
+        ranks, cpus = len(names), spec.settings.threads or 1
         gpus: float = len(device.gpus) if ranks == 1 else min(1, len(device.gpus))
         if gpus == 1:  # Ray can split one GPU, but not several.
             gpus = RAY_FRACTIONS // self.sharers(device) / RAY_FRACTIONS
         self._processes = {process: use for process, use in self._processes.items() if not process.ended}
         occupied = Counter(process.node_id for process in self._processes)
         reservation = Reservation(ranks, cpus, gpus, self._nodes.choose(cpus, gpus, occupied) if ranks == 1 else None)
-        assign = partial(self._assign, blueprint, device, ranks, math.ceil(gpus))
+        assign = partial(self._assign, spec, device, ranks, math.ceil(gpus))
         processes = [
             RemoteProcess(name, rank, reservation, self._nodes, assign, partial(exited, rank))
             for rank, name in enumerate(names)
         ]
         for process in processes:
-            self._processes[process] = blueprint, device
+            self._processes[process] = spec, device
             process.start()
         return processes
 
     async def _assign(
         self,
-        blueprint: Blueprint,
+        spec: ModelSpec,
         device: Device,
         ranks: int,
         gpus: int,
         process: RemoteProcess,
-        node: Node,
+        node: RayNode,
         cores: int,
     ) -> Assignment:
         """Runs on the event loop, so each process that lands sees all that landed before it."""
@@ -92,15 +92,15 @@ class RayLauncher(Launcher):
             size // len(worker.processes)
             for worker, size in self.promised.items()
             for other in worker.processes
-            if worker.state is State.LOADING and other in beside
+            if worker.state is WorkerState.LOADING and other in beside
         )
-        siblings = sum(theirs is blueprint for theirs, _ in beside.values())
+        siblings = sum(theirs is spec for theirs, _ in beside.values())
         process.node, process.node_id, process.cores = node.name, node.id, min(cores, node.cpus)
-        process.threads = blueprint.settings.threads or max(1, process.cores // (siblings + 1))
+        process.threads = spec.settings.threads or max(1, process.cores // (siblings + 1))
         sharers = self.sharers(device)
         if not gpus:
             hosts = sum(other.cpus > 0 for other in self._nodes.live.values())
             sharers = max(len(beside) + 1, math.ceil(sharers * ranks / max(1, hosts)))
-        directory, adapter = (path and path.absolute() for path in (blueprint.directory, blueprint.adapter))
-        portable = replace(blueprint, path=blueprint.path.absolute(), directory=directory, adapter=adapter)
+        directory, adapter = (path and path.absolute() for path in (spec.directory, spec.adapter))
+        portable = replace(spec, path=spec.path.absolute(), directory=directory, adapter=adapter)
         return Assignment(portable, process.rank, ranks, gpus, node.address, process.threads, 1 / sharers, promised)

@@ -14,7 +14,7 @@ POLL = 1.0
 SUSPICION = 60.0  # Ray can take about this long to declare a silent node dead
 
 
-class Node(NamedTuple):
+class RayNode(NamedTuple):
     id: str
     name: str  # its IP address, unless it was given a name
     address: str
@@ -22,21 +22,21 @@ class Node(NamedTuple):
     gpus: int
 
 
-def _list_nodes() -> tuple[dict[str, Node], dict[str, str]]:
+def _list_nodes() -> tuple[dict[str, RayNode], dict[str, str]]:
     """The live nodes, and why each of the others died."""
     live, dead = {}, {}
     for row in ray.nodes():  # type: ignore[no-untyped-call]
         if row["Alive"]:
             cpus, gpus = (int(row["Resources"].get(kind, 0)) for kind in ("CPU", "GPU"))
-            live[row["NodeID"]] = Node(row["NodeID"], row["NodeName"], row["NodeManagerAddress"], cpus, gpus)
+            live[row["NodeID"]] = RayNode(row["NodeID"], row["NodeName"], row["NodeManagerAddress"], cpus, gpus)
         else:
             dead[row["NodeID"]] = row.get("DeathReasonMessage", "")
     return live, dead
 
 
-class Nodes:
+class RayNodes:
     def __init__(self) -> None:
-        self.live: dict[str, Node] = {}  # replaced whole, never changed
+        self.live: dict[str, RayNode] = {}  # replaced whole, never changed
         self._own = ray.get_runtime_context().get_node_id()
         self._suspect_until: dict[str, float] = {}
         self.refresh()
@@ -59,7 +59,7 @@ class Nodes:
         """The node with the fewest processes for its size. On a tie, one that does not also run the front end."""
         now = time.monotonic()
 
-        def burden(node: Node) -> tuple[bool, float, bool]:
+        def burden(node: RayNode) -> tuple[bool, float, bool]:
             size = node.gpus if gpus else node.cpus
             return self._suspect_until.get(node.id, 0) > now, occupied[node.id] / size, node.id == self._own
 

@@ -12,13 +12,13 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
+from rollserve_engine.protocol.control import LoadProgress
 from rollserve_engine.protocol.frames import encode
-from rollserve_engine.protocol.messages import LoadProgress
 
 from ..process import LAST_LINES, log_output
 from .actor import CHUNK, News
 from .assignment import Assignment
-from .nodes import Node, Nodes
+from .nodes import RayNode, RayNodes
 from .reservation import Reservation
 
 log = logging.getLogger("rollserve.cluster")
@@ -27,7 +27,7 @@ KILL_POLL = 0.1
 KILL_GRACE = 2.0  # for a node to confirm; one that is cut off never does
 DRAIN_GRACE = 1.0
 
-Assign = Callable[["RemoteProcess", Node, int], Coroutine[None, None, Assignment]]  # given the node's usable cores
+Assign = Callable[["RemoteProcess", RayNode, int], Coroutine[None, None, Assignment]]  # given the node's usable cores
 
 
 class Abandoned(Exception):
@@ -40,7 +40,7 @@ class RemoteProcess:
         name: str,
         rank: int,
         reservation: Reservation,
-        nodes: Nodes,
+        nodes: RayNodes,
         assign: Assign,
         exited: Callable[[str], object],
     ) -> None:

@@ -60,7 +60,7 @@ class NativeOp(NamedTuple):
         return NativeOp(self.record + other.record, (self.owners, other.owners), self.names + other.names)
 
 
-class Task(Code):
+class KernelBody(Code):
     """The body of a kernel. It handles rows `start` to `stop` of one `column` of its grid."""
 
     def __init__(self, function: ir.Function, target: Target) -> None:
@@ -103,7 +103,7 @@ class Kernel:
 def kernel(write: Callable[..., None], target: Target, *constants: Any) -> Kernel:
     """Compile `write(task, *constants)`, once for each choice of constants."""
     module = ir.Module()
-    task = Task(ir.Function(module, TASK_SIGNATURE, "task"), target)
+    task = KernelBody(ir.Function(module, TASK_SIGNATURE, "task"), target)
     write(task, *constants)
     task.builder.ret_void()
     return Kernel(compile_module(module, target)["task"], task.parameters)

@@ -116,7 +116,7 @@ def _entry_points() -> tuple[Callable[..., None], Callable[..., None]]:
     return lead, ctypes.CFUNCTYPE(None, pointer, word)(address["help"])
 
 
-class Crew:
+class ThreadPool:
     """The calling thread plus helpers, which sleep when there is no work. One caller at a time."""
 
     def __init__(self, size: int) -> None:
@@ -137,9 +137,9 @@ class Crew:
 
 
 @cache
-def _crew(size: int) -> Crew:
+def _crew(size: int) -> ThreadPool:
     """Helpers never end, so they are started once and shared."""
-    return Crew(size)
+    return ThreadPool(size)
 
 
 class ThreadTeam:

@@ -6,7 +6,7 @@ import torch
 from llvmlite import ir
 
 from ..jit.code import I8, I16, I32, Pointer, Value, shaped
-from ..jit.compiler import Task
+from ..jit.compiler import KernelBody
 from ..jit.target import Target
 
 # Where the processor can, LLVM fuses one of these with the addition that follows it.
@@ -32,7 +32,7 @@ def _offered(instructions: dict[tuple[int, str], str], target: Target) -> str | 
     return next(usable, None)
 
 
-def _call(task: Task, instructions: dict[tuple[int, str], str], element: ir.IntType, *operands: Value) -> Value:
+def _call(task: KernelBody, instructions: dict[tuple[int, str], str], element: ir.IntType, *operands: Value) -> Value:
     name = _offered(instructions, task.target)
     assert name
     return task.call(name, shaped(element, task.target.lanes * 32 // element.width), *(one.node for one in operands))
@@ -73,7 +73,7 @@ class Operands:
         weights = source.to(I16 if self.weight == torch.int16 else I8).load(lanes * self.per_word)
         return weights.convert("sext", I16) if self.weight == torch.int8 else weights
 
-    def add_products(self, task: Task, total: Value, weights: Value, word: Value) -> Value:
+    def add_products(self, task: KernelBody, total: Value, weights: Value, word: Value) -> Value:
         lanes = task.target.lanes
         factors = word.widen(lanes).reinterpret(weights.element, lanes * self.per_word)
         if self.short_sums:
@@ -86,7 +86,7 @@ class Operands:
         products = weights.convert("sext", I32) * factors.convert("sext", I32)
         return total + products.every_other(0) + products.every_other(1)
 
-    def whole_words(self, task: Task, total: Value) -> Value:
+    def whole_words(self, task: KernelBody, total: Value) -> Value:
         """A segment's sums, one for each word."""
         if not self.short_sums:
             return total

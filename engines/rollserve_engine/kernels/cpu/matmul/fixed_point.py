@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...interface import Consumed, Rows
 from ..jit.code import F32, I8, I32, Pointer, Value, Variable
-from ..jit.compiler import Grid, NativeOp, Task, kernel
+from ..jit.compiler import Grid, KernelBody, NativeOp, kernel
 from ..jit.target import Target
 from ..jit.threads import ThreadTeam
 from ..memory import CACHE_LINE, Arena, reserve
@@ -41,7 +41,7 @@ SMALLEST_VOCABULARY = 30_000
 _scratch: WeakValueDictionary[tuple[int, int, Operands], Tensor] = WeakValueDictionary()
 
 
-class Reading(NamedTuple):
+class PanelCursor(NamedTuple):
     """A tile computes on `panel`, while it fetches `pace` bytes of `ahead` for each word."""
 
     panel: Pointer
@@ -49,7 +49,9 @@ class Reading(NamedTuple):
     pace: Value
 
 
-def _sum_tile(task: Task, operands: Operands, top: Value, height: int, reading: Reading, results: Pointer) -> None:
+def _sum_tile(
+    task: KernelBody, operands: Operands, top: Value, height: int, reading: PanelCursor, results: Pointer
+) -> None:
     lanes, words, per_segment = task.target.lanes, task.integer("words"), task.integer("segment_words")
     half = lanes * operands.vector_bytes
     panel, ahead, pace = reading
@@ -77,7 +79,7 @@ def _sum_tile(task: Task, operands: Operands, top: Value, height: int, reading: 
         segment.set(segment + 1)
 
 
-def _product(task: Task, operands: Operands) -> None:
+def _product(task: KernelBody, operands: Operands) -> None:
     lanes, tallest = task.target.lanes, task.target.accumulators // 2
     words, step = task.integer("words"), 2 * lanes * operands.vector_bytes
     panel = task.pointer("weights", I8) + task.column * words * step
@@ -89,7 +91,7 @@ def _product(task: Task, operands: Operands) -> None:
         near = (bottom - top) * PREFETCH_BYTES_PER_ROW + PREFETCH_BYTES  # A taller tile has fewer loads under way.
         ahead = panel + (words * step + tile * pace * words).where(tiles > 1, near)
         for height in task.each_case(bottom - top, range(1, tallest + 1)):
-            _sum_tile(task, operands, top, height, Reading(panel, ahead, pace), results)
+            _sum_tile(task, operands, top, height, PanelCursor(panel, ahead, pace), results)
         with task.loop(0, bottom - top) as row:
             scaled = []
             for half in range(2):

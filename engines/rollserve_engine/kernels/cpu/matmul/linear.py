@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...interface import Consumed, Linear, Rows, keep
 from ..jit.code import F32, I32, Pointer, Value, Variable
-from ..jit.compiler import Grid, NativeOp, Task, kernel
+from ..jit.compiler import Grid, KernelBody, NativeOp, kernel
 from ..jit.maths import STORAGE, load_floats, silu
 from ..jit.target import Target
 from ..jit.threads import ThreadTeam
@@ -36,7 +36,7 @@ def _load_weights(source: Pointer, lanes: int, dtype: torch.dtype) -> tuple[Valu
     return (pairs << 16).convert("bitcast", F32), (pairs & -(1 << 16)).convert("bitcast", F32)
 
 
-def _write_output(task: Task, out: Pointer, values: Value, room: Value) -> None:
+def _write_output(task: KernelBody, out: Pointer, values: Value, room: Value) -> None:
     lanes, accumulate = task.target.lanes, task.integer("accumulate")
     with task.when(room >= lanes):
         for adds in task.each_case(accumulate, range(2)):
@@ -45,7 +45,7 @@ def _write_output(task: Task, out: Pointer, values: Value, room: Value) -> None:
         out[lane] = out[lane].where(accumulate > 0, 0.0) + values.lane(lane)
 
 
-def tiles_of(task: Task) -> Iterator[tuple[Value, Value, Value, Value]]:
+def tiles_of(task: KernelBody) -> Iterator[tuple[Value, Value, Value, Value]]:
     """The tile's number, their count, and its first and end row. A last tile of one row would take as long as one of
     four, so they are of near-equal height."""
     rows, tallest = task.stop - task.start, task.target.accumulators // 2
@@ -54,7 +54,7 @@ def tiles_of(task: Task) -> Iterator[tuple[Value, Value, Value, Value]]:
         yield tile, tiles, task.start + rows * tile // tiles, task.start + rows * (tile + 1) // tiles
 
 
-def write_row(task: Task, row: Value, low: Value, high: Value) -> None:
+def write_row(task: KernelBody, row: Value, low: Value, high: Value) -> None:
     """A panel's two vectors of one row's products. How is decided as it runs, so that a product compiles only once."""
     lanes = task.target.lanes
     for gated in task.each_case(task.integer("gated"), range(2)):
@@ -65,7 +65,7 @@ def write_row(task: Task, row: Value, low: Value, high: Value) -> None:
             _write_output(task, out + half * lanes, values, room - half * lanes)
 
 
-def _product(task: Task, dtype: torch.dtype) -> None:
+def _product(task: KernelBody, dtype: torch.dtype) -> None:
     lanes, tallest = task.target.lanes, task.target.accumulators // 2
     depth, x_stride = task.integer("inputs"), task.integer("x_stride")
     panel_size = depth * (2 * lanes)

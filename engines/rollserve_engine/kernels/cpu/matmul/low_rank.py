@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...interface import Rows
-from ...low_rank import Factors, LowRank, Part
+from ...low_rank import Factors, LowRank, StackedMatrix
 from ..jit.code import F32, I64, Pointer, Value, Variable
-from ..jit.compiler import Grid, NativeOp, Task, kernel
+from ..jit.compiler import Grid, KernelBody, NativeOp, kernel
 from ..jit.maths import silu
 from ..jit.target import Target, host_target
 
@@ -26,7 +26,7 @@ SITE_WORDS = 3  # in an adapter's table: the rank or 0, then where `down` and `u
 GATED_PER_TASK = 4
 
 
-def _go_down(task: Task, x_rows: list[Pointer], down: Pointer, rank: Value, inner: Pointer, inputs: int) -> None:
+def _go_down(task: KernelBody, x_rows: list[Pointer], down: Pointer, rank: Value, inner: Pointer, inputs: int) -> None:
     """`down` is [rank][input], and `inner` [rank][row]."""
     lanes = task.target.lanes
     together = RANK_STEP if task.target.accumulators >= RANK_STEP * len(x_rows) else RANK_STEP // 2
@@ -43,7 +43,7 @@ def _go_down(task: Task, x_rows: list[Pointer], down: Pointer, rank: Value, inne
                 inner[(first + index) * TALLEST + row] = total.fold(Value.__add__)
 
 
-def _go_up(task: Task, out_rows: list[Pointer], up: Pointer, rank: Value, inner: Pointer, outputs: Value) -> None:
+def _go_up(task: KernelBody, out_rows: list[Pointer], up: Pointer, rank: Value, inner: Pointer, outputs: Value) -> None:
     """`up` is [vector of outputs][rank][lane]."""
     lanes = task.target.lanes
     with task.loop(0, outputs, lanes) as offset:
@@ -63,9 +63,9 @@ def _go_up(task: Task, out_rows: list[Pointer], up: Pointer, rank: Value, inner:
                 out[lane] = out[lane] + values.lane(lane)
 
 
-def _add(task: Task, inputs: int, highest_rank: int) -> None:
+def _add(task: KernelBody, inputs: int, highest_rank: int) -> None:
     tile = task.pointer("tiles", I64) + task.start * TILE_WORDS
-    part = task.pointer("parts", I64) + task.column * len(Part._fields)
+    part = task.pointer("parts", I64) + task.column * len(StackedMatrix._fields)
     site = tile.follow(I64) + part[0] * SITE_WORDS
     x, out, inner = task.pointer("x"), task.pointer("out") + part[1], task.stack(highest_rank * TALLEST)
     with task.when((rank := site[0]) > 0):
@@ -77,7 +77,7 @@ def _add(task: Task, inputs: int, highest_rank: int) -> None:
             _go_up(task, out_rows, (site + 2).follow(F32), rank, inner, part[2])
 
 
-def _gate(task: Task, width: int) -> None:
+def _gate(task: KernelBody, width: int) -> None:
     with task.loop(task.start, task.stop) as row:
         x = task.pointer("x") + row * task.integer("x_stride")
         out = task.pointer("out") + row * task.integer("out_stride")
@@ -121,7 +121,7 @@ class CpuLowRank(LowRank[NativeOp]):
             self._tiles[: len(words)] = torch.tensor(words)
         self._count.value, self._chosen = len(words) // TILE_WORDS, groups
 
-    def add(self, x: Tensor, out: Tensor, parts: Sequence[Part]) -> NativeOp:
+    def add(self, x: Tensor, out: Tensor, parts: Sequence[StackedMatrix]) -> NativeOp:
         return kernel(_add, self._target, x.shape[1], self._highest_rank).bind(
             Grid(self._count, 1, len(parts)),
             tiles=self._tiles,

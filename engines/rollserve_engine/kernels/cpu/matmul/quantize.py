@@ -3,7 +3,7 @@
 import torch
 
 from ..jit.code import F32, I8, I16, I32, Pointer, Value, Variable
-from ..jit.compiler import Task
+from ..jit.compiler import KernelBody
 from ..jit.maths import ROUNDER
 from .dot_products import UNSIGNED_ZERO, Operands
 
@@ -35,7 +35,7 @@ def _larger(a: Value, b: Value) -> Value:
     return a.at_least(b) + b * 0.0
 
 
-def _sums_by_half(task: Task, values: Value) -> tuple[Value, Value]:
+def _sums_by_half(task: KernelBody, values: Value) -> tuple[Value, Value]:
     """Of the lanes that go to a word's low half, and of those that go to its high one."""
     assert values.lanes
     is_high = (task.iota(values.lanes) & 2) > 0
@@ -43,11 +43,11 @@ def _sums_by_half(task: Task, values: Value) -> tuple[Value, Value]:
     return nothing.where(is_high, values).fold(Value.__add__), values.where(is_high, nothing).fold(Value.__add__)
 
 
-def _root(task: Task, value: Value) -> Value:
+def _root(task: KernelBody, value: Value) -> Value:
     return task.call("llvm.sqrt.f32", F32, value.node)
 
 
-def _activation_scale(task: Task, x: Pointer, length: int, operands: Operands) -> Value:
+def _activation_scale(task: KernelBody, x: Pointer, length: int, operands: Operands) -> Value:
     lanes = task.target.lanes
     squares, highest = (Variable(task.floats(0.0, lanes)) for _ in range(2))
     for offset, count in task.each_vector(length, lanes):
@@ -66,7 +66,7 @@ def _activation_scale(task: Task, x: Pointer, length: int, operands: Operands) -
     return squares.times_plus(0.0, highest).fold(_larger) / LARGEST_INT8
 
 
-def _round_segment(task: Task, x: Pointer, slot: Pointer, length: int, operands: Operands) -> None:
+def _round_segment(task: KernelBody, x: Pointer, slot: Pointer, length: int, operands: Operands) -> None:
     lanes, narrow = task.target.lanes, operands.activation == torch.int8
     scale = _activation_scale(task, x, length, operands)
     slot[SCALE] = scale = scale.at_least(SMALLEST_SCALE)
@@ -83,7 +83,7 @@ def _round_segment(task: Task, x: Pointer, slot: Pointer, length: int, operands:
         slot.to(I32)[FIRST_SUM] = total.fold(Value.__add__) * -UNSIGNED_ZERO
 
 
-def round_activations(task: Task, inputs: int, operands: Operands) -> None:
+def round_activations(task: KernelBody, inputs: int, operands: Operands) -> None:
     length = segment_length(inputs, operands)
     whole, rest = divmod(inputs, length)
     with task.loop(task.start, task.stop) as row:
@@ -95,7 +95,7 @@ def round_activations(task: Task, inputs: int, operands: Operands) -> None:
             _round_segment(task, x + whole * length, slots + whole * stride, rest, operands)
 
 
-def _weight_scale(task: Task, row: Pointer, operands: Operands) -> Value:
+def _weight_scale(task: KernelBody, row: Pointer, operands: Operands) -> Value:
     inputs, length = task.integer("inputs"), task.integer("segment_length")
     highest, longest = Variable(task.floats(0.0, INPUTS_AT_ONCE)), Variable(task.floats(0.0, None))
     with task.loop(0, inputs, length) as first:
@@ -115,7 +115,7 @@ def _weight_scale(task: Task, row: Pointer, operands: Operands) -> Value:
     return ((needed.convert("bitcast", I32) + MANTISSA) & EXPONENT).convert("bitcast", F32) + nan_or_zero
 
 
-def round_weights(task: Task, operands: Operands) -> None:
+def round_weights(task: KernelBody, operands: Operands) -> None:
     """Put padded float32 rows into their panels. They are outputs `first` and up, in runs of `run` to a panel."""
     inputs, width = task.integer("inputs"), 2 * task.target.lanes
     integer, word = (I16 if operands.weight == torch.int16 else I8), (I32 if operands.vector_bytes == 4 else I16)

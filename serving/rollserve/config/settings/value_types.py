@@ -12,14 +12,14 @@ LARGEST = 2**53  # A float holds it exactly, and a sum of such numbers fits 64 b
 
 
 @dataclass(frozen=True)
-class Kind:
+class ValueType:
     expected: str  # completes "must be ..."
     parse: Callable[[str], Any]
     free_text: bool = False  # a `#` may be part of a word
     verbatim: bool = False  # code, in which quotes, braces, `#` and line breaks have meanings of their own
 
 
-class Refused(ValueError):
+class InvalidValue(ValueError):
     """A bad value about which there is more to say than what was expected."""
 
     def __init__(self, fix: str, reason: str | None = None) -> None:
@@ -37,40 +37,42 @@ def closest(text: str, names: Iterable[str], cutoff: float = 0.8) -> str | None:
     return next((by_letters[match] for match in get_close_matches(letters(text), by_letters, 1, cutoff)), None)
 
 
-def _number(convert: Callable[[str], float], expected: str, allowed: Callable[[float], bool]) -> Kind:
+def _number(convert: Callable[[str], float], expected: str, allowed: Callable[[float], bool]) -> ValueType:
     def parse(text: str) -> float:
         value = convert(text)
         if not (abs(value) <= LARGEST and allowed(value)) or "_" in text:
             raise ValueError(text)
         return value
 
-    return Kind(expected, parse)
+    return ValueType(expected, parse)
 
 
-def choice(*names: str, **synonyms: Any) -> Kind:
+def choice(*names: str, **synonyms: Any) -> ValueType:
     return mapped({name: name for name in names} | synonyms, f"one of {', '.join(names)}")
 
 
-def mapped(meanings: Mapping[str, Any], expected: str) -> Kind:
+def mapped(meanings: Mapping[str, Any], expected: str) -> ValueType:
     """A meaning may be a refusal."""
     folded = {name.lower(): meaning for name, meaning in meanings.items()}
 
     def parse(text: str) -> Any:
         if text.lower() not in folded:
-            guess = closest(text, (name for name, meaning in meanings.items() if not isinstance(meaning, Refused)), 0.7)
-            raise Refused(f"did you mean {guess}?") if guess else ValueError(text)
-        if isinstance(meaning := folded[text.lower()], Refused):
-            raise Refused(meaning.fix, meaning.reason)
+            guess = closest(
+                text, (name for name, meaning in meanings.items() if not isinstance(meaning, InvalidValue)), 0.7
+            )
+            raise InvalidValue(f"did you mean {guess}?") if guess else ValueError(text)
+        if isinstance(meaning := folded[text.lower()], InvalidValue):
+            raise InvalidValue(meaning.fix, meaning.reason)
         return meaning
 
-    return Kind(expected, parse)
+    return ValueType(expected, parse)
 
 
 TRUTH = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 
-TEXT = Kind("text", str, free_text=True)
-CODE = Kind("text", str, free_text=True, verbatim=True)
-WORDS = Kind(
+TEXT = ValueType("text", str, free_text=True)
+CODE = ValueType("text", str, free_text=True, verbatim=True)
+WORDS = ValueType(
     "a list, split by commas", lambda text: tuple(re.findall(r"[^,\s][^,]*?(?=\s*(?:,|$))", text)), free_text=True
 )
 BOOLEAN = mapped(TRUTH, "true or false")
@@ -80,7 +82,7 @@ SECONDS = _number(float, "a number of seconds above 0", lambda value: value > 0)
 FRACTION = _number(float, "a number above 0 and at most 1", lambda value: 0 < value <= 1)
 HTTP_STATUS = _number(int, "an HTTP status from 400 to 599", lambda value: 400 <= value <= 599)
 # 0 is as good as unset: SageMaker gives SM_NUM_GPUS=0 to a machine without GPUs.
-DEGREE = Kind("a whole number, or max", lambda text: "max" if text.lower() == "max" else COUNT.parse(text) or None)
+DEGREE = ValueType("a whole number, or max", lambda text: "max" if text.lower() == "max" else COUNT.parse(text) or None)
 LOG_LEVEL = choice("debug", "info", "warning", "error", "critical", warn="warning", trace="debug", fatal="critical")
 
 FORMATS = ("json", "jsonlines", "sse", "none")
@@ -90,7 +92,7 @@ def _formatter(text: str) -> str:
     return text if text.isidentifier() and text.lower() not in FORMATS else choice(*FORMATS).parse(text)
 
 
-FORMATTER = Kind(f"one of {', '.join(FORMATS)}, or the name of a function", _formatter)
+FORMATTER = ValueType(f"one of {', '.join(FORMATS)}, or the name of a function", _formatter)
 
 
 def _variables(text: str) -> dict[str, str]:
@@ -100,18 +102,18 @@ def _variables(text: str) -> dict[str, str]:
     return {name: value for name, _, value in pairs}
 
 
-VARIABLES = Kind("a list such as A=1,B=2", _variables, free_text=True)
+VARIABLES = ValueType("a list such as A=1,B=2", _variables, free_text=True)
 
 
 def _devices(text: str) -> str:
     if text.lower().startswith("nc"):
-        raise Refused("name GPUs or cpu", "names Neuron cores, which are not supported")
+        raise InvalidValue("name GPUs or cpu", "names Neuron cores, which are not supported")
     if not re.fullmatch(r"\*|(cpu|-1|(gpu)?\d+)(\s*;\s*(cpu|-1|(gpu)?\d+))*;?", text.lower()):
-        raise Refused("write `;` between devices") if "," in text else ValueError(text)
+        raise InvalidValue("write `;` between devices") if "," in text else ValueError(text)
     return re.sub(r"\s", "", text.lower()).rstrip(";")
 
 
-DEVICES = Kind("*, or a list such as 0;1, gpu0 or cpu", _devices)
+DEVICES = ValueType("*, or a list such as 0;1, gpu0 or cpu", _devices)
 
 
 class Address(NamedTuple):
@@ -134,7 +136,7 @@ def _address(text: str) -> Address:
     return Address(url.scheme, url.hostname, (443 if url.scheme == "https" else 80) if url.port is None else url.port)
 
 
-ADDRESS = Kind("http://host:port, https://host:port or unix:/path", _address)
+ADDRESS = ValueType("http://host:port, https://host:port or unix:/path", _address)
 
 
 class Rate(NamedTuple):
@@ -156,4 +158,7 @@ def _rate(text: str) -> Rate:
     return Rate(int(match[1]), seconds)
 
 
-RATE = Kind("a count per minute, or a count and a period such as 5/PT10S", _rate)
+RATE = ValueType("a count per minute, or a count and a period such as 5/PT10S", _rate)
+
+
+MB = 1_000_000

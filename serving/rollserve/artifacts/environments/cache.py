@@ -15,7 +15,7 @@ from pathlib import Path
 
 import filelock
 
-from rollserve_engine.protocol.messages import LoadProgress
+from rollserve_engine.protocol.control import LoadProgress
 
 from ...errors import LoadFailed
 from ..cache import cache_directory

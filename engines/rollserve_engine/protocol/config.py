@@ -1,0 +1,80 @@
+"""The first message to a worker: what it is to load."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .base import Message
+
+
+@dataclass
+class Rendezvous(Message):
+    """Where rank 0 waits for the other ranks. It tells the front end, which tells them."""
+
+    host: str
+    port: int
+
+
+@dataclass
+class SwarmConfig(Message):
+    """How to reach a Petals swarm. Times are in seconds."""
+
+    initial_peers: list[str]
+    dht_prefix: str | None
+    connect_timeout: float
+    request_timeout: float  # for one step on one server
+    route_timeout: float  # for blocks that have no server
+
+
+@dataclass
+class HandlerConfig(Message):
+    """Present when requests come to the worker as calls."""
+
+    mode: str  # rolling, plain or async
+    entry: str | None  # the user's file or module
+    function: str | None  # its name for `handle`; None if only its formatters count
+    falls_through: bool  # what the user's function answers with None goes on to the built-in handler
+    directory: str  # the working directory
+    properties: dict[str, Any]  # for the warm-up call
+    has_checkpoint: bool  # `model_path` holds one
+    output_formatter: str | None  # a function's name
+    async_style: bool  # formatters that do not say what they take get the arguments of DJL's async mode
+    distributed: bool  # the user's code may start torch.distributed
+    load_timeout: float
+    call_timeout: float
+
+
+@dataclass
+class EngineConfig(Message):
+    model_path: str
+    max_batch_size: int
+    threads: int
+    heartbeat: float = 1.0  # seconds
+    memory_share: float = 1.0  # of what is free, where several workers draw on it
+    backend_class: str | None = None
+    adapter_path: str | None = None  # a PEFT checkpoint, of which `model_path` holds the base
+    swarm: SwarmConfig | None = None
+    handling: HandlerConfig | None = None
+    chat_template: str | None = None
+    deepspeed: bool = False
+    rank: int = 0
+    ranks: int = 1
+    host: str = "127.0.0.1"  # this process's address, as the other ranks reach it
+    rendezvous: Rendezvous | None = None
+    rank_timeout: float = 600  # a last resort: the front end's own timers end a stalled group first
+    device: str = "cpu"
+    split_over: list[str] = field(default_factory=list)  # further devices, which take some of the layers
+    dtype: str = "auto"
+    int8: bool = False
+    draft_path: str | None = None
+    speculative_length: int | None = None
+    lora: bool = False
+    max_cpu_loras: int | None = None  # in memory
+    cuda_graphs: bool = True
+    runner: str = "auto"
+    trust_remote_code: bool = False
+    max_length: int | None = None
+    prefill_tokens: int | None = None
+    cache_tokens: int | None = None
+    gpu_memory_utilization: float = 0.9
+    prefix_caching: bool = True
+    extra: dict[str, Any] = field(default_factory=dict)  # every `option.` key, for a back end of the user's own

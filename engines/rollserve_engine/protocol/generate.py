@@ -1,0 +1,113 @@
+"""`Generate` jobs, and the events that answer them."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from .base import Message
+from .invoke import Call
+from .sampling_params import SamplingParams
+
+FinishReason = Literal["length", "eos_token", "stop_sequence"]
+
+
+@dataclass
+class ChatPrompt(Message):
+    """A prompt that the model's chat template spells out."""
+
+    document: str  # JSON: the arguments of `apply_chat_template`
+
+    def __len__(self) -> int:
+        return len(self.document)
+
+
+Prompt = str | list[int] | ChatPrompt
+
+
+@dataclass
+class Tokenize(Message):
+    """Check a request's prompts. It takes no batch slot, so a bad request hears at once however busy the worker is."""
+
+    id: int
+    prompts: list[Prompt]
+    parameters: SamplingParams
+
+
+@dataclass
+class Generate(Message):
+    id: int
+    prompt_ids: list[int]
+    parameters: SamplingParams
+    replay: list[int] = field(default_factory=list)  # tokens that an earlier worker made; they are not sent again
+    origin: Call | None = None  # given when the user's output formatter is to see the tokens
+    replay_logprobs: list[float] = field(default_factory=list)  # for that formatter
+
+
+@dataclass
+class Cancel(Message):
+    id: int
+
+
+@dataclass
+class Tokenized(Message):
+    id: int
+    prompt_ids: list[list[int]]
+    prompt_texts: list[str | None]  # given only for the prompts that came as ids
+    thinking: bool = False  # the chat template has opened the model's thinking
+
+
+@dataclass
+class Advanced(Message):
+    """The job was scheduled, or a chunk of its prompt was computed."""
+
+    id: int
+
+
+@dataclass
+class Preempted(Message):
+    id: int
+
+
+@dataclass
+class ScoredToken(Message):
+    token_id: int
+    text: str
+    logprob: float | None  # None for a prompt's first token, which nothing predicts
+    special: bool = False
+    alternatives: list["ScoredToken"] = field(default_factory=list)
+
+
+@dataclass
+class PromptScored(Message):
+    id: int
+    tokens: list[ScoredToken]
+
+
+@dataclass
+class GeneratedToken(Message):
+    """One generated token. With a finish reason it is the job's last event."""
+
+    id: int
+    token_id: int
+    text: str  # what this token releases: part of a character, or of a possible stop string, waits for a later one
+    logprob: float
+    special: bool = False
+    finish_reason: FinishReason | None = None
+    scored: ScoredToken | None = None  # its own spelling and its rivals, when alternatives were asked for
+
+
+@dataclass
+class Failed(Message):
+    """The job's last event."""
+
+    id: int
+    message: str
+    bad_request: bool = False
+    passing: bool = False  # the back end cannot serve for now, and the request may be sent again
+
+
+@dataclass
+class Formatted(Message):
+    """What the user's output formatter made of the job's next token."""
+
+    id: int
+    text: str

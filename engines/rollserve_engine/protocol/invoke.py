@@ -1,0 +1,76 @@
+"""`Invoke` jobs, which carry a request's headers and bytes to a handler, and their replies."""
+
+from dataclasses import dataclass
+
+from .base import Message
+
+
+@dataclass
+class Part(Message):
+    key: str | None
+    data: bytes
+
+
+@dataclass
+class Call(Message):
+    """A request for a handler, as it came."""
+
+    id: int
+    properties: dict[str, str]
+    parts: list[Part]
+    strict: bool = False  # its route has one schema, so the user's formatters do not apply
+
+
+@dataclass
+class Invoke(Message):
+    """One call of a handler, for a request or a batch. Each ends in a whole `Reply`, `Delegated` or `ReplyEnd`."""
+
+    calls: list[Call]
+
+
+STREAM_WINDOW = 1 << 20  # bytes that a handler's stream may run ahead of its client
+
+
+@dataclass
+class Consumed(Message):
+    """The client has taken this many more bytes of a handler's stream."""
+
+    id: int
+    size: int
+
+
+@dataclass
+class Reply(Message):
+    """A handler's answer. Without a body, `ReplyChunk`s follow and then `ReplyEnd`."""
+
+    id: int
+    status: int
+    headers: dict[str, str]
+    body: bytes | None
+    error: str | None = None  # for the log, and for APIs with their own shape of error
+    bad_request: bool = False
+
+
+@dataclass
+class ReplyChunk(Message):
+    """With no data, only a sign of life."""
+
+    id: int
+    data: bytes
+
+
+@dataclass
+class ReplyEnd(Message):
+    id: int
+    error: str | None = None
+    status: int = 424
+
+
+@dataclass
+class Delegated(Message):
+    """The handler leaves the request to the rolling batcher, with this body."""
+
+    id: int
+    body: bytes
+    headers: dict[str, str]  # for the reply
+    origin: Call | None  # as `Generate` takes it

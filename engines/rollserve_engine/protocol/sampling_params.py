@@ -1,0 +1,77 @@
+"""How one text is to be generated."""
+
+from dataclasses import dataclass, field
+
+from .base import Message
+
+
+@dataclass
+class TokenBias(Message):
+    token_id: int
+    bias: float
+
+
+@dataclass
+class LoraRequest(Message):
+    """One registration of a LoRA adapter. Its id is never used again, so it stands for these very weights."""
+
+    id: int
+    name: str
+    folders: list[str]  # the first that exists on the worker's machine is read
+    digest: str  # of its files
+
+
+@dataclass
+class Tool(Message):
+    name: str
+    schema: str  # JSON: of its arguments
+
+
+@dataclass
+class ToolCalls(Message):
+    tools: list[Tool]
+    parser: str | None  # names the style in which they are written
+    parallel: bool
+    optional: bool
+
+
+@dataclass
+class Constraint(Message):
+    """What a text must be: one of a schema, a regex and choices, or tool calls, or either if those are optional."""
+
+    source: str  # the request's field, for errors
+    schema: str | None = None  # JSON
+    regex: str | None = None
+    choices: list[str] = field(default_factory=list)
+    calls: ToolCalls | None = None
+
+
+@dataclass
+class SamplingParams(Message):
+    """How to generate. A temperature of 0 is greedy."""
+
+    max_new_tokens: int
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: list[TokenBias] = field(default_factory=list)
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop: list[str] = field(default_factory=list)
+    stop_token_ids: list[int] = field(default_factory=list)
+    include_stop: bool = False
+    skip_special_tokens: bool = True
+    markers: list[str] = field(default_factory=list)  # spelled out even where they are special tokens
+    constraint: Constraint | None = None
+    thinks: bool = False  # the text may begin with thinking, which no constraint binds
+    truncate: int | None = None
+    adapter: LoraRequest | None = None
+    must_fit: bool = False  # refuse, instead of stopping early, when the context has no room for max_new_tokens
+    alternatives: int | None = None  # how many likeliest tokens to report at each position
+    score_prompt: bool = False
