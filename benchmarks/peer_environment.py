@@ -5,10 +5,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from benchmarks import machine
 from benchmarks.workspace import Command, Workspace
 
 _REQUIREMENTS = Path(__file__).with_name("requirements-peers.txt")
-LLAMA_CPP_CARRIER = "llama-cpp-python"
 
 
 @dataclass(frozen=True)
@@ -18,9 +18,9 @@ class PeerEnvironment:
 
     @classmethod
     def prepare(cls, workspace: Workspace) -> "PeerEnvironment":
-        packages = [line for line in _requirements() if line != pinned(LLAMA_CPP_CARRIER)]
-        # A virtual environment's scripts hold its absolute path, so a moved one has to be made again.
-        recipe = "\n".join([sys.version, str(workspace.root), *packages])
+        packages = _requirements()
+        # A virtual environment's scripts hold its absolute path, and llama.cpp is compiled for one kind of CPU.
+        recipe = "\n".join([sys.version, str(workspace.root), machine.cpu_description(), *packages])
         folder = workspace.product("peers", recipe, lambda folder: cls(workspace, folder)._install(packages))
         return cls(workspace, folder)
 
@@ -51,7 +51,8 @@ class PeerEnvironment:
         self.run("peers-venv", [sys.executable, "-m", "venv", self.folder])
         # Alone and first, so that the resolver never tries other releases of torch, at gigabytes each.
         self.run("peers-torch", [*pip, "install", pinned("torch")])
-        self.run("peers-install", [*pip, "install", *packages])
+        # A wheel from pip's cache could have been compiled for another CPU, and would be no fair peer.
+        self.run("peers-install", [*pip, "install", "--no-cache-dir", "--no-binary", "llama-cpp-python", *packages])
         # Text models do not need it, and its import fails beside a CPU-only torch.
         self.run("peers-torchvision", [*pip, "uninstall", "--yes", "torchvision"])
 

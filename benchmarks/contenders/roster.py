@@ -18,7 +18,8 @@ Prepare = Callable[[Workspace, Checkpoint], Contender]
 PEERS: dict[str, Prepare] = {
     "openvino": partial(openvino.prepare, openvino.CHUNKED),
     UNCHUNKED: partial(openvino.prepare, openvino.UNCHUNKED),
-    "llama.cpp": llama_cpp.prepare,
+    "llama.cpp": partial(llama_cpp.prepare, llama_cpp.SPLIT_CACHE),
+    "llama.cpp-unified": partial(llama_cpp.prepare, llama_cpp.UNIFIED_CACHE),
     GENERATE: generate.prepare,
 }
 OUR_OPTIONS = {
@@ -40,6 +41,7 @@ LABELS = {
     "openvino": "OpenVINO GenAI",
     UNCHUNKED: "OpenVINO GenAI, unchunked",
     "llama.cpp": "llama.cpp",
+    "llama.cpp-unified": "llama.cpp, unified cache",
     GENERATE: "generate()",
 }
 
