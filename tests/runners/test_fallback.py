@@ -225,7 +225,9 @@ def test_a_wrong_flat_runner_steps_down_to_the_fallback(tmp_path, monkeypatch, c
     model, (ids,) = stock_model(save_tiny(tmp_path, *ALL["lfm2"])), prompts_of(9)
     with pytest.raises(LoadError, match="runner=flat cannot serve this model: its conv layers"):
         load(tmp_path, runner="flat")
-    monkeypatch.setattr(flat, "objection", lambda model: None)  # as if the config had not told of the convolutions
+    monkeypatch.setattr(
+        flat, "unsupported_reason", lambda model: None
+    )  # as if the config had not told of the convolutions
     backend = load(tmp_path)
     assert backend.runner.name == "fallback"
     assert "The flat runner is set aside: its logits differ" in caplog.text

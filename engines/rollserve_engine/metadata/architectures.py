@@ -50,6 +50,17 @@ OTHER_INPUTS = {
 }
 
 
+def read_size(config: Config, *names: str) -> int:
+    """A size that architectures call by different names: the first of these that is set, or 0."""
+    return next((size for name in names if isinstance(size := config.get(name), int) and size), 0)
+
+
+def eos_ids(configured: int | list[int] | None, tokenizer_eos: int | None, vocabulary_size: int) -> list[int]:
+    """The config's end-of-text ids, else the tokenizer's. One that the model cannot produce is a common leftover."""
+    eos = tokenizer_eos if configured is None else configured
+    return [id for id in (eos if isinstance(eos, list) else [eos]) if id is not None and 0 <= id < vocabulary_size]
+
+
 def unsupported_reason(config: Config) -> str | None:
     """Why no runner can serve this model, if that is so."""
     reason = _unsupported_feature(config)

@@ -8,6 +8,7 @@ from typing import Any
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # the first that exists counts
+WEIGHT_PREFIX = "base_model.model."  # PEFT puts it before the base model's own names
 HIGHEST_RANK = 1024
 
 COMPUTED = {

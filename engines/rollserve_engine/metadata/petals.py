@@ -5,7 +5,7 @@ import json
 import re
 from typing import Any
 
-from .architectures import GENERATING_SUFFIXES, Config
+from .architectures import GENERATING_SUFFIXES, Config, read_size
 
 TYPES = ("llama", "bloom", "falcon")
 DEFAULT_THETA = 10000.0
@@ -27,20 +27,16 @@ def _rope(config: Config) -> dict[str, Any]:
     }
 
 
-def _first(config: Config, *names: str) -> int:
-    return next((config[name] for name in names if isinstance(config.get(name), int)), 0)
-
-
 def block_count(config: Config) -> int:
-    return _first(config, "num_hidden_layers", "n_layer")
+    return read_size(config, "num_hidden_layers", "n_layer")
 
 
 def width(config: Config) -> int:
-    return _first(config, "n_embed", "hidden_size")
+    return read_size(config, "n_embed", "hidden_size")
 
 
 def context_length(config: Config) -> int:
-    return _first(config, "max_position_embeddings", "seq_length") or 2048
+    return read_size(config, "max_position_embeddings", "seq_length") or 2048
 
 
 def block_of(weight: str) -> int | None:
@@ -59,7 +55,7 @@ def petals_unsupported_reason(config: Config) -> str | None:
 
 
 def _unsupported_feature(config: Config) -> str | None:
-    size, heads, rope = width(config), _first(config, "num_attention_heads", "n_head"), _rope(config)
+    size, heads, rope = width(config), read_size(config, "num_attention_heads", "n_head"), _rope(config)
     names = config.get("architectures") or ()
     if not (size and heads and block_count(config)):
         return "its config.json does not give the number of its layers, their width and their heads"

@@ -1,6 +1,6 @@
 """How many ranks DeepSpeed's AutoTP can divide a model among."""
 
-from .architectures import Config
+from .architectures import Config, read_size
 
 # Those whose sharded forward is tested. On others AutoTP refuses, or passes its start-up and then fails or hangs.
 SHARDABLE_TYPES = frozenset(
@@ -17,4 +17,4 @@ def max_ranks(config: Config) -> int | None:
     if model_type not in SHARDABLE_TYPES or (model_type == "gpt_bigcode" and config.get("multi_query") is False):
         return None
     names = ("n_head",) if model_type == "gpt_bigcode" else ("num_key_value_heads", "n_head")
-    return next((int(config[name]) for name in (*names, "num_attention_heads") if config.get(name)), None)
+    return read_size(config, *names, "num_attention_heads") or None

@@ -29,6 +29,12 @@ TASK_ALIASES = {
     "ner": "token-classification",
     **dict.fromkeys(("text_embedding", "embedding", "embed"), "text-embedding"),
 }
+PEFT_TASKS = {
+    "SEQ_CLS": "text-classification",
+    "TOKEN_CLS": "token-classification",
+    "QUESTION_ANS": "question-answering",
+    "FEATURE_EXTRACTION": "text-embedding",
+}
 LANGUAGE_PAIR = re.compile(r"translation_(\w+?)_to_(\w+)")
 SENTENCE_MODULES = "modules.json"
 

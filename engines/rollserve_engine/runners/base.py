@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..generation.backend import LoadError
 from ..generation.sequence import Chunk
 from ..kernels.interface import CacheShape, Kernels, PagedCache, Span
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}  # by option.dtype
 
 
 class Batch(NamedTuple):
@@ -33,6 +36,17 @@ def flatten(chunks: Sequence[Chunk], device: torch.device) -> Batch:
     ids, places, rows = columns.split([len(token_ids), len(positions), len(logit_rows)])
     spans = [Span(chunk.start, len(chunk.tokens), chunk.blocks) for chunk in chunks]
     return Batch(ids, places, rows, spans, chunks)
+
+
+def decoder_start(model: Any) -> int | None:
+    """The token that an encoder-decoder's output follows."""
+    if not model.config.is_encoder_decoder:
+        return None
+    settings = model.generation_config
+    start = settings.bos_token_id if settings.decoder_start_token_id is None else settings.decoder_start_token_id
+    if not isinstance(start, int):
+        raise LoadError("an encoder-decoder needs a decoder_start_token_id in its generation_config.json")
+    return start
 
 
 class CacheBytes(NamedTuple):

@@ -1,46 +1,119 @@
-"""Opens a checkpoint without reading it: the weights stay memory-mapped until they are packed."""
+"""Opens a transformers checkpoint and its PEFT adapter, for the runners and for the built-in tasks."""
 
 import ctypes
+import json
 import mmap
 import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
 import torch
 import transformers
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ..generation.backend import LoadError
-from ..generation.tokenizer import Tokenizer
+from ..metadata import lora
 from ..metadata.architectures import unsupported_reason
-from .pretrained import read_pretrained, read_tokenizer
 
 STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt")
+TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt")
 
 
 class Checkpoint:
-    def __init__(self, path: str, trust_remote_code: bool, adapter_path: str | None = None) -> None:
+    def __init__(
+        self, location: str, trust_remote_code: bool, adapter_path: str | None = None, revision: str | None = None
+    ) -> None:
+        """`location` is a directory or a hub id. If it holds an adapter, the base model is the one that it names."""
         transformers.logging.disable_progress_bar()
-        self._path = self._tokenizer_path = Path(path)
-        if adapter_path and any((Path(adapter_path) / name).is_file() for name in TOKENIZER_FILES):
-            self._tokenizer_path = Path(adapter_path)
-        self._options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
-        self.config = read_pretrained("config.json", transformers.AutoConfig, self._path, **self._options)
+        self._location, self._revision, self._trust_remote_code = location, revision, trust_remote_code
+        if Path(location).is_absolute() and not Path(location).is_dir():
+            raise LoadError(f"{location} is not a directory")
+        is_adapter = not adapter_path and self.file("config.json") is None
+        if is_adapter and self.file(lora.CONFIG_FILE) is None:
+            raise LoadError(f"{location} has no config.json, so it is not a transformers checkpoint")
+        self.adapter = None
+        if adapter_path or is_adapter:
+            from .peft_adapter import PeftAdapter  # PEFT takes seconds to import.
+
+            self.adapter = PeftAdapter(adapter_path or location, revision if is_adapter else None)
+            if is_adapter:
+                self._location, self._revision = self.adapter.base_model()
+        self.config = self.from_pretrained("config.json", transformers.AutoConfig)
+
+    def file(self, name: str) -> Path | None:
+        if Path(self._location).is_dir():
+            return path if (path := Path(self._location, name)).is_file() else None
+        try:
+            return Path(hub.hf_hub_download(self._location, name, revision=self._revision))
+        except EntryNotFoundError:
+            return None
+        except Exception as error:  # The client's HTTP library, and so its errors, differ between its releases.
+            raise LoadError(f"cannot download {name} of {self._location}: {' '.join(str(error).split())}") from error
+
+    def read_json(self, name: str) -> Any:
+        """None if there is no such file."""
+        file = self.file(name)
+        try:
+            return json.loads(file.read_bytes()) if file else None
+        except ValueError as error:
+            raise LoadError(f"{file} is not JSON: {error}") from None
+
+    def from_pretrained(self, what: str, auto_class: Any, directory: str | None = None, **options: Any) -> Any:
+        """`what` names the part in an error. `directory` is read in place of the checkpoint."""
+        location, revision = (directory, None) if directory else (self._location, self._revision)
+        options |= {"revision": revision, "trust_remote_code": self._trust_remote_code}
+        try:
+            return auto_class.from_pretrained(location, **options)
+        except (OSError, ValueError, ImportError, SafetensorError) as error:
+            if "trust_remote_code" in str(error):
+                advice = "allow that with option.trust_remote_code=true"
+                raise LoadError(f"the model runs code of its own; {advice}") from error
+            first_line = str(error).strip().partition("\n")[0]
+            raise LoadError(f"cannot read {what} in {location}: {first_line}") from error
+
+    def open_tokenizer(self) -> Any:
+        """An adapter's own comes first, since it may have added tokens."""
+        own = None
+        if self.adapter and any(any(Path(self.adapter.location).glob(name)) for name in TOKENIZER_FILES):
+            own = self.adapter.location
+        tokenizer = self.from_pretrained("the tokenizer", transformers.AutoTokenizer, own, config=self.config)
+        # With no tokenizer files, transformers builds an empty one and does not warn.
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+            raise LoadError(f"{own or self._location} has no tokenizer: add tokenizer.json or the vocabulary files")
+        return tokenizer
+
+    def open_model(self, auto_class: Any, unused: tuple[str, ...] = (), hint: str = "", **options: Any) -> Any:
+        """The base model, without the adapter. Weights whose names begin with one of `unused` may be absent."""
+        model, found = self.from_pretrained("the weights", auto_class, output_loading_info=True, **options)
+        absent = {*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])}
+        absent.difference_update(self.adapter.shapes if self.adapter else ())  # It may bring the head.
+        if missing := sorted(name for name in absent if not name.startswith(unused)):
+            raise LoadError(f"the checkpoint lacks {len(missing)} weight(s), such as {missing[0]}{hint}")
+        return model.eval().requires_grad_(False)
+
+    def check_runners_can_serve(self) -> None:
         if reason := unsupported_reason(self.config.to_dict()):
             raise LoadError(reason)
+        if self.adapter:
+            self.adapter.check_generates_text()
 
-    def open_tokenizer(self) -> tuple[Tokenizer, int | None]:
-        """The tokenizer, and its own end-of-text id."""
-        tokenizer = read_tokenizer(self._tokenizer_path, config=self.config, **self._options)
-        return Tokenizer(tokenizer), tokenizer.eos_token_id
+    def open_for_runner(self, dtype: torch.dtype | None = None) -> Any:
+        """The weights stay memory-mapped until they are packed, unless `dtype` is not the one in the files."""
+        return self.open_model(
+            transformers.AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else transformers.AutoModelForCausalLM,
+            dtype=dtype or self._stored_dtype(),
+            attn_implementation="eager",
+            experts_implementation="eager",
+        )
 
     def _stored_dtype(self) -> torch.dtype | str:
         """What the files hold. config.json may say otherwise, and following it would copy and round every weight."""
         matrices: Counter[str] = Counter()
-        for file in self._path.glob("*.safetensors"):
+        for file in Path(self._location).glob("*.safetensors"):
             try:
                 with safe_open(file, "pt") as tensors:
                     parts = [tensors.get_slice(name) for name in tensors.keys()]  # noqa: SIM118 - not a dict
@@ -48,22 +121,6 @@ class Checkpoint:
                 raise LoadError(f"{file} is damaged or incomplete: {error}") from error
             matrices.update(part.get_dtype() for part in parts if len(part.get_shape()) == 2)
         return STORED_DTYPES.get(matrices.most_common(1)[0][0], "auto") if matrices else "auto"
-
-    def open_model(self, dtype: torch.dtype | None = None) -> Any:
-        """With a `dtype` other than the files', the weights are read and converted."""
-        model, found = read_pretrained(
-            "the weights",
-            transformers.AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else transformers.AutoModelForCausalLM,
-            self._path,
-            dtype=dtype or self._stored_dtype(),
-            attn_implementation="eager",
-            experts_implementation="eager",
-            output_loading_info=True,
-            **self._options,
-        )
-        if missing := sorted(found["missing_keys"]):
-            raise LoadError(f"the checkpoint lacks {len(missing)} weight(s), such as {missing[0]}")
-        return model.eval().requires_grad_(False)
 
 
 def drop_pages(weight: Tensor) -> None:

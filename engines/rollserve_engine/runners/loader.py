@@ -15,7 +15,7 @@ from ..kernels.split import SplitKernels
 from ..protocol.config import EngineConfig
 from ..protocol.control import LoadProgress
 from . import flat, gpu
-from .base import PagedRunner, Runner
+from .base import DTYPES, PagedRunner, Runner
 from .checkpoint import Checkpoint
 from .fallback import calibration
 from .fallback.runner import FallbackRunner
@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 
 Build = Callable[[Any, Kernels[Any], int, Report], PagedRunner]
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 # The deviation that rounding explains, by the precision of the arithmetic.
 TOLERANCE = {torch.float32: 0.01, torch.float16: 0.15, torch.bfloat16: 0.15}
 INT8_TOLERANCE = 0.3  # A runner that is wrong is off by about 1.
@@ -86,16 +85,12 @@ class Loader:
     ) -> None:
         self._tp_group = tp_group
         self._checkpoint, self._request, self._device, self._report = checkpoint, request, device, report
-        self._adapter = None
+        self._adapter = checkpoint.adapter
         self.int8 = request.int8 and device.type == "cpu"
-        if request.adapter_path:
-            from .peft_adapter import PeftAdapter  # PEFT takes seconds to import.
-
-            self._adapter = PeftAdapter(request.adapter_path)
         report(LoadProgress("opening the weights"))
         # An adapter is merged in the precision that the model is opened in.
         self._open_as = torch.float32 if self._adapter and request.dtype == "fp32" else None
-        model = checkpoint.open_model(self._open_as)
+        model = checkpoint.open_for_runner(self._open_as)
         self.generation_config, self.parameters = model.generation_config, int(model.num_parameters())
         stored = model.get_input_embeddings().weight.dtype
         self.weight_dtype = choose_dtype(request.dtype, stored, device)
@@ -105,7 +100,7 @@ class Loader:
             if stored == torch.float32:
                 raise
             log.info("The stock forward does not mix precisions (%s); checking against a float32 copy", error)
-            self._examine(checkpoint.open_model(torch.float32))
+            self._examine(checkpoint.open_for_runner(torch.float32))
             self._model = None
 
     def _examine(self, model: Any) -> None:
@@ -129,7 +124,7 @@ class Loader:
 
     def _open(self, dtype: torch.dtype | None) -> Any:
         self._report(LoadProgress("opening the weights"))
-        model = self._checkpoint.open_model(dtype)
+        model = self._checkpoint.open_for_runner(dtype)
         return self._adapter.merge(self._adapter.attach(model)) if self._adapter else model
 
     def _take_model(self) -> Any:

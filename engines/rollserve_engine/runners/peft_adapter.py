@@ -1,4 +1,4 @@
-"""A PEFT adapter, merged into its base model so that every runner can serve it."""
+"""A PEFT adapter, merged into its base model so that every runner and task can serve it."""
 
 import warnings
 from collections import Counter
@@ -12,26 +12,25 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from ..generation.backend import LoadError
+from ..metadata.lora import CONFIG_FILE, WEIGHT_FILES, WEIGHT_PREFIX
 
-WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 GENERATING_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")
 LONGEST_CAUSE = 400  # characters; PEFT lists every key that it misses
 
 
 class PeftAdapter:
-    def __init__(self, path: str) -> None:
-        self._path = path
-        # PEFT would look on the hub for a file that is not here.
-        for names in (("adapter_config.json",), WEIGHT_FILES):
-            if not any((Path(path) / name).is_file() for name in names):
-                raise LoadError(f"the adapter in {path} has no {names[0]}")
-        self._kind = "PEFT"
+    def __init__(self, location: str, revision: str | None = None) -> None:
+        self.location, self._revision, self._kind = location, revision, "PEFT"
+        if Path(location).is_absolute() or Path(location).is_dir():  # PEFT would look on the hub for a missing file.
+            for names in ((CONFIG_FILE,), WEIGHT_FILES):
+                if not any(Path(location, name).is_file() for name in names):
+                    raise LoadError(f"the adapter in {location} has no {names[0]}")
         with self._explained("cannot be read"):
-            config = self._config()
-            self._kind = peft.PeftType(config.peft_type).value
+            config: Any = peft.PeftConfig.from_pretrained(location, revision=revision)
+            self.config, self._kind = config, peft.PeftType(config.peft_type).value
+            weights = peft.load_peft_weights(location, device="cpu", revision=revision)
+        self.shapes = {name.removeprefix(WEIGHT_PREFIX): weight.shape for name, weight in weights.items()}
         with self._explained("cannot be served"):
-            if config.task_type not in GENERATING_TASKS:
-                raise ValueError(f"it is for the task {config.task_type}, which does not generate text")
             if config.is_prompt_learning or config.is_adaption_prompt:
                 raise ValueError("it adds virtual tokens, which cannot be merged into the weights")
             if getattr(config, "alora_invocation_tokens", None):
@@ -39,8 +38,16 @@ class PeftAdapter:
             if config.peft_type == peft.PeftType.XLORA:
                 raise ValueError("it mixes adapters token by token, so it cannot be merged")
 
-    def _config(self) -> Any:
-        return peft.PeftConfig.from_pretrained(self._path)
+    def check_generates_text(self) -> None:
+        with self._explained("cannot be served"):
+            if self.config.task_type not in GENERATING_TASKS:
+                raise ValueError(f"it is for the task {self.config.task_type}, which does not generate text")
+
+    def base_model(self) -> tuple[str, str | None]:
+        """Its id and revision."""
+        if not self.config.base_model_name_or_path:
+            raise LoadError(f"the adapter in {self.location} names no base model")
+        return self.config.base_model_name_or_path, self.config.revision
 
     @contextmanager
     def _explained(self, what: str) -> Iterator[None]:
@@ -48,23 +55,25 @@ class PeftAdapter:
             yield
         except Exception as error:
             cause = " ".join(str(error).split())[:LONGEST_CAUSE] or type(error).__name__
-            raise LoadError(f"the {self._kind} adapter in {self._path} {what}: {cause}") from error
+            raise LoadError(f"the {self._kind} adapter in {self.location} {what}: {cause}") from error
 
-    def attach(self, model: Any) -> Any:
-        """Put the adapter's layers into the model, and return PEFT's wrapper of it."""
+    def attach(self, model: Any, strict: bool = True) -> Any:
+        """Put the adapter's layers into the model, and return PEFT's wrapper. `strict` refuses unmatched weights."""
         with self._explained("does not fit its base model"):
-            self._fit_vocabulary(model)
+            if model.main_input_name == "input_ids":
+                self._fit_vocabulary(model)
+            check: Any = "error" if strict else "warn"
             return peft.PeftModel.from_pretrained(
-                model, self._path, config=self._config(), torch_device="cpu", strict_adapter_check="error"
+                model, self.location, revision=self._revision, torch_device="cpu", strict_adapter_check=check
             )
 
     def _fit_vocabulary(self, model: Any) -> None:
         """An adapter that was trained with added tokens brings a whole embedding, of another size."""
         embedding = model.get_input_embeddings()
         name = next(name for name, module in model.named_modules() if module is embedding)
-        for key, weight in peft.load_peft_weights(self._path, device="cpu").items():
-            if key.endswith((f"{name}.weight", f"{name}.base_layer.weight")) and len(weight) != len(embedding.weight):
-                model.resize_token_embeddings(len(weight), mean_resizing=False)
+        for key, shape in self.shapes.items():
+            if key.endswith((f"{name}.weight", f"{name}.base_layer.weight")) and shape[0] != len(embedding.weight):
+                model.resize_token_embeddings(shape[0], mean_resizing=False)
                 return
 
     def merge(self, wrapped: Any) -> Any:

@@ -14,8 +14,7 @@ from ..generation.backend import Report
 from ..generation.sequence import Chunk
 from ..kernels.interface import BLOCK_SIZE
 from ..protocol.control import LoadProgress
-from .base import PagedRunner, flatten
-from .fallback.padded_model import decoder_start
+from .base import PagedRunner, decoder_start, flatten
 from .packed_weight import MATMULS, find_matrices
 
 LENGTH = 20  # a little over one block

@@ -7,6 +7,7 @@ from ..schemas.constraints import read_constraint
 from ..schemas.fields import Fields, checked_text, show
 from ..schemas.request import MAX_CHARACTERS, InvalidRequest
 
+MAX_ENTRIES = 2048  # of `inputs`, unless a task allows fewer
 MAX_TEXT = 1_000_000  # characters; tokenizing more takes seconds and gigabytes
 MAX_WORD = 1000  # characters of a label or the like
 # `padding` and `batch_size` cannot change a result here. LiteLLM leaves its own setting in every request.
@@ -19,7 +20,7 @@ def describe(value: object) -> str:
     return show(value) if plain else f"a value of type {type(value).__name__}"
 
 
-def open_body(document: Any, task: str, limit: int) -> tuple[list[Any], Fields]:
+def open_body(document: Any, task: str, limit: int = MAX_ENTRIES) -> tuple[list[Any], Fields]:
     """The inputs, always as a list, and the parameters."""
     if not isinstance(document, dict):
         raise InvalidRequest(f'the body must be a JSON object such as {{"inputs": ...}}, not {describe(document)}')
@@ -55,8 +56,26 @@ def check_characters(count: int) -> None:
         raise InvalidRequest(f"the request gives the model {count} characters to read; the limit is {MAX_CHARACTERS}")
 
 
-def entry_name(index: int, entries: Collection[Any]) -> str:
-    return f"inputs[{index}]" if len(entries) > 1 else "inputs"
+def check_length(
+    name: str, count: int, limit: int, remedy: str = "shorten it, or set `truncation` to true", bound: str = ""
+) -> None:
+    """Of an input, in tokens. `bound` puts the limit in other words."""
+    if count == 0:
+        raise InvalidRequest(f"`{name}` has no tokens", name)
+    if count > limit:
+        bound = bound or f"the model reads at most {limit}"
+        raise InvalidRequest(f"`{name}` has {count} tokens, but {bound}; {remedy}", name)
+
+
+def check_token_ids(name: str, ids: list[int], size: int) -> None:
+    if outside := [id for id in ids if not 0 <= id < size]:
+        message = f"`{name}` holds the token id {show(outside[0])}, but the model's ids run from 0 to {size - 1}"
+        raise InvalidRequest(message, name.partition("[")[0])
+
+
+def by_name(entries: list[Any]) -> dict[str, Any]:
+    """Each input, under the name that an error calls it by."""
+    return {f"inputs[{index}]" if len(entries) > 1 else "inputs": entry for index, entry in enumerate(entries)}
 
 
 def read_text(name: str, value: object, limit: int = MAX_TEXT) -> str:
@@ -68,9 +87,7 @@ def read_text(name: str, value: object, limit: int = MAX_TEXT) -> str:
 
 
 def read_texts(entries: list[Any]) -> dict[str, str]:
-    """Each text, under the name that an error calls it by."""
-    names = (entry_name(index, entries) for index in range(len(entries)))
-    texts = {name: read_text(name, entry) for name, entry in zip(names, entries, strict=True)}
+    texts = {name: read_text(name, entry) for name, entry in by_name(entries).items()}
     check_characters(sum(map(len, texts.values())))
     return texts
 

@@ -7,12 +7,10 @@ from typing import Any
 import torch
 
 from ..schemas.fields import Fields
-from ..schemas.request import InvalidRequest
+from .checkpoint import TaskCheckpoint
 from .forward import BATCH_TOKENS, ForwardTask, SharedForward, Tensors
-from .inputs import read_truncation
-from .source import TaskCheckpoint
+from .inputs import check_length, close_parameters, read_truncation
 
-MAX_INPUTS = 2048
 UNSTATED_LENGTH = 4096  # for a model with no limit of its own; attention's memory grows with the square of it
 PROBE = "The quick brown fox"
 
@@ -38,7 +36,7 @@ class TextTask(ForwardTask):
     def __init__(
         self,
         name: str,
-        source: TaskCheckpoint,
+        checkpoint: TaskCheckpoint,
         auto_class: Any,
         outputs: Sequence[str] = ("logits",),
         *,
@@ -47,8 +45,8 @@ class TextTask(ForwardTask):
         unused: tuple[str, ...] = (),
     ) -> None:
         self.name = name
-        self.tokenizer = source.tokenizer()
-        self.model = source.model(name, auto_class, unused)
+        self.tokenizer = checkpoint.open_tokenizer()
+        self.model = checkpoint.open_for_task(name, auto_class, unused)
         self.max_length: int = min(self.tokenizer.model_max_length, position_limit(self.model) or UNSTATED_LENGTH)
         self.tokenizer.model_max_length = self.max_length
         self.forward = SharedForward(self.model, outputs, per_token, batch_tokens)
@@ -62,6 +60,14 @@ class TextTask(ForwardTask):
         limit = min(asked, self.max_length) if asked else limit or self.max_length
         return Length(limit, read_truncation(fields, cut or asked is not None))
 
+    def read_nested_length(self, parameters: Fields, key: str) -> Length:
+        """For a pipeline that takes its tokenizer's arguments under `key`. No other parameter may be left unread."""
+        nested = parameters if parameters.find(key)[1] is None else parameters.nested(key)
+        length = self.read_length(nested, cut=False)
+        for fields in (parameters, nested):
+            close_parameters(fields, self.name)
+        return length
+
     def encode(
         self, name: str, length: Length, text: str, pair: str | None = None, cut: str = "longest_first"
     ) -> Tensors:
@@ -73,10 +79,3 @@ class TextTask(ForwardTask):
 
 def as_tensors(encoding: Mapping[str, list[int]]) -> Tensors:
     return {name: torch.tensor([values]) for name, values in encoding.items()}
-
-
-def check_length(name: str, count: int, limit: int, remedy: str = "shorten it, or set `truncation` to true") -> None:
-    if count == 0:
-        raise InvalidRequest(f"`{name}` has no tokens", name)
-    if count > limit:
-        raise InvalidRequest(f"`{name}` has {count} tokens, but the model reads at most {limit}; {remedy}", name)

@@ -2,14 +2,20 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
 
 from ...generation import batch_sampler
-from ...generation.backend import Backend, Capacity, Report, Result
+from ...generation.backend import Backend, Capacity, LoadError, Report, Result
 from ...generation.sequence import Chunk
+from ...generation.speculation.draft_model import DraftModel
+from ...generation.speculation.speculator import PromptLookup
+from ...generation.tokenizer import Tokenizer
 from ...kernels.interface import BLOCK_SIZE
+from ...metadata.architectures import eos_ids
+from ...protocol.base import Message
 from ...protocol.config import EngineConfig
 from ...protocol.control import LoadProgress
 from ...runners import gpu
@@ -18,8 +24,7 @@ from ...runners.checkpoint import Checkpoint
 from ...runners.fallback.runner import FallbackRunner
 from ...runners.loader import TOLERANCE, Loader, open_device
 from ...runners.tensor_parallel import TensorParallelGroup
-from .cache_size import cache_blocks, context_length
-from .speculation import draft_length, load_drafters
+from .cache_size import size_cache
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +32,9 @@ log = logging.getLogger(__name__)
 PREFILL_TOKENS = {"cpu": 192, "cuda": 2048}
 GENTLE_CHUNK = 20  # On a CPU, late in a long prompt, about as long as three steps without it.
 IDLE_BLOCKS = 64  # A GPU's cache is paid for at load, and so is one whose size was asked for.
+DEFAULT_DRAFT_LENGTH = 7
+DRAFTED_SEQUENCES = 2  # In a larger batch, a draft model costs more than it gains.
+DRAFT_CALL_COST = 0.03  # a draft step's fixed overhead, as a share of the main model's step
 # What generate() would take from generation_config.json and we do not, each with the value that does nothing.
 UNAPPLIED = {
     **dict.fromkeys(("num_beams", "repetition_penalty"), 1),
@@ -41,15 +49,14 @@ def _name_unapplied(generation_config: Any) -> None:
         log.info("The checkpoint's generation settings %s are not applied: each request has its own", ", ".join(names))
 
 
-def _size_cache(request: EngineConfig, config: Any, runner: Runner, tp_group: TensorParallelGroup) -> tuple[int, int]:
-    """The number of blocks, and the length that they allow."""
-    max_length = context_length(config, request, runner)
-    sides = 1 if runner.decoder_start is None else 2  # An encoder-decoder's prompt and output may each be that long.
-    blocks = -int(tp_group.largest(-cache_blocks(request, runner, max_length * sides)))
-    held = blocks * BLOCK_SIZE // sides
-    if held < max_length:
-        log.warning("Sequences are limited to %d tokens, not %d: the cache holds no more", held, max_length)
-    return blocks, min(held, max_length)
+def _draft_length(request: EngineConfig, runner: Runner) -> int:
+    if not isinstance(runner, PagedRunner):
+        if request.speculative_length or request.draft_path:
+            log.warning("Speculation is off: the fallback runner cannot take a wrong guess out of its cache")
+        return 0
+    if request.speculative_length is not None:
+        return request.speculative_length
+    return DEFAULT_DRAFT_LENGTH if request.device == "cpu" or request.draft_path else 0
 
 
 def _loader_class(request: EngineConfig) -> type[Loader]:
@@ -71,14 +78,16 @@ class HuggingFaceBackend(Backend):
         report(LoadProgress("reading the tokenizer"))
         device = open_device(request.device)
         checkpoint = Checkpoint(request.model_path, request.trust_remote_code, request.adapter_path)
-        self.tokenizer, tokenizer_eos = checkpoint.open_tokenizer()
+        checkpoint.check_runners_can_serve()
+        tokenizer = checkpoint.open_tokenizer()
+        self.tokenizer = Tokenizer(tokenizer)
         loader = _loader_class(request)(checkpoint, request, device, report, tp_group)
         prefill_tokens = request.prefill_tokens or PREFILL_TOKENS[device.type]
         self.runner = runner = loader.build_runner(prefill_tokens + request.max_batch_size)
         if request.lora:
             self._offer_adapters(loader, runner)
 
-        blocks, max_length = _size_cache(request, checkpoint.config, runner, tp_group)
+        blocks, max_length = size_cache(request, checkpoint.config, runner, tp_group)
         graphs = False
         if isinstance(runner, PagedRunner):
             cache = runner.kernels.cache(runner.cache_shapes, blocks)
@@ -97,13 +106,11 @@ class HuggingFaceBackend(Backend):
             idle_blocks=IDLE_BLOCKS if device.type == "cpu" and not request.cache_tokens else None,
             encodes_prompt=runner.decoder_start is not None,
             decoder_start_id=runner.decoder_start,
-            draft_length=draft_length(request, runner),
+            draft_length=_draft_length(request, runner),
         )
 
-        eos = loader.generation_config.eos_token_id
-        eos = tokenizer_eos if eos is None else eos
-        listed: list[Any] = eos if isinstance(eos, list) else [eos]
-        self.eos_token_ids = frozenset(id for id in listed if id in range(self.capacity.vocabulary_size))
+        eos = eos_ids(loader.generation_config.eos_token_id, tokenizer.eos_token_id, self.capacity.vocabulary_size)
+        self.eos_token_ids = frozenset(eos)
         _name_unapplied(loader.generation_config)
         weights = torch.int8 if loader.int8 else loader.weight_dtype
         precisions = f"{weights} weights, {runner.kernels.cache_dtype} cache".replace("torch.", "")
@@ -124,7 +131,9 @@ class HuggingFaceBackend(Backend):
         runner.release(0)
         self.parameters = loader.parameters
         if self.capacity.draft_length:
-            self.drafters = load_drafters(request, self, report)
+            self.drafters = [PromptLookup()]
+            if request.draft_path is not None and request.rank == 0:
+                self.drafters = [*self.drafters, self._load_draft_model(request, request.draft_path, report)]
         runner.set_threads(request.threads)
 
     def _offer_adapters(self, loader: Any, runner: Any) -> None:
@@ -132,6 +141,27 @@ class HuggingFaceBackend(Backend):
             self.why_no_adapters = loader.objection
         else:
             self.adapters = runner
+
+    def _load_draft_model(self, request: EngineConfig, path: str, report: Report) -> DraftModel:
+        def report_draft(message: Message) -> None:
+            if isinstance(message, LoadProgress):
+                message = replace(message, phase=f"draft model: {message.phase}")
+            report(message)
+
+        own = replace(request, model_path=path, adapter_path=None, draft_path=None, speculative_length=0, lora=False)
+        own = replace(own, ranks=1, split_over=[], runner="auto", cache_tokens=None)
+        own = replace(own, max_length=self.capacity.max_length, max_batch_size=DRAFTED_SEQUENCES)
+        try:
+            draft = HuggingFaceBackend.load(own, report_draft)
+            if not isinstance(draft.runner, PagedRunner):
+                raise LoadError("it needs the fallback runner, which cannot take a wrong guess out of its cache")
+            if draft.tokenizer.original.get_vocab() != self.tokenizer.original.get_vocab():
+                raise LoadError("its tokenizer is not the main model's")
+        except LoadError as error:
+            raise LoadError(f"option.speculative_draft_model: {error}") from error
+        cost = draft.parameters / self.parameters + DRAFT_CALL_COST
+        log.info("The draft model is %s; one of its tokens costs about %.2f steps", draft.description, cost)
+        return DraftModel(draft, cost, self.capacity.vocabulary_size)
 
     def set_threads(self, threads: int) -> None:
         self.runner.set_threads(threads)

@@ -12,6 +12,7 @@ from ...metadata.architectures import rope_length_cap
 from ...metadata.machine import available_memory
 from ...protocol.config import EngineConfig
 from ...runners.base import PagedRunner, Runner
+from ...runners.tensor_parallel import TensorParallelGroup
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +23,7 @@ CPU_CACHE_SHARE = 0.5
 GPU_STEP_RESERVE = 2 << 30
 
 
-def context_length(config: Any, request: EngineConfig, runner: Runner) -> int:
+def _context_length(config: Any, request: EngineConfig, runner: Runner) -> int:
     text_config = config.get_text_config()
     stated = (getattr(text_config, name, None) or 0 for name in LENGTH_FIELDS)
     length = next((value for value in stated if value > 0), request.max_length or UNSTATED_CONTEXT)
@@ -43,7 +44,7 @@ def _gpu_room(gpu: torch.device, request: EngineConfig) -> int:
     return free - max(GPU_STEP_RESERVE, int(total * (1 - request.gpu_memory_utilization)))
 
 
-def cache_blocks(request: EngineConfig, runner: Runner, max_length: int) -> int:
+def _cache_blocks(request: EngineConfig, runner: Runner, max_length: int) -> int:
     kernels, footprint = runner.kernels, runner.footprint()
     block_bytes = footprint.per_token * BLOCK_SIZE
     if kernels.device.type == "cuda":
@@ -72,3 +73,14 @@ def cache_blocks(request: EngineConfig, runner: Runner, max_length: int) -> int:
     if blocks < 1:
         raise LoadError(f"after the weights, {max(room, 0) / 1e6:.0f} MB are free: too little for a key-value cache")
     return blocks
+
+
+def size_cache(request: EngineConfig, config: Any, runner: Runner, tp_group: TensorParallelGroup) -> tuple[int, int]:
+    """The number of blocks, and the length that they allow."""
+    max_length = _context_length(config, request, runner)
+    sides = 1 if runner.decoder_start is None else 2  # An encoder-decoder's prompt and output may each be that long.
+    blocks = -int(tp_group.largest(-_cache_blocks(request, runner, max_length * sides)))
+    held = blocks * BLOCK_SIZE // sides
+    if held < max_length:
+        log.warning("Sequences are limited to %d tokens, not %d: the cache holds no more", held, max_length)
+    return blocks, min(held, max_length)

@@ -11,21 +11,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from ...generation.backend import Backend, Capacity, LoadError, Report, Result
 from ...generation.sequence import Chunk
-from ...metadata.architectures import Config
+from ...metadata.architectures import eos_ids
 from ...metadata.petals import TOKENIZER_VARIABLE, context_length
 from ...protocol.base import Message
 from ...protocol.config import EngineConfig
 from ...protocol.control import Coverage, LoadProgress
 from ...protocol.generate import Advanced, Preempted
 from . import shims
-from .ends import Ends
+from .model_parts import ClientModel
 from .session import InferenceSession, SessionState
 from .swarm import URGENT_INTERVAL, HopError, Network, Swarm, SwarmError, Unreachable
 from .tokenizer import open_tokenizer
@@ -64,9 +64,11 @@ class PetalsBackend(Backend):
         report(LoadProgress("reading the embeddings"))
         folder = Path(request.model_path)
         config = json.loads((folder / "config.json").read_bytes())
-        self._ends = Ends(folder, config, torch.device(request.device), request.dtype)
+        self._model = ClientModel(folder, config, torch.device(request.device), request.dtype)
         self.tokenizer, tokenizer_eos = open_tokenizer(tokenizer)
-        self.eos_token_ids = _eos_ids(folder, config, tokenizer_eos, self._ends.vocabulary_size)
+        file, vocabulary_size = folder / "generation_config.json", self._model.vocabulary_size
+        eos = (json.loads(file.read_bytes()) if file.is_file() else config).get("eos_token_id")
+        self.eos_token_ids = frozenset(eos_ids(eos, tokenizer_eos, vocabulary_size))
 
         self._flights: dict[int, Flight] = {}
         self._coverage: Coverage | None = None  # as the front end knows it
@@ -85,7 +87,6 @@ class PetalsBackend(Backend):
         blocks = -(-max_length // BLOCK_SIZE) * request.max_batch_size
         blocks = min(blocks, -(-request.cache_tokens // BLOCK_SIZE)) if request.cache_tokens else blocks
         prefill_tokens = request.prefill_tokens or PREFILL_TOKENS
-        vocabulary_size = self._ends.vocabulary_size
         self.capacity = Capacity(blocks, BLOCK_SIZE, max_length, prefill_tokens, vocabulary_size, shares_prefixes=False)
         self.description = f"{config['model_type']}, Petals, {swarm.blocks} blocks under the prefix {swarm.prefix}"
         self.keep_alive()
@@ -113,14 +114,14 @@ class PetalsBackend(Backend):
         if route := swarm.route():
             log.info("The route is %s", " -> ".join(str(leg.holder) for leg in route))
             # This opens the connections too.
-            probe = InferenceSession(swarm, self._ends.embed, 0, TOO_LONG, 1)
+            probe = InferenceSession(swarm, self._model.embed, 0, TOO_LONG, 1)
             with contextlib.suppress(HopError):
                 await probe.try_route(route, TOO_LONG)
             await probe.close()
 
     def announce(self, sequence_id: int, prompt_length: int, max_length: int) -> None:
         session = InferenceSession(
-            self._swarm, self._ends.embed, prompt_length, max_length, self.capacity.prefill_tokens
+            self._swarm, self._model.embed, prompt_length, max_length, self.capacity.prefill_tokens
         )
         self._flights[sequence_id] = Flight(session)
 
@@ -159,7 +160,7 @@ class PetalsBackend(Backend):
                 results.append(Result(chunk.id))
         if scored:  # The head is read once for all that have landed.
             ids, rows = zip(*scored, strict=True)
-            results += map(Result, ids, self._ends.logits(torch.cat(rows)).split([len(part) for part in rows]))
+            results += map(Result, ids, self._model.logits(torch.cat(rows)).split([len(part) for part in rows]))
         return results
 
     def take_notices(self) -> list[Message]:
@@ -190,11 +191,3 @@ def _error_of(step: asyncio.Task[Tensor]) -> str | None:
         return None if error is None else str(error)
     log.error("A step through the swarm failed", exc_info=error)
     return f"{type(error).__name__}: {error}"
-
-
-def _eos_ids(folder: Path, config: Config, fallback: int | None, vocabulary_size: int) -> frozenset[int]:
-    file = folder / "generation_config.json"
-    eos = (json.loads(file.read_bytes()) if file.is_file() else config).get("eos_token_id")
-    eos = fallback if eos is None else eos
-    listed: list[Any] = eos if isinstance(eos, list) else [eos]
-    return frozenset(id for id in listed if id in range(vocabulary_size))

@@ -28,7 +28,7 @@ from torch import Tensor
 
 from ...metadata.petals import PUBLIC
 from ...metadata.swarm import Leg, ServerInfo
-from .daemon import RETICENT
+from .shims import NO_NAT_OR_RELAY
 from .swarm import CacheFull, ServerFailed, TooLong, Unreachable
 
 STARTUP_TIMEOUT = 30
@@ -51,7 +51,11 @@ class PetalsNetwork:
         p2p = None
         try:
             # Many public servers can be reached only through a relay.
-            options = RETICENT | {"use_relay": self._public, "no_listen": True, "startup_timeout": STARTUP_TIMEOUT}
+            options = NO_NAT_OR_RELAY | {
+                "use_relay": self._public,
+                "no_listen": True,
+                "startup_timeout": STARTUP_TIMEOUT,
+            }
             p2p = await P2P.create(self._peers, dht_mode="client", host_maddrs=None, **options)
             node = await DHTNode.create(p2p, initial_peers=self._peers, client_mode=True, wait_timeout=self._timeout)
         except Exception as error:

@@ -16,7 +16,6 @@ from typing import Any, NoReturn
 
 from ...generation.backend import LoadError
 from . import shims
-from .daemon import RETICENT
 from .swarm import Unreachable
 
 FAREWELL_SECONDS = 3
@@ -61,7 +60,7 @@ async def _bootstrap(parent: Parent) -> None:
     from hivemind.dht import DHTNode
 
     order = parent.order()
-    node = await DHTNode.create(host_maddrs=[order["listen"]], identity_path=order["identity"], **RETICENT)
+    node = await DHTNode.create(host_maddrs=[order["listen"]], identity_path=order["identity"], **shims.NO_NAT_OR_RELAY)
     parent.tell(addresses=[str(address) for address in await node.get_visible_maddrs()])
     await node.p2p._child.wait()
     raise LoadError("its libp2p daemon has ended")
@@ -80,15 +79,23 @@ async def _survey(parent: Parent) -> None:
     parent.tell(models=models)
 
 
+def _serve(parent: Parent) -> None:
+    from .server import serve
+
+    def on_ready(peer: str, go_offline: Callable[[], object]) -> None:
+        parent.farewell = go_offline
+        parent.tell(peer=peer)
+
+    serve(parent.order(), lambda block: parent.tell(loading=block), on_ready)
+
+
 def main(role: str) -> None:
     parent = Parent()
     logging.basicConfig(format="%(levelname)s %(message)s")
     try:
         shims.apply("INFO")
         if role == "server":
-            from .server import serve
-
-            serve(parent)
+            _serve(parent)
         else:
             asyncio.run({"bootstrap": _bootstrap, "survey": _survey}[role](parent))
     except (LoadError, Unreachable) as error:

@@ -3,8 +3,9 @@
 import json
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from hivemind.p2p import P2PDaemonError
@@ -17,11 +18,8 @@ from torch import Tensor
 
 from ...generation.backend import LoadError
 from ...metadata.petals import context_length, signature, translate
-from .daemon import RETICENT
-from .weights import read_block
-
-if TYPE_CHECKING:
-    from .node import Parent
+from .model_parts import read_block
+from .shims import NO_NAT_OR_RELAY
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 UPDATE_PERIOD, RECORD_SECONDS, HEALTH_PERIOD = 10, 60, 5
@@ -32,15 +30,17 @@ def _device(order: dict[str, Any]) -> str:
     return str(order["device"] or (f"cuda:{order['index'] % gpus}" if gpus else "cpu"))
 
 
-def serve(parent: "Parent") -> None:
-    order = parent.order()
+def serve(
+    order: dict[str, Any], on_loading: Callable[[int], None], on_ready: Callable[[str, Callable[[], object]], None]
+) -> None:
+    """`on_ready` gets the server's peer id, and a function that tells the swarm that it is going offline."""
     torch.set_num_threads(order["threads"])
     folder, (start, end), device = Path(order["path"]), order["blocks"], _device(order)
     config = json.loads((folder / "config.json").read_bytes())
 
     def read(_: str, prefix: str, **options: object) -> dict[str, Tensor]:
         block = int(prefix.split(".")[-2])
-        parent.tell(loading=block)
+        on_loading(block)
         return read_block(folder, block)
 
     # Its own reader wants the old names, and takes a damaged file as a reason to download for ever.
@@ -69,16 +69,17 @@ def serve(parent: "Parent") -> None:
                 throughput=1.0,  # or it runs a speed test on the internet
                 skip_reachability_check=True,
                 reachable_via_relay=False,
-                **RETICENT,
+                **NO_NAT_OR_RELAY,
             )
         except P2PDaemonError as error:
             raise LoadError(f"cannot join the swarm at {', '.join(order['peers'])}: {error}") from error
-    threading.Thread(target=_tell_when_ready, args=(server, parent), daemon=True).start()
+
+    def report_ready() -> None:
+        while server.module_container is None:
+            server.stop.wait(0.05)
+        on_ready(
+            server.dht.peer_id.to_base58(), lambda: server.module_container.dht_announcer.announce(ServerState.OFFLINE)
+        )
+
+    threading.Thread(target=report_ready, daemon=True).start()
     server.run()
-
-
-def _tell_when_ready(server: Any, parent: "Parent") -> None:
-    while server.module_container is None:
-        server.stop.wait(0.05)
-    parent.farewell = lambda: server.module_container.dht_announcer.announce(ServerState.OFFLINE)
-    parent.tell(peer=server.dht.peer_id.to_base58())

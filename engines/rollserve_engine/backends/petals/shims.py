@@ -1,4 +1,4 @@
-"""Makes Petals importable. Whatever imports Petals or hivemind comes after `apply()`."""
+"""Makes Petals importable, and keeps its daemons quiet. Whatever imports Petals or hivemind comes after `apply()`."""
 
 import functools
 import importlib
@@ -6,6 +6,7 @@ import logging
 import os
 import warnings
 from pathlib import Path
+from typing import Any
 
 # Petals imports these from the top of hivemind, where they no longer are.
 MOVED = {
@@ -16,6 +17,8 @@ MOVED = {
     "utils.nested": "nested_compare nested_flatten nested_pack",
     "utils.tensor_descr": "BatchTensorDescriptor",
 }
+# For every libp2p daemon. By default it asks the router to open a port, has strangers dial back, and looks for relays.
+NO_NAT_OR_RELAY: dict[str, Any] = dict.fromkeys(("nat_port_map", "auto_nat", "use_relay", "use_auto_relay"), False)
 SOCKETS, SOCKET_PREFIX = Path("/tmp"), "rollserve-p2p-"  # not TMPDIR: a socket's path must be short
 
 

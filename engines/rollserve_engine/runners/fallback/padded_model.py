@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...generation.backend import LoadError
+from ..base import decoder_start
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
@@ -23,17 +23,6 @@ class PaddedBatch:
     encoded: Tensor | None = None  # the encoder's output
     cache: Any = None
     stacked: bool = False
-
-
-def decoder_start(model: Any) -> int | None:
-    """The token that an encoder-decoder's output follows."""
-    if not model.config.is_encoder_decoder:
-        return None
-    settings = model.generation_config
-    start = settings.bos_token_id if settings.decoder_start_token_id is None else settings.decoder_start_token_id
-    if not isinstance(start, int):
-        raise LoadError("an encoder-decoder needs a decoder_start_token_id in its generation_config.json")
-    return start
 
 
 class PaddedModel:

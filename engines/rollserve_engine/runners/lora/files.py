@@ -17,21 +17,20 @@ from torch import Tensor
 
 from ...generation.backend import LoadError
 from ...kernels.low_rank import Factors
-from ...metadata.lora import COMPUTED, CONFIG_FILE, MERGE_INSTEAD, WEIGHT_FILES, digest_of, lora_unsupported_reason
+from ...metadata import lora
 from ...protocol.sampling_params import LoraRequest
 from .sites import Site, sketch_of
 
-PREFIX = "base_model.model."
 ROUNDING = 0.01  # how far a copy of a matrix in another precision may be from it
 OTHER_BASE = "it was made for another base model"
 
 
 def _open(adapter: LoraRequest) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    files = (Path(folder, name) for folder in adapter.folders for name in WEIGHT_FILES)
+    files = (Path(folder, name) for folder in adapter.folders for name in lora.WEIGHT_FILES)
     if (file := next(filter(Path.is_file, files), None)) is None:
         raise LoadError(f"its files are not on the worker's machine, in {adapter.folders[-1]}")
-    config, weights = file.with_name(CONFIG_FILE).read_bytes(), file.read_bytes()
-    if digest_of([config, weights]) != adapter.digest:
+    config, weights = file.with_name(lora.CONFIG_FILE).read_bytes(), file.read_bytes()
+    if lora.digest_of([config, weights]) != adapter.digest:
         raise LoadError(f"the files in {file.parent} have changed since it was registered; register it again")
     try:
         if file.suffix == ".safetensors":
@@ -44,7 +43,7 @@ def _open(adapter: LoraRequest) -> tuple[dict[str, Any], dict[str, Tensor]]:
         raise LoadError(f"its {file.name} is damaged or incomplete: {str(error)[:200]}") from error
     if not isinstance(tensors, dict) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
         raise LoadError(f"its {file.name} is not a table of tensors")
-    return json.loads(config), {str(key).removeprefix(PREFIX): tensor for key, tensor in tensors.items()}
+    return json.loads(config), {str(key).removeprefix(lora.WEIGHT_PREFIX): tensor for key, tensor in tensors.items()}
 
 
 def _take(tensors: dict[str, Tensor], key: str, shape: tuple[int, int]) -> Tensor:
@@ -71,7 +70,9 @@ def _drop_copies(name: str, sketch: Tensor, site: Site, tensors: dict[str, Tenso
     for key in {f"{name}.base_layer.weight", f"{name}.weight"} & tensors.keys():
         copy = tensors.pop(key)
         if copy.shape != shape or not ((sketch_of(copy) - sketch).norm(dim=1) <= _slack(sketch)).all():
-            raise LoadError(f"it brings a {name} that is not the base model's, as after adding tokens; {MERGE_INSTEAD}")
+            raise LoadError(
+                f"it brings a {name} that is not the base model's, as after adding tokens; {lora.MERGE_INSTEAD}"
+            )
 
 
 def _slack(sketch: Tensor) -> Tensor:
@@ -81,9 +82,9 @@ def _slack(sketch: Tensor) -> Tensor:
 
 def read_factors(adapter: LoraRequest, sites: Mapping[str, Site]) -> dict[str, Factors]:
     document, tensors = _open(adapter)
-    if reason := lora_unsupported_reason(document):
+    if reason := lora.lora_unsupported_reason(document):
         raise LoadError(reason)
-    config = LoraConfig(**{key: document[key] for key in COMPUTED if document.get(key) is not None})
+    config = LoraConfig(**{key: document[key] for key in lora.COMPUTED if document.get(key) is not None})
     factors = {}
     for name, site in sites.items():
         if config.target_modules == "all-linear":  # Older releases of PEFT saved the word, and not what it stood for.

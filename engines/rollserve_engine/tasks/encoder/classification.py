@@ -9,21 +9,21 @@ from transformers.pipelines.text_classification import ClassificationFunction
 from ...generation.backend import LoadError
 from ...schemas.fields import Fields, show
 from ...schemas.request import InvalidRequest
+from ..checkpoint import TaskCheckpoint
 from ..forward import Row, Work, pipeline_for
 from ..inputs import (
     MAX_WORD,
+    by_name,
     check_characters,
     close_parameters,
     describe,
-    entry_name,
     open_body,
     read_choice,
     read_text,
     read_texts,
     read_words,
 )
-from ..source import TaskCheckpoint
-from ..text import MAX_INPUTS, TextTask
+from ..text import TextTask
 
 FUNCTIONS = ("softmax", "sigmoid", "none", "default")
 MAX_LABELS = 256
@@ -44,12 +44,12 @@ def read_top_k(document: Any, parameters: Fields, labels: int) -> int | None:
 
 
 class TextClassification(TextTask):
-    def __init__(self, name: str, source: TaskCheckpoint) -> None:
-        super().__init__(name, source, transformers.AutoModelForSequenceClassification, per_token=False)
+    def __init__(self, name: str, checkpoint: TaskCheckpoint) -> None:
+        super().__init__(name, checkpoint, transformers.AutoModelForSequenceClassification, per_token=False)
         self._pipeline = pipeline_for(transformers.TextClassificationPipeline, self.model, tokenizer=self.tokenizer)
 
     def prepare(self, document: Any) -> Work:
-        entries, parameters = open_body(document, self.name, MAX_INPUTS)
+        entries, parameters = open_body(document, self.name)
         function, labels = read_function(parameters), self.model.config.num_labels
         options: dict[str, Any] = {"function_to_apply": function and ClassificationFunction(function)}
         if top_k := read_top_k(document, parameters, labels):
@@ -61,8 +61,7 @@ class TextClassification(TextTask):
         length = self.read_length(parameters, cut=False)
         close_parameters(parameters, self.name)
 
-        names = [entry_name(index, entries) for index in range(len(entries))]
-        pairs = {name: _read_pair(name, entry) for name, entry in zip(names, entries, strict=True)}
+        pairs = {name: _read_pair(name, entry) for name, entry in by_name(entries).items()}
         check_characters(sum(len(text) + len(pair or "") for text, pair in pairs.values()))
         read = partial(self._pipeline.postprocess, **options)
         return Work(Row(self.encode(name, length, *pair), read) for name, pair in pairs.items())
@@ -80,18 +79,18 @@ def _read_pair(name: str, entry: object) -> tuple[str, str | None]:
 
 
 class ZeroShotClassification(TextTask):
-    def __init__(self, name: str, source: TaskCheckpoint) -> None:
-        labels = list(source.config.label2id or ())
+    def __init__(self, name: str, checkpoint: TaskCheckpoint) -> None:
+        labels = list(checkpoint.config.label2id or ())
         if not any(label.lower().startswith("entail") for label in labels):
             raise LoadError(
                 f"{name} needs a model trained on natural language inference, with `entailment` in its config.json's "
                 f"label2id; this one has {', '.join(labels[:5]) or 'no labels'}"
             )
-        super().__init__(name, source, transformers.AutoModelForSequenceClassification, per_token=False)
+        super().__init__(name, checkpoint, transformers.AutoModelForSequenceClassification, per_token=False)
         self._pipeline = pipeline_for(transformers.ZeroShotClassificationPipeline, self.model, tokenizer=self.tokenizer)
 
     def prepare(self, document: Any) -> Work:
-        entries, parameters = open_body(document, self.name, MAX_INPUTS)
+        entries, parameters = open_body(document, self.name)
         labels, template = _read_labels(parameters), _read_template(parameters)
         multi_label = bool(parameters.flag("multi_label", "multi_class"))
         length = self.read_length(parameters, cut=True)

@@ -11,10 +11,10 @@ import transformers
 from ...schemas.embeddings import asks_for_embeddings, parse_embeddings
 from ...schemas.fields import Fields, show
 from ...schemas.request import InvalidRequest
+from ..checkpoint import TaskCheckpoint
 from ..forward import Row, Tensors, Work
-from ..inputs import check_characters, close_parameters, open_body, read_text, read_texts
-from ..source import TaskCheckpoint
-from ..text import MAX_INPUTS, PROBE, UNSTATED_LENGTH, Length, TextTask, as_tensors, check_length, position_limit
+from ..inputs import check_characters, check_length, check_token_ids, close_parameters, open_body, read_text, read_texts
+from ..text import PROBE, UNSTATED_LENGTH, Length, TextTask, as_tensors, position_limit
 from .sentence_modules import SentenceModules, normalize
 
 STATES = "last_hidden_state"
@@ -30,14 +30,14 @@ class EmbeddingOptions:
 
 
 class Embedding(TextTask):
-    def __init__(self, name: str, source: TaskCheckpoint) -> None:
-        self._modules = SentenceModules(source)
+    def __init__(self, name: str, checkpoint: TaskCheckpoint) -> None:
+        self._modules = SentenceModules(checkpoint)
         # T5 and its kin have a class for the encoder alone, and their embedding checkpoints hold no decoder.
-        has_encoder = type(source.config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING and hasattr(
-            source.config, "num_decoder_layers"
+        has_encoder = type(checkpoint.config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING and hasattr(
+            checkpoint.config, "num_decoder_layers"
         )
         auto_class = transformers.AutoModelForTextEncoding if has_encoder else transformers.AutoModel
-        super().__init__(name, source, auto_class, (STATES,), unused=("pooler.",))
+        super().__init__(name, checkpoint, auto_class, (STATES,), unused=("pooler.",))
         self._limit = min(self._modules.max_length or self.max_length, position_limit(self.model) or UNSTATED_LENGTH)
         probe = Row(self.encode("probe", Length(self._limit, cut=True), PROBE), lambda outputs: outputs[STATES][0])
         states = self.forward.run([probe])[probe]
@@ -46,7 +46,7 @@ class Embedding(TextTask):
     def prepare(self, document: Any) -> Work:
         if asks_for_embeddings(document):
             return self._prepare_openai(Fields("the body", document))
-        return self._prepare_inputs(*open_body(document, self.name, MAX_INPUTS))
+        return self._prepare_inputs(*open_body(document, self.name))
 
     def _prepare_inputs(self, entries: list[Any], parameters: Fields) -> Work:
         options = self._read_options(parameters, parameters.integer("dimensions", minimum=1, maximum=self._width))
@@ -92,11 +92,7 @@ class Embedding(TextTask):
 
     def _from_ids(self, name: str, ids: list[int], options: EmbeddingOptions) -> Tensors:
         check_length(name, len(ids), options.length.limit, "shorten it")
-        size = self.model.get_input_embeddings().weight.shape[0]
-        if outside := [id for id in ids if not 0 <= id < size]:
-            raise InvalidRequest(
-                f"`{name}` holds the token id {show(outside[0])}, but the model's ids run from 0 to {size - 1}", "input"
-            )
+        check_token_ids(name, ids, len(self.model.get_input_embeddings().weight))
         fields = {"input_ids": ids, "attention_mask": [1] * len(ids), "token_type_ids": [0] * len(ids)}
         return as_tensors({name: fields[name] for name in fields if name in self.tokenizer.model_input_names})
 
@@ -111,18 +107,14 @@ class Embedding(TextTask):
 class FeatureExtraction(Embedding):
     """As in DJL: a vector for each token, but in async mode one for each text."""
 
-    def __init__(self, name: str, source: TaskCheckpoint) -> None:
-        super().__init__(name, source)
-        self._pools = source.settings.async_mode
+    def __init__(self, name: str, checkpoint: TaskCheckpoint) -> None:
+        super().__init__(name, checkpoint)
+        self._pools = checkpoint.settings.async_mode
 
     def _prepare_inputs(self, entries: list[Any], parameters: Fields) -> Work:
         if self._pools:
             return super()._prepare_inputs(entries, parameters)
-        nested = parameters.find("tokenize_kwargs")[1] is not None
-        tokenizing = parameters.nested("tokenize_kwargs") if nested else parameters
-        length = self.read_length(tokenizing, cut=False)
-        for fields in (parameters, tokenizing):
-            close_parameters(fields, self.name)
+        length = self.read_nested_length(parameters, "tokenize_kwargs")
         rows = (
             Row(self.encode(name, length, text), lambda outputs: outputs[STATES].tolist())
             for name, text in read_texts(entries).items()

@@ -9,10 +9,10 @@ import transformers
 from ...generation.backend import LoadError
 from ...schemas.fields import show
 from ...schemas.request import InvalidRequest
+from ..checkpoint import TaskCheckpoint
 from ..forward import Row, Tensors, Work, pipeline_for
-from ..inputs import close_parameters, open_body, read_texts, read_words
-from ..source import TaskCheckpoint
-from ..text import MAX_INPUTS, TextTask
+from ..inputs import open_body, read_texts, read_words
+from ..text import TextTask
 
 MAX_TARGETS = 1024
 MAX_PROPOSALS = 20_000  # in one reply; each repeats its whole text
@@ -20,23 +20,19 @@ BATCH_TOKENS = 1024  # every token has a score for the whole vocabulary
 
 
 class FillMask(TextTask):
-    def __init__(self, name: str, source: TaskCheckpoint) -> None:
-        super().__init__(name, source, transformers.AutoModelForMaskedLM, batch_tokens=BATCH_TOKENS)
+    def __init__(self, name: str, checkpoint: TaskCheckpoint) -> None:
+        super().__init__(name, checkpoint, transformers.AutoModelForMaskedLM, batch_tokens=BATCH_TOKENS)
         if self.tokenizer.mask_token_id is None:
             raise LoadError(f"{name} needs a tokenizer with a mask token")
         self._pipeline = pipeline_for(transformers.FillMaskPipeline, self.model, tokenizer=self.tokenizer)
         self._vocabulary = self.tokenizer.get_vocab()
 
     def prepare(self, document: Any) -> Work:
-        entries, parameters = open_body(document, self.name, MAX_INPUTS)
+        entries, parameters = open_body(document, self.name)
         top_k = min(parameters.integer("top_k", minimum=1) or 5, len(self._vocabulary))
         targets = parameters.find("targets")[1]
         target_ids = None if targets is None else self._target_ids(read_words("targets", targets, MAX_TARGETS))
-        nested = parameters.find("tokenizer_kwargs")[1] is not None
-        tokenizing = parameters.nested("tokenizer_kwargs") if nested else parameters
-        length = self.read_length(tokenizing, cut=False)
-        for fields in (parameters, tokenizing):
-            close_parameters(fields, self.name)
+        length = self.read_nested_length(parameters, "tokenizer_kwargs")
 
         def read(inputs: Tensors, outputs: Tensors) -> Any:
             return self._pipeline.postprocess({**inputs, **outputs}, top_k, target_ids)

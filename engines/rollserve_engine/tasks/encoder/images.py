@@ -11,9 +11,9 @@ from PIL import Image, UnidentifiedImageError
 from transformers.pipelines.image_classification import ClassificationFunction
 
 from ...schemas.request import InvalidRequest
+from ..checkpoint import TaskCheckpoint
 from ..forward import ForwardTask, Row, SharedForward, Work, pipeline_for
-from ..inputs import close_parameters, describe, entry_name, open_body
-from ..source import TaskCheckpoint
+from ..inputs import by_name, close_parameters, describe, open_body
 from .classification import read_function, read_top_k
 
 MAX_IMAGES = 64
@@ -24,10 +24,10 @@ DATA_URL = re.compile(r"\Adata:[^,]{0,100};base64,")
 
 
 class ImageClassification(ForwardTask):
-    def __init__(self, name: str, source: TaskCheckpoint) -> None:
+    def __init__(self, name: str, checkpoint: TaskCheckpoint) -> None:
         self.name, self.tokenizer = name, None
-        processor = source.image_processor()
-        self.model = source.model(name, transformers.AutoModelForImageClassification)
+        processor = checkpoint.from_pretrained("preprocessor_config.json", transformers.AutoImageProcessor)
+        self.model = checkpoint.open_for_task(name, transformers.AutoModelForImageClassification)
         self._pipeline = pipeline_for(transformers.ImageClassificationPipeline, self.model, image_processor=processor)
         self.forward = SharedForward(self.model, ("logits",), per_token=False)
 
@@ -40,7 +40,7 @@ class ImageClassification(ForwardTask):
             top_k=read_top_k(document, parameters, self.model.config.num_labels) or 5,
         )
         close_parameters(parameters, self.name)
-        images = (_decode(entry_name(index, entries), entry) for index, entry in enumerate(entries))
+        images = (_decode(name, entry) for name, entry in by_name(entries).items())
         return Work(Row(dict(self._pipeline.preprocess(image)), read) for image in images)
 
 

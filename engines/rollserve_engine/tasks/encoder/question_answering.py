@@ -12,10 +12,19 @@ import transformers
 
 from ...schemas.fields import Fields
 from ...schemas.request import InvalidRequest
+from ..checkpoint import TaskCheckpoint
 from ..forward import Row, Tensors, Work
-from ..inputs import check_characters, check_count, close_parameters, describe, entry_name, open_body, read_text
-from ..source import TaskCheckpoint
-from ..text import MAX_INPUTS, TextTask, as_tensors
+from ..inputs import (
+    MAX_ENTRIES,
+    by_name,
+    check_characters,
+    check_count,
+    close_parameters,
+    describe,
+    open_body,
+    read_text,
+)
+from ..text import TextTask, as_tensors
 from .windows import Window, require_offsets, span_of, windows
 
 WINDOW, OVERLAP, ANSWER_TOKENS = 384, 128, 15
@@ -48,14 +57,14 @@ class AnswerCandidates(NamedTuple):
 
 
 class QuestionAnswering(TextTask):
-    def __init__(self, name: str, source: TaskCheckpoint) -> None:
-        super().__init__(name, source, transformers.AutoModelForQuestionAnswering, ("start_logits", "end_logits"))
+    def __init__(self, name: str, checkpoint: TaskCheckpoint) -> None:
+        super().__init__(name, checkpoint, transformers.AutoModelForQuestionAnswering, ("start_logits", "end_logits"))
         require_offsets(self.tokenizer, name)
 
     def prepare(self, document: Any) -> Work:
         if isinstance(document, dict) and "question" in document:
             document = {"inputs": document} | document
-        entries, parameters = open_body(document, self.name, MAX_INPUTS)
+        entries, parameters = open_body(document, self.name)
         options = self._read_options(parameters)
         close_parameters(parameters, self.name)
         questions = _read_questions(entries)
@@ -150,14 +159,13 @@ def _best(findings: list[AnswerCandidates], options: AnswerOptions) -> Any:
 def _read_questions(entries: list[Any]) -> list[Question]:
     if len(entries) == 1 and isinstance(entries[0], dict) and isinstance(entries[0].get("question"), list):
         texts, context = entries[0]["question"], entries[0].get("context")
-        check_count("question", len(texts), MAX_INPUTS)
+        check_count("question", len(texts), MAX_ENTRIES)
         contexts = context if isinstance(context, list) else [context] * len(texts)
         if len(contexts) != len(texts):
             raise InvalidRequest(f"there are {len(texts)} questions but {len(contexts)} contexts", "context")
         entries = [{"question": text, "context": context} for text, context in zip(texts, contexts, strict=True)]
     questions = []
-    for index, entry in enumerate(entries):
-        name = entry_name(index, entries)
+    for name, entry in by_name(entries).items():
         if not isinstance(entry, dict):
             raise InvalidRequest(f'`{name}` must be {{"question": ..., "context": ...}}, not {describe(entry)}', name)
         text, context = (read_text(f"{name}.{key}", entry.get(key)) for key in ("question", "context"))

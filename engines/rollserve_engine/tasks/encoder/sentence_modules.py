@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ...generation.backend import LoadError
 from ...metadata.tasks import SENTENCE_MODULES
-from ..source import TaskCheckpoint
+from ..checkpoint import TaskCheckpoint
 
 
 def _weighted_mean(vectors: Tensor, skipped: int) -> Tensor:
@@ -38,29 +38,29 @@ def normalize(vector: Tensor) -> Tensor:
 class SentenceModules:
     """Without a modules.json: the mean, or for a decoder the last token, and nothing after it."""
 
-    def __init__(self, source: TaskCheckpoint) -> None:
-        self._source = source
-        decoder = any(name.endswith("ForCausalLM") for name in source.config.architectures or ())
-        self._modes = ["lasttoken" if decoder and getattr(source.config, "is_causal", True) else "mean"]
+    def __init__(self, checkpoint: TaskCheckpoint) -> None:
+        self._checkpoint = checkpoint
+        decoder = any(name.endswith("ForCausalLM") for name in checkpoint.config.architectures or ())
+        self._modes = ["lasttoken" if decoder and getattr(checkpoint.config, "is_causal", True) else "mean"]
         self._pools_prompt = True
         self._layers: list[Callable[[Tensor], Tensor]] = []
-        for module in source.document(SENTENCE_MODULES) or ():
+        for module in checkpoint.read_json(SENTENCE_MODULES) or ():
             self._add(module["type"], module["path"])
-        if source.settings.pooling:
-            self._modes = [DJL_NAMES.get(source.settings.pooling, source.settings.pooling)]
+        if checkpoint.settings.pooling:
+            self._modes = [DJL_NAMES.get(checkpoint.settings.pooling, checkpoint.settings.pooling)]
         if unknown := [mode for mode in self._modes if mode not in POOLINGS]:
             raise LoadError(f"the pooling {unknown[0]!r} is not known; they are {', '.join(POOLINGS)}")
         # A request may do without the last normalisation, or ask for one.
         self.normalizes = self._layers[-1:] == [normalize]
         if self.normalizes:
             self._layers.pop()
-        if source.settings.normalize is not None:
-            self.normalizes = source.settings.normalize
+        if checkpoint.settings.normalize is not None:
+            self.normalizes = checkpoint.settings.normalize
 
-        text = source.document("sentence_bert_config.json") or {}
+        text = checkpoint.read_json("sentence_bert_config.json") or {}
         self.max_length: int | None = text.get("max_seq_length")
         self.lower_case = bool(text.get("do_lower_case"))
-        model = source.document("config_sentence_transformers.json") or {}
+        model = checkpoint.read_json("config_sentence_transformers.json") or {}
         self.prompts: dict[str, str] = model.get("prompts") or {}
         self.default_prompt: str | None = model.get("default_prompt_name")
         self.dimensions: int | None = model.get("truncate_dim")
@@ -90,7 +90,7 @@ class SentenceModules:
 
     def _config(self, folder: str) -> Any:
         name = str(PurePosixPath(folder, "config.json"))
-        if (config := self._source.document(name)) is None:
+        if (config := self._checkpoint.read_json(name)) is None:
             raise LoadError(f"{SENTENCE_MODULES} needs {name}, which is missing: copy the model's folders too")
         return config
 
@@ -108,9 +108,9 @@ class SentenceModules:
         activation = getattr(nn, name.rpartition(".")[2], None) if name.startswith("torch.nn.") else None
         if activation is None:
             raise LoadError(f"the activation {name} of {folder} is not one of torch.nn")
-        if file := self._source.file(f"{folder}/model.safetensors"):
+        if file := self._checkpoint.file(f"{folder}/model.safetensors"):
             weights = load_file(file)
-        elif file := self._source.file(f"{folder}/pytorch_model.bin"):
+        elif file := self._checkpoint.file(f"{folder}/pytorch_model.bin"):
             weights = torch.load(file, map_location="cpu", weights_only=True)
         else:
             raise LoadError(f"{SENTENCE_MODULES} needs {folder}/model.safetensors, which is missing")

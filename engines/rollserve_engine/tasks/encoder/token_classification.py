@@ -10,10 +10,10 @@ import transformers
 from transformers.pipelines.token_classification import AggregationStrategy
 
 from ...schemas.request import InvalidRequest
+from ..checkpoint import TaskCheckpoint
 from ..forward import Row, Tensors, Work, pipeline_for
-from ..inputs import close_parameters, open_body, read_choice, read_texts, read_truncation, read_words
-from ..source import TaskCheckpoint
-from ..text import MAX_INPUTS, TextTask, as_tensors, check_length
+from ..inputs import check_length, close_parameters, open_body, read_choice, read_texts, read_truncation, read_words
+from ..text import TextTask, as_tensors
 from .classification import MAX_LABELS
 from .windows import require_offsets, windows
 
@@ -21,13 +21,13 @@ STRATEGIES = ("none", "simple", "first", "average", "max")
 
 
 class TokenClassification(TextTask):
-    def __init__(self, name: str, source: TaskCheckpoint) -> None:
-        super().__init__(name, source, transformers.AutoModelForTokenClassification)
+    def __init__(self, name: str, checkpoint: TaskCheckpoint) -> None:
+        super().__init__(name, checkpoint, transformers.AutoModelForTokenClassification)
         require_offsets(self.tokenizer, name)
         self._pipeline = pipeline_for(transformers.TokenClassificationPipeline, self.model, tokenizer=self.tokenizer)
 
     def prepare(self, document: Any) -> Work:
-        entries, parameters = open_body(document, self.name, MAX_INPUTS)
+        entries, parameters = open_body(document, self.name)
         older = "simple" if parameters.flag("grouped_entities") else "none"
         strategy = AggregationStrategy(read_choice(parameters, "aggregation_strategy", STRATEGIES) or older)
         ignored = parameters.find("ignore_labels")[1]

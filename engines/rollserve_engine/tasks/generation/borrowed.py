@@ -12,7 +12,6 @@ from ...schemas.request import MAX_INPUTS, InvalidRequest
 from ..inputs import NO_EFFECT, check_count, describe, read_texts, read_truncation
 from .generator import Generator
 from .options import merge, read_options
-from .streaming import stream
 
 log = logging.getLogger("rollserve.tasks")
 
@@ -43,9 +42,7 @@ def _stream(generator: Generator, prompts: Any, values: Mapping[str, Any], echo:
     if not isinstance(prompts, list):
         raise InvalidRequest(f"the prompts must be a list of strings, not {describe(prompts)}", "inputs")
     check_count("inputs", len(prompts), MAX_INPUTS)
-    options, fields = read_options(values, generator.vocabulary, _seed())
-    if options.copies > 1:
-        raise InvalidRequest("several texts for one input cannot be streamed", "num_return_sequences")
+    options, fields = read_options(values, generator.vocabulary, _seed(), streamed=True)
     cut = read_truncation(fields, default=False)
     fields.find(*NO_EFFECT)
     if ignored := fields.unread():
@@ -54,7 +51,7 @@ def _stream(generator: Generator, prompts: Any, values: Mapping[str, Any], echo:
         generator.prompts(name, text, options, index, cut)[0]
         for index, (name, text) in enumerate(read_texts(prompts).items())
     ]
-    return stream(generator, rows, list(prompts) if echo else None)
+    return generator.stream(rows, list(prompts) if echo else None)
 
 
 def _seed() -> int:

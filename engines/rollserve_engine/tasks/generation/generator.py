@@ -2,8 +2,10 @@
 
 import functools
 import logging
+import queue
 import re
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,9 +15,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ...generation.tokenizer import Tokenizer
-from ...metadata.architectures import rope_length_cap
+from ...metadata.architectures import eos_ids, rope_length_cap
 from ...schemas.request import InvalidRequest
 from ..forward import agree
+from ..inputs import check_length
 from ..text import PROBE, UNSTATED_LENGTH, position_limit
 from .completion import CompletionState, Prompt
 from .options import GenerationOptions
@@ -38,6 +41,10 @@ NEUTRAL = {
 
 # Making one reads the whole vocabulary, and StreamingUtils makes a generator for each call.
 _speller_of = functools.lru_cache(maxsize=4)(Tokenizer)
+
+
+class Closed(Exception):
+    """Unwinds `generate()` when nobody reads any more."""
 
 
 class Chooser:
@@ -68,17 +75,14 @@ class Generator:
         self._model, self._tokenizer, self._patterns = model, tokenizer, patterns
         self._speller = _speller_of(tokenizer)
         self.defaults: dict[str, Any] = model.generation_config.to_diff_dict()
-        self.defaults.setdefault("eos_token_id", tokenizer.eos_token_id)
         self.vocabulary: int = model.config.get_text_config(decoder=True).vocab_size
+        eos = self.defaults.get("eos_token_id")
+        self.defaults["eos_token_id"] = eos_ids(eos, tokenizer.eos_token_id, self.vocabulary)
         self.has_encoder = bool(model.config.is_encoder_decoder)
         self._context = position_limit(model) or UNSTATED_LENGTH
         self._shared_context = min(self._context, rope_length_cap(model.config.to_dict()) or self._context)
         self._pad_id = tokenizer.pad_token_id if tokenizer.pad_token_id in range(self.vocabulary) else 0
         self._pads = True
-        # An end-of-text id that the model cannot produce is a common leftover in configs, and harmless.
-        ends = self.defaults["eos_token_id"]
-        ends = ends if isinstance(ends, list) else [ends]
-        self.defaults["eos_token_id"] = [id for id in ends if id in range(self.vocabulary)]
 
     def probe(self) -> None:
         """Find out whether padding changes this model's scores, as it does for some that keep a state."""
@@ -126,14 +130,8 @@ class Generator:
         else:
             ids = self._tokenizer.encode(text, verbose=False)
         ids = ids[-(options.parameters.truncate or len(ids)) :]
-        if not ids:
-            raise InvalidRequest(f"`{name}` has no tokens", name)
-        if len(ids) > room:
-            raise InvalidRequest(
-                f"`{name}` has {len(ids)} tokens, but the model's context holds {self._context}"
-                f"{'' if self.has_encoder else ', output included'}; shorten it, or set `truncation` to true",
-                name,
-            )
+        bound = f"the model's context holds {self._context}{'' if self.has_encoder else ', output included'}"
+        check_length(name, len(ids), room, bound=bound)
         return list(ids)
 
     @property
@@ -158,6 +156,40 @@ class Generator:
                 max_new_tokens=max(completion.prompt.parameters.max_new_tokens for completion in batch),
                 **batch[0].prompt.options.passed,
             )
+
+    def stream(self, prompts: Sequence[Prompt], first: list[str] | None = None) -> Iterator[list[str]]:
+        """Each step's new text for each prompt, after `first`. A thread generates, at most a step ahead of this."""
+        if first:
+            yield first
+        completions = self.start(prompts)
+        sent = [0] * len(completions)
+        steps: queue.SimpleQueue[list[str] | BaseException | None] = queue.SimpleQueue()
+        go_on: queue.SimpleQueue[bool] = queue.SimpleQueue()
+
+        def stepped() -> None:
+            steps.put([completion.text[length:] for completion, length in zip(completions, sent, strict=True)])
+            sent[:] = [len(completion.text) for completion in completions]
+            if not go_on.get():
+                raise Closed
+
+        def work() -> None:
+            try:
+                self.complete(completions, stepped)
+                steps.put(None)
+            except BaseException as error:
+                steps.put(error)
+
+        thread = threading.Thread(target=work, name="generate", daemon=True)
+        thread.start()
+        try:
+            while (step := steps.get()) is not None:
+                if isinstance(step, BaseException):
+                    raise step
+                go_on.put(True)
+                yield step
+        finally:
+            go_on.put(False)
+            thread.join()
 
     def _search(self, batch: list[CompletionState]) -> None:
         leaders = [completion.prompt for completion in batch if completion.prompt.rank == 0]

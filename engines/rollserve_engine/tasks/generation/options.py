@@ -9,7 +9,7 @@ from ...protocol.sampling_params import SamplingParams
 from ...schemas.fields import Fields, checked_ids
 from ...schemas.parameters import read_parameters
 from ...schemas.request import MAX_INPUTS, InvalidRequest
-from ..inputs import check_count
+from ..inputs import check_count, check_token_ids
 
 DEFAULT_NEW_TOKENS = 50
 DEFAULT_TOP_K = 50  # as in transformers
@@ -55,7 +55,7 @@ def merge(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, An
 
 
 def read_options(
-    values: Mapping[str, Any], vocabulary: int, seed: int | None = None
+    values: Mapping[str, Any], vocabulary: int, seed: int | None = None, streamed: bool = False
 ) -> tuple[GenerationOptions, Fields]:
     """Also gives the fields, from which the caller may read more. `seed` is for a request that has none."""
     values = dict(values)
@@ -85,6 +85,8 @@ def read_options(
         raise InvalidRequest(
             f"{copies} different texts need `do_sample`, or as many `num_beams`", "num_return_sequences"
         )
+    if streamed and copies > 1:
+        raise InvalidRequest("several texts for one input cannot be streamed", "num_return_sequences")
     if beams > 1:
         fields.refuse("presence_penalty", "frequency_penalty", "logit_bias")
     options = GenerationOptions(
@@ -131,5 +133,4 @@ def _read_ids(fields: Fields, name: str, vocabulary: int) -> list[int]:
 def _check_ids(name: str, ids: list[int], vocabulary: int) -> None:
     if ids:
         check_count(name, len(ids), MAX_LISTED)
-    if not all(0 <= id < vocabulary for id in ids):
-        raise InvalidRequest(f"`{name}` holds an id outside the model's, which run from 0 to {vocabulary - 1}", name)
+    check_token_ids(name, ids, vocabulary)

@@ -1,23 +1,21 @@
 """Text generation, and its forms for encoder-decoders, for which transformers 5 has no pipelines."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import transformers
 
 from ...generation.backend import LoadError
 from ...metadata.tasks import LANGUAGE_PAIR, task_family
-from ...schemas.fields import Fields, checked_text
+from ...schemas.fields import Fields, checked_text, show
 from ...schemas.request import MAX_INPUTS, InvalidRequest
 from ..base import BatchingTask, TaskRequest
+from ..checkpoint import TaskCheckpoint
 from ..inputs import close_parameters, open_body, read_texts, read_truncation
-from ..source import TaskCheckpoint
 from .completion import Prompt
 from .generator import Generator
-from .languages import Languages
-from .options import LENGTHS, merge, read_options
-from .streaming import stream
+from .options import LENGTHS, GenerationOptions, merge, read_options
 
 RESULT_KEYS = {"summarization": "summary_text", "translation": "translation_text"}
 
@@ -29,19 +27,19 @@ class PromptBatch:
 
 
 class GenerationTask(BatchingTask[PromptBatch]):
-    def __init__(self, name: str, source: TaskCheckpoint) -> None:
-        self.name, self._settings = name, source.settings
+    def __init__(self, name: str, checkpoint: TaskCheckpoint) -> None:
+        self.name, self._settings = name, checkpoint.settings
         self._key = RESULT_KEYS.get(task_family(name), "generated_text")
-        has_encoder = source.config.is_encoder_decoder
+        has_encoder = checkpoint.config.is_encoder_decoder
         if task_family(name) in RESULT_KEYS and not has_encoder:
             raise LoadError(f"{name} needs an encoder-decoder; for this model use option.task=text-generation")
-        self.tokenizer = source.tokenizer()
-        self.model = source.model(
+        self.tokenizer = checkpoint.open_tokenizer()
+        self.model = checkpoint.open_for_task(
             name, transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
         )
         self._generator = Generator(self.model, self.tokenizer, self._settings.stop_patterns)
         self._generator.probe()
-        preset = _preset(name, source.config)
+        preset = _preset(name, checkpoint.config)
         self._prefix = preset.get("prefix") or ""
         self._defaults = self._generator.defaults | preset
         multilingual = task_family(name) == "translation" and Languages.known_to(self.tokenizer)
@@ -55,11 +53,10 @@ class GenerationTask(BatchingTask[PromptBatch]):
         entries, _ = open_body(document, self.name, MAX_INPUTS)
         # As in DJL, a stream does not take its length from the model's config.
         defaults = self._defaults | dict.fromkeys(LENGTHS if streamed else ())
-        options, fields = read_options(merge(document.get("parameters") or {}, defaults), self._generator.vocabulary)
+        values = merge(document.get("parameters") or {}, defaults)
+        options, fields = read_options(values, self._generator.vocabulary, streamed=streamed)
         if (count := len(entries) * max(options.copies, options.beams)) > MAX_INPUTS:
             raise InvalidRequest(f"the request asks for {count} texts, beams included; the limit is {MAX_INPUTS}")
-        if streamed and options.copies > 1:
-            raise InvalidRequest("several texts for one input cannot be streamed", "num_return_sequences")
         echo = fields.flag("return_full_text")
         if echo is None:
             echo = not self._generator.has_encoder and (not streamed or self._settings.streams_prompt)
@@ -92,7 +89,7 @@ class GenerationTask(BatchingTask[PromptBatch]):
         if not (self._settings.streams if asked is None else asked):
             return None
         work = self.prepare(request.document, streamed=True)
-        return stream(self._generator, work.prompts, work.echoes if any(work.echoes) else None)
+        return self._generator.stream(work.prompts, work.echoes if any(work.echoes) else None)
 
 
 def _preset(task: str, config: Any) -> dict[str, Any]:
@@ -104,3 +101,38 @@ def _preset(task: str, config: Any) -> dict[str, Any]:
     if task_family(task) == "translation" and pairs and task not in presets:
         raise LoadError(f"option.task must name the languages; this model knows {', '.join(pairs)}")
     return dict(presets.get(task, {}))
+
+
+class Languages:
+    """The source and target of a translation, for a model of many languages such as NLLB, M2M-100 or mBART-50."""
+
+    @staticmethod
+    def known_to(tokenizer: Any) -> bool:
+        return bool(getattr(tokenizer, "src_lang", None))
+
+    def __init__(self, task: str, tokenizer: Any, defaults: Mapping[str, Any]) -> None:
+        self._tokenizer = tokenizer
+        self._ids: dict[str, int] = getattr(tokenizer, "lang_code_to_id", None) or tokenizer.get_added_vocab()
+        self._codes: dict[str, str] = {code.lower(): code for code in self._ids}  # option.task is read in lower case
+        self._has_default_target = defaults.get("forced_bos_token_id") is not None
+        pair = LANGUAGE_PAIR.fullmatch(task)
+        self._source: str = pair[1] if pair else tokenizer.src_lang
+        self._target = pair[2] if pair else None
+        if pair and (unknown := [code for code in pair.groups() if code.lower() not in self._codes]):
+            raise LoadError(f"option.task names the language {unknown[0]!r}, which the tokenizer does not know")
+
+    def choose(self, fields: Fields, options: GenerationOptions) -> GenerationOptions:
+        """Also sets the tokenizer to the source language, until the next request."""
+        self._tokenizer.src_lang = self._code("src_lang", fields.text("src_lang") or self._source)
+        if target := fields.text("tgt_lang") or self._target:
+            first_token = self._ids[self._code("tgt_lang", target)]
+            return replace(options, passed=options.passed | {"forced_bos_token_id": first_token})
+        if not (self._has_default_target or "forced_bos_token_id" in options.passed):
+            raise InvalidRequest("this model knows many languages: name one as `tgt_lang`", "tgt_lang")
+        return options
+
+    def _code(self, name: str, value: str) -> str:
+        if value.lower() not in self._codes:
+            example = self._codes.get(self._source.lower(), self._source)
+            raise InvalidRequest(f"`{name}` must be a language's code, such as {example}, not {show(value)}", name)
+        return self._codes[value.lower()]

@@ -1,16 +1,20 @@
-"""The client's part of the model: the embeddings before the swarm's blocks, and the norm and the head after them."""
+"""Reads the client's part of a checkpoint, or a server's blocks. Shards that hold no such part need not be there."""
 
+import json
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from torch.nn import functional
 
 from ...generation.backend import LoadError
 from ...metadata.architectures import Config
-from .weights import read_ends
+from ...metadata.petals import BLOCK_WEIGHT, block_of
+from ...runners.base import DTYPES
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 LAYER_NORM = ("weight", "bias")
 # The embeddings, the norm that follows them, and the last norm.
 NAMES = {
@@ -20,9 +24,12 @@ NAMES = {
 }
 
 
-class Ends:
+class ClientModel:
+    """The embeddings before the swarm's blocks, and the norm and the head after them."""
+
     def __init__(self, folder: Path, config: Config, device: torch.device, dtype: str) -> None:
-        weights, is_llama = read_ends(folder), config["model_type"] == "llama"
+        stored, is_llama = _read(folder, lambda name: block_of(name) is None), config["model_type"] == "llama"
+        weights = {name.removeprefix("model.").removeprefix("transformer."): stored[name] for name in stored}
 
         def take(name: str) -> Tensor:
             if name not in weights:
@@ -52,3 +59,33 @@ class Ends:
         if len(norm) == 1:
             return functional.rms_norm(states, [self.width], norm[0], self._epsilon)
         return functional.layer_norm(states, [self.width], norm[0], norm[1], self._epsilon)
+
+
+def read_block(folder: Path, block: int) -> dict[str, Tensor]:
+    weights = _read(folder, lambda name: block_of(name) == block)
+    return {BLOCK_WEIGHT.sub(r"\2", name): weight for name, weight in weights.items()}
+
+
+def _read(folder: Path, wanted: Callable[[str], bool]) -> dict[str, Tensor]:
+    weights: dict[str, Tensor] = {}
+    for file in _files(folder, wanted):
+        try:
+            if file.suffix == ".bin":
+                everything = torch.load(file, "cpu", weights_only=True)
+                weights |= {name: weight for name, weight in everything.items() if wanted(name)}
+                continue
+            with safe_open(str(file), "pt") as tensors:
+                weights |= {name: tensors.get_tensor(name) for name in filter(wanted, tensors.keys())}
+        except (OSError, RuntimeError, SafetensorError) as error:
+            raise LoadError(f"{file} is missing, damaged or incomplete: {error}") from error
+    return weights
+
+
+def _files(folder: Path, wanted: Callable[[str], bool]) -> list[Path]:
+    for name in FILES:
+        if (folder / name).is_file():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").is_file():
+            shards = json.loads(index.read_bytes())["weight_map"]
+            return sorted({folder / shard for weight, shard in shards.items() if wanted(weight)})
+    raise LoadError(f"{folder} has no {' or '.join(FILES)}, and no index of shards")
