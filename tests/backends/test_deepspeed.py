@@ -59,7 +59,7 @@ def test_two_ranks_give_the_tokens_of_one_process(start, tmp_path, name):
 
 
 @pytest.mark.slow
-def test_every_shardable_architecture_agrees_with_its_stock_forward(tmp_path):
+def test_every_shardable_architecture_agrees_with_transformers(tmp_path):
     """In one pair of processes, since importing takes far longer than loading. A load makes the comparison."""
     names = [name for name, (kind, shape) in SERVED.items() if max_ranks({"model_type": kind, "n_head": 2, **shape})]
     assert {SERVED[name][0] for name in names} == SHARDABLE_TYPES

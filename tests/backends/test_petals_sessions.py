@@ -1,4 +1,4 @@
-"""The Petals back end under the real batcher, on a swarm in this process whose servers fail on cue.
+"""The Petals back end under the real engine, on a swarm in this process whose servers fail on cue.
 
 Each server adds up all that its session has seen, so a token that is lost or fed twice changes the text.
 """
@@ -34,15 +34,15 @@ TEMPLATE = (
 
 class FakeServer:
     def __init__(self, start, end, room=1000, limit=1000, name=None):
-        self.holder = ServerInfo(f"peer-{id(self)}", start, end, name=name)
+        self.info = ServerInfo(f"peer-{id(self)}", start, end, name=name)
         self.room, self.limit = room, limit
         self.dead = self.frozen = self.broken = False
         self.hops, self.reservations = set(), []
 
 
 class FakeHop:
-    def __init__(self, server, leg, length):
-        self.server, self.length, self.blocks = server, length, range(leg.start, leg.holder.end)
+    def __init__(self, server, span, length):
+        self.server, self.length, self.blocks = server, length, range(span.start, span.server.end)
         self.seen, self.sums = 0, dict.fromkeys(self.blocks, 0)
 
     async def step(self, states):
@@ -50,12 +50,12 @@ class FakeHop:
         if server.frozen:
             await asyncio.Future()
         if server.dead or (server.broken and states.numel()):
-            raise ServerFailed(server.holder, "failed: on cue")
+            raise ServerFailed(server.info, "failed: on cue")
         if self not in server.hops:
             if self.length > server.limit:
-                raise TooLong(server.holder, server.limit)
+                raise TooLong(server.info, server.limit)
             if self.length + sum(hop.length for hop in server.hops) > server.room:
-                raise CacheFull(server.holder)
+                raise CacheFull(server.info)
             server.hops.add(self)
             server.reservations.append(self.length)
         self.seen += states.shape[1]
@@ -80,12 +80,12 @@ class FakeNetwork:
     async def models(self):
         return {"m": 4}
 
-    async def holders(self, prefix, blocks, known=()):
+    async def find_servers(self, prefix, blocks, known=()):
         self.lookups += 1
-        return [server.holder for server in self.servers if prefix == "m" and not server.dead]
+        return [server.info for server in self.servers if prefix == "m" and not server.dead]
 
-    def hop(self, prefix, leg, length):
-        return FakeHop(next(server for server in self.servers if server.holder == leg.holder), leg, length)
+    def hop(self, prefix, span, length):
+        return FakeHop(next(server for server in self.servers if server.info == span.server), span, length)
 
 
 class Client:
@@ -126,7 +126,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture
 def connect(checkpoint, monkeypatch):
-    monkeypatch.setattr(swarm_module, "URGENT_INTERVAL", 0.01)
+    monkeypatch.setattr(swarm_module, "RETRY_INTERVAL", 0.01)
     clients = []
 
     def connect(*servers, folder=checkpoint, **options):
@@ -149,9 +149,9 @@ def expected(connect):
     return client.tokens(0)
 
 
-def test_each_survey_is_reported_once_with_the_servers_that_are_not_used(connect):
+def test_each_refresh_is_reported_once_with_the_servers_that_are_not_used(connect):
     joining = FakeServer(1, 3)
-    joining.holder = ServerInfo("newcomer", 1, 3, "joining")
+    joining.info = ServerInfo("newcomer", 1, 3, "joining")
     engine = connect(FakeServer(0, 4), joining).engine
     coverage = engine.take_status().coverage
     assert (coverage.prefix, coverage.blocks) == ("m", 4)
@@ -222,7 +222,7 @@ def test_a_server_that_answers_pings_and_fails_every_step_is_given_up(connect):
     server.broken = True
     client.add(1)
     client.run()
-    assert client.of(1, Failed)[0].message == f"gave up after 3 tries: server {server.holder} failed: on cue"
+    assert client.of(1, Failed)[0].message == f"gave up after 3 tries: server {server.info} failed: on cue"
 
 
 def test_a_full_cache_is_a_queue(connect, expected):

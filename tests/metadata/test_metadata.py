@@ -19,7 +19,7 @@ LLAMA = {"model_type": "llama", "hidden_act": "silu", "rope_parameters": {"rope_
         (LLAMA | {"quantization_config": {"quant_method": "awq"}}, "awq"),
     ],
 )
-def test_refusals_name_their_cause(config, reason):
+def test_an_unsupported_checkpoint_is_told_why(config, reason):
     assert reason in unsupported_reason(config)
 
 

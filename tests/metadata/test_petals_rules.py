@@ -17,7 +17,7 @@ BLOCKS = 8
 SPANS = st.lists(st.lists(st.integers(0, BLOCKS), min_size=2, max_size=2, unique=True).map(sorted), max_size=6)
 
 
-def holders(*spans):
+def servers(*spans):
     return [ServerInfo(f"peer{index}", *span) for index, span in enumerate(spans)]
 
 
@@ -42,7 +42,7 @@ def holders(*spans):
         (LLAMA, {"rolling_batch": "deepspeed"}, "both Petals and DeepSpeed"),
     ],
 )
-def test_refusals_come_before_any_environment(tmp_path, monkeypatch, config, settings, message):
+def test_errors_come_before_any_environment(tmp_path, monkeypatch, config, settings, message):
     monkeypatch.setenv("DJL_VENV_DIR", str(tmp_path / "environments"))
     (tmp_path / "config.json").write_text(json.dumps(config))
     settings = ModelSettings(**{"engine": "Petals", "initial_peers": (LOOPBACK_PEER,)} | settings)
@@ -74,22 +74,22 @@ def test_the_default_prefix_is_petals_own(name, kind, prefix):
 
 @given(SPANS)
 def test_there_is_a_route_exactly_when_there_is_no_gap(spans):
-    route = cheapest_route(holders(*spans), BLOCKS, lambda leg: 1)
-    missing = [block for gap in gaps(holders(*spans), BLOCKS) for block in gap]
+    route = cheapest_route(servers(*spans), BLOCKS, lambda span: 1)
+    missing = [block for gap in gaps(servers(*spans), BLOCKS) for block in gap]
     assert missing == [block for block in range(BLOCKS) if not any(start <= block < end for start, end in spans)]
     assert (route is None) == bool(missing)
     if route:
-        assert [block for leg in route for block in range(leg.start, leg.holder.end)] == list(range(BLOCKS))
-        assert all(leg.holder.start <= leg.start for leg in route)
+        assert [block for span in route for block in range(span.start, span.server.end)] == list(range(BLOCKS))
+        assert all(span.server.start <= span.start for span in route)
 
 
 def test_the_route_is_the_cheapest_in_all():
     costs = {"peer0": 1, "peer1": 9, "peer2": 3, "peer3": 2}
-    route = cheapest_route(holders((0, 2), (2, 8), (0, 5), (4, 8)), BLOCKS, lambda leg: costs[leg.holder.peer])
-    assert [(leg.holder.peer, leg.start) for leg in route] == [("peer2", 0), ("peer3", 5)]
+    route = cheapest_route(servers((0, 2), (2, 8), (0, 5), (4, 8)), BLOCKS, lambda span: costs[span.server.peer])
+    assert [(span.server.peer, span.start) for span in route] == [("peer2", 0), ("peer3", 5)]
 
 
 def test_sharing_out_the_blocks():
     assert divide(30, 4) == [range(7), range(7, 15), range(15, 22), range(22, 30)]
-    assert weakest(holders((1, 4), (0, 1), (7, 8)), BLOCKS) == range(4, 7)
-    assert weakest(holders((0, 8), (0, 3)), BLOCKS) == range(3, 8)
+    assert weakest(servers((1, 4), (0, 1), (7, 8)), BLOCKS) == range(4, 7)
+    assert weakest(servers((0, 8), (0, 3)), BLOCKS) == range(3, 8)

@@ -19,7 +19,7 @@ from rollserve_engine.generation.engine import Engine
 from rollserve_engine.protocol.generate import Failed, Generate, GeneratedToken, Preempted, PromptScored
 from rollserve_engine.protocol.sampling_params import SamplingParams
 from rollserve_engine.runners import flat
-from rollserve_engine.runners.fallback import padded_cache as stock_cache
+from rollserve_engine.runners.fallback import padded_cache
 from rollserve_engine.runners.fallback import runner as fallback
 from rollserve_engine.runners.fallback.padded_model import PaddedModel
 from rollserve_engine.runners.packed_weight import PackedWeight
@@ -39,7 +39,7 @@ def prompts_of(*lengths):
     return [chance.choices(range(3, 400), k=length) for length in lengths]
 
 
-def assert_equal_to_stock(model, prompts, events, length, **options):
+def assert_equal_to_transformers(model, prompts, events, length, **options):
     """The tokens, and their log-probabilities too: a tiny model's tokens alone can hide a fault."""
     assert not [event for event in events if isinstance(event, Failed)]
     for index, prompt in enumerate(prompts):
@@ -86,20 +86,20 @@ def test_a_rolling_batch_equals_generate(tmp_path, forwards, name, device):
     events = run_staggered(Engine(backend, 4), prompts, 20, ignore_eos=True)
     assert any(isinstance(event, Preempted) for event in events)
     assert max(rows for rows, _ in forwards) >= 3
-    assert_equal_to_stock(model, prompts, events, 20, eos_token_id=None)
-    assert not backend.runner._streams
+    assert_equal_to_transformers(model, prompts, events, 20, eos_token_id=None)
+    assert not backend.runner._sequences
 
 
 @pytest.mark.parametrize("name", ["bloom", "bart"])
 def test_a_batch_that_does_not_change_is_one_forward_and_no_copy(tmp_path, forwards, name):
     model, prompts = stock_model(save_tiny(tmp_path, *ALL[name])), prompts_of(20, 3, 9)
-    backend, length = load(tmp_path), stock_cache.SPARE_TOKENS + 10
+    backend, length = load(tmp_path), padded_cache.SPARE_TOKENS + 10
     engine = Engine(backend, 4)
     for index, prompt in enumerate(prompts):
         engine.add(Generate(index, prompt, SamplingParams(length, ignore_eos=True)))
 
     def addresses():
-        cache = backend.runner._streams[0].group.cache
+        cache = backend.runner._sequences[0].group.cache
         return [layer.keys.data_ptr() for layer in getattr(cache, "self_attention_cache", cache).layers]
 
     events, before = run_steps(engine, 2), addresses()
@@ -108,7 +108,7 @@ def test_a_batch_that_does_not_change_is_one_forward_and_no_copy(tmp_path, forwa
         events += run_steps(engine, 1)
         assert addresses() == before
     assert forwards == [(3, 1)] * 30
-    assert_equal_to_stock(model, prompts, events + run_steps(engine), length, eos_token_id=None)
+    assert_equal_to_transformers(model, prompts, events + run_steps(engine), length, eos_token_id=None)
 
 
 def test_short_sequences_are_not_all_padded_to_a_long_one(tmp_path, forwards, monkeypatch):
@@ -119,7 +119,7 @@ def test_short_sequences_are_not_all_padded_to_a_long_one(tmp_path, forwards, mo
     events = run_staggered(Engine(backend, 4), prompts, 12)
     assert (2, 1) in forwards
     assert (4, 1) not in forwards
-    assert_equal_to_stock(model, prompts, events, 12)
+    assert_equal_to_transformers(model, prompts, events, 12)
 
 
 @pytest.mark.parametrize("name", ["lfm2", "t5"])
@@ -165,7 +165,7 @@ def test_a_forward_that_fails_halfway_harms_no_other_request(tmp_path):
 
     hook = backend.runner._model._model.model.layers[1].register_forward_pre_hook(fail_once)
     events = [event for event in events if event.id != 7] + run_steps(engine)
-    assert_equal_to_stock(model, prompts, events, 10)
+    assert_equal_to_transformers(model, prompts, events, 10)
 
 
 @pytest.mark.parametrize("name", ["mpt", "mamba"])
@@ -210,7 +210,7 @@ def test_16_bit_weights_stay_16_bit_under_float32_arithmetic(tmp_path, monkeypat
     left = sum(weight.numel() for weight in backend.runner._model._model.parameters())
     model = stock_model(tmp_path)
     assert left < model.num_parameters() / 10
-    assert_equal_to_stock(model, prompts, run_staggered(Engine(backend, 4), prompts, 8), 8)
+    assert_equal_to_transformers(model, prompts, run_staggered(Engine(backend, 4), prompts, 8), 8)
 
 
 @pytest.mark.parametrize("name", ["bloom", "bart"])
@@ -230,7 +230,7 @@ def test_a_wrong_flat_runner_steps_down_to_the_fallback(tmp_path, monkeypatch, c
     )  # as if the config had not told of the convolutions
     backend = load(tmp_path)
     assert backend.runner.name == "fallback"
-    assert "The flat runner is set aside: its logits differ" in caplog.text
+    assert "The flat runner is disabled: its logits differ" in caplog.text
     torch.testing.assert_close(logits_of(backend, ids), model(torch.tensor([ids])).logits[0], atol=1e-3, rtol=0)
 
 
@@ -241,7 +241,7 @@ def test_a_model_that_padding_misleads_runs_unbatched(tmp_path, monkeypatch, cap
     assert "fallback runner (unbatched)" in backend.description
     assert "A padded batch failed its check: its logits differ" in caplog.text
     forwards.clear()
-    assert_equal_to_stock(model, prompts, run_staggered(Engine(backend, 4), prompts, 8), 8)
+    assert_equal_to_transformers(model, prompts, run_staggered(Engine(backend, 4), prompts, 8), 8)
     assert {rows for rows, _ in forwards} == {1}
 
 
@@ -256,7 +256,7 @@ def test_models_with_a_cache_of_their_own_or_none(tmp_path, caplog, model_type, 
     model, prompts = stock_model(save_tiny(tmp_path, model_type, options)), prompts_of(12, 5)
     backend = load(tmp_path, prefill_tokens=7)
     assert warning in caplog.text
-    assert_equal_to_stock(model, prompts, run_staggered(Engine(backend, 4), prompts, 8), 8)
+    assert_equal_to_transformers(model, prompts, run_staggered(Engine(backend, 4), prompts, 8), 8)
 
 
 def test_the_fallback_runner_gives_torch_its_threads(tmp_path):
@@ -294,8 +294,8 @@ def save_with_own_code(directory, monkeypatch, dtype=torch.float32, **fields):
     [
         (None, torch.bfloat16, "fallback runner, .* bfloat16 weights", None),
         ("one_token_at_a_time", torch.float32, "fallback runner,", "Each prompt is computed in one piece"),
-        ("slightly_off_in_chunks", torch.float32, "fallback runner,", "differ from the stock forward's by 0."),
-        ("weight_arithmetic", torch.bfloat16, "torch kernels on cpu, float32 weights", "Packed weights are set aside"),
+        ("slightly_off_in_chunks", torch.float32, "fallback runner,", "differ from transformers' by 0."),
+        ("weight_arithmetic", torch.bfloat16, "torch kernels on cpu, float32 weights", "Packed weights are disabled"),
     ],
 )
 def test_a_model_with_code_of_its_own(tmp_path, monkeypatch, caplog, quirk, dtype, described, warning):
@@ -304,7 +304,7 @@ def test_a_model_with_code_of_its_own(tmp_path, monkeypatch, caplog, quirk, dtyp
         backend, prompts = load(path, trust_remote_code=True, prefill_tokens=7), prompts_of(20, 5, 9)
     assert re.search(described, backend.description)
     assert warning in caplog.text if warning else "failed its check" not in caplog.text
-    assert_equal_to_stock(model, prompts, run_staggered(Engine(backend, 4), prompts, 8), 8)
+    assert_equal_to_transformers(model, prompts, run_staggered(Engine(backend, 4), prompts, 8), 8)
 
 
 def test_code_of_its_own_does_not_run_unless_trusted(tmp_path):

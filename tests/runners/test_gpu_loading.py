@@ -90,11 +90,11 @@ def test_wrong_kernels_step_down_and_keep_the_runner(tmp_path, triton, monkeypat
     description = load_and_compare(tmp_path, "llama")
     assert "fused runner" in description
     assert "Triton" not in description
-    assert "several times slower: its logits differ from the stock forward's" in caplog.text
+    assert "several times slower: its logits differ from transformers'" in caplog.text
 
 
 @pytest.mark.parametrize("parameters", [{}, SAMPLED | ADJUSTED | {"alternatives": 2, "score_prompt": True}])
-def test_the_batcher_gives_the_same_events_wherever_it_samples(tmp_path, parameters, monkeypatch):
+def test_the_engine_gives_the_same_events_wherever_it_samples(tmp_path, parameters, monkeypatch):
     backend = load(save_tiny(tmp_path, *SERVED["llama"]), device=str(DEVICE), prefill_tokens=7, cache_tokens=64)
     prompts, runs = [list(range(5, 5 + length)) for length in (20, 1, 9)], []
     for backend.samples_on_device in (False, True):
@@ -151,12 +151,12 @@ def test_graphs_of_every_size_give_the_tokens_of_transformers(tmp_path):
 
 
 @needs_gpu
-def test_wrong_graphs_are_set_aside(tmp_path, monkeypatch, caplog):
+def test_wrong_graphs_are_disabled(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: None)
     description = load_and_compare(tmp_path, "llama")
     assert "Triton kernels" in description
     assert "graphs" not in description
-    assert "CUDA graphs are set aside" in caplog.text
+    assert "CUDA graphs are disabled" in caplog.text
 
 
 @needs_gpu

@@ -241,20 +241,20 @@ def test_a_pickle_gives_tensors_and_runs_nothing(llama, backend, tmp_path):
         backend.adapters.read(earlier)
 
 
-def test_the_shelf_reads_beside_the_steps_and_keeps_to_its_limit(llama, backend, monkeypatch):
+def test_the_adapter_cache_reads_beside_the_steps_and_keeps_to_its_limit(llama, backend, monkeypatch):
     backend.adapters.held.clear()
     engine, inbox, sent, may_read = Engine(backend, 8), SimpleQueue(), [], threading.Event()
     read = backend.adapters.read
     monkeypatch.setattr(backend.adapters, "read", lambda adapter: may_read.wait() and read(adapter))
 
     def apply(message):
-        if not shelf.take(message):
+        if not cache.take(message):
             engine.add(message)
 
     def job(id, adapter):
         return Generate(id, PROMPT, SamplingParams(2, adapter=adapter, ignore_eos=True))
 
-    shelf = AdapterCache(engine, 2, inbox.put, apply, sent.extend)
+    cache = AdapterCache(engine, 2, inbox.put, apply, sent.extend)
     pinned, second, third = map(registered, llama[1])
     missing = LoraRequest(next(ids), "gone", [str(llama[0] / "gone")], "")
     apply(AdapterTable([pinned.id, second.id, third.id], [pinned.id], [pinned]))
@@ -269,12 +269,12 @@ def test_the_shelf_reads_beside_the_steps_and_keeps_to_its_limit(llama, backend,
     assert [(type(event), event.id) for event in sent] == [(Failed, 4)]
     assert len(backend.adapters.held) == 3  # Two are in use.
     run_steps(engine)
-    shelf.tidy()
+    cache.tidy()
     assert set(backend.adapters.held) == {pinned.id, third.id}
 
     apply(job(5, third))
     apply(AdapterTable([], [], []))
     assert set(backend.adapters.held) == {third.id}
     assert len(tokens_of(run_steps(engine), 5)) == 2
-    shelf.tidy()
+    cache.tidy()
     assert not backend.adapters.held

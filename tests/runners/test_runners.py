@@ -111,7 +111,7 @@ def test_a_wrong_fused_runner_steps_down_to_the_flat_one(tmp_path, monkeypatch, 
     with caplog.at_level(logging.WARNING):
         backend = load(tmp_path)
     assert backend.runner.name == "flat"
-    assert "logits differ from the stock forward's" in caplog.text
+    assert "logits differ from transformers'" in caplog.text
     torch.testing.assert_close(
         logits_of(backend, [5, 6, 7]), model(torch.tensor([[5, 6, 7]])).logits[0], atol=1e-3, rtol=0
     )
@@ -181,4 +181,4 @@ def test_fixed_point_that_moves_the_logits_steps_down_to_float32(tmp_path, monke
     description = load(directory, dtype="bf16").description
     assert "fused runner" in description
     assert "fixed point" not in description
-    assert "Fixed point is set aside" in caplog.text
+    assert "Fixed point is disabled" in caplog.text

@@ -175,7 +175,7 @@ def save_tiny(directory, model_type, options, dtype=torch.float32, tokenizer=Non
     }
     config = transformers.AutoConfig.for_model(model_type, **common | options)
     model = auto_class(config).from_config(config)
-    # The stock start (tiny weights, norms of 1, biases of 0) would hide most mistakes.
+    # The default initialisation (tiny weights, norms of 1, biases of 0) would hide most mistakes.
     generator = torch.Generator().manual_seed(0)
     for weight in model.requires_grad_(False).parameters():
         noise = torch.randn(weight.shape, generator=generator) * 0.25

@@ -12,13 +12,13 @@ from rollserve_engine.protocol.config import EngineConfig
 
 
 def main(store, rank, *directories):
-    request, cpu = (
+    config, cpu = (
         EngineConfig("", 4, 1, rank=int(rank), ranks=2, rank_timeout=120, cache_tokens=128),
         torch.device("cpu"),
     )
-    peers = AutoTensorParallel(RankGroup(request, torch.distributed.FileStore(store, 2), cpu), cpu)
+    tp_group = AutoTensorParallel(RankGroup(config, torch.distributed.FileStore(store, 2), cpu), cpu)
     for directory in directories:
-        print(HuggingFaceBackend(replace(request, model_path=directory), lambda progress: None, peers).description)
+        print(HuggingFaceBackend(replace(config, model_path=directory), lambda progress: None, tp_group).description)
 
 
 if __name__ == "__main__":

@@ -9,9 +9,9 @@ from .scripted import ScriptedBackend
 
 
 class SurveyedBackend(ScriptedBackend):
-    def __init__(self, request):
-        super().__init__(request)
-        self.survey, self.reported = Path(request.extra["survey"]), None
+    def __init__(self, config):
+        super().__init__(config)
+        self.survey, self.reported = Path(config.extra["survey"]), None
 
     def take_coverage(self):
         known, self.reported = self.reported, self.survey.read_text()

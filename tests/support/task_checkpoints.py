@@ -34,7 +34,7 @@ def word_pieces():
 
 
 def scramble(model):
-    """The stock start (tiny weights, norms of 1, biases of 0) would hide most mistakes."""
+    """The default initialisation (tiny weights, norms of 1, biases of 0) would hide most mistakes."""
     generator = torch.Generator().manual_seed(0)
     for weight in model.requires_grad_(False).parameters():
         noise = torch.randn(weight.shape, generator=generator) * 0.25

@@ -13,20 +13,20 @@ DEFAULT = "rollserve_engine.backends.huggingface.backend:HuggingFaceBackend"
 PETALS = "rollserve_engine.backends.petals.backend:PetalsBackend"
 
 
-def import_backend(request: EngineConfig, report: Report) -> Callable[[], Backend]:
-    """Gives the function that loads it."""
+def import_backend(config: EngineConfig, report: Report) -> Callable[[], Backend]:
+    """Import the back end that `config` asks for, and return a function that loads the model."""
     report(LoadProgress("importing the back end"))
-    if request.deepspeed and not request.swarm:
-        return _import_deepspeed(request, report)
-    module_name, _, class_name = (request.backend_class or (PETALS if request.swarm else DEFAULT)).partition(":")
+    if config.deepspeed and not config.swarm:
+        return _import_deepspeed(config, report)
+    module_name, _, class_name = (config.backend_class or (PETALS if config.swarm else DEFAULT)).partition(":")
     try:
         backend_class = getattr(importlib.import_module(module_name), class_name)
     except (ImportError, AttributeError) as error:
         raise LoadError(f"cannot import the back end {module_name}:{class_name}: {error}") from error
-    return partial(backend_class.load, request, report)
+    return partial(backend_class.load, config, report)
 
 
-def _import_deepspeed(request: EngineConfig, report: Report) -> Callable[[], Backend]:
+def _import_deepspeed(config: EngineConfig, report: Report) -> Callable[[], Backend]:
     if not find_spec("deepspeed"):
         raise LoadError(
             "this model asks for DeepSpeed, which is not installed; "
@@ -35,7 +35,7 @@ def _import_deepspeed(request: EngineConfig, report: Report) -> Callable[[], Bac
     from .deepspeed.group import open_store
 
     # First, so that the other ranks do their slow imports while we do ours.
-    store = open_store(request, report)
+    store = open_store(config, report)
     from .deepspeed.backend import DeepSpeedBackend
 
-    return partial(DeepSpeedBackend, request, report, store)
+    return partial(DeepSpeedBackend, config, report, store)

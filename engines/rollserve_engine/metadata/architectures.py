@@ -1,4 +1,4 @@
-"""Which runner serves which model, judged from its config.json. The probe at load has the last word."""
+"""Which runner serves which model, judged from its config.json. The probe at load can still overrule this."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 Config = Mapping[str, Any]
 
 # The fields of a config that do not bear on a forward at all.
-_IDLE_FIELDS = frozenset(
+_IRRELEVANT_FIELDS = frozenset(
     {
         *("bos_token_id", "eos_token_id", "initializer_range", "model_type", "pad_token_id", "pretraining_tp"),
         *("attention_dropout", "classifier_dropout", "embedding_dropout", "hidden_dropout", "residual_dropout"),
@@ -103,7 +103,7 @@ def fused_unsupported_reason(config: Config) -> str | None:
     kind = config["model_type"]
     if kind not in FUSED_FIELDS:
         return f"it knows only {', '.join(FUSED_FIELDS)}"
-    if unknown := sorted(config.keys() - FUSED_FIELDS[kind] - _IDLE_FIELDS):
+    if unknown := sorted(config.keys() - FUSED_FIELDS[kind] - _IRRELEVANT_FIELDS):
         return f"it does not know the config field {unknown[0]!r}"
     if activation(config) not in ({"silu"} if kind in GATED_TYPES else GELUS):
         return f"the activation is {activation(config)!r}"

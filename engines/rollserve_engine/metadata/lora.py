@@ -11,6 +11,7 @@ WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")  # the first t
 WEIGHT_PREFIX = "base_model.model."  # PEFT puts it before the base model's own names
 HIGHEST_RANK = 1024
 
+# The keys whose effect is implemented.
 COMPUTED = {
     *("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
@@ -30,7 +31,7 @@ MERGE_INSTEAD = "serve it as a model of its own, with its directory as option.mo
 
 
 def digest_of(contents: Iterable[bytes]) -> str:
-    """Of an adapter's config and weights, laid end to end and cut anywhere."""
+    """Of an adapter's config followed by its weights, in pieces of any size."""
     digest = hashlib.sha256()
     for content in contents:
         digest.update(content)
@@ -42,7 +43,7 @@ def _shown(key: str, value: Any) -> str:
 
 
 def lora_unsupported_reason(config: Mapping[str, Any], max_rank: int | None = None) -> str | None:
-    """A key that is not known here, and is not off, may change the arithmetic: that is an objection too."""
+    """An unknown key that is turned on is refused too, since it may change the arithmetic."""
     if config.get("peft_type") != "LORA":
         return f"it has {_shown('peft_type', config.get('peft_type'))}, and only LORA is applied per request"
     for key, value in config.items():

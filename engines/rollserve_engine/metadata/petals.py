@@ -12,7 +12,7 @@ DEFAULT_THETA = 10000.0
 PUBLIC = "public"  # in place of addresses
 ADDRESS = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/[^/\s,]+/(tcp|udp)/\d+(/[\w-]+)*/p2p/[1-9A-HJ-NP-Za-km-z]{40,}")
 TOKENIZER_VARIABLE = "ROLLSERVE_TOKENIZER"  # names the folder of the exported tokenizer
-SIGNATURE = "rollserve "
+SIGNATURE = "rollserve "  # begins the public name of a server that `rollserve swarm` started
 BLOCK_WEIGHT = re.compile(r"(?:model\.|transformer\.)?(?:layers|h)\.(\d+)\.(.+)")
 
 
@@ -23,7 +23,7 @@ def _rope(config: Config) -> dict[str, Any]:
         "kind": rope.get("rope_type") or rope.get("type") or "default",
         "theta": float(rope.get("rope_theta") or config.get("rope_theta") or DEFAULT_THETA),
         "factor": float(rope.get("factor") or 1),
-        "share": rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1,
+        "rotary_factor": rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1,
     }
 
 
@@ -65,7 +65,7 @@ def _unsupported_feature(config: Config) -> str | None:
         return "its weights are quantized; use the unquantized checkpoint"
     if rope["kind"] not in ("default", "linear", "dynamic"):
         return f"it has no {rope['kind']!r} RoPE scaling"
-    if rope["share"] != 1:
+    if rope["rotary_factor"] != 1:
         return "it has no partial_rotary_factor"
     known: dict[str, object] = {"head_dim": size // heads, "mlp_bias": False}
     if config["model_type"] == "falcon":
@@ -103,7 +103,7 @@ def is_misread(config: Config) -> bool:
 
 
 def signature(config: Config) -> str:
-    """The name that our servers go by, so that a client can tell which of them compute its model."""
+    """The public name of our servers, so that a client can tell which of them compute its model."""
     meant = translate(config)
     facts = [config["model_type"], block_count(config), width(config), config.get("vocab_size")]
     facts += [meant["rope_theta"], meant["rope_scaling"]]

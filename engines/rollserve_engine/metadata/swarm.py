@@ -1,4 +1,4 @@
-"""Who holds which blocks of a model, and the way through them. Pure functions."""
+"""Which servers of a Petals swarm hold which blocks (layers) of a model, and routes through them. Pure functions."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 @dataclass(frozen=True)
 class ServerInfo:
-    """A server of the swarm. It holds the blocks from `start` up to, but not with, `end`."""
+    """A server of the swarm. It holds the blocks from `start` up to, but not including, `end`."""
 
     peer: str
     start: int
@@ -23,10 +23,10 @@ class ServerInfo:
         return f"...{self.peer[-6:]} (blocks {self.start}:{self.end})"
 
 
-class Leg(NamedTuple):
-    """A route uses a server from this block to its last."""
+class RemoteSpan(NamedTuple):
+    """A part of a route: one server's blocks, from `start` to its last."""
 
-    holder: ServerInfo
+    server: ServerInfo
     start: int
 
 
@@ -34,33 +34,41 @@ def format_spans(spans: Iterable[range]) -> str:
     return ", ".join(f"{span.start}:{span.stop}" for span in spans)
 
 
-def _runs(holders: Sequence[ServerInfo], blocks: int) -> list[tuple[int, range]]:
-    """Each run of blocks that have equally many servers, behind that number."""
+def _runs(servers: Sequence[ServerInfo], blocks: int) -> list[tuple[int, range]]:
+    """(number of servers, blocks) for each run of blocks that have equally many."""
     runs = []
-    for cover, group in groupby(range(blocks), lambda block: sum(one.start <= block < one.end for one in holders)):
+    for count, group in groupby(range(blocks), lambda block: sum(one.start <= block < one.end for one in servers)):
         members = list(group)
-        runs.append((cover, range(members[0], members[-1] + 1)))
+        runs.append((count, range(members[0], members[-1] + 1)))
     return runs
 
 
-def gaps(holders: Sequence[ServerInfo], blocks: int) -> list[range]:
-    return [span for cover, span in _runs(holders, blocks) if not cover]
+def gaps(servers: Sequence[ServerInfo], blocks: int) -> list[range]:
+    return [span for count, span in _runs(servers, blocks) if not count]
 
 
-def weakest(holders: Sequence[ServerInfo], blocks: int) -> range:
+def weakest(servers: Sequence[ServerInfo], blocks: int) -> range:
     """Where one more server helps most."""
-    return min(_runs(holders, blocks), key=lambda run: (run[0], -len(run[1])))[1]
+    return min(_runs(servers, blocks), key=lambda run: (run[0], -len(run[1])))[1]
 
 
 def divide(blocks: int, servers: int) -> list[range]:
     return [range(*ends) for ends in pairwise(blocks * index // servers for index in range(servers + 1))]
 
 
-def cheapest_route(holders: Sequence[ServerInfo], blocks: int, cost: Callable[[Leg], float]) -> list[Leg] | None:
-    onward: dict[int, tuple[float, list[Leg]]] = {blocks: (0.0, [])}
-    for block in sorted({0, *(holder.end for holder in holders)} - {blocks}, reverse=True):
-        legs = [Leg(holder, block) for holder in holders if holder.start <= block < holder.end and holder.end in onward]
-        ways = [(cost(leg) + onward[leg.holder.end][0], [leg, *onward[leg.holder.end][1]]) for leg in legs]
-        if ways:
-            onward[block] = min(ways, key=lambda way: way[0])
-    return onward[0][1] if 0 in onward else None
+def cheapest_route(
+    servers: Sequence[ServerInfo], blocks: int, cost: Callable[[RemoteSpan], float]
+) -> list[RemoteSpan] | None:
+    best_from: dict[int, tuple[float, list[RemoteSpan]]] = {blocks: (0.0, [])}
+    for block in sorted({0, *(server.end for server in servers)} - {blocks}, reverse=True):
+        spans = [
+            RemoteSpan(server, block)
+            for server in servers
+            if server.start <= block < server.end and server.end in best_from
+        ]
+        routes = [
+            (cost(span) + best_from[span.server.end][0], [span, *best_from[span.server.end][1]]) for span in spans
+        ]
+        if routes:
+            best_from[block] = min(routes, key=lambda way: way[0])
+    return best_from[0][1] if 0 in best_from else None

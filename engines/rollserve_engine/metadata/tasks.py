@@ -5,7 +5,7 @@ from pathlib import Path
 
 from .architectures import Config
 
-GENERATION_TASKS = ("text-generation", "text2text-generation")  # those that the rolling batcher serves too
+GENERATION_TASKS = ("text-generation", "text2text-generation")  # those that rolling mode serves too
 BY_SUFFIX = {
     "ForCausalLM": "text-generation",
     "LMHeadModel": "text-generation",

@@ -15,11 +15,11 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16} 
 
 
 class Batch(NamedTuple):
-    """A step's chunks, laid end to end."""
+    """A step's chunks, concatenated with no padding."""
 
     token_ids: Tensor
     positions: Tensor
-    logit_rows: Tensor
+    logit_rows: Tensor  # the rows whose logits are wanted
     spans: list[Span]
     chunks: Sequence[Chunk]
 
@@ -33,9 +33,10 @@ def flatten(chunks: Sequence[Chunk], device: torch.device) -> Batch:
         positions += range(chunk.start, chunk.start + len(chunk.tokens))
         logit_rows += range(len(token_ids) - chunk.logit_count, len(token_ids))
     columns = torch.tensor(token_ids + positions + logit_rows).to(device, non_blocking=True)
-    ids, places, rows = columns.split([len(token_ids), len(positions), len(logit_rows)])
+    sizes = [len(token_ids), len(positions), len(logit_rows)]
     spans = [Span(chunk.start, len(chunk.tokens), chunk.blocks) for chunk in chunks]
-    return Batch(ids, places, rows, spans, chunks)
+    ids, position_ids, rows = columns.split(sizes)
+    return Batch(ids, position_ids, rows, spans, chunks)
 
 
 def decoder_start(model: Any) -> int | None:
@@ -50,8 +51,6 @@ def decoder_start(model: Any) -> int | None:
 
 
 class CacheBytes(NamedTuple):
-    """Bytes of cache."""
-
     per_token: int
     per_sequence: int = 0
 
@@ -59,7 +58,7 @@ class CacheBytes(NamedTuple):
 class Runner(ABC):
     name: str
     kernels: Kernels[Any]
-    length_cap: int | None = None  # beyond which this runner would differ from the stock forward
+    length_cap: int | None = None  # in tokens; past it this runner would differ from transformers' forward
     decoder_start: int | None = None  # an encoder-decoder's first input
 
     @abstractmethod
@@ -67,12 +66,12 @@ class Runner(ABC):
         """Logits for `batch.logit_rows`."""
 
     @abstractmethod
-    def footprint(self) -> CacheBytes: ...
+    def cache_bytes(self) -> CacheBytes: ...
 
     @abstractmethod
     def set_threads(self, threads: int) -> None: ...
 
-    def announce(self, sequence_id: int, prompt_length: int) -> None:  # noqa: B027 - a paged cache needs no telling
+    def announce(self, sequence_id: int, prompt_length: int) -> None:  # noqa: B027 - a paged runner keeps nothing per sequence
         """A sequence is about to start."""
 
     def release(self, sequence_id: int) -> None:  # noqa: B027
@@ -80,13 +79,15 @@ class Runner(ABC):
 
 
 class PagedRunner(Runner):
+    """Keeps keys and values in the blocks that the scheduler hands out."""
+
     cache_shapes: list[CacheShape]
 
     @abstractmethod
     def attach(self, cache: PagedCache[Any]) -> None:
         """Use this cache from now on."""
 
-    def footprint(self) -> CacheBytes:
+    def cache_bytes(self) -> CacheBytes:
         return CacheBytes(sum(shape.elements for shape in self.cache_shapes) * self.kernels.cache_dtype.itemsize)
 
     def set_threads(self, threads: int) -> None:

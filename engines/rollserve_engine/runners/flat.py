@@ -12,7 +12,7 @@ from ..metadata.architectures import flat_unsupported_reason
 from .base import Batch, PagedRunner, flatten
 from .packed_weight import pack_in_place
 
-HOOK = "rollserve_paged"
+ATTENTION_NAME = "rollserve_paged"
 TANH_GELUS = (activations.NewGELUActivation, activations.FastGELUActivation, activations.GELUTanh)
 
 
@@ -25,7 +25,7 @@ def unsupported_reason(model: Any) -> str | None:
     return None
 
 
-def _hook(
+def _paged_attention(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
     if attention_mask is not None or "rollserve_runner" not in options:
@@ -41,7 +41,7 @@ def _hook(
     return runner.attend(q, k, v, rule)[None], None
 
 
-AttentionInterface.register(HOOK, _hook)
+AttentionInterface.register(ATTENTION_NAME, _paged_attention)
 
 
 class FlatRunner(PagedRunner):
@@ -51,12 +51,12 @@ class FlatRunner(PagedRunner):
         self.kernels = kernels
         self._model = model
         pack_in_place(model, kernels, report)
-        model.set_attn_implementation(HOOK)
+        model.set_attn_implementation(ATTENTION_NAME)
         for module in model.modules():
             if type(module) in TANH_GELUS:
                 module.forward = self._gelu
 
-        # Shapes come from what the hook sees, since a config does not tell them for every architecture.
+        # Shapes come from a dry run, since the config does not give them for every architecture.
         self.cache_shapes = []
         self._cache: PagedCache[Any] | None = None
         self._saw_window = False
@@ -82,12 +82,12 @@ class FlatRunner(PagedRunner):
             self._saw_window |= rule.window is not None
             return out.zero_()
         # Numbered by call, not by layer: some architectures attend twice in a layer.
-        self.kernels.program(self._cache.attend(self._calls, q, k, v, out, rule))()
-        self._calls += 1
+        self.kernels.program(self._cache.attend(self._attention_calls, q, k, v, out, rule))()
+        self._attention_calls += 1
         return out
 
     def forward(self, batch: Batch) -> Tensor:
-        self._calls = 0
+        self._attention_calls = 0
         if self._cache is not None:
             self._cache.begin_step(batch.spans)
         output = self._model(
@@ -102,7 +102,7 @@ class FlatRunner(PagedRunner):
 
 
 def _declared_window(config: Any) -> int | None:
-    """A window that the model applies through its mask alone never reaches us, so we must stay inside it."""
+    """Our attention does not see a sliding window that is applied only by a mask, so sequences must fit in it."""
     layer_types = getattr(config, "layer_types", None)
     declared = "sliding_attention" in layer_types if layer_types else hasattr(type(config), "sliding_window")
     return getattr(config, "sliding_window", None) or None if declared else None

@@ -19,8 +19,8 @@ from .tensor_parallel import TensorParallelGroup
 log = logging.getLogger(__name__)
 
 
-def wants_triton(device: torch.device, request: EngineConfig) -> bool:
-    return device.type == "cuda" and not request.split_over
+def wants_triton(device: torch.device, config: EngineConfig) -> bool:
+    return device.type == "cuda" and not config.split_over
 
 
 def triton_kernels(device: torch.device, dtype: torch.dtype) -> Kernels[Any]:
@@ -29,51 +29,51 @@ def triton_kernels(device: torch.device, dtype: torch.dtype) -> Kernels[Any]:
     return TritonKernels(device, dtype)
 
 
-def set_triton_aside(reason: str) -> None:
-    log.warning("The Triton kernels are set aside for torch's, which are several times slower: %s", reason)
+def warn_triton_disabled(reason: str) -> None:
+    log.warning("The Triton kernels are disabled, and torch's are several times slower: %s", reason)
 
 
 def triton_works(device: torch.device, tp_group: TensorParallelGroup) -> bool:
     """Asked before any weight is packed, so that a missing compiler does not cost a second load."""
-    objection = None
+    reason = None
     try:
         from ..kernels.cuda.kernels import TritonKernels
 
         TritonKernels(device, torch.float32).try_out()
     except Exception as error:
         needs = "it needs a C compiler, Python's headers and a folder that it can write to"
-        objection = f"Triton does not run here ({needs}): {type(error).__name__}: {error}"
-    if tp_group.largest(objection is not None):
-        set_triton_aside(objection or "Triton does not run on another rank")
+        reason = f"Triton does not run here ({needs}): {type(error).__name__}: {error}"
+    if tp_group.all_reduce_max(reason is not None):
+        warn_triton_disabled(reason or "Triton does not run on another rank")
         return False
     return True
 
 
 def prepare(
-    runner: PagedRunner, cache: PagedCache[Any], probe: Probe, tolerance: float, request: EngineConfig, report: Report
+    runner: PagedRunner, cache: PagedCache[Any], probe: Probe, tolerance: float, config: EngineConfig, report: Report
 ) -> bool:
     """Run each kind of step once, so that no request waits for a compiler. Returns whether steps are now graphs."""
     report(LoadProgress("warming up"))
-    _try_steps(runner, probe)
-    if request.cuda_graphs and request.lora:
+    _run_trial_steps(runner, probe)
+    if config.cuda_graphs and config.lora:
         log.warning("CUDA graphs are not recorded under option.enable_lora, since each step has its own adapters")
-    one_gpu = request.ranks == 1 and not request.split_over
-    if not (request.cuda_graphs and one_gpu and isinstance(runner, FusedRunner)) or isinstance(cache, TorchCache):
+    one_gpu = config.ranks == 1 and not config.split_over
+    if not (config.cuda_graphs and one_gpu and isinstance(runner, FusedRunner)) or isinstance(cache, TorchCache):
         return False
     report(LoadProgress("recording CUDA graphs"))
     try:
-        runner.record_steps(request.max_batch_size)
-        if (error := _try_steps(runner, probe)) > tolerance:
-            raise LoadError(f"their logits differ from the stock forward's by {error:.1%}")
+        runner.record_steps(config.max_batch_size)
+        if (error := _run_trial_steps(runner, probe)) > tolerance:
+            raise LoadError(f"their logits differ from transformers' by {error:.1%}")
     except Exception as error:
-        log.warning("CUDA graphs are set aside, so each step takes longer: %s", error)
+        log.warning("CUDA graphs are disabled, so each step takes longer: %s", error)
         runner.attach(cache)
         return False
     return True
 
 
-def _try_steps(runner: PagedRunner, probe: Probe) -> float:
-    """The deviation over a prompt and then single tokens, all in one block, which is all that a cache must have."""
+def _run_trial_steps(runner: PagedRunner, probe: Probe) -> float:
+    """The deviation over a prefill and two decode steps. They use one block, since the cache may have no more."""
     tokens, logits = probe.prompts[0][:BLOCK_SIZE], []
     for start, end in ((0, BLOCK_SIZE - 2), (BLOCK_SIZE - 2, BLOCK_SIZE - 1), (BLOCK_SIZE - 1, BLOCK_SIZE)):
         chunk = Chunk(0, tokens[start:end], start, [0], end - start)

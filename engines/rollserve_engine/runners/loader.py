@@ -1,4 +1,4 @@
-"""Builds the fastest runner that agrees with the stock forward."""
+"""Builds the fastest runner that agrees with transformers' forward."""
 
 import gc
 import logging
@@ -30,7 +30,7 @@ Build = Callable[[Any, Kernels[Any], int, Report], PagedRunner]
 
 # The deviation that rounding explains, by the precision of the arithmetic.
 TOLERANCE = {torch.float32: 0.01, torch.float16: 0.15, torch.bfloat16: 0.15}
-INT8_TOLERANCE = 0.3  # A runner that is wrong is off by about 1.
+INT8_TOLERANCE = 0.3  # A wrong runner deviates by about 1.
 
 
 def open_device(name: str) -> torch.device:
@@ -52,21 +52,21 @@ def choose_dtype(name: str, stored: torch.dtype, device: torch.device) -> torch.
 def make_kernels(
     device: torch.device,
     weight_dtype: torch.dtype,
-    request: EngineConfig,
+    config: EngineConfig,
     total_weights: int,
     *,
     fixed_point: bool = False,
 ) -> Kernels[Any]:
-    if request.split_over:
-        return SplitKernels([device, *map(torch.device, request.split_over)], weight_dtype, total_weights)
+    if config.split_over:
+        return SplitKernels([device, *map(torch.device, config.split_over)], weight_dtype, total_weights)
     if device.type != "cpu":
         return TorchKernels(device, weight_dtype)
     from ..kernels.cpu.kernels import CpuKernels
 
-    return CpuKernels(torch.int8 if request.int8 else weight_dtype, request.threads, fixed_point=fixed_point)
+    return CpuKernels(torch.int8 if config.int8 else weight_dtype, config.threads, fixed_point=fixed_point)
 
 
-def _hint(dtype: torch.dtype) -> str:
+def _rounding_hint(dtype: torch.dtype) -> str:
     return "" if dtype == torch.float32 else "; if rounding is the cause, option.dtype=fp32 avoids it"
 
 
@@ -78,32 +78,33 @@ class Loader:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        request: EngineConfig,
+        config: EngineConfig,
         device: torch.device,
         report: Report,
         tp_group: TensorParallelGroup,
     ) -> None:
         self._tp_group = tp_group
-        self._checkpoint, self._request, self._device, self._report = checkpoint, request, device, report
+        self._checkpoint, self._config, self._device, self._report = checkpoint, config, device, report
         self._adapter = checkpoint.adapter
-        self.int8 = request.int8 and device.type == "cpu"
+        self.int8 = config.int8 and device.type == "cpu"
         report(LoadProgress("opening the weights"))
         # An adapter is merged in the precision that the model is opened in.
-        self._open_as = torch.float32 if self._adapter and request.dtype == "fp32" else None
+        self._open_as = torch.float32 if self._adapter and config.dtype == "fp32" else None
         model = checkpoint.open_for_runner(self._open_as)
         self.generation_config, self.parameters = model.generation_config, int(model.num_parameters())
         stored = model.get_input_embeddings().weight.dtype
-        self.weight_dtype = choose_dtype(request.dtype, stored, device)
+        self.weight_dtype = choose_dtype(config.dtype, stored, device)
         try:
-            self._examine(model)
+            self._record_reference(model)
         except RuntimeError as error:
             if stored == torch.float32:
                 raise
-            log.info("The stock forward does not mix precisions (%s); checking against a float32 copy", error)
-            self._examine(checkpoint.open_for_runner(torch.float32))
+            log.info("The model's own forward does not mix precisions (%s); checking against a float32 copy", error)
+            self._record_reference(checkpoint.open_for_runner(torch.float32))
             self._model = None
 
-    def _examine(self, model: Any) -> None:
+    def _record_reference(self, model: Any) -> None:
+        """Merge the adapter, and record the logits that a runner must match."""
         unmerged = None
         if self._adapter:
             self._report(LoadProgress("merging the adapter"))
@@ -111,12 +112,13 @@ class Loader:
             unmerged = Probe(model, self.weight_dtype, self._report)
             model = self._adapter.merge(wrapped)
         self._model = model
-        self._objections = {"fused": fused.unsupported_reason(model), "flat": flat.unsupported_reason(model)}
+        self._unsupported_reasons = {"fused": fused.unsupported_reason(model), "flat": flat.unsupported_reason(model)}
         self.probe = Probe(model, self.weight_dtype, self._report)
         if unmerged:
             error = deviation(self.probe.expected, unmerged.expected)
             if error > TOLERANCE[self.weight_dtype]:
-                raise LoadError(f"merging the adapter changes its logits by {error:.1%}{_hint(self.weight_dtype)}")
+                hint = _rounding_hint(self.weight_dtype)
+                raise LoadError(f"merging the adapter changes its logits by {error:.1%}{hint}")
             log.info("The merged adapter's logits are within %.3f%% of PEFT's", error * 100)
 
     def _tolerance(self, kernels: Kernels[Any]) -> float:
@@ -128,122 +130,121 @@ class Loader:
         return self._adapter.merge(self._adapter.attach(model)) if self._adapter else model
 
     def _take_model(self) -> Any:
-        """Packing uses a model up, so the next runner needs a new one."""
+        """Packing frees a model's weights, so the next runner must open it again."""
         model, self._model = self._model, None
         return self._open(self._open_as) if model is None else model
 
     def build_runner(self, max_rows: int) -> Runner:
         max_rows = max(max_rows, *map(sum, STEPS))
-        wanted, alone = self._request.runner, self._request.ranks == 1
-        objection = None
+        wanted, single_rank = self._config.runner, self._config.ranks == 1
+        reason = None
         for build in (fused.FusedRunner, flat.FlatRunner):
             if wanted not in ("auto", build.name):
                 continue
-            objection = self._objections[build.name]
-            if objection is None:
+            reason = self._unsupported_reasons[build.name]
+            if reason is None:
                 try:
-                    return self._on_best_kernels(build, max_rows)
+                    return self._build_on_best_kernels(build, max_rows)
                 except Exception as error:
-                    if not (alone or isinstance(error, LoadError)):
-                        raise  # The other ranks may be anywhere, so we cannot step down together.
-                    objection = _cause(error)
-                    log.warning("The %s runner is set aside: %s", build.name, objection)
+                    if not (single_rank or isinstance(error, LoadError)):
+                        raise  # The other ranks may not have failed, so we cannot try the next runner together.
+                    reason = _cause(error)
+                    log.warning("The %s runner is disabled: %s", build.name, reason)
                 gc.collect()  # A runner and its model refer to each other.
             elif build.name == "flat":
-                log.info("The flat runner cannot serve this model: %s", objection)
+                log.info("The flat runner cannot serve this model: %s", reason)
             if wanted == build.name:
-                raise LoadError(f"option.runner={wanted} cannot serve this model: {objection}")
-        if not alone:
-            why = objection or "option.runner=fallback"
-            raise LoadError(f"the fallback runner cannot be divided among ranks, and this model needs it: {why}")
+                raise LoadError(f"option.runner={wanted} cannot serve this model: {reason}")
+        if not single_rank:
+            reason = reason or "option.runner=fallback"
+            raise LoadError(f"the fallback runner cannot be divided among ranks, and this model needs it: {reason}")
         try:
-            return self._fallback(max_rows)
-        except LoadError as reason:
+            return self._build_fallback(max_rows)
+        except LoadError as failure:
             raise LoadError(
-                f"the architecture {self._checkpoint.config.model_type!r} is not supported: {reason}"
-            ) from reason
+                f"the architecture {self._checkpoint.config.model_type!r} is not supported: {failure}"
+            ) from failure
 
-    def _fallback(self, max_rows: int) -> FallbackRunner:
+    def _build_fallback(self, max_rows: int) -> FallbackRunner:
         # One GPU gains nothing from packing, and transformers knows which of a model's weights must stay float32.
-        if self._device.type == "cpu" or self._request.split_over:
+        if self._device.type == "cpu" or self._config.split_over:
             try:
-                return self._calibrated(*self._packed(), max_rows)
+                return self._calibrate(*self._pack_model(), max_rows)
             except LoadError as error:
-                if self._request.split_over:
+                if self._config.split_over:
                     raise
-                log.warning("Packed weights are set aside, and the model is held in float32: %s", error)
+                log.warning("Packed weights are disabled, and the model is held in float32: %s", error)
             gc.collect()
             self.weight_dtype, self.int8 = torch.float32, False
         self._model = None
         model = self._open(self.weight_dtype).to(self._device)
-        return self._calibrated(model, TorchKernels(self._device, self.weight_dtype), max_rows)
+        return self._calibrate(model, TorchKernels(self._device, self.weight_dtype), max_rows)
 
-    def _packed(self) -> tuple[Any, Kernels[Any]]:
+    def _pack_model(self) -> tuple[Any, Kernels[Any]]:
         model = self._take_model()
-        kernels = make_kernels(self._device, self.weight_dtype, self._request, model.num_parameters())
+        kernels = make_kernels(self._device, self.weight_dtype, self._config, model.num_parameters())
         pack_in_place(model, kernels, self._report)
         return model, kernels
 
-    def _calibrated(self, model: Any, kernels: Kernels[Any], max_rows: int) -> FallbackRunner:
+    def _calibrate(self, model: Any, kernels: Kernels[Any], max_rows: int) -> FallbackRunner:
         runner = FallbackRunner(model, kernels, max_rows)
         try:
             error = calibration.calibrate(runner, self.probe, self._tolerance(kernels), self._report)
-        except LoadError as reason:
-            raise LoadError(f"{reason}{_hint(kernels.dtype)}") from reason
-        log.info("The fallback runner's logits are within %.3f%% of the stock forward's", error * 100)
+        except LoadError as failure:
+            raise LoadError(f"{failure}{_rounding_hint(kernels.dtype)}") from failure
+        log.info("The fallback runner's logits are within %.3f%% of transformers'", error * 100)
         return runner
 
     @cached_property
     def _triton(self) -> bool:
-        return gpu.wants_triton(self._device, self._request) and gpu.triton_works(self._device, self._tp_group)
+        return gpu.wants_triton(self._device, self._config) and gpu.triton_works(self._device, self._tp_group)
 
     @property
     def _fixed_point(self) -> bool:
-        if self._device.type != "cpu" or self._request.split_over or self.int8 or self.weight_dtype.itemsize != 2:
+        if self._device.type != "cpu" or self._config.split_over or self.int8 or self.weight_dtype.itemsize != 2:
             return False
         from ..kernels.cpu.jit.target import host_target
         from ..kernels.cpu.matmul.dot_products import integers_are_faster
 
-        return not self._tp_group.largest(not integers_are_faster(host_target()))
+        return not self._tp_group.all_reduce_max(not integers_are_faster(host_target()))
 
-    def _on_best_kernels(self, build: Build, max_rows: int) -> Runner:
+    def _build_on_best_kernels(self, build: Build, max_rows: int) -> Runner:
         if not (self._triton or self._fixed_point):
-            return self._checked(build, max_rows, fastest=False)
+            return self._build_and_check(build, max_rows, fastest=False)
         try:
-            return self._checked(build, max_rows, fastest=True)
+            return self._build_and_check(build, max_rows, fastest=True)
         except Exception as error:
-            if self._request.ranks > 1 and not isinstance(error, LoadError):
+            if self._config.ranks > 1 and not isinstance(error, LoadError):
                 raise
-            objection = _cause(error)
+            reason = _cause(error)
         gc.collect()
-        runner = self._checked(build, max_rows, fastest=False)
+        runner = self._build_and_check(build, max_rows, fastest=False)
         # Only now is it clear that the kernels were at fault, and not the runner.
         if self._triton:
-            gpu.set_triton_aside(objection)
+            gpu.warn_triton_disabled(reason)
         else:
-            log.warning("Fixed point is set aside for float32, which is slower on batches: %s", objection)
+            log.warning("Fixed point is disabled, and float32 is slower on batches: %s", reason)
         return runner
 
-    def _checked(self, build: Build, max_rows: int, *, fastest: bool) -> Runner:
+    def _build_and_check(self, build: Build, max_rows: int, *, fastest: bool) -> Runner:
+        """`fastest` takes the Triton kernels on a GPU, and fixed-point products on a CPU."""
         model = self._take_model()
         self._tp_group.shard(model)
         if fastest and self._triton:
             kernels = gpu.triton_kernels(self._device, self.weight_dtype)
         else:
             weights = model.num_parameters()
-            kernels = make_kernels(self._device, self.weight_dtype, self._request, weights, fixed_point=fastest)
+            kernels = make_kernels(self._device, self.weight_dtype, self._config, weights, fixed_point=fastest)
         runner = build(model, kernels, max_rows, self._report)
         self._report(LoadProgress("compiling and checking kernels"))
         tolerance = self._tolerance(kernels)
-        error = self._tp_group.largest(self.probe.error(runner))
+        error = self._tp_group.all_reduce_max(self.probe.error(runner))
         if error > tolerance and kernels.cache_dtype != kernels.dtype:
             log.info("A 16-bit cache moves this model's logits by %.1f%%; trying float32", error * 100)
             kernels.cache_dtype = kernels.dtype
-            error = self._tp_group.largest(self.probe.error(runner))
+            error = self._tp_group.all_reduce_max(self.probe.error(runner))
         if error > tolerance:
-            hint = _hint(kernels.dtype)
-            raise LoadError(
-                f"its logits differ from the stock forward's by {error:.1%} (allowed: {tolerance:.0%}){hint}"
-            )
-        log.info("The %s runner's logits are within %.3f%% of the stock forward's", runner.name, error * 100)
+            hint = _rounding_hint(kernels.dtype)
+            raise LoadError(f"its logits differ from transformers' by {error:.1%} (allowed: {tolerance:.0%}){hint}")
+        log.info("The %s runner's logits are within %.3f%% of transformers'", runner.name, error * 100)
         return runner

@@ -18,7 +18,7 @@ MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
 class PackedWeight:
-    """Stands where a weight matrix stood. Modules run their own code, and torch hands their products to us."""
+    """Replaces a weight matrix. Its module runs unchanged, and `__torch_function__` sends products to our kernels."""
 
     def __init__(self, linear: Linear[Any], kernels: Kernels[Any], transposed: bool) -> None:
         self.linear, self.transposed, self._kernels = linear, transposed, kernels
@@ -64,7 +64,7 @@ class PackedWeight:
 
 
 class PackedStack(list[PackedWeight]):
-    """Stands where a stack of experts' matrices stood."""
+    """Replaces a stack of experts' matrices."""
 
     @property
     def shape(self) -> torch.Size:
@@ -100,28 +100,28 @@ def pack_in_place(model: nn.Module, kernels: Kernels[Any], report: Report) -> No
         return PackedWeight(linear, kernels, transposed)
 
     matrices = find_matrices(model)
-    # Tied weights are packed once. The originals stay referenced, so that no address can stand for two of them.
+    # Tied weights are packed once. The originals stay referenced, so that no address is reused.
     packed: dict[int, tuple[Tensor, PackedWeight | PackedStack]] = {}
     for index, (module, name, transposed) in enumerate(matrices):
         report(LoadProgress("packing weights", index, len(matrices), "matrices"))
         weight = module.get_parameter(name)
         if weight.data_ptr() not in packed:
-            stand_in = (
+            replacement = (
                 pack(module, weight, transposed)
                 if weight.dim() == 2
                 else PackedStack(pack(module, part, transposed) for part in weight)
             )
-            packed[weight.data_ptr()] = (weight, stand_in)
+            packed[weight.data_ptr()] = (weight, replacement)
         delattr(module, name)
         vars(module)[name] = packed[weight.data_ptr()][1]
-    _move_the_rest(model, kernels)
+    _move_unpacked(model, kernels)
 
 
-def _move_the_rest(model: nn.Module, kernels: Kernels[Any]) -> None:
+def _move_unpacked(model: nn.Module, kernels: Kernels[Any]) -> None:
     """Bring norms, biases and tables to the kernels' device and precision, and off the checkpoint's mapping."""
     for weight in model.parameters():
         weight.data = weight.data.to(kernels.device, kernels.dtype if weight.is_floating_point() else None, copy=True)
     for table in model.buffers():
-        # RoPE's frequencies are float32 for a reason.
+        # A float32 buffer, such as RoPE's frequencies, keeps its precision.
         sixteen_bit = table.is_floating_point() and table.itemsize == 2
         table.data = table.data.to(kernels.device, kernels.dtype if sixteen_bit else None, copy=True)

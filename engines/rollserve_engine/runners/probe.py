@@ -1,4 +1,4 @@
-"""Checks a runner against the stock forward at load, because wrong text with no error is the worst fault there is."""
+"""Compares a runner's logits with transformers' at load, so that a wrong runner cannot give wrong text in silence."""
 
 import math
 import random
@@ -20,9 +20,9 @@ from .packed_weight import MATMULS, find_matrices
 LENGTH = 20  # a little over one block
 # The chunk lengths of the two prompts in three steps: prefill beside prefill, beside a single token, and after one.
 STEPS = ((11, 7), (1, 12), (8, 1))
-ENCODED_LENGTHS = (9, 4)  # how much of each prompt goes to an encoder; the rest stands for output
+ENCODED_LENGTHS = (9, 4)  # how much of each prompt goes to an encoder; the rest is the decoder's input
 BLOCKS_EACH = -(-LENGTH // BLOCK_SIZE)
-UPCAST_AT_ONCE = 1 << 19
+UPCAST_ELEMENTS = 1 << 19
 
 
 class Upcasting(TorchFunctionMode):
@@ -36,8 +36,8 @@ class Upcasting(TorchFunctionMode):
     def _upcast(self, weight: Tensor) -> Tensor:
         return weight.to(self._rounded_to).float()
 
-    def _upcast_briefly(self, rows: Tensor) -> Tensor:
-        """Into the same memory each time: new memory is slow to touch, and leaves holes in the heap."""
+    def _upcast_to_scratch(self, rows: Tensor) -> Tensor:
+        """Valid until the next call: new memory is slow to touch, and leaves holes in the heap."""
         return self._scratch.resize_(rows.shape).copy_(rows.to(self._rounded_to))
 
     def __torch_function__(
@@ -52,10 +52,10 @@ class Upcasting(TorchFunctionMode):
             args += tuple(kwargs.pop(name) for name in ("input", "weight") if name in kwargs)
         if function is functional.linear and self._is_matrix(args[1]):
             x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else kwargs.get("bias")
-            slices = weight.split(max(1, UPCAST_AT_ONCE // weight.shape[1]))
+            slices = weight.split(max(1, UPCAST_ELEMENTS // weight.shape[1]))
             product = torch.empty(*x.shape[:-1], len(weight))
             for part, out in zip(slices, product.split(len(slices[0]), dim=-1), strict=True):
-                out.copy_(functional.linear(x.float(), self._upcast_briefly(part)))
+                out.copy_(functional.linear(x.float(), self._upcast_to_scratch(part)))
             return product if bias is None else product + bias
         if function is torch.bmm and self._is_matrix(args[1]):
             return torch.stack([x @ self._upcast(weight) for x, weight in zip(*args, strict=True)])
@@ -68,12 +68,14 @@ class Upcasting(TorchFunctionMode):
 
 
 class Probe:
+    """Two random prompts, and the logits that transformers' own forward gives them in float32."""
+
     def __init__(self, model: Any, weight_dtype: torch.dtype, report: Report) -> None:
-        chance = random.Random(0)
+        rng = random.Random(0)
         vocabulary = len(model.get_input_embeddings().weight)
         if model.config.is_encoder_decoder:  # Its two sides may have a vocabulary each.
             vocabulary = min(vocabulary, len(model.get_output_embeddings().weight))
-        self.prompts = [[chance.randrange(vocabulary) for _ in range(LENGTH)] for _ in range(2)]
+        self.prompts = [[rng.randrange(vocabulary) for _ in range(LENGTH)] for _ in range(2)]
         found = find_matrices(model)
         matrices = {id(module.get_parameter(name)) for module, name, _ in found}
         for tensor in (*model.parameters(), *model.buffers()):
@@ -82,18 +84,18 @@ class Probe:
 
         def count(index: int) -> Callable[..., None]:
             def hook(*_: object) -> None:
-                report(LoadProgress("running the stock forward", index, len(found), "matrices"))
+                report(LoadProgress("running transformers' forward", index, len(found), "matrices"))
 
             return hook
 
         hooks = [module.register_forward_hook(count(index)) for index, (module, _, _) in enumerate(found)]
         with Upcasting(matrices, weight_dtype):
-            self.expected = self._stock_logits(model).float()
+            self.expected = self._transformers_logits(model).float()
         for hook in hooks:
             hook.remove()
         self.vocabulary_size = min(vocabulary, self.expected.shape[-1])
 
-    def _stock_logits(self, model: Any) -> Tensor:
+    def _transformers_logits(self, model: Any) -> Tensor:
         """[prompts, positions, vocabulary]. An encoder-decoder has none for the positions inside its input."""
         start = decoder_start(model)
         if start is None:
@@ -107,12 +109,13 @@ class Probe:
         return torch.stack(rows)
 
     def error(self, runner: PagedRunner) -> float:
+        """The runner's `deviation`, with the prompts fed in chunks and their blocks out of order."""
         runner.attach(runner.kernels.cache(runner.cache_shapes, 2 * BLOCKS_EACH))
-        tables = [list(range(first, 2 * BLOCKS_EACH, 2))[::-1] for first in range(2)]
+        block_tables = [list(range(first, 2 * BLOCKS_EACH, 2))[::-1] for first in range(2)]
         done, logits, expected = [0, 0], [], []
         for lengths in STEPS:
             chunks = [
-                Chunk(index, self.prompts[index][done[index] :][:length], done[index], tables[index], length)
+                Chunk(index, self.prompts[index][done[index] :][:length], done[index], block_tables[index], length)
                 for index, length in enumerate(lengths)
             ]
             logits.append(runner.forward(flatten(chunks, runner.kernels.device)).float().cpu())

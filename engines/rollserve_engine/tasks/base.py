@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-Work = TypeVar("Work")
+Work = TypeVar("Work")  # a request that has been checked and tokenized
 
 
 @dataclass

@@ -25,10 +25,10 @@ Tensors = Mapping[str, Tensor]
 
 @dataclass(eq=False)
 class Row:
-    """One text, window or image. Its tensors, and those that `read` gets, have a batch dimension of 1."""
+    """One text, window or image. Its tensors, and those that `postprocess` gets, have a batch dimension of 1."""
 
     inputs: Tensors
-    read: Callable[[Tensors], Any]  # called at once, since the outputs of a whole request may not fit in memory
+    postprocess: Callable[[Tensors], Any]  # called at once, since the outputs of a whole request may not fit in memory
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -40,7 +40,7 @@ class Row:
 
 
 class Work:
-    """A request's rows, and how to make its result from what was read from them."""
+    """A request's rows, and how to make its result from theirs."""
 
     def __init__(
         self, rows: Iterable[Row], finish: Callable[[list[Any]], Any] = list, max_tokens: int = MAX_TOKENS
@@ -93,7 +93,7 @@ class SharedForward:
 
     def run(self, rows: Sequence[Row]) -> dict[Row, Any]:
         return {
-            row: row.read(outputs)
+            row: row.postprocess(outputs)
             for batch in self._batches(rows)
             for row, outputs in zip(batch, self._forward(batch), strict=True)
         }
@@ -136,13 +136,13 @@ class SharedForward:
 
 
 class ForwardTask(BatchingTask[Work]):
-    """Parameters bear only on how rows are made and read, so requests share forwards whatever they ask."""
+    """Parameters bear only on how rows are made and postprocessed, so requests share forwards whatever they ask."""
 
     forward: SharedForward
 
     def compute(self, works: list[Work]) -> list[Any]:
-        read = self.forward.run([row for work in works for row in work.rows])
-        return [work.finish([read[row] for row in work.rows]) for work in works]
+        results = self.forward.run([row for work in works for row in work.rows])
+        return [work.finish([results[row] for row in work.rows]) for work in works]
 
 
 def pipeline_for(kind: Any, model: Any, **parts: Any) -> Any:

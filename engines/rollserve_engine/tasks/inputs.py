@@ -37,8 +37,8 @@ def open_body(document: Any, task: str, limit: int = MAX_ENTRIES) -> tuple[list[
     return entries, parameters
 
 
-def close_parameters(parameters: Fields, task: str) -> None:
-    """Call it when all that the task knows have been read."""
+def reject_unread(parameters: Fields, task: str) -> None:
+    """Call it after reading every parameter that the task knows."""
     parameters.find(*NO_EFFECT)
     if unknown := parameters.unread():
         raise InvalidRequest(f"{show(unknown[0])} is not a parameter of {task}", unknown[0][:60])

@@ -9,10 +9,10 @@ import torch
 from ..schemas.fields import Fields
 from .checkpoint import TaskCheckpoint
 from .forward import BATCH_TOKENS, ForwardTask, SharedForward, Tensors
-from .inputs import check_length, close_parameters, read_truncation
+from .inputs import check_length, read_truncation, reject_unread
 
-UNSTATED_LENGTH = 4096  # for a model with no limit of its own; attention's memory grows with the square of it
-PROBE = "The quick brown fox"
+DEFAULT_MAX_LENGTH = 4096  # for a model with no limit of its own; attention's memory grows with the square of it
+PROBE_TEXT = "The quick brown fox"
 
 
 def position_limit(model: Any) -> int | None:
@@ -20,16 +20,16 @@ def position_limit(model: Any) -> int | None:
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     if not limit or limit < 0:
         return None
-    # RoBERTa and its kin count positions from just past the padding id.
+    # RoBERTa and similar models count positions from just past the padding id.
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     padding_id = getattr(table, "padding_idx", None)
     return int(limit if padding_id is None else limit - padding_id - 1)
 
 
 @dataclass(frozen=True)
-class Length:
+class LengthLimit:
     limit: int
-    cut: bool  # rather than refuse what is longer
+    truncate: bool  # rather than refuse what is longer
 
 
 class TextTask(ForwardTask):
@@ -47,32 +47,32 @@ class TextTask(ForwardTask):
         self.name = name
         self.tokenizer = checkpoint.open_tokenizer()
         self.model = checkpoint.open_for_task(name, auto_class, unused)
-        self.max_length: int = min(self.tokenizer.model_max_length, position_limit(self.model) or UNSTATED_LENGTH)
+        self.max_length: int = min(self.tokenizer.model_max_length, position_limit(self.model) or DEFAULT_MAX_LENGTH)
         self.tokenizer.model_max_length = self.max_length
         self.forward = SharedForward(self.model, outputs, per_token, batch_tokens)
-        whole = Length(self.max_length, cut=True)
-        self.forward.probe(self.encode("probe", whole, PROBE), self.encode("probe", whole, f"{PROBE} jumps. " * 4))
+        whole = LengthLimit(self.max_length, truncate=True)
+        self.forward.probe(*(self.encode("probe", whole, text) for text in (PROBE_TEXT, f"{PROBE_TEXT} jumps. " * 4)))
 
-    def read_length(self, fields: Fields, cut: bool, limit: int | None = None) -> Length:
-        """`cut` is what happens to a long text if the request does not say."""
+    def read_length(self, fields: Fields, truncate: bool, limit: int | None = None) -> LengthLimit:
+        """`truncate` is the default, for a request that does not say."""
         minimum = self.tokenizer.num_special_tokens_to_add(pair=True) + 2
         asked = fields.integer("max_length", minimum=minimum)
         limit = min(asked, self.max_length) if asked else limit or self.max_length
-        return Length(limit, read_truncation(fields, cut or asked is not None))
+        return LengthLimit(limit, read_truncation(fields, truncate or asked is not None))
 
-    def read_nested_length(self, parameters: Fields, key: str) -> Length:
+    def read_nested_length(self, parameters: Fields, key: str) -> LengthLimit:
         """For a pipeline that takes its tokenizer's arguments under `key`. No other parameter may be left unread."""
         nested = parameters if parameters.find(key)[1] is None else parameters.nested(key)
-        length = self.read_length(nested, cut=False)
+        length = self.read_length(nested, truncate=False)
         for fields in (parameters, nested):
-            close_parameters(fields, self.name)
+            reject_unread(fields, self.name)
         return length
 
     def encode(
-        self, name: str, length: Length, text: str, pair: str | None = None, cut: str = "longest_first"
+        self, name: str, length: LengthLimit, text: str, pair: str | None = None, strategy: str = "longest_first"
     ) -> Tensors:
-        cutting = {"truncation": cut, "max_length": length.limit} if length.cut else {}
-        encoding = self.tokenizer(text, pair, verbose=False, **cutting)
+        truncation = {"truncation": strategy, "max_length": length.limit} if length.truncate else {}
+        encoding = self.tokenizer(text, pair, verbose=False, **truncation)
         check_length(name, len(encoding["input_ids"]), length.limit)
         return as_tensors(encoding)
 

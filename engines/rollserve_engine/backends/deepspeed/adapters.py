@@ -1,4 +1,4 @@
-"""Has every rank read an adapter before rank 0 uses it. That talk has a group of its own, so the steps go on."""
+"""Has every rank read an adapter before rank 0 uses it. A process group of its own lets steps go on meanwhile."""
 
 import logging
 import os
@@ -22,44 +22,44 @@ NEVER = timedelta(days=3650)  # The other ranks wait here for as long as no adap
 
 
 class RankAdapters:
-    def __init__(self, own: Adapters, rank: int, ranks: int) -> None:
-        self.held = own.held
-        self._own, self._rank, self._ranks = own, rank, ranks
-        self._alive: WeakSet[Any] = WeakSet()  # on rank 0; the others drop the rest when they next read
+    def __init__(self, local: Adapters, rank: int, ranks: int) -> None:
+        self.held = local.held
+        self._local, self._rank, self._ranks = local, rank, ranks
+        self._alive: WeakSet[Any] = WeakSet()  # on rank 0; at each read, the other ranks drop what is not in it
         self._group = distributed.new_group(backend="gloo", timeout=NEVER)
         if rank:
             threading.Thread(target=self._follow, name="adapters", daemon=True).start()
 
     def read(self, adapter: LoraRequest) -> Any:
-        held = self._own.read(adapter)
-        self._share(0, AdapterTable([other.id for other in self._alive], [], [adapter]))
-        for rank, answer in [(rank, self._share(rank)) for rank in range(1, self._ranks)]:
-            if isinstance(answer, StartupFailed):
-                raise LoadError(f"on rank {rank}, {answer.message}")
+        held = self._local.read(adapter)
+        self._broadcast(0, AdapterTable([other.id for other in self._alive], [], [adapter]))
+        for rank, reply in [(rank, self._broadcast(rank)) for rank in range(1, self._ranks)]:
+            if isinstance(reply, StartupFailed):
+                raise LoadError(f"on rank {rank}, {reply.message}")
         self._alive.add(held)
         return held
 
     def _follow(self) -> NoReturn:
         try:
-            while isinstance(table := self._share(0), AdapterTable):
-                answer = self._obey(table)
+            while isinstance(table := self._broadcast(0), AdapterTable):
+                reply = self._apply(table)
                 for rank in range(1, self._ranks):
-                    self._share(rank, answer)
+                    self._broadcast(rank, reply)
         except RuntimeError as error:
             log.error("Lost another rank: %s", str(error).splitlines()[0])
         os._exit(1)
 
-    def _obey(self, table: AdapterTable) -> Message:
+    def _apply(self, table: AdapterTable) -> Message:
         for id in self.held.keys() - table.registered:
             del self.held[id]
         (adapter,) = table.preloaded
         try:
-            self.held[adapter.id] = self._own.read(adapter)
+            self.held[adapter.id] = self._local.read(adapter)
         except Exception as error:
             return StartupFailed(str(error))
         return adapter
 
-    def _share(self, sender: int, message: Message | None = None) -> Message:
+    def _broadcast(self, sender: int, message: Message | None = None) -> Message:
         """The sender's message, on every rank."""
         frame = encode([message]) if message and sender == self._rank else b""
         length = torch.tensor(len(frame))

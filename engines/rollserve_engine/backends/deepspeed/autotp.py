@@ -1,4 +1,4 @@
-"""Has AutoTP cut a model, and turns its layers into plain ones that our runners can pack."""
+"""Has AutoTP shard a model, and turns its layers into plain ones that our runners can pack."""
 
 import contextlib
 import io
@@ -11,7 +11,7 @@ import torch
 from torch import distributed, nn
 
 from ...generation.backend import LoadError
-from ...runners.tensor_parallel import PartialLinear, TensorParallelGroup
+from ...runners.tensor_parallel import RowParallelShard, TensorParallelGroup
 from .group import RankGroup
 
 
@@ -28,29 +28,29 @@ class AutoTensorParallel(TensorParallelGroup):
             deepspeed.utils.logger.setLevel(logging.ERROR)
             deepspeed.init_distributed("nccl" if device.type == "cuda" else "gloo", auto_mpi_discovery=False)
 
-    def largest(self, value: float) -> float:
-        return self._group.largest(value)
+    def all_reduce_max(self, value: float) -> float:
+        return self._group.all_reduce_max(value)
 
-    def total_before(self, counts: torch.Tensor) -> torch.Tensor:
-        everyone = counts.new_zeros(self._group.size, *counts.shape)
-        everyone[self._group.rank] = counts
-        return self._group.add_up(everyone)[: self._group.rank].sum(0)
+    def exclusive_scan(self, counts: torch.Tensor) -> torch.Tensor:
+        by_rank = counts.new_zeros(self._group.size, *counts.shape)
+        by_rank[self._group.rank] = counts
+        return self._group.all_reduce(by_rank)[: self._group.rank].sum(0)
 
     def shard(self, model: Any) -> None:
         import deepspeed
 
         head, world = model.get_output_embeddings(), distributed.group.WORLD
-        # Every rank needs the whole embedding; a share of the same matrix as the head would only add to that.
+        # Every rank needs the whole embedding; sharding a tied head would only add a copy.
         tied = head.weight.data_ptr() == model.get_input_embeddings().weight.data_ptr()
         if tied:
             model.set_output_embeddings(nn.Identity())
-        # DeepSpeed would cast every weight and RoPE's frequencies to one type. Packing sees to precision instead.
+        # DeepSpeed would cast every weight and RoPE's frequencies to one type. Packing sets the precision instead.
         model.float = lambda: model
         with contextlib.redirect_stdout(io.StringIO()):
             deepspeed.init_inference(
                 model,
                 dtype=torch.float32,
-                keep_module_on_host=True,  # The shares stay views of the mapped file.
+                keep_module_on_host=True,  # The shards stay views of the mapped file.
                 # Without `mpu` it makes a group of its own, with its own timeout; with that alone it shards nothing.
                 tensor_parallel={
                     "tp_size": self._group.size,
@@ -70,7 +70,7 @@ class AutoTensorParallel(TensorParallelGroup):
         from deepspeed.module_inject import layers
 
         if isinstance(layer, layers.LinearAllreduce):
-            linear: nn.Linear = PartialLinear(self._group.add_up, self._input_columns(layer))
+            linear: nn.Linear = RowParallelShard(self._group.all_reduce, self._input_columns(layer))
         elif isinstance(layer, layers.LinearLayer) and not layer.gather_output:
             linear = nn.Linear(1, 1, device="meta")
         else:
@@ -80,7 +80,7 @@ class AutoTensorParallel(TensorParallelGroup):
         return linear
 
     def _input_columns(self, layer: Any) -> slice:
-        """The head is given all of the hidden state; the other summed layers only this rank's part of their input."""
+        """The head is given all of the hidden state; the other row-parallel layers only this rank's part."""
         from deepspeed.module_inject.layers import LmHeadLinearAllreduce
 
         if not isinstance(layer, LmHeadLinearAllreduce):

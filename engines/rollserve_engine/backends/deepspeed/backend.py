@@ -1,4 +1,4 @@
-"""Rank 0 runs the batcher and tells the other ranks each step; all of them run the forward on their shares."""
+"""Rank 0 runs the engine and broadcasts each step; every rank runs the forward on its shard."""
 
 import logging
 import os
@@ -35,25 +35,25 @@ def _fatal() -> Iterator[None]:
 
 
 class DeepSpeedBackend(HuggingFaceBackend):
-    def __init__(self, request: EngineConfig, report: Report, store: distributed.Store) -> None:
-        device = open_device(request.device)
+    def __init__(self, config: EngineConfig, report: Report, store: distributed.Store) -> None:
+        device = open_device(config.device)
         report(LoadProgress("waiting for the other ranks"))
-        self._group = RankGroup(request, store, device)
+        self._group = RankGroup(config, store, device)
         report(LoadProgress("importing DeepSpeed"))
-        super().__init__(request, report, AutoTensorParallel(self._group, device))
+        super().__init__(config, report, AutoTensorParallel(self._group, device))
         if self.adapters and self._group.size > 1:
             self.adapters = RankAdapters(self.adapters, self._group.rank, self._group.size)
 
     def _step(self, chunks: Sequence[Chunk]) -> list[Result]:
         with _fatal():
-            self._group.share_step(chunks)
+            self._group.broadcast_step(chunks)
             return self._compute(chunks)
 
     def keep_alive(self) -> None:
         with _fatal():
-            self._group.share_step()
+            self._group.broadcast_step()
 
     def follow(self) -> None:
         with _fatal():
-            if chunks := self._group.share_step():
+            if chunks := self._group.broadcast_step():
                 self.runner.forward(flatten(chunks, self.runner.kernels.device))

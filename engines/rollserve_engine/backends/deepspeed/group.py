@@ -38,30 +38,30 @@ def interface_of(host: str) -> str:
     raise LoadError(f"no network interface of this machine has the address {host}")
 
 
-def open_store(request: EngineConfig, announce: Callable[[Message], None]) -> distributed.Store:
-    timeout = timedelta(seconds=request.rank_timeout)
-    if request.rendezvous:
-        return distributed.TCPStore(request.rendezvous.host, request.rendezvous.port, request.ranks, timeout=timeout)
+def open_store(config: EngineConfig, announce: Callable[[Message], None]) -> distributed.Store:
+    timeout = timedelta(seconds=config.rank_timeout)
+    if config.rendezvous:
+        return distributed.TCPStore(config.rendezvous.host, config.rendezvous.port, config.ranks, timeout=timeout)
     # Our own socket, since the store's would listen on every interface.
-    listener = socket.create_server((request.host, 0))
+    listener = socket.create_server((config.host, 0))
     port = listener.getsockname()[1]
     store = distributed.TCPStore(
-        request.host, port, request.ranks, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
+        config.host, port, config.ranks, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    announce(Rendezvous(request.host, port))
+    announce(Rendezvous(config.host, port))
     return store
 
 
 def encode_step(chunks: Sequence[Chunk]) -> list[int]:
-    words = []
+    numbers = []
     for chunk in chunks:
-        words += [chunk.start, chunk.logit_count, chunk.adapter, len(chunk.tokens), len(chunk.blocks)]
-        words += [*chunk.tokens, *chunk.blocks]
-    return words
+        numbers += [chunk.start, chunk.logit_count, chunk.adapter, len(chunk.tokens), len(chunk.blocks)]
+        numbers += [*chunk.tokens, *chunk.blocks]
+    return numbers
 
 
-def decode_step(words: list[int]) -> list[Chunk]:
-    chunks, rest = [], iter(words)
+def decode_step(numbers: list[int]) -> list[Chunk]:
+    chunks, rest = [], iter(numbers)
     for start in rest:
         logit_count, adapter, tokens, blocks = islice(rest, 4)
         chunks.append(Chunk(0, list(islice(rest, tokens)), start, list(islice(rest, blocks)), logit_count, adapter))
@@ -69,35 +69,35 @@ def decode_step(words: list[int]) -> list[Chunk]:
 
 
 class RankGroup:
-    def __init__(self, request: EngineConfig, store: distributed.Store, device: torch.device) -> None:
-        self.rank, self.size = request.rank, request.ranks
+    def __init__(self, config: EngineConfig, store: distributed.Store, device: torch.device) -> None:
+        self.rank, self.size = config.rank, config.ranks
         for library in ("GLOO", "NCCL"):
-            os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface_of(request.host))
+            os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface_of(config.host))
         if device.type == "cuda":
             torch.cuda.set_device(device)
         # Steps always travel over gloo: a rank that waits in NCCL keeps a core and its GPU busy.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        timeout = timedelta(seconds=request.rank_timeout)
+        timeout = timedelta(seconds=config.rank_timeout)
         distributed.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
 
-    def add_up(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         with _collective():
             distributed.all_reduce(tensor)
         return tensor
 
-    def largest(self, value: float) -> float:
+    def all_reduce_max(self, value: float) -> float:
         tensor = torch.tensor(value, dtype=torch.float64)
         with _collective():
             distributed.all_reduce(tensor, distributed.ReduceOp.MAX)
         return float(tensor)
 
-    def share_step(self, chunks: Sequence[Chunk] = ()) -> list[Chunk]:
+    def broadcast_step(self, chunks: Sequence[Chunk] = ()) -> list[Chunk]:
         """Rank 0's chunks, on every rank. Every rank must answer, so an empty step shows that all are alive."""
-        words = encode_step(chunks)
-        length = int(self.largest(len(words)))
+        numbers = encode_step(chunks)
+        length = int(self.all_reduce_max(len(numbers)))
         if not length:
             return []
-        tensor = torch.tensor(words) if words else torch.empty(length, dtype=torch.int64)
+        tensor = torch.tensor(numbers) if numbers else torch.empty(length, dtype=torch.int64)
         with _collective():
             distributed.broadcast(tensor, 0)
         return decode_step(tensor.tolist())

@@ -1,4 +1,4 @@
-"""A transformers checkpoint on this machine, as a back end."""
+"""The default back end: it loads a runner and a cache, and runs each step's chunks as one forward."""
 
 import logging
 from collections.abc import Sequence
@@ -30,8 +30,8 @@ log = logging.getLogger(__name__)
 
 # Prompt tokens per step: enough to keep the arithmetic busy, few enough that running streams barely pause.
 PREFILL_TOKENS = {"cpu": 192, "cuda": 2048}
-GENTLE_CHUNK = 20  # On a CPU, late in a long prompt, about as long as three steps without it.
-IDLE_BLOCKS = 64  # A GPU's cache is paid for at load, and so is one whose size was asked for.
+LONG_PREFILL_CHUNK = 20  # tokens per step while others decode; on a CPU it can make a step three times as long
+IDLE_BLOCKS = 64  # bounds the prefix cache at first, where memory is taken only as it is used
 DEFAULT_DRAFT_LENGTH = 7
 DRAFTED_SEQUENCES = 2  # In a larger batch, a draft model costs more than it gains.
 DRAFT_CALL_COST = 0.03  # a draft step's fixed overhead, as a share of the main model's step
@@ -43,24 +43,24 @@ UNAPPLIED = {
 }
 
 
-def _name_unapplied(generation_config: Any) -> None:
+def _log_unapplied(generation_config: Any) -> None:
     changed = generation_config.to_diff_dict()
-    if names := [name for name, idle in UNAPPLIED.items() if (changed.get(name) or idle) != idle]:
+    if names := [name for name, neutral in UNAPPLIED.items() if (changed.get(name) or neutral) != neutral]:
         log.info("The checkpoint's generation settings %s are not applied: each request has its own", ", ".join(names))
 
 
-def _draft_length(request: EngineConfig, runner: Runner) -> int:
+def _draft_length(config: EngineConfig, runner: Runner) -> int:
     if not isinstance(runner, PagedRunner):
-        if request.speculative_length or request.draft_path:
+        if config.speculative_length or config.draft_path:
             log.warning("Speculation is off: the fallback runner cannot take a wrong guess out of its cache")
         return 0
-    if request.speculative_length is not None:
-        return request.speculative_length
-    return DEFAULT_DRAFT_LENGTH if request.device == "cpu" or request.draft_path else 0
+    if config.speculative_length is not None:
+        return config.speculative_length
+    return DEFAULT_DRAFT_LENGTH if config.device == "cpu" or config.draft_path else 0
 
 
-def _loader_class(request: EngineConfig) -> type[Loader]:
-    if not request.lora:
+def _loader_class(config: EngineConfig) -> type[Loader]:
+    if not config.lora:
         return Loader
     from ...runners.lora.loading import LoraLoader  # PEFT takes seconds to import.
 
@@ -69,31 +69,31 @@ def _loader_class(request: EngineConfig) -> type[Loader]:
 
 class HuggingFaceBackend(Backend):
     @classmethod
-    def load(cls, request: EngineConfig, report: Report) -> Self:
-        return cls(request, report, TensorParallelGroup())
+    def load(cls, config: EngineConfig, report: Report) -> Self:
+        return cls(config, report, TensorParallelGroup())
 
     @torch.inference_mode()
-    def __init__(self, request: EngineConfig, report: Report, tp_group: TensorParallelGroup) -> None:
-        torch.set_num_threads(request.threads)
+    def __init__(self, config: EngineConfig, report: Report, tp_group: TensorParallelGroup) -> None:
+        torch.set_num_threads(config.threads)
         report(LoadProgress("reading the tokenizer"))
-        device = open_device(request.device)
-        checkpoint = Checkpoint(request.model_path, request.trust_remote_code, request.adapter_path)
+        device = open_device(config.device)
+        checkpoint = Checkpoint(config.model_path, config.trust_remote_code, config.adapter_path)
         checkpoint.check_runners_can_serve()
         tokenizer = checkpoint.open_tokenizer()
         self.tokenizer = Tokenizer(tokenizer)
-        loader = _loader_class(request)(checkpoint, request, device, report, tp_group)
-        prefill_tokens = request.prefill_tokens or PREFILL_TOKENS[device.type]
-        self.runner = runner = loader.build_runner(prefill_tokens + request.max_batch_size)
-        if request.lora:
+        loader = _loader_class(config)(checkpoint, config, device, report, tp_group)
+        prefill_tokens = config.prefill_tokens or PREFILL_TOKENS[device.type]
+        self.runner = runner = loader.build_runner(prefill_tokens + config.max_batch_size)
+        if config.lora:
             self._offer_adapters(loader, runner)
 
-        blocks, max_length = size_cache(request, checkpoint.config, runner, tp_group)
+        blocks, max_length = size_cache(config, checkpoint.config, runner, tp_group)
         graphs = False
         if isinstance(runner, PagedRunner):
             cache = runner.kernels.cache(runner.cache_shapes, blocks)
             runner.attach(cache)
             if device.type == "cuda":
-                graphs = gpu.prepare(runner, cache, loader.probe, TOLERANCE[runner.kernels.dtype], request, report)
+                graphs = gpu.prepare(runner, cache, loader.probe, TOLERANCE[runner.kernels.dtype], config, report)
         self.samples_on_device = device.type == "cuda"
         self.capacity = Capacity(
             blocks,
@@ -102,23 +102,23 @@ class HuggingFaceBackend(Backend):
             prefill_tokens,
             loader.probe.vocabulary_size,
             shares_prefixes=isinstance(runner, PagedRunner),
-            gentle_chunk=GENTLE_CHUNK if device.type == "cpu" and not request.prefill_tokens else None,
-            idle_blocks=IDLE_BLOCKS if device.type == "cpu" and not request.cache_tokens else None,
+            gentle_chunk=LONG_PREFILL_CHUNK if device.type == "cpu" and not config.prefill_tokens else None,
+            idle_blocks=IDLE_BLOCKS if device.type == "cpu" and not config.cache_tokens else None,
             encodes_prompt=runner.decoder_start is not None,
             decoder_start_id=runner.decoder_start,
-            draft_length=_draft_length(request, runner),
+            draft_length=_draft_length(config, runner),
         )
 
         eos = eos_ids(loader.generation_config.eos_token_id, tokenizer.eos_token_id, self.capacity.vocabulary_size)
         self.eos_token_ids = frozenset(eos)
-        _name_unapplied(loader.generation_config)
+        _log_unapplied(loader.generation_config)
         weights = torch.int8 if loader.int8 else loader.weight_dtype
         precisions = f"{weights} weights, {runner.kernels.cache_dtype} cache".replace("torch.", "")
         unbatched = " (unbatched)" if isinstance(runner, FallbackRunner) and not runner.batches else ""
-        how = f"{tp_group.description}{runner.name} runner{unbatched}, {runner.kernels.description}"
-        how += ", CUDA graphs" if graphs else ""
-        how += ", LoRA" if self.adapters else ""
-        self.description = f"{checkpoint.config.model_type}, {how}, {precisions}"
+        features = f"{tp_group.description}{runner.name} runner{unbatched}, {runner.kernels.description}"
+        features += ", CUDA graphs" if graphs else ""
+        features += ", LoRA" if self.adapters else ""
+        self.description = f"{checkpoint.config.model_type}, {features}, {precisions}"
         self._submitted: Sequence[Chunk] = ()
 
         report(LoadProgress("warming up"))
@@ -132,23 +132,23 @@ class HuggingFaceBackend(Backend):
         self.parameters = loader.parameters
         if self.capacity.draft_length:
             self.drafters = [PromptLookup()]
-            if request.draft_path is not None and request.rank == 0:
-                self.drafters = [*self.drafters, self._load_draft_model(request, request.draft_path, report)]
-        runner.set_threads(request.threads)
+            if config.draft_path is not None and config.rank == 0:
+                self.drafters = [*self.drafters, self._load_draft_model(config, config.draft_path, report)]
+        runner.set_threads(config.threads)
 
     def _offer_adapters(self, loader: Any, runner: Any) -> None:
-        if loader.objection:
-            self.why_no_adapters = loader.objection
+        if loader.lora_unsupported_reason:
+            self.why_no_adapters = loader.lora_unsupported_reason
         else:
             self.adapters = runner
 
-    def _load_draft_model(self, request: EngineConfig, path: str, report: Report) -> DraftModel:
+    def _load_draft_model(self, config: EngineConfig, path: str, report: Report) -> DraftModel:
         def report_draft(message: Message) -> None:
             if isinstance(message, LoadProgress):
                 message = replace(message, phase=f"draft model: {message.phase}")
             report(message)
 
-        own = replace(request, model_path=path, adapter_path=None, draft_path=None, speculative_length=0, lora=False)
+        own = replace(config, model_path=path, adapter_path=None, draft_path=None, speculative_length=0, lora=False)
         own = replace(own, ranks=1, split_over=[], runner="auto", cache_tokens=None)
         own = replace(own, max_length=self.capacity.max_length, max_batch_size=DRAFTED_SEQUENCES)
         try:

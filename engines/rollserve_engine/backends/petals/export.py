@@ -1,13 +1,13 @@
 """`python -m ...export CHECKPOINT FOLDER TRUST`, in the server's environment: writes the tokenizer out in full.
 
-The old transformers builds another tokenizer from the same files, or none. From this export it builds the same one.
+Petals' transformers 4.34 builds another tokenizer from the same files, or none. From this export it builds the same.
 """
 
 import json
 import sys
 from pathlib import Path
 
-TOKENIZER, FACTS = "tokenizer.json", "facts.json"
+TOKENIZER, SETTINGS = "tokenizer.json", "facts.json"
 
 
 def export(checkpoint: str, folder: Path, trust_remote_code: bool) -> None:
@@ -20,13 +20,13 @@ def export(checkpoint: str, folder: Path, trust_remote_code: bool) -> None:
         raise ValueError(f"{type(tokenizer).__name__} has no tokenizer.json form, which Petals needs")
     tokenizer.backend_tokenizer.save(str(folder / TOKENIZER))
     template = tokenizer.chat_template
-    facts = {
+    settings = {
         "chat_template": template.get("default") if isinstance(template, dict) else template,
         "special_tokens": tokenizer.special_tokens_map,
         "special_ids": tokenizer.all_special_ids,
         "eos_token_id": tokenizer.eos_token_id,
     }
-    (folder / FACTS).write_text(json.dumps(facts))
+    (folder / SETTINGS).write_text(json.dumps(settings))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""All that is said to a swarm: joining it, asking who holds what, and inference on one server.
+"""The calls to hivemind and Petals: joining a swarm, finding its servers, and inference on one server.
 
 Petals' own client is left out. Its failover does not work, it cannot be cancelled, and it can block for ever.
 """
@@ -27,13 +27,13 @@ from petals.utils.ping import ping
 from torch import Tensor
 
 from ...metadata.petals import PUBLIC
-from ...metadata.swarm import Leg, ServerInfo
+from ...metadata.swarm import RemoteSpan, ServerInfo
 from .shims import NO_NAT_OR_RELAY
 from .swarm import CacheFull, ServerFailed, TooLong, Unreachable
 
 STARTUP_TIMEOUT = 30
-VIGIL_INTERVAL, REFUSALS = 1.0, 2
-LOOKUPS = SimpleNamespace(num_workers=32)  # all that Petals' lookup wants of a DHT process, which we do without
+PING_INTERVAL, MAX_REFUSED_PINGS = 1.0, 2
+LOOKUPS = SimpleNamespace(num_workers=32)  # stands in for the DHT process that Petals' lookup expects
 
 
 class PetalsNetwork:
@@ -45,8 +45,8 @@ class PetalsNetwork:
         self._node: Any = None
 
     async def join(self) -> None:
-        """Or make sure that we still belong. A new daemon, unlike the old, holds no grudge against a peer's address."""
-        if self._node and await self._greet():
+        """Does nothing if an initial peer still answers. A new daemon has no dial backoff, unlike the old one."""
+        if self._node and await self._ping_initial_peers():
             return
         p2p = None
         try:
@@ -69,7 +69,7 @@ class PetalsNetwork:
     async def leave(self) -> None:
         await self._node.p2p.shutdown()
 
-    async def _greet(self) -> bool:
+    async def _ping_initial_peers(self) -> bool:
         self._node.blacklist.clear()
         ids = {PeerID.from_base58(peer.rpartition("/")[2]) for peer in self._peers}
         return any(await asyncio.gather(*map(self._node.protocol.call_ping, ids)))
@@ -82,10 +82,10 @@ class PetalsNetwork:
         }
         return {prefix: size for prefix, size in sizes.items() if size and isinstance(size, int)}
 
-    async def holders(self, prefix: str, blocks: int, known: Iterable[ServerInfo] = ()) -> list[ServerInfo]:
+    async def find_servers(self, prefix: str, blocks: int, known: Iterable[ServerInfo] = ()) -> list[ServerInfo]:
         uids = [f"{prefix}.{block}" for block in range(blocks)]
         records = await _get_remote_module_infos(LOOKUPS, self._node, uids, None, None, True)
-        found = {holder.peer: holder for holder in known}
+        found = {server.peer: server for server in known}
         for span in compute_spans(records, min_state=ServerState.OFFLINE).values():
             about, peer = span.server_info, span.peer_id.to_base58()
             free = about.cache_tokens_left  # It counts keys and values, for each block.
@@ -98,23 +98,23 @@ class PetalsNetwork:
                 blocks_per_second=about.inference_rps,
                 free_tokens=free and free // (2 * max(1, span.length)),
             )
-        return await asyncio.gather(*(self._ping(holder) for holder in found.values() if holder.state != "offline"))
+        return await asyncio.gather(*(self._ping(server) for server in found.values() if server.state != "offline"))
 
-    async def _ping(self, holder: ServerInfo) -> ServerInfo:
+    async def _ping(self, server: ServerInfo) -> ServerInfo:
         """A server's record outlives it by minutes."""
-        delay = await ping(PeerID.from_base58(holder.peer), None, self._node, wait_timeout=self._timeout)
-        return replace(holder, state="unreachable") if math.isinf(delay) else replace(holder, round_trip=delay)
+        delay = await ping(PeerID.from_base58(server.peer), None, self._node, wait_timeout=self._timeout)
+        return replace(server, state="unreachable") if math.isinf(delay) else replace(server, round_trip=delay)
 
-    def hop(self, prefix: str, leg: Leg, length: int) -> "PetalsHop":
-        return PetalsHop(self._node, self._timeouts, prefix, leg, length)
+    def hop(self, prefix: str, span: RemoteSpan, length: int) -> "PetalsHop":
+        return PetalsHop(self._node, self._timeouts, prefix, span, length)
 
 
 class PetalsHop:
-    def __init__(self, node: Any, timeouts: dict[str, float], prefix: str, leg: Leg, length: int) -> None:
-        self._holder, self._timeouts = leg.holder, timeouts
-        self._node, self._peer = node, PeerID.from_base58(leg.holder.peer)
+    def __init__(self, node: Any, timeouts: dict[str, float], prefix: str, span: RemoteSpan, length: int) -> None:
+        self._server, self._timeouts = span.server, timeouts
+        self._node, self._peer = node, PeerID.from_base58(span.server.peer)
         self._stub = TransformerConnectionHandler.get_stub(node.p2p, self._peer)
-        self._uid = " ".join(f"{prefix}.{block}" for block in range(leg.start, leg.holder.end))
+        self._uid = " ".join(f"{prefix}.{block}" for block in range(span.start, span.server.end))
         self._opening = {"max_length": length, "points": 0.0, "active_adapter": None}
         self._id = str(uuid.uuid4())
         self._requests: asyncio.Queue[Any] = asyncio.Queue()
@@ -139,38 +139,38 @@ class PetalsHop:
             result: Tensor = deserialize_torch_tensor(reply.tensors[0])
         except TimeoutError as error:
             seconds = self._timeouts[timer]
-            raise ServerFailed(self._holder, f"gave no answer in {seconds:g} s (option.{timer})") from error
+            raise ServerFailed(self._server, f"gave no answer in {seconds:g} s (option.{timer})") from error
         except Exception as error:
             if limit := re.search(r"Cannot allocate KV cache .* max = (\d+)", str(error)):
-                raise TooLong(self._holder, int(limit[1])) from error
+                raise TooLong(self._server, int(limit[1])) from error
             if "Could not allocate" in str(error):
-                raise CacheFull(self._holder) from error
-            raise ServerFailed(self._holder, f"failed: {_explain(error)}") from error
+                raise CacheFull(self._server) from error
+            raise ServerFailed(self._server, f"failed: {_explain(error)}") from error
         if result.shape != states.shape:
-            raise ServerFailed(self._holder, f"answered {list(states.shape)} with {list(result.shape)}")
+            raise ServerFailed(self._server, f"answered {list(states.shape)} with {list(result.shape)}")
         return result
 
     async def _receive(self) -> Any:
         async with asyncio.timeout(self._timeouts["request_timeout"]):
             try:
                 async with asyncio.timeout(None) as alive:
-                    vigil = asyncio.create_task(self._watch(alive))
+                    watcher = asyncio.create_task(self._watch(alive))
                     try:
                         return await anext(self._replies)
                     finally:
-                        vigil.cancel()
+                        watcher.cancel()
             except TimeoutError:
                 raise ConnectionError from None
 
     async def _watch(self, alive: asyncio.Timeout) -> None:
         """The daemon does not tell a reader that its peer has died. A ping that is refused does; a late one may only
         mean that the link is slow."""
-        refusals, timeout = 0, self._timeouts["connect_timeout"]
-        while refusals < REFUSALS:
-            await asyncio.sleep(VIGIL_INTERVAL / (1 + refusals))
+        refused, timeout = 0, self._timeouts["connect_timeout"]
+        while refused < MAX_REFUSED_PINGS:
+            await asyncio.sleep(PING_INTERVAL / (1 + refused))
             began = time.monotonic()
             failed = math.isinf(await ping(self._peer, None, self._node, wait_timeout=timeout))
-            refusals = refusals + 1 if failed and time.monotonic() - began < timeout else 0
+            refused = refused + 1 if failed and time.monotonic() - began < timeout else 0
         alive.reschedule(0)
 
     async def _send(self) -> AsyncIterator[Any]:

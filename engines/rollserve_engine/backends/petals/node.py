@@ -1,6 +1,6 @@
-"""`python -m ...node ROLE` is one process of `rollserve swarm`: the bootstrap peer, a server, or a survey.
+"""`python -m ...node ROLE` is one process of `rollserve swarm`: the bootstrap peer, a server, or a lookup.
 
-It reads one line of JSON, its order, and lives until its input closes. Its reports are lines of JSON.
+It reads its arguments as one line of JSON, and lives until its input closes. Its reports are lines of JSON.
 """
 
 import asyncio
@@ -18,40 +18,40 @@ from ...generation.backend import LoadError
 from . import shims
 from .swarm import Unreachable
 
-FAREWELL_SECONDS = 3
+EXIT_TIMEOUT = 3
 
 
 class Parent:
-    """Plain descriptors, since Petals forks, and a child would inherit the lock of a buffered file."""
+    """Pipes to `rollserve swarm`. Not buffered files: Petals forks, and a child would inherit their locks."""
 
     def __init__(self) -> None:
-        self.farewell: Callable[[], object] = lambda: None
+        self.on_exit: Callable[[], object] = lambda: None
         self._reports = os.dup(1)
         os.dup2(2, 1)
-        self._order, self._ordered = b"", threading.Event()
+        self._arguments, self._received = b"", threading.Event()
         threading.Thread(target=self._listen, args=(os.dup(0),), daemon=True).start()
 
-    def order(self) -> Any:
-        self._ordered.wait()
-        return json.loads(self._order)
+    def arguments(self) -> Any:
+        self._received.wait()
+        return json.loads(self._arguments)
 
-    def tell(self, **report: object) -> None:
+    def report(self, **fields: object) -> None:
         with open(self._reports, "w", closefd=False) as pipe:
-            print(json.dumps(report), file=pipe)
+            print(json.dumps(fields), file=pipe)
 
     def _listen(self, descriptor: int) -> None:
         while data := os.read(descriptor, 1 << 16):
-            self._order += data
+            self._arguments += data
             if data.endswith(b"\n"):
-                self._ordered.set()
-        farewell = threading.Thread(target=self.farewell, daemon=True)
-        farewell.start()
-        farewell.join(FAREWELL_SECONDS)
+                self._received.set()
+        thread = threading.Thread(target=self.on_exit, daemon=True)
+        thread.start()
+        thread.join(EXIT_TIMEOUT)
         _end()
 
 
 def _end() -> NoReturn:
-    """With all that it has started. Petals' own shutdown can hang, and can leave its daemons behind."""
+    """Kill this process group. Petals' own shutdown can hang, and can leave its daemons behind."""
     os.killpg(os.getpid(), signal.SIGKILL)
     os._exit(1)
 
@@ -59,34 +59,36 @@ def _end() -> NoReturn:
 async def _bootstrap(parent: Parent) -> None:
     from hivemind.dht import DHTNode
 
-    order = parent.order()
-    node = await DHTNode.create(host_maddrs=[order["listen"]], identity_path=order["identity"], **shims.NO_NAT_OR_RELAY)
-    parent.tell(addresses=[str(address) for address in await node.get_visible_maddrs()])
+    arguments = parent.arguments()
+    node = await DHTNode.create(
+        host_maddrs=[arguments["listen"]], identity_path=arguments["identity"], **shims.NO_NAT_OR_RELAY
+    )
+    parent.report(addresses=[str(address) for address in await node.get_visible_maddrs()])
     await node.p2p._child.wait()
     raise LoadError("its libp2p daemon has ended")
 
 
-async def _survey(parent: Parent) -> None:
+async def _list_models(parent: Parent) -> None:
     from .network import PetalsNetwork
 
-    order = parent.order()
-    network = PetalsNetwork(order["peers"], order["timeout"])
+    arguments = parent.arguments()
+    network = PetalsNetwork(arguments["peers"], arguments["timeout"])
     await network.join()
     models = {}
     for prefix, blocks in (await network.models()).items():
-        models[prefix] = {"blocks": blocks, "servers": list(map(asdict, await network.holders(prefix, blocks)))}
+        models[prefix] = {"blocks": blocks, "servers": list(map(asdict, await network.find_servers(prefix, blocks)))}
     await network.leave()
-    parent.tell(models=models)
+    parent.report(models=models)
 
 
 def _serve(parent: Parent) -> None:
     from .server import serve
 
     def on_ready(peer: str, go_offline: Callable[[], object]) -> None:
-        parent.farewell = go_offline
-        parent.tell(peer=peer)
+        parent.on_exit = go_offline
+        parent.report(peer=peer)
 
-    serve(parent.order(), lambda block: parent.tell(loading=block), on_ready)
+    serve(parent.arguments(), lambda block: parent.report(loading=block), on_ready)
 
 
 def main(role: str) -> None:
@@ -97,12 +99,12 @@ def main(role: str) -> None:
         if role == "server":
             _serve(parent)
         else:
-            asyncio.run({"bootstrap": _bootstrap, "survey": _survey}[role](parent))
+            asyncio.run({"bootstrap": _bootstrap, "survey": _list_models}[role](parent))
     except (LoadError, Unreachable) as error:
-        parent.tell(error=str(error))
+        parent.report(error=str(error))
     except Exception as error:
         logging.exception("The node failed")
-        parent.tell(error=f"{type(error).__name__}: {error}")
+        parent.report(error=f"{type(error).__name__}: {error}")
     _end()
 
 

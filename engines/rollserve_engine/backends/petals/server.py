@@ -1,4 +1,4 @@
-"""Petals' own server, kept from reaching out, and given the checkpoint in the form that it understands."""
+"""Petals' own server, kept off the internet, and given the checkpoint in the form that it understands."""
 
 import json
 import tempfile
@@ -25,17 +25,17 @@ DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 UPDATE_PERIOD, RECORD_SECONDS, HEALTH_PERIOD = 10, 60, 5
 
 
-def _device(order: dict[str, Any]) -> str:
+def _device(arguments: dict[str, Any]) -> str:
     gpus = torch.cuda.device_count()
-    return str(order["device"] or (f"cuda:{order['index'] % gpus}" if gpus else "cpu"))
+    return str(arguments["device"] or (f"cuda:{arguments['index'] % gpus}" if gpus else "cpu"))
 
 
 def serve(
-    order: dict[str, Any], on_loading: Callable[[int], None], on_ready: Callable[[str, Callable[[], object]], None]
+    arguments: dict[str, Any], on_loading: Callable[[int], None], on_ready: Callable[[str, Callable[[], object]], None]
 ) -> None:
     """`on_ready` gets the server's peer id, and a function that tells the swarm that it is going offline."""
-    torch.set_num_threads(order["threads"])
-    folder, (start, end), device = Path(order["path"]), order["blocks"], _device(order)
+    torch.set_num_threads(arguments["threads"])
+    folder, (start, end), device = Path(arguments["path"]), arguments["blocks"], _device(arguments)
     config = json.loads((folder / "config.json").read_bytes())
 
     def read(_: str, prefix: str, **options: object) -> dict[str, Tensor]:
@@ -51,28 +51,28 @@ def serve(
         try:
             server = Server(
                 converted_model_name_or_path=translated,
-                initial_peers=order["peers"],
-                dht_prefix=order["prefix"],
+                initial_peers=arguments["peers"],
+                dht_prefix=arguments["prefix"],
                 public_name=signature(config),
                 block_indices=f"{start}:{end}",
                 device=device,
-                torch_dtype=DTYPES.get(order["dtype"], "float32" if device == "cpu" else "auto"),
+                torch_dtype=DTYPES.get(arguments["dtype"], "float32" if device == "cpu" else "auto"),
                 quant_type=QuantType.NONE,
-                attn_cache_tokens=order["cache_tokens"],
-                inference_max_length=min(order["cache_tokens"], context_length(config)),
-                max_batch_size=order["cache_tokens"],
+                attn_cache_tokens=arguments["cache_tokens"],
+                inference_max_length=min(arguments["cache_tokens"], context_length(config)),
+                max_batch_size=arguments["cache_tokens"],
                 num_handlers=1,
                 update_period=UPDATE_PERIOD,
                 expiration=RECORD_SECONDS,
                 mean_balance_check_period=HEALTH_PERIOD,
-                host_maddrs=[order["listen"]],
+                host_maddrs=[arguments["listen"]],
                 throughput=1.0,  # or it runs a speed test on the internet
                 skip_reachability_check=True,
                 reachable_via_relay=False,
                 **NO_NAT_OR_RELAY,
             )
         except P2PDaemonError as error:
-            raise LoadError(f"cannot join the swarm at {', '.join(order['peers'])}: {error}") from error
+            raise LoadError(f"cannot join the swarm at {', '.join(arguments['peers'])}: {error}") from error
 
     def report_ready() -> None:
         while server.module_container is None:

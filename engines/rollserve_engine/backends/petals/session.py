@@ -1,4 +1,4 @@
-"""One request's way through the swarm. When a server fails, it takes another route and computes its tokens again."""
+"""One sequence's session with the swarm. When a server fails, it takes another route and computes its tokens again."""
 
 import asyncio
 import time
@@ -8,11 +8,11 @@ from enum import Enum, auto
 
 from torch import Tensor
 
-from ...metadata.swarm import Leg
+from ...metadata.swarm import RemoteSpan
 from .swarm import CacheFull, Hop, HopError, ServerFailed, Swarm, SwarmError, TooLong
 
-STRIKES = 3  # of one server, on one step
-# A server sets aside a session's whole cache at the start, and a chat with no limit may ask for the model's context.
+MAX_TRIES = 3  # failures of one server, on one step
+# A server reserves a session's whole cache at the start, and a chat with no limit may ask for the model's context.
 FIRST_OUTPUT_TOKENS = 1024
 
 
@@ -24,10 +24,10 @@ class SessionState(Enum):
 
 class InferenceSession:
     def __init__(
-        self, swarm: Swarm, embed: Callable[[list[int]], Tensor], prompt_length: int, max_length: int, chunk: int
+        self, swarm: Swarm, embed: Callable[[list[int]], Tensor], prompt_length: int, max_length: int, chunk_size: int
     ) -> None:
         self.state = SessionState.STEPPING
-        self._swarm, self._embed, self._chunk = swarm, embed, chunk
+        self._swarm, self._embed, self._chunk_size = swarm, embed, chunk_size
         self._prompt_length, self._max_length = prompt_length, max_length
         self._tokens: list[int] = []
         self._hops: list[tuple[str, Hop]] = []
@@ -35,31 +35,31 @@ class InferenceSession:
 
     async def step(self, tokens: list[int]) -> Tensor:
         """The last block's output for these further tokens. Raises SwarmError."""
-        strikes: Counter[str] = Counter()
+        failures: Counter[str] = Counter()
         began, start = time.monotonic(), len(self._tokens)
         self._tokens += tokens
         while True:
             try:
                 if len(self._tokens) > self._reserved:
                     await self._open(began)
-                    for first in range(0, start, self._chunk):
-                        await self._compute(self._tokens[first : min(start, first + self._chunk)])
+                    for first in range(0, start, self._chunk_size):
+                        await self._compute(self._tokens[first : min(start, first + self._chunk_size)])
                 states = await self._compute(tokens)
             except HopError as failure:
                 self.state = SessionState.ROUTING
                 await self.close()
                 if isinstance(failure, ServerFailed):
-                    self._swarm.blame(failure)
-                strikes[failure.peer] += 1
-                if strikes[failure.peer] == STRIKES:
-                    raise SwarmError(f"gave up after {STRIKES} tries: {failure}") from failure
+                    self._swarm.on_failure(failure)
+                failures[failure.peer] += 1
+                if failures[failure.peer] == MAX_TRIES:
+                    raise SwarmError(f"gave up after {MAX_TRIES} tries: {failure}") from failure
             else:
                 self.state = SessionState.STEPPING
                 return states
 
     async def close(self) -> None:
         if self._reserved:
-            self._swarm.note_room()
+            self._swarm.notify_room()
         hops, self._hops, self._reserved = self._hops, [], 0
         self._swarm.sessions.subtract(peer for peer, _ in hops)
         for _, hop in hops:
@@ -74,43 +74,43 @@ class InferenceSession:
     async def _open(self, began: float) -> None:
         await self.close()
         self.state = SessionState.ROUTING
-        if not self._swarm.line.locked() and await self._reserve(began):
+        if not self._swarm.admission.locked() and await self._reserve(began):
             return
         self.state = SessionState.QUEUED
-        async with self._swarm.line:
+        async with self._swarm.admission:
             while not await self._reserve(began):
                 await self._swarm.wait_for_room()
         self.state = SessionState.ROUTING
 
     async def _reserve(self, began: float) -> bool:
         """On all the servers of a route or on none, so that no two requests each hold what the other waits for."""
-        least = max(self._prompt_length, len(self._tokens))
-        wanted = min(self._max_length, least + max(FIRST_OUTPUT_TOKENS, least - self._prompt_length))
+        needed = max(self._prompt_length, len(self._tokens))
+        wanted = min(self._max_length, needed + max(FIRST_OUTPUT_TOKENS, needed - self._prompt_length))
         full: set[str] = set()
-        while route := self._swarm.route(least, full) if full else await self._swarm.wait_for_route(least, began):
-            length = min(self._swarm.limits.get(leg.holder.peer, wanted) for leg in route)
-            refusals = await self.try_route(route, min(wanted, length))
-            if not refusals:
+        while route := self._swarm.route(needed, full) if full else await self._swarm.wait_for_route(needed, began):
+            length = min(self._swarm.limits.get(span.server.peer, wanted) for span in route)
+            rejections = await self.try_route(route, min(wanted, length))
+            if not rejections:
                 return True
-            full.update(refusal.peer for refusal in refusals if isinstance(refusal, CacheFull))
+            full.update(rejection.peer for rejection in rejections if isinstance(rejection, CacheFull))
         return False
 
-    async def try_route(self, route: list[Leg], length: int) -> list[HopError]:
-        """Holds room for `length` tokens, or gives the refusals."""
-        self._hops = [(leg.holder.peer, self._swarm.network.hop(self._swarm.prefix, leg, length)) for leg in route]
+    async def try_route(self, route: list[RemoteSpan], length: int) -> list[HopError]:
+        """Reserve cache for `length` tokens on each server, or return the errors of those that will not."""
+        self._hops = [(span.server.peer, self._swarm.network.hop(self._swarm.prefix, span, length)) for span in route]
         self._swarm.sessions.update(peer for peer, _ in self._hops)
         outcomes = await asyncio.gather(*(hop.step(self._embed([])) for _, hop in self._hops), return_exceptions=True)
-        refusals: list[HopError] = []
+        rejections: list[HopError] = []
         for outcome in outcomes:
             if isinstance(outcome, TooLong) and outcome.limit < length:
                 self._swarm.limits[outcome.peer] = outcome.limit
-                refusals.append(outcome)
+                rejections.append(outcome)
             elif isinstance(outcome, CacheFull):
-                refusals.append(outcome)
+                rejections.append(outcome)
             elif isinstance(outcome, BaseException):
                 raise outcome
-        if refusals:
+        if rejections:
             await self.close()
         else:
             self._reserved = length
-        return refusals
+        return rejections

@@ -1,4 +1,4 @@
-"""Makes Petals importable, and keeps its daemons quiet. Whatever imports Petals or hivemind comes after `apply()`."""
+"""Makes Petals importable, and configures its daemons. Whatever imports Petals or hivemind comes after `apply()`."""
 
 import functools
 import importlib
@@ -40,7 +40,7 @@ def apply(log_level: str = "CRITICAL") -> None:
 
 
 def _remove_dead_sockets() -> None:
-    """A daemon that is killed leaves its own behind."""
+    """A daemon that is killed leaves its socket behind."""
     for file in SOCKETS.glob(f"{SOCKET_PREFIX}*.sock"):
         try:
             try:

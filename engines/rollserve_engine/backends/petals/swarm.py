@@ -12,15 +12,15 @@ from torch import Tensor
 
 from ...metadata.architectures import Config
 from ...metadata.petals import SIGNATURE, block_count, is_misread, signature
-from ...metadata.swarm import Leg, ServerInfo, cheapest_route, format_spans, gaps
+from ...metadata.swarm import RemoteSpan, ServerInfo, cheapest_route, format_spans, gaps
 from ...protocol.control import Coverage, SwarmServer
 
 log = logging.getLogger(__name__)
 
-SURVEY_INTERVAL, URGENT_INTERVAL, SURVEY_TIMEOUT = 10.0, 0.5, 120.0
+REFRESH_INTERVAL, RETRY_INTERVAL, REFRESH_TIMEOUT = 10.0, 0.5, 120.0
 # For estimating a step's time, as Petals does.
 HOP_SECONDS, BLOCKS_PER_SECOND = 0.018, 300.0
-SUSPICION, SUSPECT_SECONDS = 60.0, 10.0  # how long a server that failed comes last, and by how much
+PENALTY_DURATION, PENALTY = 60.0, 10.0  # for so many seconds, a server that failed is estimated this much slower
 ROOM_POLL = 1.0  # Other clients free their share of a cache without telling us.
 
 
@@ -33,9 +33,9 @@ class Unreachable(SwarmError):
 
 
 class HopError(Exception):
-    def __init__(self, holder: ServerInfo, what: str = "") -> None:
-        super().__init__(f"server {holder} {what}")
-        self.peer = holder.peer
+    def __init__(self, server: ServerInfo, what: str = "") -> None:
+        super().__init__(f"server {server} {what}")
+        self.peer = server.peer
 
 
 class ServerFailed(HopError):
@@ -47,8 +47,8 @@ class CacheFull(HopError):
 
 
 class TooLong(HopError):
-    def __init__(self, holder: ServerInfo, limit: int) -> None:
-        super().__init__(holder)
+    def __init__(self, server: ServerInfo, limit: int) -> None:
+        super().__init__(server)
         self.limit = limit
 
 
@@ -62,8 +62,8 @@ class Hop(Protocol):
 class Network(Protocol):
     async def join(self) -> None: ...
     async def models(self) -> dict[str, int]: ...
-    async def holders(self, prefix: str, blocks: int, known: Iterable[ServerInfo] = ()) -> list[ServerInfo]: ...
-    def hop(self, prefix: str, leg: Leg, length: int) -> Hop: ...
+    async def find_servers(self, prefix: str, blocks: int, known: Iterable[ServerInfo] = ()) -> list[ServerInfo]: ...
+    def hop(self, prefix: str, span: RemoteSpan, length: int) -> Hop: ...
 
 
 class Swarm:
@@ -75,100 +75,102 @@ class Swarm:
         self.coverage = Coverage(prefix, self.blocks, [])
         self.limits: dict[str, int] = {}  # the longest session of each server that has told us
         self.sessions: Counter[str] = Counter()  # ours, on each server
-        self.line = asyncio.Lock()  # of those who wait for room, in the order in which they came
+        self.admission = asyncio.Lock()  # sessions that wait for room in a cache take it in turn
         self._config, self._route_timeout = config, route_timeout
-        self._holders: list[ServerInfo] = []
+        self._servers: list[ServerInfo] = []
         self._hint = ""
-        self._surveyed_from = 0.0
+        self._refresh_started = 0.0
         self._failed_at: dict[str, float] = {}
         self._no_route_since: float | None = None
-        self._doubt, self._surveyed, self._freed = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._stale, self._refreshed, self._freed = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
     async def watch(self) -> None:
         while True:
-            await asyncio.sleep(URGENT_INTERVAL)
+            await asyncio.sleep(RETRY_INTERVAL)
             if not self.trouble:
-                await _wait(self._doubt, SURVEY_INTERVAL)
-            await self.survey()
+                await _wait(self._stale, REFRESH_INTERVAL)
+            await self.refresh()
 
-    async def survey(self) -> None:
-        self._doubt.clear()
+    async def refresh(self) -> None:
+        self._stale.clear()
         started = time.monotonic()
         try:
-            async with asyncio.timeout(SURVEY_TIMEOUT):
-                objections, self._hint = await self._look()
+            async with asyncio.timeout(REFRESH_TIMEOUT):
+                reasons, self._hint = await self._fetch_servers()
         except Exception as error:
-            objections, self._hint = {}, f"; {str(error) or 'the swarm does not answer'}"
-        self._holders = [holder for holder, objection in objections.items() if not objection]
-        servers = [SwarmServer(one.peer, one.start, one.end, one.round_trip, why) for one, why in objections.items()]
-        self.coverage = Coverage(self.prefix, self.blocks, servers)
-        self._surveyed_from = started
-        self._failed_at = {peer: at for peer, at in self._failed_at.items() if at > started - SUSPICION}
-        trouble = self._describe_gaps(self._holders)
+            reasons, self._hint = {}, f"; {str(error) or 'the swarm does not answer'}"
+        self._servers = [server for server, reason in reasons.items() if not reason]
+        listed = [SwarmServer(one.peer, one.start, one.end, one.round_trip, why) for one, why in reasons.items()]
+        self.coverage = Coverage(self.prefix, self.blocks, listed)
+        self._refresh_started = started
+        self._failed_at = {peer: at for peer, at in self._failed_at.items() if at > started - PENALTY_DURATION}
+        trouble = self._describe_gaps(self._servers)
         if trouble != self.trouble:
             log.log(logging.WARNING if trouble else logging.INFO, "%s", trouble or "Every block has a server again")
         self.trouble = trouble
-        self._surveyed.set()
+        self._refreshed.set()
 
-    async def _look(self) -> tuple[dict[ServerInfo, str | None], str]:
-        """Each server with what speaks against using it, and a remark on why there are not more to use."""
+    async def _fetch_servers(self) -> tuple[dict[ServerInfo, str | None], str]:
+        """Each server with the reason not to use it, if any, and a hint for the message about missing blocks."""
         hint = ""
         if self.trouble:
             try:
                 await self.network.join()
-            except Unreachable as error:  # The servers that we know may still do.
+            except Unreachable as error:  # The servers that we know may still answer.
                 hint = f"; {error}"
         models, found = await asyncio.gather(
-            self.network.models(), self.network.holders(self.prefix, self.blocks, self._holders)
+            self.network.models(), self.network.find_servers(self.prefix, self.blocks, self._servers)
         )
-        online = [holder for holder in found if holder.state == "online"]
-        objections = {holder: self._objection(holder, models) for holder in found}
-        if passed_over := next((holder for holder in online if objections[holder]), None):
-            hint += f"; server {passed_over} is not used, since {objections[passed_over]}"
+        online = [server for server in found if server.state == "online"]
+        reasons = {server: self._unsupported_reason(server, models) for server in found}
+        if unused := next((server for server in online if reasons[server]), None):
+            hint += f"; server {unused} is not used, since {reasons[unused]}"
         elif models and self.prefix not in models:
             hint += f"; the swarm has {', '.join(sorted(map(str, models))[:10])} (option.dht_prefix)"
-        return objections, hint
+        return reasons, hint
 
-    def _objection(self, holder: ServerInfo, models: dict[str, int]) -> str | None:
+    def _unsupported_reason(self, server: ServerInfo, models: dict[str, int]) -> str | None:
         """A server of another model, or one that misreads ours, would give wrong text and no error."""
-        if holder.state != "online":
-            return f"it is {holder.state}"
-        if (holder.name or "").startswith(SIGNATURE):
-            return None if holder.name == signature(self._config) else "it runs another model"
+        if server.state != "online":
+            return f"it is {server.state}"
+        if (server.name or "").startswith(SIGNATURE):
+            return None if server.name == signature(self._config) else "it runs another model"
         if models.get(self.prefix, self.blocks) != self.blocks:
             return f"it runs a model of {models[self.prefix]} blocks"
         if is_misread(self._config):
             return "stock Petals ignores this checkpoint's rope_parameters; start it with `rollserve swarm join`"
         return None
 
-    def _describe_gaps(self, holders: list[ServerInfo]) -> str | None:
-        if not (missing := gaps(holders, self.blocks)):
+    def _describe_gaps(self, servers: list[ServerInfo]) -> str | None:
+        if not (missing := gaps(servers, self.blocks)):
             return None
         spans = format_spans(missing)
         return f"no server of the swarm holds blocks {spans} of the {self.blocks} of {self.prefix}{self._hint}"
 
-    def blame(self, failure: ServerFailed) -> None:
-        """The server is not used until a later survey finds it alive."""
-        if self._failed_at.get(failure.peer, 0) <= self._surveyed_from:
+    def on_failure(self, failure: ServerFailed) -> None:
+        """The server is not used until a later refresh finds it alive."""
+        if self._failed_at.get(failure.peer, 0) <= self._refresh_started:
             log.warning("Rerouting: %s", failure)
         self._failed_at[failure.peer] = time.monotonic()
-        self._doubt.set()
+        self._stale.set()
 
     def _usable(self) -> list[ServerInfo]:
-        return [holder for holder in self._holders if self._failed_at.get(holder.peer, 0) <= self._surveyed_from]
+        return [server for server in self._servers if self._failed_at.get(server.peer, 0) <= self._refresh_started]
 
-    def _cost(self, leg: Leg) -> float:
-        holder = leg.holder
-        work = HOP_SECONDS + (holder.end - leg.start) / (holder.blocks_per_second or BLOCKS_PER_SECOND)
-        suspicion = SUSPECT_SECONDS * (holder.peer in self._failed_at)
-        return (holder.round_trip or 0) + work * (1 + self.sessions[holder.peer]) + suspicion
+    def _cost(self, span: RemoteSpan) -> float:
+        server = span.server
+        work = HOP_SECONDS + (server.end - span.start) / (server.blocks_per_second or BLOCKS_PER_SECOND)
+        penalty = PENALTY * (server.peer in self._failed_at)
+        return (server.round_trip or 0) + work * (1 + self.sessions[server.peer]) + penalty
 
-    def route(self, length: int = 0, avoid: Collection[str] = ()) -> list[Leg] | None:
-        able = [one for one in self._usable() if one.peer not in avoid and self.limits.get(one.peer, length) >= length]
-        return cheapest_route(able, self.blocks, self._cost)
+    def route(self, length: int = 0, avoid: Collection[str] = ()) -> list[RemoteSpan] | None:
+        candidates = [
+            one for one in self._usable() if one.peer not in avoid and self.limits.get(one.peer, length) >= length
+        ]
+        return cheapest_route(candidates, self.blocks, self._cost)
 
-    async def wait_for_route(self, length: int, since: float) -> list[Leg]:
-        """Those who wait behind one another share one `route_timeout`, each from the time at which it came."""
+    async def wait_for_route(self, length: int, since: float) -> list[RemoteSpan]:
+        """`route_timeout` runs from `since` or from the loss of the route, so the waits of a queue do not add up."""
         while not (route := self.route(length)):
             if self.route():
                 limit = max(limit for limit in self.limits.values() if limit < length)
@@ -178,12 +180,12 @@ class Swarm:
             if left <= 0:
                 waited = f"gave up after {self._route_timeout:g} s (option.route_timeout)"
                 raise SwarmError(f"{waited}: {self._describe_gaps(self._usable())}")
-            self._surveyed.clear()
-            await _wait(self._surveyed, left)
+            self._refreshed.clear()
+            await _wait(self._refreshed, left)
         self._no_route_since = None
         return route
 
-    def note_room(self) -> None:
+    def notify_room(self) -> None:
         self._freed.set()
 
     async def wait_for_room(self) -> None:

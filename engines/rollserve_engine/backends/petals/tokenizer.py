@@ -12,7 +12,7 @@ import jinja2.sandbox
 from transformers import PreTrainedTokenizerFast
 
 from ...generation.tokenizer import Tokenizer
-from .export import FACTS, TOKENIZER
+from .export import SETTINGS, TOKENIZER
 
 GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")  # marks text for training
 
@@ -40,7 +40,7 @@ class ExportedTokenizer(PreTrainedTokenizerFast):
         continue_final_message: bool = False,
         **variables: Any,
     ) -> str | list[int]:
-        """The old one drops the variables, and makes a template up where there is none."""
+        """That of transformers 4.34 drops the variables, and makes a template up where there is none."""
         if not (template := chat_template or self.chat_template):
             raise ValueError("this model has no chat template")
         given = {"add_generation_prompt": False, "tools": None, "documents": None, **self.special_tokens_map}
@@ -54,9 +54,9 @@ class ExportedTokenizer(PreTrainedTokenizerFast):
 
 def open_tokenizer(folder: Path) -> tuple[Tokenizer, int | None]:
     """The tokenizer, and its own end-of-text id."""
-    facts = json.loads((folder / FACTS).read_bytes())
-    tokenizer = ExportedTokenizer(tokenizer_file=str(folder / TOKENIZER), **facts["special_tokens"])  # type: ignore[no-untyped-call]
-    tokenizer.chat_template = facts["chat_template"]
+    settings = json.loads((folder / SETTINGS).read_bytes())
+    tokenizer = ExportedTokenizer(tokenizer_file=str(folder / TOKENIZER), **settings["special_tokens"])  # type: ignore[no-untyped-call]
+    tokenizer.chat_template = settings["chat_template"]
     wrapped = Tokenizer(tokenizer)
-    wrapped.special_ids |= frozenset(facts["special_ids"])
-    return wrapped, facts["eos_token_id"]
+    wrapped.special_ids |= frozenset(settings["special_ids"])
+    return wrapped, settings["eos_token_id"]

@@ -16,13 +16,13 @@ CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 @dataclass(eq=False)
 class PaddedBatch:
-    """What the model remembers of the sequences that go through one forward. Each list has an entry per row."""
+    """The cached state of a group of sequences that share a forward. Each list has an entry per row."""
 
     lengths: list[int]  # of what the decoder has seen
     encoded_lengths: list[int]
     encoded: Tensor | None = None  # the encoder's output
     cache: Any = None
-    stacked: bool = False
+    stacked: bool = False  # Its cache was built by `padded_cache.stack`.
 
 
 class PaddedModel:
@@ -38,24 +38,24 @@ class PaddedModel:
             self._shift_positions(table)
 
     def _shift_positions(self, table: Any) -> None:
-        """BART and its kin take a token's position from the cache's width, which includes a row's padding."""
-        stock_forward = table.forward
-        signature = inspect.signature(stock_forward)
+        """BART and similar models take a token's position from the cache's width, which includes a row's padding."""
+        original_forward = table.forward
+        signature = inspect.signature(original_forward)
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             if not any(self._padding):
-                return stock_forward(*args, **kwargs)
+                return original_forward(*args, **kwargs)
             given, rows = signature.bind(*args, **kwargs).arguments, []
             counts = {name: given[name] for name in ("cache_length", "position_ids") if given.get(name) is not None}
-            for place, padding in enumerate(self._padding):
-                found = stock_forward(**given | {name: count - padding for name, count in counts.items()})
-                rows.append(found.reshape(-1, 1, found.shape[-1]).expand(len(self._padding), -1, -1)[place])
+            for slot, padding in enumerate(self._padding):
+                found = original_forward(**given | {name: count - padding for name, count in counts.items()})
+                rows.append(found.reshape(-1, 1, found.shape[-1]).expand(len(self._padding), -1, -1)[slot])
             return torch.stack(rows)
 
         table.forward = forward
 
     def begin(self, prompt: Sequence[int]) -> PaddedBatch:
-        """A group of one that the decoder has seen nothing of. `prompt` is for the encoder, if there is one."""
+        """A group of one sequence, with an empty cache. `prompt` is for the encoder, if there is one."""
         if self.decoder_start is None:
             return PaddedBatch([0], [0])
         output = self._model.get_encoder()(input_ids=torch.tensor([prompt], device=self._device), return_dict=True)
@@ -67,7 +67,7 @@ class PaddedModel:
         return (columns <= torch.tensor(lengths, device=self._device)[:, None]).long()
 
     def advance(self, group: PaddedBatch, tokens: Sequence[Sequence[int]], logit_count: int, caches: bool) -> Tensor:
-        """Run as many tokens for each row, and return logits of [rows, logit_count, vocabulary]."""
+        """Run the same number of tokens for each row, and return logits of [rows, logit_count, vocabulary]."""
         count, width = len(tokens[0]), max(group.lengths)
         offsets = torch.arange(count, device=self._device)
         self._padding = [width - length for length in group.lengths]

@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Architecture:
-    """As it stands, Llama's."""
+    """The attribute names of a decoder's modules. The defaults are Llama's."""
 
     # In the decoder
     layers: str = "layers"
@@ -20,9 +20,9 @@ class Architecture:
     # In its attention
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     interleaved: bool = False  # Each head's query, key and value lie together.
-    head_norms: tuple[str, ...] = ()
+    head_norms: tuple[str, ...] = ()  # of the queries and the keys
     output: str = "o_proj"
-    one_window: bool = False  # The config's `sliding_window` holds for all layers. Qwen's each have their own.
+    window_in_config: bool = False  # `sliding_window` is read from the config, not from each attention module.
     # In its MLP
     up: tuple[str, ...] = ("gate_proj", "up_proj")
     down: str = "down_proj"
@@ -42,11 +42,11 @@ _GPT2 = Architecture(
 )
 _ARCHITECTURES = {
     "llama": Architecture(),
-    "mistral": Architecture(one_window=True),
+    "mistral": Architecture(window_in_config=True),
     "qwen2": Architecture(),
     "qwen3": Architecture(head_norms=("q_norm", "k_norm")),
-    "phi3": Architecture(qkv=("qkv_proj",), one_window=True, up=("gate_up_proj",)),
-    "starcoder2": Architecture(one_window=True, up=("c_fc",), down="c_proj"),
+    "phi3": Architecture(qkv=("qkv_proj",), window_in_config=True, up=("gate_up_proj",)),
+    "starcoder2": Architecture(window_in_config=True, up=("c_fc",), down="c_proj"),
     "phi": Architecture(
         final_norm="final_layernorm", mlp_norm=None, parallel=True, output="dense", up=("fc1",), down="fc2"
     ),

@@ -17,7 +17,7 @@ from ..tensor_parallel import pack_layer
 from .architectures import architecture_of
 
 
-def _declared(config: Any) -> dict[str, Any]:
+def _declared_fields(config: Any) -> dict[str, Any]:
     names = vars(type(config)).get("__annotations__", {}).keys() | {"model_type"}
     return {name: getattr(config, name, None) for name in names}
 
@@ -26,7 +26,7 @@ def unsupported_reason(model: Any) -> str | None:
     """Why the fused runner must not serve this model, if that is so."""
     if not type(model).__module__.startswith("transformers.models."):
         return "the model runs code of its own"
-    return fused_unsupported_reason(_declared(model.config))
+    return fused_unsupported_reason(_declared_fields(model.config))
 
 
 def _matrix(module: Any) -> Tensor:
@@ -35,35 +35,37 @@ def _matrix(module: Any) -> Tensor:
     return weight.T if isinstance(module, Conv1D) else weight
 
 
-def _parts(module: nn.Module, names: Sequence[str]) -> list[nn.Module]:
+def _submodules(module: nn.Module, names: Sequence[str]) -> list[nn.Module]:
     return [module.get_submodule(name) for name in names]
 
 
 class RotaryEmbedding:
     """RoPE's cosines and sines for the rows of a step."""
 
-    def __init__(self, stock: Any, max_rows: int, device: torch.device) -> None:
-        self._frequencies, self._scale = stock.inv_freq.to(device, torch.float32), stock.attention_scaling
+    def __init__(self, module: Any, max_rows: int, device: torch.device) -> None:
+        self._frequencies, self._scale = module.inv_freq.to(device, torch.float32), module.attention_scaling
         self.cos, self.sin = torch.zeros(2, max_rows, len(self._frequencies), device=device)
-        self._tabled = 0
+        self._table_length = 0
 
-    def turn_to(self, batch: Batch) -> None:
+    def select_positions(self, batch: Batch) -> None:
         length = max(span.start + span.length for span in batch.spans)
-        if length > self._tabled:
-            self._tabled = 1 << max(length - 1, 1023).bit_length()
-            angles = torch.arange(self._tabled, device=self.cos.device)[:, None] * self._frequencies
+        if length > self._table_length:
+            self._table_length = 1 << max(length - 1, 1023).bit_length()
+            angles = torch.arange(self._table_length, device=self.cos.device)[:, None] * self._frequencies
             self._tables = angles.cos() * self._scale, angles.sin() * self._scale
         for table, out in zip(self._tables, (self.cos, self.sin), strict=True):
             torch.index_select(table, 0, batch.positions, out=out[: len(batch.positions)])
 
 
-class Layer(NamedTuple):
+class LayerOps(NamedTuple):
     before_attention: list[Any]
     rule: AttentionRule
     after_attention: list[Any]
 
 
 class FusedRunner(PagedRunner):
+    """Each kernel call is bound at load to buffers of `max_rows` rows. A step fills them and sets `_rows`."""
+
     name = "fused"
 
     def __init__(self, model: Any, kernels: Kernels[Any], max_rows: int, report: Report) -> None:
@@ -82,7 +84,7 @@ class FusedRunner(PagedRunner):
         self._layers = []
         for index, layer in enumerate(layers):
             report(LoadProgress("packing weights", index, len(layers), "layers"))
-            self._layers.append(self._record(layer))
+            self._layers.append(self._record_layer(layer))
         self._final_norm = self._norm_residual(decoder.get_submodule(architecture.final_norm))
         head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
         self._head = self._pack(head)
@@ -90,18 +92,18 @@ class FusedRunner(PagedRunner):
         self._embedding = self._head if tied else self._pack(embedding)
 
     def _allocate(self, layer: Any, max_rows: int) -> CacheShape:
-        """Sizes come from the weights, which may be one rank's share, and not from the config."""
+        """Sizes come from the weights, which may be one rank's shard, and not from the config."""
         architecture, buffer = self._architecture, self.kernels.buffer
         attention = layer.get_submodule(architecture.attention)
         width = getattr(attention, "head_dim", None) or attention.head_size
         hidden, attended = _matrix(attention.get_submodule(architecture.output)).shape
-        projected = sum(len(_matrix(part)) for part in _parts(attention, architecture.qkv))
+        projected = sum(len(_matrix(part)) for part in _submodules(attention, architecture.qkv))
         heads, kv_heads = attended // width, (projected - attended) // width // 2
 
         self._residual, self._normed = buffer(max_rows, hidden), buffer(max_rows, hidden)
         self._qkv, self._attended = buffer(max_rows, projected), buffer(max_rows, attended)
         self._projected = buffer(max_rows, projected) if architecture.interleaved else self._qkv
-        self._inner = buffer(max_rows, _matrix(layer.mlp.get_submodule(architecture.down)).shape[1])
+        self._intermediate = buffer(max_rows, _matrix(layer.mlp.get_submodule(architecture.down)).shape[1])
         all_heads = self._qkv.unflatten(1, (-1, width))
         self._q, self._k, self._v = all_heads.split([heads, kv_heads, kv_heads], dim=1)
         self._rotated = all_heads[:, : heads + kv_heads]
@@ -112,7 +114,7 @@ class FusedRunner(PagedRunner):
         bias = torch.cat(biases) if biases else None
         linear = pack_layer(self.kernels, modules[0], [_matrix(module) for module in modules], bias, gated)
         for module in modules:
-            drop_pages(module.weight)  # One that is stored transposed could not be given back row by row.
+            drop_pages(module.weight)  # Packing cannot free a transposed weight row by row.
         return linear
 
     def _norm(self, module: Any, x: Tensor, out: Tensor) -> Any:
@@ -126,40 +128,42 @@ class FusedRunner(PagedRunner):
     def _add_to_residual(self, module: nn.Module, x: Tensor) -> Any:
         return self._pack(module).multiply(x, self._residual, self._rows, accumulate=True)
 
-    def _record(self, layer: Any) -> Layer:
+    def _record_layer(self, layer: Any) -> LayerOps:
         architecture = self._architecture
         attention = layer.get_submodule(architecture.attention)
-        before = [self._norm_residual(layer.get_submodule(architecture.attention_norm)), *self._project(attention)]
+        before = [self._norm_residual(layer.get_submodule(architecture.attention_norm)), *self._record_qkv(attention)]
         output = self._add_to_residual(attention.get_submodule(architecture.output), self._attended)
-        widen = self._widen(layer)
-        after = [*widen, output] if architecture.parallel else [output, *widen]
-        after.append(self._add_to_residual(layer.mlp.get_submodule(architecture.down), self._inner))
-        window = getattr(self._config if architecture.one_window else attention, "sliding_window", None)
-        return Layer(before, AttentionRule(attention.scaling, window), after)
+        mlp_up = self._record_mlp_up(layer)
+        after = [*mlp_up, output] if architecture.parallel else [output, *mlp_up]
+        after.append(self._add_to_residual(layer.mlp.get_submodule(architecture.down), self._intermediate))
+        window = getattr(self._config if architecture.window_in_config else attention, "sliding_window", None)
+        return LayerOps(before, AttentionRule(attention.scaling, window), after)
 
-    def _project(self, attention: nn.Module) -> list[Any]:
-        """From the normed rows to queries, keys and values."""
+    def _record_qkv(self, attention: nn.Module) -> list[Any]:
+        """The projection to queries, keys and values, with their norms and RoPE."""
         architecture, rows = self._architecture, self._rows
-        ops = [self._pack(*_parts(attention, architecture.qkv)).multiply(self._normed, self._projected, rows)]
+        ops = [self._pack(*_submodules(attention, architecture.qkv)).multiply(self._normed, self._projected, rows)]
         if architecture.interleaved:
             heads, width = self._q.shape[1:]
             ops.append(self.kernels.transpose(self._projected.unflatten(1, (heads, 3, width)), self._qkv, rows))
-        for norm, x in zip(_parts(attention, architecture.head_norms), (self._q, self._k), strict=False):
+        for norm, x in zip(_submodules(attention, architecture.head_norms), (self._q, self._k), strict=False):
             ops.append(self._norm(norm, x, x))
         if isinstance(self._positions, RotaryEmbedding):
             ops.append(self.kernels.rotate(self._rotated, self._positions.cos, self._positions.sin, rows))
         return ops
 
-    def _widen(self, layer: Any) -> list[Any]:
-        """The MLP up to its last product."""
+    def _record_mlp_up(self, layer: Any) -> list[Any]:
+        """The MLP's norm, up projection and activation."""
         architecture, rows = self._architecture, self._rows
         ops = [self._norm_residual(layer.get_submodule(architecture.mlp_norm))] if architecture.mlp_norm else []
         ops.append(
-            self._pack(*_parts(layer.mlp, architecture.up), gated=self._gated).multiply(self._normed, self._inner, rows)
+            self._pack(*_submodules(layer.mlp, architecture.up), gated=self._gated).multiply(
+                self._normed, self._intermediate, rows
+            )
         )
         if not self._gated:
-            exact = activation(_declared(self._config)) == EXACT_GELU
-            ops.append(self.kernels.gelu(self._inner, self._inner, rows, exact=exact))
+            exact = activation(_declared_fields(self._config)) == EXACT_GELU
+            ops.append(self.kernels.gelu(self._intermediate, self._intermediate, rows, exact=exact))
         return ops
 
     def attach(self, cache: PagedCache[Any]) -> None:
@@ -173,14 +177,14 @@ class FusedRunner(PagedRunner):
         self._run_layers: Callable[[], None] = self.kernels.program([*ops, self._final_norm])
 
     def record_steps(self, max_sequences: int) -> None:
-        """Have the cache replay the layers, if it can. Attaching it again undoes this."""
+        """Capture the layers as CUDA graphs, if the cache supports that. `attach` undoes this."""
         self._run_layers = self._cache.record(self._run_layers, self._rows, len(self._residual), max_sequences)
 
     def forward(self, batch: Batch) -> Tensor:
         self._rows.value = rows = len(batch.token_ids)
         self._residual[:rows] = self._embedding.lookup(batch.token_ids)
         if isinstance(self._positions, RotaryEmbedding):
-            self._positions.turn_to(batch)
+            self._positions.select_positions(batch)
         else:
             self._residual[:rows] += self._positions.lookup(batch.positions)
         self._cache.begin_step(batch.spans)

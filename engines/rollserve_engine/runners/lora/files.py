@@ -1,4 +1,4 @@
-"""Reads a PEFT adapter as factors. Whatever PEFT would compute otherwise, or pass over in silence, is refused."""
+"""Reads a LoRA adapter's A and B matrices. One that PEFT would compute differently, or partly ignore, is refused."""
 
 import io
 import json
@@ -19,7 +19,7 @@ from ...generation.backend import LoadError
 from ...kernels.low_rank import Factors
 from ...metadata import lora
 from ...protocol.sampling_params import LoraRequest
-from .sites import Site, sketch_of
+from .targets import TargetModule, fingerprint_of
 
 ROUNDING = 0.01  # how far a copy of a matrix in another precision may be from it
 OTHER_BASE = "it was made for another base model"
@@ -56,45 +56,48 @@ def _take(tensors: dict[str, Tensor], key: str, shape: tuple[int, int]) -> Tenso
     return tensor
 
 
-def _factors(name: str, site: Site, config: Any, tensors: dict[str, Tensor]) -> Factors:
+def _factors(name: str, target: TargetModule, config: Any, tensors: dict[str, Tensor]) -> Factors:
     rank = config.rank_pattern.get(get_pattern_key(config.rank_pattern, name), config.r)
     alpha = config.alpha_pattern.get(get_pattern_key(config.alpha_pattern, name), config.lora_alpha)
-    key = f"{name}.lora_embedding_%s" if site.is_embedding else f"{name}.lora_%s.weight"
-    down, up = _take(tensors, key % "A", (rank, site.inputs)), _take(tensors, key % "B", (site.outputs, rank))
+    key = f"{name}.lora_embedding_%s" if target.is_embedding else f"{name}.lora_%s.weight"
+    down, up = _take(tensors, key % "A", (rank, target.inputs)), _take(tensors, key % "B", (target.outputs, rank))
     return Factors(down.T, up.T * (alpha / (math.sqrt(rank) if config.use_rslora else rank)))
 
 
-def _drop_copies(name: str, sketch: Tensor, site: Site, tensors: dict[str, Tensor]) -> None:
+def _drop_base_weights(name: str, fingerprint: Tensor, target: TargetModule, tensors: dict[str, Tensor]) -> None:
     """PEFT saves the whole embedding and head when either is a target. They must be the base model's own."""
-    shape = (site.inputs, site.outputs) if site.is_embedding else (site.outputs, site.inputs)
+    shape = (target.inputs, target.outputs) if target.is_embedding else (target.outputs, target.inputs)
     for key in {f"{name}.base_layer.weight", f"{name}.weight"} & tensors.keys():
         copy = tensors.pop(key)
-        if copy.shape != shape or not ((sketch_of(copy) - sketch).norm(dim=1) <= _slack(sketch)).all():
+        if (
+            copy.shape != shape
+            or not ((fingerprint_of(copy) - fingerprint).norm(dim=1) <= _tolerance(fingerprint)).all()
+        ):
             raise LoadError(
                 f"it brings a {name} that is not the base model's, as after adding tokens; {lora.MERGE_INSTEAD}"
             )
 
 
-def _slack(sketch: Tensor) -> Tensor:
-    sizes: Tensor = sketch.norm(dim=1)
+def _tolerance(fingerprint: Tensor) -> Tensor:
+    sizes: Tensor = fingerprint.norm(dim=1)
     return ROUNDING * sizes.clamp(min=float(sizes.median()))
 
 
-def read_factors(adapter: LoraRequest, sites: Mapping[str, Site]) -> dict[str, Factors]:
+def read_factors(adapter: LoraRequest, targets: Mapping[str, TargetModule]) -> dict[str, Factors]:
     document, tensors = _open(adapter)
     if reason := lora.lora_unsupported_reason(document):
         raise LoadError(reason)
     config = LoraConfig(**{key: document[key] for key in lora.COMPUTED if document.get(key) is not None})
     factors = {}
-    for name, site in sites.items():
+    for name, target in targets.items():
         if config.target_modules == "all-linear":  # Older releases of PEFT saved the word, and not what it stood for.
             is_target = any(key.startswith(f"{name}.lora_") for key in tensors)
         else:
             is_target = bool(check_target_module_exists(config, name))
         if is_target:
-            factors[name] = _factors(name, site, config, tensors)
-        if site.sketch is not None:
-            _drop_copies(name, site.sketch, site, tensors)
+            factors[name] = _factors(name, target, config, tensors)
+        if target.fingerprint is not None:
+            _drop_base_weights(name, target.fingerprint, target, tensors)
     if tensors:
         raise LoadError(
             f"{len(tensors)} of its weights, such as {min(tensors)[:200]}, are not the factors of a layer that it "

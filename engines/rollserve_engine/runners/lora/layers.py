@@ -1,4 +1,4 @@
-"""Puts per-row adapters behind a runner's `Linear` seam. The runner itself knows nothing of them."""
+"""Wraps each `Linear` that a runner packs, so that it adds each row's adapter. The runner is unchanged."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,18 +12,18 @@ from ...kernels.interface import Consumed, Kernels, Linear, Rows, keep
 from ...kernels.low_rank import Factors, LowRank, StackedMatrix, TorchLowRank
 from ...kernels.reference import TorchKernels
 from ...metadata.lora import HIGHEST_RANK
-from .sites import Site
+from .targets import TargetModule
 
 
 @dataclass(eq=False)
-class HeldAdapter:
+class LoadedAdapter:
     id: int
     products: Any  # as `LowRank.hold` gives them
-    sites: frozenset[int]
+    targets: frozenset[int]
     embedding: Factors | None
 
 
-class Selection:
+class LoraMapping:
     """Which rows of a step have which adapter."""
 
     def __init__(self, kernels: Kernels[Any], max_rows: int) -> None:
@@ -34,11 +34,11 @@ class Selection:
             from ...kernels.cpu.matmul.low_rank import CpuLowRank
 
             self.low_rank = CpuLowRank(max_rows, HIGHEST_RANK)
-        self.groups: dict[HeldAdapter, list[int]] = {}
+        self.groups: dict[LoadedAdapter, list[int]] = {}
         self._rows = 0
 
-    def choose(self, runs: Sequence[tuple[HeldAdapter | None, int]]) -> None:
-        """So many rows of each, in order."""
+    def choose(self, runs: Sequence[tuple[LoadedAdapter | None, int]]) -> None:
+        """`runs` gives the adapter and the number of rows of each chunk, in order."""
         self.groups, self._rows = {}, 0
         for adapter, count in runs:
             if adapter and count:
@@ -52,53 +52,53 @@ class Selection:
         return x.reshape(self._rows, -1)
 
 
-class AdaptedLinear(Linear[Any]):
-    """`base` is never gated: the adapters' share must be added first."""
+class LoraLinear(Linear[Any]):
+    """`base` is packed without its gate, since the adapters' products must be added before the activation."""
 
     def __init__(
-        self, base: Linear[Any], layers: "Layers", parts: list[StackedMatrix], gated: bool, embeds: bool
+        self, base: Linear[Any], layers: "LoraLayers", parts: list[StackedMatrix], gated: bool, embeds: bool
     ) -> None:
         self._base, self._layers, self._parts, self._gated, self._embeds = base, layers, parts, gated, embeds
-        self._sites = {part.site for part in parts}
-        self._selection = layers.logit_rows if layers.head in self._sites else layers.token_rows
+        self._targets = {part.site for part in parts}
+        self._mapping = layers.logit_rows if layers.head in self._targets else layers.token_rows
         self.inputs, self.outputs = base.inputs, base.outputs // (2 if gated else 1)
 
     def multiply(self, x: Tensor, out: Tensor, rows: Rows, *, accumulate: bool = False) -> Any:
         if self._gated and accumulate:
             return self.multiply_in_python(x, out, rows, accumulate)
-        low_rank = self._selection.low_rank
+        low_rank = self._mapping.low_rank
         sums = self._layers.scratch(len(x), self._base.outputs) if self._gated else out
         ops = [self._base.multiply(x, sums, rows, accumulate=accumulate), low_rank.add(x, sums, self._parts)]
         return low_rank.chain([*ops, low_rank.gate(sums, out, rows)] if self._gated else ops)
 
     def __call__(self, x: Tensor) -> Tensor:
-        out, selection = self._base(x), self._selection
-        if any(not self._sites.isdisjoint(adapter.sites) for adapter in selection.groups):
-            rows = selection.as_rows(x).to(out.dtype).contiguous()
-            self._layers.kernels.program([selection.low_rank.add(rows, out.view(len(rows), -1), self._parts)])()
+        out, mapping = self._base(x), self._mapping
+        if any(not self._targets.isdisjoint(adapter.targets) for adapter in mapping.groups):
+            rows = mapping.as_rows(x).to(out.dtype).contiguous()
+            self._layers.kernels.program([mapping.low_rank.add(rows, out.view(len(rows), -1), self._parts)])()
         return torch.nn.functional.silu(out[..., : self.outputs]) * out[..., self.outputs :] if self._gated else out
 
     def lookup(self, ids: Tensor) -> Tensor:
-        out, selection = self._base.lookup(ids), self._layers.token_rows
-        for adapter, rows in selection.groups.items() if self._embeds else ():
+        out, mapping = self._base.lookup(ids), self._layers.token_rows
+        for adapter, rows in mapping.groups.items() if self._embeds else ():
             if pair := adapter.embedding:
                 out = out.contiguous()
-                selection.as_rows(out)[rows] += pair.down[ids.flatten()[rows]] @ pair.up
+                mapping.as_rows(out)[rows] += pair.down[ids.flatten()[rows]] @ pair.up
         return out
 
 
-class Layers:
-    """Made before a runner packs the model."""
+class LoraLayers:
+    """Sets a `packer` on the model's modules, so it must be made before a runner packs them."""
 
-    def __init__(self, model: Any, sites: Mapping[str, Site], kernels: Kernels[Any], max_rows: int) -> None:
-        self.kernels, self._sites = kernels, sites
-        self.token_rows, self.logit_rows = Selection(kernels, max_rows), Selection(kernels, max_rows)
-        self.head = next((site.number for site in sites.values() if site.is_head), None)
-        self.scratch = cache(kernels.buffer)  # Layers take turns, so they share it.
+    def __init__(self, model: Any, targets: Mapping[str, TargetModule], kernels: Kernels[Any], max_rows: int) -> None:
+        self.kernels, self._targets = kernels, targets
+        self.token_rows, self.logit_rows = LoraMapping(kernels, max_rows), LoraMapping(kernels, max_rows)
+        self.head = next((target.number for target in targets.values() if target.is_head), None)
+        self.scratch = cache(kernels.buffer)  # Layers run one at a time, so they share it.
         # Known by address, since a tied matrix is packed once for both its uses.
-        addresses = {name: model.get_submodule(name).weight.data_ptr() for name in sites}
-        products = {addresses[name]: site.number for name, site in sites.items() if not site.is_embedding}
-        embedding = next((addresses[name] for name, site in sites.items() if site.is_embedding), None)
+        addresses = {name: model.get_submodule(name).weight.data_ptr() for name in targets}
+        products = {addresses[name]: target.number for name, target in targets.items() if not target.is_embedding}
+        embedding = next((addresses[name] for name, target in targets.items() if target.is_embedding), None)
         for module in model.modules():
             module.packer = partial(self._pack, products, embedding)
 
@@ -119,14 +119,14 @@ class Layers:
             first += len(weight)
         if not (parts or embeds):
             return self.kernels.pack(weights, bias, gated=gated, consumed=consumed)
-        return AdaptedLinear(self.kernels.pack(weights, bias, consumed=consumed), self, parts, gated, embeds)
+        return LoraLinear(self.kernels.pack(weights, bias, consumed=consumed), self, parts, gated, embeds)
 
-    def hold(self, id: int, factors: Mapping[str, Factors]) -> HeldAdapter:
+    def hold(self, id: int, factors: Mapping[str, Factors]) -> LoadedAdapter:
         products, embedding = {}, None
         for name, pair in factors.items():
-            if self._sites[name].is_embedding:
+            if self._targets[name].is_embedding:
                 embedding = Factors(*(half.to(self.kernels.device, self.kernels.dtype).contiguous() for half in pair))
             else:
-                products[self._sites[name].number] = pair
-        held = self.token_rows.low_rank.hold(products, len(self._sites))
-        return HeldAdapter(id, held, frozenset(products), embedding)
+                products[self._targets[name].number] = pair
+        held = self.token_rows.low_rank.hold(products, len(self._targets))
+        return LoadedAdapter(id, held, frozenset(products), embedding)

@@ -1,4 +1,4 @@
-"""A load that makes room for adapters, and checks them as it checks the runner: against the stock forward."""
+"""Loads a runner with LoRA layers, and checks them against transformers' forward under a random trial adapter."""
 
 from functools import partial
 from typing import Any
@@ -13,20 +13,21 @@ from ...protocol.control import LoadProgress
 from ..base import Runner
 from ..loader import Build, Loader
 from ..probe import Probe
-from .layers import Layers
-from .runner import AdaptedRunner
-from .sites import Site, find_sites, shape_of
+from .layers import LoraLayers
+from .runner import LoraRunner
+from .targets import TargetModule, find_targets, shape_of
 
 TRIAL_RANK = 2
-TRIAL_STRENGTH = 0.25  # of the matrix that it adds to: too much to miss, too little to make the model chaotic
+TRIAL_STRENGTH = 0.25  # relative to the base matrix: too much to miss, too little to make the model chaotic
 SAMPLED_ROWS = 64
+NEEDS_FALLBACK = "this model needs the fallback runner, which cannot apply adapters per request"
 
 
-def _trial_factors(site: Site, weight: Tensor) -> Factors:
-    chance = torch.Generator().manual_seed(site.number)
+def _trial_factors(target: TargetModule, weight: Tensor) -> Factors:
+    rng = torch.Generator().manual_seed(target.number)
     size = TRIAL_STRENGTH * float(weight[:SAMPLED_ROWS].float().std()) / TRIAL_RANK**0.5
     down, up = (
-        torch.randn(shape, generator=chance) for shape in ((site.inputs, TRIAL_RANK), (TRIAL_RANK, site.outputs))
+        torch.randn(shape, generator=rng) for shape in ((target.inputs, TRIAL_RANK), (TRIAL_RANK, target.outputs))
     )
     return Factors(down, up * size)
 
@@ -38,14 +39,14 @@ def _add_as_peft_does(pair: Factors, module: nn.Module, arguments: tuple[Tensor,
 
 
 class LoraLoader(Loader):
-    objection: str | None = "this model needs the fallback runner, which cannot apply adapters per request"
+    lora_unsupported_reason: str | None = NEEDS_FALLBACK
 
-    def _examine(self, model: Any) -> None:
-        super()._examine(model)
+    def _record_reference(self, model: Any) -> None:
+        super()._record_reference(model)
         model = self._model
-        self._sites = {} if all(self._objections.values()) else find_sites(model)
+        self._targets = {} if all(self._unsupported_reasons.values()) else find_targets(model)
         self._trial = {
-            name: _trial_factors(site, model.get_submodule(name).weight) for name, site in self._sites.items()
+            name: _trial_factors(target, model.get_submodule(name).weight) for name, target in self._targets.items()
         }
         hooks = [
             model.get_submodule(name).register_forward_hook(partial(_add_as_peft_does, pair))
@@ -55,35 +56,37 @@ class LoraLoader(Loader):
         for hook in hooks:
             hook.remove()
 
-    def _checked(self, build: Build, max_rows: int, *, fastest: bool) -> Runner:
-        runner = super()._checked(partial(self._adapted, build), max_rows, fastest=fastest)
-        assert isinstance(runner, AdaptedRunner)
+    def _build_and_check(self, build: Build, max_rows: int, *, fastest: bool) -> Runner:
+        runner = super()._build_and_check(partial(self._build_with_lora, build), max_rows, fastest=fastest)
+        assert isinstance(runner, LoraRunner)
         self._report(LoadProgress("checking a trial adapter"))
-        self.objection = self._try_out(runner)
+        self.lora_unsupported_reason = self._check_trial_adapter(runner)
         return runner
 
-    def _adapted(self, build: Build, model: Any, kernels: Kernels[Any], rows: int, report: Report) -> AdaptedRunner:
-        layers, shares = Layers(model, self._sites, kernels, rows), self._shares(model)
-        return AdaptedRunner(build(model, kernels, rows, report), layers, self._sites, shares)
+    def _build_with_lora(
+        self, build: Build, model: Any, kernels: Kernels[Any], rows: int, report: Report
+    ) -> LoraRunner:
+        layers, shards = LoraLayers(model, self._targets, kernels, rows), self._shards(model)
+        return LoraRunner(build(model, kernels, rows, report), layers, self._targets, shards)
 
-    def _shares(self, model: Any) -> dict[str, tuple[slice, slice]]:
-        """Taking each rank's share of a matrix to follow the last rank's. The trial shows whether that is so."""
-        own = torch.tensor([shape_of(model.get_submodule(name)) for name in self._sites])
-        whole = torch.tensor([(site.inputs, site.outputs) for site in self._sites.values()])
-        firsts = torch.minimum(self._tp_group.total_before(own), whole - own)
+    def _shards(self, model: Any) -> dict[str, tuple[slice, slice]]:
+        """Assumes that each rank's shard of a matrix follows the previous rank's. The trial adapter checks that."""
+        own = torch.tensor([shape_of(model.get_submodule(name)) for name in self._targets])
+        whole = torch.tensor([(target.inputs, target.outputs) for target in self._targets.values()])
+        firsts = torch.minimum(self._tp_group.exclusive_scan(own), whole - own)
         return {
             name: (slice(first[0], end[0]), slice(first[1], end[1]))
-            for name, first, end in zip(self._sites, firsts.tolist(), (firsts + own).tolist(), strict=True)
+            for name, first, end in zip(self._targets, firsts.tolist(), (firsts + own).tolist(), strict=True)
         }
 
-    def _try_out(self, runner: AdaptedRunner) -> str | None:
+    def _check_trial_adapter(self, runner: LoraRunner) -> str | None:
         runner.held[0] = runner.hold(0, self._trial)
         try:
-            error = self._tp_group.largest(self._trial_probe.error(runner))
+            error = self._tp_group.all_reduce_max(self._trial_probe.error(runner))
         except (ValueError, LoadError) as failure:
             return f"this architecture does not keep a step's rows in order: {failure}"
         finally:
             runner.held.clear()
         if error > 2 * self._tolerance(runner.kernels):
-            return f"with a trial adapter the {runner.name} runner's logits differ from the stock ones by {error:.0%}"
+            return f"with a trial adapter the {runner.name} runner's logits differ from transformers' by {error:.0%}"
         return None

@@ -10,29 +10,33 @@ from ...kernels.low_rank import Factors
 from ...protocol.sampling_params import LoraRequest
 from ..base import Batch, PagedRunner
 from .files import read_factors
-from .layers import HeldAdapter, Layers
-from .sites import Site
+from .layers import LoadedAdapter, LoraLayers
+from .targets import TargetModule
 
 
-class AdaptedRunner(PagedRunner):
+class LoraRunner(PagedRunner):
     """Its steps are never recorded as CUDA graphs, which would replay one step's choice of adapters."""
 
     def __init__(
-        self, inner: PagedRunner, layers: Layers, sites: Mapping[str, Site], shares: Mapping[str, tuple[slice, slice]]
+        self,
+        inner: PagedRunner,
+        layers: LoraLayers,
+        targets: Mapping[str, TargetModule],
+        shards: Mapping[str, tuple[slice, slice]],
     ) -> None:
-        """`shares` are the inputs and outputs that this rank has of each matrix."""
-        self._inner, self._layers, self._sites, self._shares = inner, layers, sites, shares
+        """`shards` are the inputs and outputs that this rank has of each matrix."""
+        self._inner, self._layers, self._targets, self._shards = inner, layers, targets, shards
         self.name, self.kernels, self.length_cap = inner.name, inner.kernels, inner.length_cap
         self.cache_shapes = inner.cache_shapes
         self.held: dict[int, Any] = {}
 
-    def read(self, adapter: LoraRequest) -> HeldAdapter:
-        return self.hold(adapter.id, read_factors(adapter, self._sites))
+    def read(self, adapter: LoraRequest) -> LoadedAdapter:
+        return self.hold(adapter.id, read_factors(adapter, self._targets))
 
-    def hold(self, id: int, factors: Mapping[str, Factors]) -> HeldAdapter:
+    def hold(self, id: int, factors: Mapping[str, Factors]) -> LoadedAdapter:
         own = {}
         for name, (down, up) in factors.items():
-            inputs, outputs = self._shares[name]
+            inputs, outputs = self._shards[name]
             own[name] = Factors(down[inputs], up[:, outputs])
         return self._layers.hold(id, own)
 
@@ -41,7 +45,7 @@ class AdaptedRunner(PagedRunner):
 
     def forward(self, batch: Batch) -> Tensor:
         layers, held = self._layers, self.held
-        # The probe's chunks name none, so it holds its own adapter as number 0.
+        # The probe's chunks name no adapter, so the trial adapter is held under the id 0.
         chosen = [(held[chunk.adapter] if chunk.adapter else held.get(0), chunk) for chunk in batch.chunks]
         layers.token_rows.choose([(adapter, len(chunk.tokens)) for adapter, chunk in chosen])
         layers.logit_rows.choose([(adapter, chunk.logit_count) for adapter, chunk in chosen])

@@ -15,13 +15,13 @@ from ..inputs import (
     MAX_WORD,
     by_name,
     check_characters,
-    close_parameters,
     describe,
     open_body,
     read_choice,
     read_text,
     read_texts,
     read_words,
+    reject_unread,
 )
 from ..text import TextTask
 
@@ -58,13 +58,13 @@ class TextClassification(TextTask):
             options["top_k"] = top_k = labels
         if len(entries) * (top_k or 1) > MAX_SCORES:
             raise InvalidRequest(f"the reply would hold more than {MAX_SCORES} scores; lower `top_k`", "top_k")
-        length = self.read_length(parameters, cut=False)
-        close_parameters(parameters, self.name)
+        length = self.read_length(parameters, truncate=False)
+        reject_unread(parameters, self.name)
 
         pairs = {name: _read_pair(name, entry) for name, entry in by_name(entries).items()}
         check_characters(sum(len(text) + len(pair or "") for text, pair in pairs.values()))
-        read = partial(self._pipeline.postprocess, **options)
-        return Work(Row(self.encode(name, length, *pair), read) for name, pair in pairs.items())
+        postprocess = partial(self._pipeline.postprocess, **options)
+        return Work(Row(self.encode(name, length, *pair), postprocess) for name, pair in pairs.items())
 
 
 def _read_pair(name: str, entry: object) -> tuple[str, str | None]:
@@ -93,8 +93,8 @@ class ZeroShotClassification(TextTask):
         entries, parameters = open_body(document, self.name)
         labels, template = _read_labels(parameters), _read_template(parameters)
         multi_label = bool(parameters.flag("multi_label", "multi_class"))
-        length = self.read_length(parameters, cut=True)
-        close_parameters(parameters, self.name)
+        length = self.read_length(parameters, truncate=True)
+        reject_unread(parameters, self.name)
         texts = read_texts(entries)
         check_characters(sum(map(len, texts.values())) * len(labels))
         hypotheses = [template.replace("{}", label) for label in labels]
@@ -112,7 +112,7 @@ class ZeroShotClassification(TextTask):
             ]
 
         rows = (
-            Row(self.encode(name, length, text, hypothesis, cut="only_first"), dict)
+            Row(self.encode(name, length, text, hypothesis, strategy="only_first"), dict)
             for name, text in texts.items()
             for hypothesis in hypotheses
         )

@@ -13,8 +13,8 @@ from ...schemas.fields import Fields, show
 from ...schemas.request import InvalidRequest
 from ..checkpoint import TaskCheckpoint
 from ..forward import Row, Tensors, Work
-from ..inputs import check_characters, check_length, check_token_ids, close_parameters, open_body, read_text, read_texts
-from ..text import PROBE, UNSTATED_LENGTH, Length, TextTask, as_tensors, position_limit
+from ..inputs import check_characters, check_length, check_token_ids, open_body, read_text, read_texts, reject_unread
+from ..text import DEFAULT_MAX_LENGTH, PROBE_TEXT, LengthLimit, TextTask, as_tensors, position_limit
 from .sentence_modules import SentenceModules, normalize
 
 STATES = "last_hidden_state"
@@ -23,7 +23,7 @@ MAX_NUMBERS = 8_000_000  # in a reply with a vector for each token
 
 @dataclass(frozen=True)
 class EmbeddingOptions:
-    length: Length
+    length: LengthLimit
     prompt: str
     normalize: bool
     dimensions: int | None
@@ -32,14 +32,15 @@ class EmbeddingOptions:
 class Embedding(TextTask):
     def __init__(self, name: str, checkpoint: TaskCheckpoint) -> None:
         self._modules = SentenceModules(checkpoint)
-        # T5 and its kin have a class for the encoder alone, and their embedding checkpoints hold no decoder.
+        # T5 and similar models have a class for the encoder alone, and their embedding checkpoints hold no decoder.
         has_encoder = type(checkpoint.config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING and hasattr(
             checkpoint.config, "num_decoder_layers"
         )
         auto_class = transformers.AutoModelForTextEncoding if has_encoder else transformers.AutoModel
         super().__init__(name, checkpoint, auto_class, (STATES,), unused=("pooler.",))
-        self._limit = min(self._modules.max_length or self.max_length, position_limit(self.model) or UNSTATED_LENGTH)
-        probe = Row(self.encode("probe", Length(self._limit, cut=True), PROBE), lambda outputs: outputs[STATES][0])
+        self._limit = min(self._modules.max_length or self.max_length, position_limit(self.model) or DEFAULT_MAX_LENGTH)
+        inputs = self.encode("probe", LengthLimit(self._limit, truncate=True), PROBE_TEXT)
+        probe = Row(inputs, lambda outputs: outputs[STATES][0])
         states = self.forward.run([probe])[probe]
         self._token_width, self._width = states.shape[1], len(self._modules.pool(states))
 
@@ -50,13 +51,13 @@ class Embedding(TextTask):
 
     def _prepare_inputs(self, entries: list[Any], parameters: Fields) -> Work:
         options = self._read_options(parameters, parameters.integer("dimensions", minimum=1, maximum=self._width))
-        close_parameters(parameters, self.name)
+        reject_unread(parameters, self.name)
         return Work(self._rows(read_texts(entries), options))
 
     def _prepare_openai(self, body: Fields) -> Work:
         request = parse_embeddings(body, self._width)
         options = self._read_options(body, request.dimensions)
-        close_parameters(body, "an embeddings request")
+        reject_unread(body, "an embeddings request")
         inputs = {f"input[{index}]": entry for index, entry in enumerate(request.inputs)}
         check_characters(sum(len(read_text(name, text)) for name, text in inputs.items() if isinstance(text, str)))
         work = Work(self._rows(inputs, options))
@@ -70,7 +71,7 @@ class Embedding(TextTask):
             raise InvalidRequest(f"the model has no prompt named {show(name)}; it has {known}", "prompt_name")
         asked = fields.flag("normalize", "normalize_embeddings")
         return EmbeddingOptions(
-            self.read_length(fields, cut=True, limit=self._limit),
+            self.read_length(fields, truncate=True, limit=self._limit),
             prompts.get(name or self._modules.default_prompt or "") or "",
             self._modules.normalizes if asked is None else asked,
             dimensions,
@@ -100,7 +101,7 @@ class Embedding(TextTask):
     def _pool(self, options: EmbeddingOptions, prompt_tokens: int, outputs: Tensors) -> list[float]:
         vector = self._modules.pool(outputs[STATES][0], prompt_tokens)[: options.dimensions]
         vector = normalize(vector) if options.normalize else vector
-        # sentence-transformers cuts to a checkpoint's own `truncate_dim` last; OpenAI cuts first.
+        # sentence-transformers truncates to a checkpoint's own `truncate_dim` last; OpenAI truncates first.
         return vector[: options.dimensions or self._modules.dimensions].tolist()
 
 

@@ -34,7 +34,7 @@ class FillMask(TextTask):
         target_ids = None if targets is None else self._target_ids(read_words("targets", targets, MAX_TARGETS))
         length = self.read_nested_length(parameters, "tokenizer_kwargs")
 
-        def read(inputs: Tensors, outputs: Tensors) -> Any:
+        def postprocess(inputs: Tensors, outputs: Tensors) -> Any:
             return self._pipeline.postprocess({**inputs, **outputs}, top_k, target_ids)
 
         rows, proposals = [], 0
@@ -46,7 +46,7 @@ class FillMask(TextTask):
             proposals += masks * (top_k if target_ids is None else min(top_k, len(target_ids)))
             if proposals > MAX_PROPOSALS:
                 raise InvalidRequest(f"the reply would hold more than {MAX_PROPOSALS} texts; lower `top_k`", "top_k")
-            rows.append(Row(inputs, partial(read, inputs)))
+            rows.append(Row(inputs, partial(postprocess, inputs)))
         return Work(rows)
 
     def _target_ids(self, targets: list[str]) -> Any:

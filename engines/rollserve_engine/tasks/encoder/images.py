@@ -13,7 +13,7 @@ from transformers.pipelines.image_classification import ClassificationFunction
 from ...schemas.request import InvalidRequest
 from ..checkpoint import TaskCheckpoint
 from ..forward import ForwardTask, Row, SharedForward, Work, pipeline_for
-from ..inputs import by_name, close_parameters, describe, open_body
+from ..inputs import by_name, describe, open_body, reject_unread
 from .classification import read_function, read_top_k
 
 MAX_IMAGES = 64
@@ -34,14 +34,14 @@ class ImageClassification(ForwardTask):
     def prepare(self, document: Any) -> Work:
         entries, parameters = open_body(document, self.name, MAX_IMAGES)
         function = read_function(parameters)
-        read = partial(
+        postprocess = partial(
             self._pipeline.postprocess,
             function_to_apply=function and ClassificationFunction(function),
             top_k=read_top_k(document, parameters, self.model.config.num_labels) or 5,
         )
-        close_parameters(parameters, self.name)
+        reject_unread(parameters, self.name)
         images = (_decode(name, entry) for name, entry in by_name(entries).items())
-        return Work(Row(dict(self._pipeline.preprocess(image)), read) for image in images)
+        return Work(Row(dict(self._pipeline.preprocess(image)), postprocess) for image in images)
 
 
 def _decode(name: str, entry: object) -> Image.Image:

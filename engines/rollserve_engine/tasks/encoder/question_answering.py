@@ -19,10 +19,10 @@ from ..inputs import (
     by_name,
     check_characters,
     check_count,
-    close_parameters,
     describe,
     open_body,
     read_text,
+    reject_unread,
 )
 from ..text import TextTask, as_tensors
 from .windows import Window, require_offsets, span_of, windows
@@ -49,7 +49,7 @@ class Question:
 
 
 class AnswerCandidates(NamedTuple):
-    """What one window has to say."""
+    """The best spans of one window."""
 
     question: Question
     spans: list[tuple[float, int, int]]  # score, and characters from and to
@@ -66,12 +66,12 @@ class QuestionAnswering(TextTask):
             document = {"inputs": document} | document
         entries, parameters = open_body(document, self.name)
         options = self._read_options(parameters)
-        close_parameters(parameters, self.name)
+        reject_unread(parameters, self.name)
         questions = _read_questions(entries)
         check_characters(sum(len(question.text) + len(question.context) for question in questions))
 
-        def finish(findings: list[AnswerCandidates]) -> list[Any]:
-            return [_best(list(group), options) for _, group in groupby(findings, attrgetter("question"))]
+        def finish(candidates: list[AnswerCandidates]) -> list[Any]:
+            return [_best(list(group), options) for _, group in groupby(candidates, attrgetter("question"))]
 
         return Work((row for question in questions for row in self._rows(question, options)), finish)
 
@@ -117,10 +117,10 @@ class QuestionAnswering(TextTask):
         # The class token takes part in the softmax: pointing at it is how the model says "no answer".
         allowed = torch.tensor([id == self.tokenizer.cls_token_id for id in window.fields["input_ids"]])
         class_position = int(allowed.int().argmax())
-        first, last = window.moving.start, window.moving.stop
+        first, last = window.text_span.start, window.text_span.stop
         allowed[first:last] = True
         starts, ends = (outputs[name][0].masked_fill(~allowed, -torch.inf).softmax(0) for name in outputs)
-        no_answer = 0.0 if class_position in window.moving else float(starts[class_position] * ends[class_position])
+        no_answer = 0.0 if class_position in window.text_span else float(starts[class_position] * ends[class_position])
 
         scores = torch.outer(starts[first:last], ends[first:last]).triu().tril(options.answer_tokens - 1)
         # More than were asked for, since several spans of tokens may widen to the same words.
@@ -143,12 +143,12 @@ def _character_bounds(encoding: Any, sequence: int, whole_words: bool) -> list[t
     return bounds
 
 
-def _best(findings: list[AnswerCandidates], options: AnswerOptions) -> Any:
-    spans = [span for window in findings for span in window.spans]
+def _best(candidates: list[AnswerCandidates], options: AnswerOptions) -> Any:
+    spans = [span for window in candidates for span in window.spans]
     if options.may_be_empty:
-        spans.append((min(window.no_answer for window in findings), 0, 0))
+        spans.append((min(window.no_answer for window in candidates), 0, 0))
     scores = {(start, end): score for score, start, end in sorted(spans)}  # The best of equal spans comes last.
-    context = findings[0].question.context
+    context = candidates[0].question.context
     answers = [
         {"score": score, "start": start, "end": end, "answer": context[start:end]}
         for (start, end), score in sorted(scores.items(), key=lambda item: -item[1])[: options.top_k]

@@ -12,7 +12,7 @@ from transformers.pipelines.token_classification import AggregationStrategy
 from ...schemas.request import InvalidRequest
 from ..checkpoint import TaskCheckpoint
 from ..forward import Row, Tensors, Work, pipeline_for
-from ..inputs import check_length, close_parameters, open_body, read_choice, read_texts, read_truncation, read_words
+from ..inputs import check_length, open_body, read_choice, read_texts, read_truncation, read_words, reject_unread
 from ..text import TextTask, as_tensors
 from .classification import MAX_LABELS
 from .windows import require_offsets, windows
@@ -36,8 +36,8 @@ class TokenClassification(TextTask):
         stride = parameters.integer("stride", minimum=0, maximum=self.max_length // 2)
         if stride is not None and strategy is AggregationStrategy.NONE:
             raise InvalidRequest("`stride` needs an `aggregation_strategy`, to join the windows' results", "stride")
-        cut = read_truncation(parameters, default=True)
-        close_parameters(parameters, self.name)
+        truncate = read_truncation(parameters, default=True)
+        reject_unread(parameters, self.name)
 
         def finish(outputs: list[tuple[str, Any]]) -> list[Any]:
             return [
@@ -46,20 +46,20 @@ class TokenClassification(TextTask):
             ]
 
         texts = read_texts(entries)
-        return Work((row for name, text in texts.items() for row in self._rows(name, text, stride, cut)), finish)
+        return Work((row for name, text in texts.items() for row in self._rows(name, text, stride, truncate)), finish)
 
-    def _rows(self, name: str, text: str, stride: int | None, cut: bool) -> Iterator[Row]:
+    def _rows(self, name: str, text: str, stride: int | None, truncate: bool) -> Iterator[Row]:
         whole = self.tokenizer(text, return_special_tokens_mask=True, return_offsets_mapping=True, verbose=False)
         count = len(whole["input_ids"])
-        limit = count if cut or stride is not None else self.max_length
+        limit = count if truncate or stride is not None else self.max_length
         check_length(name, count, limit, "shorten it, or set `stride`")
         for window in windows(whole, 0, self.max_length, stride or 0):
             tensors = dict(as_tensors(window.fields))
-            notes = {key: tensors.pop(key) for key in ("special_tokens_mask", "offset_mapping")}
-            yield Row(tensors, partial(_with_notes, name, {"sentence": text, **notes, **tensors}))
+            context = {key: tensors.pop(key) for key in ("special_tokens_mask", "offset_mapping")}
+            yield Row(tensors, partial(_with_context, name, {"sentence": text, **context, **tensors}))
             if stride is None:
                 return
 
 
-def _with_notes(name: str, notes: dict[str, Any], outputs: Tensors) -> tuple[str, dict[str, Any]]:
-    return name, {**notes, **outputs}
+def _with_context(name: str, context: dict[str, Any], outputs: Tensors) -> tuple[str, dict[str, Any]]:
+    return name, {**context, **outputs}

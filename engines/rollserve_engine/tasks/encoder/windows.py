@@ -10,7 +10,7 @@ from ...generation.backend import LoadError
 @dataclass(frozen=True)
 class Window:
     fields: dict[str, list[Any]]  # as the tokenizer names them
-    moving: range  # where the tokens of the long text are in this window
+    text_span: range  # where the tokens of the long text are in this window
     shift: int  # add it to such a position to get that in the whole encoding
 
 

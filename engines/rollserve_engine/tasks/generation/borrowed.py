@@ -10,7 +10,7 @@ import torch
 from ...schemas.fields import show
 from ...schemas.request import MAX_INPUTS, InvalidRequest
 from ..inputs import NO_EFFECT, check_count, describe, read_texts, read_truncation
-from .generator import Generator
+from .generator import BatchGenerator
 from .options import merge, read_options
 
 log = logging.getLogger("rollserve.tasks")
@@ -33,22 +33,22 @@ def stream_generate(model: Any, tokenizer: Any, prompts: Any, given: Mapping[str
     return _stream(generator, prompts, merge(given, generator.defaults), echo=True)
 
 
-def _generator(model: Any, tokenizer: Any) -> Generator:
+def _generator(model: Any, tokenizer: Any) -> BatchGenerator:
     # DeepSpeed's engine holds the transformers model, which it has sharded in place.
-    return Generator(getattr(model, "module", model), tokenizer)
+    return BatchGenerator(getattr(model, "module", model), tokenizer)
 
 
-def _stream(generator: Generator, prompts: Any, values: Mapping[str, Any], echo: bool) -> Iterator[list[str]]:
+def _stream(generator: BatchGenerator, prompts: Any, values: Mapping[str, Any], echo: bool) -> Iterator[list[str]]:
     if not isinstance(prompts, list):
         raise InvalidRequest(f"the prompts must be a list of strings, not {describe(prompts)}", "inputs")
     check_count("inputs", len(prompts), MAX_INPUTS)
     options, fields = read_options(values, generator.vocabulary, _seed(), streamed=True)
-    cut = read_truncation(fields, default=False)
+    truncate = read_truncation(fields, default=False)
     fields.find(*NO_EFFECT)
     if ignored := fields.unread():
         log.warning("StreamingUtils ignores the parameter(s) %s", ", ".join(map(show, ignored[:10])))
     rows = [
-        generator.prompts(name, text, options, index, cut)[0]
+        generator.prompts(name, text, options, index, truncate)[0]
         for index, (name, text) in enumerate(read_texts(prompts).items())
     ]
     return generator.stream(rows, list(prompts) if echo else None)

@@ -1,4 +1,4 @@
-"""One text as it grows: the choice of its tokens, their spelling, and its end."""
+"""One text as it grows: its sampler, its detokenizer and its stop conditions."""
 
 import re
 from collections.abc import Sequence
@@ -12,18 +12,18 @@ from .options import GenerationOptions
 
 
 @dataclass(eq=False)
-class Prompt:
-    """All that decides one text."""
+class TokenizedPrompt:
+    """A prompt, with all the settings that decide its text."""
 
     ids: list[int]
     decoder_ids: list[int]  # what the text continues: the same ids, or an encoder-decoder's start token
     parameters: SamplingParams
     options: GenerationOptions
-    rank: int  # which of a beam search's results it is
+    beam_index: int  # which of a beam search's results it is
 
 
 class CompletionState:
-    def __init__(self, prompt: Prompt, tokenizer: Tokenizer, patterns: Sequence[re.Pattern[str]]) -> None:
+    def __init__(self, prompt: TokenizedPrompt, tokenizer: Tokenizer, patterns: Sequence[re.Pattern[str]]) -> None:
         self.prompt, self.text, self.finished = prompt, "", False
         parameters = prompt.parameters
         self.sampler = Sampler(parameters, prompt.decoder_ids, {*prompt.options.eos_ids, *parameters.stop_token_ids})
@@ -36,16 +36,20 @@ class CompletionState:
         parameters = self.prompt.parameters
         self.sampler.accept(token_id)
         self._count += 1
-        ends = shown = True
+        is_last = shown = True
         if token_id in self.prompt.options.eos_ids:
             shown = not parameters.skip_special_tokens
         elif token_id in parameters.stop_token_ids:
             shown = parameters.include_stop
         else:
-            ends = self._count >= parameters.max_new_tokens
-        piece = (self._detokenizer.push(token_id) if shown else "") + (self._detokenizer.flush() if ends else "")
+            is_last = self._count >= parameters.max_new_tokens
+        piece = (self._detokenizer.push(token_id) if shown else "") + (self._detokenizer.flush() if is_last else "")
         may_stop = self._count > parameters.min_tokens
         self.text += self._stops.push(piece, may_stop=may_stop)
-        if ends or self._stops.matched or (may_stop and any(pattern.search(self.text) for pattern in self._patterns)):
+        if (
+            is_last
+            or self._stops.matched
+            or (may_stop and any(pattern.search(self.text) for pattern in self._patterns))
+        ):
             self.text += self._stops.flush()
             self.finished = True

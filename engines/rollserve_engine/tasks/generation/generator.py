@@ -19,8 +19,8 @@ from ...metadata.architectures import eos_ids, rope_length_cap
 from ...schemas.request import InvalidRequest
 from ..forward import agree
 from ..inputs import check_length
-from ..text import PROBE, UNSTATED_LENGTH, position_limit
-from .completion import CompletionState, Prompt
+from ..text import DEFAULT_MAX_LENGTH, PROBE_TEXT, position_limit
+from .completion import CompletionState, TokenizedPrompt
 from .options import GenerationOptions
 
 log = logging.getLogger("rollserve.tasks")
@@ -40,18 +40,18 @@ NEUTRAL = {
 }
 
 # Making one reads the whole vocabulary, and StreamingUtils makes a generator for each call.
-_speller_of = functools.lru_cache(maxsize=4)(Tokenizer)
+_wrap_tokenizer = functools.lru_cache(maxsize=4)(Tokenizer)
 
 
-class Closed(Exception):
+class StreamClosed(Exception):
     """Unwinds `generate()` when nobody reads any more."""
 
 
-class Chooser:
+class SamplingProcessor:
     """The last logits processor: it picks each row's token, and leaves `generate()` no other."""
 
-    def __init__(self, batch: list[CompletionState], stepped: Callable[[], None]) -> None:
-        self._batch, self._stepped = batch, stepped
+    def __init__(self, batch: list[CompletionState], on_step: Callable[[], None]) -> None:
+        self._batch, self._on_step = batch, on_step
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         chosen = scores.argmax(1)
@@ -63,30 +63,30 @@ class Chooser:
             if not completion.sampler.takes_the_best:
                 chosen[row] = completion.sampler.choose(scores[row])
             completion.push(int(chosen[row]))
-        self._stepped()
+        self._on_step()
         return torch.full_like(scores, -torch.inf).scatter_(1, chosen[:, None], 0.0)
 
     def finished(self, input_ids: Tensor, scores: Tensor, **_: Any) -> Tensor:
         return input_ids.new_tensor([completion.finished for completion in self._batch], dtype=torch.bool)
 
 
-class Generator:
+class BatchGenerator:
     def __init__(self, model: Any, tokenizer: Any, patterns: Sequence[re.Pattern[str]] = ()) -> None:
         self._model, self._tokenizer, self._patterns = model, tokenizer, patterns
-        self._speller = _speller_of(tokenizer)
+        self._wrapped_tokenizer = _wrap_tokenizer(tokenizer)
         self.defaults: dict[str, Any] = model.generation_config.to_diff_dict()
         self.vocabulary: int = model.config.get_text_config(decoder=True).vocab_size
         eos = self.defaults.get("eos_token_id")
         self.defaults["eos_token_id"] = eos_ids(eos, tokenizer.eos_token_id, self.vocabulary)
-        self.has_encoder = bool(model.config.is_encoder_decoder)
-        self._context = position_limit(model) or UNSTATED_LENGTH
+        self.is_encoder_decoder = bool(model.config.is_encoder_decoder)
+        self._context = position_limit(model) or DEFAULT_MAX_LENGTH
         self._shared_context = min(self._context, rope_length_cap(model.config.to_dict()) or self._context)
         self._pad_id = tokenizer.pad_token_id if tokenizer.pad_token_id in range(self.vocabulary) else 0
         self._pads = True
 
     def probe(self) -> None:
         """Find out whether padding changes this model's scores, as it does for some that keep a state."""
-        short = self._tokenizer(PROBE)["input_ids"]
+        short = self._tokenizer(PROBE_TEXT)["input_ids"]
 
         def scores(*prompts: list[int]) -> Tensor:
             output = self._generate(prompts, max_new_tokens=1, output_logits=True, return_dict_in_generate=True)
@@ -96,11 +96,13 @@ class Generator:
         if not self._pads:
             log.info("Padding changes this model's outputs, so only prompts of equal length share a forward")
 
-    def prompts(self, name: str, text: str, options: GenerationOptions, index: int, cut: bool = False) -> list[Prompt]:
+    def prompts(
+        self, name: str, text: str, options: GenerationOptions, index: int, truncate: bool = False
+    ) -> list[TokenizedPrompt]:
         """One for each text that is wanted of the request's `index`th input. Raises InvalidRequest."""
-        ids = self._encode(name, text, options, cut)
+        ids = self._encode(name, text, options, truncate)
         start = self.defaults.get("decoder_start_token_id", self.defaults.get("bos_token_id", self._pad_id))
-        decoder_ids = [start] if self.has_encoder else ids
+        decoder_ids = [start] if self.is_encoder_decoder else ids
         if options.max_length and options.max_length <= len(decoder_ids):
             raise InvalidRequest(
                 f"`{name}` has {len(decoder_ids)} tokens, but `max_length`, which counts them, "
@@ -116,21 +118,21 @@ class Generator:
         # With the client's seed a prompt gets the text that it would get alone. Without, every text has its own.
         seed = parameters.seed + (0 if options.seed_given else index * options.copies)
         return [
-            Prompt(
+            TokenizedPrompt(
                 ids, decoder_ids, replace(parameters, seed=seed + (copy if options.beams == 1 else 0)), options, copy
             )
             for copy in range(options.copies)
         ]
 
-    def _encode(self, name: str, text: str, options: GenerationOptions, cut: bool) -> list[int]:
-        room = self._context if self.has_encoder else self._context - 1
-        if cut:
-            kept = room if self.has_encoder else room - min(options.parameters.max_new_tokens - 1, room // 2)
+    def _encode(self, name: str, text: str, options: GenerationOptions, truncate: bool) -> list[int]:
+        room = self._context if self.is_encoder_decoder else self._context - 1
+        if truncate:
+            kept = room if self.is_encoder_decoder else room - min(options.parameters.max_new_tokens - 1, room // 2)
             ids = self._tokenizer.encode(text, truncation=True, max_length=min(kept, self._tokenizer.model_max_length))
         else:
             ids = self._tokenizer.encode(text, verbose=False)
         ids = ids[-(options.parameters.truncate or len(ids)) :]
-        bound = f"the model's context holds {self._context}{'' if self.has_encoder else ', output included'}"
+        bound = f"the model's context holds {self._context}{'' if self.is_encoder_decoder else ', output included'}"
         check_length(name, len(ids), room, bound=bound)
         return list(ids)
 
@@ -138,43 +140,43 @@ class Generator:
     def _forces_end(self) -> bool:
         return self.defaults.get("forced_eos_token_id") is not None
 
-    def start(self, prompts: Sequence[Prompt]) -> list[CompletionState]:
-        return [CompletionState(prompt, self._speller, self._patterns) for prompt in prompts]
+    def start(self, prompts: Sequence[TokenizedPrompt]) -> list[CompletionState]:
+        return [CompletionState(prompt, self._wrapped_tokenizer, self._patterns) for prompt in prompts]
 
-    def complete(self, completions: Sequence[CompletionState], stepped: Callable[[], None] = lambda: None) -> None:
-        """`stepped` is called whenever texts may have grown. It may raise, to stop."""
+    def complete(self, completions: Sequence[CompletionState], on_step: Callable[[], None] = lambda: None) -> None:
+        """`on_step` is called whenever texts may have grown. It may raise, to stop."""
         for batch in self._batches(completions):
             if batch[0].prompt.options.beams > 1:
-                self._search(batch)
-                stepped()
+                self._beam_search(batch)
+                on_step()
                 continue
-            chooser = Chooser(batch, stepped)
+            processor = SamplingProcessor(batch, on_step)
             self._generate(
                 [completion.prompt.ids for completion in batch],
-                logits_processor=transformers.LogitsProcessorList([chooser]),
-                stopping_criteria=transformers.StoppingCriteriaList([chooser.finished]),
+                logits_processor=transformers.LogitsProcessorList([processor]),
+                stopping_criteria=transformers.StoppingCriteriaList([processor.finished]),
                 max_new_tokens=max(completion.prompt.parameters.max_new_tokens for completion in batch),
-                **batch[0].prompt.options.passed,
+                **batch[0].prompt.options.generate_kwargs,
             )
 
-    def stream(self, prompts: Sequence[Prompt], first: list[str] | None = None) -> Iterator[list[str]]:
+    def stream(self, prompts: Sequence[TokenizedPrompt], first: list[str] | None = None) -> Iterator[list[str]]:
         """Each step's new text for each prompt, after `first`. A thread generates, at most a step ahead of this."""
         if first:
             yield first
         completions = self.start(prompts)
         sent = [0] * len(completions)
         steps: queue.SimpleQueue[list[str] | BaseException | None] = queue.SimpleQueue()
-        go_on: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        resume: queue.SimpleQueue[bool] = queue.SimpleQueue()
 
-        def stepped() -> None:
+        def on_step() -> None:
             steps.put([completion.text[length:] for completion, length in zip(completions, sent, strict=True)])
             sent[:] = [len(completion.text) for completion in completions]
-            if not go_on.get():
-                raise Closed
+            if not resume.get():
+                raise StreamClosed
 
         def work() -> None:
             try:
-                self.complete(completions, stepped)
+                self.complete(completions, on_step)
                 steps.put(None)
             except BaseException as error:
                 steps.put(error)
@@ -185,25 +187,25 @@ class Generator:
             while (step := steps.get()) is not None:
                 if isinstance(step, BaseException):
                     raise step
-                go_on.put(True)
+                resume.put(True)
                 yield step
         finally:
-            go_on.put(False)
+            resume.put(False)
             thread.join()
 
-    def _search(self, batch: list[CompletionState]) -> None:
-        leaders = [completion.prompt for completion in batch if completion.prompt.rank == 0]
-        first = leaders[0]
+    def _beam_search(self, batch: list[CompletionState]) -> None:
+        prompts = [completion.prompt for completion in batch if completion.prompt.beam_index == 0]
+        first = prompts[0]
         with torch.random.fork_rng(enabled=bool(first.parameters.temperature)):
             if first.parameters.temperature:
                 torch.manual_seed(first.parameters.seed % 2**63)
-            found = self._generate([prompt.ids for prompt in leaders], **self._search_options(first))
+            found = self._generate([prompt.ids for prompt in prompts], **self._beam_search_options(first))
         for completion, ids in zip(batch, found[:, len(first.decoder_ids) :].tolist(), strict=True):
             for token_id in ids:
                 if not completion.finished:
                     completion.push(token_id)
 
-    def _search_options(self, prompt: Prompt) -> dict[str, Any]:
+    def _beam_search_options(self, prompt: TokenizedPrompt) -> dict[str, Any]:
         options, parameters = prompt.options, prompt.parameters
         sampling = {name: getattr(parameters, name) for name in SAMPLING} | {"do_sample": True}
         # Near 0 these give transformers NaN or an error.
@@ -216,39 +218,39 @@ class Generator:
             "repetition_penalty": parameters.repetition_penalty,
             "eos_token_id": [*options.eos_ids, *parameters.stop_token_ids] or None,
             **(sampling if parameters.temperature else {}),
-            **options.passed,
+            **options.generate_kwargs,
         }
 
     def _batches(self, completions: Sequence[CompletionState]) -> list[list[CompletionState]]:
         groups: dict[str, list[list[CompletionState]]] = {}
         for completion in sorted(completions, key=lambda completion: len(completion.prompt.ids)):
-            batches = groups.setdefault(self._group(completion.prompt), [])
+            batches = groups.setdefault(self._batch_key(completion.prompt), [])
             # The results of one beam search stay together. The sort is stable, so they follow one another.
-            follows = completion.prompt.options.beams > 1 and completion.prompt.rank > 0
-            if batches and (follows or self._fit([*batches[-1], completion])):
+            follows = completion.prompt.options.beams > 1 and completion.prompt.beam_index > 0
+            if batches and (follows or self._fits([*batches[-1], completion])):
                 batches[-1].append(completion)
             else:
                 batches.append([completion])
         return [batch for batches in groups.values() for batch in batches]
 
-    def _group(self, prompt: Prompt) -> str:
+    def _batch_key(self, prompt: TokenizedPrompt) -> str:
         """Equal for prompts that can share a call of `generate()`."""
         options = prompt.options
-        shared = self._search_options(prompt) if options.beams > 1 else options.passed
+        shared = self._beam_search_options(prompt) if options.beams > 1 else options.generate_kwargs
         # These rules read the prompt, and would take padding for a part of it.
         rules = ("no_repeat_ngram_size", "bad_words_ids", "num_beams", "forced_bos_token_id")
         reads_prompt = shared.get("encoder_no_repeat_ngram_size") or (
-            not self.has_encoder and (any(map(shared.get, rules)) or self._forces_end)
+            not self.is_encoder_decoder and (any(map(shared.get, rules)) or self._forces_end)
         )
         length = len(prompt.ids) if reads_prompt or not self._pads else None
         return repr((shared, length, self._forces_end and prompt.parameters.max_new_tokens))
 
-    def _fit(self, batch: list[CompletionState]) -> bool:
+    def _fits(self, batch: list[CompletionState]) -> bool:
         prompts = [completion.prompt for completion in batch]
         options = prompts[0].options
         if options.beams > 1 and prompts[0].parameters.temperature:  # It draws from torch's one generator.
             return False
-        rows = len(prompts) if options.beams == 1 else options.beams * sum(prompt.rank == 0 for prompt in prompts)
+        rows = len(prompts) if options.beams == 1 else options.beams * sum(prompt.beam_index == 0 for prompt in prompts)
         steps = max(prompt.parameters.max_new_tokens for prompt in prompts)
         # A finished row is still computed, so the longest prompt must have room for the longest text.
         positions = max(len(prompt.decoder_ids) for prompt in prompts) + steps
@@ -257,7 +259,7 @@ class Generator:
 
     def _generate(self, prompts: Sequence[list[int]], **options: Any) -> Any:
         def padded(rows: list[Tensor], value: int) -> Tensor:
-            side = "right" if self.has_encoder else "left"
+            side = "right" if self.is_encoder_decoder else "left"
             return pad_sequence(rows, batch_first=True, padding_value=value, padding_side=side).to(self._model.device)
 
         ids = [torch.tensor(prompt) for prompt in prompts]

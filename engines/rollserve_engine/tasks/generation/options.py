@@ -1,4 +1,4 @@
-"""A request's generation parameters, with the model's generation_config.json behind them."""
+"""A request's generation parameters, with defaults from the model's generation_config.json."""
 
 import secrets
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ MAX_LISTED = 1024
 LENGTHS = ("max_new_tokens", "max_tokens", "max_length")
 MIN_LENGTHS = ("min_new_tokens", "min_tokens", "min_length")
 STOPS = ("stop_sequences", "stop", "stop_sequence", "stop_strings")
-# What is taken from a generation config. Of one line's names a request needs to give only one to replace them all.
+# What is taken from a generation config. A request that gives one name of a group overrides the whole group.
 INHERITED = (
     LENGTHS,
     MIN_LENGTHS,
@@ -32,14 +32,14 @@ NO_EFFECT = ("use_cache", "pad_token_id", "bos_token_id", "renormalize_logits", 
 
 @dataclass(frozen=True)
 class GenerationOptions:
-    parameters: SamplingParams  # Its two lengths are settled for each prompt.
+    parameters: SamplingParams  # Its minimum and maximum lengths are adjusted for each prompt.
     seed_given: bool
     copies: int
     max_length: int | None  # These two count the decoder's prompt.
     min_length: int
     eos_ids: list[int]
     beams: int
-    passed: dict[str, Any]  # to `generate()`; only prompts for which these are equal can share a call
+    generate_kwargs: dict[str, Any]  # Only prompts for which these are equal can share a call
 
 
 def merge(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,30 +97,30 @@ def read_options(
         min_length=0 if parameters.min_tokens else min_length,
         eos_ids=[] if parameters.ignore_eos else eos_ids,
         beams=beams,
-        passed=_read_passed(fields, vocabulary, beams),
+        generate_kwargs=_read_generate_kwargs(fields, vocabulary, beams),
     )
     return options, fields
 
 
-def _read_passed(fields: Fields, vocabulary: int, beams: int) -> dict[str, Any]:
-    passed: dict[str, Any] = {
+def _read_generate_kwargs(fields: Fields, vocabulary: int, beams: int) -> dict[str, Any]:
+    generate_kwargs: dict[str, Any] = {
         name: fields.integer(name, minimum=0, maximum=MAX_LISTED)
         for name in ("no_repeat_ngram_size", "encoder_no_repeat_ngram_size")
     }
-    passed["forced_bos_token_id"] = fields.integer("forced_bos_token_id", minimum=0, maximum=vocabulary - 1)
-    passed["suppress_tokens"] = _read_ids(fields, "suppress_tokens", vocabulary) or None
+    generate_kwargs["forced_bos_token_id"] = fields.integer("forced_bos_token_id", minimum=0, maximum=vocabulary - 1)
+    generate_kwargs["suppress_tokens"] = _read_ids(fields, "suppress_tokens", vocabulary) or None
     if words := fields.find("bad_words_ids")[1]:
         if not isinstance(words, list) or not all(isinstance(word, list) and word for word in words):
             raise InvalidRequest("`bad_words_ids` must be a list of lists of token ids", "bad_words_ids")
         _check_ids("bad_words_ids", checked_ids("bad_words_ids", [id for word in words for id in word]), vocabulary)
-        passed["bad_words_ids"] = words
+        generate_kwargs["bad_words_ids"] = words
     search = {
         "length_penalty": fields.number("length_penalty", 1.0, minimum=-10, maximum=10),
         "early_stopping": "never"
         if fields.find("early_stopping")[1] == "never"
         else bool(fields.flag("early_stopping")),
     }
-    return {name: value for name, value in passed.items() if value is not None} | (search if beams > 1 else {})
+    return {name: value for name, value in generate_kwargs.items() if value is not None} | (search if beams > 1 else {})
 
 
 def _read_ids(fields: Fields, name: str, vocabulary: int) -> list[int]:

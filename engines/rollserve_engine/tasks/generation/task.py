@@ -12,9 +12,9 @@ from ...schemas.fields import Fields, checked_text, show
 from ...schemas.request import MAX_INPUTS, InvalidRequest
 from ..base import BatchingTask, TaskRequest
 from ..checkpoint import TaskCheckpoint
-from ..inputs import close_parameters, open_body, read_texts, read_truncation
-from .completion import Prompt
-from .generator import Generator
+from ..inputs import open_body, read_texts, read_truncation, reject_unread
+from .completion import TokenizedPrompt
+from .generator import BatchGenerator
 from .options import LENGTHS, GenerationOptions, merge, read_options
 
 RESULT_KEYS = {"summarization": "summary_text", "translation": "translation_text"}
@@ -22,7 +22,7 @@ RESULT_KEYS = {"summarization": "summary_text", "translation": "translation_text
 
 @dataclass(frozen=True)
 class PromptBatch:
-    prompts: list[Prompt]
+    prompts: list[TokenizedPrompt]
     echoes: list[str]  # what each result begins with
 
 
@@ -30,14 +30,14 @@ class GenerationTask(BatchingTask[PromptBatch]):
     def __init__(self, name: str, checkpoint: TaskCheckpoint) -> None:
         self.name, self._settings = name, checkpoint.settings
         self._key = RESULT_KEYS.get(task_family(name), "generated_text")
-        has_encoder = checkpoint.config.is_encoder_decoder
-        if task_family(name) in RESULT_KEYS and not has_encoder:
+        is_encoder_decoder = checkpoint.config.is_encoder_decoder
+        if task_family(name) in RESULT_KEYS and not is_encoder_decoder:
             raise LoadError(f"{name} needs an encoder-decoder; for this model use option.task=text-generation")
         self.tokenizer = checkpoint.open_tokenizer()
         self.model = checkpoint.open_for_task(
-            name, transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
+            name, transformers.AutoModelForSeq2SeqLM if is_encoder_decoder else transformers.AutoModelForCausalLM
         )
-        self._generator = Generator(self.model, self.tokenizer, self._settings.stop_patterns)
+        self._generator = BatchGenerator(self.model, self.tokenizer, self._settings.stop_patterns)
         self._generator.probe()
         preset = _preset(name, checkpoint.config)
         self._prefix = preset.get("prefix") or ""
@@ -59,15 +59,15 @@ class GenerationTask(BatchingTask[PromptBatch]):
             raise InvalidRequest(f"the request asks for {count} texts, beams included; the limit is {MAX_INPUTS}")
         echo = fields.flag("return_full_text")
         if echo is None:
-            echo = not self._generator.has_encoder and (not streamed or self._settings.streams_prompt)
-        cut = read_truncation(fields, default=False)
+            echo = not self._generator.is_encoder_decoder and (not streamed or self._settings.streams_prompt)
+        truncate = read_truncation(fields, default=False)
         if self._languages:
             options = self._languages.choose(fields, options)
-        close_parameters(fields, self.name)
+        reject_unread(fields, self.name)
 
         work = PromptBatch([], [])
         for index, (name, text) in enumerate(read_texts(entries).items()):
-            prompts = self._generator.prompts(name, self._prefix + checked_text(name, text), options, index, cut)
+            prompts = self._generator.prompts(name, self._prefix + checked_text(name, text), options, index, truncate)
             work.prompts.extend(prompts)
             work.echoes.extend([text if echo else ""] * len(prompts))
         return work
@@ -126,8 +126,8 @@ class Languages:
         self._tokenizer.src_lang = self._code("src_lang", fields.text("src_lang") or self._source)
         if target := fields.text("tgt_lang") or self._target:
             first_token = self._ids[self._code("tgt_lang", target)]
-            return replace(options, passed=options.passed | {"forced_bos_token_id": first_token})
-        if not (self._has_default_target or "forced_bos_token_id" in options.passed):
+            return replace(options, generate_kwargs=options.generate_kwargs | {"forced_bos_token_id": first_token})
+        if not (self._has_default_target or "forced_bos_token_id" in options.generate_kwargs):
             raise InvalidRequest("this model knows many languages: name one as `tgt_lang`", "tgt_lang")
         return options
 

@@ -1,4 +1,4 @@
-"""The matrices of a model that an adapter may add to."""
+"""The modules of a model that a LoRA adapter may target."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -8,23 +8,23 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-SKETCHED_AT_ONCE = 1 << 20
+FINGERPRINT_ELEMENTS = 1 << 20
 
 
 @dataclass(frozen=True)
-class Site:
+class TargetModule:
     number: int
-    inputs: int  # for the embedding, the tokens
+    inputs: int  # for the embedding, the vocabulary's size
     outputs: int
     is_embedding: bool = False
     is_head: bool = False
-    sketch: Tensor | None = None  # of the two matrices that PEFT may save whole beside the factors
+    fingerprint: Tensor | None = None  # only of the embedding and the head, which PEFT may save whole
 
 
-def sketch_of(weight: Tensor) -> Tensor:
+def fingerprint_of(weight: Tensor) -> Tensor:
     """A few random projections of each row: enough to tell later whether another matrix is this one."""
     directions = torch.randn(weight.shape[1], 4, generator=torch.Generator().manual_seed(0))
-    return torch.cat([rows.float() @ directions for rows in weight.split(SKETCHED_AT_ONCE // weight.shape[1] + 1)])
+    return torch.cat([rows.float() @ directions for rows in weight.split(FINGERPRINT_ELEMENTS // weight.shape[1] + 1)])
 
 
 def shape_of(module: Any) -> tuple[int, int]:
@@ -38,14 +38,16 @@ def _sees_every_row(name: str, module: nn.Module) -> bool:
     return "experts" not in name.split(".") and type(module).forward in (nn.Linear.forward, Conv1D.forward)
 
 
-def find_sites(model: Any) -> dict[str, Site]:
+def find_targets(model: Any) -> dict[str, TargetModule]:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     products = {name: module for name, module in model.named_modules() if _sees_every_row(name, module)}
     uses = Counter(module.weight.data_ptr() for module in products.values())
     plain_embedding = type(embedding) is nn.Embedding or hasattr(embedding, "embed_scale")
-    sites: dict[str, Site] = {}
+    targets: dict[str, TargetModule] = {}
     for name, module in model.named_modules():
         if plain_embedding if module is embedding else name in products and uses[module.weight.data_ptr()] == 1:
-            sketch = sketch_of(module.weight) if module in (embedding, head) else None
-            sites[name] = Site(len(sites), *shape_of(module), module is embedding, module is head, sketch)
-    return sites
+            fingerprint = fingerprint_of(module.weight) if module in (embedding, head) else None
+            targets[name] = TargetModule(
+                len(targets), *shape_of(module), module is embedding, module is head, fingerprint
+            )
+    return targets
