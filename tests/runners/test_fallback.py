@@ -268,7 +268,7 @@ def test_the_fallback_runner_gives_torch_its_threads(tmp_path):
 
 def test_the_cache_is_sized_from_free_memory_and_the_models_own_limit(tmp_path, monkeypatch):
     save_tiny(tmp_path, "mpt", FALLBACK["mpt"][1] | {"max_position_embeddings": None, "max_seq_len": 100})
-    block_bytes = 16 * 2 * (2 * 48) * 4 * fallback.OVERHEAD
+    block_bytes = 16 * 2 * (2 * 48) * 4 * fallback.CACHE_OVERHEAD
     monkeypatch.setattr("rollserve_engine.backends.huggingface.cache_size.available_memory", lambda: 40 * block_bytes)
     capacity = load(tmp_path, cache_tokens=None).capacity
     assert (capacity.blocks, capacity.max_length) == (20, 100)

@@ -139,3 +139,26 @@ def test_an_adapter_brings_its_head(tmp_path):
     for task in (load(base, adapter_path=str(tmp_path / "adapter")), load(tmp_path / "adapter")):
         (scores,) = ask(task, TEXTS[0], return_all_scores=True, function_to_apply="none")
         assert [score["score"] for score in scores] == close_to(expected)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_on_a_tied_head_leaves_the_embedding_alone(masked, tmp_path):
+    model = transformers.AutoModelForMaskedLM.from_pretrained(masked)
+    config = peft.LoraConfig(r=2, target_modules=["decoder"], init_lora_weights=False)
+    adapted = peft.get_peft_model(model, config).eval()
+    adapted.save_pretrained(tmp_path)
+    inputs = word_pieces()(TEXTS[0], return_tensors="pt")
+    merged = load(masked, adapter_path=str(tmp_path)).model
+    torch.testing.assert_close(merged(**inputs).logits, adapted(**inputs).logits, atol=1e-3, rtol=0)
+
+
+def test_an_adapter_of_a_model_without_tokens_is_merged(tmp_path):
+    config = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1])
+    model = transformers.ResNetForImageClassification(config)
+    model.save_pretrained(tmp_path / "base")
+    transformers.ViTImageProcessor().save_pretrained(tmp_path / "base")
+    lora = peft.LoraConfig(r=2, target_modules=["classifier.1"], init_lora_weights=False)
+    adapted, pixels = peft.get_peft_model(model, lora).eval(), torch.ones(1, 3, 32, 32)
+    adapted.save_pretrained(tmp_path / "adapter")
+    merged = load(tmp_path / "base", adapter_path=str(tmp_path / "adapter")).model
+    torch.testing.assert_close(merged(pixels).logits, adapted(pixels).logits)

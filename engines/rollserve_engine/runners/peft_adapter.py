@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +60,7 @@ class PeftAdapter:
     def attach(self, model: Any, strict: bool = True) -> Any:
         """Put the adapter's layers into the model, and return PEFT's wrapper. `strict` refuses unmatched weights."""
         with self._explained("does not fit its base model"):
-            if model.main_input_name == "input_ids":
+            with suppress(NotImplementedError):  # Not every task's model has a token embedding.
                 self._fit_vocabulary(model)
             check: Any = "error" if strict else "warn"
             return peft.PeftModel.from_pretrained(
@@ -70,9 +70,10 @@ class PeftAdapter:
     def _fit_vocabulary(self, model: Any) -> None:
         """An adapter that was trained with added tokens brings a whole embedding, of another size."""
         embedding = model.get_input_embeddings()
-        name = next(name for name, module in model.named_modules() if module is embedding)
+        names = [name for name, module in model.named_modules() if module is embedding]
+        suffixes = tuple(f"{name}{end}" for name in names for end in (".weight", ".base_layer.weight"))
         for key, shape in self.shapes.items():
-            if key.endswith((f"{name}.weight", f"{name}.base_layer.weight")) and shape[0] != len(embedding.weight):
+            if key.endswith(suffixes) and shape[0] != len(embedding.weight):
                 model.resize_token_embeddings(shape[0], mean_resizing=False)
                 return
 
