@@ -12,6 +12,7 @@ _buckets = count()
 def cache(tmp_path, monkeypatch):
     """The folder of downloads, for this process and the servers that it starts."""
     monkeypatch.delenv("SERVING_DOWNLOAD_DIR", raising=False)
+    monkeypatch.delenv("DJL_VENV_DIR", raising=False)
     monkeypatch.setenv("ROLLSERVE_CACHE_DIR", str(tmp_path / "cache é"))
     return tmp_path / "cache é/downloads"
 

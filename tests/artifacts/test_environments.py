@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rollserve.artifacts.environments import lending
+from rollserve.artifacts.environments import virtualenv
 from rollserve.artifacts.environments.interpreter import find_interpreter
 from rollserve.artifacts.environments.python import Interpreter
 from rollserve.artifacts.environments.requirements import Requirements
@@ -88,7 +88,7 @@ def test_handlers_run_in_their_own_environments(start, tmp_path, cache):
     assert phases == ["looking for its environment"]
 
 
-def test_a_failed_install_gives_pips_words_and_leaves_nothing(model, cache):
+def test_a_failed_install_gives_pips_output_and_leaves_nothing(model, cache):
     # It would replace the server's torch with another build.
     wheel = write_wheel(model, "vision", needs=["torch==1.0"])
     write_wheel(model / "more", "torch", "1.0")
@@ -157,7 +157,7 @@ def test_a_stalled_command_is_ended_and_shows_no_password(tmp_path):
         ("../beside/x.whl", "../beside/x.whl"),
     ],
 )
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_key_follows_every_file_that_pip_reads(model, tmp_path, line, file, encoding):
     (model / "requirements.txt").write_text(line.replace("MODEL", model.as_uri()[7:]), encoding)
     for name, text in {"nested/more.txt": "-c deeper.txt", file: "one"}.items():
@@ -202,11 +202,11 @@ def test_a_cache_that_cannot_be_written_is_named(model, cache):
         find(model, python_executable=sys.executable)
 
 
-def test_a_lent_package_comes_with_what_it_needs_and_no_more():
-    lent = lending.with_dependencies(["torch"], without={"jinja2"})
-    assert {"torch", "sympy", "mpmath"} <= lent.keys()
-    assert not {"jinja2", "markupsafe", "numpy", "transformers"} & lent.keys()
-    assert {"torch", "torchgen"} <= {entry.name for entry in lending.top_level_entries(lent["torch"])}
+def test_a_linked_package_comes_with_what_it_needs_and_no_more():
+    linked = virtualenv.with_dependencies(["torch"], without={"jinja2"})
+    assert {"torch", "sympy", "mpmath"} <= linked.keys()
+    assert not {"jinja2", "markupsafe", "numpy", "transformers"} & linked.keys()
+    assert {"torch", "torchgen"} <= {entry.name for entry in virtualenv.top_level_entries(linked["torch"])}
 
 
 @pytest.mark.slow

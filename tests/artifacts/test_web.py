@@ -1,6 +1,7 @@
 """Downloads over http(s), and the folder that keeps them."""
 
 import contextvars
+import logging
 import os
 import shutil
 import ssl
@@ -120,6 +121,44 @@ def test_a_password_goes_only_to_its_own_origin(site):
     assert other.requests == [("/m.zip?signed=1", None)]
 
 
+def test_no_logger_shows_a_signature(site, caplog):
+    caplog.set_level(logging.DEBUG)
+    site.put("/m.zip", PACKED)
+    get(site.put("/a", redirect("m.zip?sig=secret")).replace("://", "://me:secret@") + "?sig=secret")
+    assert "secret" not in caplog.text
+
+
+@pytest.mark.parametrize("location", ["/m é.zip", "/m%20%C3%A9.zip"])
+def test_a_redirect_may_lead_to_any_name(site, location):
+    site.put("/m é.zip", PACKED)
+    assert files_in(get(site.put("/a", redirect(location.encode().decode("latin-1"))))) == CHECKPOINT
+
+
+@pytest.mark.parametrize("scheme", ["http://", ""])
+def test_the_environment_names_a_proxy_and_its_exceptions(site, monkeypatch, scheme):
+    url = site.put("/m.zip", PACKED)
+    with Site() as proxy:
+        proxy.put("/m.zip", zip_of(CHANGED))
+        monkeypatch.setenv("http_proxy", proxy.url.replace("http://", scheme))
+        monkeypatch.setenv("no_proxy", "localhost")
+        assert (files_in(get(url)), proxy.requests) == (CHANGED, [(url, None)])
+        monkeypatch.setenv("no_proxy", "[::1],127.0.0.1")
+        assert files_in(get(url)) == CHECKPOINT
+
+
+def test_a_file_that_is_marked_as_compressed_is_kept_as_it_is(site):
+    data = tar_of(CHECKPOINT)
+    url = site.put("/w.gz", lambda exchange: exchange.send_file(data, headers={"Content-Encoding": "gzip"}))
+    assert (fetch_for_handler(ModelSettings(model_id=url), None, ignore).path / "w.gz").read_bytes() == data
+
+
+def test_another_users_folder_is_refused(site, monkeypatch):
+    other = os.getuid() + 1
+    monkeypatch.setattr(os, "getuid", lambda: other)
+    with pytest.raises(LoadFailed, match="belongs to another user; remove it, or set download_dir"):
+        get(site.put("/m.zip", PACKED))
+
+
 def test_https_is_verified_and_never_left(site, tmp_path, monkeypatch):
     key, (certificate,) = self_signed()
     pem, file = serialization.Encoding.PEM, tmp_path / "identity.pem"
@@ -142,8 +181,8 @@ def test_a_second_process_waits_for_the_first_and_takes_over_when_that_is_killed
     held, progress = Held(tar_of(CHECKPOINT | {"filler": os.urandom(100_000).hex()})), []
     url = site.put("/m.tgz", held)
     script = f"""
-from rollserve.config.model_settings import ModelSettings
-from rollserve.models.artifacts import fetch
+from rollserve.config.settings.model import ModelSettings
+from rollserve.artifacts.fetch import fetch
 fetch(ModelSettings(model_id={url!r}), None, id, id)
 """
     with subprocess.Popen([sys.executable, "-c", script]) as first, ThreadPoolExecutor(2) as pool:

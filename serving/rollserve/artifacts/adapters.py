@@ -1,40 +1,41 @@
-"""An adapter's files: what can be said of them without the model, and the private copy that workers read.
+"""A LoRA adapter's files: the checks that need no model, and the private copy that workers read.
 
 The copy is what lets a restarted worker go on with the same weights, whatever has happened to the originals.
 """
 
-import contextlib
-import fcntl
 import json
 import logging
 import os
 import re
 import shutil
 import tempfile
+import uuid
 import weakref
 from collections.abc import Iterator
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
+from typing import BinaryIO
 
 from rollserve_engine.metadata.lora import CONFIG_FILE, WEIGHT_FILES, digest_of, lora_unsupported_reason
 from rollserve_engine.protocol.sampling_params import LoraRequest
 
 from ..config.settings.model import ModelSettings
 from ..errors import InvalidInput
-from .cache import cache_directory
+from .cache import CacheEntry, cache_directory, digest, private_folder
 from .locations import HUB_ID
 
 log = logging.getLogger("rollserve.model")
 
 FOLDER = "adapters"
-LARGEST_CONFIG = 1 << 20
-READ_AT_ONCE = 1 << 20
+MAX_CONFIG_BYTES = 1 << 20
+CHUNK = 1 << 20
 IN_HUB_CACHE = re.compile(r"models--[^/]+--([^/]+)/snapshots/")
 # QLoRA trains on a quantized copy, whose adapters are meant for the original too.
-COPY_MARKS = re.compile(r"^meta-|-(unsloth|bnb|[48]bit|fp8|fp16|bf16|awq|gptq|int[48]|hf)(?=-|$)")
+VARIANT_TAGS = re.compile(r"^meta-|-(unsloth|bnb|[48]bit|fp8|fp16|bf16|awq|gptq|int[48]|hf)(?=-|$)")
 
 _ids = count(1)
+_leases: list[BinaryIO] = []
 
 
 class AdapterRefused(InvalidInput):
@@ -50,13 +51,13 @@ def startup_adapters(directory: Path | None) -> list[Path]:
 
 
 def _hub_name(reference: object) -> str | None:
-    """Without its owner, since mirrors abound. A local directory's name proves nothing."""
+    """A hub model's name without its owner, so that mirrors match. None for a local directory, which has any name."""
     if not isinstance(reference, str):
         return None
     if cached := IN_HUB_CACHE.search(reference):
-        return COPY_MARKS.sub("", cached[1].lower())
+        return VARIANT_TAGS.sub("", cached[1].lower())
     if HUB_ID.fullmatch(reference) and "/" in reference and not os.path.exists(reference):
-        return COPY_MARKS.sub("", reference.rpartition("/")[2].lower())
+        return VARIANT_TAGS.sub("", reference.rpartition("/")[2].lower())
     return None
 
 
@@ -66,12 +67,12 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def adapter_unsupported_reason(folder: Path, settings: ModelSettings, directory: Path | None) -> str | None:
-    """Whether its weights fit is known only to a worker."""
+    """Only a worker can tell whether the weights' shapes fit the model."""
     if missing := [file.name for file in _files_in(folder) if not os.path.isfile(file)]:
         return f"there is no {missing[0]} in {folder}"
     try:
         with (folder / CONFIG_FILE).open("rb") as file:
-            config = json.loads(file.read(LARGEST_CONFIG))
+            config = json.loads(file.read(MAX_CONFIG_BYTES))
     except (OSError, ValueError, RecursionError) as error:
         return f"its {CONFIG_FILE} cannot be read: {error}"
     if not isinstance(config, dict):
@@ -87,34 +88,18 @@ def adapter_unsupported_reason(folder: Path, settings: ModelSettings, directory:
     return lora_unsupported_reason(config, settings.max_lora_rank)
 
 
-def _lock(folder: Path) -> int:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        os.close(descriptor)
-        raise
-    return descriptor
-
-
 @cache
 def _own_folder() -> Path:
-    """It stays locked while this process lives. The folders of servers that have ended are removed."""
-    (root := cache_directory(FOLDER)).mkdir(parents=True, exist_ok=True)
-    with (root / "lock").open("ab") as turn:
-        fcntl.flock(turn, fcntl.LOCK_EX)
-        for other in root.glob("server-*"):
-            with contextlib.suppress(OSError):
-                os.close(_lock(other))
-                shutil.rmtree(other)
-        _lock(own := Path(tempfile.mkdtemp(prefix="server-", dir=root)))
-    return own
+    """A version that only this process leases. Taking it removes the copies of servers that have ended."""
+    entry = CacheEntry(private_folder(cache_directory(FOLDER), "copies", None), lambda progress: None, _leases)
+    with entry.lock("waiting for another server"):
+        return entry.build(digest(uuid.uuid4()), lambda folder: None)
 
 
 def _contents(files: list[Path]) -> Iterator[bytes]:
     for path in files:
         with path.open("rb") as file:
-            yield from iter(partial(file.read, READ_AT_ONCE), b"")
+            yield from iter(partial(file.read, CHUNK), b"")
 
 
 def _copy(name: str, folder: Path) -> Path | None:
@@ -131,8 +116,8 @@ def _copy(name: str, folder: Path) -> Path | None:
     return copy
 
 
-def take_in(name: str, folder: Path, settings: ModelSettings, directory: Path | None) -> LoraRequest:
-    """Blocks. The copy lasts as long as the result, which each request that uses the adapter holds too."""
+def snapshot_adapter(name: str, folder: Path, settings: ModelSettings, directory: Path | None) -> LoraRequest:
+    """Checks and copies it, blocking. The copy is removed when no registry or request refers to the result any more."""
     if reason := adapter_unsupported_reason(folder, settings, directory):
         raise AdapterRefused(name, reason)
     # A worker on another machine has no copy, and may find the original.
@@ -145,3 +130,6 @@ def take_in(name: str, folder: Path, settings: ModelSettings, directory: Path | 
     except OSError as error:
         raise AdapterRefused(name, f"cannot read {error.filename}: {error.strerror}") from error
     return adapter
+
+
+take_in = snapshot_adapter

@@ -23,7 +23,7 @@ def is_loopback(address: str) -> bool:
 
 
 def listen_address(host: Host, port: int) -> str:
-    """libp2p would share a port that is taken, and say nothing."""
+    """Checks that the port is free, since libp2p would silently share one that is taken."""
     try:
         with socket.create_server((str(host), port), family=socket.AF_INET6 if host.version == 6 else socket.AF_INET):
             return f"/ip{host.version}/{host}/tcp/{port}"
@@ -37,7 +37,7 @@ def parse_host(text: str) -> Host:
 
 
 def identity_file(host: Host) -> Path:
-    """It is kept, so that clients find a swarm again when it is started again."""
+    """The bootstrap peer's private key. It is kept, so that a swarm that is started again has the same address."""
     from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
     file = cache_directory("swarm") / ("loopback.key" if host.is_loopback else "bootstrap.key")
@@ -45,8 +45,8 @@ def identity_file(host: Host) -> Path:
         seed = LOOPBACK_SEED if host.is_loopback else os.urandom(32)
         public = Ed25519PrivateKey.from_private_bytes(seed).public_key().public_bytes_raw()
         file.parent.mkdir(parents=True, exist_ok=True)
-        draft = file.with_suffix(f".{os.getpid()}")
-        draft.touch(0o600)
-        draft.write_bytes(ED25519_HEADER + seed + public)
-        draft.replace(file)
+        partial = file.with_suffix(f".{os.getpid()}")
+        partial.touch(0o600)
+        partial.write_bytes(ED25519_HEADER + seed + public)
+        partial.replace(file)
     return file

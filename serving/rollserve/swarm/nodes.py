@@ -3,122 +3,77 @@
 import contextlib
 import json
 import os
-import signal
-import subprocess
-import threading
-from collections import deque
 from collections.abc import Callable
 from queue import Empty, SimpleQueue
-from typing import IO, Any, Self
+from typing import Any, Self
 
 from ..artifacts.environments.python import Interpreter
 from ..errors import LoadFailed
-from ..replicas.process import LAST_LINES, QUIET_LIBRARIES, describe_exit
+from ..processes import ENGINE_VARIABLES, ChildProcess
 
-NODE = "rollserve_engine.backends.petals.node"
-FAREWELL = 5.0
+NODE_MODULE = "rollserve_engine.backends.petals.node"
+SHUTDOWN_TIMEOUT = 5.0
 
-Report = dict[str, Any]
+Message = dict[str, Any]
 
 
-class SwarmNode:
-    def __init__(
-        self,
-        role: str,
-        name: str,
-        interpreter: Interpreter,
-        said: Callable[["SwarmNode", Report], object],
-        wrote: Callable[[str], object],
-    ) -> None:
+class SwarmNode(ChildProcess):
+    """Reads its configuration as a line of JSON, reports in lines of JSON, and shuts down when its stdin closes."""
+
+    def __init__(self, role: str, name: str, nodes: "SwarmNodes") -> None:
+        def receive(line: bytes) -> None:
+            with contextlib.suppress(ValueError):  # What a library printed as it was imported.
+                nodes.messages.put((self, dict(json.loads(line))))
+
         self.name = name
-        self.last_lines: deque[str] = deque(maxlen=LAST_LINES)
-        self._said, self._wrote = said, wrote
-        self._process = subprocess.Popen(
-            [interpreter.executable, "-P", "-m", NODE, role],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env={**QUIET_LIBRARIES, **os.environ, **interpreter.variables_with({}), "HF_HUB_OFFLINE": "1"},
-            process_group=0,
-            bufsize=0,
+        super().__init__(
+            [nodes.interpreter.executable, "-P", "-m", NODE_MODULE, role],
+            {**ENGINE_VARIABLES, **os.environ, **nodes.interpreter.variables_with({}), "HF_HUB_OFFLINE": "1"},
+            on_output=lambda line: nodes.on_output(f"{name}: {line}"),
+            on_exit=lambda how: nodes.messages.put((self, {"ended": how})),
+            on_message=receive,
         )
-        self.pid = self._process.pid
-        self._readers = [
-            threading.Thread(target=read, args=(pipe,), daemon=True)
-            for read, pipe in ((self._read_reports, self._process.stdout), (self._read_output, self._process.stderr))
-        ]
-        self._waiter = threading.Thread(target=self._wait, daemon=True)
-        for thread in (*self._readers, self._waiter):
-            thread.start()
 
-    def order(self, **order: object) -> None:
-        assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError):  # Its end is reported anyway.
-            self._process.stdin.write(json.dumps(order).encode() + b"\n")
+    def configure(self, **config: object) -> None:
+        self.send(json.dumps(config).encode())
 
-    def dismiss(self) -> None:
-        assert self._process.stdin
-        self._process.stdin.close()
-
-    def join(self) -> None:
-        self._waiter.join(FAREWELL)
-        self._process.kill()
-        self._waiter.join()
-
-    def _read_reports(self, pipe: IO[bytes]) -> None:
-        with pipe:
-            for line in pipe:
-                with contextlib.suppress(ValueError):  # What a library printed as it was imported.
-                    self._said(self, dict(json.loads(line)))
-
-    def _read_output(self, pipe: IO[bytes]) -> None:
-        with pipe:
-            for raw in pipe:
-                self.last_lines.append(line := raw.decode(errors="replace").rstrip())
-                self._wrote(f"{self.name}: {line}")
-
-    def _wait(self) -> None:
-        status = self._process.wait()
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
-        for reader in self._readers:
-            reader.join(1)
-        self._said(self, {"ended": describe_exit(status)})
+    order = configure
 
 
 class SwarmNodes:
-    def __init__(self, interpreter: Interpreter, timeout: float, wrote: Callable[[str], object]) -> None:
-        self._interpreter, self._timeout, self._wrote = interpreter, timeout, wrote
+    def __init__(self, interpreter: Interpreter, timeout: float, on_output: Callable[[str], object]) -> None:
+        self.interpreter, self._timeout, self.on_output = interpreter, timeout, on_output
+        self.messages: SimpleQueue[tuple[SwarmNode, Message]] = SimpleQueue()
         self._nodes: list[SwarmNode] = []
-        self._reports: SimpleQueue[tuple[SwarmNode, Report]] = SimpleQueue()
 
     def start(self, role: str, name: str) -> SwarmNode:
-        """It does its slow imports at once, and then waits for its order."""
-        node = SwarmNode(role, name, self._interpreter, lambda *report: self._reports.put(report), self._wrote)
-        self._nodes.append(node)
+        """It does its slow imports at once, and then waits to be configured."""
+        self._nodes.append(node := SwarmNode(role, name, self))
         return node
 
-    def next_report(self) -> tuple[SwarmNode, Report]:
-        return self._reports.get()
+    def next_report(self) -> tuple[SwarmNode, Message]:
+        return self.messages.get()
 
-    def next_progress(self) -> tuple[SwarmNode, Report]:
-        """Raises LoadFailed if a node fails, or if none has anything to say for too long."""
+    def next_progress(self) -> tuple[SwarmNode, Message]:
+        """Raises LoadFailed if a node fails, or if none reports anything within the timeout."""
         try:
-            node, report = self._reports.get(timeout=self._timeout)
+            node, message = self.messages.get(timeout=self._timeout)
         except Empty:
             stall = f"no progress for {self._timeout:g} s (option.model_loading_timeout); --verbose shows more"
             raise LoadFailed(stall) from None
-        if "error" in report:
-            raise LoadFailed(f"{node.name}: {report['error']}")
-        if "ended" in report:
-            raise LoadFailed("\n".join([f"{node.name} {report['ended']}", *node.last_lines]))
-        return node, report
+        if "error" in message:
+            raise LoadFailed(f"{node.name}: {message['error']}")
+        if "ended" in message:
+            raise LoadFailed("\n".join([f"{node.name} {message['ended']}", *node.last_lines]))
+        return node, message
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
         for node in self._nodes:
-            node.dismiss()
+            node.close_stdin()
         for node in self._nodes:
-            node.join()
+            node.wait(SHUTDOWN_TIMEOUT)
+            node.kill()
+            node.wait()

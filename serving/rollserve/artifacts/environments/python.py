@@ -1,4 +1,4 @@
-"""What an interpreter is, and which packages it has. It is asked, since it need not be ours."""
+"""Finds a Python executable, and runs it to learn its version and its packages."""
 
 import json
 import os
@@ -12,9 +12,9 @@ from packaging.utils import canonicalize_name
 
 from ...errors import LoadFailed
 
-OLDEST = (3, 11)
+MIN_VERSION = (3, 11)
 TIMEOUT = 60
-QUESTION = """
+INSPECT_SCRIPT = """
 import json, os, sys, sysconfig
 from importlib import metadata
 found = [(path, list(metadata.distributions(path=[path]))) for path in sys.path if path]
@@ -29,7 +29,7 @@ print(json.dumps({
 
 
 @dataclass(frozen=True)
-class Python:
+class PythonInfo:
     executable: str
     binary: str  # where the executable's links lead
     version: tuple[int, int]
@@ -48,11 +48,11 @@ def find_executable(name: str | None, directory: Path | None) -> str:
     return str(Path(found).absolute())  # Not resolved: the link is what makes it a virtual environment's.
 
 
-def inspect(executable: str) -> Python:
-    needed = f"a working Python {'.'.join(map(str, OLDEST))} or newer"
+def inspect(executable: str) -> PythonInfo:
+    needed = f"a working Python {'.'.join(map(str, MIN_VERSION))} or newer"
     try:
         run = subprocess.run(
-            [executable, "-c", QUESTION], cwd="/", stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT
+            [executable, "-c", INSPECT_SCRIPT], cwd="/", stdin=subprocess.DEVNULL, capture_output=True, timeout=TIMEOUT
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         reason = error.strerror if isinstance(error, OSError) else f"it gave no answer in {TIMEOUT} s"
@@ -61,17 +61,19 @@ def inspect(executable: str) -> Python:
         facts = json.loads(run.stdout.splitlines()[-1])
         major, minor = facts["version"]
     except (IndexError, ValueError, TypeError, KeyError):
-        said = run.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it did not answer as one"
-        raise LoadFailed(f"option.pythonExecutable: {executable} is not {needed}: {said}") from None
-    if (major, minor) < OLDEST:
+        reason = run.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "it did not answer as one"
+        raise LoadFailed(f"option.pythonExecutable: {executable} is not {needed}: {reason}") from None
+    if (major, minor) < MIN_VERSION:
         raise LoadFailed(f"option.pythonExecutable: {executable} is Python {major}.{minor}, but workers need {needed}")
     # Of two copies, the one that is earlier on the path counts.
     packages = {str(canonicalize_name(name)): version for name, version in reversed(facts["packages"]) if name}
-    return Python(executable, facts["binary"], (major, minor), facts["abi"], facts["sites"], packages)
+    return PythonInfo(executable, facts["binary"], (major, minor), facts["abi"], facts["sites"], packages)
 
 
 @dataclass(frozen=True)
 class Interpreter:
+    """How to start the Python that a worker runs in."""
+
     executable: str = sys.executable
     variables: dict[str, str] = field(default_factory=dict)
     engine: Path | None = None  # a folder with our engine packages, for an interpreter that is not ours

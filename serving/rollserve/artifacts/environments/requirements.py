@@ -1,6 +1,5 @@
 """A model's requirements.txt, with the local files that it names and the wheels that lie beside it."""
 
-import codecs
 import os
 import re
 import shlex
@@ -11,21 +10,20 @@ from fnmatch import fnmatch
 from pathlib import Path
 from urllib.parse import unquote
 
-from .cache import digest
+from ...text import decode_file
+from ..cache import file_digest
 
 FILE, WHEELS = "requirements.txt", "requirements"
 COMMENT = re.compile(r"(^|\s)#.*")
-NESTING = ("-r", "--requirement", "-c", "--constraint")
+INCLUDES = ("-r", "--requirement", "-c", "--constraint")
 OPTION = re.compile(r"(-[rcfe]|--requirement|--constraint|--find-links|--editable)[\s=]*(.*)")
 ARCHIVES = (".whl", ".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
-# A requirement may be `.`, the model's whole directory.
+# Neither hashed nor copied. A requirement may be `.`, the model's whole directory, with its weights.
 NOT_SOURCE = ("__pycache__", ".git", ".venv", "*.safetensors", "pytorch_model*.bin", "serving.properties")
 
 
 def _lines(file: Path) -> list[str]:
-    data = file.read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell's `pip freeze >` writes
-    text = os.path.expandvars(data.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
+    text = os.path.expandvars(decode_file(file.read_bytes()))
     return [line for raw in re.sub(r"\\\r?\n", "", text).splitlines() if (line := COMMENT.sub("", raw).strip())]
 
 
@@ -86,7 +84,7 @@ class Requirements:
                 path = Path(os.path.normpath(os.path.join(base, name or "")))
                 if path in self.paths or not os.path.exists(path):
                     continue
-                if line.startswith(NESTING) and path.is_file():
+                if line.startswith(INCLUDES) and path.is_file():
                     self._read(path)
                 else:
                     self.paths.append(path)
@@ -96,15 +94,15 @@ class Requirements:
 
     def fingerprint(self) -> list[str]:
         """The same for the same content, wherever the model lies."""
-        return self.lines + [f"{os.path.relpath(file, self.directory)} {digest(file)}" for file in self._files()]
+        return self.lines + [f"{os.path.relpath(file, self.directory)} {file_digest(file)}" for file in self._files()]
 
     def stage(self, root: Path) -> Path:
-        """Mirror it all under `root`, since pip builds a local project in place. Gives the directory's image."""
+        """Copies it all under `root`, since pip builds a local project in place. Returns the model directory's copy."""
         for file in self._files():
-            image = root / file.relative_to(file.anchor)
-            image.parent.mkdir(parents=True, exist_ok=True)
-            if not image.exists():
-                (os.symlink if file.name.endswith(ARCHIVES) else shutil.copyfile)(file, image)
+            copy = root / file.relative_to(file.anchor)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            if not copy.exists():
+                (os.symlink if file.name.endswith(ARCHIVES) else shutil.copyfile)(file, copy)
         home = root / self.directory.relative_to(self.directory.anchor)
         home.mkdir(parents=True, exist_ok=True)
         return home

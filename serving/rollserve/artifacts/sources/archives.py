@@ -15,14 +15,15 @@ from typing import IO, NamedTuple, cast
 from rollserve_engine.protocol.control import LoadProgress
 
 from ...errors import LoadFailed
-from ..downloads import Downloads, Report
+from ..cache import Report
+from ..downloads import Downloads
 
 CHUNK = 1 << 20
 MAX_ENTRIES = 100_000
-LONGEST_LINK = 4096
+MAX_LINK_BYTES = 4096
 UTF8_FLAG = 0x800
 # zipfile raises RuntimeError for an encrypted entry, and its subclass for an unknown method.
-DAMAGE = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, RuntimeError, ValueError)
+CORRUPT = (tarfile.TarError, zipfile.BadZipFile, gzip.BadGzipFile, zlib.error, EOFError, RuntimeError, ValueError)
 
 
 class MemberType(Enum):
@@ -35,17 +36,17 @@ class MemberType(Enum):
 
 class ArchiveMember(NamedTuple):
     name: str
-    form: MemberType
+    type: MemberType
     mode: int = 0
     content: IO[bytes] | None = None
     target: str = ""  # of a link
 
 
-def inside(folder: Path, name: str, holder: object) -> Path:
-    """Where an archive's entry or an S3 key goes."""
+def inside(folder: Path, name: str, source: object) -> Path:
+    """The path for an archive's entry or an S3 key, which must not leave the folder."""
     path = PurePosixPath(name)
     if path.is_absolute() or ".." in path.parts or "\0" in name:
-        raise LoadFailed(f"{holder} has the entry {name[:200]!r}, which would lie outside its folder")
+        raise LoadFailed(f"{source} has the entry {name[:200]!r}, which would lie outside its folder")
     return folder / path
 
 
@@ -66,7 +67,7 @@ class _ExactReader:
 
 
 def _tar_members(stream: IO[bytes], count: Callable[[int], None]) -> Iterator[ArchiveMember]:
-    forms = {
+    types = {
         tarfile.DIRTYPE: MemberType.FOLDER,
         tarfile.SYMTYPE: MemberType.SYMLINK,
         tarfile.LNKTYPE: MemberType.HARD_LINK,
@@ -77,7 +78,7 @@ def _tar_members(stream: IO[bytes], count: Callable[[int], None]) -> Iterator[Ar
             if entry.isreg():
                 yield ArchiveMember(entry.name, MemberType.FILE, entry.mode, archive.extractfile(entry))
             else:
-                yield ArchiveMember(entry.name, forms.get(entry.type, MemberType.SPECIAL), target=entry.linkname)
+                yield ArchiveMember(entry.name, types.get(entry.type, MemberType.SPECIAL), target=entry.linkname)
     # tarfile also stops in silence at a damaged header, and gzip checks its sum only at the very end.
     rest = reader.last
     while rest:
@@ -101,14 +102,14 @@ def _zip_members(file: IO[bytes]) -> Iterator[ArchiveMember]:
             name, mode = _zip_name(entry), entry.external_attr >> 16
             with archive.open(entry) as content:
                 if stat.S_ISLNK(mode):
-                    yield ArchiveMember(name, MemberType.SYMLINK, target=os.fsdecode(content.read(LONGEST_LINK)))
+                    yield ArchiveMember(name, MemberType.SYMLINK, target=os.fsdecode(content.read(MAX_LINK_BYTES)))
                 else:
                     yield ArchiveMember(
                         name, MemberType.FOLDER if name.endswith("/") else MemberType.FILE, mode, content
                     )
 
 
-class _Unpacking:
+class _Extractor:
     def __init__(self, file: IO[bytes], folder: Path, name: str, downloads: Downloads, report: Report) -> None:
         self._file, self._folder, self._name = file, folder, name
         self._downloads, self._report = downloads, report
@@ -120,13 +121,13 @@ class _Unpacking:
             if number >= MAX_ENTRIES:
                 raise LoadFailed(f"{self._name} has more than {MAX_ENTRIES} entries")
             try:
-                self._place(member)
+                self._extract(member)
             except (FileExistsError, FileNotFoundError, IsADirectoryError, NotADirectoryError) as error:
                 raise ValueError(f"its entry {member.name[:200]!r} does not fit with the others") from error
         self._link()
 
     def _members(self) -> Iterator[ArchiveMember]:
-        """By content, since a URL need not have a suffix and a `.tar.gz` is often not compressed."""
+        """The content tells the format: a URL need not have a suffix, and a `.tar.gz` is often not compressed."""
         start = self._file.read(tarfile.BLOCKSIZE)
         self._file.seek(0)
         if start.startswith(b"\x1f\x8b"):
@@ -143,23 +144,23 @@ class _Unpacking:
         self._downloads.check_size(self._name, self._written)
         self._report(LoadProgress(f"unpacking {self._name}", self._file.tell(), self._size, "bytes"))
 
-    def _place(self, member: ArchiveMember) -> None:
+    def _extract(self, member: ArchiveMember) -> None:
         path = inside(self._folder, member.name, self._name)
-        (path if member.form is MemberType.FOLDER else path.parent).mkdir(parents=True, exist_ok=True)
-        if member.form is MemberType.FILE and member.content:
+        (path if member.type is MemberType.FOLDER else path.parent).mkdir(parents=True, exist_ok=True)
+        if member.type is MemberType.FILE and member.content:
             with path.open("wb") as out:
                 while data := member.content.read(CHUNK):
                     self._count(len(data))
                     out.write(data)
             if member.mode & stat.S_IXUSR:
                 path.chmod(0o755)
-        elif member.form is MemberType.HARD_LINK:
+        elif member.type is MemberType.HARD_LINK:
             if not (original := inside(self._folder, member.target, self._name)).is_file():
                 raise FileNotFoundError(original)
             path.hardlink_to(original)
-        elif member.form is MemberType.SYMLINK:
+        elif member.type is MemberType.SYMLINK:
             self._symlinks[path] = member.target
-        elif member.form is MemberType.SPECIAL:
+        elif member.type is MemberType.SPECIAL:
             raise LoadFailed(f"{self._name} has the entry {member.name[:200]!r}, which is a device or a pipe")
 
     def _link(self) -> None:
@@ -182,6 +183,6 @@ def unpack(archive: Path, folder: Path, name: str, downloads: Downloads, report:
         raise LoadFailed(f"cannot read {archive}: {error.strerror}") from error
     try:
         with file:
-            _Unpacking(file, folder, name, downloads, report).run()
-    except DAMAGE as error:
+            _Extractor(file, folder, name, downloads, report).run()
+    except CORRUPT as error:
         raise LoadFailed(f"cannot unpack {name}, which may be damaged or cut off: {error}") from error

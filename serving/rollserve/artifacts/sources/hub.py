@@ -17,6 +17,7 @@ from rollserve_engine.protocol.control import LoadProgress
 
 from ...config.settings.model import ModelSettings
 from ...errors import LoadFailed
+from ..cache import Report
 from ..checkpoint import (
     ADAPTER_CONFIG,
     ADAPTER_PATTERNS,
@@ -30,7 +31,6 @@ from ..checkpoint import (
     read_config,
     shards_in,
 )
-from ..downloads import Report
 
 log = logging.getLogger("rollserve.load")
 

@@ -15,7 +15,8 @@ from s3transfer.exceptions import RetriesExceededError, S3DownloadFailedError  #
 from rollserve_engine.protocol.control import LoadProgress
 
 from ...errors import LoadFailed, NothingThere
-from ..downloads import Downloads, Report, digest
+from ..cache import Report, digest
+from ..downloads import Downloads
 from ..layout import is_stray
 from ..locations import Location, is_archive
 from .archives import MAX_ENTRIES, inside, unpack
@@ -32,7 +33,7 @@ class Object(NamedTuple):
     name: str  # below the prefix
     key: str
     size: int
-    tag: str
+    tag: str  # its ETag
 
 
 def _code(error: Exception) -> str | None:
@@ -69,7 +70,7 @@ class Prefix:
         return [Object(self._location.name, self._key, head["ContentLength"], head["ETag"])]
 
     def _below(self) -> list[Object]:
-        prefix = self._key and self._key.removesuffix("/") + "/"  # `llama` must not take in `llama-70b`
+        prefix = self._key and self._key.removesuffix("/") + "/"  # `llama` must not match `llama-70b`
         found: list[Object] = []
         pages = self.client.get_paginator("list_objects_v2").paginate(
             Bucket=self._bucket, Prefix=prefix, PaginationConfig={"PageSize": PAGE_SIZE}
@@ -123,20 +124,20 @@ def _explain(location: Location, error: Exception, is_anonymous: bool) -> LoadFa
 def _fetch(prefix: Prefix, location: Location, open_lone_archive: bool, downloads: Downloads, report: Report) -> Path:
     unpacks = open_lone_archive or is_archive(location.address)
     identity = (prefix.client.meta.endpoint_url, location.address.removesuffix("/"), unpacks)
-    with downloads.slot(location.name, identity, report) as slot:
+    with downloads.lock(location.name, identity, report) as entry:
         objects = prefix.objects()
-        meant = [item for item in objects if not is_stray(PurePosixPath(item.name).name)]
-        archive = meant[0] if unpacks and len(meant) == 1 and is_archive(meant[0].name) else None
+        relevant = [item for item in objects if not is_stray(PurePosixPath(item.name).name)]
+        archive = relevant[0] if unpacks and len(relevant) == 1 and is_archive(relevant[0].name) else None
 
         def fill(folder: Path) -> None:
             downloads.check_room(location, sum(item.size for item in objects))
-            prefix.save([archive] if archive else objects, slot.scratch / "download" if archive else folder)
+            prefix.save([archive] if archive else objects, entry.scratch / "download" if archive else folder)
             if prefix.objects() != objects:
                 raise LoadFailed(f"{location} changed while it was downloaded; load it again once it is complete")
             if archive:
-                unpack(slot.scratch / "download" / archive.name, folder, archive.name, downloads, report)
+                unpack(entry.scratch / "download" / archive.name, folder, archive.name, downloads, report)
 
-        return slot.build(digest(objects), fill)
+        return entry.build(digest(objects), fill)
 
 
 def download(location: Location, open_lone_archive: bool, downloads: Downloads, report: Report) -> Path:

@@ -1,29 +1,35 @@
 """Downloads one file over http(s)."""
 
-import base64
 import hashlib
-import http.client
+import logging
 import re
-import urllib.request
+import ssl
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import quote, unquote, urljoin, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import httpx
 
 from rollserve_engine.protocol.control import LoadProgress
 
 from ...errors import LoadFailed, NotAllowed, NothingThere
 from ...urls import hide_credentials, origin
-from ..downloads import Downloads, Report, digest
+from ..cache import Report, digest
+from ..downloads import Downloads
 from ..locations import Location
-from .archives import CHUNK, inside, unpack
+from .archives import inside, unpack
 
 MAX_REDIRECTS = 10
-REDIRECTS = (301, 302, 303, 307, 308)
+HEADERS = {"User-Agent": "rollserve", "Accept-Encoding": "identity"}
 LEFT_UNESCAPED = "%/:=&?~+!$,;'@()*[]"
 SIGNATURE = re.compile(r"(x-amz-.*|x-goog-.*|signature|expires|awsaccesskeyid|key-pair-id|policy)=", re.IGNORECASE)
-NETWORK_ERRORS = (OSError, http.client.HTTPException, ValueError)
+NETWORK_ERRORS = (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError, ImportError)  # the last for a SOCKS proxy
 
 Permit = Callable[[str], bool]  # whether a redirect may lead to this URL
+
+logging.getLogger("httpcore").setLevel(logging.INFO)  # Its debug lines would show the signature in a redirect.
 
 
 def _without_userinfo(url: str) -> str:
@@ -38,31 +44,32 @@ def _identity(url: str) -> str:
     return f"{address}?{'&'.join(pair for pair in query.split('&') if not SIGNATURE.match(pair))}"
 
 
-def _get(url: str, first: str, timeout: float) -> http.client.HTTPResponse:
-    """The password in the first URL goes to its own origin only."""
-    headers, given = {"User-Agent": "rollserve"}, urlsplit(first)
-    if given.username is not None and origin(url) == origin(first):
-        pair = f"{unquote(given.username)}:{unquote(given.password or '')}"
-        headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
-    opener = urllib.request.OpenerDirector()  # with no handler for redirects, errors or other schemes
-    for handler in (urllib.request.ProxyHandler(), urllib.request.HTTPHandler(), urllib.request.HTTPSHandler()):
-        opener.add_handler(handler)
-    reply: http.client.HTTPResponse = opener.open(
-        urllib.request.Request(_without_userinfo(url), headers=headers), timeout=timeout
-    )
+def _get(url: str, first: str, timeout: float, connections: ExitStack) -> httpx.Response:
+    """Uses a bare transport, since an `httpx.Client` logs each URL with its signature, and keeps cookies."""
+    timeouts = httpx.Timeout(timeout).as_dict()
+    request = httpx.Request("GET", _without_userinfo(url), headers=HEADERS, extensions={"timeout": timeouts})
+    given = urlsplit(first)
+    if given.username is not None and origin(url) == origin(first):  # The password goes to its own origin only.
+        request = next(httpx.BasicAuth(unquote(given.username), unquote(given.password or "")).auth_flow(request))
+    proxy = None if proxy_bypass(request.headers["host"]) else getproxies().get(request.url.scheme)
+    if proxy and "://" not in proxy:
+        proxy = f"http://{proxy}"
+    transport = httpx.HTTPTransport(verify=ssl.create_default_context(), proxy=proxy)  # the system's certificates
+    reply = connections.enter_context(transport).handle_request(request)
+    reply.headers.encoding = "latin-1"  # keeps the bytes of a Location in any encoding
     return reply
 
 
-def _open(location: Location, timeout: float, permit: Permit | None) -> http.client.HTTPResponse:
+def _follow(location: Location, timeout: float, permit: Permit | None, connections: ExitStack) -> httpx.Response:
     url = location.address
     for _ in range(MAX_REDIRECTS + 1):
-        reply = _get(url, location.address, timeout)
-        if reply.status == 200:
+        reply = _get(url, location.address, timeout, connections)
+        if reply.status_code == 200:
             return reply
         reply.close()
-        if reply.status not in REDIRECTS or "location" not in reply.headers:
-            failure = NothingThere if reply.status in (404, 410) else LoadFailed
-            raise failure(f"cannot download {location}: the server answered {reply.status}")
+        if not reply.has_redirect_location:
+            failure = NothingThere if reply.status_code in (404, 410) else LoadFailed
+            raise failure(f"cannot download {location}: the server answered {reply.status_code}")
         previous, url = url, urljoin(url, quote(reply.headers["location"], LEFT_UNESCAPED + "#", "latin-1"))
         if urlsplit(url).scheme not in ("https", urlsplit(previous).scheme):
             raise LoadFailed(f"{location} redirects to {hide_credentials(url)}, which is not https")
@@ -71,30 +78,32 @@ def _open(location: Location, timeout: float, permit: Permit | None) -> http.cli
     raise LoadFailed(f"{location} redirects more than {MAX_REDIRECTS} times")
 
 
-def _version(reply: http.client.HTTPResponse) -> str | None:
-    tag, changed = reply.headers["etag"], reply.headers["last-modified"]
-    return digest(tag, changed, reply.length) if tag or changed else None
+def _length(reply: httpx.Response) -> int | None:
+    length = None if "transfer-encoding" in reply.headers else reply.headers.get("content-length")
+    return int(length) if length else None
 
 
-def _save(reply: http.client.HTTPResponse, location: Location, file: Path, downloads: Downloads, report: Report) -> str:
+def _version(reply: httpx.Response) -> str | None:
+    tag, changed = reply.headers.get("etag"), reply.headers.get("last-modified")
+    return digest(tag, changed, _length(reply)) if tag or changed else None
+
+
+def _save(reply: httpx.Response, location: Location, file: Path, downloads: Downloads, report: Report) -> str:
     """Returns the content's digest."""
-    total, done, content = reply.length or 0, 0, hashlib.sha256()
+    phase, total, done, content = f"downloading {location.name}", _length(reply) or 0, 0, hashlib.sha256()
     downloads.check_room(location, total)
-    with file.open("wb") as out:
-        while True:
-            report(LoadProgress(f"downloading {location.name}", done, total, "bytes"))
-            try:
-                data = reply.read1(CHUNK)
-            except NETWORK_ERRORS as error:
-                raise LoadFailed(f"the download of {location} was cut off after {done} bytes: {error}") from error
-            if not data:
-                break
-            done += len(data)
-            downloads.check_size(location, done)
-            content.update(data)
-            out.write(data)
-    if done < total:
-        raise LoadFailed(f"the download of {location} was cut off after {done} of {total} bytes")
+    report(LoadProgress(phase, done, total, "bytes"))
+    try:
+        with file.open("wb") as out:
+            for data in reply.iter_raw():  # Servers mark a .tar.gz as gzip-encoded, and mean the file as it is.
+                done += len(data)
+                downloads.check_size(location, done)
+                content.update(data)
+                out.write(data)
+                report(LoadProgress(phase, done, total, "bytes"))
+    except httpx.HTTPError as error:
+        part = f"{done} of {total}" if total else done
+        raise LoadFailed(f"the download of {location} was cut off after {part} bytes: {error}") from error
     return digest(content.hexdigest())
 
 
@@ -107,18 +116,19 @@ def download(
     permit: Permit | None = None,
 ) -> Path:
     """A directory with the file under the name `keep_as` or, without one, with what the file unpacks to."""
-    with downloads.slot(location.name, (_identity(location.address), keep_as), report) as slot:
+    with downloads.lock(location.name, (_identity(location.address), keep_as), report) as entry:
         report(LoadProgress(f"asking for {location.name}"))
-        try:
-            reply = _open(location, timeout, permit)
-        except NETWORK_ERRORS as error:
-            raise LoadFailed(f"cannot download {location}: {getattr(error, 'reason', error)}") from error
-        file = slot.scratch / "download"
-        with reply:
+        file = entry.scratch / "download"
+        with ExitStack() as connections:
+            try:
+                reply = _follow(location, timeout, permit, connections)
+            except NETWORK_ERRORS as error:
+                raise LoadFailed(f"cannot download {location}: {error}") from error
             version = _version(reply)
-            if version and (found := slot.find(version)):
+            if version and (found := entry.find(version)):
                 return found
-            if keep_as and reply.length is None and not reply.chunked:  # An archive shows by itself if it is whole.
+            # A cut-off archive is noticed when it is unpacked.
+            if keep_as and _length(reply) is None and "transfer-encoding" not in reply.headers:
                 raise LoadFailed(f"{location} is sent with no length, so a cut-off download could not be told")
             content = _save(reply, location, file, downloads, report)
 
@@ -128,4 +138,4 @@ def download(
             else:
                 unpack(file, folder, location.name, downloads, report)
 
-        return slot.build(version or content, fill)
+        return entry.build(version or content, fill)

@@ -15,7 +15,7 @@ JOIN_TIMEOUT = 30
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
-def _join(address: str) -> None:
+def _join(address: str) -> Launcher:
     host, _, port = address.rpartition(":")
     host = host.strip("[]")
     try:  # Ray itself would keep trying for minutes.
@@ -34,10 +34,6 @@ def _join(address: str) -> None:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:
         raise ConfigError(f"ray_address: cannot join the cluster at {address}: {error.__cause__ or error}") from error
-
-
-def _make_launcher(address: str) -> Launcher:
-    _join(address)
     from .launcher import RayLauncher
 
     return RayLauncher()
@@ -48,7 +44,7 @@ async def connect(address: str) -> Launcher:
         raise ConfigError('ray_address is set, but Ray is not installed: run pip install ".[ray]"')
     try:
         async with asyncio.timeout(JOIN_TIMEOUT):
-            return await in_thread(lambda: _make_launcher(address))
+            return await in_thread(lambda: _join(address))
     except TimeoutError:
         raise ConfigError(
             f"ray_address: could not join the cluster at {address} in {JOIN_TIMEOUT} s. It must be the address of "

@@ -11,7 +11,7 @@ import ray
 log = logging.getLogger("rollserve.cluster")
 
 POLL = 1.0
-SUSPICION = 60.0  # Ray can take about this long to declare a silent node dead
+SUSPECT_SECONDS = 60.0  # Ray can take about this long to declare a silent node dead
 
 
 class RayNode(NamedTuple):
@@ -52,19 +52,19 @@ class RayNodes:
                 log.error("Ray node %s was lost: %s", node.name, dead.get(node.id) or "Ray gives no reason")
 
     def suspect(self, node_id: str) -> None:
-        """A worker sent to a node that is dead, but not yet known to be, would wait until it is."""
-        self._suspect_until[node_id] = time.monotonic() + SUSPICION
+        """Avoid this node for a while. If it is dead, a worker sent there would wait until Ray has noticed."""
+        self._suspect_until[node_id] = time.monotonic() + SUSPECT_SECONDS
 
     def choose(self, cpus: int, gpus: float, occupied: Counter[str | None]) -> str | None:
         """The node with the fewest processes for its size. On a tie, one that does not also run the front end."""
         now = time.monotonic()
 
-        def burden(node: RayNode) -> tuple[bool, float, bool]:
+        def load(node: RayNode) -> tuple[bool, float, bool]:
             size = node.gpus if gpus else node.cpus
             return self._suspect_until.get(node.id, 0) > now, occupied[node.id] / size, node.id == self._own
 
         fitting = [node for node in self.live.values() if node.cpus >= cpus and node.gpus >= gpus]
-        return min(fitting, key=burden).id if fitting else None
+        return min(fitting, key=load).id if fitting else None
 
     def _watch(self) -> None:
         while True:

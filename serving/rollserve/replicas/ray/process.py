@@ -15,7 +15,8 @@ from ray.exceptions import GetTimeoutError, RayError
 from rollserve_engine.protocol.control import LoadProgress
 from rollserve_engine.protocol.frames import encode
 
-from ..process import LAST_LINES, log_output
+from ...processes import LAST_LINES
+from ..process import log_output
 from .actor import CHUNK, News
 from .assignment import Assignment
 from .nodes import RayNode, RayNodes
@@ -30,8 +31,8 @@ DRAIN_GRACE = 1.0
 Assign = Callable[["RemoteProcess", RayNode, int], Coroutine[None, None, Assignment]]  # given the node's usable cores
 
 
-class Abandoned(Exception):
-    pass
+class Stopped(Exception):
+    """The process was killed while we waited for Ray."""
 
 
 class RemoteProcess:
@@ -42,18 +43,18 @@ class RemoteProcess:
         reservation: Reservation,
         nodes: RayNodes,
         assign: Assign,
-        exited: Callable[[str], object],
+        on_exit: Callable[[str], object],
     ) -> None:
         self.last_lines: deque[str] = deque(maxlen=LAST_LINES)
         self.pid: int | None = None
         self.node: str | None = None
-        self.node_id = reservation.preferred  # where it is, or else where it is headed
+        self.node_id = reservation.preferred  # the preferred node, until Ray has placed it
         self.cores = 0  # of its node, once it has one
         self.threads = 0  # that it loads with
         self.ended = False
-        self.socket, self._near = socket.socketpair()
+        self.socket, self._relay_end = socket.socketpair()
         self._name, self.rank, self._reservation, self._nodes = name, rank, reservation, nodes
-        self._assign, self._exited = assign, exited
+        self._assign, self._on_exit = assign, on_exit
         self._loop = asyncio.get_running_loop()
         self._killed = False
         self._actor: Any = None
@@ -65,29 +66,29 @@ class RemoteProcess:
     def kill(self) -> None:
         if not self._killed:
             self._killed = True
-            self._loop.call_later(KILL_GRACE, self._report, "was given up, since its node did not answer")
+            self._loop.call_later(KILL_GRACE, self._report_exit, "was given up, since its node did not answer")
 
-    def _report(self, how: str) -> None:
+    def _report_exit(self, how: str) -> None:
         if not self.ended:
             self.ended = True
-            self._exited(how)
+            self._on_exit(how)
 
     def _run(self) -> None:
         try:
             self._place()
-            how = self._receive_news()
-        except Abandoned:
+            how = self._receive_updates()
+        except Stopped:
             how = "was stopped"
         except Exception as error:
             how = self._explain(error)
-        # The front end closes its end once it has read all, so a last `LoadFailed` is heard before the exit is.
+        # The front end closes its end once it has read all, so a last `StartupFailed` arrives before the exit.
         with contextlib.suppress(OSError):
-            self._near.shutdown(socket.SHUT_WR)
+            self._relay_end.shutdown(socket.SHUT_WR)
         if self._sender.is_alive():
             self._sender.join(DRAIN_GRACE)
         with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(self._report, how)
-        self._near.close()
+            self._loop.call_soon_threadsafe(self._report_exit, how)
+        self._relay_end.close()
         try:
             self._reservation.release(self._actor)
         except Exception as error:
@@ -102,17 +103,17 @@ class RemoteProcess:
 
     def _get(self, call: Any, *, abandon: bool = False) -> Any:
         """Wait for a call's result. A kill meanwhile goes to the actor, or with `abandon` ends the wait."""
-        passed_on = False
+        forwarded = False
         while not (self.ended or (self._killed and abandon)):
-            if self._killed and not passed_on:
+            if self._killed and not forwarded:
                 self._actor.kill.remote()
-                passed_on = True
+                forwarded = True
             with contextlib.suppress(GetTimeoutError):
                 return ray.get(call, timeout=KILL_POLL)
-        raise Abandoned
+        raise Stopped
 
     def _place(self) -> None:
-        self._near.sendall(encode([LoadProgress(f"waiting for {self._reservation} in the Ray cluster")]))
+        self._relay_end.sendall(encode([LoadProgress(f"waiting for {self._reservation} in the Ray cluster")]))
         self._actor = self._reservation.create_actor(self.rank)
         node_id, cores = self._get(self._actor.locate.remote(), abandon=True)
         if node_id not in self._nodes.live:
@@ -122,24 +123,24 @@ class RemoteProcess:
         self._get(self._actor.start.remote(node.name, assignment), abandon=True)
         self._sender.start()
 
-    def _receive_news(self) -> str:
+    def _receive_updates(self) -> str:
         while True:
-            news: News = self._get(self._actor.receive.remote())
-            if news.pid:
-                self.pid = news.pid
+            update: News = self._get(self._actor.receive.remote())
+            if update.pid:
+                self.pid = update.pid
                 log.info("%s: runs on node %s, pid %d", self._name, self.node, self.pid)
-            for line in news.lines:
+            for line in update.lines:
                 self.last_lines.append(line)
                 log_output(self._name, line)
             with contextlib.suppress(ConnectionError):  # The front end has given it up.
-                self._near.sendall(news.frames)
-            if news.ended:
-                return news.ended
+                self._relay_end.sendall(update.frames)
+            if update.ended:
+                return update.ended
 
     def _send_frames(self) -> None:
         """One call at a time, since Ray does not keep the order of an async actor's calls."""
         try:
-            while data := self._near.recv(CHUNK):
+            while data := self._relay_end.recv(CHUNK):
                 ray.get(self._actor.send.remote(data))
         except OSError:
             pass

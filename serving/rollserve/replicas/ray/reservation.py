@@ -17,7 +17,7 @@ class Reservation:
         """`cpus` and `gpus` are for each rank. A worker of one process goes to the preferred node, if it has room."""
         self.preferred = preferred
         self._ranks, self._cpus, self._gpus = ranks, cpus, gpus
-        self._holders = ranks
+        self._unreleased = ranks
         self._group: PlacementGroup | None = None
         self._lock = threading.Lock()
 
@@ -34,8 +34,8 @@ class Reservation:
         if actor is not None:
             ray.kill(actor)
         with self._lock:
-            self._holders -= 1
-            if self._group and not self._holders:
+            self._unreleased -= 1
+            if self._group and not self._unreleased:
                 remove_placement_group(self._group)
 
     def _strategy(self, rank: int) -> object:
