@@ -1,22 +1,29 @@
 """The command line."""
 
+import random
+import re
 import signal
 import sys
 import time
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 
 import click
 from click.core import ParameterSource
 
-from benchmarks import docs_page, machine, report
-from benchmarks.contenders.roster import LABELS, PEERS
-from benchmarks.errors import BenchmarkError
-from benchmarks.programme import PARTS, USUAL_PARTS, perform
-from benchmarks.results import Failure, Machine, Results
-from benchmarks.stage import Run
-from benchmarks.targets import judge
-from benchmarks.workspace import REPOSITORY, Workspace
+from benchmarks import machine
+from benchmarks.checkpoint import ModelFolder
+from benchmarks.contenders.http_server import RunningServer
+from benchmarks.contenders.registry import LABELS, NAMED_PEER, Prepare, is_peer
+from benchmarks.harness import Run
+from benchmarks.records import Failure, MachineRecord, RunRecords
+from benchmarks.reporting import page, tables
+from benchmarks.reporting.targets import judge
+from benchmarks.suite import DEFAULT_PARTS, PARTS, run_suite
+from benchmarks.workspace import REPOSITORY, BenchmarkError, Workspace
+from rollserve.client.endpoint import Endpoint
+from rollserve.client.http import ClientError
 from rollserve.client.workloads import WORKLOADS
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -24,7 +31,8 @@ FLAT = "openai-community/gpt2,EleutherAI/pythia-70m"
 _FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 _RECORDS = click.Path(exists=True, dir_okay=False, path_type=Path)
 _TARGET_MISSED, _RUN_FAILED = 1, 2
-_NARROWING = ("parts", "models", "flat_models", "reference", "contenders", "workloads", "rounds")
+# A run that changes any of these is not the whole benchmark, so it leaves the docs alone.
+_SCOPE_OPTIONS = ("parts", "models", "flat_models", "reference", "contenders", "peers", "workloads", "rounds")
 
 
 def _names_from(known: Collection[str] | None) -> Callable[[click.Context, click.Parameter, str], list[str]]:
@@ -37,12 +45,30 @@ def _names_from(known: Collection[str] | None) -> Callable[[click.Context, click
     return parse
 
 
+def _peer_urls(_context: click.Context, _parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    urls = {}
+    for name, _, url in (text.partition("=") for text in texts):
+        if not url or not re.fullmatch(r"[\w.-]+", name) or NAMED_PEER + name in urls:
+            raise click.BadParameter("give each peer as NAME=URL, with a name of its own, such as vllm=127.0.0.1:8000")
+        try:
+            Endpoint(url)
+        except ClientError as error:
+            raise click.BadParameter(str(error)) from error
+        urls[NAMED_PEER + name] = url
+    return urls
+
+
+def _connect(url: str, models: list[str], _workspace: Workspace, checkpoint: ModelFolder) -> RunningServer:
+    return RunningServer(url, checkpoint, any_name=models == [checkpoint.name])
+
+
 @click.command(context_settings={"show_default": True})
-@click.option("--parts", default=",".join(USUAL_PARTS), callback=_names_from(PARTS), help="Also: ranks.")
+@click.option("--parts", default=",".join(DEFAULT_PARTS), callback=_names_from(PARTS), help="Also: ranks.")
 @click.option("--models", default=f"{SMALL},{LARGE}", callback=_names_from(None), help="Hub names or local folders.")
 @click.option("--flat-models", default=FLAT, callback=_names_from(None), help="For the part `flat`, without targets.")
 @click.option("--reference", default=SMALL, help="The one model for generate() and growth; it drafts for the others.")
 @click.option("--contenders", default=",".join(LABELS), callback=_names_from(LABELS), help="For speed and flat.")
+@click.option("--peer", "peers", multiple=True, callback=_peer_urls, help="NAME=URL of a running server. Repeatable.")
 @click.option("--workloads", default=",".join(WORKLOADS), callback=_names_from(WORKLOADS), help="For speed and flat.")
 @click.option("--rounds", default=3, type=click.IntRange(min=1), help="Turns that each contender takes.")
 @click.option("--flat-rounds", default=1, type=click.IntRange(min=1), help="The same, for flat.")
@@ -58,6 +84,7 @@ def main(
     flat_models: list[str],
     reference: str,
     contenders: list[str],
+    peers: dict[str, str],
     workloads: list[str],
     rounds: int,
     flat_rounds: int,
@@ -73,39 +100,43 @@ def main(
     source_of = click.get_current_context().get_parameter_source
     if no_docs:
         docs = None
-    elif docs is None and all(source_of(name) is ParameterSource.DEFAULT for name in _NARROWING):
+    elif docs is None and all(source_of(name) is ParameterSource.DEFAULT for name in _SCOPE_OPTIONS):
         docs = REPOSITORY / "docs"
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the contenders are stopped too
     try:
         if docs:
-            docs_page.check(docs)
+            page.check(docs)
         if render:
-            results = Results.read(render)
+            results = RunRecords.read(render)
         else:
             place = Workspace(workspace or REPOSITORY / ".bench")
             results = _begin(place)
-            run = Run(place, results, rounds, contenders, [WORKLOADS[name] for name in workloads], reference)
-            perform(run, parts, models, flat_models, flat_rounds)
+            named: dict[str, Prepare] = {name: partial(_connect, url, models) for name, url in peers.items()}
+            # A named server outlives the run, so its prefix cache may hold the last run's prompts.
+            seed = random.randrange(1 << 32) if named else 0
+            chosen = [WORKLOADS[name] for name in workloads]
+            run = Run(place, results, rounds, [*contenders, *named], chosen, reference, named, seed)
+            run_suite(run, parts, models, flat_models, flat_rounds)
             click.echo(f"To print this again: python -m benchmarks --render {results.file}", err=True)
-        text = report.render(results)
+        text = tables.render(results)
         click.echo(f"\n{text}")
         if docs:
-            docs_page.publish(docs, results, text)
+            page.publish(docs, results, text)
     except BenchmarkError as error:
         click.echo(f"Error: {error}", err=True)
         sys.exit(_RUN_FAILED)
-    if any(failure.contender not in PEERS for failure in results.all(Failure)):
+    if not all(is_peer(failure.contender) for failure in results.all(Failure)):
         sys.exit(_RUN_FAILED)
     if not all(verdict.met for verdict in judge(results)):
         sys.exit(_TARGET_MISSED)
 
 
-def _begin(workspace: Workspace) -> Results:
+def _begin(workspace: Workspace) -> RunRecords:
     file = workspace.root / "runs" / time.strftime("%Y%m%d-%H%M%S.jsonl")
     file.parent.mkdir(parents=True, exist_ok=True)
     click.echo(f"Raw records go to {file}", err=True)
-    results = Results(file=file)
-    results.add(Machine(machine.cpu_description(), machine.usable_cores(), machine.cache_bytes()))
+    results = RunRecords(file=file)
+    results.add(MachineRecord(machine.cpu_description(), machine.usable_cores(), machine.cache_bytes()))
     return results
 
 

@@ -10,14 +10,14 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 from safetensors import safe_open
 
-from benchmarks.errors import BenchmarkError
+from benchmarks.workspace import BenchmarkError
 
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 
 
 @dataclass(frozen=True)
-class Shape:
-    """Of a dense decoder."""
+class ModelShape:
+    """The sizes of a dense decoder that decide how much work a token takes."""
 
     layers: int
     layer_weights: int
@@ -33,12 +33,12 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ModelFolder:
     name: str
     folder: Path
 
     @classmethod
-    def fetch(cls, name: str) -> "Checkpoint":
+    def fetch(cls, name: str) -> "ModelFolder":
         """`name` is a local folder or a model on the Hugging Face Hub."""
         checkpoint = cls(name, Path(name).resolve() if Path(name).is_dir() else _download(name))
         if not checkpoint.weight_bytes or not checkpoint.tokenizer_file.exists():
@@ -68,7 +68,7 @@ class Checkpoint:
         return all(dtype == "F32" for dtype, _ in self._layer_matrices)
 
     @cached_property
-    def shape(self) -> Shape:
+    def shape(self) -> ModelShape:
         config = json.loads((self.folder / "config.json").read_text())
 
         def size(*names: str) -> int:
@@ -76,7 +76,7 @@ class Checkpoint:
 
         width, heads = size("hidden_size", "n_embd"), size("num_attention_heads", "n_head")
         head_width = size("head_dim") or width // heads
-        return Shape(
+        return ModelShape(
             layers=size("num_hidden_layers", "n_layer"),
             layer_weights=sum(weights for _, weights in self._layer_matrices),
             head_weights=size("vocab_size") * width,

@@ -19,18 +19,16 @@ import click
 import torch
 import transformers
 
-from benchmarks.checkpoint import Checkpoint
+from benchmarks.checkpoint import ModelFolder
 from benchmarks.contenders import rollserve
 from benchmarks.drivers.static_batches import StaticBatches
-from benchmarks.errors import BenchmarkError
-from benchmarks.stage import check_token_counts
-from benchmarks.vocabulary import load_vocabulary
-from benchmarks.workspace import Workspace
-from rollserve.client.stats import summarize
-from rollserve.client.traffic import LoadRequest, Trace
-from rollserve.client.workloads import WORKLOADS, WordList, Workload
+from benchmarks.harness import check_token_counts
+from benchmarks.prompts import load_vocabulary
+from benchmarks.workspace import BenchmarkError, Workspace
+from rollserve.client.stats import Trace, summarize
+from rollserve.client.workloads import WORKLOADS, BenchRequest, WordList, Workload
 
-Answer = Callable[[Sequence[LoadRequest], int], list[Trace]]
+Answer = Callable[[Sequence[BenchRequest], int], list[Trace]]
 
 _FIELDS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
@@ -52,20 +50,12 @@ def save_random(shape: str, tokenizer: Any, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-class GpuBatches(StaticBatches):
-    def __init__(self, folder: Path) -> None:
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map="cuda")
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-        self._tokenizer = lambda *texts, **options: tokenizer(*texts, **options).to("cuda")
-
-
 @contextmanager
-def _running(name: str, workspace: Workspace, checkpoint: Checkpoint) -> Iterator[Answer]:
+def _running(name: str, workspace: Workspace, checkpoint: ModelFolder) -> Iterator[Answer]:
     if name == "generate":
-        yield GpuBatches(checkpoint.folder).answer
+        yield StaticBatches(str(checkpoint.folder), torch.bfloat16, "cuda").answer
         return
-    # A machine without a C compiler is how a user comes to the torch kernels.
+    # A machine without a C compiler is where a user gets the torch kernels.
     no_compiler = {"CC": shutil.which("false") or "", "TRITON_CACHE_DIR": str(workspace.root / "empty")}
     variables, expected = ({}, "CUDA graphs") if name == "rollserve" else (no_compiler, "torch kernels on cuda")
     server = rollserve.prepare(name, (rollserve.NO_SPECULATION, "option.enforce_eager=false"), workspace, checkpoint)
@@ -89,7 +79,7 @@ def _tokens_per_second(answer: Answer, workload: Workload, vocabulary: WordList,
     return summarize(traces).tokens_per_second
 
 
-def _measure(name: str, workspace: Workspace, checkpoint: Checkpoint, rounds: int) -> str:
+def _measure(name: str, workspace: Workspace, checkpoint: ModelFolder, rounds: int) -> str:
     vocabulary, began = load_vocabulary(checkpoint.tokenizer_file), time.monotonic()
     torch.cuda.empty_cache()
     with _running(name, workspace, checkpoint) as answer:
@@ -118,7 +108,7 @@ def main(tokenizer: str, shapes: Sequence[str], contenders: Sequence[str], round
             save_random(shape, transformers.AutoTokenizer.from_pretrained(tokenizer), folder)
             for name in contenders:
                 turns = rounds if name == "rollserve" else peer_rounds
-                click.echo(f"{shape}, {name}: {_measure(name, workspace, Checkpoint(shape, folder), turns)}")
+                click.echo(f"{shape}, {name}: {_measure(name, workspace, ModelFolder(shape, folder), turns)}")
 
 
 if __name__ == "__main__":

@@ -12,13 +12,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.checkpoint import Checkpoint
-from benchmarks.errors import BenchmarkError
+from benchmarks.checkpoint import ModelFolder
+from benchmarks.contenders.http_server import answer_all
 from benchmarks.machine import cpu_description, usable_cores
-from benchmarks.vocabulary import load_vocabulary
-from benchmarks.workspace import REPOSITORY, Command, log_tail
+from benchmarks.prompts import load_vocabulary
+from benchmarks.workspace import REPOSITORY, BenchmarkError, Command, log_tail
 from rollserve.client.endpoint import Endpoint
-from rollserve.client.load_generator import LoadTarget, generate_load
+from rollserve.client.load_generator import BenchTarget
 from rollserve.client.stats import summarize
 from rollserve.client.workloads import Workload
 
@@ -54,12 +54,10 @@ def _running(command: Command, ready: str, log: Path, variables: Mapping[str, st
 
 
 def _speeds(url: str) -> Iterator[tuple[str, str]]:
-    vocabulary, target = load_vocabulary(Checkpoint.fetch(MODEL).tokenizer_file), LoadTarget(Endpoint(url), "bench")
+    vocabulary, target = load_vocabulary(ModelFolder.fetch(MODEL).tokenizer_file), BenchTarget(Endpoint(url), "bench")
 
     def run(workload: Workload, seed: int) -> tuple[float, float]:
-        traces, failures, _ = generate_load(target, workload.draw(vocabulary, seed), workload.clients)
-        if failures:
-            raise BenchmarkError(str(failures[0]))
+        traces = answer_all(target, workload.draw(vocabulary, seed), workload.clients)
         waits = (trace.token_times[0] - trace.sent_at for trace in traces)
         return summarize(traces).tokens_per_second, statistics.median(waits)
 

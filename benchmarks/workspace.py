@@ -1,4 +1,4 @@
-"""The folder that keeps what is slow to make (environments, builds, converted models) from run to run."""
+"""The folder that keeps logs, records and what is slow to make: the peers' environment and converted models."""
 
 import os
 import shutil
@@ -8,17 +8,19 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.errors import BenchmarkError
-
 REPOSITORY = Path(__file__).resolve().parent.parent
 Command = Sequence[str | Path]
+
+
+class BenchmarkError(Exception):
+    """A contender could not be set up or did not do the work asked of it, so no figure can be quoted."""
 
 
 @dataclass(frozen=True)
 class Workspace:
     root: Path
 
-    def product(self, name: str, recipe: str, make: Callable[[Path], None]) -> Path:
+    def cached_folder(self, name: str, recipe: str, make: Callable[[Path], None]) -> Path:
         """Return the folder `name`, first calling `make` on it unless it was finished with this same recipe."""
         folder = self.root / name
         stamp = folder / ".finished"

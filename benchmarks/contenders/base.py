@@ -1,4 +1,4 @@
-"""What a benchmark needs of a contender: a process that loads a model, answers requests and stops."""
+"""What a benchmark needs of a contender: to load a model, answer requests and stop."""
 
 import os
 import subprocess
@@ -10,10 +10,10 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.errors import BenchmarkError
-from benchmarks.memory import process_tree
-from benchmarks.workspace import REPOSITORY, Command, log_tail
-from rollserve.client.traffic import LoadRequest, Trace
+from benchmarks.contenders.processes import process_tree
+from benchmarks.workspace import REPOSITORY, BenchmarkError, Command, log_tail
+from rollserve.client.stats import Trace
+from rollserve.client.workloads import BenchRequest
 
 _STOP_SECONDS = 30
 
@@ -26,48 +26,43 @@ class Description:
 
 
 class Contender(ABC):
-    """May be started again after it has been stopped."""
+    pid: int | None = None
+    """Of its first process. None for a server that the benchmark did not start."""
+
+    @abstractmethod
+    def start(self) -> None:
+        """Returns at once, so that the load can be watched."""
+
+    @abstractmethod
+    def wait_until_loaded(self) -> Description: ...
+
+    @abstractmethod
+    def answer(self, requests: Sequence[BenchRequest], clients: int) -> list[Trace]: ...
+
+    @abstractmethod
+    def stop(self) -> None: ...
+
+
+class LaunchedContender(Contender):
+    """Runs as a child process, whose output goes to `log`."""
 
     _process: "subprocess.Popen[bytes]"
 
     def __init__(self, log: Path) -> None:
         self.log = log
 
-    @property
-    def pid(self) -> int:
-        return self._process.pid
-
-    @property
-    def cpu_seconds(self) -> float:
-        """Used so far, by the processes that are alive."""
-        total = 0.0
-        for process in process_tree(self.pid):
-            with suppress(psutil.NoSuchProcess):
-                total += sum(process.cpu_times()[:2])
-        return total
-
-    @abstractmethod
-    def start(self) -> int:
-        """Launch the process and return its id at once, so that the load can be watched."""
-
-    @abstractmethod
-    def wait_until_loaded(self) -> Description: ...
-
-    @abstractmethod
-    def answer(self, requests: Sequence[LoadRequest], clients: int) -> list[Trace]: ...
-
     def stop(self) -> None:
         """Leave nothing behind that could take CPU time from the next contender."""
-        family = process_tree(self._process.pid)
+        processes = process_tree(self._process.pid)
         self._process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self._process.communicate(timeout=_STOP_SECONDS)
-        for survivor in family:
+        for survivor in processes:
             with suppress(psutil.NoSuchProcess):
                 survivor.kill()
         self._process.wait()
 
-    def _launch(self, command: Command, variables: Mapping[str, str], *, piped: bool) -> int:
+    def _launch(self, command: Command, variables: Mapping[str, str], *, piped: bool) -> None:
         # The drivers import from both, and the peers' environment has neither installed.
         roots = [str(REPOSITORY), str(REPOSITORY / "serving"), os.environ.get("PYTHONPATH")]
         with self.log.open("wb") as log:
@@ -79,7 +74,7 @@ class Contender(ABC):
                 cwd=REPOSITORY,
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, roots)), **variables},
             )
-        return self._process.pid
+        self.pid = self._process.pid
 
     def _failure(self, what: str) -> BenchmarkError:
         return BenchmarkError(f"{what}. {log_tail(self.log)}")

@@ -1,16 +1,20 @@
-"""A contender that is timed over HTTP, on the loopback interface."""
+"""Contenders that are timed over HTTP: a server that the benchmark launches, and one that is already running."""
 
+import os
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.contenders.base import Contender, Description
-from benchmarks.workspace import Command
-from rollserve.client.endpoint import ClientError, Endpoint
-from rollserve.client.load_generator import GREEDY, LoadTarget, generate_load
-from rollserve.client.traffic import LoadRequest, Trace
+from benchmarks.checkpoint import ModelFolder
+from benchmarks.contenders.base import Contender, Description, LaunchedContender
+from benchmarks.workspace import BenchmarkError, Command
+from rollserve.client.endpoint import Endpoint
+from rollserve.client.http import ClientError
+from rollserve.client.load_generator import GREEDY, BenchTarget, generate_load
+from rollserve.client.stats import Trace
+from rollserve.client.workloads import BenchRequest
 
 HOST = "127.0.0.1"
 MODEL_NAME = "bench"
@@ -19,7 +23,7 @@ _REQUEST_SECONDS = 300
 _POLL_SECONDS = 0.05
 
 
-class HttpServer(Contender):
+class HttpServer(LaunchedContender):
     def __init__(self, command: Callable[[int], Command], ready_path: str, description: Description, log: Path) -> None:
         """`command` is given a port, on which it must serve a model called `MODEL_NAME`."""
         super().__init__(log)
@@ -27,10 +31,10 @@ class HttpServer(Contender):
         self._ready_path = ready_path
         self._description = description
 
-    def start(self) -> int:
+    def start(self) -> None:
         port = _free_port()
         self.endpoint = Endpoint(f"http://{HOST}:{port}")
-        return self._launch(self._command(port), {}, piped=False)
+        self._launch(self._command(port), {}, piped=False)
 
     def wait_until_loaded(self) -> Description:
         deadline = time.monotonic() + _LOAD_SECONDS
@@ -42,20 +46,17 @@ class HttpServer(Contender):
             time.sleep(_POLL_SECONDS)
         return self._description
 
-    def target(self, fields: Mapping[str, Any] = GREEDY) -> LoadTarget:
-        return LoadTarget(self.endpoint, MODEL_NAME, fields, timeout=_REQUEST_SECONDS)
+    def target(self, fields: Mapping[str, Any] = GREEDY) -> BenchTarget:
+        return BenchTarget(self.endpoint, MODEL_NAME, fields, timeout=_REQUEST_SECONDS)
 
-    def answer(self, requests: Sequence[LoadRequest], clients: int, fields: Mapping[str, Any] = GREEDY) -> list[Trace]:
-        traces, failures, _ = generate_load(self.target(fields), requests, clients)
-        if failures:
-            raise self._failure(str(failures[0]))
-        return traces
+    def answer(self, requests: Sequence[BenchRequest], clients: int, fields: Mapping[str, Any] = GREEDY) -> list[Trace]:
+        try:
+            return answer_all(self.target(fields), requests, clients)
+        except BenchmarkError as error:
+            raise self._failure(str(error)) from error
 
     def read(self, path: str, document: Mapping[str, Any] | None = None) -> bytes:
-        with self.endpoint.open(path, document, _REQUEST_SECONDS) as reply:
-            if reply.status != 200:
-                raise self.endpoint.refusal(reply.status, reply.read())
-            return reply.read()
+        return self.endpoint.read(path, document, _REQUEST_SECONDS)
 
     def _is_ready(self) -> bool:
         try:
@@ -63,6 +64,41 @@ class HttpServer(Contender):
         except ClientError:
             return False
         return True
+
+
+class RunningServer(Contender):
+    """An OpenAI-compatible server that the user names. The benchmark neither starts nor stops it."""
+
+    def __init__(self, url: str, checkpoint: ModelFolder, *, any_name: bool) -> None:
+        """Its model must have the checkpoint's name, unless `any_name` is set and it has only one."""
+        try:
+            endpoint = Endpoint(url, os.environ.get("ROLLSERVE_API_KEY"))
+            served = endpoint.models()
+        except (ClientError, KeyError, TypeError) as error:
+            raise BenchmarkError(f"cannot list the server's models: {error}") from error
+        names = [name for name in served if Path(name).name.lower() == checkpoint.short_name.lower()]
+        if not names and not (any_name and len(served) == 1):
+            raise BenchmarkError(f"the server has no model named {checkpoint.short_name}, only {served}")
+        self._target = BenchTarget(endpoint, (names or served)[0], timeout=_REQUEST_SECONDS)
+
+    def start(self) -> None:
+        pass
+
+    def wait_until_loaded(self) -> Description:
+        return Description("unknown", "over HTTP; as its user started it")
+
+    def answer(self, requests: Sequence[BenchRequest], clients: int) -> list[Trace]:
+        return answer_all(self._target, requests, clients)
+
+    def stop(self) -> None:
+        pass
+
+
+def answer_all(target: BenchTarget, requests: Sequence[BenchRequest], clients: int) -> list[Trace]:
+    traces, failures, _ = generate_load(target, requests, clients)
+    if failures:
+        raise BenchmarkError(str(failures[0]))
+    return traces
 
 
 def _free_port() -> int:

@@ -7,24 +7,25 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO, Any, cast
 
-from benchmarks.contenders.base import Contender, Description
+from benchmarks.contenders.base import Description, LaunchedContender
 from benchmarks.workspace import Command
-from rollserve.client.traffic import LoadRequest, Trace
+from rollserve.client.stats import Trace
+from rollserve.client.workloads import BenchRequest
 
 
-class Library(Contender):
+class Library(LaunchedContender):
     def __init__(self, command: Command, variables: Mapping[str, str], log: Path) -> None:
         super().__init__(log)
         self._command = command
         self._variables = variables
 
-    def start(self) -> int:
-        return self._launch(self._command, self._variables, piped=True)
+    def start(self) -> None:
+        self._launch(self._command, self._variables, piped=True)
 
     def wait_until_loaded(self) -> Description:
         return Description(**self._receive())
 
-    def answer(self, requests: Sequence[LoadRequest], clients: int) -> list[Trace]:
+    def answer(self, requests: Sequence[BenchRequest], clients: int) -> list[Trace]:
         job = {"requests": [asdict(request) for request in requests], "clients": clients}
         pipe = cast(IO[bytes], self._process.stdin)
         # A dead driver is reported by the read that follows, with its log.

@@ -8,7 +8,7 @@ from importlib import metadata
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.checkpoint import Checkpoint
+from benchmarks.checkpoint import ModelFolder
 from benchmarks.contenders.base import Description
 from benchmarks.contenders.http_server import MODEL_NAME, HttpServer
 from benchmarks.workspace import Command, Workspace
@@ -38,7 +38,7 @@ class Rollserve(HttpServer):
         return float(sum(sample.value for sample in family.samples))
 
 
-def prepare(name: str, options: Sequence[str], workspace: Workspace, checkpoint: Checkpoint) -> Rollserve:
+def prepare(name: str, options: Sequence[str], workspace: Workspace, checkpoint: ModelFolder) -> Rollserve:
     # The peers' weights are converted to 16 bits too.
     precision = ["option.dtype=fp16"] if checkpoint.is_float32 else []
     properties = [f"option.model_id={checkpoint.folder}", "option.rolling_batch=auto", *precision, *options]

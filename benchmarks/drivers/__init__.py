@@ -1,1 +1,1 @@
-"""Programs that time a library in process. They run in the library's environment, so they import little."""
+"""Programs that run as child processes. Some run in the peers' environment, so they import little."""

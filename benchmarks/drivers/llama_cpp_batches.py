@@ -18,7 +18,8 @@ import numpy
 from tokenizers import Tokenizer
 
 from benchmarks.drivers.protocol import serve
-from rollserve.client.traffic import LoadRequest, Trace
+from rollserve.client.stats import Trace
+from rollserve.client.workloads import BenchRequest
 
 SLOTS, SLOT_TOKENS, STEP_TOKENS = 16, 768, 512
 PREFIX_SLOT = SLOTS  # One more sequence, which holds what all prompts begin with.
@@ -64,10 +65,10 @@ class LlamaCppBatches:
             + ", ".join(f"`{name}={value}`" for name, value in tuning.items())
         )
 
-    def answer(self, requests: Sequence[LoadRequest], clients: int) -> list[Trace]:
+    def answer(self, requests: Sequence[BenchRequest], clients: int) -> list[Trace]:
         return [slot.trace() for slot in self.generate(requests, clients)]
 
-    def generate(self, requests: Sequence[LoadRequest], clients: int) -> list[Slot]:
+    def generate(self, requests: Sequence[BenchRequest], clients: int) -> list[Slot]:
         llama_cpp.llama_memory_clear(self._cache, False)
         free = deque((index, time.perf_counter()) for index in range(clients))  # Each slot, and since when.
         prompts = [self._tokenizer.encode(request.prompt).ids for request in requests]

@@ -18,7 +18,7 @@ from rollserve_engine.kernels.cpu.matmul.dot_products import Operands
 from rollserve_engine.kernels.cpu.memory import reserve
 
 BYTES = 1 << 30  # far more than any cache holds
-TURNS = 3_000_000
+ITERATIONS = 3_000_000
 PASSES = 5  # in each try, so that starting the threads counts for little
 TRIES = 3
 LINE = 64
@@ -101,8 +101,8 @@ def measure(cores: int) -> dict[str, float]:
     rates = {"read": cores * length / min(_shortest_time(loop, addresses, length) for loop in readers)}
 
     def operations(step: Callable[[KernelBody, Value, Value], Value], element: ir.Type, per_word: int) -> float:
-        seconds = _shortest_time(_compile(partial(_chains, step, element)), addresses, TURNS)
-        return cores * TURNS * TARGET.accumulators * TARGET.lanes * per_word * 2 / seconds
+        seconds = _shortest_time(_compile(partial(_chains, step, element)), addresses, ITERATIONS)
+        return cores * ITERATIONS * TARGET.accumulators * TARGET.lanes * per_word * 2 / seconds
 
     rates["float32"] = operations(_float_step, F32, 1)
     for name, weight in (("int16", torch.int16), ("int8", torch.int8)):

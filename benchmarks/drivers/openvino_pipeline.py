@@ -17,11 +17,12 @@ import openvino  # type: ignore[import-not-found, unused-ignore]
 import openvino_genai  # type: ignore[import-not-found, unused-ignore]
 
 from benchmarks.drivers.protocol import serve
-from rollserve.client.traffic import LoadRequest, Trace
+from rollserve.client.stats import Trace
+from rollserve.client.workloads import BenchRequest
 
 
 @dataclass
-class Generation:
+class RunningRequest:
     handle: Any
     sent_at: float
     prompt_tokens: int
@@ -57,29 +58,29 @@ class Pipeline:
             f"{cache} KV cache; " + ", ".join(f"`{name}={value}`" for name, value in scheduling.items())
         )
 
-    def answer(self, requests: Sequence[LoadRequest], clients: int) -> list[Trace]:
+    def answer(self, requests: Sequence[BenchRequest], clients: int) -> list[Trace]:
         waiting = deque(requests)
-        started: list[Generation] = []
-        running: list[Generation] = []
+        started: list[RunningRequest] = []
+        running: list[RunningRequest] = []
         while waiting or running:
             while waiting and len(running) < clients:
                 started.append(self._submit(waiting.popleft()))
                 running.append(started[-1])
             self._pipeline.step()
             now = time.perf_counter()
-            for generation in running:
-                generation.collect(now)
-            running = [generation for generation in running if generation.is_running()]
-        return [generation.trace() for generation in started]
+            for request in running:
+                request.collect(now)
+            running = [request for request in running if request.is_running()]
+        return [request.trace() for request in started]
 
-    def _submit(self, request: LoadRequest) -> Generation:
+    def _submit(self, request: BenchRequest) -> RunningRequest:
         sent_at = time.perf_counter()
         config = openvino_genai.GenerationConfig(
             max_new_tokens=request.new_tokens, ignore_eos=True, do_sample=False, apply_chat_template=False
         )
         token_ids = self._tokenizer.encode(request.prompt).input_ids
         handle = self._pipeline.add_request(next(self._request_ids), token_ids, config)
-        return Generation(handle, sent_at, token_ids.size)
+        return RunningRequest(handle, sent_at, token_ids.size)
 
 
 if __name__ == "__main__":

@@ -7,14 +7,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Protocol
 
-from rollserve.client.traffic import LoadRequest, Trace
+from rollserve.client.stats import Trace
+from rollserve.client.workloads import BenchRequest
 
 
 class Driver(Protocol):
     version: str
     settings: str
 
-    def answer(self, requests: Sequence[LoadRequest], clients: int) -> list[Trace]: ...
+    def answer(self, requests: Sequence[BenchRequest], clients: int) -> list[Trace]: ...
 
 
 def serve(load: Callable[[], Driver]) -> None:
@@ -24,5 +25,5 @@ def serve(load: Callable[[], Driver]) -> None:
         driver = load()
         print(json.dumps({"version": driver.version, "settings": driver.settings}), file=replies, flush=True)
         for job in map(json.loads, sys.stdin):
-            traces = driver.answer([LoadRequest(**request) for request in job["requests"]], job["clients"])
+            traces = driver.answer([BenchRequest(**request) for request in job["requests"]], job["clients"])
             print(json.dumps([asdict(trace) for trace in traces]), file=replies, flush=True)

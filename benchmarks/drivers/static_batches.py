@@ -9,7 +9,8 @@ import torch
 import transformers
 
 from benchmarks.drivers.protocol import serve
-from rollserve.client.traffic import LoadRequest, Trace
+from rollserve.client.stats import Trace
+from rollserve.client.workloads import BenchRequest
 
 
 class StepClock:
@@ -29,18 +30,19 @@ class StaticBatches:
     version = f"transformers {transformers.__version__}, torch {torch.__version__}"
     settings = "in process; float32, static left-padded batches of as many requests as there are clients"
 
-    def __init__(self, folder: str) -> None:
-        self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    def __init__(self, folder: str, dtype: torch.dtype = torch.float32, device: str | None = None) -> None:
+        self._model: Any = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map=device)
         self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, padding_side="left")
         self._tokenizer.pad_token = self._tokenizer.pad_token or self._tokenizer.eos_token
 
-    def answer(self, requests: Sequence[LoadRequest], clients: int) -> list[Trace]:
+    def answer(self, requests: Sequence[BenchRequest], clients: int) -> list[Trace]:
         batches = (requests[start : start + clients] for start in range(0, len(requests), clients))
         return [trace for batch in batches for trace in self._generate(batch)]
 
-    def _generate(self, batch: Sequence[LoadRequest]) -> list[Trace]:
+    def _generate(self, batch: Sequence[BenchRequest]) -> list[Trace]:
         sent_at, clock = time.perf_counter(), StepClock()
         inputs = self._tokenizer([request.prompt for request in batch], padding=True, return_tensors="pt")
+        inputs = inputs.to(self._model.device)
         steps = max(request.new_tokens for request in batch)
         with torch.inference_mode():
             self._model.generate(**inputs, do_sample=False, min_new_tokens=steps, max_new_tokens=steps, streamer=clock)

@@ -41,7 +41,7 @@ def describe(writer: Any, config: Any) -> None:
         writer.add_layer_norm_eps(config.layer_norm_eps)
 
 
-def rearrange(name: str, weight: torch.Tensor, config: Any) -> torch.Tensor:
+def rearrange(name: str, weight: torch.Tensor, config: Any) -> Any:
     """From transformers' order of rows to llama.cpp's."""
     module = name.split(".")[-2]
     if module in ("q_proj", "k_proj"):  # RoPE pairs a head's two halves there, and neighbouring rows here.

@@ -4,11 +4,10 @@ import json
 import subprocess
 import sys
 
-from benchmarks.bounds import LIMITS
-from benchmarks.errors import BenchmarkError
-from benchmarks.results import NO_MODEL, Sample
-from benchmarks.stage import Run, record
-from benchmarks.workspace import REPOSITORY
+from benchmarks.harness import Run, record
+from benchmarks.records import NO_MODEL, Sample
+from benchmarks.roofline import LIMITS
+from benchmarks.workspace import REPOSITORY, BenchmarkError
 
 
 def measure(run: Run) -> None:

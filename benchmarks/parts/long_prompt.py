@@ -5,12 +5,12 @@ import statistics
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
-from benchmarks import natural
-from benchmarks.contenders.roster import DEFAULTS
-from benchmarks.errors import BenchmarkError
-from benchmarks.stage import Stage, check_token_counts
+from benchmarks import prompts
+from benchmarks.contenders.registry import DEFAULTS
+from benchmarks.harness import Harness, check_token_counts
+from benchmarks.workspace import BenchmarkError
 from rollserve.client.load_generator import TimedRequest, run_timed
-from rollserve.client.traffic import Trace
+from rollserve.client.stats import Trace
 from rollserve.client.workloads import Workload
 
 LONG_PROMPT = "long prompt"
@@ -21,20 +21,20 @@ _STEPS_BEFORE, _STEPS_AFTER = 40, 2
 _POLL_SECONDS = 0.05
 
 
-def measure(stage: Stage) -> None:
-    server, questions = stage.server(DEFAULTS), natural.chat(stage.checkpoint, _STREAM_TOKENS)[:STREAMS]
-    for number in range(1, stage.run.rounds + 1):
-        first, second = (_LONG.draw(stage.vocabulary, 2 * number + index) for index in range(2))
+def measure(harness: Harness) -> None:
+    server, questions = harness.server(DEFAULTS), prompts.chat(harness.checkpoint, _STREAM_TOKENS)[:STREAMS]
+    for number in range(1, harness.run.rounds + 1):
+        first, second = (_LONG.draw(harness.vocabulary, 2 * number + index) for index in range(2))
         (alone,) = server.answer(first, 1)
-        streams, long = (
-            [TimedRequest(server.target(), one) for one in questions],
-            TimedRequest(server.target(), second[0]),
-        )
-        run_timed(_interrupt(streams, long))
+        *streams, long = (TimedRequest(server.target(), request) for request in questions + second)
+        run_timed(_send_among(streams, long))
         check_token_counts(first + second, [alone, beside := long.trace()])
         steps = [sorted({arrived_at for arrived_at, _ in stream.arrivals}) for stream in streams]
-        figures = gaps_around(steps, beside) | {"alone": _wait(alone), "beside": _wait(beside)}
-        stage.record(
+        figures = gaps_around(steps, beside) | {
+            "alone": _time_to_first_token(alone),
+            "beside": _time_to_first_token(beside),
+        }
+        harness.record(
             LONG_PROMPT, DEFAULTS, number, figures, [beside, *(Trace(0, one, None, len(one)) for one in steps)]
         )
 
@@ -50,11 +50,11 @@ def gaps_around(streams: Sequence[Sequence[float]], long: Trace) -> dict[str, fl
     }
 
 
-def _wait(trace: Trace) -> float:
+def _time_to_first_token(trace: Trace) -> float:
     return trace.token_times[0] - trace.sent_at
 
 
-async def _interrupt(streams: list[TimedRequest], long: TimedRequest) -> None:
+async def _send_among(streams: list[TimedRequest], long: TimedRequest) -> None:
     running = [asyncio.create_task(stream.run()) for stream in streams]
 
     async def until(condition: Callable[[TimedRequest], bool]) -> None:

@@ -4,22 +4,22 @@ import json
 import math
 import statistics
 
-from benchmarks import natural
+from benchmarks import prompts
 from benchmarks.contenders.http_server import MODEL_NAME
-from benchmarks.contenders.roster import INT8, OURS
-from benchmarks.stage import Stage
+from benchmarks.contenders.registry import INT8, OURS
+from benchmarks.harness import Harness
 
 PERPLEXITY = "perplexity"
 
 
-def measure(stage: Stage) -> None:
-    passages = natural.passages_to_score(stage.checkpoint)
+def measure(harness: Harness) -> None:
+    passages = prompts.passages_to_score(harness.checkpoint)
     for name in (OURS, INT8):
         scores = []
         for ids in passages:
             document = {"model": MODEL_NAME, "prompt": ids, "max_tokens": 1, "echo": True, "logprobs": 0}
-            reply = json.loads(stage.server(name).read("/v1/completions", document))
+            reply = json.loads(harness.server(name).read("/v1/completions", document))
             # Nothing predicts the first token, and the last is the model's own.
             scores += reply["choices"][0]["logprobs"]["token_logprobs"][1 : len(ids)]
-        stage.record(PERPLEXITY, name, 1, {PERPLEXITY: math.exp(-statistics.mean(scores)), "tokens": len(scores)})
-    stage.stop(INT8)
+        harness.record(PERPLEXITY, name, 1, {PERPLEXITY: math.exp(-statistics.mean(scores)), "tokens": len(scores)})
+    harness.stop(INT8)

@@ -2,68 +2,70 @@
 
 from collections.abc import Mapping
 
-from benchmarks.contenders.roster import GENERATE, INT8, PEERS, UNCHUNKED, engine_of
-from benchmarks.errors import BenchmarkError
-from benchmarks.stage import Stage, rotated
+from benchmarks.contenders.registry import GENERATE, INT8, UNCHUNKED, engine_of, is_peer
+from benchmarks.harness import Harness, rotated
+from benchmarks.workspace import BenchmarkError
 from rollserve.client.workloads import Workload
 
 PART = "speed"
 # Staggered endings walk through every batch size, since some engines compile a kernel per shape on first meeting it.
 WARM_UP = Workload("warm-up", clients=16, requests=16, own_tokens=(32, 160), new_tokens=(4, 34))
 # Runs differ by up to a fifth, so a peer that is further behind than this will not turn out the fastest.
-CLOSE_BEHIND = 0.75
-LEVEL = 0.95
+MIN_SHARE_OF_FASTEST = 0.75
+MIN_SHARE_OF_OWN_BEST = 0.95
 # With one short prompt there is nothing to chunk, and int8 has no target on prefix.
-_SITS_OUT = {(UNCHUNKED, "single"), (INT8, "prefix")}
+_SKIPPED = {(UNCHUNKED, "single"), (INT8, "prefix")}
 
 
-def measure(stage: Stage) -> None:
+def measure(harness: Harness) -> None:
     """All of one workload's rounds come before the next's, so that none inherits the long contexts of a later one."""
-    names = [name for name in stage.run.contenders if name != GENERATE or stage.is_reference]
-    names = [name for name in names if _enters(stage, name)]
+    names = [name for name in harness.run.contenders if name != GENERATE or harness.is_reference]
+    names = [name for name in names if _warm_up(harness, name)]
     try:
-        for workload in stage.run.workloads:
-            failed = _race(stage, workload, [name for name in names if (name, workload.name) not in _SITS_OUT])
+        for workload in harness.run.workloads:
+            failed = _run_rounds(harness, workload, [name for name in names if (name, workload.name) not in _SKIPPED])
             names = [name for name in names if name not in failed]
     finally:
-        stage.stop(*PEERS)
+        harness.stop(*filter(is_peer, harness.run.contenders))
 
 
-def still_in_the_race(rates: Mapping[str, float]) -> list[str]:
-    """The peers that may be the fastest, given each one's first round. An engine goes on with its best settings."""
+def competitive_peers(rates: Mapping[str, float]) -> list[str]:
+    """The peers that may be the fastest, given each one's first round. Each engine keeps only its best settings."""
 
     def best_of(engine: str) -> float:
         return max(rate for name, rate in rates.items() if engine_of(name) == engine)
 
-    close = [name for name, rate in rates.items() if rate >= CLOSE_BEHIND * max(rates.values())]
-    return [name for name in close if name != GENERATE and rates[name] >= LEVEL * best_of(engine_of(name))]
+    close = [name for name, rate in rates.items() if rate >= MIN_SHARE_OF_FASTEST * max(rates.values())]
+    return [
+        name for name in close if name != GENERATE and rates[name] >= MIN_SHARE_OF_OWN_BEST * best_of(engine_of(name))
+    ]
 
 
-def _enters(stage: Stage, name: str) -> bool:
+def _warm_up(harness: Harness, name: str) -> bool:
     try:
-        contender = stage.contender(name)
+        contender = harness.contender(name)
         if name != GENERATE:  # It compiles nothing, and is slow.
-            contender.answer(WARM_UP.draw(stage.vocabulary, 0), WARM_UP.clients)
+            contender.answer(WARM_UP.draw(harness.vocabulary, 0), WARM_UP.clients)
     except BenchmarkError as error:
-        stage.give_up_on(name, PART, error)
+        harness.record_failure(name, PART, error)
         return False
     return True
 
 
-def _race(stage: Stage, workload: Workload, names: list[str]) -> set[str]:
-    """Gives those that failed."""
+def _run_rounds(harness: Harness, workload: Workload, names: list[str]) -> set[str]:
+    """Returns the contenders that failed."""
     failed = set()
-    for number in range(1, stage.run.rounds + 1):
-        requests = workload.draw(stage.vocabulary, number)
+    for number in range(1, harness.run.rounds + 1):
+        requests = workload.draw(harness.vocabulary, harness.run.seed + number)
         for name in rotated(names, number):
             try:
-                stage.time(workload.name, name, number, requests, workload.clients, workload.shared_tokens)
+                harness.time(workload.name, name, number, requests, workload.clients, workload.shared_tokens)
             except BenchmarkError as error:
-                stage.give_up_on(name, PART, error)
+                harness.record_failure(name, PART, error)
                 failed.add(name)
         names = [name for name in names if name not in failed]
         if number == 1:
-            samples = stage.run.results.samples(stage.checkpoint.name, workload.name)
-            peers = {one.contender: one.figures["tokens_per_second"] for one in samples if one.contender in PEERS}
-            names = [name for name in names if name not in PEERS or name in still_in_the_race(peers)]
+            samples = harness.run.results.samples(harness.checkpoint.name, workload.name)
+            peers = {one.contender: one.figures["tokens_per_second"] for one in samples if is_peer(one.contender)}
+            names = [name for name in names if not is_peer(name) or name in competitive_peers(peers)]
     return failed

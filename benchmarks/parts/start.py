@@ -4,25 +4,24 @@ import subprocess
 import sys
 import time
 
-from benchmarks.contenders.roster import DEFAULTS, PREPARE
-from benchmarks.errors import BenchmarkError
-from benchmarks.stage import FIRST_TOKEN, Stage, running_order
-from benchmarks.workspace import REPOSITORY, Command, log_tail
-from rollserve.client.traffic import LoadRequest
+from benchmarks.contenders.registry import DEFAULTS, PREPARE
+from benchmarks.harness import FIRST_TOKEN, Harness, running_order
+from benchmarks.workspace import REPOSITORY, BenchmarkError, Command, log_tail
+from rollserve.client.workloads import BenchRequest
 
 START, SCRIPT = "start", "script"
 
 
-def measure(stage: Stage) -> None:
-    stage.clear()
-    (request,) = FIRST_TOKEN.draw(stage.vocabulary, 0)
-    for number, name in running_order([DEFAULTS, SCRIPT], stage.run.rounds):
-        seconds = (_script if name == SCRIPT else _server)(stage, request)
-        stage.record(START, name, number, {"seconds": seconds})
+def measure(harness: Harness) -> None:
+    harness.stop_all()
+    (request,) = FIRST_TOKEN.draw(harness.vocabulary, 0)
+    for number, name in running_order([DEFAULTS, SCRIPT], harness.run.rounds):
+        seconds = (_script if name == SCRIPT else _server)(harness, request)
+        harness.record(START, name, number, {"seconds": seconds})
 
 
-def _server(stage: Stage, request: LoadRequest) -> float:
-    server = PREPARE[DEFAULTS](stage.run.workspace, stage.checkpoint)
+def _server(harness: Harness, request: BenchRequest) -> float:
+    server = PREPARE[DEFAULTS](harness.run.workspace, harness.checkpoint)
     launched_at = time.perf_counter()
     server.start()
     try:
@@ -32,15 +31,10 @@ def _server(stage: Stage, request: LoadRequest) -> float:
         server.stop()
 
 
-def _script(stage: Stage, request: LoadRequest) -> float:
-    command: Command = [
-        sys.executable,
-        "-m",
-        "benchmarks.drivers.plain_script",
-        stage.checkpoint.folder,
-        request.prompt,
-    ]
-    log, launched_at = stage.run.workspace.log(SCRIPT), time.perf_counter()
+def _script(harness: Harness, request: BenchRequest) -> float:
+    driver = [sys.executable, "-m", "benchmarks.drivers.plain_script"]
+    command: Command = [*driver, harness.checkpoint.folder, request.prompt]
+    log, launched_at = harness.run.workspace.log(SCRIPT), time.perf_counter()
     with (
         log.open("wb") as errors,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, cwd=REPOSITORY) as script,

@@ -1,4 +1,4 @@
-"""`rollserve chat` and `rollserve bench`, against a real server over TLS and against servers that are not ours."""
+"""`rollserve chat`, `bench` and `status`, against a real server over TLS and against servers that are not ours."""
 
 import contextlib
 import itertools
@@ -217,10 +217,25 @@ def test_bench_refuses_bad_lengths(lengths):
     assert "such as 128 or 32-160" in run("bench", "127.0.0.1", "--new-tokens", lengths).stderr
 
 
+def test_status_needs_the_certificate_accepted_and_the_key(server, monkeypatch):
+    assert "certificate verify failed" in run("status", server.url).stderr
+    assert f"{server.url} answered 401" in run("status", server.url, "-k").stderr
+    monkeypatch.setenv("SERVING_MANAGEMENT_API_KEY", KEY)
+    described = json.loads(run("status", server.url, "-k", "--json").stdout)
+    assert sorted(version["workflowName"] for version in described) == ["bare", "m"]
+
+
+def test_status_reaches_a_unix_socket(tmp_path):
+    address = f"unix:{tmp_path}/s"
+    with Server(tmp_path, settings={"inference_address": address}) as server:
+        server.wait_for_log("Ready on ")
+        assert run("status", address).stdout == "No models are loaded.\n"
+
+
 def test_help_imports_neither_client_nor_server():
     script = (
         "import sys; from rollserve.cli import rollserve as r; r(['-h'], standalone_mode=False); print(*sys.modules)"
     )
     words = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert {"rollserve.cli.chat", "rollserve.cli.bench"} <= set(words)
-    assert not {"uvloop", "httptools", "starlette", "torch", "rollserve.client.endpoint"} & set(words)
+    assert not {"uvloop", "httptools", "starlette", "torch", "httpx", "rollserve.client.endpoint"} & set(words)

@@ -4,9 +4,11 @@ import threading
 
 import pytest
 
-from rollserve.client.endpoint import ClientError, Endpoint
-from rollserve.client.load_generator import LoadTarget, generate_load, parse_stream
-from rollserve.client.traffic import LoadRequest, Trace
+from rollserve.client.endpoint import Endpoint
+from rollserve.client.http import ClientError
+from rollserve.client.load_generator import BenchTarget, generate_load, parse_stream
+from rollserve.client.stats import Trace
+from rollserve.client.workloads import BenchRequest
 from tests.support.foreign_server import DONE, event, foreign_server, usage
 
 CLIENTS = 3
@@ -22,9 +24,9 @@ def test_clients_run_together_and_each_waits_for_its_answer():
         all_clients.wait()
         return 200, SILENT_TOKEN * request["max_tokens"] + usage(request["max_tokens"]) + DONE
 
-    requests = [LoadRequest("text", 5, new_tokens) for new_tokens in range(1, 2 * CLIENTS + 1)]
+    requests = [BenchRequest("text", 5, new_tokens) for new_tokens in range(1, 2 * CLIENTS + 1)]
     with foreign_server(answer) as url:
-        traces = generate_load(LoadTarget(Endpoint(url), "any"), requests, CLIENTS).traces
+        traces = generate_load(BenchTarget(Endpoint(url), "any"), requests, CLIENTS).traces
     assert [len(trace.token_times) for trace in traces] == [request.new_tokens for request in requests]
     for trace in traces:
         assert sum(other.sent_at <= trace.sent_at < other.token_times[-1] for other in traces) <= CLIENTS
@@ -33,7 +35,7 @@ def test_clients_run_together_and_each_waits_for_its_answer():
 def test_a_silent_server_is_given_up_on():
     over = threading.Event()
     with foreign_server(lambda request: (over.wait(), (200, b""))[1]) as url:
-        outcome = generate_load(LoadTarget(Endpoint(url), "any", timeout=0.05), [LoadRequest("text", 5, 1)] * 2, 1)
+        outcome = generate_load(BenchTarget(Endpoint(url), "any", timeout=0.05), [BenchRequest("text", 5, 1)] * 2, 1)
         over.set()
     assert list(map(str, outcome.failures)) == ["the answer took more than 0.05 s"] * 2
 
@@ -95,6 +97,6 @@ def test_a_url_may_end_anywhere(url, port, prefix):
     ],
 )
 def test_a_bad_url_or_key_is_refused_without_repeating_a_secret(url, key):
-    with pytest.raises(ClientError) as refusal:
+    with pytest.raises(ClientError) as raised:
         Endpoint(url, key)
-    assert "s3cret" not in str(refusal.value)
+    assert "s3cret" not in str(raised.value)

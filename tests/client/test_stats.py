@@ -4,8 +4,7 @@ from dataclasses import astuple
 
 import pytest
 
-from rollserve.client.stats import percentile, summarize
-from rollserve.client.traffic import Trace
+from rollserve.client.stats import Trace, percentile, summarize
 
 
 def test_throughput_includes_prefill_and_gaps_stay_within_a_request():

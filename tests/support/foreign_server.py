@@ -18,7 +18,7 @@ def usage(new_tokens, *choices):
 
 @contextlib.contextmanager
 def foreign_server(answer):
-    """`answer(request)` gives a status and a body. Yields the URL."""
+    """`answer(request)` gives a status, a body and perhaps headers. Yields the URL."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -27,9 +27,11 @@ def foreign_server(answer):
         def do_POST(self):
             self.reply(*answer(json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
 
-        def reply(self, status, body):
+        def reply(self, status, body, headers=None):
             with contextlib.suppress(ConnectionError):
                 self.send_response(status)
+                for header in (headers or {}).items():
+                    self.send_header(*header)
                 self.end_headers()
                 self.wfile.write(body)
 

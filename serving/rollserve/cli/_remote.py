@@ -14,12 +14,12 @@ if TYPE_CHECKING:
 
 POLL_SECONDS = 0.2
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
-_HARMLESS = _CONTROLS | {ord("\n"): "\n", ord("\t"): "\t", ord("\r"): ""}
+_ESCAPES = _CONTROLS | {ord("\n"): "\n", ord("\t"): "\t", ord("\r"): ""}
 
 
-def harmless(text: str) -> str:
-    """With control characters spelt out, so that what a server sends cannot drive the terminal."""
-    return text.translate(_HARMLESS)
+def escape_controls(text: str) -> str:
+    """Spells out control characters, so that what a server sends cannot drive the terminal."""
+    return text.translate(_ESCAPES)
 
 
 def server_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,7 +36,8 @@ def server_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @contextmanager
 def connected(url: str, model: str | None, key: str | None, insecure: bool) -> Iterator[tuple["Endpoint", str]]:
     """The server and the model's name, once that has loaded. A failure inside the block ends the command."""
-    from ..client.endpoint import ClientError, Endpoint
+    from ..client.endpoint import Endpoint
+    from ..client.http import ClientError
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A server may send what this terminal cannot encode.
@@ -46,7 +47,7 @@ def connected(url: str, model: str | None, key: str | None, insecure: bool) -> I
         _wait_for_load(endpoint, model)
         yield endpoint, model
     except ClientError as error:
-        raise click.ClickException(harmless(str(error))) from error
+        raise click.ClickException(escape_controls(str(error))) from error
 
 
 def _wait_for_load(endpoint: "Endpoint", model: str) -> None:
@@ -56,5 +57,5 @@ def _wait_for_load(endpoint: "Endpoint", model: str) -> None:
     while phase := endpoint.loading_phase(model):
         if phase != shown and time.monotonic() - shown_at >= INTERVAL:
             shown, shown_at = phase, time.monotonic()
-            click.echo(harmless(f"Waiting for {model} to load: {phase}"), err=True)
+            click.echo(escape_controls(f"Waiting for {model} to load: {phase}"), err=True)
         time.sleep(POLL_SECONDS)

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..client.workloads import WORKLOADS, Workload
-from ._remote import connected, harmless, server_options
+from ._remote import connected, escape_controls, server_options
 
 if TYPE_CHECKING:
-    from ..client.survey import Survey
+    from ..client.benchmark import WorkloadResult
 
 CUSTOM = Workload("custom", clients=1, requests=2, own_tokens=(128, 128), new_tokens=(128, 128))
-LONGEST = 10_000_000
+MAX_TOKENS = 10_000_000
 MAX_REASONS = 5
 SPARE_FILES = 64
 
@@ -26,8 +26,8 @@ def _lengths(_context: click.Context, _parameter: click.Parameter, text: str | N
     if text is None:
         return None
     match = re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", text)
-    if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]) <= LONGEST:
-        raise click.BadParameter(f"{text!r} is not a number or a range, such as 128 or 32-160, from 1 to {LONGEST}")
+    if not match or not 1 <= int(match[1]) <= int(match[2] or match[1]) <= MAX_TOKENS:
+        raise click.BadParameter(f"{text!r} is not a number or a range, such as 128 or 32-160, from 1 to {MAX_TOKENS}")
     return int(match[1]), int(match[2] or match[1])
 
 
@@ -39,7 +39,7 @@ def _lengths(_context: click.Context, _parameter: click.Parameter, text: str | N
 @click.option("-n", "--requests", type=click.IntRange(1), help="In all. Default: two for each client.")
 @click.option("--prompt-tokens", "own_tokens", callback=_lengths, metavar="N[-M]", help="After the shared ones.")
 @click.option("--new-tokens", callback=_lengths, metavar="N[-M]", help="In each answer.")
-@click.option("--shared-tokens", type=click.IntRange(0, LONGEST), help="A beginning that all prompts share.")
+@click.option("--shared-tokens", type=click.IntRange(0, MAX_TOKENS), help="A beginning that all prompts share.")
 @click.option("--chat", is_flag=True, help="Use /v1/chat/completions, not /v1/completions.")
 @click.option(
     "--timeout", type=click.FloatRange(0, min_open=True), default=600, help="Seconds a request. Default: 600."
@@ -63,27 +63,27 @@ def bench(
     Runs all the named workloads by default. The options for clients, requests and lengths alter the chosen workloads,
     or without -w make one of their own. Exits with 1 if any request fails.
     """
-    from ..client.load_generator import LoadTarget
-    from ..client.survey import negotiate, survey
+    from ..client.benchmark import negotiate, run_workload
+    from ..client.load_generator import BenchTarget
 
     workloads = _choose(names, {name: value for name, value in shape.items() if value is not None})
-    _allow_connections(max(workload.clients for workload in workloads))
+    _raise_open_file_limit(max(workload.clients for workload in workloads))
     seed = random.randrange(1 << 32) if seed is None else seed
     with connected(url, model, api_key, insecure) as (endpoint, model):
-        target, refused = negotiate(LoadTarget(endpoint, model, chat=chat, timeout=timeout))
-        click.echo(harmless(f"{model} at {endpoint.url}{target.path}"), err=as_json)
+        target, refused = negotiate(BenchTarget(endpoint, model, chat=chat, timeout=timeout))
+        click.echo(escape_controls(f"{model} at {endpoint.url}{target.path}"), err=as_json)
         for name in refused:
             click.echo(f"The server refuses `{name}`, so it is left out.", err=as_json)
-        surveys = []
+        results = []
         for workload in workloads:
             click.echo(f"\n{_title(workload)}", err=as_json)
-            surveys.append(survey(target, workload, seed))
+            results.append(run_workload(target, workload, seed))
             if not as_json:
-                click.echo(harmless("\n".join(_lines(surveys[-1]))))
+                click.echo(escape_controls("\n".join(_lines(results[-1]))))
     if as_json:
         setting = {"url": endpoint.url + target.path, "model": model, "seed": seed, "refused_fields": refused}
-        click.echo(json.dumps({**setting, "results": list(map(asdict, surveys))}, indent=2))
-    return int(any(one.failures for one in surveys))
+        click.echo(json.dumps({**setting, "results": list(map(asdict, results))}, indent=2))
+    return int(any(one.failures for one in results))
 
 
 def _choose(names: tuple[str, ...], shape: dict[str, Any]) -> list[Workload]:
@@ -94,7 +94,7 @@ def _choose(names: tuple[str, ...], shape: dict[str, Any]) -> list[Workload]:
     return [replace(workload, clients=min(workload.clients, workload.requests)) for workload in altered]
 
 
-def _allow_connections(count: int) -> None:
+def _raise_open_file_limit(count: int) -> None:
     """Otherwise this process's own limit on open files would be counted against the server."""
     needed, (soft, hard) = count + SPARE_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY or needed <= soft:
@@ -116,13 +116,13 @@ def _title(workload: Workload) -> str:
     )
 
 
-def _lines(survey: "Survey") -> list[str]:
-    speed, unit = survey.speed, "tokens" if survey.counted_from == "usage" else "chunks"
-    prompts = "" if survey.prompt_tokens is None else f"{survey.prompt_tokens} prompt and "
+def _lines(result: "WorkloadResult") -> list[str]:
+    speed, unit = result.speed, "tokens" if result.counted_from == "usage" else "chunks"
+    prompts = "" if result.prompt_tokens is None else f"{result.prompt_tokens} prompt and "
     lines = [
-        f"{speed.tokens_per_second:.1f} output {unit}/s, {survey.answered / speed.seconds:.2f} requests/s",
-        f"{survey.answered} answered and {sum(survey.failures.values())} failed in {speed.seconds:.1f} s; "
-        f"{prompts}{survey.output_tokens} output {unit}",
+        f"{speed.tokens_per_second:.1f} output {unit}/s, {result.answered / speed.seconds:.2f} requests/s",
+        f"{result.answered} answered and {sum(result.failures.values())} failed in {speed.seconds:.1f} s; "
+        f"{prompts}{result.output_tokens} output {unit}",
     ]
     spreads = {
         "First token": speed.first_token,
@@ -130,13 +130,13 @@ def _lines(survey: "Survey") -> list[str]:
         "Gap between chunks": speed.gap,
         "Whole request": speed.request,
     }
-    if survey.answered:
+    if result.answered:
         lines.append(f"{'ms':20}" + "".join(f"{name:>10}" for name in ("p50", "p90", "p99", "max")))
     for name, spread in spreads.items():
         if spread:
             lines.append(f"{name:20}" + "".join(f"{seconds * 1000:10.1f}" for seconds in astuple(spread)))
-    reasons = list(survey.failures.items())
+    reasons = list(result.failures.items())
     lines += [f"{count} failed: {reason}" for reason, count in reasons[:MAX_REASONS]]
     if others := reasons[MAX_REASONS:]:
         lines.append(f"{sum(count for _, count in others)} failed for other reasons, which --json lists")
-    return [f"  {line}" for line in (*lines, *survey.notes)]
+    return [f"  {line}" for line in (*lines, *result.notes)]

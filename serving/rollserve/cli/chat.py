@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ._remote import connected, harmless, server_options
+from ._remote import connected, escape_controls, server_options
 
 if TYPE_CHECKING:
     from ..client.conversation import Conversation
@@ -36,7 +36,7 @@ def chat(url: str, model: str | None, api_key: str | None, insecure: bool, syste
     with connected(url, model, api_key, insecure) as (endpoint, model):
         conversation = Conversation(endpoint, model, system, given)
         if sys.stdin.isatty():
-            click.echo(harmless(f"{model} at {endpoint.url}. {KEYS}"), err=True)
+            click.echo(escape_controls(f"{model} at {endpoint.url}. {KEYS}"), err=True)
             _converse(conversation)
         elif question := sys.stdin.buffer.read().decode(errors="replace").strip():
             _answer(conversation, question)
@@ -45,7 +45,7 @@ def chat(url: str, model: str | None, api_key: str | None, insecure: bool, syste
 
 
 def _converse(conversation: "Conversation") -> None:
-    from ..client.endpoint import ClientError
+    from ..client.http import ClientError
 
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401 - gives `input` line editing and recall
@@ -66,7 +66,7 @@ def _converse(conversation: "Conversation") -> None:
             return
         except ClientError as error:
             hint = " (/clear forgets the conversation)" if error.status == 400 and conversation.history else ""
-            click.echo(harmless(f"Error: {error}{hint}"), err=True)
+            click.echo(escape_controls(f"Error: {error}{hint}"), err=True)
 
 
 def _answer(conversation: "Conversation", question: str) -> None:
@@ -77,13 +77,13 @@ def _answer(conversation: "Conversation", question: str) -> None:
                 reason = chunk.finish_reason or reason
                 if chunk.reasoning:
                     thinking = True
-                    click.secho(harmless(chunk.reasoning), nl=False, err=True, dim=True)
+                    click.secho(escape_controls(chunk.reasoning), nl=False, err=True, dim=True)
                 if chunk.text:
                     if thinking:
                         thinking = False
                         click.echo(err=True)
                     mid_line = not chunk.text.endswith("\n")
-                    click.echo(harmless(chunk.text), nl=False)
+                    click.echo(escape_controls(chunk.text), nl=False)
     finally:
         if mid_line or thinking:
             click.echo(err=thinking)

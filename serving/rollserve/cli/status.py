@@ -2,9 +2,6 @@
 
 import json
 import os
-import socket
-import ssl
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -15,42 +12,33 @@ from ..config.properties import ConfigError
 from ..config.server import load_server_config
 from ..config.settings import value_types
 
-TIMEOUT = 10
-COLUMNS = ("Model", "Status", "Queue", "Device", "Worker", "PID", "State", "Jobs", "Cache")
+COLUMNS = ("ModelRecord", "Status", "Queue", "Device", "Worker", "PID", "State", "Jobs", "Cache")
 
 
 class Client:
-    def __init__(self, address: value_types.Address, key: str | None, insecure: bool) -> None:
-        self._address, self._insecure = address, insecure
-        self._headers = {"Authorization": b"Bearer " + key.encode()} if key else {}
+    """Reads a rollserve's JSON routes, at an address as its settings give it."""
 
-    def _connect(self) -> HTTPConnection:
-        scheme, host, port = self._address
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        if scheme == "https":
-            context = ssl.create_default_context()
-            if self._insecure:
-                context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-            return HTTPSConnection(host, port, timeout=TIMEOUT, context=context)
-        if scheme == "http":
-            return HTTPConnection(host, port, timeout=TIMEOUT)
-        connection = HTTPConnection("localhost")
-        connection.sock = socket.socket(socket.AF_UNIX)
-        connection.sock.settimeout(TIMEOUT)
-        connection.sock.connect(host)
-        return connection
+    def __init__(self, address: value_types.Address, key: str | None, insecure: bool) -> None:
+        from ..client.http import HttpClient
+
+        self._address = address
+        if address.scheme == "unix":
+            self._http = HttpClient("http://localhost", key, socket=address.host)
+        else:
+            host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(address.host, address.host)
+            self._http = HttpClient(str(address._replace(host=host)), key, insecure=insecure)
 
     def get(self, path: str) -> Any:
+        from ..client.http import ClientError
+
         try:
-            connection = self._connect()
-            connection.request("GET", path, headers=self._headers)
-            reply = connection.getresponse()
-            document = json.load(reply)
-            connection.close()
-        except (OSError, HTTPException, ValueError) as error:
-            raise click.ClickException(f"no rollserve answers at {self._address}: {error}") from error
-        if reply.status != 200:
-            raise click.ClickException(f"{self._address} answered {reply.status}: {document.get('message', document)}")
+            with self._http.open(path) as reply:
+                status, document = reply.status_code, json.loads(reply.read())
+        except (ClientError, ValueError) as error:
+            cause = self._http.reason(error.__cause__ or error)
+            raise click.ClickException(f"no rollserve answers at {self._address}: {cause}") from error
+        if status != 200:
+            raise click.ClickException(f"{self._address} answered {status}: {document.get('message', document)}")
         return document
 
     def describe_all(self) -> list[Any]:

@@ -3,7 +3,8 @@
 import json
 from dataclasses import dataclass
 
-from .endpoint import ClientError, Endpoint
+from .endpoint import Endpoint
+from .http import ClientError
 
 CUT_OFF = "the stream was cut off before its end"
 NO_STREAM = "the server's answer held no stream of tokens"

@@ -1,7 +1,8 @@
 """A closed-loop load on OpenAI's completion routes.
 
-It may share its cores with the server, so while the clock runs it only stamps and keeps what the sockets deliver, and
-reads the JSON afterwards. Each request has a connection of its own.
+This is a raw asyncio protocol, and not `HttpClient`, for one reason: it may share its cores with the server, so what it
+spends on a token lowers the figure that it measures. While the clock runs it only keeps what the sockets deliver,
+with the time, and it parses the JSON afterwards. Each request has a connection of its own.
 """
 
 import asyncio
@@ -16,8 +17,10 @@ import httptools
 import uvloop
 
 from .chunks import CUT_OFF, DONE, NO_STREAM, StreamChunk, read_chunk
-from .endpoint import ClientError, Endpoint
-from .traffic import LoadRequest, Trace
+from .endpoint import Endpoint
+from .http import ClientError
+from .stats import Trace
+from .workloads import BenchRequest
 
 EXACT_LENGTH = {"ignore_eos": True}
 WITH_USAGE = {"stream_options": {"include_usage": True}}
@@ -27,7 +30,7 @@ Arrival = tuple[float, bytes]
 
 
 @dataclass(frozen=True)
-class LoadTarget:
+class BenchTarget:
     endpoint: Endpoint
     model: str
     fields: Mapping[str, Any] = field(default_factory=lambda: GREEDY)
@@ -39,7 +42,7 @@ class LoadTarget:
     def path(self) -> str:
         return self.endpoint.prefix + ("/chat/completions" if self.chat else "/completions")
 
-    def document(self, request: LoadRequest) -> dict[str, Any]:
+    def document(self, request: BenchRequest) -> dict[str, Any]:
         text = {"messages": [{"role": "user", "content": request.prompt}]} if self.chat else {"prompt": request.prompt}
         return {"model": self.model, **text, "max_tokens": request.new_tokens, "stream": True, **self.fields}
 
@@ -47,7 +50,7 @@ class LoadTarget:
 class TimedRequest(asyncio.Protocol):
     """One request, and the pieces of its answer's body, each with the time at which it came."""
 
-    def __init__(self, target: LoadTarget, request: LoadRequest) -> None:
+    def __init__(self, target: BenchTarget, request: BenchRequest) -> None:
         self._target = target
         body = json.dumps(target.document(request)).encode()
         headers = {**target.endpoint.headers, "Connection": "close", "Content-Length": len(body)}
@@ -76,7 +79,7 @@ class TimedRequest(asyncio.Protocol):
         except TimeoutError:
             self._error = ClientError(f"the answer took more than {self._target.timeout:g} s")
         except OSError as error:
-            self._error = endpoint.unreachable(error)
+            self._error = endpoint.connect_error(error)
         self.ended_at = time.perf_counter()
 
     def data_received(self, data: bytes) -> None:
@@ -107,18 +110,18 @@ class TimedRequest(asyncio.Protocol):
         if self._status is None:
             raise ClientError("the server hung up without an answer")
         if self._status != 200:
-            raise self._target.endpoint.refusal(self._status, b"".join(piece for _, piece in self.arrivals))
+            raise self._target.endpoint.status_error(self._status, b"".join(piece for _, piece in self.arrivals))
         return parse_stream(self.sent_at, self.arrivals, self._target.endpoint)
 
 
-class Outcome(NamedTuple):
+class BenchOutcome(NamedTuple):
     traces: list[Trace]
     """In the order of the requests."""
     failures: list[ClientError]
     seconds: float
 
 
-def generate_load(target: LoadTarget, requests: Sequence[LoadRequest], clients: int) -> Outcome:
+def generate_load(target: BenchTarget, requests: Sequence[BenchRequest], clients: int) -> BenchOutcome:
     """Each client sends the next request as soon as its last has ended."""
     timed_requests = [TimedRequest(target, request) for request in requests]
     waiting = iter(timed_requests)
@@ -127,11 +130,11 @@ def generate_load(target: LoadTarget, requests: Sequence[LoadRequest], clients: 
         for timed in waiting:
             await timed.run()
 
-    async def crowd() -> None:
+    async def all_clients() -> None:
         await asyncio.gather(*(client() for _ in range(clients)))
 
-    run_timed(crowd())
-    outcome = Outcome([], [], max(timed.ended_at for timed in timed_requests) - timed_requests[0].sent_at)
+    run_timed(all_clients())
+    outcome = BenchOutcome([], [], max(timed.ended_at for timed in timed_requests) - timed_requests[0].sent_at)
     for timed in timed_requests:
         try:
             outcome.traces.append(timed.trace())

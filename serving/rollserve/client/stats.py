@@ -6,11 +6,21 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
 
-from .traffic import Trace
+
+@dataclass(frozen=True)
+class Trace:
+    """One answered request. Times are seconds on any one clock; the counts are the server's own."""
+
+    sent_at: float
+    token_times: list[float]
+    """When each chunk of output came. A server may put several tokens in one."""
+    prompt_tokens: int | None
+    """None if the server reported no usage. `new_tokens` then counts chunks."""
+    new_tokens: int
 
 
 @dataclass(frozen=True)
-class Spread:
+class Percentiles:
     """In seconds."""
 
     p50: float
@@ -28,12 +38,12 @@ class Spread:
 class Speed:
     seconds: float
     tokens_per_second: float
-    first_token: Spread | None
-    gap: Spread | None
+    first_token: Percentiles | None
+    gap: Percentiles | None
     """Between one chunk of an answer and the next."""
-    per_token: Spread | None
+    per_token: Percentiles | None
     """Each answer's mean after its first token, which does not depend on how tokens are put into chunks."""
-    request: Spread | None
+    request: Percentiles | None
 
 
 def summarize(traces: Sequence[Trace], seconds: float | None = None) -> Speed:
@@ -43,10 +53,12 @@ def summarize(traces: Sequence[Trace], seconds: float | None = None) -> Speed:
     return Speed(
         seconds=seconds,
         tokens_per_second=sum(trace.new_tokens for trace in traces) / seconds,
-        first_token=Spread.of([trace.token_times[0] - trace.sent_at for trace in traces]),
-        gap=Spread.of([later - earlier for trace in traces for earlier, later in pairwise(trace.token_times)]),
-        per_token=Spread.of([(one.token_times[-1] - one.token_times[0]) / (one.new_tokens - 1) for one in streamed]),
-        request=Spread.of([trace.token_times[-1] - trace.sent_at for trace in traces]),
+        first_token=Percentiles.of([trace.token_times[0] - trace.sent_at for trace in traces]),
+        gap=Percentiles.of([later - earlier for trace in traces for earlier, later in pairwise(trace.token_times)]),
+        per_token=Percentiles.of(
+            [(one.token_times[-1] - one.token_times[0]) / (one.new_tokens - 1) for one in streamed]
+        ),
+        request=Percentiles.of([trace.token_times[-1] - trace.sent_at for trace in traces]),
     )
 
 

@@ -4,7 +4,15 @@ import random
 from dataclasses import dataclass
 from itertools import cycle, islice
 
-from .traffic import LoadRequest
+
+@dataclass(frozen=True)
+class BenchRequest:
+    """A prompt, its length, and the exact length of the answer to ask for."""
+
+    prompt: str
+    prompt_tokens: int
+    new_tokens: int
+
 
 _COMMON_WORDS = """
     the and for are but not you all any can had her was one our out day get has him his how man new now old see two way
@@ -39,21 +47,21 @@ class Workload:
     new_tokens: tuple[int, int]
     shared_tokens: int = 0
 
-    def draw(self, vocabulary: WordList, seed: int) -> list[LoadRequest]:
+    def draw(self, vocabulary: WordList, seed: int) -> list[BenchRequest]:
         """The seed picks the words and the order. Every draw has the same lengths, so rounds are equal work."""
         rng = random.Random(f"{self.name} {seed}")
         shared = rng.choices(vocabulary.words, k=max(self.shared_tokens - vocabulary.added_tokens, 0))
         # Distinct openers keep prompts from sharing more than the workload says.
         openers = list(islice(cycle(rng.sample(vocabulary.words, len(vocabulary.words))), self.requests))
-        own_lengths, new_lengths = self._spread(self.own_tokens, rng), self._spread(self.new_tokens, rng)
+        own_lengths, new_lengths = self._lengths(self.own_tokens, rng), self._lengths(self.new_tokens, rng)
         requests = []
         for opener, own_tokens, new_tokens in zip(openers, own_lengths, new_lengths, strict=True):
             prompt_tokens = self.shared_tokens + own_tokens
             rest = rng.choices(vocabulary.words, k=prompt_tokens - vocabulary.added_tokens - len(shared) - 1)
-            requests.append(LoadRequest("".join([*shared, opener, *rest]), prompt_tokens, new_tokens))
+            requests.append(BenchRequest("".join([*shared, opener, *rest]), prompt_tokens, new_tokens))
         return requests
 
-    def _spread(self, bounds: tuple[int, int], rng: random.Random) -> list[int]:
+    def _lengths(self, bounds: tuple[int, int], rng: random.Random) -> list[int]:
         low, high = bounds
         lengths = [low + round((high - low) * index / max(self.requests - 1, 1)) for index in range(self.requests)]
         rng.shuffle(lengths)

@@ -8,21 +8,21 @@ from pathlib import Path
 import pytest
 
 from benchmarks.contenders.library import Library
-from benchmarks.errors import BenchmarkError
-from benchmarks.memory import PeakMemory
-from benchmarks.stage import check_token_counts, running_order
-from benchmarks.workspace import Workspace
-from rollserve.client.traffic import LoadRequest, Trace
+from benchmarks.contenders.processes import PeakMemory
+from benchmarks.harness import check_token_counts, running_order
+from benchmarks.workspace import BenchmarkError, Workspace
+from rollserve.client.stats import Trace
+from rollserve.client.workloads import BenchRequest
 
 
-def test_a_product_is_made_again_only_for_a_new_recipe(tmp_path: Path) -> None:
+def test_a_cached_folder_is_made_again_only_for_a_new_recipe(tmp_path: Path) -> None:
     made: list[Path] = []
     for recipe in ("old", "old", "new", "new"):
-        Workspace(tmp_path).product("thing", recipe, made.append)
+        Workspace(tmp_path).cached_folder("thing", recipe, made.append)
     assert len(made) == 2
 
 
-def test_a_half_made_product_is_thrown_away(tmp_path: Path) -> None:
+def test_a_half_made_folder_is_thrown_away(tmp_path: Path) -> None:
     workspace = Workspace(tmp_path)
 
     def fail(folder: Path) -> None:
@@ -30,8 +30,8 @@ def test_a_half_made_product_is_thrown_away(tmp_path: Path) -> None:
         workspace.run("step", [sys.executable, "-c", "raise SystemExit('disk full')"])
 
     with pytest.raises(BenchmarkError, match="disk full"):
-        workspace.product("thing", "recipe", fail)
-    folder = workspace.product("thing", "recipe", lambda folder: (folder / "whole").touch())
+        workspace.cached_folder("thing", "recipe", fail)
+    folder = workspace.cached_folder("thing", "recipe", lambda folder: (folder / "whole").touch())
     assert (folder / "whole").exists()
     assert not (folder / "half").exists()
 
@@ -43,7 +43,7 @@ def test_the_order_rotates() -> None:
 @pytest.mark.parametrize("traces", [[], [Trace(0, [1], 8, 3)], [Trace(0, [1], 9, 4)]])
 def test_different_work_fails_the_run(traces: list[Trace]) -> None:
     with pytest.raises(BenchmarkError):
-        check_token_counts([LoadRequest("text", 8, 4)], traces)
+        check_token_counts([BenchRequest("text", 8, 4)], traces)
 
 
 def test_a_driver_that_dies_is_reported_with_its_log(tmp_path: Path) -> None:

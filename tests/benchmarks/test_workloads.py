@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from benchmarks.errors import BenchmarkError
 from benchmarks.parts.speed import WARM_UP
-from benchmarks.vocabulary import load_vocabulary
+from benchmarks.prompts import load_vocabulary
+from benchmarks.workspace import BenchmarkError
 from rollserve.client.workloads import WORKLOADS, WordList, Workload
 
 WORDS = ["".join(letters) for letters in itertools.product(string.ascii_lowercase[:11], repeat=3)]

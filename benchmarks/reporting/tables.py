@@ -5,37 +5,37 @@ import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
-from benchmarks import bounds
-from benchmarks.contenders.roster import DEFAULTS, DRAFTED, LABELS, OURS, RANKS
+from benchmarks import roofline
+from benchmarks.contenders.registry import DEFAULTS, DRAFTED, OURS, RANKS, labels
 from benchmarks.parts.front_end import BARE, FRONT_END
-from benchmarks.parts.growth import SIDES
+from benchmarks.parts.growth import DIMENSIONS
 from benchmarks.parts.ranks import RANK_MEMORY, RANK_WORKLOADS
 from benchmarks.parts.speculation import CHAT, EDITING
-from benchmarks.results import NO_MODEL, Failure, Finished, Machine, Results, Setup
-from benchmarks.targets import FRONT_END_TARGET, MEGABYTE, TARGETS, Verdict, fastest_peer, judge
+from benchmarks.records import NO_MODEL, Failure, Finished, MachineRecord, RunRecords, Setup
+from benchmarks.reporting.targets import FRONT_END_TARGET, MEGABYTE, TARGETS, Verdict, fastest_peer, judge
 from rollserve.client.workloads import WORKLOADS
 
 _SPECULATION = {OURS: "Off", DEFAULTS: "Lookup (the default)", DRAFTED: "Lookup and a draft model"}
-_LONGEST_REASON = 200
+_MAX_REASON_LENGTH = 200
 
 Row = Sequence[str]
 
 
-def render(results: Results) -> str:
-    sections = (_setting, _headline, _targets, _failures, _throughput, _latency, _speculation, _growth, _ranks, _setups)
+def render(results: RunRecords) -> str:
+    sections = (_summary, _headline, _targets, _failures, _throughput, _latency, _speculation, _growth, _ranks, _setups)
     return "\n\n".join(filter(None, (section(results) for section in sections)))
 
 
-def short(model: str) -> str:
+def short_name(model: str) -> str:
     return PurePath(model).name.removesuffix("-Instruct")
 
 
-def _setting(results: Results) -> str:
-    machine, runs = results.machine, len(results.all(Machine))
+def _summary(results: RunRecords) -> str:
+    machine, runs = results.machine, len(results.all(MachineRecord))
     minutes = sum(part.seconds for part in results.all(Finished)) / 60
     source = "One run" if runs == 1 else f"{runs} runs, in all"
     text = f"{source} of {minutes:.0f} minutes on {machine.cores} cores of an {machine.cpu}."
-    if rates := bounds.limits(results):
+    if rates := roofline.limits(results):
         text += (
             f"\nThey read {rates['read'] / 1e9:.1f} GB/s past {machine.cache_bytes / MEGABYTE:.0f} MB of cache, and do "
             f"{rates['float32'] / 1e9:.0f} billion operations a second in float32, {rates['int16'] / 1e9:.0f} in int16 "
@@ -44,7 +44,7 @@ def _setting(results: Results) -> str:
     return text
 
 
-def _rate(results: Results, model: str, task: str, contender: str, *, spread: bool = False) -> str:
+def _rate(results: RunRecords, model: str, task: str, contender: str, *, spread: bool = False) -> str:
     """The median, perhaps with the range, and its share of the limit."""
     samples = results.samples(model, task, contender)
     if not samples:
@@ -53,31 +53,33 @@ def _rate(results: Results, model: str, task: str, contender: str, *, spread: bo
     text = f"{statistics.median(rates):.0f}"
     if spread and len(rates) > 1:
         text += f" ({min(rates):.0f}-{max(rates):.0f})"
-    limits = [bounds.fastest_possible(results, sample) for sample in samples]
+    limits = [roofline.max_tokens_per_second(results, sample) for sample in samples]
     shares = [rate / limit for rate, limit in zip(rates, limits, strict=True) if limit]
     return f"{text}, {statistics.median(shares):.0%}" if shares else text
 
 
-def _headline(results: Results) -> str:
+def _headline(results: RunRecords) -> str:
     rows = []
     for model in (model.name for model in results.models):
         for workload in WORKLOADS:
             peer, ours = fastest_peer(results, model, workload), results.median(model, workload, OURS)
             if peer and ours and (theirs := results.median(model, workload, peer)):
-                limit = bounds.fastest_possible(results, results.samples(model, workload, OURS)[0])
+                limit = roofline.max_tokens_per_second(results, results.samples(model, workload, OURS)[0])
                 rates = [_rate(results, model, workload, name) for name in (OURS, peer)]
                 ratio = f"**{ours / theirs:.2f}x**"
-                rows.append([short(model), workload, *rates, LABELS[peer], ratio, f"{limit:.0f}" if limit else ""])
-    header = ["Model", "Workload", "rollserve", "Fastest peer", "Which", "Ratio", "Limit"]
+                rows.append(
+                    [short_name(model), workload, *rates, labels(results)[peer], ratio, f"{limit:.0f}" if limit else ""]
+                )
+    header = ["ModelRecord", "Workload", "rollserve", "Fastest peer", "Which", "Ratio", "Limit"]
     return _table("Output tokens/s", header, rows, "With 16-bit weights and speculation off.")
 
 
-def _targets(results: Results) -> str:
+def _targets(results: RunRecords) -> str:
     def cell(verdict: Verdict | None) -> str:
         if verdict is None:
             return "not measured"
         # A miss must not be rounded into the goal.
-        ratio, goal = verdict.comparison.ratio, verdict.target.least or verdict.target.most
+        ratio, goal = verdict.comparison.ratio, verdict.target.min_ratio or verdict.target.max_ratio
         decimals = 4 if round(ratio, 2) == goal and not verdict.met else 2
         return f"{'met' if verdict.met else '**missed**'}: {ratio:.{decimals}f}x ({verdict.figures})"
 
@@ -88,93 +90,98 @@ def _targets(results: Results) -> str:
         for target in TARGETS
         if any((target, model) in verdicts for model in models)
     ]
-    columns, note = list(map(short, models)) or ["Measured"], ""
+    columns, note = list(map(short_name, models)) or ["Measured"], ""
     if front_end := verdicts.get((FRONT_END_TARGET, NO_MODEL)):
         rows.append([FRONT_END_TARGET.text, FRONT_END_TARGET.goal, cell(front_end), *[""] * (len(columns) - 1)])
         ours, bare = (results.median(NO_MODEL, FRONT_END, name, "lines_a_read") for name in (OURS, BARE))
-        note = f"In that last one, a read of the client's held {ours:.1f} lines from us and {bare:.1f} from the route."
-    return _table("Targets", ["Measure", "Target", *columns], rows, note)
+        note = f"In the last row, the client got {ours:.1f} lines a read from rollserve and {bare:.1f} from the route."
+    return _table("Targets", ["Measure", "PerformanceTarget", *columns], rows, note)
 
 
-def _failures(results: Results) -> str:
+def _failures(results: RunRecords) -> str:
+    names = labels(results)
     rows = [
-        [short(one.model), LABELS.get(one.contender) or one.contender or f"the part `{one.part}`", brief(one.reason)]
+        [short_name(one.model), names.get(one.contender, one.contender or f"the part `{one.part}`"), _reason(one)]
         for one in results.all(Failure)
     ]
-    return _table("What did not run", ["Model", "What", "Why"], rows)
+    return _table("What did not run", ["ModelRecord", "What", "Why"], rows)
 
 
-def brief(reason: str) -> str:
-    """The first line, and the log's last word on an error, with this machine's paths cut to their last part."""
-    first, *log = reason.strip().splitlines() or [""]
-    telling = [line for line in log if re.search(r"error|fail", line, re.IGNORECASE)] or log
-    text = " ".join([first.partition("The end of ")[0], *telling[-1:]])
+def _reason(failure: Failure) -> str:
+    """The message's first line and the log's last error, with local paths cut to their last part."""
+    first, *log = failure.reason.strip().splitlines() or [""]
+    errors = [line for line in log if re.search(r"error|fail", line, re.IGNORECASE)] or log
+    text = " ".join([first.partition("The end of ")[0], *errors[-1:]])
     text = re.sub(r"(?<![\w:/])/(?:[^\s/]+/)+", "", " ".join(text.split()))
-    return "`{}`".format(text[:_LONGEST_REASON].replace("`", "'").replace("|", "/"))
+    return "`{}`".format(text[:_MAX_REASON_LENGTH].replace("`", "'").replace("|", "/"))
 
 
-def _entrants(results: Results, contenders: Iterable[str], tasks: Iterable[str]) -> list[tuple[str, str]]:
+def _measured(results: RunRecords, contenders: Iterable[str], tasks: Iterable[str]) -> list[tuple[str, str]]:
     pairs = ((model.name, contender) for model in results.models for contender in contenders)
     return [(model, name) for model, name in pairs if any(results.samples(model, task, name) for task in tasks)]
 
 
-def _throughput(results: Results) -> str:
+def _throughput(results: RunRecords) -> str:
     rows = [
-        [short(model), LABELS[name], *(_rate(results, model, workload, name, spread=True) for workload in WORKLOADS)]
-        for model, name in _entrants(results, LABELS, WORKLOADS)
+        [
+            short_name(model),
+            labels(results)[name],
+            *(_rate(results, model, workload, name, spread=True) for workload in WORKLOADS),
+        ]
+        for model, name in _measured(results, labels(results), WORKLOADS)
     ]
     note = "Tokens/s: the median and the range of the rounds. A figure with no range is from one round."
-    return _table("Every contender", ["Model", "Contender", *WORKLOADS], rows, note)
+    return _table("Every contender", ["ModelRecord", "Contender", *WORKLOADS], rows, note)
 
 
-def _latency(results: Results) -> str:
+def _latency(results: RunRecords) -> str:
     def milliseconds(model: str, name: str, *figures: str) -> str:
         return " / ".join(f"{(results.median(model, 'mixed', name, figure) or 0) * 1000:.0f}" for figure in figures)
 
     rows = [
         [
-            short(model),
-            LABELS[name],
+            short_name(model),
+            labels(results)[name],
             milliseconds(model, name, "first_token_p50", "first_token_p90"),
             milliseconds(model, name, "gap_p50", "gap_p99"),
-            _megabytes(results.values(model, "mixed", name, "peak_bytes")[0]),
+            _megabytes(peak) if (peak := results.values(model, "mixed", name, "peak_bytes")[0]) else "",
         ]
-        for model, name in _entrants(results, LABELS, ["mixed"])
+        for model, name in _measured(results, labels(results), ["mixed"])
     ]
-    header = ["Model", "Contender", "First token, ms: p50 / p90", "Gap, ms: p50 / p99", "Memory, MB"]
+    header = ["ModelRecord", "Contender", "First token, ms: p50 / p90", "Gap, ms: p50 / p99", "Memory, MB"]
     note = "Memory is the peak resident set of all of a contender's processes in the first round, after the warm-up."
     return _table("Latency and memory on mixed", header, rows, note)
 
 
-def _speculation(results: Results) -> str:
+def _speculation(results: RunRecords) -> str:
     def cell(model: str, task: str, name: str) -> str:
         gains = [] if name == OURS else results.paired_ratios(model, task, name, OURS, "tokens_per_second")
         gain = f"; {statistics.median(gains):.2f}x ({min(gains):.2f}-{max(gains):.2f})" if gains else ""
         return _rate(results, model, task, name) + gain
 
     rows = [
-        [short(model), _SPECULATION[name], cell(model, EDITING, name), cell(model, CHAT, name)]
-        for model, name in _entrants(results, _SPECULATION, [EDITING])
+        [short_name(model), _SPECULATION[name], cell(model, EDITING, name), cell(model, CHAT, name)]
+        for model, name in _measured(results, _SPECULATION, [EDITING])
     ]
     note = "Tokens/s for one client, and the gain in each pair. The limit is for one token a step, so this can pass it."
-    return _table("Speculation", ["Model", "Speculation", "Editing", "Chat"], rows, note)
+    return _table("Speculation", ["ModelRecord", "Speculation", "Editing", "Chat"], rows, note)
 
 
-def _growth(results: Results) -> str:
-    rows, rates = [], bounds.limits(results)
+def _growth(results: RunRecords) -> str:
+    rows, rates = [], roofline.limits(results)
     for model in (model.name for model in results.models):
-        for side in (usual.name for usual, *_ in SIDES):
-            if len(samples := results.samples(model, side)) != 2:
+        for dimension in (usual.name for usual, *_ in DIMENSIONS):
+            if len(samples := results.samples(model, dimension)) != 2:
                 continue
             usual, large = jobs = [sample.figures for sample in samples]
-            least = [bounds.least_seconds(job, rates, results.machine.cache_bytes) for job in jobs if rates]
+            bounds = [roofline.min_seconds(job, rates, results.machine.cache_bytes) for job in jobs if rates]
             rows.append(
                 [
-                    f"{short(model)}: {side.lower()}",
+                    f"{short_name(model)}: {dimension.lower()}",
                     f"{usual['size']:.0f} → {large['size']:.0f}",
                     f"{usual['seconds']:.2f} → {large['seconds']:.2f} ({large['seconds'] / usual['seconds']:.1f}x)",
                     f"{large['operations'] / usual['operations']:.1f}x",
-                    " → ".join(f"{seconds / job['seconds']:.0%}" for seconds, job in zip(least, jobs, strict=False)),
+                    " → ".join(f"{seconds / job['seconds']:.0%}" for seconds, job in zip(bounds, jobs, strict=False)),
                     " → ".join(_megabytes(job["added_bytes"]) for job in jobs),
                     " → ".join(_megabytes(job["cache_bytes"]) for job in jobs),
                 ]
@@ -183,25 +190,25 @@ def _growth(results: Results) -> str:
     return _table("Growth", header, rows)
 
 
-def _ranks(results: Results) -> str:
+def _ranks(results: RunRecords) -> str:
     rows = [
         [
-            short(model),
+            short_name(model),
             str(RANKS[name]),
             ", ".join(map(_megabytes, results.values(model, RANK_MEMORY, name, "own_bytes"))),
             *(_rate(results, model, workload, name, spread=True) for workload in RANK_WORKLOADS),
         ]
-        for model, name in _entrants(results, RANKS, RANK_WORKLOADS)
+        for model, name in _measured(results, RANKS, RANK_WORKLOADS)
     ]
-    return _table("DeepSpeed", ["Model", "Ranks", "Memory of each, MB", *RANK_WORKLOADS], rows)
+    return _table("DeepSpeed", ["ModelRecord", "Ranks", "Memory of each, MB", *RANK_WORKLOADS], rows)
 
 
-def _setups(results: Results) -> str:
+def _setups(results: RunRecords) -> str:
     setups = results.all(Setup)
     described = {setup.contender: setup for setup in setups}
     rows = [
         [label, described[name].version, described[name].settings]
-        for name, label in LABELS.items()
+        for name, label in labels(results).items()
         if name in described
     ]
     backends = {setup.model: setup.backend for setup in setups if setup.contender == OURS}

@@ -1,13 +1,15 @@
 """Verdicts and the performance page, from invented records."""
 
+import json
+
 import pytest
 from click.testing import CliRunner
 
-from benchmarks import docs_page, report
 from benchmarks.__main__ import main
-from benchmarks.errors import BenchmarkError
-from benchmarks.results import Failure, Finished, Machine, Model, Results, Sample
-from benchmarks.targets import FRONT_END_TARGET, MEGABYTE, TARGETS, judge
+from benchmarks.records import Failure, Finished, MachineRecord, ModelRecord, RunRecords, Sample
+from benchmarks.reporting import page, tables
+from benchmarks.reporting.targets import FRONT_END_TARGET, MEGABYTE, TARGETS, judge
+from benchmarks.workspace import BenchmarkError
 
 MODEL, DEFAULTS, RATE = "some/model", "rollserve-defaults", "tokens_per_second"
 # A second of reading, on the machine below.
@@ -17,9 +19,9 @@ RATES = {"read": 1000, "float32": 1e9, "int16": 1e9, "int8": 1e9}
 
 def results_of(*measured, file=None):
     """Each is a task, a contender, and the figures' values by round."""
-    results = Results(file=file)
-    results.add(Machine("Some CPU", cores=2, cache_bytes=100))
-    results.add(Model(MODEL, 1000 * MEGABYTE, has_targets=True))
+    results = RunRecords(file=file)
+    results.add(MachineRecord("Some CPU", cores=2, cache_bytes=100))
+    results.add(ModelRecord(MODEL, 1000 * MEGABYTE, has_targets=True))
     results.add(Sample("", "limits", "machine", 1, RATES))
     for task, contender, figures in measured:
         for number, values in enumerate(zip(*figures.values(), strict=True), start=1):
@@ -82,18 +84,31 @@ def test_peers_alone_get_no_verdict():
     assert judge(results_of(("mixed", "openvino", {RATE: [1]}), ("mixed", "generate", {RATE: [2]}))) == []
 
 
+def test_a_named_server_can_be_the_fastest_peer():
+    rates = {"rollserve": 90, "openvino": 10, "peer:theirs": 100}
+    results = results_of(*(("single", name, {RATE: [rate]}) for name, rate in rates.items()))
+    assert [verdict.comparison.ratio for verdict in judge(results)] == [0.9]
+    assert "| theirs | **0.90x** |" in tables.render(results)
+
+
+def test_records_keep_their_names_in_the_file(tmp_path):
+    results_of(file=tmp_path / "run.jsonl")
+    lines = (tmp_path / "run.jsonl").read_text().splitlines()
+    assert [json.loads(line)["kind"] for line in lines] == ["Machine", "Model", "Sample"]
+
+
 def test_the_page_is_made_again_from_the_records_and_only_the_results_change(tmp_path):
-    page, file = tmp_path / "performance.md", tmp_path / "run.jsonl"
-    page.write_text(f"Before.\n{docs_page.START}\nstale\n{docs_page.END}\nAfter.\n")
+    manual, file = tmp_path / "performance.md", tmp_path / "run.jsonl"
+    manual.write_text(f"Before.\n{page.START}\nstale\n{page.END}\nAfter.\n")
     results = results_of(("mixed", "rollserve", {RATE: [10, 20, 30]}), ("mixed", "openvino", {RATE: [40]}), file=file)
     log = "convert failed. The end of /home/me/x.log:\nValueError: /home/me/model is a|b\nbye"
     results.add(Failure(MODEL, "speed", "llama.cpp", log))
     for _ in range(2):
         missed = CliRunner().invoke(main, ["--render", file, "--docs", tmp_path], catch_exceptions=False)
         assert missed.exit_code == 1
-    text = page.read_text()
-    assert text.startswith(f"Before.\n{docs_page.START}\n")
-    assert text.endswith(f"\n{report.render(results)}\n\n{docs_page.END}\nAfter.\n")
+    text = manual.read_text()
+    assert text.startswith(f"Before.\n{page.START}\n")
+    assert text.endswith(f"\n{tables.render(results)}\n\n{page.END}\nAfter.\n")
     assert "stale" not in text
     parts = ("20 (10-30), 10%", "Some CPU", "**missed**: 0.50x", "`convert failed. ValueError: model is a/b`")
     assert [text.count(part) for part in parts] == [1, 1, 1, 1]
@@ -105,14 +120,14 @@ def test_a_part_that_is_run_again_replaces_its_failure(tmp_path):
     first = results_of(("start", DEFAULTS, {"seconds": [9]}), ("mixed", "rollserve", {RATE: [7]}), file=files[0])
     first.add(Failure(MODEL, "start", "", "it broke"))
     results_of(("start", DEFAULTS, {"seconds": [2]}), file=files[1]).add(Finished(MODEL, "start", 1))
-    both = Results.read(files)
+    both = RunRecords.read(files)
     assert (both.all(Failure), both.values(MODEL, "start", DEFAULTS, "seconds")) == ([], [2])
     assert both.median(MODEL, "mixed", "rollserve") == 7
-    assert report.render(both).startswith("2 runs")
+    assert tables.render(both).startswith("2 runs")
 
 
-@pytest.mark.parametrize("text", ["Prose.", docs_page.START, docs_page.END + docs_page.START])
+@pytest.mark.parametrize("text", ["Prose.", page.START, page.END + page.START])
 def test_a_page_without_both_markers_is_refused(tmp_path, text):
     (tmp_path / "performance.md").write_text(text)
     with pytest.raises(BenchmarkError, match="needs"):
-        docs_page.check(tmp_path)
+        page.check(tmp_path)

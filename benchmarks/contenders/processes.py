@@ -1,7 +1,7 @@
-"""Peak resident memory of a process and its descendants.
+"""The CPU time and the resident memory of a process and its descendants.
 
-On Linux each sample adds up the kernel's high-water marks, so a peak between samples still counts. The sum errs
-upwards: the processes may have peaked at different moments, and pages that they share count once for each.
+On Linux each sample of memory adds up the kernel's high-water marks, so a peak between samples still counts. The
+sum errs upwards: the processes may have peaked at different moments, and pages that they share count once for each.
 """
 
 import re
@@ -18,7 +18,7 @@ _HIGH_WATER_MARK = re.compile(r"^VmHWM:\s+(\d+) kB", re.MULTILINE)
 class PeakMemory:
     """Watches the tree under `pid` for the length of a `with` block, and leaves the result in `bytes`."""
 
-    def __init__(self, pid: int, interval: float) -> None:
+    def __init__(self, pid: int | None, interval: float) -> None:
         self.bytes = 0
         self._pid = pid
         self._interval = interval
@@ -42,18 +42,29 @@ class PeakMemory:
         self.bytes = max(self.bytes, sum(_peak_bytes(process) for process in process_tree(self._pid)))
 
 
-def forget_peaks(pid: int) -> None:
+def reset_peaks(pid: int | None) -> None:
     """Lower the tree's high-water marks to its present size. Where that is refused, earlier peaks go on counting."""
     for process in process_tree(pid):
         with suppress(OSError):
             Path(f"/proc/{process.pid}/clear_refs").write_text("5")
 
 
-def resident_bytes(pid: int) -> int:
+def resident_bytes(pid: int | None) -> int:
     return sum(process.memory_info().rss for process in process_tree(pid))
 
 
-def process_tree(pid: int) -> list[psutil.Process]:
+def cpu_seconds(pid: int | None) -> float:
+    """Used so far, by the processes that are alive."""
+    total = 0.0
+    for process in process_tree(pid):
+        with suppress(psutil.NoSuchProcess):
+            total += sum(process.cpu_times()[:2])
+    return total
+
+
+def process_tree(pid: int | None) -> list[psutil.Process]:
+    if pid is None:
+        return []
     try:
         root = psutil.Process(pid)
         return [root, *root.children(recursive=True)]

@@ -3,24 +3,26 @@
 from collections.abc import Callable
 from functools import partial
 
-from benchmarks.checkpoint import Checkpoint
-from benchmarks.contenders import generate, llama_cpp, openvino, rollserve
+from benchmarks.checkpoint import ModelFolder
+from benchmarks.contenders import peers, rollserve
 from benchmarks.contenders.base import Contender
 from benchmarks.contenders.rollserve import NO_SPECULATION
+from benchmarks.records import Failure, RunRecords, Sample
 from benchmarks.workspace import Workspace
 
 OURS, INT8, DEFAULTS, DRAFTED = "rollserve", "rollserve-int8", "rollserve-defaults", "rollserve-draft"
 FLAT, UNCHUNKED, GENERATE = "rollserve-flat", "openvino-unchunked", "generate"
 RANKS = {f"rollserve-ranks-{count}": count for count in (1, 2)}
+NAMED_PEER = "peer:"  # Begins the name of a server that the user gave with --peer.
 
-Prepare = Callable[[Workspace, Checkpoint], Contender]
+Prepare = Callable[[Workspace, ModelFolder], Contender]
 
 PEERS: dict[str, Prepare] = {
-    "openvino": partial(openvino.prepare, openvino.CHUNKED),
-    UNCHUNKED: partial(openvino.prepare, openvino.UNCHUNKED),
-    "llama.cpp": partial(llama_cpp.prepare, llama_cpp.SPLIT_CACHE),
-    "llama.cpp-unified": partial(llama_cpp.prepare, llama_cpp.UNIFIED_CACHE),
-    GENERATE: generate.prepare,
+    "openvino": partial(peers.prepare_openvino, peers.OPENVINO_CHUNKED),
+    UNCHUNKED: partial(peers.prepare_openvino, peers.OPENVINO_UNCHUNKED),
+    "llama.cpp": partial(peers.prepare_llama_cpp, peers.LLAMA_CPP_SPLIT),
+    "llama.cpp-unified": partial(peers.prepare_llama_cpp, peers.LLAMA_CPP_UNIFIED),
+    GENERATE: peers.prepare_generate,
 }
 OUR_OPTIONS = {
     OURS: [NO_SPECULATION],
@@ -33,7 +35,7 @@ PREPARE: dict[str, Prepare] = PEERS | {
     name: partial(rollserve.prepare, name, options) for name, options in OUR_OPTIONS.items()
 }
 
-# Those that are timed on the workloads.
+# The contenders that `speed` and `flat` time, with their names in the tables.
 LABELS = {
     OURS: "rollserve",
     INT8: "rollserve, int8",
@@ -46,5 +48,16 @@ LABELS = {
 }
 
 
+def is_peer(name: str) -> bool:
+    return name in PEERS or name.startswith(NAMED_PEER)
+
+
 def engine_of(peer: str) -> str:
-    return peer.partition("-")[0]
+    """The same for all of an engine's sets of settings."""
+    return peer.partition("-")[0] if peer in PEERS else peer
+
+
+def labels(results: RunRecords) -> dict[str, str]:
+    """`LABELS`, and the servers that the user named in this run."""
+    names = (record.contender for record in results.records if isinstance(record, Sample | Failure))
+    return LABELS | {name: name.removeprefix(NAMED_PEER) for name in names if name.startswith(NAMED_PEER)}

@@ -4,24 +4,24 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, get_args
 
 import jsonlines
 
-from benchmarks.errors import BenchmarkError
+from benchmarks.workspace import BenchmarkError
 
 NO_MODEL = ""
 
 
 @dataclass(frozen=True)
-class Machine:
+class MachineRecord:
     cpu: str
     cores: int
     cache_bytes: int
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelRecord:
     name: str
     weight_bytes: int
     has_targets: bool
@@ -40,7 +40,7 @@ class Setup:
 
 @dataclass(frozen=True)
 class Sample:
-    """One contender at one task, once. Samples of one round are a pair. Units are seconds, bytes and tokens."""
+    """One contender at one task, once. Those of one round can be compared. Units are seconds, bytes and tokens."""
 
     model: str
     task: str
@@ -51,7 +51,7 @@ class Sample:
 
 @dataclass(frozen=True)
 class Failure:
-    """Of one contender, or else of a whole part."""
+    """`contender` is empty if the whole part failed."""
 
     model: str
     part: str
@@ -66,20 +66,21 @@ class Finished:
     seconds: float
 
 
-Record = Machine | Model | Setup | Sample | Failure | Finished
-_KINDS = {kind.__name__: kind for kind in (Machine, Model, Setup, Sample, Failure, Finished)}
+Record = MachineRecord | ModelRecord | Setup | Sample | Failure | Finished
+# By the name that a file gives each kind.
+_KINDS = {kind.__name__.removesuffix("Record"): kind for kind in get_args(Record)}
 _R = TypeVar("_R", bound=Record)
 
 
 @dataclass
-class Results:
+class RunRecords:
     records: list[Record] = field(default_factory=list)
     file: Path | None = None
     """Gets each record at once, so that a failure loses none."""
 
     @classmethod
     def read(cls, files: Iterable[Path]) -> Self:
-        """What a later file measured again replaces what the earlier ones hold of it."""
+        """Where files measured the same thing, the later one wins."""
         records: list[Record] = []
         for file in files:
             try:
@@ -89,7 +90,7 @@ class Results:
                 raise BenchmarkError(f"{file} does not hold a run's records: {error!r}") from error
             again = set(map(_subject, later)) - {None}
             records = [record for record in records if _subject(record) not in again] + later
-        if not any(isinstance(record, Machine) for record in records):
+        if not any(isinstance(record, MachineRecord) for record in records):
             raise BenchmarkError("there are no records")
         return cls(records)
 
@@ -98,18 +99,19 @@ class Results:
         self.records.append(record)
         if self.file:
             with jsonlines.open(self.file, "a") as lines:
-                lines.write({"kind": type(record).__name__, "record": asdict(record), "raw": raw})
+                kind = type(record).__name__.removesuffix("Record")
+                lines.write({"kind": kind, "record": asdict(record), "raw": raw})
 
     def all(self, kind: type[_R]) -> list[_R]:
         return [record for record in self.records if isinstance(record, kind)]
 
     @property
-    def machine(self) -> Machine:
-        return self.all(Machine)[0]
+    def machine(self) -> MachineRecord:
+        return self.all(MachineRecord)[0]
 
     @property
-    def models(self) -> list[Model]:
-        return list({model.name: model for model in self.all(Model)}.values())
+    def models(self) -> list[ModelRecord]:
+        return list({model.name: model for model in self.all(ModelRecord)}.values())
 
     def samples(self, model: str, task: str, contender: str | None = None) -> list[Sample]:
         wanted = (sample for sample in self.all(Sample) if (sample.model, sample.task) == (model, task))

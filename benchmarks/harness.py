@@ -11,19 +11,17 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
-from benchmarks import bounds
-from benchmarks.checkpoint import Checkpoint
+from benchmarks import roofline
+from benchmarks.checkpoint import ModelFolder
 from benchmarks.contenders.base import Contender
+from benchmarks.contenders.processes import PeakMemory, cpu_seconds, reset_peaks
+from benchmarks.contenders.registry import PREPARE, Prepare
 from benchmarks.contenders.rollserve import Rollserve
-from benchmarks.contenders.roster import PREPARE, Prepare
-from benchmarks.errors import BenchmarkError
-from benchmarks.memory import PeakMemory, forget_peaks
-from benchmarks.results import Failure, Results, Sample, Setup
-from benchmarks.vocabulary import load_vocabulary
-from benchmarks.workspace import Workspace
-from rollserve.client.stats import summarize
-from rollserve.client.traffic import LoadRequest, Trace
-from rollserve.client.workloads import WordList, Workload
+from benchmarks.prompts import load_vocabulary
+from benchmarks.records import Failure, RunRecords, Sample, Setup
+from benchmarks.workspace import BenchmarkError, Workspace
+from rollserve.client.stats import Trace, summarize
+from rollserve.client.workloads import BenchRequest, WordList, Workload
 
 LOAD = "load"
 FIRST_TOKEN = Workload("first token", clients=1, requests=1, own_tokens=(8, 8), new_tokens=(1, 1))
@@ -37,18 +35,21 @@ _SETTLE_SECONDS = 0.2  # An engine's threads spin for a moment after its last st
 @dataclass(frozen=True)
 class Run:
     workspace: Workspace
-    results: Results
+    results: RunRecords
     rounds: int
     contenders: Sequence[str]
     workloads: Sequence[Workload]
     reference: str
     """The small model: the only one for `generate()` and for growth, and the others' draft model."""
+    named_peers: Mapping[str, Prepare] = field(default_factory=dict)
+    seed: int = 0
+    """Added to the round's number, to pick the prompts of `speed`."""
 
 
 @dataclass
-class Stage:
+class Harness:
     run: Run
-    checkpoint: Checkpoint
+    checkpoint: ModelFolder
     _loaded: dict[str, Contender] = field(default_factory=dict)
 
     @cached_property
@@ -62,11 +63,14 @@ class Stage:
     def contender(self, name: str, prepare: Prepare | None = None) -> Contender:
         """Loads it on first use."""
         if name not in self._loaded:
-            contender = (prepare or PREPARE[name])(self.run.workspace, self.checkpoint)
+            contender = (prepare or self.run.named_peers.get(name) or PREPARE[name])(
+                self.run.workspace, self.checkpoint
+            )
             first = FIRST_TOKEN.draw(self.vocabulary, 0)
-            launched_at, pid = time.perf_counter(), contender.start()
+            launched_at = time.perf_counter()
+            contender.start()
             self._loaded[name] = contender
-            with PeakMemory(pid, _LOAD_SAMPLE_SECONDS) as peak:
+            with PeakMemory(contender.pid, _LOAD_SAMPLE_SECONDS) as peak:
                 description = contender.wait_until_loaded()
                 # Some engines touch their weights only when first asked, which is still part of loading them.
                 check_token_counts(first, contender.answer(first, 1))
@@ -84,53 +88,45 @@ class Stage:
             if contender := self._loaded.pop(name, None):
                 contender.stop()
 
-    def clear(self) -> None:
+    def stop_all(self) -> None:
         self.stop(*self._loaded)
 
     def time(
-        self,
-        task: str,
-        name: str,
-        number: int,
-        requests: Sequence[LoadRequest],
-        clients: int = 1,
-        shared_tokens: int = 0,
+        self, task: str, name: str, number: int, requests: Sequence[BenchRequest], clients: int = 1, shared: int = 0
     ) -> None:
-        figures, traces = self.measure(name, requests, clients, shared_tokens)
-        self.record(task, name, number, figures, traces)
+        self.record(task, name, number, *self.measure(name, requests, clients, shared))
 
     def measure(
-        self, name: str, requests: Sequence[LoadRequest], clients: int, shared_tokens: int = 0
+        self, name: str, requests: Sequence[BenchRequest], clients: int, shared_tokens: int = 0
     ) -> tuple[dict[str, float], list[Trace]]:
         contender = self.contender(name)
-        idle = [other for other in self._loaded.values() if other is not contender]
+        idle = [other.pid for other in self._loaded.values() if other is not contender]
         time.sleep(_SETTLE_SECONDS)
-        forget_peaks(contender.pid)
-        idle_before, harness_before = sum(other.cpu_seconds for other in idle), time.process_time()
+        reset_peaks(contender.pid)
+        idle_before, harness_before = sum(map(cpu_seconds, idle)), time.process_time()
         with PeakMemory(contender.pid, _JOB_SAMPLE_SECONDS) as peak:
             traces = contender.answer(requests, clients)
         figures = {
             "harness_cpu_seconds": time.process_time() - harness_before,
-            "idle_cpu_seconds": sum(other.cpu_seconds for other in idle) - idle_before,
+            "idle_cpu_seconds": sum(map(cpu_seconds, idle)) - idle_before,
             "peak_bytes": peak.bytes,
         }
         check_token_counts(requests, traces)
-        return speed_figures(traces) | figures | bounds.work(
-            self.checkpoint.shape, requests, clients, shared_tokens
-        ), traces
+        work = roofline.work(self.checkpoint.shape, requests, clients, shared_tokens)
+        return speed_figures(traces) | figures | work, traces
 
     def record(
         self, task: str, name: str, number: int, figures: Mapping[str, float], traces: Sequence[Trace] = ()
     ) -> None:
         record(self.run.results, Sample(self.checkpoint.name, task, name, number, dict(figures)), traces)
 
-    def give_up_on(self, name: str, part: str, error: Exception) -> None:
+    def record_failure(self, name: str, part: str, error: Exception) -> None:
         print(f"{self.checkpoint.short_name}: {name} failed: {error}", file=sys.stderr)
         self.run.results.add(Failure(self.checkpoint.name, part, name, str(error)))
         self.stop(name)
 
 
-def record(results: Results, sample: Sample, traces: Sequence[Trace] = ()) -> None:
+def record(results: RunRecords, sample: Sample, traces: Sequence[Trace] = ()) -> None:
     """Also shows the sample's first figures, as progress."""
     results.add(sample, [vars(trace) for trace in traces])
     shown = ", ".join(f"{name} {value:.4g}" for name, value in list(sample.figures.items())[:4])
@@ -140,8 +136,8 @@ def record(results: Results, sample: Sample, traces: Sequence[Trace] = ()) -> No
 def speed_figures(traces: Sequence[Trace]) -> dict[str, float]:
     figures: dict[str, Any] = {}
     for name, value in asdict(summarize(traces)).items():
-        spread = isinstance(value, dict | None)
-        figures |= {f"{name}_{part}": each for part, each in (value or {}).items()} if spread else {name: value}
+        nested = isinstance(value, dict | None)
+        figures |= {f"{name}_{part}": each for part, each in (value or {}).items()} if nested else {name: value}
     return figures
 
 
@@ -156,7 +152,7 @@ def rotated(names: Sequence[str], number: int) -> list[str]:
     return [*names[first:], *names[:first]]
 
 
-def check_token_counts(requests: Sequence[LoadRequest], traces: Sequence[Trace]) -> None:
+def check_token_counts(requests: Sequence[BenchRequest], traces: Sequence[Trace]) -> None:
     """A contender that read or wrote a different number of tokens did different work."""
     if len(traces) != len(requests):
         raise BenchmarkError(f"{len(traces)} answers came for {len(requests)} requests")

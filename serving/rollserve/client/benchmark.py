@@ -1,22 +1,21 @@
-"""Loads a server whose abilities are not known, and says what limits the figures."""
+"""`rollserve bench`'s run of a workload on any server, with notes on what limits the figures."""
 
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from .endpoint import ClientError
-from .load_generator import EXACT_LENGTH, WITH_USAGE, LoadTarget, generate_load
-from .stats import Speed, summarize
-from .traffic import LoadRequest, Trace
-from .workloads import COMMON_WORDS, Workload
+from .http import ClientError
+from .load_generator import EXACT_LENGTH, WITH_USAGE, BenchTarget, generate_load
+from .stats import Speed, Trace, summarize
+from .workloads import COMMON_WORDS, BenchRequest, Workload
 
-_PROBE = LoadRequest("Count from one to ten: one, two,", 9, 4)
+_PROBE = BenchRequest("Count from one to ten: one, two,", 9, 4)
 _OPTIONAL_FIELDS: list[list[str]] = [[], [*EXACT_LENGTH], [*WITH_USAGE], [*EXACT_LENGTH, *WITH_USAGE]]
 _BAD_REQUEST = (400, 422)
 
 
 @dataclass(frozen=True)
-class Survey:
+class WorkloadResult:
     workload: Workload
     answered: int
     failures: dict[str, int]
@@ -29,25 +28,25 @@ class Survey:
     notes: list[str]
 
 
-def negotiate(target: LoadTarget) -> tuple[LoadTarget, list[str]]:
-    """Send one short request, which also warms the server up. Gives the fields that had to be left out."""
-    refusals = []
+def negotiate(target: BenchTarget) -> tuple[BenchTarget, list[str]]:
+    """Send one short request, which also warms the server up. Returns the fields that the server rejects."""
+    errors = []
     for dropped in _OPTIONAL_FIELDS:
         plainer = replace(target, fields={name: value for name, value in target.fields.items() if name not in dropped})
         failures = generate_load(plainer, [_PROBE], 1).failures
         if not failures:
             return plainer, dropped
-        refusals += failures
+        errors += failures
         if failures[0].status not in _BAD_REQUEST:
             break
-    raise ClientError(f"a first request to {target.path} failed: {refusals[-1]}")
+    raise ClientError(f"a first request to {target.path} failed: {errors[-1]}")
 
 
-def survey(target: LoadTarget, workload: Workload, seed: int) -> Survey:
+def run_workload(target: BenchTarget, workload: Workload, seed: int) -> WorkloadResult:
     requests = workload.draw(COMMON_WORDS, seed)
     traces, failures, seconds = generate_load(target, requests, workload.clients)
     has_usage = all(trace.prompt_tokens is not None for trace in traces)
-    return Survey(
+    return WorkloadResult(
         workload=workload,
         answered=len(traces),
         failures=dict(Counter(map(str, failures)).most_common()),
@@ -59,7 +58,7 @@ def survey(target: LoadTarget, workload: Workload, seed: int) -> Survey:
     )
 
 
-def _notes(requests: Sequence[LoadRequest], traces: Sequence[Trace], has_usage: bool) -> list[str]:
+def _notes(requests: Sequence[BenchRequest], traces: Sequence[Trace], has_usage: bool) -> list[str]:
     tokens, chunks = sum(trace.new_tokens for trace in traces), sum(len(trace.token_times) for trace in traces)
     if not has_usage:
         return ["The server reported no usage, so chunks are counted. If they hold several tokens, it is faster."]

@@ -1,11 +1,35 @@
-"""Requests in natural language, for what random words cannot show. The passages are Python's own documentation."""
+"""Prompts for a given tokenizer: random words of an exact length, and natural text from Python's documentation."""
 
+import re
+from pathlib import Path
 from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
 
-from benchmarks.checkpoint import Checkpoint
-from rollserve.client.traffic import LoadRequest
+from benchmarks.checkpoint import ModelFolder
+from benchmarks.workspace import BenchmarkError
+from rollserve.client.workloads import BenchRequest, WordList
+
+# Byte-level BPE marks the start of a word with "Ġ", SentencePiece with "▁".
+_WHOLE_WORD = re.compile("[Ġ▁]([a-z]{3,})")
+_MIN_WORDS = 1000
+
+
+def load_vocabulary(tokenizer_file: Path) -> WordList:
+    """The words that are one token each."""
+    tokenizer = Tokenizer.from_file(str(tokenizer_file))
+
+    def length(text: str) -> int:
+        return len(tokenizer.encode(text).ids)
+
+    added = length(" the") - 1
+    matches = (_WHOLE_WORD.fullmatch(token) for token in sorted(tokenizer.get_vocab()))
+    candidates = (f" {match[1]}" for match in matches if match)
+    words = tuple(word for word in candidates if length(word * 2) == added + 2)
+    if len(words) < _MIN_WORDS:
+        raise BenchmarkError(f"{tokenizer_file} has too few one-token words to write prompts with")
+    return WordList(words, added)
+
 
 PASSAGES = ("execmodel", "objects", "exceptions")
 QUESTIONS = (
@@ -23,16 +47,16 @@ PASSAGE_WORDS, EDITED_TOKENS = 130, 128
 SCORED_PASSAGES, SCORED_TOKENS = ("assignment", "class", "execmodel"), 256
 
 
-def _requests(checkpoint: Checkpoint, prompts: list[str], new_tokens: int) -> list[LoadRequest]:
+def _requests(checkpoint: ModelFolder, prompts: list[str], new_tokens: int) -> list[BenchRequest]:
     tokenizer = Tokenizer.from_file(str(checkpoint.tokenizer_file))
-    return [LoadRequest(prompt, len(tokenizer.encode(prompt).ids), new_tokens) for prompt in prompts]
+    return [BenchRequest(prompt, len(tokenizer.encode(prompt).ids), new_tokens) for prompt in prompts]
 
 
 def _turn(question: str, opening: str = "") -> str:
     return f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{opening}"
 
 
-def editing(checkpoint: Checkpoint) -> list[LoadRequest]:
+def editing(checkpoint: ModelFolder) -> list[BenchRequest]:
     """The answer is begun for the model, since a small one may otherwise talk about the passage instead."""
     passages = [topics[name].split()[12 : 12 + PASSAGE_WORDS] for name in PASSAGES]
     asked = "Correct the grammar of this text, and change nothing else:\n\n"
@@ -40,10 +64,10 @@ def editing(checkpoint: Checkpoint) -> list[LoadRequest]:
     return _requests(checkpoint, prompts, EDITED_TOKENS)
 
 
-def chat(checkpoint: Checkpoint, new_tokens: int) -> list[LoadRequest]:
+def chat(checkpoint: ModelFolder, new_tokens: int) -> list[BenchRequest]:
     return _requests(checkpoint, [_turn(question) for question in QUESTIONS], new_tokens)
 
 
-def passages_to_score(checkpoint: Checkpoint) -> list[list[int]]:
+def passages_to_score(checkpoint: ModelFolder) -> list[list[int]]:
     tokenizer = Tokenizer.from_file(str(checkpoint.tokenizer_file))
     return [tokenizer.encode(topics[name]).ids[:SCORED_TOKENS] for name in SCORED_PASSAGES]

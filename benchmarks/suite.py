@@ -7,15 +7,15 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
-from benchmarks.checkpoint import Checkpoint
-from benchmarks.contenders.roster import FLAT, INT8, UNCHUNKED
-from benchmarks.errors import BenchmarkError
+from benchmarks.checkpoint import ModelFolder
+from benchmarks.contenders.registry import FLAT, INT8, UNCHUNKED
+from benchmarks.harness import Harness, Run
 from benchmarks.parts import (
-    footprint,
     front_end,
     growth,
     limits,
     long_prompt,
+    memory,
     perplexity,
     ranks,
     sampling,
@@ -23,16 +23,16 @@ from benchmarks.parts import (
     speed,
     start,
 )
-from benchmarks.results import NO_MODEL, Failure, Finished, Model
-from benchmarks.stage import Run, Stage
-from rollserve.client.endpoint import ClientError
+from benchmarks.records import NO_MODEL, Failure, Finished, ModelRecord
+from benchmarks.workspace import BenchmarkError
+from rollserve.client.http import ClientError
 
-# In this order they reuse one another's servers, and the start finds the caches warm.
-_FOR_EACH_MODEL: dict[str, Callable[[Stage], None]] = {
+# In this order the parts reuse one another's servers, and `start` finds the caches warm.
+_FOR_EACH_MODEL: dict[str, Callable[[Harness], None]] = {
     speed.PART: speed.measure,
     "perplexity": perplexity.measure,
     "sampling": sampling.measure,
-    "memory": footprint.measure,
+    "memory": memory.measure,
     speculation.PART: speculation.measure,
     "long-prompt": long_prompt.measure,
     "growth": growth.measure,
@@ -40,10 +40,10 @@ _FOR_EACH_MODEL: dict[str, Callable[[Stage], None]] = {
     "start": start.measure,
 }
 PARTS = ["limits", "front-end", *_FOR_EACH_MODEL, "flat"]
-USUAL_PARTS = [part for part in PARTS if part != "ranks"]
+DEFAULT_PARTS = [part for part in PARTS if part != "ranks"]
 
 
-def perform(
+def run_suite(
     run: Run, parts: Collection[str], models: Sequence[str], flat_models: Sequence[str], flat_rounds: int
 ) -> None:
     def if_chosen(part: str, measure: Callable[[Run], None]) -> None:
@@ -57,31 +57,31 @@ def perform(
         for model in models:
             _on_model(usual, model, chosen, has_targets=True)
     if "flat" in parts:
-        # They have no target, so they go without prefix, which is slow on the peers and the reason for `unchunked`.
+        # These models have no targets, so they skip prefix, which is slow, and the peer's settings that are for it.
         contenders = [name for name in run.contenders if name not in (INT8, UNCHUNKED)]
         workloads = [workload for workload in run.workloads if not workload.shared_tokens]
-        brief = replace(run, rounds=flat_rounds, contenders=contenders, workloads=workloads, reference=NO_MODEL)
+        shorter = replace(run, rounds=flat_rounds, contenders=contenders, workloads=workloads, reference=NO_MODEL)
         for model in flat_models:
-            _on_model(brief, model, {speed.PART: speed.measure}, has_targets=False)
+            _on_model(shorter, model, {speed.PART: speed.measure}, has_targets=False)
     if len(parts) > 1:
         if_chosen("limits", limits.measure)  # Again, in case the machine was slower at the start.
 
 
-def _on_model(run: Run, name: str, parts: dict[str, Callable[[Stage], None]], *, has_targets: bool) -> None:
+def _on_model(run: Run, name: str, parts: dict[str, Callable[[Harness], None]], *, has_targets: bool) -> None:
     try:
-        stage = Stage(run, Checkpoint.fetch(name))
+        harness = Harness(run, ModelFolder.fetch(name))
     except BenchmarkError as error:
         print(error, file=sys.stderr)
         for part in parts:
             run.results.add(Failure(name, part, "", str(error)))
         return
-    run.results.add(Model(name, stage.checkpoint.weight_bytes, has_targets))
+    run.results.add(ModelRecord(name, harness.checkpoint.weight_bytes, has_targets))
     try:
         for part, measure in parts.items():
-            if not _attempt(run, name, part, partial(measure, stage)):
-                stage.clear()
+            if not _attempt(run, name, part, partial(measure, harness)):
+                harness.stop_all()
     finally:
-        stage.clear()
+        harness.stop_all()
 
 
 def _attempt(run: Run, model: str, part: str, measure: Callable[[], None]) -> bool:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from benchmarks import chart
-from benchmarks.errors import BenchmarkError
-from benchmarks.results import Results
+from benchmarks.records import RunRecords
+from benchmarks.reporting import chart
+from benchmarks.workspace import BenchmarkError
 
 START, END = "<!-- results:start -->", "<!-- results:end -->"
 _PAGE, _CHART = "performance.md", "performance.png"
@@ -15,7 +15,7 @@ def check(folder: Path) -> None:
     _text_around_results(folder / _PAGE)
 
 
-def publish(folder: Path, results: Results, report: str) -> None:
+def publish(folder: Path, results: RunRecords, report: str) -> None:
     before, after = _text_around_results(folder / _PAGE)
     folder.mkdir(parents=True, exist_ok=True)
     if chart.draw(results, folder / _CHART):

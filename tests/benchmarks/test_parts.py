@@ -6,17 +6,18 @@ import numpy
 import pytest
 from safetensors.numpy import save_file
 
-from benchmarks import bounds, programme
-from benchmarks.checkpoint import Checkpoint, Shape
+from benchmarks import roofline, suite
+from benchmarks.checkpoint import ModelFolder, ModelShape
+from benchmarks.harness import Run
 from benchmarks.parts.long_prompt import gaps_around
 from benchmarks.parts.sampling import full_step
-from benchmarks.parts.speed import still_in_the_race
-from benchmarks.results import Failure, Finished, Results
-from benchmarks.stage import Run
+from benchmarks.parts.speed import competitive_peers
+from benchmarks.records import Failure, Finished, RunRecords
 from benchmarks.workspace import Workspace
-from rollserve.client.traffic import LoadRequest, Trace
+from rollserve.client.stats import Trace
+from rollserve.client.workloads import BenchRequest
 
-SHAPE = Shape(layers=2, layer_weights=1000, head_weights=100, query_width=8, key_width=4)
+SHAPE = ModelShape(layers=2, layer_weights=1000, head_weights=100, query_width=8, key_width=4)
 
 
 @pytest.fixture
@@ -30,7 +31,7 @@ def model(tmp_path):
 
 
 def test_the_shape_counts_only_the_matrices_that_a_step_reads(model):
-    checkpoint = Checkpoint.fetch(model)
+    checkpoint = ModelFolder.fetch(model)
     assert (checkpoint.shape, checkpoint.is_float32) == (SHAPE, True)
     assert SHAPE.cache_bytes_per_token == 32
 
@@ -39,7 +40,7 @@ def test_a_shared_prefix_is_computed_once_and_unsampled_tokens_skip_the_last_lay
     def token(position):
         return 2 * 1000 + 4 * 2 * 8 * position
 
-    job = bounds.work(SHAPE, [LoadRequest("", 4, 2)] * 3, clients=2, shared_tokens=2)
+    job = roofline.work(SHAPE, [BenchRequest("", 4, 2)] * 3, clients=2, shared_tokens=2)
     unsampled, sampled = token(1) + token(2) + 3 * token(3), 3 * (token(4) + token(5) + 2 * 200)
     assert job == {"steps": 3, "weights": 1100, "operations": unsampled / 2 + sampled, "new_tokens": 6}
 
@@ -49,7 +50,7 @@ def test_a_shared_prefix_is_computed_once_and_unsampled_tokens_skip_the_last_lay
 )
 def test_the_bound_is_the_slower_of_reading_past_the_cache_and_multiplying(cache, int8, seconds):
     job, rates = {"steps": 10, "weights": 100, "operations": 8}, {"read": 100, "float32": 2, "int16": 4, "int8": 8}
-    assert bounds.least_seconds(job, rates, cache, int8) == seconds
+    assert roofline.min_seconds(job, rates, cache, int8) == seconds
 
 
 @pytest.mark.parametrize(
@@ -58,10 +59,11 @@ def test_the_bound_is_the_slower_of_reading_past_the_cache_and_multiplying(cache
         ({"openvino": 100, "openvino-unchunked": 96, "llama.cpp": 74}, ["openvino", "openvino-unchunked"]),
         ({"openvino": 90, "openvino-unchunked": 100, "llama.cpp": 76}, ["openvino-unchunked", "llama.cpp"]),
         ({"openvino": 100, "generate": 99}, ["openvino"]),
+        ({"peer:a-1": 100, "peer:a-2": 80}, ["peer:a-1", "peer:a-2"]),
     ],
 )
 def test_only_a_peer_that_may_be_the_fastest_gets_more_rounds(rates, left):
-    assert still_in_the_race(rates) == left
+    assert competitive_peers(rates) == left
 
 
 def test_the_gap_before_a_long_prompt_starts_once_all_streams_run():
@@ -74,9 +76,9 @@ def test_a_step_is_timed_only_while_the_batch_is_full():
 
 
 def test_a_failure_loses_no_other_part_or_model(model, tmp_path):
-    run = Run(Workspace(tmp_path), Results(), 1, [], [], model)
+    run = Run(Workspace(tmp_path), RunRecords(), 1, [], [], model)
     (tmp_path / "empty").mkdir()
-    programme.perform(run, ["speed", "perplexity"], [str(tmp_path / "empty"), model], [], 1)
+    suite.run_suite(run, ["speed", "perplexity"], [str(tmp_path / "empty"), model], [], 1)
     assert [(one.model == model, one.part) for one in run.results.all(Failure)] == [
         (False, "speed"),
         (False, "perplexity"),
