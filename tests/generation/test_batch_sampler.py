@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from rollserve_engine.generation import batch_sampler
-from rollserve_engine.generation.batch_sampler import choose_together
-from rollserve_engine.generation.sampler import Draw, Sampler
+from rollserve_engine.generation.batch_sampler import sample_batch
+from rollserve_engine.generation.sampler import Sampler, SamplerState
 from rollserve_engine.protocol.sampling_params import SamplingParams, TokenBias
 from tests.support.gpu import DEVICE
 
@@ -37,7 +37,7 @@ def some_parameters(chance):
 
 
 def together(logits, samplers):
-    return choose_together([(row[None].to(DEVICE), one.next_draw) for row, one in zip(logits, samplers, strict=True)])
+    return sample_batch([(row[None].to(DEVICE), one.state) for row, one in zip(logits, samplers, strict=True)])
 
 
 @pytest.mark.parametrize("size", [1, 3, 24])
@@ -50,7 +50,7 @@ def test_every_mix_of_parameters_gives_the_tokens_of_the_host(size, monkeypatch)
             logits = torch.randn(size, VOCABULARY, generator=generator) * 2
             logits[:, :20] += 4  # so that the tokens with penalties, biases and bans are often in the running
             for row, sampler, choice in zip(logits, samplers, together(logits, samplers), strict=True):
-                parameters, logprobs = sampler.next_draw.parameters, row.log_softmax(0)
+                parameters, logprobs = sampler.state.parameters, row.log_softmax(0)
                 assert choice.token_id == sampler.choose(row), parameters
                 assert choice.logprob == pytest.approx(float(logprobs[choice.token_id]), abs=1e-4)
                 assert dict(choice.alternatives) == pytest.approx(
@@ -72,23 +72,23 @@ def test_among_equal_scores_a_cut_keeps_the_lowest_ids_whatever_the_neighbours()
     assert drawn == {0, 1, 2}
 
 
-def test_no_score_is_read_before_the_report():
+def test_no_score_is_read_before_the_end():
     """Tensors on the meta device have no values, so whatever would wait for a GPU raises there."""
     parameters = SamplingParams(9, **{name: values[0] for name, values in VALUES.items()})
-    draws = [Draw(parameters, 3, {1, 2}, {2: 1}, [0]), Draw(SamplingParams(9), 3, (), {}, ())]
-    assert batch_sampler._report(torch.empty(2, VOCABULARY, device="meta"), draws, rivals=3).shape == (2, 8)
+    states = [SamplerState(parameters, 3, {1, 2}, {2: 1}, [0]), SamplerState(SamplingParams(9), 3, (), {}, ())]
+    assert batch_sampler._sample_rows(torch.empty(2, VOCABULARY, device="meta"), states, top_n=3).shape == (2, 8)
 
 
 def test_bad_logits_and_bad_ids_spoil_only_their_own_rows():
     logits = torch.arange(4.0).repeat(5, 1)
     logits[0, 1], logits[1, 2] = math.nan, math.inf
     sampled = SamplingParams(9, temperature=1e-3, top_p=0.5, typical_p=0.5)
-    asked = [
+    parameters = [
         sampled,
         sampled,
         SamplingParams(9, logit_bias=[TokenBias(4, 1.0)]),
         SamplingParams(9, min_tokens=1),
         sampled,
     ]
-    choices = together(logits, [Sampler(parameters, [0], {77}) for parameters in asked])
+    choices = together(logits, [Sampler(parameters, [0], {77}) for parameters in parameters])
     assert [choice and choice.token_id for choice in choices] == [None, None, None, None, 3]

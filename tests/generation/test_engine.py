@@ -1,14 +1,16 @@
-"""The batcher over a back end that answers one chunk at a time, out of order."""
+"""The engine over scripted back ends."""
 
 import random
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rollserve_engine.generation.engine import Engine
 from rollserve_engine.protocol.config import EngineConfig
 from rollserve_engine.protocol.generate import Failed, Generate, GeneratedToken
-from rollserve_engine.protocol.sampling_params import SamplingParams
+from rollserve_engine.protocol.sampling_params import SamplingParams, TokenBias
+from tests.support.in_process import run_steps, tokens_of
 from tests.support.scripted import ScriptedBackend, expected_text, prompt
 
 
@@ -53,3 +55,16 @@ def test_every_job_gets_its_own_text_and_one_ending(seed):
         else:
             assert ("says fail", "NaN")[index - 6] in own[-1].message
     assert engine.take_status().cache_tokens_used == 0
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_fault_in_choosing_a_token_fails_only_its_own_job(on_device):
+    backend = ScriptedBackend(EngineConfig("", 4, 1, cache_tokens=256))
+    backend.samples_on_device = on_device
+    engine = Engine(backend, 4)
+    for index, (text, biased) in enumerate([(b"a>", []), (b"a>", [TokenBias(9999, 1.0)]), (b"nan=0>", [])]):
+        engine.add(Generate(index, list(text), SamplingParams(5, temperature=1, logit_bias=biased)))
+    events = run_steps(engine)
+    assert bytes(tokens_of(events, 0)).decode() == expected_text("a>", 5, temperature=1)
+    failures = {event.id: event.message for event in events if isinstance(event, Failed)}
+    assert (list(failures), "IndexError" in failures[1], "NaN" in failures[2]) == ([1, 2], True, True)

@@ -41,7 +41,7 @@ class Simulation:
         for position in range(chunk.start + len(chunk.tokens)):
             block, context = chunk.blocks[position // BLOCK], tuple(sequence.tokens[: position + 1])
             if position >= chunk.start:
-                assert self.scheduler.pool.holders[block] == 1, "wrote to a shared block"
+                assert self.scheduler.pool.ref_counts[block] == 1, "wrote to a shared block"
                 self.cache[block, position % BLOCK] = context
             assert self.cache[block, position % BLOCK] == context
         self.computed += len(chunk.tokens)
@@ -70,8 +70,10 @@ class Simulation:
 
     def check(self):
         scheduler = self.scheduler
-        assert scheduler.pool.holders == Counter(block for sequence in self.live.values() for block in sequence.blocks)
-        assert all(0 <= block < scheduler.pool.size for block in scheduler.pool.holders)
+        assert scheduler.pool.ref_counts == Counter(
+            block for sequence in self.live.values() for block in sequence.blocks
+        )
+        assert all(0 <= block < scheduler.pool.size for block in scheduler.pool.ref_counts)
         assert len(scheduler.running) <= scheduler.max_running
         assert sorted(sequence.id for sequence in scheduler.running + scheduler.waiting) == sorted(self.live)
 
@@ -138,7 +140,7 @@ def test_the_youngest_is_preempted_and_everyone_finishes():
 def test_blank_blocks_are_reused_before_new_memory_is_touched_and_cached_ones_go_last():
     pool = BlockPool(3)
     cached, blank = pool.allocate(), pool.allocate()
-    pool.publish(cached, b"prefix")
+    pool.cache(cached, b"prefix")
     pool.release([cached, blank])
     assert [pool.allocate(), pool.allocate()] == [blank, 2]
     assert pool.find_prefix([b"prefix"]) == [cached]
@@ -149,7 +151,7 @@ def test_blank_blocks_are_reused_before_new_memory_is_touched_and_cached_ones_go
 def test_a_long_prompt_is_read_gently_only_beside_a_stream():
     def chunk_lengths(with_stream, prompt_length):
         simulation = Simulation(budget=16)
-        simulation.scheduler.gentle_chunk = 5
+        simulation.scheduler.long_prefill_chunk = 5
         if with_stream:
             stream = simulation.add([0], 9)
             simulation.schedule()
@@ -161,7 +163,7 @@ def test_a_long_prompt_is_read_gently_only_beside_a_stream():
 
 
 def test_memory_goes_to_finished_prompts_only_once_they_come_back():
-    pool, blocks_used = BlockPool(100, worth_keeping=2), set()
+    pool, blocks_used = BlockPool(100, max_idle=2), set()
 
     def serve(prompt):
         hashes = [bytes([prompt, index]) for index in range(4)]
@@ -170,7 +172,7 @@ def test_memory_goes_to_finished_prompts_only_once_they_come_back():
             pool.share(block)
         blocks = found + [pool.allocate() for _ in hashes[len(found) :]]
         for block, content_hash in zip(blocks, hashes, strict=True):
-            pool.publish(block, content_hash)
+            pool.cache(block, content_hash)
         pool.release(blocks)
         blocks_used.update(blocks)
         return len(found)

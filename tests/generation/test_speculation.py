@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rollserve_engine.generation.backend import Drafter
 from rollserve_engine.generation.engine import Engine
 from rollserve_engine.generation.sequence import Sequence
-from rollserve_engine.generation.speculation.speculator import AcceptanceRate, Drafter, PromptLookup
+from rollserve_engine.generation.speculation.speculator import AcceptanceRate, PromptLookup
 from rollserve_engine.protocol.generate import Generate, GeneratedToken
 from rollserve_engine.protocol.sampling_params import SamplingParams
 from tests.support.checkpoints import SERVED, save_tiny
@@ -16,6 +17,7 @@ from tests.support.in_process import load, run_staggered, run_steps
 from tests.support.server import TIMEOUT, text_of, write_properties
 
 SAMPLED = {"temperature": 0.7, "top_p": 0.9, "repetition_penalty": 1.1, "frequency_penalty": 0.1, "seed": 2}
+IN_KERNEL = SAMPLED | {"frequency_penalty": 0.0}
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +31,7 @@ def backend(tiny):
 
 
 class Oracle(Drafter):
-    """Knows each text beforehand, and spoils some of its guesses."""
+    """Knows each text beforehand, and spoils some of its draft tokens."""
 
     first_estimate = 0.95
 
@@ -48,14 +50,18 @@ def generate(backend, drafters, prompts, length, **parameters):
     backend.drafters = drafters
     engine = Engine(backend, 4)
     events = run_staggered(engine, prompts, length, **parameters)
-    assert not engine.scheduler.pool.holders
+    assert not engine.scheduler.pool.ref_counts
     tokens = [[e for e in events if isinstance(e, GeneratedToken) and e.id == index] for index in range(len(prompts))]
     return tokens, engine.take_status()
 
 
 @settings(max_examples=25)
-@given(st.integers(0, 999), st.integers(1, 4), st.sampled_from([{}, SAMPLED, {"alternatives": 2, "stop": ["e "]}]))
-def test_any_guesses_leave_every_event_as_it_was_under_preemption_and_shared_prefixes(backend, seed, count, parameters):
+@given(
+    st.integers(0, 999),
+    st.integers(1, 4),
+    st.sampled_from([{}, SAMPLED, IN_KERNEL, {"alternatives": 2, "stop": ["e "]}]),
+)
+def test_any_drafts_leave_every_event_as_it_was_under_preemption_and_shared_prefixes(backend, seed, count, parameters):
     chance = random.Random(seed)
     start = [chance.randrange(4, 200) for _ in range(20)]
     prompts = [[*start[: chance.randint(1, 20)], chance.randrange(4, 200)] for _ in range(count)]
@@ -75,7 +81,7 @@ def test_a_cancelled_draft_gives_its_blocks_back(backend):
     chunks = engine.schedule()
     engine.cancel(1)
     engine.run(chunks)
-    assert (engine.jobs, engine.scheduler.pool.holders, engine.take_events()) == ({}, {}, [])
+    assert (engine.jobs, engine.scheduler.pool.ref_counts, engine.take_events()) == ({}, {}, [])
 
 
 @pytest.mark.parametrize(
@@ -92,7 +98,7 @@ def test_lookup(tokens, draft):
     assert PromptLookup().propose(Sequence(1, tokens), None, 4) == draft
 
 
-def test_drafts_lengthen_with_success_and_stop_after_misses_or_in_a_crowd():
+def test_drafts_grow_with_success_and_stop_after_misses_or_in_a_large_batch():
     assert (
         AcceptanceRate(PromptLookup(), 20, 20).best_length(7, 1)
         == 7
@@ -106,10 +112,10 @@ def test_drafts_lengthen_with_success_and_stop_after_misses_or_in_a_crowd():
     )
 
 
-def test_a_draft_model_draws_with_the_requests_own_noise(tiny):
+def test_a_draft_model_samples_with_the_requests_own_noise(tiny):
     backend = load(tiny, draft_path=str(tiny), prefill_tokens=24, threads=1)
     drafter, prompts = backend.drafters[1], [list(range(4, 60))]
-    drafter.cost = 0.1  # It is the model itself, so every guess must be right.
+    drafter.cost = 0.1  # It is the model itself, so every draft token must be accepted.
     for parameters in ({}, SAMPLED):
         speculated, status = generate(backend, [drafter], prompts, 60, ignore_eos=True, **parameters)
         assert status.draft_tokens == status.accepted_draft_tokens > 30

@@ -3,13 +3,13 @@
 from types import SimpleNamespace
 
 import pytest
-import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rollserve_engine.generation.backend import Capacity, Result
 from rollserve_engine.generation.request_state import RequestState
+from rollserve_engine.generation.sampler import Choice
 from rollserve_engine.generation.tokenizer import Tokenizer
 from rollserve_engine.protocol.generate import Generate
 from rollserve_engine.protocol.sampling_params import SamplingParams
@@ -44,9 +44,7 @@ def speak(tokenizer, prompt_ids, ids, eos=(), replay=0, **parameters):
     tokens = []
     for id in ids[replay:]:
         job.sequence.computed = len(job.sequence.tokens)
-        logits = torch.zeros(1, max(ids) + 2)
-        logits[0, id] = 50
-        tokens += job.advance(Result(1, logits))
+        tokens += job.advance(Result(1), Choice(id, 0.0))
         if job.finished:
             return tokens
     raise AssertionError("the job did not end")

@@ -10,9 +10,9 @@ import pytest
 import transformers
 
 from rollserve_engine.generation import guide
+from rollserve_engine.generation.backend import Drafter
 from rollserve_engine.generation.engine import Engine
 from rollserve_engine.generation.guide import GrammarError, Guide
-from rollserve_engine.generation.speculation.speculator import Drafter
 from rollserve_engine.grammars.compiler import Compiler
 from rollserve_engine.protocol.generate import (
     Cancel,
@@ -22,7 +22,7 @@ from rollserve_engine.protocol.generate import (
     Preempted,
 )
 from rollserve_engine.protocol.sampling_params import Constraint, SamplingParams, TokenBias
-from rollserve_engine.worker.guided_jobs import GuidedJobs
+from rollserve_engine.worker.pending_jobs import GuidedJobs
 from tests.support import checkpoints
 from tests.support.in_process import load, run_steps
 from tests.support.schemas import SCHEMAS, validate
@@ -102,7 +102,7 @@ def test_two_hundred_sampled_texts_validate(harness):
     assert len(set(whole.values())) > 120
 
 
-def test_all_three_samplers_draw_the_same_and_a_free_neighbour_is_untouched(harness, monkeypatch):
+def test_all_three_samplers_agree_and_a_free_neighbour_is_untouched(harness, monkeypatch):
     requests = mixed(harness, 20)
     native = outcomes(harness.run(requests))
     assert outcomes(harness.run(requests[::5])).items() <= native.items()
@@ -113,8 +113,8 @@ def test_all_three_samplers_draw_the_same_and_a_free_neighbour_is_untouched(harn
     assert outcomes(harness.run(requests)) == native
 
 
-class Guesser(Drafter):
-    """Every fourth guess is wrong, and most often forbidden."""
+class FlawedDrafter(Drafter):
+    """Every fourth draft token is wrong, and most often forbidden."""
 
     first_estimate = 0.95
 
@@ -140,7 +140,7 @@ def test_speculation_and_preemption_change_nothing(harness, tiny, monkeypatch, s
     monkeypatch.setattr(guide, "SLOW_MASK", slow_mask)
     cramped = Harness(tiny, cache_tokens=64, draft_path=str(tiny))
     cramped.backend.drafters[1].cost = 0.01
-    for drafter in (Guesser(texts), cramped.backend.drafters[1]):
+    for drafter in (FlawedDrafter(texts), cramped.backend.drafters[1]):
         cramped.backend.drafters, events, accepted = [drafter], [], 0
         for batch in (requests[:4], requests[4:8], requests[8:]):
             events += run_steps(engine := cramped.batch(batch, 4))
@@ -247,19 +247,18 @@ def test_the_batch_goes_on_without_a_job_whose_mask_is_late(harness, monkeypatch
     events += run_steps(engine)
     assert outcomes(events)[1] == outcomes(harness.run([late]))[1]
     assert outcomes(events)[2][1] is None
-    assert not engine.scheduler.pool.holders
+    assert not engine.scheduler.pool.ref_counts
 
 
 def test_a_cancel_overtakes_a_job_that_is_being_prepared(harness):
     inbox, started, sent = SimpleQueue(), [], []
-    jobs = GuidedJobs(
-        harness.compiler, inbox.put, lambda job: started.append((job.id, jobs.claim(job.id))), sent.extend
-    )
+    jobs = GuidedJobs(harness.compiler, inbox.put, lambda job: started.append((job.id, job.guide)), sent.extend)
     for id, pattern in enumerate(["a", "b", "("]):
         assert jobs.take(harness.request(id, regex(pattern)))
-    assert not jobs.take(Cancel(0))
+    assert jobs.take(Cancel(0))
+    assert not jobs.take(Cancel(7))
     for _ in range(3):
         assert jobs.take(inbox.get(timeout=60))
     assert [(id, type(made)) for id, made in started] == [(1, Guide)]
     assert [(type(event), event.id) for event in sent] == [(Failed, 2)]
-    assert not jobs._guides
+    assert not jobs._waiting

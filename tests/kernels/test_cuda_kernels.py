@@ -135,7 +135,7 @@ def test_padding_touches_neither_the_cache_nor_a_live_row(kernels):
 @pytest.mark.parametrize(("max_rows", "max_sequences"), [(19, 1), (19, 4), (2080, 32), (2348, 300)])
 def test_every_batch_of_single_tokens_has_a_graph_that_fits_the_buffers(max_rows, max_sequences):
     extents = padded_extents(max_rows, max_sequences)
-    assert all(extent.singles <= extent.rows <= max_rows for extent in extents)
+    assert all(extent.decodes <= extent.rows <= max_rows for extent in extents)
     for size in range(1, max_sequences + 1):
         chosen = next(extent for extent in extents if extent.holds(Extent(size, size, 0)))
         assert (chosen.tiles, chosen.rows < 2 * size) == (0, True)

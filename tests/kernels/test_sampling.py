@@ -29,14 +29,14 @@ def test_it_draws_the_same_tokens(target, width):
     kernel, chance = NativeSampler(width, target, ThreadTeam(2)), random.Random(0)
     torch.manual_seed(0)
     for seed in range(100):
-        asked = SamplingParams(9, seed, **{name: chance.choice(values) for name, values in CHOICES.items()})
-        if asked.temperature > 1e9:  # All are then equally likely, and a cut among equals is arbitrary.
-            asked.top_p = 1.0
-        native, reference = (Sampler(asked, [0, 2, 2], [0], way) for way in (kernel, None))
+        parameters = SamplingParams(9, seed, **{name: chance.choice(values) for name, values in CHOICES.items()})
+        if parameters.temperature > 1e9:  # All are then equally likely, and a cut among equals is arbitrary.
+            parameters.top_p = 1.0
+        native, reference = (Sampler(parameters, [0, 2, 2], [0], way) for way in (kernel, None))
         for _ in range(6):
             logits = torch.randn(width) * chance.choice([0.3, 4, 50])
             token = native.choose(logits)
-            assert token == reference.choose(logits), asked
+            assert token == reference.choose(logits), parameters
             native.accept(token)
             reference.accept(token)
 
@@ -44,11 +44,11 @@ def test_it_draws_the_same_tokens(target, width):
 def test_rows_drawn_together_get_their_own_tokens_and_gaps():
     torch.manual_seed(0)
     kernel, rows = NativeSampler(5000, TARGETS["host"], ThreadTeam(3)), torch.randn(40, 5000) * 4
-    asked = [
+    parameters = [
         SamplingParams(1, seed, temperature=1, top_p=0.9, repetition_penalty=1 + seed) for seed in range(len(rows))
     ]
-    pairs = list(zip(asked, rows, strict=True))
-    drawn = kernel([Sampler(one, [int(row.argmax())], [], kernel).drawing(row) for one, row in pairs])
+    pairs = list(zip(parameters, rows, strict=True))
+    drawn = kernel([Sampler(one, [int(row.argmax())], [], kernel).kernel_request(row) for one, row in pairs])
     tokens = [Sampler(one, [int(row.argmax())], []).choose(row) for one, row in pairs]
     assert drawn == [(token, float(row[token] - row.max())) for token, row in zip(tokens, rows, strict=True)]
 

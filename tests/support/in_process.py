@@ -1,4 +1,4 @@
-"""The HuggingFace back end and the batcher, driven in the test's own process."""
+"""The HuggingFace back end and the engine, driven in the test's own process."""
 
 import torch
 

@@ -1,1 +1,1 @@
-"""The rolling batcher, the same for every back end. It needs only torch and a tokenizer."""
+"""Continuous batching, the same for every back end. Start at `engine.py`. It needs only torch and a tokenizer."""

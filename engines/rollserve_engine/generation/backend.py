@@ -1,4 +1,4 @@
-"""What the batcher needs from a back end."""
+"""What the engine needs from a back end. Users subclass it (`option.backend_class`), so these names are fixed."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -12,11 +12,12 @@ from ..protocol.base import Message
 from ..protocol.config import EngineConfig
 from ..protocol.control import Coverage
 from ..protocol.sampling_params import LoraRequest
+from . import sequence as sequences
+from .sampler import Sampler
 from .sequence import Chunk
-from .speculation.speculator import Drafter
 from .tokenizer import Tokenizer
 
-Report = Callable[[Message], None]  # to the front end, during a load
+Report = Callable[[Message], None]  # sends progress to the front end during a load
 
 
 class LoadError(Exception):
@@ -25,19 +26,19 @@ class LoadError(Exception):
 
 @dataclass(frozen=True)
 class Capacity:
-    blocks: int
+    blocks: int  # of the key-value cache
     block_size: int
     # Prompt plus output; never more than the blocks hold. With `encodes_prompt` it bounds each of the two, and the
     # blocks hold both.
     max_length: int
-    prefill_tokens: int
+    prefill_tokens: int  # the most prompt tokens in one step
     vocabulary_size: int
-    shares_prefixes: bool = True
-    gentle_chunk: int | None = None  # of a prompt that is longer than `prefill_tokens`, while others are generating
-    idle_blocks: int | None = None  # kept for later prompts at first, if not all that there is room for
+    shares_prefixes: bool = True  # prefix caching: several sequences may read one block
+    gentle_chunk: int | None = None  # the chunk size for a prompt longer than `prefill_tokens` while others decode
+    idle_blocks: int | None = None  # the initial limit on cached blocks that no sequence uses; None for no limit
     encodes_prompt: bool = False  # an encoder-decoder: the output does not continue the prompt
     decoder_start_id: int | None = None  # what an encoder-decoder's output follows
-    draft_length: int = 0  # the most guesses in a chunk; none unless a later chunk may write over them
+    draft_length: int = 0  # the most draft tokens in a chunk; 0 unless a later chunk can overwrite them in the cache
 
 
 class Result(NamedTuple):
@@ -45,7 +46,7 @@ class Result(NamedTuple):
 
     id: int
     logits: Tensor | None = None  # [chunk.logit_count, vocabulary]
-    best: tuple[int, float] | None = None  # the last row's likeliest token and its log-probability, if already known
+    best: tuple[int, float] | None = None  # the last row's argmax and its log-probability, if already known
     error: str | None = None
     earlier_best: Sequence[tuple[int, float] | None] = ()  # the same as `best`, for the rows before the last
 
@@ -64,17 +65,34 @@ class Adapters(Protocol):
         """Called on a side thread. Raises LoadError for an adapter that cannot be applied exactly."""
 
 
+class Drafter(ABC):
+    """Proposes draft tokens for speculative decoding."""
+
+    cost = 0.0  # of drafting one token, as a share of a step
+    first_estimate = 0.5  # of the acceptance rate
+
+    @abstractmethod
+    def propose(self, sequence: sequences.Sequence, sampler: Sampler, count: int) -> list[int]:
+        """Up to `count` tokens. It must leave the sampler as it is."""
+
+    @abstractmethod
+    def release(self, sequence_id: int) -> None: ...
+
+    def set_threads(self, threads: int) -> None:  # noqa: B027 - only a draft model cares
+        """Called when the main model's thread count changes."""
+
+
 class Backend(ABC):
     tokenizer: Tokenizer
     eos_token_ids: frozenset[int]
     capacity: Capacity
     description: str
-    trouble: str | None = None  # why it cannot serve for now
-    draw_tokens: SampleKernel | None = None  # a kernel for `Sampler`
+    trouble: str | None = None  # why it is unavailable for now, if it is
+    draw_tokens: SampleKernel | None = None  # a sampling kernel that is faster than torch
     drafters: Sequence[Drafter] = ()
     adapters: Adapters | None = None
     why_no_adapters = "only the HuggingFace back end applies adapters per request"
-    samples_on_device: bool = False  # its logits are costly to read, so a step's tokens are chosen together
+    samples_on_device: bool = False  # its logits are costly to read, so the batch sampler is used
 
     @classmethod
     @abstractmethod
@@ -92,11 +110,11 @@ class Backend(ABC):
         """Whichever chunks are done, in any order. A slow back end returns now and then with none."""
 
     def take_notices(self) -> list[Message]:
-        """Of chunks that take long: `Preempted` when one starts to wait its turn, `Advanced` while it gets on."""
+        """Events for slow chunks: `Preempted` when one starts to wait its turn, `Advanced` while it makes progress."""
         return []
 
     def take_coverage(self) -> Coverage | None:
-        """Of a swarm, if it was surveyed since the last call."""
+        """Which servers of a Petals swarm hold which blocks, if that was looked up since the last call."""
         return None
 
     def release(self, sequence_id: int) -> None:  # noqa: B027 - a paged back end keeps nothing per sequence
@@ -109,5 +127,5 @@ class Backend(ABC):
         """Called about once a second while there are no jobs."""
 
     def follow(self) -> None:
-        """On every rank but the first, in place of the batcher: wait for one step, and take part in it."""
+        """On every rank but the first, in place of the engine: wait for one step, and take part in it."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Who holds which block of the key-value cache, and which blocks can be found again by their content."""
+"""The blocks of the key-value cache: their reference counts, and the prefix cache that finds them by content."""
 
 import hashlib
 from array import array
@@ -17,36 +17,37 @@ def extend_hashes(hashes: list[bytes], tokens: list[int], block_size: int, adapt
 
 
 class BlockPool:
-    """Hands out blank blocks first, then ones never used, then the cached one that has lain longest.
+    """Allocates freed blocks first, then ones never used, and then evicts the least recently used idle one.
 
-    Memory is touched only when a block is first used. With `worth_keeping`, none is touched for the sake of more idle
-    blocks than that. The number grows when a prompt asks for blocks that it cost, so that next time they are there.
+    A block costs memory only from its first use. So with more than `max_idle` idle blocks, the pool evicts even though
+    unused ones remain. When a prompt then misses a block for that reason, the limit grows to what would have kept it.
     """
 
-    def __init__(self, size: int, worth_keeping: int | None = None) -> None:
+    def __init__(self, size: int, max_idle: int | None = None) -> None:
         self.size = size
-        self.holders: dict[int, int] = {}
-        self._worth_keeping = size if worth_keeping is None else worth_keeping
-        self._touched = self._evictions = 0
-        self._blank: list[int] = []
-        self._idle: OrderedDict[int, None] = OrderedDict()  # cached, and held by nobody
+        self.ref_counts: dict[int, int] = {}
+        self._max_idle = size if max_idle is None else max_idle
+        self._ever_used = self._evictions = 0
+        self._free: list[int] = []
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached, and used by no sequence
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self._evicted: OrderedDict[bytes, int] = OrderedDict()  # each with the evictions less the idle blocks, then
+        # By hash. `_evictions` minus the value is the `max_idle` that would have kept the block until now.
+        self._evicted: OrderedDict[bytes, int] = OrderedDict()
 
     @property
     def available(self) -> int:
-        return self.size - len(self.holders)
+        return self.size - len(self.ref_counts)
 
     def allocate(self) -> int:
-        if self._blank:
-            block = self._blank.pop()
-        elif self._touched < self.size and len(self._idle) <= self._worth_keeping:
-            block = self._touched
-            self._touched += 1
+        if self._free:
+            block = self._free.pop()
+        elif self._ever_used < self.size and len(self._idle) <= self._max_idle:
+            block = self._ever_used
+            self._ever_used += 1
         else:
             block = self._evict()
-        self.holders[block] = 1
+        self.ref_counts[block] = 1
         return block
 
     def _evict(self) -> int:
@@ -55,7 +56,7 @@ class BlockPool:
         content_hash = self._hash_of.pop(block)
         del self._by_hash[content_hash]
         self._evictions += 1
-        if self._touched < self.size:
+        if self._ever_used < self.size:
             self._evicted[content_hash] = mark
             if len(self._evicted) > self.size:
                 self._evicted.popitem(last=False)
@@ -63,21 +64,21 @@ class BlockPool:
 
     def share(self, block: int) -> None:
         self._idle.pop(block, None)
-        self.holders[block] = self.holders.get(block, 0) + 1
+        self.ref_counts[block] = self.ref_counts.get(block, 0) + 1
 
     def release(self, blocks: list[int]) -> None:
         # Last first, so that a prefix is evicted from its end and what remains of it stays usable.
         for block in reversed(blocks):
-            self.holders[block] -= 1
-            if self.holders[block]:
+            self.ref_counts[block] -= 1
+            if self.ref_counts[block]:
                 continue
-            del self.holders[block]
+            del self.ref_counts[block]
             if block in self._hash_of:
                 self._idle[block] = None
             else:
-                self._blank.append(block)
+                self._free.append(block)
 
-    def publish(self, block: int, content_hash: bytes) -> None:
+    def cache(self, block: int, content_hash: bytes) -> None:
         """Offer a full, computed block to other sequences."""
         if content_hash not in self._by_hash:
             self._by_hash[content_hash], self._hash_of[block] = block, content_hash
@@ -89,5 +90,5 @@ class BlockPool:
                 break
             found.append(self._by_hash[content_hash])
         for missed in self._evicted.keys() & hashes[len(found) :]:
-            self._worth_keeping = max(self._worth_keeping, self._evictions - self._evicted.pop(missed))
+            self._max_idle = max(self._max_idle, self._evictions - self._evicted.pop(missed))
         return found

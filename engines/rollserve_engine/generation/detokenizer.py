@@ -9,7 +9,7 @@ CONTEXT_TOKENS = 8
 
 
 class Detokenizer:
-    """Decodes each token behind the one before it, since SentencePiece drops a leading space from a token alone."""
+    """Decodes each token with the one before it, since SentencePiece drops a leading space from a token alone."""
 
     def __init__(
         self, tokenizer: Tokenizer, prompt_ids: Sequence[int], skip_special_tokens: bool, markers: Sequence[str] = ()
@@ -53,7 +53,7 @@ class Detokenizer:
         """What is left when the text ends inside a character."""
         return self._text_of(self._pending)[self._released :] if self._pending else ""
 
-    def spell(self, token_id: int) -> str:
+    def peek(self, token_id: int) -> str:
         """How a token would read if it came next."""
         return self._text_of([token_id])
 

@@ -1,15 +1,14 @@
-"""Follows one text through its grammar, and says which tokens may come next."""
+"""Guided decoding: follows one text through its grammar, and says which tokens may come next."""
 
 import time
 from collections.abc import Iterable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
-SLOW_MASK = 0.002  # seconds of a core; most take a fiftieth of that
-MEMORY = 0.9  # how much of a slow mask's cost is still expected of the next
-LONGEST_WAIT = 0.02  # of an idle step loop, which also has messages to take
+SLOW_MASK = 0.002  # seconds of CPU time; most masks take a fiftieth of that
+COST_DECAY = 0.9  # for each token, of the time that the next mask is expected to take
 
-_slow_lane = ThreadPoolExecutor(1, "masks")  # so slow grammars take one core between them
+_mask_pool = ThreadPoolExecutor(1, "masks")  # so slow grammars take one core between them
 
 
 class GrammarError(Exception):
@@ -17,7 +16,7 @@ class GrammarError(Exception):
 
 
 class Mask(NamedTuple):
-    bits: bytes = b""  # one for each token of the model, the lowest first; never those that end a text
+    bits: bytes = b""  # set for each allowed token id, lowest bit first; `may_end` stands for the end-of-text tokens
     may_end: bool = False
     error: str | None = None
 
@@ -33,41 +32,39 @@ class Mask(NamedTuple):
 
 class Matcher(Protocol):
     def advance(self, token_ids: Sequence[int]) -> Mask:
-        """Take these tokens, and give the mask that follows them. It releases the interpreter lock."""
+        """Consume these tokens, and give the mask that follows them. It releases the interpreter lock."""
 
 
-def with_bits(bits: bytes, token_ids: Iterable[int]) -> bytearray:
-    widened = bytearray(bits)
+def allow_tokens(bits: bytes, token_ids: Iterable[int]) -> bytearray:
+    allowed = bytearray(bits)
     for token_id in token_ids:
-        widened[token_id // 8] |= 1 << token_id % 8
-    return widened
+        allowed[token_id // 8] |= 1 << token_id % 8
+    return allowed
 
 
 class Guide:
-    """A mask is made at once while that is quick. Those of a slow grammar are made beside the step loop."""
+    """Masks are computed in the step loop while that is quick, and on a side thread for a slow grammar."""
 
     def __init__(self, matcher: Matcher, earlier: Sequence[int] = ()) -> None:
         self._matcher = matcher
-        self._next: Mask | Future[Mask] = matcher.advance(earlier)
+        self.next_mask: Mask | Future[Mask] = matcher.advance(earlier)
         self._cost = 0.0
 
     @property
     def ready(self) -> bool:
-        return isinstance(self._next, Mask) or self._next.done()
+        return isinstance(self.next_mask, Mask) or self.next_mask.done()
 
     @property
-    def next(self) -> Mask:
-        return self._next if isinstance(self._next, Mask) else self._next.result()
+    def mask(self) -> Mask:
+        return self.next_mask if isinstance(self.next_mask, Mask) else self.next_mask.result()
 
     def accept(self, token_id: int) -> None:
-        self._next = _slow_lane.submit(self._advance, token_id) if self._cost > SLOW_MASK else self._advance(token_id)
+        self.next_mask = (
+            _mask_pool.submit(self._advance, token_id) if self._cost > SLOW_MASK else self._advance(token_id)
+        )
 
     def _advance(self, token_id: int) -> Mask:
         start = time.thread_time()
         mask = self._matcher.advance([token_id])
-        self._cost = max(time.thread_time() - start, self._cost * MEMORY)
+        self._cost = max(time.thread_time() - start, self._cost * COST_DECAY)
         return mask
-
-
-def wait_for_any(guides: Sequence[Guide]) -> None:
-    wait([guide._next for guide in guides if isinstance(guide._next, Future)], LONGEST_WAIT, FIRST_COMPLETED)

@@ -1,13 +1,14 @@
 """Tokenizes and checks a request before it may queue, so that nothing in it can fail a shared step."""
 
 import json
-from typing import Any
+from contextlib import suppress
 
 from ..protocol.generate import ChatPrompt, Tokenize, Tokenized
 from ..protocol.sampling_params import SamplingParams
-from .backend import Backend
+from .backend import Backend, Capacity
+from .tokenizer import Tokenizer
 
-CUT_MARGIN = 64  # tokens
+TRUNCATION_MARGIN = 64  # tokens, since cutting a text alters the tokens next to the cut
 
 
 class InvalidPrompt(Exception):
@@ -15,50 +16,50 @@ class InvalidPrompt(Exception):
 
 
 def admit(request: Tokenize, backend: Backend) -> Tokenized:
-    parameters = request.parameters
-    _check_ids("stop_token_ids", parameters.stop_token_ids, backend)
-    _check_ids("logit_bias", [entry.token_id for entry in parameters.logit_bias], backend)
+    parameters, tokenizer, capacity = request.parameters, backend.tokenizer, backend.capacity
+    _check_ids("stop_token_ids", parameters.stop_token_ids, capacity)
+    _check_ids("logit_bias", [entry.token_id for entry in parameters.logit_bias], capacity)
+    check_length = _check_encoder_decoder_length if capacity.encodes_prompt else _check_length
     answer = Tokenized(request.id, [], [])
     for index, prompt in enumerate(request.prompts):
         name = f"prompt {index}" if len(request.prompts) > 1 else "the prompt"
-        text = _spell(prompt, backend) if isinstance(prompt, ChatPrompt) else prompt
-        # A template writes its own special tokens.
-        ids = _encode(name, text, parameters, backend, text is prompt) if isinstance(text, str) else text
+        if isinstance(prompt, ChatPrompt):  # A template writes its own special tokens.
+            ids = _encode(name, _render_chat(prompt, tokenizer), parameters, backend, add_special_tokens=False)
+        elif isinstance(prompt, str):
+            ids = _encode(name, prompt, parameters, backend, add_special_tokens=True)
+        else:
+            ids = prompt
         if parameters.truncate:
             ids = ids[-parameters.truncate :]
         if not ids:
             raise InvalidPrompt(f"{name} has no tokens")
-        check = _check_encoded if backend.capacity.encodes_prompt else _check_length
-        check(name, len(ids), parameters, backend.capacity.max_length)
-        _check_ids(name, ids, backend)
+        check_length(name, len(ids), parameters, capacity.max_length)
+        _check_ids(name, ids, capacity)
         answer.prompt_ids.append(ids)
-        answer.prompt_texts.append(backend.tokenizer.decode(ids) if isinstance(prompt, list) else None)
+        answer.prompt_texts.append(tokenizer.decode(ids) if isinstance(prompt, list) else None)
     return answer
 
 
-def _spell(chat: ChatPrompt, backend: Backend) -> str:
-    if not backend.tokenizer.has_chat_template:
+def _render_chat(chat: ChatPrompt, tokenizer: Tokenizer) -> str:
+    if not tokenizer.has_chat_template:
         raise InvalidPrompt(
             "this model has no chat template: give it one with option.chat_template, or send plain text"
         )
     arguments = json.loads(chat.document)
     try:
-        text = backend.tokenizer.apply_chat_template(**arguments)
+        text = tokenizer.apply_chat_template(**arguments)
     except Exception as error:  # Templates raise to say what is wrong with a conversation.
-        raise InvalidPrompt(f"the chat template cannot spell these messages: {error}") from error
-    if arguments.pop("tools", None) and _spells(arguments, text, backend):
+        raise InvalidPrompt(f"the chat template cannot render these messages: {error}") from error
+    text_without_tools = None
+    if arguments.pop("tools", None):
+        with suppress(Exception):  # A template that fails without them does not ignore them.
+            text_without_tools = tokenizer.apply_chat_template(**arguments)
+    if text == text_without_tools:
         raise InvalidPrompt(
             "this model's chat template ignores `tools`, so the model would not hear of them: "
             "give it one that describes them with option.chat_template, or use `response_format`"
         )
     return text
-
-
-def _spells(arguments: dict[str, Any], text: str, backend: Backend) -> bool:
-    try:
-        return backend.tokenizer.apply_chat_template(**arguments) == text
-    except Exception:  # It misses them.
-        return False
 
 
 def _encode(name: str, text: str, parameters: SamplingParams, backend: Backend, add_special_tokens: bool) -> list[int]:
@@ -69,8 +70,8 @@ def _encode(name: str, text: str, parameters: SamplingParams, backend: Backend, 
             f"{name} has {len(text)} characters, which is at least {len(text) // longest_token} tokens, "
             f"but the model's context holds {max_length}; shorten it, or set `truncate`"
         )
-    if parameters.truncate:  # With a margin, since a cut alters the tokens next to it.
-        text = text[-(min(parameters.truncate, max_length) + CUT_MARGIN) * longest_token :]
+    if parameters.truncate:
+        text = text[-(min(parameters.truncate, max_length) + TRUNCATION_MARGIN) * longest_token :]
     return backend.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
 
@@ -87,7 +88,7 @@ def _check_length(name: str, length: int, parameters: SamplingParams, max_length
         )
 
 
-def _check_encoded(name: str, length: int, parameters: SamplingParams, max_length: int) -> None:
+def _check_encoder_decoder_length(name: str, length: int, parameters: SamplingParams, max_length: int) -> None:
     """An encoder-decoder's prompt and output each have the whole length."""
     if parameters.score_prompt:
         raise InvalidPrompt(
@@ -104,7 +105,7 @@ def _check_encoded(name: str, length: int, parameters: SamplingParams, max_lengt
         )
 
 
-def _check_ids(name: str, ids: list[int], backend: Backend) -> None:
-    size = backend.capacity.vocabulary_size
+def _check_ids(name: str, ids: list[int], capacity: Capacity) -> None:
+    size = capacity.vocabulary_size
     if outside := [id for id in ids if not 0 <= id < size]:
         raise InvalidPrompt(f"{name} holds the token id {outside[0]}, but the model's ids run from 0 to {size - 1}")

@@ -1,7 +1,7 @@
-"""Chooses a request's next token.
+"""Samples one request's next token.
 
-Sampling adds Gumbel noise to the scores and takes the best. The noise is a hash of (seed, position, token id), so there
-is no generator whose state a neighbour, a preemption or a restart could disturb.
+Sampling adds Gumbel noise to the scores and takes the argmax. The noise is a hash of (seed, position, token id), so
+there is no generator whose state a neighbour, a preemption or a restart could disturb.
 """
 
 import hashlib
@@ -9,7 +9,7 @@ import math
 import struct
 from array import array
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from typing import NamedTuple
 
@@ -18,10 +18,11 @@ from torch import Tensor
 
 from ..kernels.interface import SampleKernel, SampleRequest
 from ..protocol.sampling_params import SamplingParams
-from .guide import Guide, with_bits
+from .guide import Guide, allow_tokens
 
 LOW_32_BITS = (1 << 32) - 1
-FIRST_NUCLEUS = 64
+FIRST_TOP_P_SIZE = 64  # the tokens that top-p sorts at first
+LOWEST_LOGPROB = -9999.0  # JSON has no -inf
 
 
 def _scramble(x: Tensor) -> Tensor:
@@ -47,7 +48,7 @@ def keyed_noise(first: int | Tensor, second: int | Tensor, token_ids: Tensor) ->
 
 def _nucleus(scores: Tensor, top_p: float) -> Tensor:
     """Indices of the fewest tokens whose probabilities reach `top_p`, without sorting a whole vocabulary for them."""
-    probabilities, size = scores.softmax(0), FIRST_NUCLEUS
+    probabilities, size = scores.softmax(0), FIRST_TOP_P_SIZE
     while True:
         top = probabilities.topk(min(size, len(scores)))
         mass = top.values.cumsum(0)
@@ -64,7 +65,7 @@ def _typical(scores: Tensor, typical_p: float) -> Tensor:
 
 
 def candidates(logits: Tensor, parameters: SamplingParams) -> tuple[Tensor, Tensor]:
-    """The ids that may be drawn and their scores, filtered in the order that transformers uses."""
+    """The ids that may be sampled and their scores, filtered in the order that transformers uses."""
     # Shifted first, so that the smallest temperature gives 0 and -inf, never NaN.
     scores = (logits - logits.max()) / max(parameters.temperature, torch.finfo(logits.dtype).tiny)
     ids = torch.arange(len(scores), device=scores.device)
@@ -82,25 +83,51 @@ def candidates(logits: Tensor, parameters: SamplingParams) -> tuple[Tensor, Tens
     return ids, scores
 
 
-def forbid(logits: Tensor, allowed: Tensor) -> Tensor:
-    """`allowed` has a bit for each token. One that is allowed can be drawn however it was scored or banned."""
-    places = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
-    forbidden = (allowed[..., None] & places).flatten(-2)[..., : logits.shape[-1]] == 0
+def apply_bitmask(logits: Tensor, allowed: Tensor) -> Tensor:
+    """`allowed` has a bit for each token. One that is allowed can be sampled however it was scored or banned."""
+    bits = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+    forbidden = (allowed[..., None] & bits).flatten(-2)[..., : logits.shape[-1]] == 0
     return logits.clamp_(min=torch.finfo(logits.dtype).min).masked_fill_(forbidden, -math.inf)
 
 
-class Draw(NamedTuple):
-    """All that a token depends on, beside the logits."""
+class InvalidLogits(Exception):
+    pass
+
+
+def log_probabilities(logits: Tensor) -> Tensor:
+    logprobs = logits.float().log_softmax(0)
+    if logprobs[0].isnan():
+        raise InvalidLogits("the model produced NaN or infinite logits; option.dtype=fp32 may help")
+    return logprobs.clamp_(min=LOWEST_LOGPROB)
+
+
+class Choice(NamedTuple):
+    """A token, with log-probabilities that are the model's own: from before any penalty or filter."""
+
+    token_id: int
+    logprob: float
+    alternatives: Sequence[tuple[int, float]] = ()  # the likeliest tokens
+
+    @classmethod
+    def of(cls, token_id: int, logprobs: Tensor, alternatives: int | None) -> "Choice":
+        top = logprobs.topk(min(alternatives, len(logprobs))).indices.tolist() if alternatives else []
+        return cls(token_id, float(logprobs[token_id]), [(id, float(logprobs[id])) for id in top])
+
+
+class SamplerState(NamedTuple):
+    """All that the next token depends on, apart from the logits."""
 
     parameters: SamplingParams
     position: int
     seen: Collection[int]  # what the repetition penalty applies to
-    generated: Mapping[int, int]  # how often, where a penalty needs to know
+    generated: Mapping[int, int]  # counts, for the presence and frequency penalties
     banned: Collection[int]
-    allowed: bytearray | None = None  # by the request's grammar
+    allowed: bytearray | None = None  # the grammar's bitmask
 
 
 class Sampler:
+    """`choose` gives a token and changes nothing; `accept` moves on by one. `ending_ids` wait for `min_tokens`."""
+
     def __init__(
         self,
         parameters: SamplingParams,
@@ -115,66 +142,66 @@ class Sampler:
         self._seen = set(prompt_ids) if parameters.repetition_penalty != 1 else set()
         self._seen_in_order = array("q", self._seen)
         self._generated: Counter[int] = Counter()
-        self._counts_matter = bool(parameters.presence_penalty or parameters.frequency_penalty)
-        self._beyond_kernel = bool(self._counts_matter or parameters.logit_bias)
-        self._adjusts = bool(self._seen or self._beyond_kernel)
+        self._needs_counts = bool(parameters.presence_penalty or parameters.frequency_penalty)
+        self._needs_torch = bool(self._needs_counts or parameters.logit_bias)
+        self._adjusts = bool(self._seen or self._needs_torch)
         self._guide: Guide | None = None
 
     def follow(self, guide: Guide, eos_ids: Collection[int]) -> None:
         """Choose only what the guide allows, from the next token on."""
         self._guide, self._eos_ids = guide, eos_ids
-        self._adjusts = self._beyond_kernel = True
+        self._adjusts = self._needs_torch = True
 
     @property
-    def _too_short_to_end(self) -> bool:
+    def _below_min_tokens(self) -> bool:
         return self._position - self._prompt_length < self._parameters.min_tokens
 
     @property
     def takes_the_best(self) -> bool:
-        """Whether the next token is simply the likeliest one."""
-        return not (self._parameters.temperature or self._adjusts or self._too_short_to_end)
+        """Whether the next token is the argmax of the logits as they are."""
+        return not (self._parameters.temperature or self._adjusts or self._below_min_tokens)
 
     @property
-    def is_all_in_kernel(self) -> bool:
-        """Of the adjustments, the kernel knows only the commonest."""
-        return bool(self._kernel) and not (self._beyond_kernel or self._too_short_to_end)
+    def kernel_suffices(self) -> bool:
+        """The kernel applies the repetition penalty itself. Any other change to the logits needs torch first."""
+        return bool(self._kernel) and not (self._needs_torch or self._below_min_tokens)
 
     @property
-    def next_draw(self) -> Draw | None:
-        """None if `choose` would raise."""
-        banned = self._ending_ids if self._too_short_to_end else []
-        draw = Draw(self._parameters, self._position, self._seen, self._generated, banned)
+    def state(self) -> SamplerState | None:
+        """For the batch sampler. None if the grammar has failed, which `choose` raises."""
+        banned = self._ending_ids if self._below_min_tokens else []
+        state = SamplerState(self._parameters, self._position, self._seen, self._generated, banned)
         if self._guide:
-            return None if self._guide.next.error else draw._replace(allowed=self._allowed(self._guide))
-        return draw
+            return None if self._guide.mask.error else state._replace(allowed=self._allowed(self._guide))
+        return state
 
     def _allowed(self, guide: Guide) -> bytearray:
         """Once the grammar can go no further the text ends, whatever `ignore_eos` and `min_tokens` ask."""
-        mask = guide.next.checked()
+        mask = guide.mask.checked()
         if not mask.may_end:
             return bytearray(mask.bits)
-        held_open = self._parameters.ignore_eos and not mask.must_end
-        return with_bits(mask.bits, [*self._parameters.stop_token_ids, *(() if held_open else self._eos_ids)])
+        ignores_eos = self._parameters.ignore_eos and not mask.must_end
+        return allow_tokens(mask.bits, [*self._parameters.stop_token_ids, *(() if ignores_eos else self._eos_ids)])
 
     def choose(self, logits: Tensor) -> int:
         if self._kernel:
-            return self._kernel([self.drawing(logits)])[0][0]
+            return self._kernel([self.kernel_request(logits)])[0][0]
         logits = self._adjust(logits.to(torch.float32, copy=True))
         if not self._parameters.temperature:
             return int(logits.argmax())
         ids, scores = candidates(logits, self._parameters)
         return int(ids[(scores + gumbel_noise(self._parameters.seed, self._position, ids)).argmax()])
 
-    def drawing(self, logits: Tensor) -> SampleRequest:
-        asked, seen = self._parameters, self._seen_in_order
-        if not self.is_all_in_kernel:
+    def kernel_request(self, logits: Tensor) -> SampleRequest:
+        parameters, seen = self._parameters, self._seen_in_order
+        if not self.kernel_suffices:
             logits, seen = self._adjust(logits.to(torch.float32, copy=True)), array("q")
-        keys = noise_keys(asked.seed, self._position)
-        filters = asked.temperature, asked.top_k, asked.top_p, asked.min_p
-        return SampleRequest(logits.float().contiguous(), seen, keys, asked.repetition_penalty, *filters)
+        keys = noise_keys(parameters.seed, self._position)
+        filters = parameters.temperature, parameters.top_k, parameters.top_p, parameters.min_p
+        return SampleRequest(logits.float().contiguous(), seen, keys, parameters.repetition_penalty, *filters)
 
     def fork(self) -> "Sampler":
-        """One that can be run ahead, on another model's logits. It knows no grammar."""
+        """A copy that a draft model can run ahead on its own logits. It ignores the grammar."""
         forked = copy(self)
         forked._kernel, forked._seen, forked._generated = None, set(self._seen), Counter(self._generated)
         forked._seen_in_order, forked._guide = array("q"), None
@@ -185,7 +212,7 @@ class Sampler:
         if self._seen and token_id not in self._seen:
             self._seen.add(token_id)
             self._seen_in_order.append(token_id)
-        if self._counts_matter:
+        if self._needs_counts:
             self._generated[token_id] += 1
         if self._guide and token_id not in self._ending_ids:
             self._guide.accept(token_id)
@@ -203,8 +230,10 @@ class Sampler:
             ids = logits.new_tensor(list(self._generated), dtype=torch.long)
             counts = logits.new_tensor(list(self._generated.values()))
             logits[ids] -= counts * parameters.frequency_penalty + parameters.presence_penalty
-        if self._too_short_to_end:
+        if self._below_min_tokens:
             logits[self._ending_ids] = -math.inf
         if self._guide:
-            return forbid(logits, torch.frombuffer(self._allowed(self._guide), dtype=torch.uint8).to(logits.device))
+            return apply_bitmask(
+                logits, torch.frombuffer(self._allowed(self._guide), dtype=torch.uint8).to(logits.device)
+            )
         return logits

@@ -1,4 +1,4 @@
-"""Decides what each step computes.
+"""Decides what each step computes: decodes and chunked prefills, under one token budget.
 
 The oldest sequence always comes first, for tokens and for blocks, and any sequence fits the cache by itself. So every
 sequence ends, whatever arrives after it.
@@ -18,7 +18,7 @@ by_arrival = attrgetter("arrival")
 @dataclass
 class SchedulerOutput:
     prefill_budget: int
-    beside_streams: bool
+    has_decodes: bool  # some running sequence is generating
     chunks: list[Chunk] = field(default_factory=list)
     admitted: list[int] = field(default_factory=list)
     preempted: list[int] = field(default_factory=list)
@@ -33,7 +33,7 @@ class Scheduler:
         max_running: int,
         prefill_tokens: int,
         share_prefixes: bool,
-        gentle_chunk: int | None = None,
+        long_prefill_chunk: int | None = None,
         idle_blocks: int | None = None,
     ) -> None:
         self.pool = BlockPool(blocks, idle_blocks)
@@ -41,7 +41,7 @@ class Scheduler:
         self.max_running = max_running
         self.prefill_tokens = prefill_tokens
         self.share_prefixes = share_prefixes
-        self.gentle_chunk = gentle_chunk or prefill_tokens
+        self.long_prefill_chunk = long_prefill_chunk or prefill_tokens
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self._arrivals = count()
@@ -57,20 +57,20 @@ class Scheduler:
         sequence.blocks, sequence.computed = [], 0
 
     def schedule(self) -> SchedulerOutput:
-        plan = SchedulerOutput(self.prefill_tokens, any(sequence.pending == 1 for sequence in self.running))
+        output = SchedulerOutput(self.prefill_tokens, any(sequence.pending == 1 for sequence in self.running))
         for sequence in list(self.running):
             if sequence.in_flight or not sequence.blocks:
                 continue
-            if not self._make_room(sequence, plan):
-                return plan
-            self._run(sequence, plan)
-        while self.waiting and plan.prefill_budget and not plan.preempted and self._admit(self.waiting[0]):
+            if not self._make_room(sequence, output):
+                return output
+            self._add_chunk(sequence, output)
+        while self.waiting and output.prefill_budget and not output.preempted and self._admit(self.waiting[0]):
             sequence = self.waiting.pop(0)
             insort(self.running, sequence, key=by_arrival)
-            plan.admitted.append(sequence.id)
-            plan.prefix_hit_tokens += sequence.computed
-            self._run(sequence, plan)
-        return plan
+            output.admitted.append(sequence.id)
+            output.prefix_hit_tokens += sequence.computed
+            self._add_chunk(sequence, output)
+        return output
 
     def complete(self, sequence: Sequence, *, succeeded: bool = True) -> None:
         """The back end has answered for the sequence's chunk."""
@@ -82,37 +82,37 @@ class Scheduler:
         if self.share_prefixes and newly_full:
             sequence.extend_hashes(self.block_size)
             for index in newly_full:
-                self.pool.publish(sequence.blocks[index], sequence.block_hashes[index])
+                self.pool.cache(sequence.blocks[index], sequence.block_hashes[index])
 
-    def lengthen(self, sequence: Sequence, chunk: Chunk, draft: list[int]) -> Chunk:
-        """Its chunk, followed by guesses. They get only the blocks that are free, and so may be cut."""
+    def append_draft(self, sequence: Sequence, chunk: Chunk, draft: list[int]) -> Chunk:
+        """The chunk, followed by draft tokens. They preempt nobody, so the draft is cut to the available blocks."""
         while len(sequence.blocks) * self.block_size < len(sequence.tokens) + len(draft) and self.pool.available:
             sequence.blocks.append(self.pool.allocate())
         tokens = chunk.tokens + draft[: len(sequence.blocks) * self.block_size - len(sequence.tokens)]
         return chunk._replace(tokens=tokens, logit_count=len(tokens))
 
-    def confirm(self, sequence: Sequence) -> None:
-        """Its newest token is the one that was guessed, and so is in the cache already."""
+    def accept_draft_token(self, sequence: Sequence) -> None:
+        """The sequence's newest token is the one that was drafted, and so is in the cache already."""
         sequence.in_flight = 1
         self.complete(sequence)
 
-    def _run(self, sequence: Sequence, plan: SchedulerOutput) -> None:
+    def _add_chunk(self, sequence: Sequence, output: SchedulerOutput) -> None:
         length = sequence.pending
-        if length > 1:  # A single token is always run, so that no prompt can silence a stream.
+        if length > 1:  # A decode is outside the budget, so that no prompt can stall a stream.
             # A long prompt in full steps would slow the running streams many times over, and for long.
-            is_long = plan.beside_streams and len(sequence.tokens) > self.prefill_tokens
-            length = min(length, plan.prefill_budget, self.gentle_chunk if is_long else length)
-            plan.prefill_budget -= length
+            is_long = output.has_decodes and len(sequence.tokens) > self.prefill_tokens
+            length = min(length, output.prefill_budget, self.long_prefill_chunk if is_long else length)
+            output.prefill_budget -= length
         if length:
             start, sequence.in_flight = sequence.computed, length
             logit_count = length if sequence.needs_all_logits else int(length == sequence.pending)
             tokens = sequence.tokens[start : start + length]
-            plan.chunks.append(Chunk(sequence.id, tokens, start, sequence.blocks, logit_count, sequence.adapter))
+            output.chunks.append(Chunk(sequence.id, tokens, start, sequence.blocks, logit_count, sequence.adapter))
 
     def _blocks_needed(self, sequence: Sequence) -> int:
         return -(-len(sequence.tokens) // self.block_size)
 
-    def _make_room(self, sequence: Sequence, plan: SchedulerOutput) -> bool:
+    def _make_room(self, sequence: Sequence, output: SchedulerOutput) -> bool:
         """Give a running sequence a block for its newest token, preempting younger ones, or at last itself."""
         while len(sequence.blocks) < self._blocks_needed(sequence):
             if self.pool.available:
@@ -120,10 +120,10 @@ class Scheduler:
                 continue
             victim = next(other for other in reversed(self.running) if not other.in_flight)
             if victim is sequence and sequence is not self.running[-1]:
-                return False  # The younger ones are in flight; the first to land gives way.
+                return False  # The younger ones are in flight; the first to come back is preempted.
             self.remove(victim)
             insort(self.waiting, victim, key=by_arrival)
-            plan.preempted.append(victim.id)
+            output.preempted.append(victim.id)
             if victim is sequence:
                 return False
         return True
@@ -139,17 +139,17 @@ class Scheduler:
             shared = self.pool.find_prefix(hashes)
             if len(shared) < len(hashes) and self._being_computed(len(shared), hashes[len(shared)]):
                 return False
-        fresh = self._blocks_needed(sequence) - len(shared)
-        if fresh + sum(block not in self.pool.holders for block in shared) > self.pool.available:
+        new_blocks = self._blocks_needed(sequence) - len(shared)
+        if new_blocks + sum(block not in self.pool.ref_counts for block in shared) > self.pool.available:
             return False
         for block in shared:
             self.pool.share(block)
-        sequence.blocks = shared + [self.pool.allocate() for _ in range(fresh)]
+        sequence.blocks = shared + [self.pool.allocate() for _ in range(new_blocks)]
         sequence.computed = len(shared) * self.block_size
         return True
 
     def _being_computed(self, index: int, content_hash: bytes) -> bool:
-        """Waiting a step for a neighbour's block is cheaper than computing the same one beside it."""
+        """Waiting a step for a neighbour's block is cheaper than computing it twice."""
         return any(
             other.computed // self.block_size <= index < len(other.block_hashes)
             and other.block_hashes[index] == content_hash

@@ -11,7 +11,7 @@ class Sequence:
     id: int
     tokens: list[int]  # the prompt, then what was generated
     needs_all_logits: bool = False  # its prompt is being scored, so no cached prefix may stand in for it
-    adapter: int = 0  # none
+    adapter: int = 0  # a LoRA adapter's id; 0 for none
     arrival: int = 0
     computed: int = 0  # how many tokens have their keys and values in the cache
     in_flight: int = 0  # how many more a back end is working on
@@ -31,7 +31,7 @@ class Chunk(NamedTuple):
 
     id: int
     tokens: list[int]
-    start: int
-    blocks: list[int]
+    start: int  # the position of the first token
+    blocks: list[int]  # the sequence's block table
     logit_count: int  # logits are wanted for this many of the last tokens
     adapter: int = 0

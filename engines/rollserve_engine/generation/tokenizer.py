@@ -27,6 +27,10 @@ class Tokenizer:
         self._chat_template = template
 
     def apply_chat_template(self, messages: list[Any], **options: Any) -> str:
+        return self.spell_chat(messages, **options)
+
+    def spell_chat(self, messages: list[Any], **options: Any) -> str:
+        """The released name of `apply_chat_template`. Users' back ends may call it or override it."""
         return str(
             self.original.apply_chat_template(messages, chat_template=self._chat_template, tokenize=False, **options)
         )
@@ -38,7 +42,7 @@ class Tokenizer:
         return list(self._fast.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens are spelled out, and spaces are not tidied: that would rewrite text already sent."""
+        """Special tokens are kept, and spaces are not tidied: that would rewrite text already sent."""
         if self._fast is None:
             return str(self.original.decode(ids, clean_up_tokenization_spaces=False))
         return str(self._fast.decode(ids, skip_special_tokens=False))

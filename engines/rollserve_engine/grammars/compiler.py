@@ -1,4 +1,4 @@
-"""Compiles and keeps a model's grammars. It runs on side threads, and loads nothing until a request needs it."""
+"""Compiles and caches a model's grammars. It runs on side threads, and loads nothing until a request needs it."""
 
 import threading
 from collections import OrderedDict
@@ -13,10 +13,10 @@ from ..schemas.conventions import END_THINK, THINK
 
 if TYPE_CHECKING:
     from .matcher import LlguidanceMatcher
-    from .trial import Trials
+    from .trial import DryRunner
     from .vocabulary import Vocabulary
 
-MAX_KEPT = 32
+MAX_CACHED = 32
 TAIL = 16  # tokens of a prompt's end, in which a template opens or closes the thinking
 
 
@@ -32,8 +32,8 @@ class Compiler:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._lock = threading.Lock()
-        self._tools: tuple[Vocabulary, Trials] | None = None
-        self._kept: OrderedDict[str, LlguidanceMatcher] = OrderedDict()  # the longest unused first
+        self._loaded: tuple[Vocabulary, DryRunner] | None = None
+        self._cache: OrderedDict[str, LlguidanceMatcher] = OrderedDict()  # the least recently used first
 
     def check(self, parameters: SamplingParams, prompt_ids: list[int]) -> None:
         self._compile(parameters, prompt_ids, trusted=False)
@@ -42,20 +42,20 @@ class Compiler:
         """For a request that has passed `check`, though perhaps on another worker."""
         return Guide(self._compile(request.parameters, request.prompt_ids, trusted=True), request.replay)
 
-    def _load(self, constraint: Constraint) -> "tuple[Vocabulary, Trials]":
+    def _load(self, constraint: Constraint) -> "tuple[Vocabulary, DryRunner]":
         try:
-            from .trial import Trials
+            from .trial import DryRunner
             from .vocabulary import Vocabulary
         except ImportError as error:
             raise GrammarError(f"`{constraint.source}` needs llguidance in the model's environment: {error}") from None
         with self._lock:
-            self._tools = self._tools or (Vocabulary(self._backend), Trials())
-            return self._tools
+            self._loaded = self._loaded or (Vocabulary(self._backend), DryRunner())
+            return self._loaded
 
     def _compile(self, parameters: SamplingParams, prompt_ids: list[int], *, trusted: bool) -> "LlguidanceMatcher":
         constraint = parameters.constraint
         assert constraint
-        vocabulary, trials = self._load(constraint)
+        vocabulary, dry_runner = self._load(constraint)
         from .lark import Thinking, write_grammar
         from .matcher import LlguidanceMatcher
 
@@ -64,14 +64,16 @@ class Compiler:
             thinking = Thinking.OPEN if ending.endswith(THINK) else Thinking.POSSIBLE
         grammar = write_grammar(constraint, thinking, vocabulary)
         with self._lock:
-            matcher = self._kept.get(grammar)
+            matcher = self._cache.get(grammar)
         if matcher is None:
-            if not trusted and (why := trials.objection(constraint, write_grammar(constraint, Thinking.NONE, None))):
-                raise GrammarError(f"`{constraint.source}` cannot be enforced: {why}")
+            if not trusted:
+                plain = write_grammar(constraint, Thinking.NONE, None)
+                if reason := dry_runner.unsupported_reason(constraint, plain):
+                    raise GrammarError(f"`{constraint.source}` cannot be enforced: {reason}")
             matcher = LlguidanceMatcher.compile(grammar, vocabulary, constraint.source)
         with self._lock:
-            self._kept[grammar] = matcher
-            self._kept.move_to_end(grammar)
-            if len(self._kept) > MAX_KEPT:
-                self._kept.popitem(last=False)
+            self._cache[grammar] = matcher
+            self._cache.move_to_end(grammar)
+            if len(self._cache) > MAX_CACHED:
+                self._cache.popitem(last=False)
             return matcher.copy(constraint.source)

@@ -19,8 +19,8 @@ ANY_TEXT = "/(?s:.*)/"
 
 class Thinking(Enum):
     NONE = auto()
-    POSSIBLE = auto()
-    OPEN = auto()
+    POSSIBLE = auto()  # the model may begin with <think>
+    OPEN = auto()  # the prompt ends in <think>
 
 
 def write_grammar(constraint: Constraint, thinking: Thinking, vocabulary: Vocabulary | None) -> str:
@@ -42,7 +42,7 @@ def _quoted(text: str) -> str:
     return _literal(_literal(text))
 
 
-def _loose(text: str) -> str:
+def _optional_whitespace(text: str) -> str:
     """Its whitespace may be left out."""
     return " ".join(_literal(part) + "?" * part.isspace() for part in re.findall(r"\s|\S+", text))
 
@@ -59,15 +59,15 @@ class Grammar:
         self.rules.append(f"{name}{options}: {body}")
         return name
 
-    def _or_token(self, spelled: str, marker: str, before: str = "") -> str:
-        """A model may spell out even a marker that has a token, and the reply's parser cannot tell the difference."""
-        return f"({spelled} | {before} <[{self._special[marker]}]>)" if marker in self._special else spelled
+    def _or_token(self, as_text: str, marker: str, before: str = "") -> str:
+        """A model may write a marker as plain text instead of its token; the reply's parser cannot tell them apart."""
+        return f"({as_text} | {before} <[{self._special[marker]}]>)" if marker in self._special else as_text
 
     def marker(self, marker: str) -> str:
         return self._or_token(_literal(marker), marker)
 
     def opening(self, marker: str) -> str:
-        """Wins over free text that begins alike."""
+        """A marker that is matched in preference to free text with the same beginning."""
         return self._or_token(self._rule(_literal(marker), "[lazy]"), marker)
 
     def text_through(self, marker: str) -> str:
@@ -110,7 +110,7 @@ class Grammar:
         key = _quoted(style.arguments_key)
         tools = [f"{_quoted(tool.name)} {comma} {key} {colon} {self.json(tool.schema)}" for tool in calls.tools]
         call = self._rule(f'"{{" {_quoted("name")} {colon} ({" | ".join(tools)}) "}}"')
-        padding, separator = _loose(style.padding), _loose(style.separator)
+        padding, separator = _optional_whitespace(style.padding), _optional_whitespace(style.separator)
         if style.closer:
             call = self._rule(f"{padding} {call} {padding} {self.marker(style.closer)}")
             return f"{call} ({separator} {self.marker(style.opener)} {call})*" if calls.parallel else call

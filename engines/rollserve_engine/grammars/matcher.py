@@ -7,7 +7,7 @@ from typing import Self
 from llguidance import LLMatcher
 
 from ..generation.guide import Mask
-from .table import error_of, start_matcher
+from .bindings import error_of, start_matcher
 from .vocabulary import Vocabulary
 
 
@@ -19,7 +19,7 @@ class LlguidanceMatcher:
 
     @classmethod
     def compile(cls, grammar: str, vocabulary: Vocabulary, source: str) -> Self:
-        matcher = cls(start_matcher(grammar, vocabulary.table), vocabulary, source)
+        matcher = cls(start_matcher(grammar, vocabulary.ll_tokenizer), vocabulary, source)
         matcher.advance([]).checked()
         return matcher
 

@@ -1,4 +1,4 @@
-"""Tries each new grammar in a process that can be lost.
+"""Compiles each new grammar first in a child process, which may crash or be killed.
 
 llguidance cannot be interrupted, and a short schema can keep it busy for minutes or overflow its stack.
 """
@@ -14,19 +14,19 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import Empty, SimpleQueue
 
 from ..protocol.sampling_params import Constraint
-from .endless import endless_reference
-from .table import SPECIAL, build_table, error_of, start_matcher
+from .bindings import SPECIAL, build_ll_tokenizer, error_of, start_matcher
+from .recursion import infinite_reference
 
-MAX_SECONDS = 1.0  # of a core, so that a busy machine refuses no more than an idle one
+MAX_SECONDS = 1.0  # of CPU time, so that a busy machine refuses no more than an idle one
 MAX_BYTES = 2 << 30
 STACK_BYTES = 1 << 20  # less than the worker's own threads have
 
 
-class Trials:
+class DryRunner:
     def __init__(self) -> None:
         self._idle: SimpleQueue[subprocess.Popen[bytes]] = SimpleQueue()
 
-    def objection(self, constraint: Constraint, grammar: str) -> str | None:
+    def unsupported_reason(self, constraint: Constraint, grammar: str) -> str | None:
         """Why the grammar must not be compiled in the worker."""
         schemas = [constraint.schema, *(tool.schema for tool in (constraint.calls.tools if constraint.calls else ()))]
         process = self._take()
@@ -57,25 +57,25 @@ class Trials:
 
 
 def main() -> None:
-    """Answers each line with an objection, or with an empty one, until the worker is gone."""
-    for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_AS, MAX_BYTES)):
+    """Answers each line with the reason why its grammar is unsupported, or with "", until the worker is gone."""
+    for limit, value in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_AS, MAX_BYTES)):
         with contextlib.suppress(ValueError, OSError):  # macOS does not bound memory.
-            resource.setrlimit(limit, (most, most))
+            resource.setrlimit(limit, (value, value))
     threading.stack_size(STACK_BYTES)
-    table = build_table([*(bytes([byte]) for byte in range(255)), SPECIAL + b"<end>"], 255)
+    ll_tokenizer = build_ll_tokenizer([*(bytes([byte]) for byte in range(255)), SPECIAL + b"<end>"], 255)
 
-    def objection(grammar: str, *schemas: str) -> str:
-        matcher = start_matcher(grammar, table)
+    def unsupported_reason(grammar: str, *schemas: str) -> str:
+        matcher = start_matcher(grammar, ll_tokenizer)
         matcher.compute_bitmask()
         if matcher.is_error():
             return error_of(matcher)
-        endless = next(filter(None, (endless_reference(json.loads(schema)) for schema in schemas)), None)
-        return f"every value must hold another {endless!r}, so none is finite" if endless else ""
+        reference = next(filter(None, (infinite_reference(json.loads(schema)) for schema in schemas)), None)
+        return f"every value must hold another {reference!r}, so none is finite" if reference else ""
 
     with ThreadPoolExecutor(1) as small_stack:
         for line in sys.stdin.buffer:
             signal.setitimer(signal.ITIMER_PROF, MAX_SECONDS)  # Nothing handles the signal, so it kills.
-            print(json.dumps(small_stack.submit(objection, *json.loads(line)).result()), flush=True)
+            print(json.dumps(small_stack.submit(unsupported_reason, *json.loads(line)).result()), flush=True)
 
 
 if __name__ == "__main__":

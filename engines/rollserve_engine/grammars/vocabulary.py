@@ -1,4 +1,4 @@
-"""The bytes that each of a model's tokens stands for, in llguidance's table."""
+"""The bytes that each of a model's tokens stands for, as llguidance's tokenizer."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from llguidance import LLTokenizer
 from ..generation.backend import Backend
 from ..generation.guide import GrammarError
 from ..generation.tokenizer import Tokenizer
-from .table import SPECIAL, build_table
+from .bindings import SPECIAL, build_ll_tokenizer
 
 BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # A byte-level vocabulary writes a printable byte as itself, and the others, in order, as the characters from 256 on.
@@ -39,7 +39,7 @@ def _steps(decoder: dict[str, Any]) -> Iterator[str]:
         yield from _steps(inner)
 
 
-def _choose_spelling(tokenizer: Tokenizer) -> Callable[[str], bytes]:
+def _piece_decoder(tokenizer: Tokenizer) -> Callable[[str], bytes]:
     decoder = getattr(getattr(tokenizer.original, "backend_tokenizer", None), "decoder", None)
     steps = set(_steps(json.loads(decoder.__getstate__()))) if decoder else set()
     if "ByteLevel" in steps:
@@ -60,12 +60,12 @@ class Vocabulary:
         tokenizer, self.size = backend.tokenizer, backend.capacity.vocabulary_size
         if not backend.eos_token_ids:
             raise GrammarError("this model's text cannot be constrained: it has no end-of-text token")
-        spell, piece_of = _choose_spelling(tokenizer), tokenizer.original.backend_tokenizer.id_to_token
+        to_bytes, piece_of = _piece_decoder(tokenizer), tokenizer.original.backend_tokenizer.id_to_token
         special = tokenizer.special_ids | backend.eos_token_ids
         # The rows that pad a model's vocabulary stand for nothing, and so are never allowed.
-        tokens = [SPECIAL + b"<%d>" % id if id in special else spell(piece_of(id) or "") for id in range(self.size)]
+        tokens = [SPECIAL + b"<%d>" % id if id in special else to_bytes(piece_of(id) or "") for id in range(self.size)]
         self.end_id = min(backend.eos_token_ids)
-        self.table: LLTokenizer = build_table(tokens, self.end_id)
+        self.ll_tokenizer: LLTokenizer = build_ll_tokenizer(tokens, self.end_id)
         markers = special - backend.eos_token_ids
         self.markers = {text: id for text, id in tokenizer.added_ids.items() if id in markers and id < self.size}
         # An encoder-decoder's text follows nothing, and SentencePiece drops the space with which such a text begins.

@@ -17,12 +17,12 @@ from torch import Tensor
 BLOCK_SIZE = 16
 
 Op = TypeVar("Op")
-Rows = ctypes.c_int64
-Consumed = Callable[[Tensor], None]
+Rows = ctypes.c_int64  # the batch's row count, which operations read each time they run
+Consumed = Callable[[Tensor], None]  # called with source rows once they are packed, so that it can free them
 
 
 def keep(rows: Tensor) -> None:
-    """Leave the source of packed weights as it is."""
+    """The `Consumed` that frees nothing."""
 
 
 def in_order(functions: Sequence[Callable[[], object]]) -> Callable[[], None]:
@@ -62,24 +62,24 @@ class AttentionRule:
 
 
 class SampleRequest(NamedTuple):
-    """What a kernel needs to draw one token."""
+    """What a kernel needs to sample one token."""
 
     logits: Tensor  # one dense float32 row with no NaN
     seen: "array[int]"  # the tokens to penalise, each once
-    keys: tuple[int, int]
-    penalty: float
+    keys: tuple[int, int]  # of the noise: a hash of the seed and the position
+    penalty: float  # for repetition
     temperature: float
     top_k: int
     top_p: float
     min_p: float
 
 
-# Gives each one's token, and that token's logit less the highest.
+# Gives each request's token, and that token's logit minus the highest logit.
 SampleKernel = Callable[[Sequence[SampleRequest]], list[tuple[int, float]]]
 
 
 class Linear(ABC, Generic[Op]):
-    """The seam that every matrix product passes through."""
+    """A linear layer over packed weights. Every matrix product goes through one."""
 
     inputs: int
     outputs: int
@@ -113,7 +113,7 @@ class PagedCache(ABC, Generic[Op]):
         """Store `k` and `v`, then attend causally. All four tensors are [rows, heads, width]."""
 
     def record(self, run: Callable[[], None], rows: Rows, max_rows: int, max_sequences: int) -> Callable[[], None]:
-        """A faster stand-in for `run`, a program that attends through this cache and that keeps its buffers."""
+        """`run` as CUDA graphs, where there are any. It must attend through this cache, and keep its buffers."""
         return run
 
 
@@ -131,7 +131,7 @@ class Kernels(ABC, Generic[Op]):
         return torch.zeros(rows, width, dtype=self.dtype, device=self.device)
 
     def sampler(self, vocabulary: int) -> SampleKernel | None:
-        """A quicker way to draw tokens than torch's, if there is one."""
+        """A sampling kernel that is faster than torch, if there is one."""
         return None
 
     def set_threads(self, threads: int) -> None:
@@ -141,10 +141,7 @@ class Kernels(ABC, Generic[Op]):
     def pack(
         self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = keep
     ) -> Linear[Op]:
-        """Stack [outputs, inputs] matrices into one product. Gated, its halves give `silu(first) * second`.
-
-        `consumed` is called with each run of rows as soon as it has been copied.
-        """
+        """Stack [outputs, inputs] matrices into one product. Gated, its halves give `silu(first) * second`."""
 
     @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, rows: Rows) -> Op:
@@ -152,11 +149,11 @@ class Kernels(ABC, Generic[Op]):
 
     @abstractmethod
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float, out: Tensor, rows: Rows) -> Op:
-        """Likewise, about its mean."""
+        """LayerNorm over the last axis of [rows, groups, width]."""
 
     @abstractmethod
     def gelu(self, x: Tensor, out: Tensor, rows: Rows, *, exact: bool) -> Op:
-        """Of [rows, width]: exactly, or in the tanh form."""
+        """GELU of [rows, width]: exact, or the tanh approximation."""
 
     @abstractmethod
     def transpose(self, x: Tensor, out: Tensor, rows: Rows) -> Op:
@@ -164,7 +161,7 @@ class Kernels(ABC, Generic[Op]):
 
     @abstractmethod
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, rows: Rows) -> Op:
-        """Apply RoPE in place to [rows, heads, width]. With `cos` and `sin` [rows, n], each head's first 2n turn."""
+        """Apply RoPE in place to [rows, heads, width]. With `cos` and `sin` [rows, n], to each head's first 2n."""
 
     @abstractmethod
     def cache(self, shapes: Sequence[CacheShape], blocks: int) -> PagedCache[Op]: ...
@@ -175,4 +172,4 @@ class Kernels(ABC, Generic[Op]):
 
     @abstractmethod
     def summarize(self, logits: Tensor) -> tuple[list[int], list[float]]:
-        """Each row's best token and that token's log-probability, which is NaN if the row is not usable."""
+        """Each row's argmax and that token's log-probability, which is NaN if the row is not usable."""

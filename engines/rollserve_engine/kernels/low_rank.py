@@ -15,15 +15,15 @@ from .reference import TorchOp
 class Factors(NamedTuple):
     """They add `x @ down @ up` to one matrix's product. The adapter's scale is in `up`."""
 
-    down: Tensor  # [inputs, rank]
-    up: Tensor  # [rank, outputs]
+    down: Tensor  # lora_A: [inputs, rank]
+    up: Tensor  # lora_B: [rank, outputs]
 
 
 class StackedMatrix(NamedTuple):
     """One of the matrices that a product stacks."""
 
-    site: int  # its number among all that may be adapted
-    first: int  # of the product's outputs
+    site: int  # its index among all the model's matrices that LoRA may target
+    first: int  # its first column among the product's outputs
     outputs: int
 
 

@@ -125,8 +125,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, distance: Tensor, rule: Attention
     scores = torch.einsum("sqhgd,skhd->shgqk", grouped, k.float()) * rule.scale
     if rule.softcap:
         scores = torch.tanh(scores / rule.softcap) * rule.softcap
-    hidden = distance < 0 if rule.window is None else (distance < 0) | (distance >= rule.window)
-    scores.masked_fill_(hidden[:, None, None], -torch.inf)
+    masked = distance < 0 if rule.window is None else (distance < 0) | (distance >= rule.window)
+    scores.masked_fill_(masked[:, None, None], -torch.inf)
     if rule.sinks is None:
         weights = scores.softmax(-1)
     else:

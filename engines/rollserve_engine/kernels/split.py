@@ -13,7 +13,7 @@ from .interface import AttentionRule, CacheShape, Consumed, PagedCache, Span, ke
 from .reference import TorchCache, TorchKernels, TorchLinear, TorchOp
 
 
-class DistantLinear(TorchLinear):
+class OtherDeviceLinear(TorchLinear):
     def __call__(self, x: Tensor) -> Tensor:
         return super().__call__(x.to(self.weight.device)).to(x.device)
 
@@ -25,8 +25,8 @@ class SplitCache(PagedCache[TorchOp]):
     def __init__(
         self, shapes: Sequence[CacheShape], blocks: int, devices: Sequence[torch.device], dtype: torch.dtype
     ) -> None:
-        self._each = -(-len(shapes) // len(devices))
-        runs = [shapes[first : first + self._each] for first in range(0, len(shapes), self._each)]
+        self._layers_each = -(-len(shapes) // len(devices))
+        runs = [shapes[first : first + self._layers_each] for first in range(0, len(shapes), self._layers_each)]
         self.parts = [TorchCache(run, blocks, device, dtype) for run, device in zip(runs, devices, strict=False)]
 
     def begin_step(self, spans: Sequence[Span]) -> None:
@@ -34,13 +34,13 @@ class SplitCache(PagedCache[TorchOp]):
             part.begin_step(spans)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionRule) -> list[TorchOp]:
-        part = self.parts[layer // self._each]
+        part = self.parts[layer // self._layers_each]
 
         def run() -> None:
             rows = len(part.slots)
             inputs = [tensor[:rows].to(part.device) for tensor in (q, k, v)]
             result = torch.empty_like(out[:rows], device=part.device)
-            (attend,) = part.attend(layer % self._each, inputs[0], inputs[1], inputs[2], result, rule)
+            (attend,) = part.attend(layer % self._layers_each, inputs[0], inputs[1], inputs[2], result, rule)
             attend()
             out[:rows].copy_(result)
 
@@ -64,7 +64,7 @@ class SplitKernels(TorchKernels):
         device = self._devices[min(self._packed * len(self._devices) // self._total_weights, len(self._devices) - 1)]
         self._packed += sum(weight.numel() for weight in weights)
         linear = TorchKernels(device, self.dtype).pack(weights, bias, gated=gated, consumed=consumed)
-        return DistantLinear(linear.weight, linear.bias, gated)
+        return OtherDeviceLinear(linear.weight, linear.bias, gated)
 
     def cache(self, shapes: Sequence[CacheShape], blocks: int) -> PagedCache[TorchOp]:
         return SplitCache(shapes, blocks, self._devices, self.cache_dtype)

@@ -27,7 +27,7 @@ class SwarmConfig(Message):
 
 @dataclass
 class HandlerConfig(Message):
-    """Present when requests come to the worker as calls."""
+    """Present when requests come as `Invoke` jobs: to a user's model.py, or to a built-in task."""
 
     mode: str  # rolling, plain or async
     entry: str | None  # the user's file or module
@@ -49,7 +49,7 @@ class EngineConfig(Message):
     max_batch_size: int
     threads: int
     heartbeat: float = 1.0  # seconds
-    memory_share: float = 1.0  # of what is free, where several workers draw on it
+    memory_share: float = 1.0  # of the free memory, where several workers share it
     backend_class: str | None = None
     adapter_path: str | None = None  # a PEFT checkpoint, of which `model_path` holds the base
     swarm: SwarmConfig | None = None
@@ -68,7 +68,7 @@ class EngineConfig(Message):
     draft_path: str | None = None
     speculative_length: int | None = None
     lora: bool = False
-    max_cpu_loras: int | None = None  # in memory
+    max_cpu_loras: int | None = None  # the most adapters in memory
     cuda_graphs: bool = True
     runner: str = "auto"
     trust_remote_code: bool = False
@@ -78,3 +78,5 @@ class EngineConfig(Message):
     gpu_memory_utilization: float = 0.9
     prefix_caching: bool = True
     extra: dict[str, Any] = field(default_factory=dict)  # every `option.` key, for a back end of the user's own
+
+    most_adapters = property(lambda self: self.max_cpu_loras)  # its released name, which users' back ends may read

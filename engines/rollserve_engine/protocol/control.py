@@ -15,7 +15,7 @@ class SetThreads(Message):
 
 @dataclass
 class AdapterTable(Message):
-    """Which adapters are worth memory. A job brings its own `LoraRequest`, so none depends on this."""
+    """Which adapters to keep in memory. A job brings its own `LoraRequest`, so none depends on this."""
 
     registered: list[int]
     pinned: list[int]
@@ -45,18 +45,18 @@ class StartupFailed(Message):
 
 @dataclass
 class SwarmServer(Message):
-    """It holds the blocks from `start` up to, but not with, `end`."""
+    """It holds the blocks from `start` up to, but not including, `end`."""
 
     peer: str
     start: int
     end: int
     round_trip: float | None = None  # seconds
-    objection: str | None = None  # why it is not used
+    objection: str | None = None  # why this server is not used
 
 
 @dataclass
 class Coverage(Message):
-    """What the last survey of a Petals swarm found."""
+    """Which servers of a Petals swarm hold which of the model's blocks."""
 
     prefix: str
     blocks: int
@@ -72,5 +72,5 @@ class Status(Message):
     prefix_hit_tokens: int = 0  # These three count from the last status.
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
-    trouble: str | None = None  # why the back end cannot serve for now
-    coverage: Coverage | None = None  # given only when it is news
+    trouble: str | None = None  # why the back end is unavailable for now
+    coverage: Coverage | None = None  # given only after a new look-up

@@ -24,7 +24,7 @@ class ProtocolError(Exception):
 def encode(messages: Sequence[Message]) -> bytes:
     attached: list[bytes] = []
 
-    def flatten(value: Message | bytes) -> dict[str, Any]:
+    def to_json(value: Message | bytes) -> dict[str, Any]:
         if isinstance(value, bytes):
             attached.append(value)
             return {TYPE_KEY: "bytes", "size": len(value)}
@@ -36,7 +36,7 @@ def encode(messages: Sequence[Message]) -> bytes:
         else one
         for one in messages
     ]
-    text = json.dumps(items, default=flatten, separators=(",", ":"), check_circular=False).encode("ascii")
+    text = json.dumps(items, default=to_json, separators=(",", ":"), check_circular=False).encode("ascii")
     parts = [text, b"\0", *attached] if attached else [text]
     return b"".join([HEADER.pack(VERSION, sum(map(len, parts))), *parts])
 
@@ -46,7 +46,7 @@ class FrameReader:
 
     def __init__(self) -> None:
         self._buffer = bytearray()
-        self._decoder = json.JSONDecoder(object_hook=self._revive)
+        self._decoder = json.JSONDecoder(object_hook=self._from_json)
         self._next_attached = 0
 
     def feed(self, data: bytes) -> Iterator[Message]:
@@ -70,7 +70,7 @@ class FrameReader:
             del self._buffer[:end]
             yield from messages
 
-    def _revive(self, fields: dict[str, Any]) -> Any:
+    def _from_json(self, fields: dict[str, Any]) -> Any:
         name = fields.pop(TYPE_KEY, None)
         if name is None:
             return fields

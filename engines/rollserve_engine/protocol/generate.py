@@ -12,7 +12,7 @@ FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 @dataclass
 class ChatPrompt(Message):
-    """A prompt that the model's chat template spells out."""
+    """A prompt that the model's chat template renders."""
 
     document: str  # JSON: the arguments of `apply_chat_template`
 
@@ -52,7 +52,7 @@ class Tokenized(Message):
     id: int
     prompt_ids: list[list[int]]
     prompt_texts: list[str | None]  # given only for the prompts that came as ids
-    thinking: bool = False  # the chat template has opened the model's thinking
+    thinking: bool = False  # the prompt ends in <think>, so the output begins as reasoning
 
 
 @dataclass
@@ -92,7 +92,7 @@ class GeneratedToken(Message):
     logprob: float
     special: bool = False
     finish_reason: FinishReason | None = None
-    scored: ScoredToken | None = None  # its own spelling and its rivals, when alternatives were asked for
+    scored: ScoredToken | None = None  # its own text and the top log-probabilities, if `alternatives` was set
 
 
 @dataclass
@@ -102,7 +102,7 @@ class Failed(Message):
     id: int
     message: str
     bad_request: bool = False
-    passing: bool = False  # the back end cannot serve for now, and the request may be sent again
+    passing: bool = False  # transient: the back end is unavailable for now, and the request may be sent again
 
 
 @dataclass

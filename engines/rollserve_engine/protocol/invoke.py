@@ -53,7 +53,7 @@ class Reply(Message):
 
 @dataclass
 class ReplyChunk(Message):
-    """With no data, only a sign of life."""
+    """With no data, it is only a heartbeat."""
 
     id: int
     data: bytes
@@ -68,7 +68,7 @@ class ReplyEnd(Message):
 
 @dataclass
 class Delegated(Message):
-    """The handler leaves the request to the rolling batcher, with this body."""
+    """The handler leaves the request to the engine, with this body."""
 
     id: int
     body: bytes

@@ -30,7 +30,7 @@ class Tool(Message):
 @dataclass
 class ToolCalls(Message):
     tools: list[Tool]
-    parser: str | None  # names the style in which they are written
+    parser: str | None  # names the model's format for tool calls
     parallel: bool
     optional: bool
 
@@ -67,11 +67,11 @@ class SamplingParams(Message):
     stop_token_ids: list[int] = field(default_factory=list)
     include_stop: bool = False
     skip_special_tokens: bool = True
-    markers: list[str] = field(default_factory=list)  # spelled out even where they are special tokens
+    markers: list[str] = field(default_factory=list)  # special tokens that are never skipped, such as <think>
     constraint: Constraint | None = None
-    thinks: bool = False  # the text may begin with thinking, which no constraint binds
+    thinks: bool = False  # the text may begin with reasoning, which the constraint does not apply to
     truncate: int | None = None
     adapter: LoraRequest | None = None
     must_fit: bool = False  # refuse, instead of stopping early, when the context has no room for max_new_tokens
-    alternatives: int | None = None  # how many likeliest tokens to report at each position
-    score_prompt: bool = False
+    alternatives: int | None = None  # top_logprobs: how many likeliest tokens to report at each position
+    score_prompt: bool = False  # report the log-probabilities of the prompt's tokens too

@@ -11,23 +11,22 @@ from typing import NoReturn
 from ..protocol.config import EngineConfig
 from ..protocol.control import StartupFailed
 from .channel import Channel
-from .guard import guard_process_group
-from .output import start_logging
-from .startup import LoadRefused, start_backend
+from .process import guard_process_group, start_logging
+from .startup import StartupError, start_backend
 
 log = logging.getLogger("rollserve_engine.worker")
 
 
-def _load(channel: Channel, request: EngineConfig) -> Callable[[], NoReturn]:
+def _load(channel: Channel, config: EngineConfig) -> Callable[[], NoReturn]:
     """Gives the loop to run from then on."""
-    if request.handling:
+    if config.handling:
         from .invoke.startup import load_handler
 
-        return load_handler(channel, request, request.handling)
-    backend = start_backend(channel, request)
+        return load_handler(channel, config, config.handling)
+    backend = start_backend(channel, config)
     from .loop import follow, serve
 
-    return partial(follow, channel, backend) if request.rank else partial(serve, channel, backend, request)
+    return partial(follow, channel, backend) if config.rank else partial(serve, channel, backend, config)
 
 
 def main(descriptor: int) -> None:
@@ -35,23 +34,23 @@ def main(descriptor: int) -> None:
     os.environ.setdefault("USE_HUB_KERNELS", "0")  # Transformers would download code that nobody has named, and run it.
     channel = Channel(socket.socket(fileno=descriptor))
     guard_process_group()
-    request = channel.inbox.get()
-    assert isinstance(request, EngineConfig)
-    if request.rank:  # It would only repeat what rank 0 says.
+    config = channel.inbox.get()
+    assert isinstance(config, EngineConfig)
+    if config.rank:  # It would only repeat what rank 0 says.
         logging.getLogger("rollserve_engine").setLevel(logging.ERROR)
     try:
-        run = _load(channel, request)
-    except LoadRefused as refusal:
-        channel.send([StartupFailed(str(refusal), refusal.out_of_memory)])
+        run = _load(channel, config)
+    except StartupError as error:
+        channel.send([StartupFailed(str(error), error.out_of_memory)])
     except Exception as error:
         log.exception("The load failed")
         channel.send([StartupFailed(f"{type(error).__name__}: {error}", isinstance(error, MemoryError))])
     else:
         try:
             run()
-        except SystemExit as leaving:
+        except SystemExit as error:
             log.exception("The handler ended the process")
-            os._exit(leaving.code if isinstance(leaving.code, int) else 1)
+            os._exit(error.code if isinstance(error.code, int) else 1)
         except BaseException:
             log.exception("The worker cannot go on")
     os._exit(1)  # Python would wait for whatever threads a library has started.

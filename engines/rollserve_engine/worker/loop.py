@@ -1,6 +1,7 @@
-"""The step loop, with tokenizing kept off it."""
+"""The step loop: it takes messages, runs the engine's steps, and sends their events. Tokenizing is on side threads."""
 
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from queue import Empty
 from typing import TYPE_CHECKING, NoReturn
@@ -16,13 +17,13 @@ from ..protocol.base import Message
 from ..protocol.config import EngineConfig
 from ..protocol.control import Ready, SetThreads
 from ..protocol.generate import Cancel, Failed, Generate, Tokenize
-from . import memory
 from .adapter_cache import AdapterCache
 from .channel import Channel
-from .guided_jobs import GuidedJobs
+from .pending_jobs import GuidedGenerate, GuidedJobs
+from .process import trim_memory
 
 if TYPE_CHECKING:
-    from .invoke.calls import Calls
+    from .formatted_jobs import FormattedJobs
 
 log = logging.getLogger(__name__)
 
@@ -30,48 +31,63 @@ TOKENIZER_THREADS = 4  # so that a huge prompt does not hold up the small ones b
 COMPILER_THREADS = 4  # the same for grammars, which must not hold up the prompts that have none
 
 
-def _answer(request: Tokenize, backend: Backend, grammars: Compiler) -> Message:
+def _tokenize(request: Tokenize, backend: Backend, grammars: Compiler) -> Message:
     try:
         answer = admit(request, backend)
         answer.thinking = request.parameters.thinks and opens_thinking(answer.prompt_ids[0], backend.tokenizer)
         if request.parameters.constraint:
             grammars.check(request.parameters, answer.prompt_ids[0])
         return answer
-    except (InvalidPrompt, GrammarError) as refusal:
-        return Failed(request.id, str(refusal), bad_request=True)
+    except (InvalidPrompt, GrammarError) as error:
+        return Failed(request.id, str(error), bad_request=True)
     except Exception as error:
         log.exception("Tokenizing failed")
         return Failed(request.id, f"tokenizing failed: {error}")
 
 
 @torch.inference_mode()
-def serve(channel: Channel, backend: Backend, settings: EngineConfig, calls: "Calls | None" = None) -> NoReturn:
-    formatted = calls.formatted if calls else None
-    engine = Engine(backend, settings.max_batch_size, settings.prefix_caching)
+def serve(
+    channel: Channel,
+    backend: Backend,
+    config: EngineConfig,
+    intercept: Callable[[Message], bool] = lambda message: False,
+    formatted: "FormattedJobs | None" = None,
+) -> NoReturn:
+    """With a user's handler, `intercept` takes its messages, and `formatted` applies its output formatter."""
+    engine = Engine(backend, config.max_batch_size, config.prefix_caching)
     tokenizers = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer")
     compilers, grammars = ThreadPoolExecutor(COMPILER_THREADS, "compiler"), Compiler(backend)
 
     def deliver(message: Message) -> None:
+        """On the channel's thread."""
         if isinstance(message, Tokenize):
             threads = compilers if message.parameters.constraint else tokenizers
-            threads.submit(lambda: channel.send([_answer(message, backend, grammars)]))
-        elif not (calls and calls.take(message)):
+            threads.submit(lambda: channel.send([_tokenize(message, backend, grammars)]))
+        elif not intercept(message):
             channel.inbox.put(message)
 
     def apply(message: Message) -> None:
         # In this order, since an adapter stays in memory only for a job that starts at once.
-        if guided.take(message) or (shelf and shelf.take(message)):
+        if guided.take(message) or (adapters and adapters.take(message)):
             return
-        _apply(message, engine, guided)
-        if formatted and isinstance(message, Generate):
-            formatted.add(message, engine)
+        match message:
+            case Generate():
+                engine.add(message, message.guide if isinstance(message, GuidedGenerate) else None)
+                if formatted:
+                    formatted.add(message, engine)
+            case Cancel():
+                engine.cancel(message.id)
+            case SetThreads():
+                backend.set_threads(message.threads)
+            case _:
+                raise TypeError(f"unexpected message {message!r}")
 
     guided = GuidedJobs(grammars, channel.inbox.put, apply, channel.send)
-    shelf = None
-    if settings.lora:
-        shelf = AdapterCache(engine, settings.max_cpu_loras, channel.inbox.put, apply, channel.send)
+    adapters = None
+    if config.lora:
+        adapters = AdapterCache(engine, config.max_cpu_loras, channel.inbox.put, apply, channel.send)
     channel.deliver = deliver
-    memory.settle()
+    trim_memory()
     capacity = backend.capacity
     channel.send([Ready(backend.description, capacity.max_length, capacity.blocks * capacity.block_size)])
 
@@ -87,32 +103,20 @@ def serve(channel: Channel, backend: Backend, settings: EngineConfig, calls: "Ca
             engine.run(chunks)
             continue
         try:
-            apply(channel.inbox.get(timeout=settings.heartbeat))
+            apply(channel.inbox.get(timeout=config.heartbeat))
         except Empty:
             backend.keep_alive()
-            if shelf:
-                shelf.tidy()
+            if adapters:
+                adapters.tidy()
 
 
 @torch.inference_mode()
 def follow(channel: Channel, backend: Backend) -> NoReturn:
-    """The life of every rank but the first."""
-    memory.settle()
+    """The loop of every rank but the first."""
+    trim_memory()
     channel.send([Ready(backend.description)])
     while True:
         while not channel.inbox.empty():
             if isinstance(message := channel.inbox.get(), SetThreads):
                 backend.set_threads(message.threads)
         backend.follow()
-
-
-def _apply(message: Message, engine: Engine, guided: GuidedJobs) -> None:
-    match message:
-        case Generate():
-            engine.add(message, guided.claim(message.id))
-        case Cancel():
-            engine.cancel(message.id)
-        case SetThreads():
-            engine.backend.set_threads(message.threads)
-        case _:
-            raise TypeError(f"unexpected message {message!r}")

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 UNUSED_PACKAGES = ("triton", "scipy", "sklearn", "torchvision")
 
 
-class LoadRefused(Exception):
+class StartupError(Exception):
     """The message gives the reason in full; no traceback is needed."""
 
     def __init__(self, message: str, *, out_of_memory: bool = False) -> None:
@@ -32,7 +32,7 @@ def _hide(packages: Iterable[str]) -> None:
 
 
 @contextmanager
-def _long_lived() -> Iterator[None]:
+def _gc_paused() -> Iterator[None]:
     """Importing makes a million objects and little garbage. The collector would go over them again and again."""
     gc.disable()
     try:
@@ -42,25 +42,25 @@ def _long_lived() -> Iterator[None]:
         gc.enable()
 
 
-def start_backend(channel: Channel, request: EngineConfig) -> "Backend":
+def start_backend(channel: Channel, config: EngineConfig) -> "Backend":
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Torch's idle threads would spin on our kernels' cores.
-    others_code = request.handling or request.backend_class or request.trust_remote_code or request.swarm
-    if request.device == "cpu" and not others_code:
-        needs_accelerate = request.deepspeed or request.adapter_path or request.lora  # PEFT imports it.
+    runs_foreign_code = config.handling or config.backend_class or config.trust_remote_code or config.swarm
+    if config.device == "cpu" and not runs_foreign_code:
+        needs_accelerate = config.deepspeed or config.adapter_path or config.lora  # PEFT imports it.
         _hide(UNUSED_PACKAGES if needs_accelerate else (*UNUSED_PACKAGES, "accelerate"))
     channel.send([LoadProgress("importing torch")])
     try:
-        with _long_lived():
+        with _gc_paused():
             from ..backends import import_backend
             from ..generation.backend import LoadError
     except ImportError as error:
-        raise LoadRefused(f"the worker's environment is incomplete: {error}") from error
+        raise StartupError(f"the worker's environment is incomplete: {error}") from error
     try:
-        with _long_lived():
-            load = import_backend(request, lambda progress: channel.send([progress]))
+        with _gc_paused():
+            load = import_backend(config, lambda progress: channel.send([progress]))
         backend = load()
-        if request.chat_template:
-            backend.tokenizer.use_chat_template(request.chat_template)
+        if config.chat_template:
+            backend.tokenizer.use_chat_template(config.chat_template)
     except LoadError as error:
-        raise LoadRefused(str(error)) from error
+        raise StartupError(str(error)) from error
     return backend

@@ -1,19 +1,18 @@
-"""Guesses with a smaller model, which has a cache of its own and reads a sequence only once it is asked about it."""
+"""Drafts with a smaller model. It has a cache of its own, and prefills a sequence only once asked for a draft."""
 
 from dataclasses import dataclass, field
 
-from ..backend import Backend, Result
+from ..backend import Backend, Drafter, Result
 from ..sampler import Sampler
 from ..sequence import Chunk, Sequence
-from .speculator import Drafter
 
-READ_AT_ONCE = 64  # so that a long prompt makes no long pause
+MAX_CHUNK = 64  # tokens to prefill in one step, so that a long prompt makes no long pause
 
 
 @dataclass
 class DraftState:
-    tokens: list[int] = field(default_factory=list)  # those in the cache; the last may be wrong guesses
-    sure: int = 0
+    tokens: list[int] = field(default_factory=list)  # those in the cache; the last may be rejected draft tokens
+    verified: int = 0  # how many of them are known to be the sequence's own
     blocks: list[int] = field(default_factory=list)
 
 
@@ -25,40 +24,40 @@ class DraftModel(Drafter):
         self.backend, self.cost = backend, cost
         self._vocabulary_size = min(vocabulary_size, backend.capacity.vocabulary_size)
         self._free = list(range(backend.capacity.blocks))[::-1]
-        self._readings: dict[int, DraftState] = {}
+        self._states: dict[int, DraftState] = {}
 
     def propose(self, sequence: Sequence, sampler: Sampler, count: int) -> list[int]:
-        reading, tokens = self._readings.setdefault(sequence.id, DraftState()), sequence.tokens
-        agreed = min(len(reading.tokens), len(tokens) - 1)
-        known = next((at for at in range(reading.sure, agreed) if reading.tokens[at] != tokens[at]), agreed)
-        del reading.tokens[known:]
-        unread = tokens[known : known + min(READ_AT_ONCE, self.backend.capacity.prefill_tokens)]
-        if max(unread) >= self._vocabulary_size or not self._reserve(reading, len(tokens) + count):
+        state, tokens = self._states.setdefault(sequence.id, DraftState()), sequence.tokens
+        common = min(len(state.tokens), len(tokens) - 1)
+        known = next((at for at in range(state.verified, common) if state.tokens[at] != tokens[at]), common)
+        del state.tokens[known:]
+        new = tokens[known : known + min(MAX_CHUNK, self.backend.capacity.prefill_tokens)]
+        if max(new) >= self._vocabulary_size or not self._reserve(state, len(tokens) + count):
             return []
-        reading.sure = known + len(unread)
-        result = self._read(sequence.id, reading, unread)
-        if reading.sure < len(tokens):
+        state.verified = known + len(new)
+        result = self._forward(sequence.id, state, new)
+        if state.verified < len(tokens):
             return []
-        # With the request's own noise, a model that resembles the main one draws the same tokens.
-        rehearsal = None if sampler.takes_the_best else sampler.fork()
+        # With the request's own noise, a model that resembles the main one samples the same tokens.
+        forked = None if sampler.takes_the_best else sampler.fork()
         draft: list[int] = []
-        while (token := self._choose(result, rehearsal)) is not None:
+        while (token := self._choose(result, forked)) is not None:
             draft.append(token)
             if len(draft) == count:
                 break
-            result = self._read(sequence.id, reading, [token])
+            result = self._forward(sequence.id, state, [token])
         return draft
 
-    def _reserve(self, reading: DraftState, length: int) -> bool:
-        missing = -(-length // self.backend.capacity.block_size) - len(reading.blocks)
+    def _reserve(self, state: DraftState, length: int) -> bool:
+        missing = -(-length // self.backend.capacity.block_size) - len(state.blocks)
         if length > self.backend.capacity.max_length or missing > len(self._free):
             return False
-        reading.blocks += [self._free.pop() for _ in range(missing)]
+        state.blocks += [self._free.pop() for _ in range(missing)]
         return True
 
-    def _read(self, sequence_id: int, reading: DraftState, tokens: list[int]) -> Result:
-        self.backend.submit([Chunk(sequence_id, tokens, len(reading.tokens), reading.blocks, 1)])
-        reading.tokens += tokens
+    def _forward(self, sequence_id: int, state: DraftState, tokens: list[int]) -> Result:
+        self.backend.submit([Chunk(sequence_id, tokens, len(state.tokens), state.blocks, 1)])
+        state.tokens += tokens
         (result,) = self.backend.collect()
         return result
 
@@ -72,8 +71,8 @@ class DraftModel(Drafter):
         return token if token < self._vocabulary_size else None
 
     def release(self, sequence_id: int) -> None:
-        if reading := self._readings.pop(sequence_id, None):
-            self._free += reading.blocks
+        if state := self._states.pop(sequence_id, None):
+            self._free += state.blocks
 
     def set_threads(self, threads: int) -> None:
         self.backend.set_threads(threads)

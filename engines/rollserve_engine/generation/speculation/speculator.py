@@ -1,43 +1,32 @@
-"""Guesses a sequence's next tokens, so that one step can check several.
+"""Appends draft tokens to a step's chunks, and verifies them against the step's logits.
 
-A guess is kept only where the sampler picks that very token, so the text is what it would have been.
+A draft token is accepted only where the sampler picks that very token, so the text is what it would have been.
 """
 
-from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from itertools import accumulate, cycle, islice
 
+from ...protocol.base import Message
+from ..backend import Backend, Result
+from ..backend import Drafter as Drafter
+from ..choice import choose_tokens
+from ..request_state import RequestState
 from ..sampler import Sampler
-from ..sequence import Sequence
+from ..scheduler import Scheduler
+from ..sequence import Chunk, Sequence
 
-# What one more row adds to a small step, which is bound by reading the weights.
-ROW_COST = 0.07
-MIN_GAIN = 1.05
-MEMORY = 0.85  # how much of a record outlasts one more draft
-FORGETTING = 0.97  # the same for a step without one, so that a drafter that has missed is tried again
-
-
-class Drafter(ABC):
-    cost = 0.0  # of guessing one token, as a share of a step
-    first_estimate = 0.5  # of the chance that a guess is right
-
-    @abstractmethod
-    def propose(self, sequence: Sequence, sampler: Sampler, count: int) -> list[int]:
-        """Up to `count` tokens. It must leave the sampler as it is."""
-
-    @abstractmethod
-    def release(self, sequence_id: int) -> None: ...
-
-    def set_threads(self, threads: int) -> None:  # noqa: B027 - only a model cares
-        """As the main model's change."""
+ROW_COST = 0.07  # of one more row, as a share of a small step, which is bound by reading the weights
+MIN_SPEEDUP = 1.05
+DECAY = 0.85  # of an acceptance rate's counts, for each draft
+IDLE_DECAY = 0.97  # the same for a step without a draft, so that a drafter that has missed is tried again
 
 
 class PromptLookup(Drafter):
-    """What followed when the last few tokens were last seen, in the prompt or the output."""
+    """N-gram drafts: what followed the last few tokens when they last occurred in the prompt or the output."""
 
-    LENGTHS = (6, 3)
+    NGRAM_SIZES = (6, 3)
 
     def __init__(self) -> None:
         self._texts: dict[int, bytearray] = {}  # as bytes, which C searches faster than Python could keep an index
@@ -45,13 +34,13 @@ class PromptLookup(Drafter):
     def propose(self, sequence: Sequence, sampler: Sampler, count: int) -> list[int]:
         text, width = self._texts.setdefault(sequence.id, bytearray()), array("I").itemsize
         text += array("I", sequence.tokens[len(text) // width :]).tobytes()
-        for length in self.LENGTHS:
+        for length in self.NGRAM_SIZES:
             ending, end = text[-length * width :], len(text) - width
             while (found := text.rfind(ending, 0, end)) > 0 and found % width:
                 end = found + len(ending) - 1
             if found >= 0:
                 start = found // width + length
-                # A match that runs into the present is a repetition, and may go on.
+                # A match that runs up to the newest token is a repetition, which may go on.
                 return list(islice(cycle(sequence.tokens[start : start + count]), count))
         return []
 
@@ -67,45 +56,95 @@ class AcceptanceRate:
     hits: float = 0.0
     tries: float = 0.0
 
-    def best_length(self, most: int, sequences: int) -> int:
-        """A draft helps one sequence, and delays them all."""
+    def best_length(self, max_length: int, batch_size: int) -> int:
+        """The draft length with the best expected speed-up. A draft helps one sequence, and delays them all."""
         chance = (self.hits + self.drafter.first_estimate) / (self.tries + 1)
-        cost = (ROW_COST + self.drafter.cost) * sequences
-        gains = accumulate(chance**length for length in range(1, most + 1))
-        speeds = [(1 + gain) / (1 + length * cost) for length, gain in enumerate(gains, 1)]
-        return speeds.index(max(speeds)) + 1 if max(speeds, default=0) > MIN_GAIN else 0
+        cost = (ROW_COST + self.drafter.cost) * batch_size
+        gains = accumulate(chance**length for length in range(1, max_length + 1))
+        speedups = [(1 + gain) / (1 + length * cost) for length, gain in enumerate(gains, 1)]
+        return speedups.index(max(speedups)) + 1 if max(speedups, default=0) > MIN_SPEEDUP else 0
 
-    def fade(self, factor: float) -> None:
+    def record(self, accepted: int, drafted: int) -> None:
+        self.decay(DECAY)
+        self.hits += accepted
+        self.tries += min(drafted, accepted + 1)  # Those after the first rejected token were never tried.
+
+    def decay(self, factor: float) -> None:
         self.hits, self.tries = self.hits * factor, self.tries * factor
 
 
+@dataclass
+class Draft:
+    tokens: list[int]
+    rate: AcceptanceRate  # of the drafter that proposed them
+    rows: list[Result] = field(default_factory=list)  # the logits that follow each of them
+
+
 class Speculator:
-    def __init__(self, drafters: Collection[Drafter]) -> None:
-        """The first of `drafters` that has a guess is taken."""
-        self._drafters = drafters
-        self._records: dict[int, list[AcceptanceRate]] = {}
-        self._being_checked: dict[int, AcceptanceRate] = {}
+    def __init__(self, backend: Backend, scheduler: Scheduler, jobs: Mapping[int, RequestState]) -> None:
+        self._backend, self._scheduler, self._jobs = backend, scheduler, jobs
+        self._drafters = backend.drafters  # The first that proposes anything is taken.
+        self._rates: dict[int, list[AcceptanceRate]] = {}
+        self.drafts: dict[int, Draft] = {}  # by job, until they are verified
+        self._drafted = self._accepted = 0
 
-    def propose(self, sequence: Sequence, sampler: Sampler, most: int, sequences: int) -> list[int]:
-        if sequence.id not in self._records:
-            self._records[sequence.id] = list(map(AcceptanceRate, self._drafters))
-        for record in self._records[sequence.id]:
-            count = record.best_length(most, sequences)
-            if count and (draft := record.drafter.propose(sequence, sampler, count)):
-                self._being_checked[sequence.id] = record
-                return draft
-            record.fade(FORGETTING)
-        return []
+    def add_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Only a pure decode step, with no sequence waiting, has arithmetic to spare."""
+        capacity = self._backend.capacity
+        if not capacity.draft_length or self._scheduler.waiting or any(len(chunk.tokens) > 1 for chunk in chunks):
+            return chunks
+        max_length = min(capacity.draft_length, capacity.prefill_tokens // len(chunks))
+        return [self._add_draft(chunk, max_length, len(chunks)) for chunk in chunks]
 
-    def learn(self, sequence_id: int, accepted: int, drafted: int) -> None:
-        """Guesses after the first wrong one were never tried."""
-        record = self._being_checked.pop(sequence_id)
-        record.fade(MEMORY)
-        record.hits += accepted
-        record.tries += min(drafted, accepted + 1)
+    def _add_draft(self, chunk: Chunk, max_length: int, batch_size: int) -> Chunk:
+        job = self._jobs[chunk.id]
+        sequence = job.sequence
+        if sequence.pending > 1 or sequence.needs_all_logits:
+            return chunk
+        max_length = min(max_length, job.max_length - len(sequence.tokens) - 1)
+        if chunk.id not in self._rates:
+            self._rates[chunk.id] = list(map(AcceptanceRate, self._drafters))
+        for rate in self._rates[chunk.id]:
+            count = rate.best_length(max_length, batch_size)
+            if count and (tokens := rate.drafter.propose(sequence, job.sampler, count)):
+                chunk = self._scheduler.append_draft(sequence, chunk, tokens)
+                if len(chunk.tokens) > 1:
+                    self.drafts[chunk.id] = Draft(chunk.tokens[1:], rate)
+                break
+            rate.decay(IDLE_DECAY)
+        return chunk
 
-    def release(self, sequence_id: int) -> None:
-        self._records.pop(sequence_id, None)
-        self._being_checked.pop(sequence_id, None)
+    def set_drafts_aside(self, results: list[Result]) -> list[Result]:
+        """The results as they would be without drafts. The further rows are kept for `verify`."""
+        return [self._first_row(result) for result in results] if self.drafts else results
+
+    def _first_row(self, result: Result) -> Result:
+        if result.error:
+            self.drafts.pop(result.id, None)
+        elif draft := self.drafts.get(result.id):
+            result, *draft.rows = result.by_row()
+        return result
+
+    def verify(self, job: RequestState) -> list[Message]:
+        """While the job's newest token is the drafted one, the row that follows it serves as a step of its own."""
+        draft, accepted, events = self.drafts.pop(job.sequence.id), 0, []
+        for token_id, row in zip(draft.tokens, draft.rows, strict=True):
+            if job.finished or job.sequence.tokens[-1] != token_id or (job.guide and not job.guide.ready):
+                break
+            accepted += 1
+            self._scheduler.accept_draft_token(job.sequence)
+            events += job.advance(row, choose_tokens(self._backend, self._jobs, [row])[row.id])
+        draft.rate.record(accepted, len(draft.tokens))
+        self._drafted, self._accepted = self._drafted + len(draft.tokens), self._accepted + accepted
+        return events
+
+    def take_counts(self) -> tuple[int, int]:
+        """The tokens drafted, and those accepted, since the last call."""
+        counts, self._drafted, self._accepted = (self._drafted, self._accepted), 0, 0
+        return counts
+
+    def release(self, job_id: int) -> None:
+        self._rates.pop(job_id, None)
+        self.drafts.pop(job_id, None)
         for drafter in self._drafters:
-            drafter.release(sequence_id)
+            drafter.release(job_id)

@@ -93,15 +93,15 @@ class Queries:
 
 
 def _score(task: KernelBody, queries: Queries, count: int) -> None:
-    head, reach = queries.head, queries.vectors_per_query(count)
+    head, n_blocks = queries.head, queries.vectors_per_query(count)
     q = [queries.locate("q", query, head.shape.key_width) for query in range(count)]
-    with task.loop(queries.first_block, queries.end_block, reach) as block:
+    with task.loop(queries.first_block, queries.end_block, n_blocks) as block:
         # Past the end the last block is scored again, into spare room that nothing reads.
-        keys = [head.keys((block + index).at_most(queries.end_block - 1)) for index in range(reach)]
-        coming = [head.keys((block + reach + index).at_most(queries.end_block - 1)) for index in range(reach)]
+        keys = [head.keys((block + index).at_most(queries.end_block - 1)) for index in range(n_blocks)]
+        next_keys = [head.keys((block + n_blocks + index).at_most(queries.end_block - 1)) for index in range(n_blocks)]
         sums = [[Variable(task.floats(0.0, BLOCK_SIZE)) for _ in keys] for _ in q]
         with task.loop(0, head.shape.key_width) as dimension:
-            for keys_and_values in coming:
+            for keys_and_values in next_keys:
                 (keys_and_values + dimension * (head.size // head.shape.key_width)).prefetch()
             columns = [load_floats(key + dimension * BLOCK_SIZE, BLOCK_SIZE) for key in keys]
             _accumulate(sums, [row[dimension] for row in q], columns)
@@ -111,7 +111,7 @@ def _score(task: KernelBody, queries: Queries, count: int) -> None:
 
 
 def _prefetch(task: KernelBody, head: Head, first_block: Value, end_block: Value) -> None:
-    """Blocks lie scattered, so the processor cannot guess the next one."""
+    """Blocks lie scattered, so the processor cannot predict the next one."""
     with task.loop(first_block, end_block) as block:
         keys = head.keys(block)
         with task.loop(0, head.size, CACHE_LINE // head.dtype.itemsize) as offset:
@@ -147,7 +147,7 @@ def _softmax(task: KernelBody, queries: Queries, query: Value, capped: bool, sin
     return total.fold(Value.__add__) + exp(sink - best) if sinks else total.fold(Value.__add__)
 
 
-def _blend(task: KernelBody, queries: Queries, count: int, divisors: Pointer) -> None:
+def _weighted_sum(task: KernelBody, queries: Queries, count: int, divisors: Pointer) -> None:
     head, width = queries.head, queries.head.shape.value_width
     weights = [queries.scores(query) for query in range(count)]
     for start, span in task.each_vector(width, queries.vectors_per_query(count) * BLOCK_SIZE):
@@ -179,4 +179,4 @@ def attend(task: KernelBody, shape: CacheShape, dtype: torch.dtype, group: int, 
         with task.loop(0, queries.count) as query:
             divisors[query] = _softmax(task, queries, query, capped, sinks)
         for count in task.each_case(queries.count, possible_counts):
-            _blend(task, queries, count, divisors)
+            _weighted_sum(task, queries, count, divisors)

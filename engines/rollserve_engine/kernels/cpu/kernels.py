@@ -41,7 +41,7 @@ class CpuKernels(Kernels[NativeOp]):
         self.description += " in fixed point" if fixed_point else ""
 
     def set_threads(self, threads: int) -> None:
-        self._team.size = min(threads, self._team.most)
+        self._team.size = min(threads, self._team.max_size)
 
     def sampler(self, vocabulary: int) -> NativeSampler:
         return NativeSampler(vocabulary, self._target, self._team)
@@ -86,7 +86,7 @@ class CpuKernels(Kernels[NativeOp]):
         return self._on_rows(rotation, x, x, rows, cos=cos, sin=sin)
 
     def cache(self, shapes: Sequence[CacheShape], blocks: int) -> CpuCache:
-        return CpuCache(shapes, blocks, self.cache_dtype, self._target, self._team.most)
+        return CpuCache(shapes, blocks, self.cache_dtype, self._target, self._team.max_size)
 
     def program(self, ops: Sequence[NativeOp | Callable[[], object]]) -> Callable[[], None]:
         """Each run of native operations is one call."""

@@ -58,7 +58,7 @@ def transpose(task: KernelBody, outer: int, inner: int, width: int) -> None:
 
 
 def summarize(task: KernelBody, width: int) -> None:
-    """The first best token of each row, and the sum of exp(logit - best)."""
+    """Each row's argmax (the first, among equals), and the sum of exp(logit - max)."""
     lanes = task.target.lanes
     with task.loop(task.start, task.stop) as row:
         logits = task.pointer("logits") + row * task.integer("stride")

@@ -1,7 +1,7 @@
-"""Draws the token that `generation/sampler.py` would, without sorting.
+"""Samples the token that `generation/sampler.py` would, by rejection instead of sorting.
 
-The best token under its noise is taken if the filters keep it. If they do not, they keep nothing less likely either,
-and the draw is repeated among the likelier ones.
+The argmax of score plus Gumbel noise is taken if top-p keeps it. If not, top-p keeps no less likely token either, and
+the argmax is taken again among the likelier ones.
 """
 
 import math
@@ -22,7 +22,7 @@ from .jit.threads import ThreadTeam
 SMALLEST, LARGEST = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 INFINITY_BITS = 0x7F800000
 VECTORS_AT_ONCE = 4  # so that a sum does not wait for its own last addition
-# A task is one drawing, described by a word for each of these.
+# A task is one `SampleRequest`, packed as a 64-bit word for each of these.
 INTEGERS = ("logits", "seen", "seen_count", "first_key", "second_key", "top_k")
 REALS = ("penalty", "temperature", "top_p", "below_min_p")
 _FIELDS = struct.Struct("=" + "q" * len(INTEGERS) + "f4x" * len(REALS))
@@ -30,7 +30,7 @@ _FIELDS = struct.Struct("=" + "q" * len(INTEGERS) + "f4x" * len(REALS))
 
 def _word(task: KernelBody, name: str) -> Pointer:
     names = INTEGERS + REALS
-    return task.pointer("drawings", I64) + (task.start * len(names) + names.index(name))
+    return task.pointer("requests", I64) + (task.start * len(names) + names.index(name))
 
 
 def _field(task: KernelBody, name: str) -> Value:
@@ -51,12 +51,12 @@ def _hash(task: KernelBody, ids: Value) -> Value:
 
 
 def _write_scores(task: KernelBody, scores: Pointer, weights: Pointer, width: int, padded: int) -> Value:
-    """Gives the highest logit."""
+    """Writes the penalised scores over the temperature, and their exponentials (weights). Gives the highest logit."""
     lanes, penalty = task.target.lanes * VECTORS_AT_ONCE, _field(task, "penalty")
-    logits, likeliest = _address(task, "logits", F32), Variable(task.floats(-math.inf, lanes))
+    logits, max_logit = _address(task, "logits", F32), Variable(task.floats(-math.inf, lanes))
     for offset, count in task.each_vector(width, lanes):
         (scores + offset).store(values := (logits + offset).load(count).pad(lanes, -math.inf))
-        likeliest.set(likeliest.at_least(values))
+        max_logit.set(max_logit.at_least(values))
     with task.loop(0, _field(task, "seen_count")) as index:
         token = _address(task, "seen", I64)[index]
         penalised = (scores[token] * penalty).where(scores[token] < 0.0, scores[token] / penalty)
@@ -68,11 +68,11 @@ def _write_scores(task: KernelBody, scores: Pointer, weights: Pointer, width: in
     with task.loop(0, padded, lanes) as offset:
         (scores + offset).store(scaled := ((scores + offset).load(lanes) - best) / temperature)
         (weights + offset).store(exp(scaled))
-    return likeliest.fold(Value.at_least)
+    return max_logit.fold(Value.at_least)
 
 
 def _sum_where(task: KernelBody, scores: Pointer, values: Pointer | None, padded: int, above: Value) -> Value:
-    """Of the values, or of ones, whose score is above that."""
+    """The sum of the values whose score is above `above`. Without values, their count."""
     lanes = task.target.lanes * VECTORS_AT_ONCE
     total = Variable(task.floats(0.0, lanes))
     with task.loop(0, padded, lanes) as offset:
@@ -95,22 +95,22 @@ def _below_top_k(task: KernelBody, scores: Pointer, padded: int) -> Value:
     return 0.0 - high.convert("bitcast", F32)
 
 
-def _noisiest(task: KernelBody, scores: Pointer, weights: Pointer, padded: int, above: Value) -> Value:
-    """The greatest weight / -log(u). Since 1 - u is less than -log(u), few tokens need their logarithm."""
+def _gumbel_argmax(task: KernelBody, scores: Pointer, weights: Pointer, padded: int, above: Value) -> Value:
+    """The argmax of weight / -log(u), for uniform noise u. As 1 - u < -log(u), few tokens need the logarithm."""
     lanes = task.target.lanes
     token, best, ratio = Variable(task.value(0)), Variable(task.value(-math.inf, F64)), Variable(task.floats(0.0, None))
     with task.loop(0, padded, lanes) as offset:
         hashes = _hash(task, task.iota(lanes) + offset.convert("trunc", I32))
         needed = (hashes ^ -1).convert("uitofp", F32) * (ratio * (0.999 / 2**32))
-        hopeful = ((weights + offset).load(lanes) > needed) & ((scores + offset).load(lanes) > above)
-        with task.when(hopeful.any()), task.loop(0, lanes) as lane, task.when(hopeful.lane(lane)):
+        may_win = ((weights + offset).load(lanes) > needed) & ((scores + offset).load(lanes) > above)
+        with task.when(may_win.any()), task.loop(0, lanes) as lane, task.when(may_win.lane(lane)):
             uniform = (hashes.lane(lane).convert("uitofp", F64) + 0.5) / float(2**32)
-            waiting = 0.0 - task.call("log", F64, uniform.node)
-            noisy = scores[offset + lane].convert("fpext", F64) - task.call("log", F64, waiting.node)
+            exponential = 0.0 - task.call("log", F64, uniform.node)
+            noisy = scores[offset + lane].convert("fpext", F64) - task.call("log", F64, exponential.node)
             with task.when(noisy > best):
                 token.set(offset + lane)
                 best.set(noisy)
-                ratio.set(weights[offset + lane] / waiting.convert("fptrunc", F32))
+                ratio.set(weights[offset + lane] / exponential.convert("fptrunc", F32))
     return token
 
 
@@ -118,50 +118,50 @@ def _padded(width: int, target: Target) -> int:
     return width + -width % (target.lanes * VECTORS_AT_ONCE)
 
 
-def _draw(task: KernelBody, width: int) -> None:
+def _sample(task: KernelBody, width: int) -> None:
     padded = _padded(width, task.target)
     scores = task.pointer("scratch") + task.thread * (2 * padded)
     weights = scores + padded
-    likeliest = _write_scores(task, scores, weights, width, padded)
+    max_logit = _write_scores(task, scores, weights, width, padded)
     top_k_bound = _below_top_k(task, scores, padded)
     total = _sum_where(task, scores, weights, padded, top_k_bound)
     nucleus = total * _field(task, "top_p")
-    # Even all together, tokens this light weigh less than what top-p cuts off. Without top-p it is NaN, and no bound.
-    too_light = task.call("logf", F32, ((total - nucleus) / (2.0 * width)).node)
-    above = Variable(top_k_bound.at_least(_field(task, "below_min_p")).at_least(too_light))
+    # All tokens below this score together weigh less than what top-p cuts off. Without top-p it is NaN: no bound.
+    negligible = task.call("logf", F32, ((total - nucleus) / (2.0 * width)).node)
+    above = Variable(top_k_bound.at_least(_field(task, "below_min_p")).at_least(negligible))
     chosen = task.pointer("tokens", I64) + task.start
     chosen[0] = -1
     with task.repeat_while(lambda: chosen[0] < 0):
-        token = _noisiest(task, scores, weights, padded, above)
+        token = _gumbel_argmax(task, scores, weights, padded, above)
         above.set(scores[token])
         before = _sum_where(task, scores, weights, padded, above)
         chosen[0] = task.value(-1).where((before >= nucleus) & (before > 0.0), token)
-    task.pointer("gaps")[task.start] = _address(task, "logits", F32)[chosen[0]] - likeliest
+    task.pointer("gaps")[task.start] = _address(task, "logits", F32)[chosen[0]] - max_logit
 
 
-def _describe(drawing: SampleRequest, width: int) -> bytes:
+def _pack(request: SampleRequest, width: int) -> bytes:
     return _FIELDS.pack(
-        drawing.logits.data_ptr(),
-        *drawing.seen.buffer_info(),
-        *drawing.keys,
-        drawing.top_k if drawing.top_k < width else 0,
-        drawing.penalty,
-        max(drawing.temperature, SMALLEST),
-        drawing.top_p if drawing.top_p < 1 else math.inf,
-        math.log(drawing.min_p) * (1 + 2**-23) - 1e-30 if drawing.min_p else -math.inf,
+        request.logits.data_ptr(),
+        *request.seen.buffer_info(),
+        *request.keys,
+        request.top_k if request.top_k < width else 0,
+        request.penalty,
+        max(request.temperature, SMALLEST),
+        request.top_p if request.top_p < 1 else math.inf,
+        math.log(request.min_p) * (1 + 2**-23) - 1e-30 if request.min_p else -math.inf,
     )
 
 
 class NativeSampler:
     def __init__(self, width: int, target: Target, team: ThreadTeam) -> None:
         self._width, self._rows = width, Rows(0)
-        scratch = torch.empty(team.most, 2, _padded(width, target))
-        op = kernel(_draw, target, width).bind(Grid(self._rows, 1), scratch=scratch, drawings=0, tokens=0, gaps=0)
-        self._run = team.reusable(op, "drawings", "tokens", "gaps")
+        scratch = torch.empty(team.max_size, 2, _padded(width, target))
+        op = kernel(_sample, target, width).bind(Grid(self._rows, 1), scratch=scratch, requests=0, tokens=0, gaps=0)
+        self._run = team.reusable(op, "requests", "tokens", "gaps")
 
-    def __call__(self, drawings: Sequence[SampleRequest]) -> list[tuple[int, float]]:
-        self._rows.value = count = len(drawings)
-        described = array("q", b"".join([_describe(drawing, self._width) for drawing in drawings]))
+    def __call__(self, requests: Sequence[SampleRequest]) -> list[tuple[int, float]]:
+        self._rows.value = count = len(requests)
+        described = array("q", b"".join([_pack(request, self._width) for request in requests]))
         tokens, gaps = array("q", [0]) * count, array("f", [0]) * count
         self._run(*(each.buffer_info()[0] for each in (described, tokens, gaps)))
         return list(zip(tokens, gaps, strict=True))

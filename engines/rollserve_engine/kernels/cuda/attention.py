@@ -1,4 +1,4 @@
-"""Causal attention over the paged cache, with a running softmax, so that no score is ever written to memory.
+"""Causal attention over the paged cache, with an online softmax, so that no score is ever written to memory.
 
 A tile is a run of one sequence's tokens. The query heads that share a key head are laid out as further rows of the
 tile, so each key is read once for all of them, and a single token still fills a matrix instruction.
@@ -12,8 +12,8 @@ from ..interface import BLOCK_SIZE
 BLOCK = tl.constexpr(BLOCK_SIZE)
 # Finite, so that a row which has seen no key yet computes exp(0) * 0 and not NaN.
 LOWEST = tl.constexpr(-1e30)
-# A shorter share of the keys would not repay its program.
-FEWEST_KEYS = tl.constexpr(128)
+# For one split. Fewer would not be worth a program of their own.
+MIN_KEYS = tl.constexpr(128)
 
 
 @triton.jit(do_not_specialize=["tiles_at", "splits", "window"])
@@ -56,23 +56,23 @@ def attend(
 
         low = tl.maximum(start + first_query // GROUP - window + 1, 0)
         high = start + tl.minimum((first_query + QUERIES - 1) // GROUP + 1, length)
-        share = tl.maximum(tl.cdiv(high - low, splits * KEYS) * KEYS, FEWEST_KEYS)
+        share = tl.maximum(tl.cdiv(high - low, splits * KEYS) * KEYS, MIN_KEYS)
         low += split * share
         high = tl.minimum(high, low + share)
 
-        best = tl.full([QUERIES], LOWEST, tl.float32)
+        row_max = tl.full([QUERIES], LOWEST, tl.float32)
         total = tl.zeros([QUERIES], tl.float32)
         if sinks is not None:
             # A sink is a key with no value, and only one split may count it.
-            best = tl.where(split == 0, tl.load(sinks + head).to(tl.float32), best)
+            row_max = tl.where(split == 0, tl.load(sinks + head).to(tl.float32), row_max)
             total = tl.where(split == 0, total + 1, total)
-        mixed = tl.zeros([QUERIES, VALUE_LANES], tl.float32)
+        acc = tl.zeros([QUERIES, VALUE_LANES], tl.float32)
         for first_key in range(low, high, KEYS):
-            place = first_key + tl.arange(0, KEYS)
+            key_position = first_key + tl.arange(0, KEYS)
             # Unwritten memory may hold NaN, which a zero weight does not cancel, so it is never loaded.
-            written = place < high
-            block = tl.load(plan + table + place // BLOCK, written, 0).to(tl.int64)
-            slot = ((block * BLOCK + place % BLOCK) * KV_HEADS + kv_head)[:, None]
+            written = key_position < high
+            block = tl.load(plan + table + key_position // BLOCK, written, 0).to(tl.int64)
+            slot = ((block * BLOCK + key_position % BLOCK) * KV_HEADS + kv_head)[:, None]
             key = tl.load(keys + slot * KEY_WIDTH + key_lane, written[:, None] & (key_lane < KEY_WIDTH), 0.0)
             value = tl.load(
                 values + slot * VALUE_WIDTH + value_lane, written[:, None] & (value_lane < VALUE_WIDTH), 0.0
@@ -81,23 +81,23 @@ def attend(
             scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
             if softcap is not None:
                 scores = (2 * tl.sigmoid(2 * scores / softcap) - 1) * softcap
-            distance = position[:, None] - place[None, :]
+            distance = position[:, None] - key_position[None, :]
             scores = tl.where(written[None, :] & (distance >= 0) & (distance < window), scores, float("-inf"))
-            new_best = tl.maximum(best, tl.max(scores, 1))
-            weights, fade = tl.exp(scores - new_best[:, None]), tl.exp(best - new_best)
-            total = total * fade + tl.sum(weights, 1)
-            mixed = tl.dot(weights.to(value.dtype), value, mixed * fade[:, None], input_precision="ieee")
-            best = new_best
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            weights, rescale = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
+            total = total * rescale + tl.sum(weights, 1)
+            acc = tl.dot(weights.to(value.dtype), value, acc * rescale[:, None], input_precision="ieee")
+            row_max = new_max
 
         wanted = live[:, None] & (value_lane < VALUE_WIDTH)
         if partials is None:
             out_at = out + (row * OUT_ROW + head * VALUE_WIDTH)[:, None] + value_lane
-            tl.store(out_at, mixed / tl.where(live, total, 1.0)[:, None], wanted)
+            tl.store(out_at, acc / tl.where(live, total, 1.0)[:, None], wanted)
         else:
             record = partials + ((tile * KV_HEADS * GROUP + head) * splits + split) * (VALUE_WIDTH + 2)
-            tl.store(record, best, live)
+            tl.store(record, row_max, live)
             tl.store(record + 1, total, live)
-            tl.store(record[:, None] + 2 + value_lane, mixed, wanted)
+            tl.store(record[:, None] + 2 + value_lane, acc, wanted)
 
 
 @triton.jit(do_not_specialize=["tiles_at", "splits"])
@@ -119,9 +119,9 @@ def merge(
         split, lane = tl.arange(0, MAX_SPLITS), tl.arange(0, VALUE_LANES)
         record = partials + ((tile * tl.num_programs(1) + head) * splits + split) * (VALUE_WIDTH + 2)
         used = split < splits
-        best = tl.load(record, used, LOWEST)
-        fade = tl.exp(best - tl.max(best, 0))
-        total = tl.sum(tl.load(record + 1, used, 0.0) * fade, 0)
-        mixed = tl.load(record[:, None] + 2 + lane[None, :], used[:, None] & (lane < VALUE_WIDTH)[None, :], 0.0)
+        row_max = tl.load(record, used, LOWEST)
+        rescale = tl.exp(row_max - tl.max(row_max, 0))
+        total = tl.sum(tl.load(record + 1, used, 0.0) * rescale, 0)
+        acc = tl.load(record[:, None] + 2 + lane[None, :], used[:, None] & (lane < VALUE_WIDTH)[None, :], 0.0)
         out_at = out + tl.load(entry).to(tl.int64) * OUT_ROW + head * VALUE_WIDTH + lane
-        tl.store(out_at, tl.sum(mixed * fade[:, None], 0) / total, lane < VALUE_WIDTH)
+        tl.store(out_at, tl.sum(acc * rescale[:, None], 0) / total, lane < VALUE_WIDTH)

@@ -83,12 +83,12 @@ class TritonCache(SlotCache):
             rowwise.store[extent.rows, -(-max(sizes) // LANES)](k, v, keys, values, self._plan, *stored)
             if extent.tiles:
                 launch(extent.tiles, extent.tiles_at, TILE_TOKENS, block, 1, None)
-            if extent.singles:
-                splits = min(MAX_SPLITS, -(-BUSY_PROGRAMS // (extent.singles * kv_heads)))
-                partials = q.new_empty((extent.singles, heads, splits, value_width + 2), dtype=torch.float32)
-                launch(extent.singles, extent.singles_at, 1, 16, splits, partials)
-                attention.merge[extent.singles, heads](
-                    partials, out, self._plan, extent.singles_at, splits, out_row, value_width, value_lanes, MAX_SPLITS
+            if extent.decodes:
+                splits = min(MAX_SPLITS, -(-BUSY_PROGRAMS // (extent.decodes * kv_heads)))
+                partials = q.new_empty((extent.decodes, heads, splits, value_width + 2), dtype=torch.float32)
+                launch(extent.decodes, extent.decodes_at, 1, 16, splits, partials)
+                attention.merge[extent.decodes, heads](
+                    partials, out, self._plan, extent.decodes_at, splits, out_row, value_width, value_lanes, MAX_SPLITS
                 )
 
         return [run]

@@ -6,10 +6,10 @@ import torch
 
 from .plan import TILE_TOKENS, Extent
 
-# Beyond the last, the arithmetic hides the launches.
+# The batch sizes to capture. In a larger step, the arithmetic hides the launches.
 ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512)
-FEWEST_PROMPT_ROWS = 16
-MAX_PROMPTS = 16
+MIN_PREFILL_ROWS = 16
+MAX_PREFILLS = 16
 
 
 def padded_extents(max_rows: int, max_sequences: int) -> list[Extent]:
@@ -20,9 +20,9 @@ def padded_extents(max_rows: int, max_sequences: int) -> list[Extent]:
 
     decoding = [Extent(rows, rows, 0) for rows in up_to(min(max_rows, max_sequences))]
     mixed = [
-        Extent(rows, min(rows, max_sequences), rows // TILE_TOKENS + min(max_sequences, MAX_PROMPTS))
+        Extent(rows, min(rows, max_sequences), rows // TILE_TOKENS + min(max_sequences, MAX_PREFILLS))
         for rows in up_to(max_rows)
-        if rows >= FEWEST_PROMPT_ROWS
+        if rows >= MIN_PREFILL_ROWS
     ]
     return decoding + mixed
 

@@ -22,25 +22,25 @@ class Extent(NamedTuple):
     """The size of a step, which alone decides the grids of its kernels."""
 
     rows: int
-    singles: int
-    tiles: int
+    decodes: int  # spans of one token
+    tiles: int  # of the longer spans
 
     @classmethod
     def of(cls, spans: Sequence[Span]) -> Self:
         longer = [span.length for span in spans if span.length > 1]
-        singles = len(spans) - len(longer)
-        return cls(singles + sum(longer), singles, sum(-(-length // TILE_TOKENS) for length in longer))
+        decodes = len(spans) - len(longer)
+        return cls(decodes + sum(longer), decodes, sum(-(-length // TILE_TOKENS) for length in longer))
 
     def holds(self, other: Self) -> bool:
-        return self.rows >= other.rows and self.singles >= other.singles and self.tiles >= other.tiles
+        return self.rows >= other.rows and self.decodes >= other.decodes and self.tiles >= other.tiles
 
     @property
-    def singles_at(self) -> int:
+    def decodes_at(self) -> int:
         return self.rows
 
     @property
     def tiles_at(self) -> int:
-        return self.singles_at + self.singles * TILE_FIELDS
+        return self.decodes_at + self.decodes * TILE_FIELDS
 
     @property
     def tables_at(self) -> int:
@@ -50,15 +50,15 @@ class Extent(NamedTuple):
 def lay_out(spans: Sequence[Span], extent: Extent) -> Tensor:
     """What the spans leave of `extent` is padding: rows without a slot, and tiles without tokens."""
     plan = array("i", [NO_SLOT]) * extent.rows + array("i", [0]) * (extent.tables_at - extent.rows)
-    row, next_single, next_tile = 0, extent.singles_at, extent.tiles_at
+    row, next_decode, next_tile = 0, extent.decodes_at, extent.tiles_at
     for start, length, blocks in spans:
         table = len(plan)
         plan.extend(blocks)
         for offset, position in enumerate(range(start, start + length)):
             plan[row + offset] = blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
         if length == 1:
-            plan[next_single : next_single + TILE_FIELDS] = array("i", (row, 1, start, table))
-            next_single += TILE_FIELDS
+            plan[next_decode : next_decode + TILE_FIELDS] = array("i", (row, 1, start, table))
+            next_decode += TILE_FIELDS
         else:
             for offset in range(0, length, TILE_TOKENS):
                 tile = (row + offset, min(TILE_TOKENS, length - offset), start + offset, table)

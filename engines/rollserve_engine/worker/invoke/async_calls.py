@@ -16,7 +16,7 @@ from ...protocol.config import EngineConfig, HandlerConfig
 from ...protocol.generate import Advanced
 from ...protocol.invoke import Call, Invoke, ReplyEnd
 from ..channel import Channel
-from .calls import END, Calls, Flow, traceback_if_stuck
+from .calls import END, Calls, FlowControl, traceback_if_stuck
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +42,8 @@ async def _items(source: Any) -> AsyncGenerator[Any]:
 
 
 class AsyncCalls(Calls):
-    def __init__(self, channel: Channel, request: EngineConfig, handling: HandlerConfig) -> None:
-        super().__init__(channel, request, handling)
+    def __init__(self, channel: Channel, config: EngineConfig, handling: HandlerConfig) -> None:
+        super().__init__(channel, config, handling)
         self._loop = self._runner.get_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._streaming: dict[int, asyncio.Task[None]] = {}
@@ -56,21 +56,21 @@ class AsyncCalls(Calls):
         self._tasks.add(task := self._loop.create_task(self._serve(call)))
         task.add_done_callback(self._tasks.discard)
 
-    def _cancel(self, call_id: int, flow: Flow) -> None:
+    def _cancel(self, call_id: int, flow: FlowControl) -> None:
         """A call is left to finish, since it may have side effects; a stream is closed wherever it waits."""
         super()._cancel(call_id, flow)
-        if self._request.ranks == 1:
+        if self._config.ranks == 1:
             self._loop.call_soon_threadsafe(lambda: call_id in self._streaming and self._streaming[call_id].cancel())
 
     def run(self) -> NoReturn:
-        self._loop.run_until_complete(self._beat())
+        self._loop.run_until_complete(self._heartbeat())
 
-    async def _beat(self) -> NoReturn:
+    async def _heartbeat(self) -> NoReturn:
         while True:
             self._send([])
             self._apply_threads()
             with traceback_if_stuck(self.handling.call_timeout):
-                await asyncio.sleep(self._request.heartbeat)
+                await asyncio.sleep(self._config.heartbeat)
 
     async def _serve(self, call: Call) -> None:
         try:
@@ -106,15 +106,15 @@ class AsyncCalls(Calls):
             self._streaming[call_id] = task
         try:
             async with aclosing(_items(output.stream_content)) as items:
-                while not (flow.cancelled and self._request.ranks == 1):
+                while not (flow.cancelled and self._config.ranks == 1):
                     item = await anext(items, END)
                     messages = streamer.end() if item is END else streamer.push(item)
                     ending = messages.pop() if streamer.done else None
-                    self._send_pieces(call_id, messages)
+                    self._send_chunks(call_id, messages)
                     if ending:
                         return ending
                     await asyncio.sleep(0)
-                    while flow.held_back:
+                    while flow.window_full:
                         await changed.wait()
                         changed.clear()
         except asyncio.CancelledError:

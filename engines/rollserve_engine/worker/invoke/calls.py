@@ -27,7 +27,7 @@ from ...protocol.generate import Advanced, Cancel
 from ...protocol.invoke import STREAM_WINDOW, Call, Consumed, Delegated, Invoke, ReplyChunk, ReplyEnd
 from ...schemas.request import InvalidRequest
 from ..channel import Channel
-from .formatted_jobs import FormattedJobs
+from ..formatted_jobs import FormattedJobs
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ END = object()
 
 @contextmanager
 def traceback_if_stuck(timeout: float | None) -> Iterator[None]:
-    """Shortly before the front end would kill this process, the log gets where each thread stands."""
+    """Shortly before the front end would kill this process, the log gets each thread's traceback."""
     if timeout:
         faulthandler.dump_traceback_later(max(0.9 * timeout, timeout - 1), file=STANDARD_ERROR)
     try:
@@ -47,8 +47,8 @@ def traceback_if_stuck(timeout: float | None) -> Iterator[None]:
 
 
 @dataclass
-class Flow:
-    """What the front end has said of an open call. Each count has one thread that writes it."""
+class FlowControl:
+    """How far an open call's stream is ahead of its client. Each count has one thread that writes it."""
 
     sent: int = 0
     consumed: int = 0
@@ -56,28 +56,28 @@ class Flow:
     changed: Callable[[], object] = lambda: None
 
     @property
-    def held_back(self) -> bool:
+    def window_full(self) -> bool:
         return self.sent - self.consumed > STREAM_WINDOW and not self.cancelled
 
 
 class Calls(ABC):
     entry: EntryPoint
 
-    def __init__(self, channel: Channel, request: EngineConfig, handling: HandlerConfig) -> None:
+    def __init__(self, channel: Channel, config: EngineConfig, handling: HandlerConfig) -> None:
         self.handling = handling
-        self.beats = True  # unless a step loop does
+        self.sends_heartbeats = True  # unless a step loop does
         self.formatted: FormattedJobs | None = None
-        self.kept_alive: object = None
-        self._channel, self._request = channel, request
-        self._flows: dict[int, Flow] = {}
+        self.store: object = None  # torch.distributed's, which must outlive the load
+        self._channel, self._config = channel, config
+        self._flows: dict[int, FlowControl] = {}
         self._runner = asyncio.Runner()
-        self._threads = self._wanted_threads = request.threads
+        self._threads = self._wanted_threads = config.threads
 
     def take(self, message: Message) -> bool:
-        """On the channel's thread. False if the message is for a batcher."""
+        """On the channel's thread. False if the message is for the engine."""
         match message:
             case Invoke():
-                self._flows.update({call.id: Flow() for call in message.calls})
+                self._flows.update({call.id: FlowControl() for call in message.calls})
                 self._enqueue(message)
             case Cancel() if flow := self._flows.get(message.id):
                 self._cancel(message.id, flow)
@@ -85,7 +85,7 @@ class Calls(ABC):
                 if flow := self._flows.get(message.id):
                     flow.consumed += message.size
                     flow.changed()
-            case SetThreads() if self.beats:
+            case SetThreads() if self.sends_heartbeats:
                 self._wanted_threads = message.threads
             case _:
                 return False
@@ -97,11 +97,11 @@ class Calls(ABC):
     @abstractmethod
     def run(self) -> NoReturn: ...
 
-    def _cancel(self, call_id: int, flow: Flow) -> None:
+    def _cancel(self, call_id: int, flow: FlowControl) -> None:
         flow.cancelled = True
         flow.changed()
 
-    def settle(self, result: Any) -> Any:
+    def wait_for(self, result: Any) -> Any:
         """Waits for a coroutine's result. No event loop runs otherwise, so a handler may start its own."""
 
         async def wait(awaitable: Awaitable[Any]) -> Any:
@@ -111,12 +111,12 @@ class Calls(ABC):
 
     def _send(self, messages: Sequence[Message]) -> None:
         """Other ranks make the same calls, and their answers are dropped."""
-        own = () if self._request.rank else messages
-        self._channel.send([*own, Status()] if self.beats else own)
+        own = () if self._config.rank else messages
+        self._channel.send([*own, Status()] if self.sends_heartbeats else own)
 
-    def _send_pieces(self, call_id: int, messages: Sequence[Message]) -> None:
+    def _send_chunks(self, call_id: int, messages: Sequence[Message]) -> None:
         flow = self._flows[call_id]
-        if flow.cancelled or self._request.rank:
+        if flow.cancelled or self._config.rank:
             messages = [ReplyChunk(call_id, b"")]
         flow.sent += sum(len(message.data) for message in messages if isinstance(message, ReplyChunk))
         self._send(messages)
@@ -126,11 +126,11 @@ class Calls(ABC):
             self._threads = self._wanted_threads
             torch.set_num_threads(self._threads)
 
-    def _whole_answer(self, call: Call, output: Output) -> Message:
+    def _complete_reply(self, call: Call, output: Output) -> Message:
         if not isinstance(output, Deferred) or output.code >= 300:
             return reply_of(call.id, output)
         if not output.content.is_empty():
-            raise HandlerMistake("the handler added to an output that the batcher fills; use an output formatter")
+            raise HandlerMistake("the handler added to an output that the engine fills; use an output formatter")
         if not (self.formatted and output.formatter):
             return Delegated(call.id, output.body, headers_of(output), None)
         self.formatted.remember(call.id, output)
@@ -159,8 +159,8 @@ class Calls(ABC):
 class SerialCalls(Calls):
     """One call at a time, on the main thread."""
 
-    def __init__(self, channel: Channel, request: EngineConfig, handling: HandlerConfig) -> None:
-        super().__init__(channel, request, handling)
+    def __init__(self, channel: Channel, config: EngineConfig, handling: HandlerConfig) -> None:
+        super().__init__(channel, config, handling)
         self._inbox: SimpleQueue[Invoke] = SimpleQueue()
 
     def _enqueue(self, invoke: Invoke) -> None:
@@ -169,9 +169,9 @@ class SerialCalls(Calls):
     def run(self) -> NoReturn:
         while True:
             try:
-                calls = self._inbox.get(timeout=self._request.heartbeat).calls
+                calls = self._inbox.get(timeout=self._config.heartbeat).calls
             except Empty:
-                if self.beats:
+                if self.sends_heartbeats:
                     self._send([])
                 continue
             self._apply_threads()
@@ -183,7 +183,7 @@ class SerialCalls(Calls):
         try:
             output = self._call(calls)
             pairs = list(zip(calls, split(output, len(calls)), strict=True))
-            whole = [self._whole_answer(call, answer) for call, answer in pairs if answer.stream_content is None]
+            whole = [self._complete_reply(call, answer) for call, answer in pairs if answer.stream_content is None]
         except (Exception, asyncio.CancelledError) as error:
             failure = self._failure(error)
             self._send([reply_of(call.id, failure) for call in calls])
@@ -202,7 +202,7 @@ class SerialCalls(Calls):
     def _call(self, calls: list[Call]) -> Output:
         inputs = input_of(calls)
         with traceback_if_stuck(self.handling.call_timeout):
-            result = self.settle(self.entry.function_for(inputs)(inputs))
+            result = self.wait_for(self.entry.function_for(inputs)(inputs))
             return as_output(service.handle(inputs) if result is None and self.handling.falls_through else result)
 
     def _stream(self, call_id: int, output: Output) -> None:
@@ -213,17 +213,17 @@ class SerialCalls(Calls):
             self._send([Advanced(call_id)])
             items = aiter(source) if isinstance(source, AsyncIterable) else iter(source)
             # Ranks may be waiting for one another inside the generator, so with several it runs to its end.
-            while not streamer.done and not (flow.cancelled and self._request.ranks == 1):
+            while not streamer.done and not (flow.cancelled and self._config.ranks == 1):
                 with traceback_if_stuck(self.handling.call_timeout):
-                    item = self.settle(anext(items, END)) if isinstance(items, AsyncIterator) else next(items, END)
+                    item = self.wait_for(anext(items, END)) if isinstance(items, AsyncIterator) else next(items, END)
                 messages = streamer.end() if item is END else streamer.push(item)
                 ending = [messages.pop()] if streamer.done else []
-                self._send_pieces(call_id, messages)
-                while flow.held_back:
+                self._send_chunks(call_id, messages)
+                while flow.window_full:
                     changed.wait()
                     changed.clear()
         except (Exception, asyncio.CancelledError) as error:
             ending = [self._stream_failure(call_id, error)]
         with suppress(Exception):
-            self.settle(source.aclose() if hasattr(source, "aclose") else source.close())
+            self.wait_for(source.aclose() if hasattr(source, "aclose") else source.close())
         self._send(ending or [ReplyEnd(call_id)])

@@ -20,11 +20,11 @@ from ...handlers.replies import HandlerMistake, reply_of
 from ...protocol.config import EngineConfig, HandlerConfig
 from ...protocol.control import LoadProgress, Ready
 from ..channel import Channel
-from ..output import log_as_djl_does
-from ..startup import LoadRefused, start_backend
+from ..formatted_jobs import FormattedJobs
+from ..process import log_as_djl_does
+from ..startup import StartupError, start_backend
 from .async_calls import AsyncCalls
 from .calls import Calls, SerialCalls, traceback_if_stuck
-from .formatted_jobs import FormattedJobs
 
 if TYPE_CHECKING:
     from ...generation.backend import Backend
@@ -37,8 +37,8 @@ TOO_LATE = "in rolling mode the service must be initialized in the warm-up call,
 class EngineStarter:
     """In rolling mode the back end is loaded when a service is initialized, with what the user's code gave it."""
 
-    def __init__(self, channel: Channel, request: EngineConfig) -> None:
-        self._channel, self._request = channel, request
+    def __init__(self, channel: Channel, config: EngineConfig) -> None:
+        self._channel, self._config = channel, config
         self.backend: Backend | None = None
         self.too_late = False
 
@@ -46,52 +46,52 @@ class EngineStarter:
         if self.backend is None:
             if self.too_late:
                 raise HandlerMistake(TOO_LATE)
-            path = str(properties.get("model_id") or self._request.model_path)
-            if not Path(path).is_dir() and not self._request.backend_class:
+            path = str(properties.get("model_id") or self._config.model_path)
+            if not Path(path).is_dir() and not self._config.backend_class:
                 from huggingface_hub import snapshot_download
 
                 self._channel.send([LoadProgress(f"downloading {path}")])
                 path = snapshot_download(path, revision=properties.get("revision"))
             adapter = properties.get("adapter_path")
-            self.backend = start_backend(self._channel, replace(self._request, model_path=path, adapter_path=adapter))
+            self.backend = start_backend(self._channel, replace(self._config, model_path=path, adapter_path=adapter))
         return self.backend.tokenizer.original
 
 
-def _join_ranks(channel: Channel, request: EngineConfig) -> object:
+def _join_ranks(channel: Channel, config: EngineConfig) -> object:
     """What torchrun would set up. The store is ours, since torch's own would listen on every interface."""
     from ...backends.deepspeed.group import interface_of, open_store
 
-    store: Any = open_store(request, lambda rendezvous: channel.send([rendezvous]))
-    os.environ.setdefault("LOCAL_RANK", str(request.rank))
-    os.environ.update(RANK=str(request.rank), WORLD_SIZE=str(request.ranks), MASTER_ADDR=request.host)
+    store: Any = open_store(config, lambda rendezvous: channel.send([rendezvous]))
+    os.environ.setdefault("LOCAL_RANK", str(config.rank))
+    os.environ.update(RANK=str(config.rank), WORLD_SIZE=str(config.ranks), MASTER_ADDR=config.host)
     os.environ.update(MASTER_PORT=str(store.port), TORCHELASTIC_USE_AGENT_STORE="True", TORCHELASTIC_RESTART_COUNT="0")
     for library in ("GLOO", "NCCL"):
-        os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface_of(request.host))
+        os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface_of(config.host))
     return store
 
 
-def _warm_up_input(request: EngineConfig, handling: HandlerConfig) -> Input:
+def _warm_up_input(config: EngineConfig, handling: HandlerConfig) -> Input:
     inputs = Input()
-    device = request.device.removeprefix("cuda:") if request.device != "cpu" else "-1"
+    device = config.device.removeprefix("cuda:") if config.device != "cpu" else "-1"
     inputs.properties.update(handling.properties, model_dir=handling.directory, device_id=device)
     inputs.properties.setdefault("handler", handling.function or "handle")
     if handling.distributed:
-        inputs.properties["tensor_parallel_degree"] = request.ranks
+        inputs.properties["tensor_parallel_degree"] = config.ranks
     elif inputs.properties.get("tensor_parallel_degree") == "max":
-        inputs.properties["tensor_parallel_degree"] = str(1 + len(request.split_over))
+        inputs.properties["tensor_parallel_degree"] = str(1 + len(config.split_over))
     if "://" in inputs.properties.get("model_id", ""):  # The server has downloaded it.
-        inputs.properties["model_id"] = request.adapter_path or request.model_path
+        inputs.properties["model_id"] = config.adapter_path or config.model_path
     host.configured = dict(inputs.properties)
     if handling.has_checkpoint:
-        host.fetched = {"model_id": request.model_path, "adapter_path": request.adapter_path}
+        host.fetched = {"model_id": config.model_path, "adapter_path": config.adapter_path}
     return inputs
 
 
 def _warm_up(calls: Calls, entry: EntryPoint, handling: HandlerConfig, inputs: Input) -> None:
-    result = calls.settle(entry.function_for(inputs)(inputs))
+    result = calls.wait_for(entry.function_for(inputs)(inputs))
     if isinstance(result, Output) and result.code >= 300:
         reason = reply_of(0, result).error or result.message
-        raise LoadRefused(
+        raise StartupError(
             f"the handler answered its warm-up call with {result.code}: {reason}",
             out_of_memory=result.code == OUT_OF_MEMORY,
         )
@@ -99,23 +99,23 @@ def _warm_up(calls: Calls, entry: EntryPoint, handling: HandlerConfig, inputs: I
         service.handle(inputs)
 
 
-def _explain(error: BaseException, doing: str) -> LoadRefused:
+def _startup_error(error: BaseException, doing: str) -> StartupError:
     if isinstance(error, HandlerMistake) or type(error).__name__ == "LoadError":  # Its module would import torch.
-        return LoadRefused(str(error))
+        return StartupError(str(error))
     log.error("The handler failed while %s", doing, exc_info=error)
     reason = describe(error).removeprefix(f"{type(error).__name__}: ")
     message = f"the handler raised {type(error).__name__} while {doing}: {reason}"
-    return LoadRefused(message, out_of_memory=status_of(error) == OUT_OF_MEMORY)
+    return StartupError(message, out_of_memory=status_of(error) == OUT_OF_MEMORY)
 
 
-def load_handler(channel: Channel, request: EngineConfig, handling: HandlerConfig) -> Callable[[], NoReturn]:
-    os.environ.setdefault("OMP_NUM_THREADS", str(request.threads))
+def load_handler(channel: Channel, config: EngineConfig, handling: HandlerConfig) -> Callable[[], NoReturn]:
+    os.environ.setdefault("OMP_NUM_THREADS", str(config.threads))
     if handling.entry:
         log_as_djl_does()
-    starter = EngineStarter(channel, request)
+    starter = EngineStarter(channel, config)
     host.start_engine = starter if handling.mode == "rolling" else None
-    calls = (AsyncCalls if handling.mode == "async" else SerialCalls)(channel, request, handling)
-    calls.kept_alive = _join_ranks(channel, request) if handling.distributed else None
+    calls = (AsyncCalls if handling.mode == "async" else SerialCalls)(channel, config, handling)
+    calls.store = _join_ranks(channel, config) if handling.distributed else None
     doing = f"importing {Path(handling.entry).name}" if handling.entry else "loading the model"
     try:
         channel.send([LoadProgress(doing)])
@@ -123,16 +123,16 @@ def load_handler(channel: Channel, request: EngineConfig, handling: HandlerConfi
             calls.entry = entry = open_entry(handling)
             host.input_formatter, host.output_formatter = entry.input_formatter, entry.output_formatter
             channel.send([LoadProgress(doing := "making the warm-up call" if entry.own else "loading the model")])
-            _warm_up(calls, entry, handling, _warm_up_input(request, handling))
-    except LoadRefused:
+            _warm_up(calls, entry, handling, _warm_up_input(config, handling))
+    except StartupError:
         raise
     except (Exception, SystemExit) as error:
-        raise _explain(error, doing) from error
+        raise _startup_error(error, doing) from error
     if starter.backend:
-        return partial(_serve_beside_engine, channel, request, starter.backend, calls)
+        return partial(_serve_with_engine, channel, config, starter.backend, calls)
     starter.too_late = True
-    if host.start_engine and request.ranks > 1:  # The other ranks start only with the service.
-        raise LoadRefused(TOO_LATE)
+    if host.start_engine and config.ranks > 1:  # The other ranks start only with the service.
+        raise StartupError(TOO_LATE)
     if entry.output_formatter and not entry.own:
         log.warning("The output formatter has no effect: it is for rolling mode, and this model is in plain mode")
     what = f"the handler of {Path(handling.entry or '').name}" if entry.own else service.service.description
@@ -145,20 +145,20 @@ def _serve_calls(channel: Channel, calls: Calls, ready: Ready) -> NoReturn:
     calls.run()
 
 
-def _serve_beside_engine(channel: Channel, request: EngineConfig, backend: "Backend", calls: Calls) -> NoReturn:
+def _serve_with_engine(channel: Channel, config: EngineConfig, backend: "Backend", calls: Calls) -> NoReturn:
     """The handler keeps the main thread, as DJL promises it."""
     from ..loop import follow, serve
 
-    if request.rank:
+    if config.rank:
         follow(channel, backend)
-    calls.beats = False
+    calls.sends_heartbeats = False
     calls.formatted = FormattedJobs(calls.handling.async_style)
     if host.output_formatter:
         calls.formatted.convention_of(host.output_formatter)
 
     def step() -> None:
         try:
-            serve(channel, backend, request, calls)
+            serve(channel, backend, config, calls.take, calls.formatted)
         except BaseException:
             log.exception("The worker cannot go on")
             sys.stderr.flush()

@@ -62,6 +62,7 @@ class Value:
         return self.widen(lanes).node, other.widen(lanes).node
 
     def widen(self, lanes: int | None) -> Value:
+        """Broadcast a scalar."""
         if lanes == self.lanes:
             return self
         builder, blank = self.code.builder, ir.Constant(shaped(self.element, lanes), ir.Undefined)
@@ -112,13 +113,14 @@ class Value:
         return combine(low, high).fold(combine)
 
     def times_plus(self, factor: Operand, addend: Operand) -> Value:
+        """Fused multiply-add."""
         left, right = self.pair(factor)
         third = Value(self.code, left).pair(addend)[1]
         return self.code.call(f"llvm.fmuladd.{Value(self.code, left).suffix}", left.type, left, right, third)
 
     @property
     def suffix(self) -> str:
-        """The type as LLVM spells it in the name of an intrinsic."""
+        """The type as LLVM writes it in the name of an intrinsic."""
         return f"v{self.lanes}{self.element.intrinsic_name}" if self.lanes else str(self.element.intrinsic_name)
 
     __add__ = __radd__ = _arithmetic("add", "fadd")

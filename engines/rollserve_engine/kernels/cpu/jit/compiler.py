@@ -44,7 +44,7 @@ def compile_module(module: ir.Module, target: Target) -> dict[str, int]:
 
 
 class Grid(NamedTuple):
-    """How an operation splits into tasks: so many `units` in runs of `grain`, times `columns`."""
+    """An operation's tasks: one for each `grain` of its `units` (often rows) and each of its `columns`."""
 
     units: Rows
     grain: int
@@ -52,7 +52,9 @@ class Grid(NamedTuple):
 
 
 class NativeOp(NamedTuple):
-    record: bytes  # or several
+    """A kernel bound to its arguments."""
+
+    record: bytes  # several, end to end, after `then`
     owners: object  # keeps alive what the record points to
     names: tuple[str, ...]  # of the record's words
 

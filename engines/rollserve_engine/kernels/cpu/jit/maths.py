@@ -11,19 +11,19 @@ FLOAT16_MAX = 65504.0
 STORAGE = {torch.float32: F32, torch.float16: F16, torch.bfloat16: I16}
 
 # Adding this pushes a float's fraction out of the mantissa, leaving the nearest integer in its low bits.
-ROUNDER = 1.5 * 2**23
+ROUNDING_BIAS = 1.5 * 2**23
 # ln 2 in two parts; the first has so few bits that multiples of it are exact.
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _SMALLEST, _LARGEST = -87.0, 88.0
-_ERFC_PACE, _ERFC_SERIES = 0.3275911, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+_ERFC_P, _ERFC_SERIES = 0.3275911, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 
 
 def exp(x: Value) -> Value:
     """e^x = 2^n * e^r with |r| <= ln(2)/2. Exactly 0 far below zero, which is what masks rely on."""
     bounded = x.at_most(_LARGEST).at_least(_SMALLEST)
-    shifted = bounded.times_plus(1 / math.log(2), ROUNDER)
-    n = shifted - ROUNDER
+    shifted = bounded.times_plus(1 / math.log(2), ROUNDING_BIAS)
+    n = shifted - ROUNDING_BIAS
     r = n.times_plus(-_LN2_LOW, n.times_plus(-_LN2_HIGH, bounded))
     series = x.code.floats(1 / math.factorial(7), x.lanes)
     for power in reversed(range(7)):
@@ -42,7 +42,7 @@ def silu(x: Value) -> Value:
 
 def exact_gelu(x: Value) -> Value:
     """x times the normal distribution, whose tail is from Abramowitz and Stegun's 7.1.26: within 1e-7."""
-    t = 1.0 / x.at_least(0.0 - x).times_plus(_ERFC_PACE * math.sqrt(0.5), 1.0)
+    t = 1.0 / x.at_least(0.0 - x).times_plus(_ERFC_P * math.sqrt(0.5), 1.0)
     series = x.code.floats(0.0, x.lanes)
     for coefficient in reversed(_ERFC_SERIES):
         series = (series + coefficient / 2) * t

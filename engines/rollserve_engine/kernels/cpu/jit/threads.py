@@ -1,7 +1,7 @@
 """Runs a whole program of kernels on several threads in one call from Python.
 
 Each thread starts on its own share of an operation's tasks and then takes what the others have left, so a thread that
-the system has put aside for the front end holds up only the task that it is in. Nothing here needs OpenMP, whose
+the operating system has descheduled holds up only the task that it is in. Nothing here needs OpenMP, whose
 runtime would be a second one beside torch's, spinning on the same cores.
 """
 
@@ -65,6 +65,7 @@ def _work(code: Code, control: Pointer, thread: Value) -> None:
 
 
 def _lead(code: Code, control: Pointer, program: Value, length: Value, counters: Value) -> None:
+    """The calling thread: opens a run, wakes the helper threads, and works with them."""
     control[PROGRAM], control[LENGTH], control[COUNTERS] = program, length, counters
     with code.loop(0, length * (control[THREADS] + 1)) as counter:
         (control + COUNTERS).follow(I64)[counter * LINE] = 0
@@ -81,6 +82,7 @@ def _lead(code: Code, control: Pointer, program: Value, length: Value, counters:
 
 
 def _help(code: Code, control: Pointer, thread: Value) -> None:
+    """A helper thread: joins each run that opens, and sleeps on a pipe when none has for a while."""
     last_run, idle = Variable(code.value(0)), Variable(code.value(0))
     with code.repeat_while(lambda: thread > 0):
         run = (control + OPEN).atomic_load()
@@ -137,17 +139,17 @@ class ThreadPool:
 
 
 @cache
-def _crew(size: int) -> ThreadPool:
+def _shared_pool(size: int) -> ThreadPool:
     """Helpers never end, so they are started once and shared."""
     return ThreadPool(size)
 
 
 class ThreadTeam:
-    """Runs programs on `size` threads. The size may change between runs, up to `most`."""
+    """Runs lists of bound kernels on `size` threads. The size may change between runs, up to `max_size`."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.most = max(size, os.cpu_count() or 1)
+        self.max_size = max(size, os.cpu_count() or 1)
 
     def program(self, ops: Sequence[NativeOp]) -> Callable[[], None]:
         records = b"".join([op.record for op in ops])
@@ -168,4 +170,4 @@ class ThreadTeam:
 
     def _run(self, records: bytes | int, length: int, owners: object) -> None:
         """`owners` keeps alive every buffer that the records point to."""
-        _crew(self.size).run(records, length)
+        _shared_pool(self.size).run(records, length)

@@ -24,22 +24,22 @@ SHORT_INSTRUCTIONS = {
     (16, "avx512bw"): "llvm.x86.avx512.pmaddubs.w.512",
     (8, "avx2"): "llvm.x86.avx2.pmadd.ub.sw",
 }
-UNSIGNED_ZERO = 128  # Products of bytes want one side without a sign, so weights are stored this much higher.
+ZERO_POINT = 128  # Products of bytes want one side without a sign, so weights are stored this much higher.
 
 
-def _offered(instructions: dict[tuple[int, str], str], target: Target) -> str | None:
+def _available(instructions: dict[tuple[int, str], str], target: Target) -> str | None:
     usable = (name for (lanes, feature), name in instructions.items() if lanes == target.lanes and target.has(feature))
     return next(usable, None)
 
 
 def _call(task: KernelBody, instructions: dict[tuple[int, str], str], element: ir.IntType, *operands: Value) -> Value:
-    name = _offered(instructions, task.target)
+    name = _available(instructions, task.target)
     assert name
     return task.call(name, shaped(element, task.target.lanes * 32 // element.width), *(one.node for one in operands))
 
 
 def integers_are_faster(target: Target) -> bool:
-    return _offered(PAIR_INSTRUCTIONS, target) is not None
+    return _available(PAIR_INSTRUCTIONS, target) is not None
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,9 @@ class Operands:
     def fastest(cls, weight: torch.dtype, target: Target) -> "Operands":
         if weight != torch.int8:
             return cls(torch.int16, torch.int16)
-        if _offered(QUAD_INSTRUCTIONS, target):
+        if _available(QUAD_INSTRUCTIONS, target):
             return cls(torch.uint8, torch.int8)
-        if _offered(SHORT_INSTRUCTIONS, target):
+        if _available(SHORT_INSTRUCTIONS, target):
             return cls(torch.uint8, torch.int8, short_sums=True)
         return cls(torch.int8, torch.int16)
 
@@ -81,7 +81,7 @@ class Operands:
             return (total.reinterpret(I16, 2 * lanes) + halves).reinterpret(I32, lanes)
         if self.activation == torch.int8:
             return _call(task, QUAD_INSTRUCTIONS, I32, total, weights, factors)
-        if _offered(PAIR_INSTRUCTIONS, task.target):
+        if _available(PAIR_INSTRUCTIONS, task.target):
             return total + _call(task, PAIR_INSTRUCTIONS, I32, weights, factors)
         products = weights.convert("sext", I32) * factors.convert("sext", I32)
         return total + products.every_other(0) + products.every_other(1)

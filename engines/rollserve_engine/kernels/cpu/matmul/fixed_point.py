@@ -18,7 +18,7 @@ from ..jit.compiler import Grid, KernelBody, NativeOp, kernel
 from ..jit.target import Target
 from ..jit.threads import ThreadTeam
 from ..memory import CACHE_LINE, Arena, reserve
-from .dot_products import UNSIGNED_ZERO, Operands
+from .dot_products import ZERO_POINT, Operands
 from .linear import PanelLinear, tiles_of, write_row
 from .quantize import (
     FIRST_SUM,
@@ -26,35 +26,35 @@ from .quantize import (
     INPUTS_AT_ONCE,
     SCALE,
     WEIGHT_NORM,
-    round_activations,
-    round_weights,
+    quantize_activations,
+    quantize_weights,
     segment_length,
     slot_words,
 )
 
 ROWS_PER_TASK = 8
 PREFETCH_BYTES, PREFETCH_BYTES_PER_ROW = 2560, 512
-ROUNDED_AT_ONCE = 1 << 18
-SMALLEST_VOCABULARY = 30_000
+QUANTIZED_AT_ONCE = 1 << 18
+MIN_HEAD_OUTPUTS = 30_000
 
-# Products of one shape take turns, so they share their scratch.
+# Products of one shape never run at once, so they share their scratch.
 _scratch: WeakValueDictionary[tuple[int, int, Operands], Tensor] = WeakValueDictionary()
 
 
 class PanelCursor(NamedTuple):
-    """A tile computes on `panel`, while it fetches `pace` bytes of `ahead` for each word."""
+    """A tile computes on `panel`, and prefetches `prefetch_step` more bytes for each word of inputs."""
 
     panel: Pointer
-    ahead: Pointer
-    pace: Value
+    prefetch_from: Pointer
+    prefetch_step: Value
 
 
 def _sum_tile(
-    task: KernelBody, operands: Operands, top: Value, height: int, reading: PanelCursor, results: Pointer
+    task: KernelBody, operands: Operands, top: Value, height: int, cursor: PanelCursor, results: Pointer
 ) -> None:
     lanes, words, per_segment = task.target.lanes, task.integer("words"), task.integer("segment_words")
     half = lanes * operands.vector_bytes
-    panel, ahead, pace = reading
+    panel, prefetch_from, prefetch_step = cursor
     for index in range(2 * height):
         (results + index * lanes).store(task.floats(0.0, lanes))
     segment = Variable(task.value(0))
@@ -65,7 +65,7 @@ def _sum_tile(
         sums = [[Variable(start.widen(lanes)) for _ in range(2)] for start in starts]
         with task.loop(0, (words - first).at_most(per_segment)) as k:
             for offset in range(0, 2 * half, CACHE_LINE):
-                (ahead + ((first + k) * pace + offset)).prefetch()
+                (prefetch_from + ((first + k) * prefetch_step + offset)).prefetch()
             vectors = [operands.load_weights(panel + (first + k) * (2 * half) + at, lanes) for at in (0, half)]
             for slot, row_sums in zip(slots, sums, strict=True):
                 word = (slot + HEADER_WORDS).to(I32)[k]
@@ -80,18 +80,18 @@ def _sum_tile(
 
 
 def _product(task: KernelBody, operands: Operands) -> None:
-    lanes, tallest = task.target.lanes, task.target.accumulators // 2
+    lanes, max_height = task.target.lanes, task.target.accumulators // 2
     words, step = task.integer("words"), 2 * lanes * operands.vector_bytes
     panel = task.pointer("weights", I8) + task.column * words * step
-    results = task.stack(tallest * 2 * lanes)
+    results = task.stack(max_height * 2 * lanes)
 
     for tile, tiles, top, bottom in tiles_of(task):
-        # With several tiles, each fetches its part of the next panel while it computes on this one.
-        pace = (tiles + (step - 1)) // tiles
+        # With several tiles, each prefetches its part of the next panel while it computes on this one.
+        prefetch_step = (tiles + (step - 1)) // tiles
         near = (bottom - top) * PREFETCH_BYTES_PER_ROW + PREFETCH_BYTES  # A taller tile has fewer loads under way.
-        ahead = panel + (words * step + tile * pace * words).where(tiles > 1, near)
-        for height in task.each_case(bottom - top, range(1, tallest + 1)):
-            _sum_tile(task, operands, top, height, PanelCursor(panel, ahead, pace), results)
+        prefetch_from = panel + (words * step + tile * prefetch_step * words).where(tiles > 1, near)
+        for height in task.each_case(bottom - top, range(1, max_height + 1)):
+            _sum_tile(task, operands, top, height, PanelCursor(panel, prefetch_from, prefetch_step), results)
         with task.loop(0, bottom - top) as row:
             scaled = []
             for half in range(2):
@@ -107,25 +107,25 @@ class FixedPointLinear(PanelLinear):
     ) -> None:
         super().__init__(inputs, outputs, gated, target, team)
         # An output head reads the model's most uneven activations, and no later layer averages its errors out.
-        is_head = dtype == torch.int8 and outputs >= SMALLEST_VOCABULARY
+        is_head = dtype == torch.int8 and outputs >= MIN_HEAD_OUTPUTS
         self._operands = operands = Operands(dtype, torch.int16) if is_head else Operands.fastest(dtype, target)
         self._dtype = dtype
         self._words = -(-inputs // INPUTS_AT_ONCE) * INPUTS_AT_ONCE // operands.per_word
-        # As one element, the weights that meet a word of inputs move together.
+        # The weights that multiply one word of inputs are stored as one element, so that they stay together.
         grouped = torch.int32 if operands.vector_bytes == 4 else torch.int16
         self._weights = arena.zeros(self._panels, self._words, 2 * target.lanes, dtype=grouped)
         self._scales = torch.zeros(self._panels * 2 * target.lanes, 1)
 
     def _fill_weights(self, parts: Sequence[Tensor], consumed: Consumed) -> None:
         lanes, padded = self._target.lanes, self._words * self._operands.per_word
-        at_once = 2 * lanes * max(1, ROUNDED_AT_ONCE // (2 * lanes * padded))
-        floats = reserve(at_once * padded * 4).view(torch.float32).view(at_once, padded)  # In the heap it leaves holes.
+        at_once = 2 * lanes * max(1, QUANTIZED_AT_ONCE // (2 * lanes * padded))
+        floats = reserve(at_once * padded * 4).view(torch.float32).view(at_once, padded)  # It would fragment the heap.
         arguments: dict[str, Tensor | float] = {"rows": floats, "inputs": padded, "norm": WEIGHT_NORM}
         arguments |= {"weights": self._weights, "scales": self._scales, "run": lanes if self._gated else 2 * lanes}
         arguments["segment_length"] = segment_length(self.inputs, self._operands)
-        rounding, first = kernel(round_weights, self._target, self._operands), 0
+        rounding, first = kernel(quantize_weights, self._target, self._operands), 0
         for index, part in enumerate(parts):
-            # A gate sits beside the output that it gates.
+            # Gated, a panel holds a vector of gates and the vector that they gate.
             first, place = (0, index * lanes) if self._gated else (first, 0)
             for rows in part.split(len(floats)):
                 floats[: len(rows), : self.inputs] = rows.to(self._dtype) if self._dtype.is_floating_point else rows
@@ -139,19 +139,19 @@ class FixedPointLinear(PanelLinear):
         key = len(x), self.inputs, operands
         if (scratch := _scratch.get(key)) is None:
             scratch = _scratch[key] = torch.zeros(-(-self.inputs // length), len(x), slot_words(operands))
-        between: dict[str, Any] = {"scratch": scratch, "segment_stride": scratch.stride(0)}
-        first = kernel(round_activations, self._target, self.inputs, operands).bind(
-            Grid(grid.units, ROWS_PER_TASK), x=x, x_stride=x.stride(0), **between
+        scratch_arguments: dict[str, Any] = {"scratch": scratch, "segment_stride": scratch.stride(0)}
+        first = kernel(quantize_activations, self._target, self.inputs, operands).bind(
+            Grid(grid.units, ROWS_PER_TASK), x=x, x_stride=x.stride(0), **scratch_arguments
         )
         own = {"weights": self._weights, "scales": self._scales}
         sizes = {"words": self._words, "segment_words": length // operands.per_word}
         product = kernel(_product, self._target, operands)
-        return first.then(product.bind(grid, **own, **sizes, **between, **shared))
+        return first.then(product.bind(grid, **own, **sizes, **scratch_arguments, **shared))
 
     def lookup(self, ids: Tensor) -> Tensor:
         width = 2 * self._target.lanes
         stored = (
             self._weights[ids // width, :, ids % width].contiguous().view(self._operands.weight)[..., : self.inputs]
         )
-        integers = stored.float() - UNSIGNED_ZERO if self._operands.weight == torch.uint8 else stored
+        integers = stored.float() - ZERO_POINT if self._operands.weight == torch.uint8 else stored
         return integers * self._scales[ids]

@@ -25,7 +25,7 @@ from ..memory import CACHE_LINE, Arena
 ROWS_PER_TASK = 96
 PREFETCH_BYTES = 4096
 PACKED_AT_ONCE = 1 << 20
-REUSABLE_ROWS = 256  # Beside more, binding takes no time worth saving.
+REUSABLE_ROWS = 256  # With more rows, the time to bind an operation is negligible.
 
 
 def _load_weights(source: Pointer, lanes: int, dtype: torch.dtype) -> tuple[Value, Value]:
@@ -36,54 +36,56 @@ def _load_weights(source: Pointer, lanes: int, dtype: torch.dtype) -> tuple[Valu
     return (pairs << 16).convert("bitcast", F32), (pairs & -(1 << 16)).convert("bitcast", F32)
 
 
-def _write_output(task: KernelBody, out: Pointer, values: Value, room: Value) -> None:
+def _write_output(task: KernelBody, out: Pointer, values: Value, remaining: Value) -> None:
     lanes, accumulate = task.target.lanes, task.integer("accumulate")
-    with task.when(room >= lanes):
+    with task.when(remaining >= lanes):
         for adds in task.each_case(accumulate, range(2)):
             out.store(out.load(lanes) + values if adds else values)
-    with task.when(room < lanes), task.loop(0, room) as lane:
+    with task.when(remaining < lanes), task.loop(0, remaining) as lane:
         out[lane] = out[lane].where(accumulate > 0, 0.0) + values.lane(lane)
 
 
 def tiles_of(task: KernelBody) -> Iterator[tuple[Value, Value, Value, Value]]:
     """The tile's number, their count, and its first and end row. A last tile of one row would take as long as one of
     four, so they are of near-equal height."""
-    rows, tallest = task.stop - task.start, task.target.accumulators // 2
-    tiles = (rows + (tallest - 1)) // tallest
+    rows, max_height = task.stop - task.start, task.target.accumulators // 2
+    tiles = (rows + (max_height - 1)) // max_height
     with task.loop(0, tiles) as tile:
         yield tile, tiles, task.start + rows * tile // tiles, task.start + rows * (tile + 1) // tiles
 
 
 def write_row(task: KernelBody, row: Value, low: Value, high: Value) -> None:
-    """A panel's two vectors of one row's products. How is decided as it runs, so that a product compiles only once."""
+    """Store one row's two vectors of a panel. Gating and accumulating are run-time flags, so it compiles once."""
     lanes = task.target.lanes
     for gated in task.each_case(task.integer("gated"), range(2)):
         first_output = task.column * (lanes if gated else 2 * lanes)
         out = task.pointer("out") + (row * task.integer("out_stride") + first_output)
-        room = task.integer("outputs") - first_output
+        remaining = task.integer("outputs") - first_output
         for half, values in enumerate([silu(low) * high] if gated else [low, high]):
-            _write_output(task, out + half * lanes, values, room - half * lanes)
+            _write_output(task, out + half * lanes, values, remaining - half * lanes)
 
 
 def _product(task: KernelBody, dtype: torch.dtype) -> None:
-    lanes, tallest = task.target.lanes, task.target.accumulators // 2
+    lanes, max_height = task.target.lanes, task.target.accumulators // 2
     depth, x_stride = task.integer("inputs"), task.integer("x_stride")
     panel_size = depth * (2 * lanes)
     panel = task.pointer("weights", STORAGE[dtype]) + task.column * panel_size
     bias = task.pointer("bias") + task.column * (2 * lanes)
-    results = task.stack(tallest * 2 * lanes)
+    results = task.stack(max_height * 2 * lanes)
 
     for tile, tiles, top, bottom in tiles_of(task):
         x = task.pointer("x") + top * x_stride
-        # With several tiles, each fetches its part of the next panel while it computes on this one.
-        pace = (tiles + (2 * lanes - 1)) // tiles
-        ahead = panel + (panel_size + tile * pace * depth).where(tiles > 1, PREFETCH_BYTES // dtype.itemsize)
-        for height in task.each_case(bottom - top, range(1, tallest + 1)):
+        # With several tiles, each prefetches its part of the next panel while it computes on this one.
+        prefetch_step = (tiles + (2 * lanes - 1)) // tiles
+        prefetch_from = panel + (panel_size + tile * prefetch_step * depth).where(
+            tiles > 1, PREFETCH_BYTES // dtype.itemsize
+        )
+        for height in task.each_case(bottom - top, range(1, max_height + 1)):
             sums = [[Variable((bias + half * lanes).load(lanes)) for half in range(2)] for _ in range(height)]
             x_rows = [x + x_stride * row for row in range(height)]
             with task.loop(0, depth) as k:
                 for offset in range(0, 2 * lanes, CACHE_LINE // dtype.itemsize):
-                    (ahead + (k * pace + offset)).prefetch()
+                    (prefetch_from + (k * prefetch_step + offset)).prefetch()
                 weights = _load_weights(panel + k * (2 * lanes), lanes, dtype)
                 for x_row, row_sums in zip(x_rows, sums, strict=True):
                     factor = x_row[k]
@@ -133,7 +135,7 @@ class PanelLinear(Linear[NativeOp]):
     def _fill_weights(self, parts: Sequence[Tensor], consumed: Consumed) -> None: ...
 
     def _place(self, parts: Sequence[Tensor], vectors: Tensor, consumed: Consumed) -> None:
-        """A gate sits beside the output that it gates."""
+        """Gated, a panel holds a vector of gates and the vector that they gate."""
         first = 0
         for index, part in enumerate(parts):
             target, start = (vectors[:, index : index + 1], 0) if self._gated else (vectors, first)

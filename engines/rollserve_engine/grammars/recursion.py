@@ -15,7 +15,7 @@ def _resolve(root: Any, reference: str) -> Any:
     return None
 
 
-def endless_reference(root: Any) -> str | None:
+def infinite_reference(root: Any) -> str | None:
     """A `$ref` that no value of the schema can avoid meeting again. llguidance has checked the schema's form."""
     finite: set[str] = set()
 

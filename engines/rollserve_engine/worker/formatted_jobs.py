@@ -1,25 +1,25 @@
-"""Passes the batcher's tokens through a user's output formatter. A formatter that raises fails its own job alone."""
+"""Passes the engine's tokens through a user's output formatter. A formatter that raises fails its own job alone."""
 
 import logging
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
-from ...handlers.djl.inputs import input_of
-from ...handlers.failures import describe
-from ...handlers.host import Deferred, host
-from ...handlers.input_formatting import lenient_json
-from ...handlers.output_formatting import FormatterSession, choose_convention
-from ...protocol.base import Message
-from ...protocol.generate import Failed, Formatted, Generate, GeneratedToken, PromptScored
-from ...protocol.invoke import Call
+from ..handlers.djl.inputs import input_of
+from ..handlers.failures import describe
+from ..handlers.host import Deferred, host
+from ..handlers.input_formatting import lenient_json
+from ..handlers.output_formatting import FormatterSession, choose_convention
+from ..protocol.base import Message
+from ..protocol.generate import Failed, Formatted, Generate, GeneratedToken, PromptScored
+from ..protocol.invoke import Call
 
 if TYPE_CHECKING:
-    from ...generation.engine import Engine
+    from ..generation.engine import Engine
 
 log = logging.getLogger(__name__)
 
-# For requests that were refused, or went to another worker. One that has been forgotten is formatted again.
+# A request that was refused, or went to another worker, is never recalled. One dropped too early is parsed anew.
 MAX_REMEMBERED, MAX_REMEMBERED_BYTES = 1024, 64 << 20
 MAX_FORMATTERS = 16  # A request may bring its own.
 
