@@ -1,5 +1,6 @@
-"""Puts the routes together, each behind its guards."""
+"""Builds the ASGI app: the list of APIs, and the guards before each route."""
 
+from fnmatch import fnmatchcase
 from typing import Literal
 
 from starlette.applications import Starlette
@@ -10,7 +11,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from .api.djl.routes import InferenceApi
+from .api.dialect import Dialect
+from .api.djl.routes import DjlApi
 from .api.management.models import ManagementApi
 from .api.monitoring import Monitoring
 from .api.openai.routes import OpenAiApi
@@ -19,17 +21,33 @@ from .api.sagemaker.routes import SageMakerApi
 from .api.tgi.routes import TgiApi
 from .console import routes as console
 from .console.overview import Overview
-from .errors import MethodNotAllowed, RouteNotFound
-from .http.context import RequestContextMiddleware
+from .errors import MethodNotAllowed, RouteNotFound, ServingError
+from .http.context import RequestContextMiddleware, RouteGroup
 from .http.error_rates import ErrorRates
-from .http.guards import RefuseForeignPages, RequireKey
-from .http.replies import server_json
+from .http.guards import RequireKey, RequireSameOrigin
+from .http.responses import json_response
 from .models.registry import Registry
+
+DIALECTS: list[type[Dialect]] = [DjlApi, OpenAiApi, TgiApi, SageMakerApi]
+HEALTH_PATHS, METRICS_PATHS = ("/ping", "/health"), ("/metrics", "/server/metrics")
+
+
+def dialect_of(path: str) -> type[Dialect]:
+    claims = {glob: dialect for dialect in DIALECTS for glob in dialect.paths if fnmatchcase(path, glob)}
+    return claims[max(claims, key=lambda glob: len(glob.rstrip("*")))]
+
+
+def _group_of(path: str) -> RouteGroup:
+    if path in HEALTH_PATHS or path in METRICS_PATHS:
+        return "health"
+    if f"{path}/".startswith(f"{console.PATH}/"):
+        return "console"
+    return "management" if path.startswith(("/models", "/server")) and not path.endswith("/invoke") else "inference"
 
 
 async def _preflight(request: Request) -> Response:
-    """A browser sends it without the key."""
-    return server_json({})
+    """A CORS preflight, which a browser sends without the key."""
+    return json_response({})
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
@@ -39,56 +57,70 @@ async def _no_route(request: Request, error: Exception) -> Response:
     raise RouteNotFound(f"there is no route {path} at this address")
 
 
-def _guarded(routes: list[Route], *guards: Middleware) -> list[Route]:
-    return [Route(route.path, route.endpoint, methods=route.methods, middleware=guards) for route in routes]
+def _guarded(route: Route, *guards: Middleware) -> Route:
+    return Route(route.path, route.endpoint, methods=route.methods, middleware=guards)
 
 
 class Apis:
     def __init__(self, registry: Registry) -> None:
         self._context = registry.context
         self._settings = settings = registry.context.config.settings
-        self._error_rates = ErrorRates(settings)
-        monitoring = Monitoring(registry, self._error_rates)
-
-        # The management key opens everything; without an `api_key`, inference is open anyway.
-        inference_key = Middleware(
-            RequireKey, [settings.api_key, settings.api_key and settings.management_api_key], "api_key"
-        )
-        key_name = "management_api_key" if settings.management_api_key else "api_key"
-        management_key = Middleware(RequireKey, [getattr(settings, key_name)], key_name)
-
-        apis = (
-            InferenceApi(registry, self._error_rates),
-            openai := OpenAiApi(registry),
-            TgiApi(registry),
-            SageMakerApi(registry),
-        )
-        generating = [route for api in apis for route in api.routes()]
-        metrics = [Route(path, monitoring.metrics) for path in ("/metrics", "/server/metrics")]
-        health = [Route(path, monitoring.ping, methods=["GET", "POST"]) for path in ("/ping", "/health")]
-        self.common = [*health, Route("/openapi.json", openapi), *_guarded(metrics, inference_key)]
-        self.inference = _guarded(generating, inference_key) + [
-            Route(route.path, _preflight, methods=["OPTIONS"]) for route in generating
-        ]
-        managing = Middleware(RefuseForeignPages, settings), management_key
-        self.management = _guarded(ManagementApi(registry).routes(), *managing)
-
-        # What the console polls goes with the API whose data it is, behind the same guards.
-        names = Route(f"{console.PATH}/names", openai.list_models)
-        overview = Route(f"{console.PATH}/overview", Overview(registry, self._error_rates).show)
-        self._routes = {
-            "inference": self.inference + _guarded([names], inference_key),
-            "management": self.management + _guarded([overview], *managing),
-        }
+        self._error_rates = error_rates = ErrorRates(settings)
+        self._dialects = {dialect: dialect(registry, error_rates) for dialect in DIALECTS}
         self._key_names = {
             "inference": "api_key" if settings.api_key else None,
-            "management": key_name if getattr(settings, key_name) else None,
+            "management": "management_api_key"
+            if settings.management_api_key
+            else "api_key"
+            if settings.api_key
+            else None,
         }
+        monitoring = Monitoring(registry, error_rates)
+        self.common = [
+            *(Route(path, monitoring.ping, methods=["GET", "POST"]) for path in HEALTH_PATHS),
+            *(self._for_inference(Route(path, monitoring.metrics)) for path in METRICS_PATHS),
+            Route("/openapi.json", openapi),
+        ]
+        routes = [route for dialect in self._dialects.values() for route in dialect.routes()]
+        preflights = [Route(route.path, _preflight, methods=["OPTIONS"]) for route in routes]
+        self.inference = [*map(self._for_inference, routes), *preflights]
+        self.management = list(map(self._for_management, ManagementApi(registry).routes()))
+
+        # What the console polls goes with the API whose data it is, behind the same guards.
+        names = Route(f"{console.PATH}/names", OpenAiApi(registry, error_rates).list_models)
+        overview = Route(f"{console.PATH}/overview", Overview(registry, error_rates).show)
+        self._routes = {
+            "inference": [*self.inference, self._for_inference(names)],
+            "management": [*self.management, self._for_management(overview)],
+        }
+
+    def _for_inference(self, route: Route) -> Route:
+        """The management key opens inference too. Without an `api_key` it is open to all."""
+        settings, dialect = self._settings, dialect_of(route.path)
+        keys = [key for key in (settings.api_key, settings.management_api_key) if key and settings.api_key]
+        return _guarded(route, Middleware(RequireKey, keys, "api_key", dialect.read_key, dialect.key_hint))
+
+    def _for_management(self, route: Route) -> Route:
+        name = self._key_names["management"]
+        key = [Middleware(RequireKey, [getattr(self._settings, name)], name)] if name else []
+        return _guarded(route, Middleware(RequireSameOrigin, self._settings), *key)
+
+    def _error_response(self, path: str, error: ServingError) -> Response:
+        return self._dialects[dialect_of(path)].error_response(error)
 
     def app(self, *apis: Literal["inference", "management"]) -> ASGIApp:
         routes = [route for api in apis for route in self._routes[api]]
         page = console.page_routes({api: self._key_names[api] for api in apis})
-        envelope = Middleware(RequestContextMiddleware, self._settings, self._context.metrics, self._error_rates)
+        id_headers = [self._settings.request_id_header_key, *(name for d in DIALECTS for name in d.request_id_headers)]
+        context = Middleware(
+            RequestContextMiddleware,
+            self._settings,
+            self._context.metrics,
+            self._error_rates,
+            id_headers,
+            _group_of,
+            self._error_response,
+        )
         return Starlette(
-            routes=[*routes, *self.common, *page], middleware=[envelope], exception_handlers={HTTPException: _no_route}
+            routes=[*routes, *self.common, *page], middleware=[context], exception_handlers={HTTPException: _no_route}
         )

@@ -11,7 +11,8 @@ from rollserve.config.settings.value_types import ADDRESS
 from rollserve.console.routes import console_url
 from tests.support.server import REPOSITORY, Server, handler_model
 
-FILES = sorted((REPOSITORY / "serving/rollserve/console/static").iterdir())
+STATIC = REPOSITORY / "serving/rollserve/console/static"
+FILES = {file: file.relative_to(STATIC).as_posix() for file in sorted(STATIC.rglob("*.*"))}
 USER, ADMIN = ({"authorization": f"Bearer {key}"} for key in ("user-secret", "admin-secret"))
 HANDLER = "def handle(inputs):\n    inputs.get_properties().get('password')\n"
 
@@ -38,8 +39,8 @@ def server(tmp_path_factory):
 def test_every_file_is_served_without_a_key_and_under_the_policy(server):
     types = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
     assert f"The console is at {server.url}/console\n" in server.log
-    for file in FILES:
-        reply = server.client.get("/console/" + file.name.removesuffix("index.html"), follow_redirects=True)
+    for file, name in FILES.items():
+        reply = server.client.get("/console/" + name.removesuffix("index.html"), follow_redirects=True)
         assert (reply.content, reply.headers["content-type"].partition(";")[0]) == (
             file.read_bytes(),
             types[file.suffix],
@@ -47,20 +48,23 @@ def test_every_file_is_served_without_a_key_and_under_the_policy(server):
         policy = reply.headers["content-security-policy"]
         assert set(re.findall(r" ([^ ;]+)(?:;|$)", policy)) == {"'none'", "'self'", "'script'"}
         assert {"default-src 'none'", "frame-ancestors 'none'"} <= set(policy.split("; "))
-    for name in ("missing.js", "..%2Fserver.py", "index.html"):
+    for name in ("missing.js", "..%2Fserver.py", "..%2Froutes.py", "lib", "index.html"):
         assert server.client.get(f"/console/{name}").status_code == 404
 
 
 def test_the_page_needs_each_of_its_files_and_no_other():
-    links = r'(?:from "\./|"console/)(\w+\.\w+)"'
-    named = {name for file in FILES for name in re.findall(links, file.read_text(encoding="utf-8"))}
-    assert named == {file.name for file in FILES} - {"index.html"}
+    named = {STATIC / name for name in re.findall(r'"console/([\w/.]+)"', (STATIC / "index.html").read_text("utf-8"))}
+    for file in FILES:
+        named |= {(file.parent / name).resolve() for name in re.findall(r'from "(\.[\w/.]+)"', file.read_text("utf-8"))}
+    assert named == FILES.keys() - {STATIC / "index.html"}
 
 
 def test_a_wheel_has_the_files(tmp_path):
     (wheel,) = WheelBuilder(str(REPOSITORY)).build(directory=str(tmp_path), versions=["standard"])
     with zipfile.ZipFile(wheel) as archive:
-        assert all(archive.read(f"rollserve/console/static/{file.name}") == file.read_bytes() for file in FILES)
+        assert all(
+            archive.read(f"rollserve/console/static/{name}") == file.read_bytes() for file, name in FILES.items()
+        )
 
 
 @pytest.mark.parametrize(

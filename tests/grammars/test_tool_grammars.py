@@ -5,15 +5,15 @@ import json
 import psutil
 import pytest
 
+from rollserve.api.openai.parsing import parse_chat
 from rollserve_engine.generation.engine import Engine
 from rollserve_engine.generation.guide import GrammarError
 from rollserve_engine.generation.input_processor import admit
 from rollserve_engine.grammars import trial
 from rollserve_engine.grammars.compiler import Compiler, opens_thinking
 from rollserve_engine.protocol.generate import Generate, GeneratedToken, Tokenize
-from rollserve_engine.schemas.chat import parse_chat
 from rollserve_engine.schemas.conventions import ParserSettings
-from rollserve_engine.schemas.openai import Identity
+from rollserve_engine.schemas.openai.renderers import ResponseMetadata
 from tests.support.parrot import ParrotBackend
 from tests.support.schemas import SCHEMAS, record, validate
 
@@ -41,8 +41,8 @@ def ask(compiler):
 
     def ask(text, parser=None, opening="", **fields):
         body = {"messages": [{"role": "user", "content": text}], "chat_template_kwargs": {"opening": opening}}
-        conventions = ParserSettings(parser, reasoning_parser="qwen3" if "think>" in text + opening else None)
-        renderer = parse_chat(body | {"max_tokens": 300} | fields, Identity("id", 0, "m"), 0, conventions=conventions)
+        parsers = ParserSettings(parser, reasoning_parser="qwen3" if "think>" in text + opening else None)
+        renderer = parse_chat(body | {"max_tokens": 300} | fields, ResponseMetadata("id", 0, "m"), 0, parsers)
         request, engine = renderer.request, Engine(backend, 16)
         tokenized = admit(Tokenize(0, request.prompts, request.parameters), backend)
         tokenized.thinking = opens_thinking(prompt := tokenized.prompt_ids[0], backend.tokenizer)

@@ -1,4 +1,4 @@
-"""Users' formatters and `handle` functions around the rolling batcher."""
+"""Users' formatters and `handle` functions around the engine."""
 
 import os
 import signal
@@ -169,7 +169,7 @@ def test_an_async_handle_goes_first_and_a_dict_formatter_may_give_a_chat(server)
     )
 
 
-def test_a_handle_of_the_users_own_streams_from_the_batcher(server, gate):
+def test_a_handle_of_the_users_own_streams_from_the_engine(server, gate):
     refused = server.post(body("a>"), "/predictions/own")
     assert (refused.status_code, refused.json()["error"]) == (403, "accept the licence first")
     reply = server.post(body("say=XY>"), "/predictions/own", headers=EULA)

@@ -39,8 +39,9 @@ def test_foreign_frames_are_refused(frame, complaint):
 def test_the_worker_core_imports_with_the_standard_library_alone():
     modules = [
         "protocol.frames",
-        "schemas.lmi",
-        "schemas.openai",
+        "schemas.body",
+        "schemas.chat.request",
+        "schemas.openai.renderers",
         "metadata.machine",
         "metadata.architectures",
         "worker.__main__",

@@ -1,1 +1,1 @@
-"""Only `Token` is here: a rolling batcher of the user's own is not supported."""
+"""Only `Token` is here: a user's own `RollingBatch` class is not supported."""

@@ -1,1 +1,1 @@
-"""What answers an `Invoke`: a user's model.py, or a built-in task."""
+"""Handlers, which serve an `Invoke`: a user's model.py, or the built-in service."""

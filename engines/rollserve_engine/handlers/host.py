@@ -1,4 +1,4 @@
-"""What the built-in services know of the worker that they run in."""
+"""What the built-in service knows of the worker that it runs in."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from .djl.request_io import TextInput
 
 
 class Deferred(Output):
-    """An output that the rolling batcher fills. Properties that are added to it become the reply's headers."""
+    """An output that the engine fills. Properties that are added to it become the reply's headers."""
 
     def __init__(self, body: bytes, inputs: Any, request: TextInput, formatter: Callable[..., Any] | None) -> None:
         super().__init__()
@@ -18,14 +18,14 @@ class Deferred(Output):
 
 @dataclass
 class Host:
-    """As it stands, no worker at all: a user's own tests call the handler."""
+    """The worker fills it at startup. The defaults apply when a user's own tests call the handler."""
 
     fetched: Mapping[str, Any] = field(default_factory=dict)  # where the server has put the configured model
-    configured: Mapping[str, Any] = field(default_factory=dict)  # the warm-up call's, before the user's code had them
+    configured: Mapping[str, Any] = field(default_factory=dict)  # the properties before user code changed them
     input_formatter: Callable[..., Any] | None = None
     output_formatter: Callable[..., Any] | None = None
     start_engine: Callable[[Mapping[str, Any]], Any] | None = None  # in rolling mode; it gives the tokenizer
-    service: Any = None  # the one that started it
+    service: Any = None  # the service that started the engine
 
 
 host = Host()

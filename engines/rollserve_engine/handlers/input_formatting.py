@@ -1,4 +1,4 @@
-"""Calls a user's input formatter in whichever of DJL's conventions it was written for."""
+"""Calls a user's input formatter with whichever of DJL's signatures it was written for."""
 
 import inspect
 import json
@@ -9,12 +9,12 @@ from .djl.inputs import Input
 from .djl.request_io import TextInput
 
 
-def call_with_accepted(function: Callable[..., Any], *args: Any, **offered: Any) -> Any:
+def call_with_accepted(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Keyword arguments that the function does not take are left out."""
     parameters = inspect.signature(function).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     filled = list(parameters)[: len(args)]
-    return function(*args, **{k: v for k, v in offered.items() if k not in filled and (takes_any or k in parameters)})
+    return function(*args, **{k: v for k, v in kwargs.items() if k not in filled and (takes_any or k in parameters)})
 
 
 def first_annotation(function: Callable[..., Any]) -> str:
@@ -53,9 +53,9 @@ def document_of(text_input: TextInput) -> dict[str, Any]:
     return {"inputs": text_input.input_text, "parameters": parameters, "adapters": text_input.adapters or None}
 
 
-def format_input(formatter: Callable[..., Any], inputs: Input, **offered: Any) -> tuple[dict[str, Any], TextInput]:
-    """The body that the request stands for, and the same as an output formatter is shown it."""
-    result = call_with_accepted(formatter, _argument(formatter, inputs), **offered)
+def format_input(formatter: Callable[..., Any], inputs: Input, **kwargs: Any) -> tuple[dict[str, Any], TextInput]:
+    """The formatter's result twice: as a request body, and as the `TextInput` that an output formatter sees."""
+    result = call_with_accepted(formatter, _argument(formatter, inputs), **kwargs)
     if isinstance(result, TextInput):
         return document_of(result), result
     if not isinstance(result, dict):
@@ -64,7 +64,7 @@ def format_input(formatter: Callable[..., Any], inputs: Input, **offered: Any) -
 
 
 def text_input_of(document: Any) -> TextInput:
-    """Lenient, since the front end judges the body."""
+    """Lenient, since the front end validates the body."""
     document = document if isinstance(document, dict) else {}
     parameters = document.get("parameters")
     parameters = dict(parameters) if isinstance(parameters, dict) else {}

@@ -4,10 +4,11 @@ import logging
 from types import ModuleType
 from typing import Any
 
+from ..schemas.body import media_type
 from .djl.codecs import decode, encode
 from .djl.decorators import find_marked
-from .djl.inputs import Input, media_type
-from .djl.outputs import Output, Separate
+from .djl.inputs import Input
+from .djl.outputs import BatchOutput, Output
 from .failures import failure_output
 from .input_formatting import call_with_accepted
 
@@ -34,17 +35,17 @@ class ModelFunctions:
                 self._model = call_with_accepted(self._load, properties["model_dir"], properties=properties)
             return None
         if not inputs.is_batch():
-            return self._answer(inputs)
-        return Separate([self._answer_or_fail(item) for item in inputs.get_batches()])
+            return self._handle(inputs)
+        return BatchOutput([self._handle_or_fail(item) for item in inputs.get_batches()])
 
-    def _answer_or_fail(self, inputs: Input) -> Output:
+    def _handle_or_fail(self, inputs: Input) -> Output:
         try:
-            return self._answer(inputs)
+            return self._handle(inputs)
         except Exception as error:
             log.exception("The handler raised")
             return failure_output(error)
 
-    def _answer(self, inputs: Input) -> Output:
+    def _handle(self, inputs: Input) -> Output:
         data = self._read(inputs)
         if self._predict:
             return self._write(self._predict(data, self._model), inputs)

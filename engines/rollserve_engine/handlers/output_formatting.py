@@ -1,4 +1,4 @@
-"""Calls a user's output formatter, token by token, in whichever of DJL's conventions it was written for."""
+"""Calls a user's output formatter, token by token, with whichever of DJL's signatures it was written for."""
 
 import inspect
 import json
@@ -12,7 +12,7 @@ from typing import Any
 
 from ..protocol.generate import GeneratedToken, ScoredToken, Tokenized
 from ..protocol.sampling_params import SamplingParams
-from ..schemas import chat, openai
+from ..schemas.openai import renderers as openai
 from ..schemas.request import GenerationRequest
 from .djl.outputs import compact_json
 from .djl.request_io import TextGenerationOutput, TextInput, Token
@@ -62,7 +62,9 @@ class FormatterSession(ABC):
     def _format(self, token: GeneratedToken) -> str: ...
 
 
-class WithOutput(FormatterSession):
+class RequestOutputSession(FormatterSession):
+    """Later releases of DJL: the formatter gets a `RequestOutput`."""
+
     def __init__(self, *arguments: Any, gives_index: bool) -> None:
         super().__init__(*arguments)
         self._sequence.gives_index = gives_index
@@ -71,8 +73,8 @@ class WithOutput(FormatterSession):
         return _checked(self._formatter(self.output))
 
 
-class WithToken(FormatterSession):
-    """DJL 0.26 to 0.28."""
+class LegacyTokenSession(FormatterSession):
+    """DJL 0.26 to 0.28: the formatter gets the token and four or five more arguments."""
 
     def _format(self, token: GeneratedToken) -> str:
         tokens, request, last = self._sequence.tokens, self.output.input, self.output.finished
@@ -92,8 +94,8 @@ class WithToken(FormatterSession):
         return _checked(self._formatter(*arguments[: len(inspect.signature(self._formatter).parameters)]))
 
 
-class Response(dict[str, Any]):
-    """Stands in for vLLM's reply objects."""
+class AttrDict(dict[str, Any]):
+    """Stands in for vLLM's pydantic response objects."""
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -108,16 +110,17 @@ class Response(dict[str, Any]):
         return compact_json(self)
 
 
-class WithResponse(FormatterSession):
+class OpenAiResponseSession(FormatterSession):
     """DJL's async mode: the formatter gets OpenAI's reply, or each event of its stream."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         is_chat, streams = "messages" in self._document, self.output.input.parameters.get("stream")
-        renderers = (chat.ChatReply, chat.ChatStream) if is_chat else (openai.Completion, openai.CompletionStream)
+        whole = openai.ChatRenderer if is_chat else openai.CompletionRenderer
+        streamed = openai.ChatStreamRenderer if is_chat else openai.CompletionStreamRenderer
         name = f"{'chatcmpl' if is_chat else 'cmpl'}-{self.output.input.client_request_id}"
-        identity = openai.Identity(name, int(time.time()), str(self._document.get("model") or "lmi"))
-        self._renderer = renderers[bool(streams)](GenerationRequest([""], SamplingParams(1)), identity)
+        metadata = openai.ResponseMetadata(name, int(time.time()), str(self._document.get("model") or "lmi"))
+        self._renderer = (streamed if streams else whole)(GenerationRequest([""], SamplingParams(1)), metadata)
         self._renderer.feed(0, Tokenized(0, [self._prompt_ids], [None]))
 
     def _format(self, token: GeneratedToken) -> str:
@@ -125,7 +128,7 @@ class WithResponse(FormatterSession):
         text = renderer.feed(0, token) + (renderer.end() if token.finish_reason else "")
         if renderer.streams:
             return "".join(self._line(f"{event}\n\n") for event in text.split("\n\n") if event)
-        return text and self._line(json.loads(text, object_hook=Response))
+        return text and self._line(json.loads(text, object_hook=AttrDict))
 
     def _line(self, argument: Any) -> str:
         result = self._formatter(argument)
@@ -137,7 +140,7 @@ class WithResponse(FormatterSession):
 SessionFactory = Callable[[TextInput, Any, list[int]], FormatterSession]
 
 
-def _rehearse(start: SessionFactory) -> Exception | None:
+def _dry_run(start: SessionFactory) -> Exception | None:
     try:
         session = start(TextInput(0, parameters={"stream": True}, input_text="a"), {}, [0])
         session.push(GeneratedToken(0, 0, "b", 0.0))
@@ -148,8 +151,8 @@ def _rehearse(start: SessionFactory) -> Exception | None:
 
 
 def _unpacks_three(formatter: Formatter) -> bool:
-    """A rehearsal may fail earlier, on an attribute that the user's input formatter sets: then the source tells."""
-    error = _rehearse(partial(WithOutput, formatter, gives_index=True))
+    """Whether it expects three values of `get_next_token`. If the dry run fails for another reason, read its source."""
+    error = _dry_run(partial(RequestOutputSession, formatter, gives_index=True))
     if error is None or "values to unpack" in str(error):
         return error is not None
     with suppress(OSError, TypeError):
@@ -161,12 +164,12 @@ def _unpacks_three(formatter: Formatter) -> bool:
 def choose_convention(formatter: Formatter, async_style: bool) -> SessionFactory:
     parameters = inspect.signature(formatter).parameters.values()
     if sum(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters) >= LEGACY_PARAMETERS:
-        return partial(WithToken, formatter)
-    with_output = partial(WithOutput, formatter, gives_index=not _unpacks_three(formatter))
-    with_response = partial(WithResponse, formatter)
+        return partial(LegacyTokenSession, formatter)
+    with_output = partial(RequestOutputSession, formatter, gives_index=not _unpacks_three(formatter))
+    with_response = partial(OpenAiResponseSession, formatter)
     if first_annotation(formatter) in ("requestoutput", "textgenerationoutput"):
         return with_output
     likely: list[SessionFactory] = [with_response, with_output] if async_style else [with_output, with_response]
     if not async_style and "sequences" in getattr(getattr(formatter, "__code__", None), "co_names", ()):
         return with_output
-    return next((start for start in likely if _rehearse(start) is None), likely[0])
+    return next((start for start in likely if _dry_run(start) is None), likely[0])

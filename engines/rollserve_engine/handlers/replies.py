@@ -1,4 +1,4 @@
-"""From what a handler returned to what each of its callers gets."""
+"""Turns what a handler returned into the messages for each of its requests."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from typing import Any
 from ..protocol.base import Message
 from ..protocol.invoke import Reply, ReplyChunk, ReplyEnd
 from .djl.inputs import BATCH_PREFIX
-from .djl.outputs import JsonPart, LastChunk, Output, Separate, as_bytes, outputs_line
+from .djl.outputs import BatchOutput, JsonPart, LastChunk, Output, as_bytes, outputs_line
 from .failures import BAD_INPUT
 
 HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
@@ -51,7 +51,7 @@ def _with_part(shared: Output, part: Any) -> Output:
 
 def split(output: Output, count: int) -> Sequence[Output]:
     """An output for each request of a call."""
-    if isinstance(output, Separate) and len(output.outputs) == count:
+    if isinstance(output, BatchOutput) and len(output.outputs) == count:
         return output.outputs
     if count == 1 or output.code >= 300:
         return [output] * count

@@ -4,14 +4,15 @@ import json
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
+from ..schemas.body import decode_body, decode_text, is_plain_text, media_type, starts_with
 from ..schemas.request import InvalidRequest
-from ..schemas.sniffing import encoding_of, is_request, opens_with
 from .djl.codecs import decode, encode
-from .djl.inputs import Input, media_type
-from .djl.outputs import Output, Separate, compact_json
+from .djl.inputs import Input
+from .djl.outputs import BatchOutput, Output, compact_json
 from .djl.request_io import TextInput
 from .failures import failure_output
 from .host import Deferred, host
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 # What a user's code may change between the warm-up call and `initialize`, in rolling mode.
-FOLLOWED = ("model_id", "revision", "output_formatter")
+OVERRIDABLE = ("model_id", "revision", "output_formatter")
 DEFAULT_CONFIGS = {
     **dict.fromkeys(("trust_remote_code", "tgi_compat", "enable_lora", "mpi_mode", "low_cpu_mem_usage"), False),
     **dict.fromkeys(("model_id", "task", "dtype", "revision", "quantize", "device_map", "output_formatter"), None),
@@ -29,6 +30,7 @@ DEFAULT_CONFIGS = {
     "max_rolling_batch_size": 32,
     "batch_size": 1,
 }
+FORM_FIELDS = ("inputs", "parameters", "stream")
 NOT_JSON = ("image/", "audio/", "tensor/", "text/csv", "application/x-npy")
 
 
@@ -41,20 +43,17 @@ def _configs(given: Mapping[str, Any], place: object) -> SimpleNamespace:
     return configs
 
 
-def _form_document(inputs: Input) -> dict[str, Any]:
-    document: dict[str, Any] = {"inputs": inputs.get_as_string("inputs")}
-    return document | {key: inputs.get_as_json(key) for key in ("parameters", "stream") if inputs.contains_key(key)}
+def _form(inputs: Input) -> dict[str, bytes]:
+    """Empty unless the body is a form. Other parts are left out, since the query's parameters are among them."""
+    is_form = inputs.contains_key("inputs") and not inputs.contains_key("data")
+    return {key: inputs.get_as_bytes(key) for key in FORM_FIELDS if is_form and inputs.contains_key(key)}
 
 
-def _json_text(inputs: Input) -> str | None:
-    """The body, if it is meant as JSON: by the same rules as without a model.py."""
+def _is_json(inputs: Input) -> bool:
     content_type, data = inputs.get_property("content-type"), inputs.get_as_bytes()
-    kind, is_form = media_type(content_type), inputs.contains_key("inputs") and not inputs.contains_key("data")
-    if is_form or kind.startswith(NOT_JSON) or (kind == "text/plain" and not is_request(data)):
-        return None
-    if kind == "application/octet-stream" and not opens_with(data, b"{"):
-        return None
-    return str(data.decode(encoding_of(data, content_type)))
+    if _form(inputs) or media_type(content_type).startswith(NOT_JSON) or is_plain_text(data, content_type):
+        return False
+    return media_type(content_type) != "application/octet-stream" or starts_with(data, "{")
 
 
 @contextmanager
@@ -105,12 +104,12 @@ class HuggingFaceService:
         host.service = self
         if callable(formatter := given.get("output_formatter")):
             host.output_formatter = formatter
-        followed = FOLLOWED if callable(formatter) else FOLLOWED[:-1]
+        overridable = OVERRIDABLE if callable(formatter) else OVERRIDABLE[:-1]
         if changed := [
-            key for key, value in given.items() if key not in followed and value != host.configured.get(key)
+            key for key, value in given.items() if key not in overridable and value != host.configured.get(key)
         ]:
             log.warning(
-                "The handler has set %s, to no effect on the batcher: use serving.properties", ", ".join(changed)
+                "The handler has set %s, to no effect on the engine: use serving.properties", ", ".join(changed)
             )
 
     @property
@@ -118,34 +117,34 @@ class HuggingFaceService:
         return str(self._task.description)
 
     def parse_input(self, inputs: Input, tokenizer: Any = None, output_formatter: Any = None) -> tuple[Any, ...]:
-        """For subclasses that build on it. Ours is never called: only a replacement is."""
+        """Only for subclasses to extend: `reformat` calls it only where it has been overridden."""
         document = self._decode(inputs)
         texts = document["inputs"] if isinstance(document["inputs"], list) else [document["inputs"]]
         return texts, [len(texts)], [document.get("parameters") or {}], {}, [inputs]
 
     def reformat(self, inputs: Input) -> tuple[Any, TextInput] | None:
         """The body that the user's own code makes of a request, if there is such code."""
-        if inputs.strict:
+        if inputs.skip_formatters:
             return None
-        offered = {
+        kwargs = {
             "tokenizer": self.tokenizer,
             "configs": self.hf_configs,
             "is_rolling_batch": bool(self.rolling_batch),
         }
-        offered |= {"model_config": getattr(self.model, "config", None), "rolling_batch": self.rolling_batch}
-        offered |= dict.fromkeys(("peft_config", "adapter_registry", "output_formatter"))
+        kwargs |= {"model_config": getattr(self.model, "config", None), "rolling_batch": self.rolling_batch}
+        kwargs |= dict.fromkeys(("peft_config", "adapter_registry", "output_formatter"))
         if getattr(self.parse_input, "__func__", None) is not OWN_PARSE_INPUT:
-            document = from_parse_input(call_with_accepted(self.parse_input, inputs, **offered))
+            document = from_parse_input(call_with_accepted(self.parse_input, inputs, **kwargs))
             return document, text_input_of(document)
-        return format_input(host.input_formatter, inputs, **offered) if host.input_formatter else None
+        return format_input(host.input_formatter, inputs, **kwargs) if host.input_formatter else None
 
     def inference(self, inputs: Input) -> Output:
         if not self.initialized:
             raise RuntimeError("call initialize(inputs.get_properties()) in the warm-up call first")
         if self.rolling_batch:
             return self.defer(inputs)
-        outputs = self._answer(inputs.get_batches())
-        return Separate(outputs) if len(outputs) > 1 else outputs[0]
+        outputs = self._run_task(inputs.get_batches())
+        return BatchOutput(outputs) if len(outputs) > 1 else outputs[0]
 
     def defer(self, inputs: Input) -> Deferred:
         formatter = host.output_formatter
@@ -158,26 +157,26 @@ class HuggingFaceService:
                 document = document | {"parameters": parameters | {"output_formatter": None}}
             body = compact_json(document).encode()
         else:
-            with _reading(inputs):
-                text = _json_text(inputs)
-                body = (compact_json(self._decode(inputs)) if text is None else text).encode()
+            data, content_type = inputs.get_as_bytes(), inputs.get_property("content-type")
+            with _reading(inputs):  # JSON goes back unparsed: the front end checks its limits and its syntax.
+                text = decode_text(data, content_type) if _is_json(inputs) else compact_json(self._decode(inputs))
+                body = text.encode()
             request = text_input_of(lenient_json(body))
         request.tokenizer = request.tokenizer or self.tokenizer
         request.client_request_id = request.client_request_id or inputs.get_property("requestId")
-        return Deferred(body, inputs, request, None if inputs.strict else formatter)
+        return Deferred(body, inputs, request, None if inputs.skip_formatters else formatter)
 
     def _decode(self, inputs: Input) -> Any:
+        content_type = inputs.get_property("content-type")
         with _reading(inputs):
-            if (text := _json_text(inputs)) is not None:
-                return json.loads(text, strict=False)
-            if inputs.contains_key("inputs") and not inputs.contains_key("data"):
-                return _form_document(inputs)
-            document = decode(inputs, inputs.get_property("content-type"))
+            if (form := _form(inputs)) or _is_json(inputs):
+                return decode_body(inputs.get_as_bytes(), content_type, form, partial(json.loads, strict=False))
+            document = decode(inputs, content_type)
         if self.rolling_batch and not isinstance(document["inputs"], list | str):
             raise InvalidRequest("the body is neither JSON nor text, and this model generates from text")
         return document
 
-    def _answer(self, batch: list[Input]) -> list[Output]:
+    def _run_task(self, batch: list[Input]) -> list[Output]:
         from ..tasks import TaskRequest
 
         outputs: dict[int, Output] = {}

@@ -1,1 +1,1 @@
-"""Wire formats: bodies to typed requests, and events to text. No I/O, and the standard library only."""
+"""The requests and events that every API shares. No I/O, and the standard library only."""

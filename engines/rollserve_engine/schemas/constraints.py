@@ -1,4 +1,4 @@
-"""Structured output, in the spellings of OpenAI, TGI and vLLM. Every API takes them all."""
+"""Structured output, by the field names of OpenAI, TGI and vLLM. Every API takes them all."""
 
 from collections.abc import Iterator
 

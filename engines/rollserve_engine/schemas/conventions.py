@@ -1,4 +1,4 @@
-"""How families of models write their tool calls and their thinking. The names are vLLM's."""
+"""How model families write their tool calls and their reasoning. The parsers' names are vLLM's."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ class CallStyle:
     padding: str = ""  # inside the markers
     arguments_key: str = "arguments"
     listed: bool = False  # The calls are a JSON array.
-    bare: bool = False  # The opener may be left out, so calls are known by the brace with which the reply begins.
+    bare: bool = False  # The opener may be left out, so a text that begins with a brace is read as a call.
     short_ids: bool = False  # The template accepts only ids of nine letters and digits.
 
     @property
@@ -36,7 +36,7 @@ THINK, END_THINK = "<think>", "</think>"
 
 @dataclass(frozen=True)
 class ParserSettings:
-    """The model's settings that bear on a chat."""
+    """The model's settings for tool calls and reasoning."""
 
     tool_call_parser: str | None = None
     auto_tool_choice: bool = True
@@ -45,9 +45,6 @@ class ParserSettings:
     @property
     def thinks(self) -> bool:
         return self.reasoning_parser in REASONING_PARSERS
-
-
-NO_PARSERS = ParserSettings()
 
 
 def call_style(tool_call_parser: str | None) -> CallStyle:

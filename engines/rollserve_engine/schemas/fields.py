@@ -69,7 +69,7 @@ class Fields:
         return Fields(f"`{name}`", {} if value is None else value)
 
     def unread(self) -> list[str]:
-        """A flag that is off asks for nothing, and clients send many."""
+        """The fields that had no effect. Those that are null or false are left out: clients send many."""
         asking = (name for name, value in self._values.items() if value is not None and value is not False)
         return [name for name in asking if name not in self._read] + self.ignored
 
@@ -107,7 +107,7 @@ class Fields:
         return float(number)
 
     def refuse(self, *names: str, unless: object = None) -> None:
-        """For a feature that we lack and whose absence would change the answer."""
+        """For a feature that we lack and whose absence would change the output."""
         for name in names:
             value = self.find(name)[1]
             if value and unless not in (value, _as_number(value) or value):

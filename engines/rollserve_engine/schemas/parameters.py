@@ -1,4 +1,4 @@
-"""The generation parameters that every API spells alike."""
+"""The sampling parameters that have the same names in every API."""
 
 from ..protocol.sampling_params import SamplingParams, TokenBias
 from .fields import Fields, checked_ids, checked_text

@@ -1,4 +1,4 @@
-"""What every wire format shares: each is a view of one stream of events."""
+"""The base of every response format: a `Renderer` turns a request's events into the text to send."""
 
 import json
 from abc import ABC, abstractmethod
@@ -52,7 +52,7 @@ class CompletionOutput:
     prompt: str
     prompt_length: int
     seed: int
-    thinking: bool = False  # as the text begins
+    thinking: bool = False  # the prompt left a reasoning block open
     scored_prompt: list[ScoredToken] = field(default_factory=list)
     tokens: list[GeneratedToken] = field(default_factory=list)
 
@@ -107,7 +107,7 @@ class Renderer(ABC):
         raise NotImplementedError
 
 
-class Verbatim(Renderer):
+class PassthroughRenderer(Renderer):
     """For a user's output formatter, whose text arrives as events of its own. Several texts follow one another."""
 
     def __init__(self, request: GenerationRequest, content_type: str, streams: bool) -> None:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from ..protocol.generate import Prompt
-from ..protocol.sampling_params import LoraRequest, SamplingParams
+from ..protocol.sampling_params import LoraRequest, SamplingParams, ToolCalls
 
 MAX_INPUTS = 256
 MAX_CHARACTERS = 6_000_000  # in all of a request's prompts; more than a million tokens
@@ -22,9 +22,10 @@ class GenerationRequest:
     prompts: list[Prompt]
     parameters: SamplingParams
     seed_given: bool = False
-    copies: int = 1  # answers to each prompt
+    copies: int = 1  # texts for each prompt: OpenAI's `n`
     ignored: list[str] = field(default_factory=list)  # fields that have no effect
     adapters: list[LoraRequest | None] = field(default_factory=list)  # one for each prompt, or empty
+    tool_calls: ToolCalls | None = None  # those that a chat's output may hold
 
     def __post_init__(self) -> None:
         if self.outputs > MAX_INPUTS:
@@ -41,7 +42,7 @@ class GenerationRequest:
         return sum(map(len, self.prompts)) * self.copies
 
     def parameters_for(self, index: int) -> SamplingParams:
-        """With the client's seed a prompt gets the text that it would get alone. Without, every text has its own."""
+        """With the client's seed, each prompt gets the text that it would get alone. Otherwise all seeds differ."""
         seed = self.parameters.seed + (index % self.copies if self.seed_given else index)
         adapter = self.adapters[index // self.copies] if self.adapters else None
         return replace(self.parameters, seed=seed, adapter=adapter)

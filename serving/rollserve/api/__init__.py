@@ -1,1 +1,1 @@
-"""The APIs: a package for each dialect, and the way to a model that they all share."""
+"""The APIs: a package for each dialect, around the path to a model that they all share."""

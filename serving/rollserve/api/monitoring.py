@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ..http.error_rates import ErrorRates
-from ..http.replies import server_json
+from ..http.responses import json_response
 from ..metrics import MODEL_LABELS
 from ..models.model import Health, Model, Origin
 from ..models.registry import Registry
@@ -79,7 +79,7 @@ class Monitoring:
             model.title: {"status": model.health, "phase": model.progress and describe(model.progress)}
             for model in models
         }
-        return server_json(states, self._health_status(models))
+        return json_response(states, self._health_status(models))
 
     async def metrics(self, request: Request) -> Response:
         names = request.query_params.getlist("name[]")

@@ -63,7 +63,7 @@ class Overview:
         }
 
     def _settings(self, config: ModelConfig) -> list[Document]:
-        """Those that were given. Keys for the user's own code lack their values: nothing tells us which are secrets."""
+        """The settings that were given. Values for the user's own code are hidden, since any may be a secret."""
         given = [row for row in config.table() if row.origin]
         read = [key for key in config.unknown if config.handler.mentions(key) or config.settings.backend_class]
         own = [(config.unknown[key].key, "***", config.unknown[key].origin) for key in read]

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cache
-from importlib import resources
-from pathlib import PurePath
+from pathlib import Path
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -13,7 +12,8 @@ from starlette.routing import Route
 from ..config.settings.value_types import Address
 
 PATH = "/console"
-# Not `mimetypes`, whose answer for a script depends on the machine.
+STATIC = Path(__file__).with_name("static")
+# Not `mimetypes`, whose type for a script depends on the machine.
 MEDIA_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 POLICY = (
     "default-src 'none'",
@@ -27,15 +27,16 @@ HEADERS = {"content-security-policy": "; ".join(POLICY), "referrer-policy": "sam
 @cache
 def _files() -> dict[str, tuple[bytes, str]]:
     return {
-        file.name: (file.read_bytes(), media_type)
-        for file in resources.files(__package__).joinpath("static").iterdir()
-        if (media_type := MEDIA_TYPES.get(PurePath(file.name).suffix))
+        file.relative_to(STATIC).as_posix(): (file.read_bytes(), media_type)
+        for file in STATIC.rglob("*")
+        if (media_type := MEDIA_TYPES.get(file.suffix))
     }
 
 
 async def _file(request: Request) -> Response:
-    name = request.path_params.get("name")
-    if name == "index.html" or (found := _files().get(name or "index.html")) is None:  # Its links are relative to PATH.
+    name = "/".join(request.path_params.values())
+    # The page is served only at PATH, to which its links are relative.
+    if name == "index.html" or (found := _files().get(name or "index.html")) is None:
         raise HTTPException(404)
     return Response(found[0], headers=HEADERS, media_type=found[1])
 
@@ -43,10 +44,11 @@ async def _file(request: Request) -> Response:
 def page_routes(apis: Mapping[str, str | None]) -> list[Route]:
     """`apis` are those at this address, each with the name of the setting whose key it asks for."""
 
-    async def offer(request: Request) -> Response:
+    async def list_apis(request: Request) -> Response:
         return JSONResponse({api: {"key": setting} for api, setting in apis.items()})
 
-    return [Route(PATH, _file), Route(f"{PATH}/apis", offer), Route(f"{PATH}/{{name}}", _file)]
+    files = [Route(PATH + path, _file) for path in ("", "/{name}", "/{folder}/{name}")]
+    return [Route(f"{PATH}/apis", list_apis), *files]
 
 
 def console_url(address: Address) -> str | None:

@@ -1,21 +1,19 @@
-"""Reads a request's body within its limits, and finds the JSON or the form in it whatever the content type says."""
+"""Reads a request's body within its limits, and the form in it if there is one."""
 
 import asyncio
 import re
 from dataclasses import dataclass, field
 from io import BytesIO
-from typing import cast
+from typing import Self, cast
 from urllib.parse import unquote_to_bytes
 
 from python_multipart.multipart import Field, File, FormParser, parse_options_header
 from starlette.requests import Request
 
-from rollserve_engine.schemas.sniffing import is_request, opens_with
+from rollserve_engine.schemas.body import decode_text, media_type, starts_with
 
 from ..errors import InvalidInput, TooLarge
-from .bounded_json import INLINE_BYTES, decode_text, parse_json
-
-__all__ = ["Body", "parse_json", "read_body", "read_bytes"]
+from .bounded_json import INLINE_BYTES, parse_json
 
 MAX_FORM_FIELDS = 64
 MAX_URLENCODED_BYTES = 1 << 20  # Unquoting is slow.
@@ -32,9 +30,20 @@ class Body:
     form: Form = field(default_factory=list)
     _document: object = None
 
+    @classmethod
+    async def read(cls, request: Request, limit: int) -> Self:
+        body = cls(await read_bytes(request, limit), request.headers.get("content-type", ""))
+        if body.media_type in (URLENCODED, MULTIPART) and starts_with(body.data, "{", "["):  # as `curl -d` sends JSON
+            body.content_type = JSON
+        elif body.media_type == MULTIPART:
+            body.form = await _multipart(body.content_type, body.data)
+        elif body.media_type == URLENCODED and FORM_START.match(body.data):
+            body.form = _urlencoded(body.data)
+        return body
+
     @property
     def media_type(self) -> str:
-        return self.content_type.partition(";")[0].strip().lower()
+        return media_type(self.content_type)
 
     def form_value(self, name: str) -> str | None:
         return next((decode_text(value) for key, value in self.form if key == name), None)
@@ -45,16 +54,6 @@ class Body:
         return self._document
 
     async def _parse(self) -> object:
-        if self.media_type == "text/plain" and not is_request(self.data):
-            return {"inputs": decode_text(self.data, self.content_type)}
-        form = {name: value for name, value in self.form if name not in ("model_name", "model_version")}
-        if "inputs" in form:
-            document: dict[str, object] = {name: decode_text(value) for name, value in form.items()}
-            if "parameters" in form:
-                document["parameters"] = await parse_json(form["parameters"])
-            return document
-        if form and (self.media_type == MULTIPART or "data" in form):
-            return await parse_json(form.get("data") or next(iter(form.values())), self.content_type)
         return await parse_json(self.data, self.content_type)
 
 
@@ -104,14 +103,3 @@ def _urlencoded(data: bytes) -> Form:
         )
     pairs = (pair.partition(b"=") for pair in data.replace(b"+", b" ").split(b"&") if pair)
     return [(decode_text(unquote_to_bytes(name)), unquote_to_bytes(value)) for name, _, value in pairs]
-
-
-async def read_body(request: Request, limit: int) -> Body:
-    body = Body(await read_bytes(request, limit), request.headers.get("content-type", ""))
-    if body.media_type in (URLENCODED, MULTIPART) and opens_with(body.data, b"{", b"["):  # as `curl -d` sends it
-        body.content_type = JSON
-    elif body.media_type == MULTIPART:
-        body.form = await _multipart(body.content_type, body.data)
-    elif body.media_type == URLENCODED and FORM_START.match(body.data):
-        body.form = _urlencoded(body.data)
-    return body

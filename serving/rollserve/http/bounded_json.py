@@ -3,10 +3,10 @@
 import asyncio
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from rollserve_engine.schemas.sniffing import encoding_of
+from rollserve_engine.schemas.body import decode_text
 
 from ..errors import InvalidInput
 
@@ -14,7 +14,7 @@ MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 500_000
 MAX_DIGITS = 64
 MAX_ESCAPES = 13_000_000  # two for each character that a request's prompts may have, and some to spare
-INLINE_BYTES = 1 << 16  # Larger bodies are parsed on a thread.
+INLINE_BYTES = 1 << 16
 BRACKET = re.compile(r"[][{}]")
 
 _large_parses = asyncio.Semaphore(1)
@@ -58,18 +58,7 @@ def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not a JSON value")
 
 
-def decode_text(data: bytes, content_type: str | None = None) -> str:
-    encoding = encoding_of(data, content_type)
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise InvalidInput(
-            f"the body is not valid {encoding.upper()}, at byte {error.start}; send it as UTF-8"
-        ) from None
-
-
-def _parse(data: bytes, content_type: str | None) -> object:
-    text = decode_text(data, content_type)
+def bounded_loads(text: str) -> object:
     if not text or text.isspace():
         raise InvalidInput("the body is empty; send a JSON object")
     _check_structure(text)
@@ -80,8 +69,13 @@ def _parse(data: bytes, content_type: str | None) -> object:
         raise InvalidInput(f"the body is not valid JSON: {error}") from None
 
 
-async def parse_json(data: bytes, content_type: str | None = None) -> object:
-    if len(data) <= INLINE_BYTES:
-        return _parse(data, content_type)
+async def run_parser(size: int, parse: Callable[[], object]) -> object:
+    """Inline for a small body. Large ones go to a thread, one at a time."""
+    if size <= INLINE_BYTES:
+        return parse()
     async with _large_parses:
-        return await asyncio.to_thread(_parse, data, content_type)
+        return await asyncio.to_thread(parse)
+
+
+async def parse_json(data: bytes, content_type: str | None = None) -> object:
+    return await run_parser(len(data), lambda: bounded_loads(decode_text(data, content_type)))

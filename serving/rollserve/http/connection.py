@@ -22,7 +22,9 @@ class GuardedConnection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._header_bytes: int | None = 0  # None while a body is being read
-        self._answering: RequestResponseCycle | None = None  # `cycle` is the newest, which may be pipelined behind it
+        self._active_cycle: RequestResponseCycle | None = (
+            None  # `cycle` is the newest, which may be pipelined behind it
+        )
         self._unsent = self._stalled_checks = 0
         self._reading = Deadline(self.settings.request_read_timeout, self._on_slow_request)
         self._writing = Deadline(self.settings.response_write_timeout / WRITE_CHECKS, self._check_writes)
@@ -32,9 +34,9 @@ class GuardedConnection(HttpToolsProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._reading.stop()
         self._writing.stop()
-        if self._answering and not self._answering.response_complete:
-            self._answering.disconnected = True
-            self._answering.message_event.set()
+        if self._active_cycle and not self._active_cycle.response_complete:
+            self._active_cycle.disconnected = True
+            self._active_cycle.message_event.set()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -46,12 +48,12 @@ class GuardedConnection(HttpToolsProtocol):
             while data:
                 data = self._parse(data)
         except httptools.HttpParserError as error:
-            self._refuse(HTTPStatus.BAD_REQUEST, f"this is not a valid HTTP/1.1 request: {error}")
+            self._reject(HTTPStatus.BAD_REQUEST, f"this is not a valid HTTP/1.1 request: {error}")
         if self._header_bytes is not None and self._header_bytes > MAX_HEADER_BYTES:
-            self._refuse_headers()
+            self._reject_headers()
 
     def _parse(self, data: bytes) -> bytes:
-        """Gives what must be parsed again: Java's client offers HTTP/2, and the parser then skips the body."""
+        """Returns what must be parsed again: Java's client asks for an upgrade, and httptools then skips the body."""
         try:
             self.parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
@@ -69,7 +71,7 @@ class GuardedConnection(HttpToolsProtocol):
 
     def on_headers_complete(self) -> None:
         if len(self.url) + sum(len(name) + len(value) for name, value in self.headers) > MAX_HEADER_BYTES:
-            self._refuse_headers()
+            self._reject_headers()
             raise httptools.HttpParserError
         if self.parser.should_upgrade():
             return
@@ -85,30 +87,30 @@ class GuardedConnection(HttpToolsProtocol):
             super().on_message_complete()
 
     def _start_asgi_task(self, cycle: RequestResponseCycle, app: Any) -> None:
-        self._answering = cycle
+        self._active_cycle = cycle
         super()._start_asgi_task(cycle, app)
 
     def resume_writing(self) -> None:
         self._stalled_checks = 0
         super().resume_writing()
 
-    def _refuse_headers(self) -> None:
+    def _reject_headers(self) -> None:
         message = f"the request's headers pass the limit of {MAX_HEADER_BYTES} bytes"
-        self._refuse(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, message)
+        self._reject(HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE, message)
 
     def _on_slow_request(self) -> None:
-        earlier = self._answering
+        earlier = self._active_cycle
         if earlier and not earlier.response_complete and (self._header_bytes is not None or self.pipeline):
-            self._reading.restart()  # What trails a request must not cut its reply short.
+            self._reading.restart()  # Stray bytes after a request must not cut its response short.
             return
         limit = self.settings.request_read_timeout
-        self._refuse(
+        self._reject(
             HTTPStatus.REQUEST_TIMEOUT, f"the request did not arrive within {limit:g} s (request_read_timeout)"
         )
 
-    def _refuse(self, status: HTTPStatus, message: str) -> None:
+    def _reject(self, status: HTTPStatus, message: str) -> None:
         in_body = self._header_bytes is None
-        cycle = self._answering
+        cycle = self._active_cycle
         replying = cycle and cycle.response_started and (in_body or not cycle.response_complete)
         if not replying and not self.transport.is_closing():
             body = json.dumps({"code": status, "type": "BadRequestException", "message": message}, indent=2) + "\n"

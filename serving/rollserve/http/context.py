@@ -1,4 +1,4 @@
-"""What surrounds every request: its id, the common headers, errors as replies, and its line in the access log."""
+"""The middleware around every request: its id, the common headers, error responses, metrics and the access log."""
 
 import asyncio
 import json
@@ -6,7 +6,9 @@ import logging
 import re
 import time
 import uuid
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -15,11 +17,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rollserve_engine.schemas.request import InvalidRequest
 
 from ..config.settings.server import ServerSettings
-from ..console import routes as console
 from ..errors import ClientLeft, InvalidInput, ServingError, Unavailable
 from ..metrics import Metrics
 from .error_rates import ErrorRates
-from .replies import error_reply, status_of
 
 log = logging.getLogger("rollserve.http")
 access_log = logging.getLogger("rollserve.access")
@@ -31,8 +31,8 @@ NO_CACHING = {
     "expires": "Thu, 01 Jan 1970 00:00:00 GMT",
     "x-content-type-options": "nosniff",
 }
-MANAGEMENT_PREFIXES = ("/models", "/server")
-POLLED_PATHS = ("/ping", "/health", "/metrics", "/server/metrics")
+
+RouteGroup = Literal["inference", "management", "health", "console"]  # the metrics' `api` label
 
 
 @dataclass
@@ -47,15 +47,23 @@ class RequestContext:
 
 
 def context_of(scope: Scope) -> RequestContext:
-    context: RequestContext = scope["rollserve.exchange"]
+    context: RequestContext = scope["rollserve.context"]
     return context
 
 
+@dataclass
 class RequestContextMiddleware:
-    def __init__(self, app: ASGIApp, settings: ServerSettings, metrics: Metrics, error_rates: ErrorRates) -> None:
-        self._app, self._settings, self._metrics, self._error_rates = app, settings, metrics, error_rates
+    app: ASGIApp
+    settings: ServerSettings
+    metrics: Metrics
+    error_rates: ErrorRates
+    request_id_headers: Sequence[str]  # The first that is present gives the id.
+    group_of: Callable[[str], RouteGroup]  # by path
+    error_response: Callable[[str, ServingError], ASGIApp]  # by path
+
+    def __post_init__(self) -> None:
         cors = {
-            f"access-control-allow-{name}": getattr(settings, f"cors_allowed_{name}")
+            f"access-control-allow-{name}": getattr(self.settings, f"cors_allowed_{name}")
             for name in ("origin", "methods", "headers")
         }
         self._headers = [(name.encode(), value.encode()) for name, value in (NO_CACHING | cors).items() if value]
@@ -63,8 +71,8 @@ class RequestContextMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         started = time.monotonic()
         headers = Headers(scope=scope)
-        given = headers.get(self._settings.request_id_header_key) or headers.get("x-amzn-sagemaker-inference-id", "")
-        context = scope["rollserve.exchange"] = RequestContext(
+        given = next(filter(None, map(headers.get, self.request_id_headers)), "")
+        context = scope["rollserve.context"] = RequestContext(
             given if REQUEST_ID.fullmatch(given) else str(uuid.uuid4())
         )
 
@@ -77,25 +85,27 @@ class RequestContextMiddleware:
             await send(message)
 
         try:
-            await self._app(scope, receive, send_with_headers)
+            await self.app(scope, receive, send_with_headers)
         except (Exception, asyncio.CancelledError) as raised:
             context.error = as_serving_error(raised, context.id)
             if context.status is None:
-                await error_reply(context.error, scope["path"], self._settings)(scope, receive, send_with_headers)
+                await self.error_response(scope["path"], context.error)(scope, receive, send_with_headers)
         self._record(scope, context, time.monotonic() - started)
 
     def _record(self, scope: Scope, context: RequestContext, seconds: float) -> None:
         path, status, error = scope["path"], context.status, context.error
-        api = _api_of(path)
+        group = self.group_of(path)
         if error and status == 200:
-            status = status_of(error, self._settings)
-        if error and api != "console":
-            self._error_rates.record(error)
-        only_looks = api == "console" and not error  # Watching the figures must not change them.
-        if not only_looks:
-            self._metrics.requests.labels(api, str(status)).inc()
-        level = logging.DEBUG if api == "health" or only_looks else logging.INFO
-        if self._settings.access_log == "off" or not access_log.isEnabledFor(level):
+            status = status_of(error, self.settings)
+        if error and group != "console":
+            self.error_rates.record(error)
+        unrecorded = (
+            group == "console" and not error
+        )  # The console's polling must not change the metrics that it shows.
+        if not unrecorded:
+            self.metrics.requests.labels(group, str(status)).inc()
+        level = logging.DEBUG if group == "health" or unrecorded else logging.INFO
+        if self.settings.access_log == "off" or not access_log.isEnabledFor(level):
             return
         # The query is left out: people put keys in it.
         entry = {
@@ -109,7 +119,7 @@ class RequestContextMiddleware:
             "tokens": context.tokens,
             "error": str(error) if error else None,
         }
-        if self._settings.access_log == "json":
+        if self.settings.access_log == "json":
             access_log.log(level, "%s", json.dumps({"time": round(time.time(), 3), **entry}))
         else:
             extras = "".join(f" {name}={entry[name]!r}" for name in ("model", "tokens", "error") if entry[name])
@@ -118,12 +128,8 @@ class RequestContextMiddleware:
             )
 
 
-def _api_of(path: str) -> str:
-    if path in POLLED_PATHS:
-        return "health"
-    if f"{path}/".startswith(f"{console.PATH}/"):
-        return "console"
-    return "management" if path.startswith(MANAGEMENT_PREFIXES) and not path.endswith("/invoke") else "inference"
+def status_of(error: ServingError, settings: ServerSettings) -> int:
+    return getattr(settings, error.status_setting) if error.status_setting else error.status
 
 
 def as_serving_error(error: BaseException, request_id: str) -> ServingError:

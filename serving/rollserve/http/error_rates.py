@@ -18,9 +18,8 @@ class ErrorRates:
         self._times: defaultdict[str, deque[float]] = defaultdict(deque)
 
     def record(self, error: ServingError) -> None:
-        if self.tripped or isinstance(
-            error, BadRequest | ClientFault
-        ):  # A client must not be able to fail the server's health.
+        # A client must not be able to fail the server's health.
+        if self.tripped or isinstance(error, BadRequest | ClientFault):
             return
         now = time.monotonic()
         for key in ("error_rate_wlm" if isinstance(error, Unavailable) else "error_rate_server", "error_rate_any"):

@@ -1,8 +1,9 @@
-"""Who may call what."""
+"""Access control: API keys, and the same-origin check."""
 
 import hmac
 import ipaddress
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
 
@@ -13,27 +14,25 @@ from ..config.settings.server import ServerSettings
 from ..errors import Forbidden, Unauthorized
 
 
-def _given_key(authorization: str, is_aws: bool) -> str:
-    """AWS's clients cannot send a bearer token, so their access key id stands for one. The signature is not checked."""
-    scheme, _, token = authorization.partition(" ")
-    if is_aws and scheme == "AWS4-HMAC-SHA256" and token.startswith("Credential="):
-        return token.removeprefix("Credential=").rpartition("/aws4_request")[0].rsplit("/", 3)[0]  # date/region/service
+def bearer_token(headers: Headers) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
     return token.strip() if scheme.lower() == "bearer" else ""
 
 
+@dataclass
 class RequireKey:
-    def __init__(self, app: ASGIApp, keys: Sequence[str | None], setting: str) -> None:
-        self._app, self._setting = app, setting
-        self._keys = [key.encode() for key in keys if key]
+    app: ASGIApp
+    keys: Sequence[str]  # Any of them is accepted. With none, the route is open.
+    setting: str  # named in the error
+    read_key: Callable[[Headers], str] = bearer_token
+    hint: str = ""  # added to the error
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self._keys:
-            is_aws = scope["path"].startswith("/endpoints/")
-            given = _given_key(Headers(scope=scope).get("authorization", ""), is_aws).encode("latin-1")
-            if not any(hmac.compare_digest(given, key) for key in self._keys):
-                other_way = ", or that key as the AWS access key id" if is_aws else ""
-                raise Unauthorized(f"this route needs the header `Authorization: Bearer <{self._setting}>`{other_way}")
-        await self._app(scope, receive, send)
+        if self.keys:
+            given = self.read_key(Headers(scope=scope)).encode("latin-1")
+            if not any(hmac.compare_digest(given, key.encode()) for key in self.keys):
+                raise Unauthorized(f"this route needs the header `Authorization: Bearer <{self.setting}>`{self.hint}")
+        await self.app(scope, receive, send)
 
 
 def _as_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
@@ -43,8 +42,8 @@ def _as_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | No
         return None
 
 
-class RefuseForeignPages:
-    """A browser lets any page send requests to a local server, and one under a rebound name read the replies."""
+class RequireSameOrigin:
+    """Stops cross-site request forgery and DNS rebinding, by which any web page could manage a local server."""
 
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app = app
@@ -61,11 +60,11 @@ class RefuseForeignPages:
             raise Forbidden("a web page from another origin may not manage this server")
         local = _as_address((scope.get("server") or [""])[0])
         # Scripts reach a remote server by any name; they send no Origin, which a page must do to change anything.
-        if not self._has_key and (origin or (local and local.is_loopback)) and not self._is_ours(host):
+        if not self._has_key and (origin or (local and local.is_loopback)) and not self._is_allowed(host):
             raise Forbidden(f"management is not served under the name {host[:100]!r}; add it to allowed_hosts")
         await self._app(scope, receive, send)
 
-    def _is_ours(self, host: str) -> bool:
+    def _is_allowed(self, host: str) -> bool:
         try:
             name = urlsplit(f"//{host}").hostname or ""
         except ValueError:

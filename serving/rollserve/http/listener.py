@@ -19,7 +19,7 @@ from .connection import GuardedConnection
 
 BACKLOG = 2048
 KEEP_ALIVE = 75  # longer than the 60 s of common load balancers, so that they close first
-LAST_WRITES = 1  # seconds for final records to reach their clients
+SHUTDOWN_TIMEOUT = 1  # seconds for final records to reach their clients
 
 
 class _Server(uvicorn.Server):
@@ -87,7 +87,7 @@ class Listener:
             proxy_headers=False,
             backlog=BACKLOG,
             timeout_keep_alive=KEEP_ALIVE,
-            timeout_graceful_shutdown=LAST_WRITES,
+            timeout_graceful_shutdown=SHUTDOWN_TIMEOUT,
         )
         options.load()
         if address.scheme == "https":

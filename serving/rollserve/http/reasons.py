@@ -5,21 +5,21 @@ from typing import Self
 
 from uvicorn.protocols.http import httptools_impl
 
-LONGEST_PHRASE = 300
+MAX_REASON_LENGTH = 300
 
 
-class Explained(int):
+class StatusWithReason(int):
     line: bytes
 
     def __new__(cls, status: int, reason: str) -> Self:
-        explained = super().__new__(cls, status)
-        explained.line = f"HTTP/1.1 {status} {re.sub(r'[^ -~]', '?', reason[:LONGEST_PHRASE])}\r\n".encode()
-        return explained
+        instance = super().__new__(cls, status)
+        instance.line = f"HTTP/1.1 {status} {re.sub(r'[^ -~]', '?', reason[:MAX_REASON_LENGTH])}\r\n".encode()
+        return instance
 
 
 class _StatusLines(dict[int, bytes]):
     def __getitem__(self, status: int) -> bytes:
-        return status.line if isinstance(status, Explained) else super().__getitem__(status)
+        return status.line if isinstance(status, StatusWithReason) else super().__getitem__(status)
 
 
 httptools_impl.STATUS_LINE = _StatusLines(httptools_impl.STATUS_LINE)

@@ -4,7 +4,8 @@ import csv
 import io
 from typing import Any
 
-from .inputs import Input, media_type
+from ...schemas.body import media_type
+from .inputs import Input
 from .outputs import Output
 
 CSV_COLUMNS = ("inputs", "question", "context")

@@ -48,33 +48,33 @@ class PairList:
         return not self.keys
 
 
-def spelling_in(table: dict[str, Any], key: Any) -> Any:
-    """The table's own spelling of a key, whatever its letter case; else the key."""
+def matching_key(table: dict[str, Any], key: Any) -> Any:
+    """The table's key that equals this one but for letter case; else the key itself."""
     if not isinstance(key, str) or dict.__contains__(table, key):
         return key
     return next((name for name in table if isinstance(name, str) and name.lower() == key.lower()), key)
 
 
 class Properties(dict[str, Any]):
-    """A real dict that is read without regard to letter case, which ASGI has taken from the headers' names."""
+    """A case-insensitive dict, since ASGI gives header names in lower case."""
 
     def __getitem__(self, key: str) -> Any:
-        return super().__getitem__(spelling_in(self, key))
+        return super().__getitem__(matching_key(self, key))
 
     def __setitem__(self, key: str, value: Any) -> None:
-        super().__setitem__(spelling_in(self, key), value)
+        super().__setitem__(matching_key(self, key), value)
 
     def __delitem__(self, key: str) -> None:
-        super().__delitem__(spelling_in(self, key))
+        super().__delitem__(matching_key(self, key))
 
     def __contains__(self, key: object) -> bool:
-        return super().__contains__(spelling_in(self, key))
+        return super().__contains__(matching_key(self, key))
 
     def get(self, key: str, default: Any = None) -> Any:
-        return super().get(spelling_in(self, key), default)
+        return super().get(matching_key(self, key), default)
 
     def pop(self, key: str, *default: Any) -> Any:
-        return super().pop(spelling_in(self, key), *default)
+        return super().pop(matching_key(self, key), *default)
 
     def copy(self) -> "Properties":
         return Properties(self)

@@ -8,14 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...protocol.invoke import Call, Part
+from ...schemas.body import media_type
 from . import arrays
-from .containers import PairList, Properties, spelling_in
+from .containers import PairList, Properties, matching_key
 
 BATCH_PREFIX = re.compile(r"batch_(\d+)\.")
-
-
-def media_type(content_type: str | None) -> str:
-    return (content_type or "").partition(";")[0].strip().lower()
 
 
 class Input:
@@ -23,7 +20,7 @@ class Input:
         self.properties: dict[str, Any] = Properties()
         self.content = PairList()
         self.function_name: str | None = None
-        self.strict = False  # It came by a route with one schema, where formatters do not apply.
+        self.skip_formatters = False  # true on routes with a fixed schema, such as OpenAI's
 
     def __str__(self) -> str:
         """Without values: headers and bodies may hold secrets."""
@@ -39,7 +36,7 @@ class Input:
         return self.properties
 
     def get_property(self, key: str) -> Any:
-        return self.properties.get(spelling_in(self.properties, key))
+        return self.properties.get(matching_key(self.properties, key))
 
     def get_function_name(self) -> str | None:
         return self.function_name
@@ -117,7 +114,7 @@ def input_of(calls: Sequence[Call]) -> Input:
         inputs.properties["batch_size"] = str(len(calls))
     else:  # A client's header must not make its request look like a batch.
         inputs.properties.pop("batch_size", None)
-    inputs.strict = all(call.strict for call in calls)
+    inputs.skip_formatters = all(call.strict for call in calls)
     inputs.function_name = inputs.properties.get("handler")
     return inputs
 

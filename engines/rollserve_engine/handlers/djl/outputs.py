@@ -25,7 +25,7 @@ def compact_json(value: Any) -> str:
 
 
 class JsonPart(bytearray):
-    """So that the reply can be given its content type."""
+    """Marks a part as JSON, so that the reply gets that content type."""
 
 
 def as_json(value: Any) -> JsonPart:
@@ -115,8 +115,8 @@ class Output:
         return encoded
 
 
-class Separate(Output):
-    """An answer of its own for each request of a batch, so that one can fail alone."""
+class BatchOutput(Output):
+    """A separate output for each request of a batch, so that one can fail alone."""
 
     def __init__(self, outputs: list[Output]) -> None:
         super().__init__()

@@ -4,16 +4,16 @@ import asyncio
 import logging
 import uuid
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from starlette.responses import Response
 
 from ...config.settings.server import ServerSettings
-from ...errors import BadRequest, OutOfMemory
+from ...errors import BadRequest, OutOfMemory, ServingError
 from ...http.context import as_serving_error
 from ...http.error_rates import ErrorRates
-from ...http.replies import error_reply
-from ...http.streaming import ModelResponse
+from ...http.responses import ModelResponse
 
 log = logging.getLogger("rollserve.http")
 
@@ -32,28 +32,30 @@ class DeferredResult:
     expiry: asyncio.TimerHandle | None = None
 
 
-def _with_token(reply: Response, token: str) -> Response:
-    reply.headers["x-next-token"] = token
-    reply.headers["x-amzn-sagemaker-custom-attributes"] = f"x-next-token={token}"
-    return reply
+def _with_token(response: Response, token: str) -> Response:
+    response.headers["x-next-token"] = token
+    response.headers["x-amzn-sagemaker-custom-attributes"] = f"x-next-token={token}"
+    return response
 
 
 class DeferredResults:
     """When memory runs out the oldest finished results go first, and then the one that is growing fails."""
 
-    def __init__(self, settings: ServerSettings, error_rates: ErrorRates) -> None:
-        self._settings, self._error_rates = settings, error_rates
-        self._room = settings.deferred_result_memory_mb * 1_000_000
+    def __init__(
+        self, settings: ServerSettings, error_rates: ErrorRates, error_response: Callable[[ServingError], Response]
+    ) -> None:
+        self._settings, self._error_rates, self._error_response = settings, error_rates, error_response
+        self._free_bytes = settings.deferred_result_memory_mb * 1_000_000
         self._results: dict[str, DeferredResult] = {}
         self._finished: OrderedDict[str, None] = OrderedDict()
 
-    def start(self, answer: ModelResponse) -> Response:
+    def start(self, response: ModelResponse) -> Response:
         token, result = str(uuid.uuid4()), DeferredResult()
-        if not self._take_room(result, ENTRY_BYTES):
-            answer.cancel(self._full())
+        if not self._reserve(result, ENTRY_BYTES):
+            response.cancel(self._full())
             raise self._full()
         self._results[token] = result
-        result.task = asyncio.create_task(self._collect(token, result, answer))
+        result.task = asyncio.create_task(self._collect(token, result, response))
         return _with_token(Response(), token)
 
     def poll(self, token: str, max_items: str | None) -> Response:
@@ -71,44 +73,44 @@ class DeferredResults:
             return _with_token(Response(status_code=202), token)
         first = min(int(offset), len(result.chunks))
         chunks = result.chunks[first : first + int(max_items) if max_items else None]
-        reply = Response(b"".join(chunks), result.status)
-        reply.raw_headers += result.headers
+        response = Response(b"".join(chunks), result.status)
+        response.raw_headers += result.headers
         more = result.task or first + len(chunks) < len(result.chunks)
-        return _with_token(reply, f"{key}{first + len(chunks)}") if more else reply
+        return _with_token(response, f"{key}{first + len(chunks)}") if more else response
 
-    async def _collect(self, token: str, result: DeferredResult, answer: ModelResponse) -> None:
+    async def _collect(self, token: str, result: DeferredResult, response: ModelResponse) -> None:
         try:
-            async for chunk in answer.chunks():
-                if not self._take_room(result, len(chunk) + CHUNK_BYTES):
-                    answer.cancel(self._full())
+            async for chunk in response.chunks():
+                if not self._reserve(result, len(chunk) + CHUNK_BYTES):
+                    response.cancel(self._full())
                     raise self._full()
-                result.status, result.headers = answer.status_code, answer.raw_headers
+                result.status, result.headers = response.status_code, response.raw_headers
                 result.chunks.append(chunk)
         except Exception as raised:
-            answer.context.error = error = as_serving_error(raised, answer.context.id)
-            result.error = error_reply(error, "", self._settings)
-            self._room += result.size - ENTRY_BYTES
+            response.context.error = error = as_serving_error(raised, response.context.id)
+            result.error = self._error_response(error)
+            self._free_bytes += result.size - ENTRY_BYTES
             result.chunks, result.size = [], ENTRY_BYTES
-        if failure := answer.context.error:
-            log.warning("The deferred request %s failed: %s", answer.context.id, failure)
+        if failure := response.context.error:
+            log.warning("The deferred request %s failed: %s", response.context.id, failure)
             self._error_rates.record(failure)
         result.task = None
         self._finished[token] = None
         result.expiry = asyncio.get_running_loop().call_later(self._settings.deferred_result_ttl, self._drop, token)
 
-    def _take_room(self, result: DeferredResult, size: int) -> bool:
-        while size > self._room and self._finished:
+    def _reserve(self, result: DeferredResult, size: int) -> bool:
+        while size > self._free_bytes and self._finished:
             self._drop(next(iter(self._finished)))
-        if size > self._room:
+        if size > self._free_bytes:
             return False
-        self._room -= size
+        self._free_bytes -= size
         result.size += size
         return True
 
     def _drop(self, token: str) -> None:
         result = self._results.pop(token)
         del self._finished[token]
-        self._room += result.size
+        self._free_bytes += result.size
         if result.expiry:
             result.expiry.cancel()
 

@@ -1,68 +1,59 @@
-"""DJL's inference routes."""
+"""DJL's inference routes, and its errors, which are also those of every path that no other dialect claims."""
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
 from ...config.settings.server import ServerSettings
-from ...errors import BadRequest
-from ...http.body import read_body
-from ...http.context import context_of
+from ...errors import GenerationFailed, InvalidInput, ServingError
 from ...http.error_rates import ErrorRates
-from ...http.streaming import ModelResponse
+from ...http.responses import ModelResponse, compact_json_response, json_response
 from ...models.model import Model
 from ...models.registry import Registry
-from ..batch_transform import TransformResponse, is_transform
-from ..submission import Submission, custom_attributes, submit
+from ..dialect import Dialect
+from ..inference import InferenceRequest
+from .batch_transform import TransformResponse, is_transform
 from .deferred import DeferredResults
+from .invocations import read_request, submit_any
 
 ANY_METHOD = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 
 
-def properties_of(request: Request, settings: ServerSettings) -> dict[str, str]:
-    properties = dict(request.headers)
-    properties |= {name.lower(): value for name, value in custom_attributes(properties).items()}
-    if settings.api_key:  # It is ours, and a handler might log it.
-        properties.pop("authorization", None)
-    if "handler" in properties and not settings.allow_request_handler_override:
-        raise BadRequest("the `handler` header is not allowed (ALLOW_REQUEST_HANDLER_OVERRIDE)")
-    return properties
-
-
-async def read_submission(request: Request, settings: ServerSettings) -> Submission:
-    properties = properties_of(request, settings)
-    body = await read_body(request, settings.max_request_size)
-    return Submission(body, context_of(request.scope), properties, request.query_params.multi_items())
-
-
-async def answer_invocation(model: Model, submission: Submission, settings: ServerSettings) -> ModelResponse:
+async def invoke_model(model: Model, inference: InferenceRequest, settings: ServerSettings) -> ModelResponse:
     plan = (await model.spec()).plan
-    if is_transform(submission.body, settings.sagemaker_batch, plan.has_own_handler):
-        return TransformResponse(model, submission)
-    return await submit(model, submission)
+    if is_transform(inference.body, settings.sagemaker_batch, plan.has_own_handler):
+        return TransformResponse(model, inference)
+    return await submit_any(model, inference)
 
 
-class InferenceApi:
+class DjlApi(Dialect):
+    paths = ("*",)
+
     def __init__(self, registry: Registry, error_rates: ErrorRates) -> None:
-        self._registry = registry
-        self._settings = registry.context.config.settings
-        self._deferred = DeferredResults(self._settings, error_rates)
+        super().__init__(registry, error_rates)
+        self._deferred = DeferredResults(self.settings, error_rates, self.error_response)
 
     def routes(self) -> list[Route]:
         paths = ("/invocations", "/predictions/{model}", "/predictions/{model}/{version}", "/models/{model}/invoke")
         return [Route(path, self.invoke, methods=["POST"] if path.endswith("invoke") else ANY_METHOD) for path in paths]
 
+    @staticmethod
+    def render_error(error: ServingError, status: int, message: str) -> Response:
+        if isinstance(error, InvalidInput | GenerationFailed):
+            return compact_json_response({"code": status, "error": message}, status)
+        return json_response({"code": status, "type": error.type, "message": message}, status)
+
     async def invoke(self, request: Request) -> Response:
         path, query = request.path_params, request.query_params
-        if "model" in path:  # An unknown model is told before its body is judged.
-            self._registry.versions(path["model"], path.get("version"))
-        submission = await read_submission(request, self._settings)
-        properties = submission.properties
+        if "model" in path:  # Report an unknown model before any fault in the body.
+            self.registry.versions(path["model"], path.get("version"))
+        inference = await read_request(request, self.settings)
+        properties = inference.properties
         if token := properties.get("x-starting-token"):
             return self._deferred.poll(token, properties.get("x-max-items"))
         name, version = (
-            path.get(part) or query.get(key) or properties.get(key) or submission.body.form_value(key)
+            path.get(part) or query.get(key) or properties.get(key) or inference.body.form_value(key)
             for part, key in (("model", "model_name"), ("version", "model_version"))
         )
-        answer = await answer_invocation(self._registry.choose(name, version), submission, self._settings)
-        return self._deferred.start(answer) if properties.get("x-synchronous", "").lower() == "false" else answer
+        response = await invoke_model(self.registry.choose(name, version), inference, self.settings)
+        return self._deferred.start(response) if properties.get("x-synchronous", "").lower() == "false" else response

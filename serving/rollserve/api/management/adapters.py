@@ -9,7 +9,7 @@ from starlette.routing import Route
 
 from ...config.settings import value_types
 from ...errors import BadRequest, ServingError
-from ...http.replies import server_json
+from ...http.responses import json_response
 from ...models.adapters import AdapterRegistry, Registration
 from ...models.permissions import allowed_adapter
 from ...models.registry import Registry
@@ -35,7 +35,7 @@ class AdapterApi:
             )
         ]
 
-    async def _addressed(self, request: Request) -> list[AdapterRegistry]:
+    async def _registries(self, request: Request) -> list[AdapterRegistry]:
         name = request.path_params.get("model") or self._registry.default_name("/models/{model}/adapters")
         models = self._registry.versions(name)
         for model in models:
@@ -45,20 +45,20 @@ class AdapterApi:
         raise BadRequest(models[0].why_no_adapters)
 
     async def _holders(self, request: Request) -> tuple[str, list[AdapterRegistry]]:
-        name, tables = request.path_params["adapter"], await self._addressed(request)
+        name, tables = request.path_params["adapter"], await self._registries(request)
         return name, [table for table in tables if table.get(name)] or tables[:1]
 
     async def list_adapters(self, request: Request) -> Response:
-        entries = {entry.name: entry for table in await self._addressed(request) for entry in table.listed}
+        entries = {entry.name: entry for table in await self._registries(request) for entry in table.listed}
         page, token = page_of(sorted(entries), request.query_params)
-        return server_json({"nextPageToken": token, "adapters": [entries[name].document for name in page]})
+        return json_response({"nextPageToken": token, "adapters": [entries[name].document for name in page]})
 
     async def describe(self, request: Request) -> Response:
         name, holders = await self._holders(request)
-        return server_json(holders[0].find(name).document)
+        return json_response(holders[0].find(name).document)
 
     async def register(self, request: Request) -> Response:
-        parameters, tables = await read_parameters(request), await self._addressed(request)
+        parameters, tables = await read_parameters(request), await self._registries(request)
         name, src = name_in(parameters, "name"), parameters.get("src")
         if not (name and src):
             raise BadRequest("`name` and `src` are required: what requests will call the adapter, and its directory")
@@ -74,7 +74,7 @@ class AdapterApi:
                 for earlier in tables[:done]:
                     await earlier.unregister(name)
                 raise
-        return server_json({"status": f"Adapter {name} registered"})
+        return json_response({"status": f"Adapter {name} registered"})
 
     async def update(self, request: Request) -> Response:
         parameters, (name, holders) = await read_parameters(request), await self._holders(request)
@@ -83,13 +83,13 @@ class AdapterApi:
         preload, pin = (value_in(parameters, key, value_types.BOOLEAN) for key in ("preload", "pin"))
         for table in holders:
             await table.update(name, preload, pin, _options(parameters))
-        return server_json({"status": f"Adapter {name} updated"})
+        return json_response({"status": f"Adapter {name} updated"})
 
     async def unregister(self, request: Request) -> Response:
         name, holders = await self._holders(request)
         for table in holders:
             await table.unregister(name)
-        return server_json({"status": f"Adapter {name} unregistered"})
+        return json_response({"status": f"Adapter {name} unregistered"})
 
 
 def _options(parameters: dict[str, str]) -> dict[str, str]:

@@ -12,7 +12,7 @@ from starlette.routing import Route
 from ...config.properties import ConfigError, Entry
 from ...config.settings import value_types
 from ...errors import BadRequest, ServingError, Unavailable
-from ...http.replies import server_json
+from ...http.responses import json_response
 from ...models.bounds import Bounds
 from ...models.model import Health, Model, Origin
 from ...models.permissions import allowed_source
@@ -59,7 +59,7 @@ def _bounds(parameters: Mapping[str, str]) -> Bounds:
     return Bounds(min_workers, max_workers)
 
 
-async def _scale_unwatched(model: Model, asked: Mapping[Device, Bounds]) -> None:
+async def _scale_in_background(model: Model, asked: Mapping[Device, Bounds]) -> None:
     try:
         await model.scale(asked)
     except ServingError as error:
@@ -86,40 +86,39 @@ class ManagementApi:
             ]
         return routes
 
-    def _addressed(self, request: Request) -> list[Model]:
+    def _models(self, request: Request) -> list[Model]:
         return self._registry.versions(request.path_params["model"], request.path_params.get("version"))
 
     async def list_models(self, request: Request) -> Response:
         page, token = page_of(self._registry.models, request.query_params)
-        return server_json({"nextPageToken": token, "models": [summarize(model) for model in page]})
+        return json_response({"nextPageToken": token, "models": [summarize(model) for model in page]})
 
     async def describe(self, request: Request) -> Response:
-        models, details = self._addressed(request), value_in(request.query_params, "details", value_types.BOOLEAN)
+        models, details = self._models(request), value_in(request.query_params, "details", value_types.BOOLEAN)
         if self._config.settings.sagemaker_multi_model and not details:
-            return server_json({"modelName": models[0].name, "modelUrl": models[0].source.url})
-        return server_json([describe(model) for model in models])
+            return json_response({"modelName": models[0].name, "modelUrl": models[0].source.url})
+        return json_response([describe(model) for model in models])
 
     async def register(self, request: Request) -> Response:
         parameters = await read_parameters(request, {*OWN_PARAMETERS, *SETTING_PARAMETERS})
         _bounds(parameters)
         synchronous = value_in(parameters, "synchronous", value_types.BOOLEAN, True)
         try:
-            if listing := value_in(
-                parameters, "device", value_types.DEVICES
-            ):  # Only a file's GPUs give way to the CPU.
+            # A missing GPU is an error here. Only one that a properties file names falls back on the CPU.
+            if listing := value_in(parameters, "device", value_types.DEVICES):
                 choose_devices(listing, len(self._registry.context.launcher.gpus), 1)
             model = self._registry.add(self._source(parameters), Origin.API)
         except ConfigError as error:
             raise BadRequest(str(error)) from error
         if not synchronous:
             self._registry.in_background(model.load())
-            return server_json({"status": f'Model "{model.name}" registration scheduled.'}, 202)
+            return json_response({"status": f'Model "{model.name}" registration scheduled.'}, 202)
         try:
             await model.load()
         except ServingError:
             await self._registry.remove(model)
             raise
-        return server_json({"status": f'Model "{model.name}" registered.'})
+        return json_response({"status": f'Model "{model.name}" registered.'})
 
     def _source(self, parameters: dict[str, str]) -> Source:
         url = parameters.get("url")
@@ -141,7 +140,7 @@ class ManagementApi:
 
     async def scale(self, request: Request) -> Response:
         parameters = await read_parameters(request, SCALING_PARAMETERS)
-        models, bounds = self._addressed(request), _bounds(parameters)
+        models, bounds = self._models(request), _bounds(parameters)
         listing = value_in(parameters, "device", value_types.DEVICES)
         synchronous = value_in(parameters, "synchronous", value_types.BOOLEAN, True)
         for model in models:
@@ -152,11 +151,11 @@ class ManagementApi:
             if synchronous:
                 await model.scale(asked)
             else:
-                self._registry.in_background(_scale_unwatched(model, asked))
+                self._registry.in_background(_scale_in_background(model, asked))
         lower, upper = -1 if bounds.min_workers is None else bounds.min_workers, bounds.max_workers or -1
         counts = f"min workers:{lower} max workers:{upper}"
         outcome, status = ("scaled", 200) if synchronous else ("scaling scheduled", 202)
-        return server_json(
+        return json_response(
             {"status": f'Workflow "{models[0].name}" worker {outcome}. New Worker configuration {counts}'}, status
         )
 
@@ -169,12 +168,12 @@ class ManagementApi:
             raise BadRequest(str(error)) from error
 
     async def unregister(self, request: Request) -> Response:
-        models = self._addressed(request)
+        models = self._models(request)
         await asyncio.gather(*map(self._registry.remove, models))
-        return server_json({"status": f'Model or workflow "{models[0].name}" unregistered'})
+        return json_response({"status": f'Model or workflow "{models[0].name}" unregistered'})
 
     async def set_log_level(self, request: Request) -> Response:
         logging.getLogger("rollserve").setLevel(
             value_in(request.query_params, "level", value_types.LOG_LEVEL, "info").upper()
         )
-        return server_json({"status": "OK"})
+        return json_response({"status": "OK"})

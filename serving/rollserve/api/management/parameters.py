@@ -5,16 +5,19 @@ from typing import Any, TypeVar
 
 from starlette.requests import Request
 
+from rollserve_engine.schemas.request import InvalidRequest
+
 from ...config.settings import value_types
 from ...errors import BadRequest, InvalidInput
-from ...http.body import parse_json, read_bytes
+from ...http.body import read_bytes
+from ...http.bounded_json import parse_json
 
 Item = TypeVar("Item")
 
 PAGE_SIZE = 100
-LONGEST_NAME = 256
+MAX_NAME_LENGTH = 256
 MAX_BODY_BYTES = 1 << 16
-ROUTE_WORDS = ("invoke", "adapters")  # after /models/{model}/
+RESERVED_VERSIONS = ("invoke", "adapters")  # after /models/{model}/
 
 
 async def read_parameters(request: Request, known: Collection[str] | None = None) -> dict[str, str]:
@@ -22,7 +25,7 @@ async def read_parameters(request: Request, known: Collection[str] | None = None
     data = await read_bytes(request, MAX_BODY_BYTES)
     try:
         document = await parse_json(data) if data else {}
-    except InvalidInput as error:
+    except (InvalidInput, InvalidRequest) as error:
         raise BadRequest(str(error)) from error
     if not isinstance(document, dict) or any(isinstance(value, list | dict) for value in document.values()):
         raise BadRequest("the body must be a JSON object of strings, numbers and booleans")
@@ -41,10 +44,10 @@ def value_in(parameters: Mapping[str, str], name: str, kind: value_types.ValueTy
 
 def name_in(parameters: Mapping[str, str], key: str) -> str | None:
     name = parameters.get(key) or None
-    reserved = (".", "..", *(ROUTE_WORDS if key == "model_version" else ()))
-    if name and (len(name) > LONGEST_NAME or "/" in name or not name.isprintable() or name in reserved):
+    reserved = (".", "..", *(RESERVED_VERSIONS if key == "model_version" else ()))
+    if name and (len(name) > MAX_NAME_LENGTH or "/" in name or not name.isprintable() or name in reserved):
         raise BadRequest(
-            f"`{key}` must be at most {LONGEST_NAME} printable characters, without `/`, and usable in a path"
+            f"`{key}` must be at most {MAX_NAME_LENGTH} printable characters, without `/`, and usable in a path"
         )
     return name
 

@@ -3,18 +3,21 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ...errors import ChunkTimeout, ModelError, ModelNotFound, ServingError
-from ...http.replies import server_json
-from ...http.streaming import WRITTEN_AT_ONCE, ModelResponse
+from ...errors import ChunkTimeout, ModelError, ModelNotFound, RouteNotFound, ServingError, TooLarge, Unauthorized
+from ...http.guards import bearer_token
+from ...http.reasons import StatusWithReason
+from ...http.responses import WRITE_SIZE, ModelResponse, compact_json_response, json_response
 from ...models.model import Model
-from ...models.registry import Registry
 from ...models.store import model_name
-from ..djl.routes import answer_invocation, read_submission
-from ..submission import CUSTOM_ATTRIBUTES
+from ..dialect import Dialect
+from ..djl.invocations import read_request
+from ..djl.routes import DjlApi, invoke_model
+from ..inference import CUSTOM_ATTRIBUTES
 from . import event_stream
 
 MAX_PAYLOAD_MB = 6  # SageMaker's own default
@@ -22,7 +25,7 @@ RETURNED_HEADERS = (CUSTOM_ATTRIBUTES, "x-ignored-fields")
 
 
 class RuntimeResponse(ModelResponse):
-    """A container's answer as boto3 expects it: whole, or as a stream of events."""
+    """A container's response as boto3 expects it: whole, or as a stream of events."""
 
     def __init__(self, inner: ModelResponse, streams: bool) -> None:
         super().__init__(inner.context)
@@ -56,18 +59,18 @@ class RuntimeResponse(ModelResponse):
                     code = "ModelInvocationTimeExceeded" if isinstance(error, ChunkTimeout) else "StreamBroken"
                     yield event_stream.stream_error(str(error), code)
                 elif self.streams:
-                    starts = range(0, len(chunk), WRITTEN_AT_ONCE)
-                    yield b"".join(event_stream.payload_part(chunk[at : at + WRITTEN_AT_ONCE]) for at in starts)
+                    starts = range(0, len(chunk), WRITE_SIZE)
+                    yield b"".join(event_stream.payload_part(chunk[at : at + WRITE_SIZE]) for at in starts)
                 else:
                     whole.append(chunk)
         if not self.streams:
             yield b"".join(whole)
 
 
-class SageMakerApi:
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
-        self._settings = registry.context.config.settings
+class SageMakerApi(Dialect):
+    paths = ("/endpoints/*",)
+    request_id_headers = ("x-amzn-sagemaker-inference-id",)
+    key_hint = ", or that key as the AWS access key id"
 
     def routes(self) -> list[Route]:
         paths = ("/endpoints/{endpoint}/invocations", "/endpoints/{endpoint}/invocations-response-stream")
@@ -76,28 +79,55 @@ class SageMakerApi:
             *(Route(path, self.invoke, methods=["POST"]) for path in paths),
         ]
 
+    @staticmethod
+    def read_key(headers: Headers) -> str:
+        """AWS's clients cannot send a bearer token, so the access key id is the key. The signature is not checked."""
+        scheme, found, credential = headers.get("authorization", "").partition(" Credential=")
+        if found and scheme == "AWS4-HMAC-SHA256":
+            return credential.rpartition("/aws4_request")[0].rsplit("/", 3)[0]  # KEY/date/region/service
+        return bearer_token(headers)
+
+    @staticmethod
+    def render_error(error: ServingError, status: int, message: str) -> Response:
+        """boto3 picks the exception's class by a header."""
+        if isinstance(error, ModelNotFound | RouteNotFound | TooLarge | Unauthorized):
+            kind, status = (
+                ("AccessDeniedException", 403) if isinstance(error, Unauthorized) else ("ValidationError", 400)
+            )
+            response = compact_json_response({"Message": message}, status)
+        else:
+            if isinstance(error, ModelError):
+                status, original = error.original_status, message
+            else:
+                original = bytes(DjlApi.render_error(error, status, message).body).decode()
+            side = "client" if status < 500 else "server"
+            summary = f'Received {side} error ({status}) from primary with message "{original.strip()}".'
+            document = {"Message": summary, "OriginalStatusCode": status, "OriginalMessage": original}
+            kind, response = "ModelError", compact_json_response(document, 424)
+        response.headers["x-amzn-errortype"] = kind
+        response.status_code = StatusWithReason(response.status_code, message)  # LiteLLM drops the body.
+        return response
+
     async def execution_parameters(self, request: Request) -> Response:
         """Two payloads at a time, so that the batch stays full while one of them runs out."""
-        size = min(MAX_PAYLOAD_MB, max(1, self._settings.max_request_size >> 20))
-        return server_json({"MaxConcurrentTransforms": 2, "BatchStrategy": "MULTI_RECORD", "MaxPayloadInMB": size})
+        size = min(MAX_PAYLOAD_MB, max(1, self.settings.max_request_size >> 20))
+        return json_response({"MaxConcurrentTransforms": 2, "BatchStrategy": "MULTI_RECORD", "MaxPayloadInMB": size})
 
     def _choose(self, endpoint: str, target: str | None) -> Model:
         """An endpoint's name may have hyphens where a directory's name gave underscores. A lone model has any name."""
-        names = {model.name for model in self._registry.models}
+        names = {model.name for model in self.registry.models}
         wanted = target or endpoint
         for name in (wanted, model_name(wanted), model_name(wanted.removesuffix(".tar.gz"))):
             if name in names:
-                return self._registry.choose(name)
-        return self._registry.choose(names.pop() if len(names) == 1 and not target else wanted)
+                return self.registry.choose(name)
+        return self.registry.choose(names.pop() if len(names) == 1 and not target else wanted)
 
     async def invoke(self, request: Request) -> Response:
-        if not self._settings.sagemaker_runtime:
+        if not self.settings.sagemaker_runtime:
             raise ModelNotFound("the routes under /endpoints are off; turn them on with sagemaker_runtime=true")
-        submission = await read_submission(request, self._settings)
-        properties = submission.properties
+        inference = await read_request(request, self.settings)
+        properties = inference.properties
         properties["accept"] = properties.pop("x-amzn-sagemaker-accept", properties.get("accept", ""))
         target = properties.get("x-amzn-sagemaker-target-model") or properties.get("model_name")
-        answer = await answer_invocation(
-            self._choose(request.path_params["endpoint"], target), submission, self._settings
-        )
-        return RuntimeResponse(answer, streams=request.scope["path"].endswith("-stream"))
+        response = await invoke_model(self._choose(request.path_params["endpoint"], target), inference, self.settings)
+        return RuntimeResponse(response, streams=request.scope["path"].endswith("-stream"))

@@ -7,40 +7,46 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from rollserve_engine.schemas import tgi
 from rollserve_engine.schemas.parameters import MAX_STOPS
 
-from ...http.replies import TGI_PATHS, server_json
-from ...models.registry import Registry
-from ..djl.routes import read_submission
-from ..submission import names_of, new_seed, require_generation, submit
+from ...errors import InvalidInput, QueueFull, ServingError
+from ...http.responses import compact_json_response, json_response
+from ..dialect import Dialect
+from ..djl.invocations import read_request
+from ..inference import generate, new_seed
+from ..selection import served_names
+from .parsing import error_document, parse
+
+STREAMS = {"/generate": False, "/generate_stream": True, "/": None}  # None: the body decides
 
 
-class TgiApi:
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
-        self._settings = registry.context.config.settings
+class TgiApi(Dialect):
+    paths = tuple(STREAMS)
 
     def routes(self) -> list[Route]:
-        return [*(Route(path, self.generate, methods=["POST"]) for path in TGI_PATHS), Route("/info", self.info)]
+        return [*(Route(path, self.generate, methods=["POST"]) for path in STREAMS), Route("/info", self.info)]
+
+    @staticmethod
+    def render_error(error: ServingError, status: int, message: str) -> Response:
+        status = 422 if isinstance(error, InvalidInput) else 429 if isinstance(error, QueueFull) else status
+        return compact_json_response(error_document(status, message), status)
 
     async def generate(self, request: Request) -> Response:
-        submission = await read_submission(request, self._settings)
-        model = self._registry.choose(request.query_params.get("model_name") or submission.properties.get("model_name"))
-        await require_generation(model)
-        parse = partial(tgi.parse, fallback_seed=new_seed(), stream=TGI_PATHS[request.scope["path"]])
-        return await submit(model, submission, parse)
+        inference = await read_request(request, self.settings)
+        model = self.registry.choose(request.query_params.get("model_name") or inference.properties.get("model_name"))
+        parser = partial(parse, fallback_seed=new_seed(), stream=STREAMS[request.scope["path"]])
+        return await generate(model, inference, parser)
 
     async def info(self, request: Request) -> Response:
-        model = self._registry.choose(request.query_params.get("model_name"))
+        model = self.registry.choose(request.query_params.get("model_name"))
         spec = await model.spec()
         settings = model.settings
         length = next(
             (worker.ready.max_length for worker in model.pool.workers if worker.ready), settings.max_model_len
         )
-        return server_json(
+        return json_response(
             {
-                "model_id": names_of(model)[-1],
+                "model_id": served_names(model)[-1],
                 "model_pipeline_tag": spec.plan.task,
                 "max_concurrent_requests": settings.job_queue_size,
                 "max_batch_size": settings.max_rolling_batch_size,

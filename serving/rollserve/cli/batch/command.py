@@ -29,7 +29,7 @@ def batch(
     """
     import uvloop
 
-    from .files import ResultsFile
+    from .results import ResultsFile
     from .run import choose_source, run_batch
 
     if not requests.is_file():

@@ -12,8 +12,10 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ...api.batch_transform import answer_lines
-from ...api.submission import Submission
+from rollserve_engine.schemas.body import read_lines
+
+from ...api.djl.batch_transform import run_lines
+from ...api.inference import InferenceRequest
 from ...config.properties import ConfigError
 from ...config.server import ServerConfig
 from ...errors import LoadFailed, ServingError
@@ -24,7 +26,7 @@ from ...models.model import Model, Origin, ServerContext
 from ...models.store import Source, locate, startup_sources
 from ...replicas.launcher import Launcher
 from ...replicas.ray.connection import connect
-from .files import ResultsFile, read_requests
+from .results import ResultsFile
 
 log = logging.getLogger("rollserve.batch")
 
@@ -47,22 +49,22 @@ def choose_source(config: ServerConfig, wanted: str | None) -> Source:
     return sources[0]
 
 
-async def _fill(model: Model, requests: Path, results: ResultsFile) -> None:
-    total, tokens = sum(1 for _ in read_requests(requests)), 0
+async def _run_requests(model: Model, requests: Path, results: ResultsFile) -> None:
+    total, tokens = sum(1 for _ in read_lines(requests.open("rb"))), 0
     await model.load()
     results.begin()
     if results.done:
         log.info("Resuming after %d of %d request(s)", results.done, total)
-    submission = Submission(Body(b""), RequestContext("batch"), {"accept": "application/json"})
-    lines = islice(read_requests(requests), results.done, None)
+    inference = InferenceRequest(Body(b""), RequestContext("batch"), {"accept": "application/json"})
+    lines = islice(read_lines(requests.open("rb")), results.done, None)
     console, started = Console(stderr=True), time.monotonic()
     columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
     with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
         bar, logged_at = progress.add_task("", total=total, completed=results.done), started
-        async with aclosing(answer_lines(model, submission, lines)) as answers:
-            async for answer in answers:
-                results.write(answer.line)
-                tokens, now = tokens + answer.tokens, time.monotonic()
+        async with aclosing(run_lines(model, inference, lines)) as finished:
+            async for result in finished:
+                results.write(result.line)
+                tokens, now = tokens + result.tokens, time.monotonic()
                 state = f"{results.failed} failed" + (f", {tokens / (now - started):.0f} tokens/s" if tokens else "")
                 progress.update(bar, advance=1, description=state)
                 if progress.disable and now - logged_at > LOG_INTERVAL:
@@ -74,16 +76,16 @@ async def run_batch(config: ServerConfig, source: Source, requests: Path, result
     """The exit status."""
     launcher = await connect(config.settings.ray_address) if config.settings.ray_address else Launcher()
     model = Model(source, Origin.STARTUP, ServerContext(config, launcher, Metrics(), lambda: None))
-    filling, signals = asyncio.create_task(_fill(model, requests, results)), []
+    running, signals = asyncio.create_task(_run_requests(model, requests, results)), []
 
     def interrupt(number: int) -> None:
         signals.append(number)
-        filling.cancel()
+        running.cancel()
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, interrupt, number)
     try:
-        await filling
+        await running
     except (asyncio.CancelledError, ServingError, OSError) as error:
         why = (
             "Interrupted" if signals else "The model failed" if isinstance(error, LoadFailed) else f"Stopped ({error})"

@@ -1,11 +1,11 @@
 // Hands what each poll found to the parts of the page.
 
-import { Refusal } from "./api.js";
-import { badge, byId, setText } from "./dom.js";
-import { keyForm } from "./key.js";
-import { modelList } from "./models.js";
-import { playground } from "./playground.js";
-import { startPolling } from "./poller.js";
+import { HttpError } from "./lib/api.js";
+import { badge, byId, setText } from "./lib/dom.js";
+import { keyForm } from "./page/key.js";
+import { modelList } from "./models/models.js";
+import { playground } from "./playground/playground.js";
+import { startPolling } from "./page/poller.js";
 
 const ELSEWHERE = {
   management: "This address serves only inference. The models and their controls are at /console on management_address.",
@@ -15,11 +15,11 @@ const ELSEWHERE = {
 const connection = badge(byId("connection"));
 const [models, prompts] = [modelList(), playground()];
 const key = keyForm(() => poller.keyChanged());
-let lastAnswer = null;
+let lastSeen = null;
 
 function showFailure(failure) {
-  const what = failure instanceof Refusal ? `The server’s address answers ${failure.message}` : "The server does not answer";
-  const stale = lastAnswer ? ` What you see is from ${lastAnswer.toLocaleTimeString()}.` : "";
+  const what = failure instanceof HttpError ? `The server’s address answers ${failure.message}` : "The server does not answer";
+  const stale = lastSeen ? ` What you see is from ${lastSeen.toLocaleTimeString()}.` : "";
   connection.update(["Unreachable", "bad"]);
   setText(byId("trouble"), `${what}.${stale} Trying again every second.`);
 }
@@ -27,7 +27,7 @@ function showFailure(failure) {
 function show({ failure, apis, management, inference }) {
   document.body.classList.toggle("stale", Boolean(failure));
   if (failure) return showFailure(failure);
-  lastAnswer = new Date();
+  lastSeen = new Date();
   const overview = management.data;
   const alarm = overview?.alarm && `${overview.alarm}, so /ping fails until the server is restarted.`;
   if (overview?.stopping) connection.update(["Shutting down", "warn"]);

@@ -1,0 +1,65 @@
+"""The base class of an inference API. `app.DIALECTS` lists the subclasses."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from rollserve_engine.schemas.fields import Fields
+
+from ..errors import ServingError, Unauthorized, Unavailable
+from ..http.body import Body, read_bytes
+from ..http.context import context_of, status_of
+from ..http.error_rates import ErrorRates
+from ..http.guards import bearer_token
+from ..models.model import Model
+from ..models.registry import Registry
+from .inference import InferenceRequest, properties_of
+from .selection import ADAPTER_FIELD, choose_model
+
+RETRY_AFTER_SECONDS = 1
+
+
+class Dialect(ABC):
+    """Declares routes and shapes errors. A route hands `inference.generate` a parser, which gives a `Renderer`."""
+
+    # Glob patterns of the paths, known or not, that get its errors and its way of sending a key. The longest wins.
+    paths: ClassVar[tuple[str, ...]]
+    request_id_headers: ClassVar[tuple[str, ...]] = ()
+    key_hint: ClassVar[str] = ""  # tells a client without a key what else `read_key` accepts
+
+    def __init__(self, registry: Registry, error_rates: ErrorRates) -> None:
+        self.registry, self.error_rates = registry, error_rates
+        self.settings = registry.context.config.settings
+
+    @abstractmethod
+    def routes(self) -> list[Route]: ...
+
+    @staticmethod
+    @abstractmethod
+    def render_error(error: ServingError, status: int, message: str) -> Response:
+        """`status` is DJL's, which a dialect may translate."""
+
+    @staticmethod
+    def read_key(headers: Headers) -> str:
+        return bearer_token(headers)
+
+    def error_response(self, error: ServingError) -> Response:
+        message = str(error).encode(errors="replace").decode()
+        response = self.render_error(error, status_of(error, self.settings), message)
+        if isinstance(error, Unavailable):
+            response.headers["retry-after"] = str(RETRY_AFTER_SECONDS)
+        if isinstance(error, Unauthorized):
+            response.headers["www-authenticate"] = "Bearer"
+        return response
+
+    async def read_json(self, request: Request) -> tuple[Model, InferenceRequest]:
+        """For an API whose body is JSON, with a `model` field that names a model or an adapter."""
+        body = Body(await read_bytes(request, self.settings.max_request_size))
+        model, adapter = choose_model(self.registry, Fields("the body", await body.document()).text("model"))
+        properties = properties_of(request, self.settings)
+        query = [pair for pair in request.query_params.multi_items() if pair[0] == ADAPTER_FIELD]
+        return model, InferenceRequest(body, context_of(request.scope), properties, query, adapter_as_model=adapter)

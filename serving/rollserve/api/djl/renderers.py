@@ -1,0 +1,155 @@
+"""DJL's response formats. A streamed line has both `token` and `outputs`, for clients of any DJL version."""
+
+from dataclasses import dataclass
+
+from rollserve_engine.protocol.generate import GeneratedToken, ScoredToken
+from rollserve_engine.schemas.rendering import (
+    CompletionOutput,
+    Document,
+    Renderer,
+    json_line,
+    json_list,
+    server_sent_event,
+    to_json,
+)
+from rollserve_engine.schemas.request import GenerationRequest
+
+
+@dataclass(frozen=True)
+class ResponseOptions:
+    details: bool
+    full_text: bool
+    tgi_compat: bool
+    async_mode: bool = False
+
+
+class DjlRenderer(Renderer):
+    def __init__(self, request: GenerationRequest, options: ResponseOptions) -> None:
+        super().__init__(request)
+        self._options = options
+
+    def _token(self, token: GeneratedToken | ScoredToken) -> Document:
+        fields: Document = {
+            "id": token.token_id,
+            "text": token.text,
+            "log_prob": token.logprob,
+            "logprob": token.logprob,
+        }
+        if token.special:
+            fields["special_token"] = True
+        if self._options.tgi_compat:
+            fields["special"] = token.special
+        return fields
+
+    def _alternatives(self, token: GeneratedToken) -> list[Document]:
+        return [self._token(alternative) for alternative in token.scored.alternatives] if token.scored else []
+
+    def _prefix(self, output: CompletionOutput) -> str:
+        return output.prompt if self._options.full_text else ""
+
+    def _details(self, output: CompletionOutput, *, with_tokens: bool) -> Document:
+        """The `details` member, if it was asked for."""
+        if not self._options.details:
+            return {}
+        details: Document = {
+            "finish_reason": output.tokens[-1].finish_reason,
+            "generated_tokens": len(output.tokens),
+            "inputs": output.prompt,
+        }
+        if self._options.tgi_compat:
+            details |= {"seed": output.seed, "input_length": output.prompt_length}
+        if with_tokens:
+            details["tokens"] = [self._token(token) for token in output.tokens]
+        if output.scored_prompt or self._options.tgi_compat:
+            details["prefill"] = [self._token(token) for token in output.scored_prompt]
+        if self.request.parameters.alternatives:
+            details["top_tokens"] = [self._alternatives(token) for token in output.tokens]
+        return {"details": details}
+
+    def _result(self, output: CompletionOutput, *, with_tokens: bool) -> Document:
+        return {"generated_text": self._prefix(output) + output.text, **self._details(output, with_tokens=with_tokens)}
+
+
+class JsonRenderer(DjlRenderer):
+    def end(self) -> str:
+        results = [self._result(output, with_tokens=True) for output in self.outputs]
+        return json_list(results) if len(results) > 1 or self._options.tgi_compat else to_json(results[0])
+
+
+class JsonStreamRenderer(DjlRenderer):
+    """The buffered document's bytes, sent as they become known."""
+
+    streams = True
+
+    def token(self, index: int, token: GeneratedToken) -> str:
+        if len(self.outputs[0].tokens) > 1:
+            return to_json(token.text)[1:-1]
+        opening = to_json({"generated_text": self._prefix(self.outputs[0]) + token.text})[:-2]
+        return "[" + opening if self._options.tgi_compat else opening
+
+    def _close(self, members: Document) -> str:
+        closing = '", ' + to_json(members)[1:] if members else '"}'
+        return closing + "]" if self._options.tgi_compat else closing
+
+    def end(self) -> str:
+        return self._close(self._details(self.outputs[0], with_tokens=True))
+
+    def failure(self, code: int, message: str) -> str:
+        return self._close({"error": message, "code": code})
+
+
+class TextRenderer(DjlRenderer):
+    content_type = "text/plain; charset=utf-8"
+    streams = True
+
+    def token(self, index: int, token: GeneratedToken) -> str:
+        return (self._prefix(self.outputs[0]) if len(self.outputs[0].tokens) == 1 else "") + token.text
+
+    def end(self) -> str:
+        return ""
+
+    def failure(self, code: int, message: str) -> str:
+        return "\n" + json_line({"error": message, "code": code})
+
+
+class JsonLinesRenderer(DjlRenderer):
+    content_type = "application/jsonlines"
+    streams = True
+    frame = staticmethod(json_line)
+
+    def token(self, index: int, token: GeneratedToken) -> str:
+        return self.frame(self._record(index, token))
+
+    def _record(self, index: int, token: GeneratedToken) -> Document:
+        texts = [""] * len(self.outputs)
+        texts[index] = token.text
+        record: Document = {"index": index} if len(texts) > 1 or self._options.async_mode else {}
+        record |= {"token": self._token(token), "outputs": texts}
+        if self._options.tgi_compat or self._options.async_mode:
+            record |= {"generated_text": None, "details": None}
+        if token.scored:
+            record["top_tokens"] = self._alternatives(token)
+        if token.finish_reason:
+            record |= self._result(self.outputs[index], with_tokens=False)
+        return record
+
+    def end(self) -> str:
+        return ""
+
+    def failure(self, code: int, message: str) -> str:
+        return self.frame(
+            {
+                "token": self._token(ScoredToken(-1, "", -1.0, special=True)),
+                "outputs": [""] * len(self.outputs),
+                "generated_text": "",
+                "details": {"finish_reason": "error", "generated_tokens": self.token_count},
+                "error": message,
+                "code": code,
+                **({"error_type": "generation"} if self._options.tgi_compat else {}),
+            }
+        )
+
+
+class SseRenderer(JsonLinesRenderer):
+    content_type = "text/event-stream"
+    frame = staticmethod(server_sent_event)

@@ -1,0 +1,116 @@
+"""Takes a request to its model, whichever dialect it came through."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from starlette.requests import Request
+
+from rollserve_engine.protocol.invoke import Part
+from rollserve_engine.schemas.conventions import ParserSettings
+from rollserve_engine.schemas.rendering import Renderer
+
+from ..config.settings.model import ModelSettings
+from ..config.settings.server import ServerSettings
+from ..errors import BadRequest, InvalidInput
+from ..http.body import Body
+from ..http.context import RequestContext
+from ..http.responses import ModelResponse
+from ..models.model import Model
+from ..planning.mode import HandlerPlan, Mode
+from .responses import GenerationResponse, HandlerResponse, Parser
+from .selection import ADAPTER_FIELD, ADAPTER_HEADERS, adapter_named, set_adapters, split_adapters
+
+SEED_BITS = 48  # exact in every client's JSON numbers
+CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
+
+
+@dataclass
+class InferenceRequest:
+    body: Body
+    context: RequestContext
+    properties: dict[str, str] = field(default_factory=dict)  # the headers, as a handler gets them
+    query: Sequence[tuple[str, str]] = ()
+    admitted: bool = False  # It is one line of a batch that has passed admission already.
+    adapter_as_model: str | None = None  # the adapter that the body's `model` field names
+
+    @property
+    def adapter(self) -> str | None:
+        """The adapter named in a header, the query or a form, which beats any in the JSON."""
+        named = (*map(self.properties.get, ADAPTER_HEADERS), dict(self.query).get(ADAPTER_FIELD))
+        return next(filter(None, named), None) or self.body.form_value(ADAPTER_FIELD)
+
+    @property
+    def parts(self) -> list[Part]:
+        """The query and the body, as a handler gets them."""
+        form = self.body.form or [("data", self.body.data)]
+        return [Part(name, value) for name, value in [*((k, v.encode()) for k, v in self.query), *form]]
+
+
+def _custom_attributes(headers: Mapping[str, str]) -> dict[str, str]:
+    """The only way to pass a header through SageMaker's gateway."""
+    pairs = (pair.partition("=") for pair in headers.get(CUSTOM_ATTRIBUTES, "").split(";"))
+    return {name.strip(): value.strip() for name, separator, value in pairs if separator}
+
+
+def properties_of(request: Request, settings: ServerSettings) -> dict[str, str]:
+    properties = dict(request.headers)
+    properties |= {name.lower(): value for name, value in _custom_attributes(properties).items()}
+    if settings.api_key:  # It holds the server's key, which a handler might log.
+        properties.pop("authorization", None)
+    if "handler" in properties and not settings.allow_request_handler_override:
+        raise BadRequest("the `handler` header is not allowed (ALLOW_REQUEST_HANDLER_OVERRIDE)")
+    return properties
+
+
+def new_seed() -> int:
+    return secrets.randbits(SEED_BITS)
+
+
+def parser_settings(settings: ModelSettings) -> ParserSettings:
+    reasoning_parser = settings.reasoning_parser if settings.enable_reasoning else None
+    return ParserSettings(settings.tool_call_parser, settings.enable_auto_tool_choice, reasoning_parser)
+
+
+def _parse_with_adapters(
+    model: Model, inference: InferenceRequest, plan: HandlerPlan, parse: Parser, document: object
+) -> Renderer:
+    # Without enable_lora, an adapter in a header or the query is for the user's handler to read.
+    outside = None if plan.has_own_handler and not model.adapters else inference.adapter
+    as_model = adapter_named(model, document.get("model")) if isinstance(document, dict) else None
+    document, names = split_adapters(document)
+    renderer = parse(document)
+    set_adapters(model, renderer.request, [outside] if outside else names or [inference.adapter_as_model or as_model])
+    return renderer
+
+
+async def submit(
+    model: Model, inference: InferenceRequest, parse: Parser, *, skip_formatters: bool = True
+) -> ModelResponse:
+    """To the engine, or to a handler. The user's input and output formatters are for routes with no fixed schema."""
+    inference.context.model = model.title
+    plan = (await model.spec()).plan
+    if inference.adapter and not (model.adapters or plan.has_own_handler):
+        raise InvalidInput(model.why_no_adapters)
+    parse = partial(_parse_with_adapters, model, inference, plan, parse)
+    if plan.mode is Mode.ROLLING and not (plan.has_own_handler if skip_formatters else plan.invokes):
+        renderer = parse(await inference.body.document())
+        return GenerationResponse(model.router, renderer, inference.context, admitted=inference.admitted)
+    cased = {name.lower(): name for name in _custom_attributes(inference.properties)}
+    properties = {cased.get(name, name): value for name, value in inference.properties.items()}
+    properties["requestId"] = inference.context.id
+    if inference.body.content_type:
+        properties["content-type"] = inference.body.content_type
+    invocation = model.router.invoke(properties, inference.parts, strict=skip_formatters, admitted=inference.admitted)
+    return HandlerResponse(model.router, invocation, parse, inference.context)
+
+
+async def generate(model: Model, inference: InferenceRequest, parse: Parser) -> ModelResponse:
+    """`submit`, for routes that only the engine or a user's own handler can serve."""
+    plan = (await model.spec()).plan
+    if plan.mode is not Mode.ROLLING and not plan.has_own_handler:
+        raise InvalidInput(
+            f"model {model.title} serves {plan.task} in plain mode, at /invocations; this route needs a rolling batch"
+        )
+    return await submit(model, inference, parse)

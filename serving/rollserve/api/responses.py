@@ -1,0 +1,164 @@
+"""A model's response: the engine's events, rendered, or a handler's reply."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+from functools import lru_cache
+from typing import Any
+from urllib.parse import quote
+
+from rollserve_engine.protocol.invoke import Call, Delegated, Reply
+from rollserve_engine.schemas.rendering import Event, PassthroughRenderer, Renderer, error_record
+
+from ..errors import ClientLeft, GenerationFailed, InvalidInput, OutOfMemory, ServingError
+from ..http.bounded_json import parse_json
+from ..http.context import RequestContext
+from ..http.responses import ModelResponse
+from ..routing.invoker import Invocation
+from ..routing.router import Router
+
+log = logging.getLogger("rollserve.http")
+
+MAX_IGNORED_FIELDS = 16
+MAX_NAME_LENGTH = 64
+LONG_PROMPTS = 200_000  # characters, which a response may echo
+
+Parser = Callable[[object], Renderer]  # from a body's JSON to the renderer, which holds the `GenerationRequest`
+
+
+@lru_cache(maxsize=256)
+def _warn_once(name: str) -> None:
+    log.warning("The request field %r is not known and has no effect", name)
+
+
+class GenerationResponse(ModelResponse):
+    def __init__(
+        self,
+        router: Router,
+        renderer: Renderer,
+        context: RequestContext,
+        origin: Call | None = None,
+        *,
+        admitted: bool = False,
+    ) -> None:
+        super().__init__(context)
+        self._renderer, self.streams = renderer, renderer.streams
+        self.raw_headers = [(b"content-type", renderer.content_type.encode())]
+        if ignored := [name[:MAX_NAME_LENGTH] for name in renderer.request.ignored[:MAX_IGNORED_FIELDS]]:
+            self.headers["x-ignored-fields"] = ", ".join(quote(name, errors="replace") for name in ignored)
+            for name in ignored:
+                _warn_once(name)
+        self._dispatcher = router.dispatcher
+        self._request = router.submit(renderer.request, origin, admitted=admitted)
+
+    def cancel(self, error: ServingError) -> None:
+        self._dispatcher.end(self._request, error)
+
+    async def _render(self, events: list[tuple[int, Event]] | None) -> bytes:
+        """The bytes for these events, or for the end. Those that can run to megabytes are made on a thread."""
+        renderer, request = self._renderer, self._renderer.request
+
+        def render() -> bytes:
+            pieces = [renderer.feed(index, event) for index, event in events] if events else [renderer.end()]
+            return "".join(pieces).encode()
+
+        whole_texts = not events and not renderer.streams and request.outputs > 1
+        return await asyncio.to_thread(render) if whole_texts or request.characters > LONG_PROMPTS else render()
+
+    async def chunks(self) -> AsyncGenerator[bytes]:
+        renderer, started = self._renderer, False
+        try:
+            while events := await self._request.take_events():
+                if chunk := await self._render(events):
+                    started = True
+                    yield chunk
+            last = await self._render(None)
+        except ServingError as error:
+            if not started:
+                raise
+            self.context.error = error
+            last = renderer.failure(error.status, str(error)).encode(errors="replace")
+        finally:
+            self.cancel(ClientLeft())
+            self.context.tokens = renderer.token_count
+        if last or not started:
+            yield last
+
+
+def _raw(headers: dict[str, str]) -> list[tuple[bytes, bytes]]:
+    return [(name.encode(), value.encode()) for name, value in headers.items()]
+
+
+def _as_error(reply: Reply) -> ServingError:
+    client_error = reply.bad_request or (reply.status < 500 and reply.status != 424)
+    kind = InvalidInput if client_error else OutOfMemory if reply.status == 507 else GenerationFailed
+    return kind(reply.error or "")
+
+
+def _declines_stream(document: Any) -> bool:
+    asked = document.get("stream")
+    return ((document.get("parameters") or {}).get("stream") if asked is None else asked) is False
+
+
+class HandlerResponse(ModelResponse):
+    """The handler replies itself, or delegates the request to the engine."""
+
+    def __init__(self, router: Router, invocation: Invocation, parse: Parser, context: RequestContext) -> None:
+        super().__init__(context)
+        self._router, self._invocation, self._parse = router, invocation, parse
+        self._generation: GenerationResponse | None = None
+        self._cancelled: ServingError | None = None
+
+    def cancel(self, error: ServingError) -> None:
+        self._cancelled = error
+        self._router.invoker.end(self._invocation, error)
+        if self._generation:
+            self._generation.cancel(error)
+
+    async def chunks(self) -> AsyncGenerator[bytes]:
+        try:
+            with self._router.held_open():
+                first = await self._router.invoker.take(self._invocation)
+                head = self._invocation.head
+                assert head
+                rest = (
+                    (await self._delegate(head)).chunks() if isinstance(head, Delegated) else self._reply(head, first)
+                )
+            async with aclosing(rest):
+                async for chunk in rest:
+                    yield chunk
+        finally:
+            self.cancel(ClientLeft())
+
+    async def _delegate(self, head: Delegated) -> GenerationResponse:
+        document = await parse_json(head.body)
+        renderer, origin = self._parse(document), None if self._invocation.call.strict else head.origin
+        if self._cancelled:
+            raise self._cancelled
+        if origin:
+            guess = renderer.content_type if renderer.streams else "application/json"
+            renderer = PassthroughRenderer(
+                renderer.request, head.headers.get("content-type", guess), not _declines_stream(document)
+            )
+        self._generation = generation = GenerationResponse(self._router, renderer, self.context, origin, admitted=True)
+        self.raw_headers = list(dict(generation.raw_headers + _raw(head.headers)).items())
+        self.streams = generation.streams
+        return generation
+
+    async def _reply(self, head: Reply, chunk: bytes) -> AsyncGenerator[bytes]:
+        self.status_code, self.raw_headers, self.streams = head.status, _raw(head.headers), head.body is None
+        if head.error is not None:
+            if self._invocation.call.strict and head.status in (424, 507):
+                raise _as_error(head)
+            self.context.error = _as_error(head)
+        yield head.body or chunk
+        try:
+            while self.streams and (more := await self._router.invoker.take(self._invocation)):
+                yield (chunk := more)
+        except ServingError as error:
+            self.context.error = error
+            content_type = head.headers.get("content-type", "")
+            yield error_record(error.status, str(error), content_type, not chunk.endswith(b"\n")).encode(
+                errors="replace"
+            )

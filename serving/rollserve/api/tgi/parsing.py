@@ -1,0 +1,47 @@
+"""TGI's request and responses, which are DJL's but for their framing and their errors."""
+
+from rollserve_engine.protocol.generate import GeneratedToken
+from rollserve_engine.schemas.fields import Fields
+from rollserve_engine.schemas.rendering import Document, Renderer, to_json
+from rollserve_engine.schemas.request import InvalidRequest
+
+from ..djl.parsing import read_generation_request
+from ..djl.renderers import JsonRenderer, ResponseOptions, SseRenderer
+
+DEFAULT_MAX_NEW_TOKENS = 100
+ERROR_TYPES = {422: "validation", 429: "overloaded"}
+
+
+def error_document(status: int, message: str) -> Document:
+    return {"error": message, "error_type": ERROR_TYPES.get(status, "generation")}
+
+
+class TgiRenderer(JsonRenderer):
+    def end(self) -> str:
+        return to_json(self._result(self.outputs[0], with_tokens=True))
+
+
+class TgiStreamRenderer(SseRenderer):
+    def _record(self, index: int, token: GeneratedToken) -> Document:
+        return {"index": len(self.outputs[0].tokens), **super()._record(index, token)}
+
+    def failure(self, code: int, message: str) -> str:
+        return self.frame(error_document(code, message))
+
+
+def parse(document: object, fallback_seed: int, *, stream: bool | None) -> Renderer:
+    """With `stream` unset the body decides, and an unstreamed result comes in a list, as at TGI's root."""
+    body = Fields("the body", document)
+    request, fields = read_generation_request(body, fallback_seed, DEFAULT_MAX_NEW_TOKENS)
+    if len(request.prompts) > 1:
+        raise InvalidRequest("`inputs` must be one string here; /invocations takes a list", "inputs")
+    parameters = request.parameters
+    details = bool(fields.flag("details") or parameters.score_prompt or parameters.alternatives)
+    options, asked = (
+        ResponseOptions(details, bool(fields.flag("return_full_text")), tgi_compat=True),
+        body.flag("stream"),
+    )
+    request.ignored = body.unread() + fields.unread()
+    if stream or (stream is None and asked):
+        return TgiStreamRenderer(request, options)
+    return (JsonRenderer if stream is None else TgiRenderer)(request, options)

@@ -1,7 +1,0 @@
-// A model's LoRA adapters.
-
-import { html, redrawn } from "./dom.js";
-
-const row = ({ name, src }) => html("li", {}, html("span", {}, name), html("code", { class: "muted" }, src));
-
-export const adapterList = () => redrawn(html("ul", { class: "pairs" }), (adapters) => adapters.map(row));

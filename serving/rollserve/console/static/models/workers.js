@@ -1,0 +1,54 @@
+// The workers on one device.
+
+import { scaleForm } from "./controls.js";
+import { badge, html, keyed, setText } from "../lib/dom.js";
+import { age, counted, joined, number } from "../lib/format.js";
+import { progressBar } from "./progress.js";
+
+const STATES = {
+  READY: ["Ready", "good"],
+  LOADING: ["Loading", "busy"],
+  UNLOADING: ["Draining", "warn"],
+  STOPPING: ["Stopping", "warn"],
+};
+
+const place = ({ pid, node }) => [pid && `pid ${pid}`, node && `on ${node}`].filter(Boolean).join(" ");
+
+function workerRow({ id }) {
+  const [state, progress] = [badge(), progressBar()];
+  const [load, backend, process, uptime] = [html("span"), html("span"), html("span"), html("span")];
+  return {
+    element: html(
+      "li",
+      {},
+      html("div", { class: "row" }, html("strong", {}, `Worker ${id}`), state.element, load),
+      html("p", { class: "muted" }, backend, process, uptime),
+      progress.element,
+    ),
+    update(worker, model) {
+      const cache = worker.cacheTokens && `${number(worker.cacheTokensUsed)} of ${number(worker.cacheTokens)} cache tokens`;
+      const threads = worker.threads && counted(worker.threads, "thread");
+      state.update(STATES[worker.status]);
+      setText(load, worker.cacheTokens ? joined(counted(worker.jobs, "job"), cache) : "");
+      setText(backend, worker.backend && `${worker.backend} · `);
+      setText(process, joined(threads, (worker.ranks ?? [worker]).map(place).join(", ")));
+      setText(uptime, ` · up ${age(worker.startTime)}`);
+      progress.update(model.status !== "PENDING" && worker.loading); // The first load has the model's own bar.
+    },
+  };
+}
+
+export function workerGroup({ name }) {
+  const rows = keyed(html("ul", { class: "workers" }), (worker) => worker.id, workerRow);
+  const none = html("p", { class: "muted" });
+  const form = scaleForm(name);
+  return {
+    element: html("div", { class: "group" }, html("div", {}, rows.element, none), form.element),
+    update(group, { model, overview }) {
+      const resting = model.status === "Healthy" ? " The next request starts one." : "";
+      rows.update(group.workers, model);
+      setText(none, group.workers.length ? "" : `No worker on ${name}.${resting}`);
+      form.update(group, model, overview);
+    },
+  };
+}
