@@ -14,9 +14,8 @@ from starlette.types import ASGIApp
 from .api.dialect import Dialect
 from .api.djl.routes import DjlApi
 from .api.management.models import ManagementApi
-from .api.monitoring import Monitoring
+from .api.monitoring import Monitoring, openapi
 from .api.openai.routes import OpenAiApi
-from .api.openapi import openapi
 from .api.sagemaker.routes import SageMakerApi
 from .api.tgi.routes import TgiApi
 from .console import routes as console
@@ -63,18 +62,16 @@ def _guarded(route: Route, *guards: Middleware) -> Route:
 
 class Apis:
     def __init__(self, registry: Registry) -> None:
-        self._context = registry.context
         self._settings = settings = registry.context.config.settings
-        self._error_rates = error_rates = ErrorRates(settings)
+        metrics, error_rates = registry.context.metrics, ErrorRates(settings)
         self._dialects = {dialect: dialect(registry, error_rates) for dialect in DIALECTS}
-        self._key_names = {
-            "inference": "api_key" if settings.api_key else None,
-            "management": "management_api_key"
-            if settings.management_api_key
-            else "api_key"
-            if settings.api_key
-            else None,
-        }
+        api_key = "api_key" if settings.api_key else None
+        management_key = "management_api_key" if settings.management_api_key else api_key
+        self._key_names = {"inference": api_key, "management": management_key}
+        id_headers = [settings.request_id_header_key, *(name for d in DIALECTS for name in d.request_id_headers)]
+        self._middleware = [
+            Middleware(RequestContextMiddleware, settings, metrics, error_rates, id_headers, _group_of, self._error)
+        ]
         monitoring = Monitoring(registry, error_rates)
         self.common = [
             *(Route(path, monitoring.ping, methods=["GET", "POST"]) for path in HEALTH_PATHS),
@@ -105,22 +102,10 @@ class Apis:
         key = [Middleware(RequireKey, [getattr(self._settings, name)], name)] if name else []
         return _guarded(route, Middleware(RequireSameOrigin, self._settings), *key)
 
-    def _error_response(self, path: str, error: ServingError) -> Response:
+    def _error(self, path: str, error: ServingError) -> Response:
         return self._dialects[dialect_of(path)].error_response(error)
 
     def app(self, *apis: Literal["inference", "management"]) -> ASGIApp:
-        routes = [route for api in apis for route in self._routes[api]]
         page = console.page_routes({api: self._key_names[api] for api in apis})
-        id_headers = [self._settings.request_id_header_key, *(name for d in DIALECTS for name in d.request_id_headers)]
-        context = Middleware(
-            RequestContextMiddleware,
-            self._settings,
-            self._context.metrics,
-            self._error_rates,
-            id_headers,
-            _group_of,
-            self._error_response,
-        )
-        return Starlette(
-            routes=[*routes, *self.common, *page], middleware=[context], exception_handlers={HTTPException: _no_route}
-        )
+        routes = [*(route for api in apis for route in self._routes[api]), *self.common, *page]
+        return Starlette(routes=routes, middleware=self._middleware, exception_handlers={HTTPException: _no_route})

@@ -22,9 +22,6 @@ class ToyRenderer(Renderer):
         self.parser = self.parser or OutputParser(self.request, self.outputs[index])
         return json_line({"said": self.parser.push(token.text, last=bool(token.finish_reason)).content})
 
-    def end(self):
-        return ""
-
     def failure(self, code, message):
         return json_line({"oops": message})
 

@@ -64,19 +64,16 @@ def _own_handler(module: ModuleType, name: str) -> Callable[[Input], Any]:
 
 
 def open_entry(handling: HandlerConfig) -> EntryPoint:
+    name = handling.output_formatter
     if handling.entry is None:
-        if handling.output_formatter:
-            raise HandlerMistake(
-                f"option.output_formatter names {handling.output_formatter!r}, but there is no model.py"
-            )
+        if name:
+            raise HandlerMistake(f"option.output_formatter names {name!r}, but there is no model.py")
         return EntryPoint(None, None, None)
     os.chdir(handling.directory)
     sys.path.insert(0, handling.directory)
     sys.dont_write_bytecode = True  # The directory is the user's.
     module = _import(handling.entry)
     formatter = find_marked(module, "output_formatter")
-    if handling.output_formatter and not callable(formatter := getattr(module, handling.output_formatter, None)):
-        raise HandlerMistake(
-            f"{module.__name__} has no function {handling.output_formatter!r} (option.output_formatter)"
-        )
+    if name and not callable(formatter := getattr(module, name, None)):
+        raise HandlerMistake(f"{module.__name__} has no function {name!r} (option.output_formatter)")
     return EntryPoint(module, _own_handler(module, handling.function) if handling.function else None, formatter)

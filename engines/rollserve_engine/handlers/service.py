@@ -63,9 +63,8 @@ def _reading(inputs: Input) -> Iterator[None]:
     except json.JSONDecodeError as error:
         raise InvalidRequest(f"the body is not valid JSON: {error}") from None
     except (ValueError, OSError, RecursionError) as error:
-        raise InvalidRequest(
-            f"the body cannot be read as {inputs.get_property('content-type') or 'JSON'}: {error}"
-        ) from None
+        content_type = inputs.get_property("content-type") or "JSON"
+        raise InvalidRequest(f"the body cannot be read as {content_type}: {error}") from None
 
 
 class HuggingFaceService:
@@ -105,12 +104,9 @@ class HuggingFaceService:
         if callable(formatter := given.get("output_formatter")):
             host.output_formatter = formatter
         overridable = OVERRIDABLE if callable(formatter) else OVERRIDABLE[:-1]
-        if changed := [
-            key for key, value in given.items() if key not in overridable and value != host.configured.get(key)
-        ]:
-            log.warning(
-                "The handler has set %s, to no effect on the engine: use serving.properties", ", ".join(changed)
-            )
+        changed = [key for key, value in given.items() if key not in overridable and value != host.configured.get(key)]
+        if names := ", ".join(changed):
+            log.warning("The handler has set %s, to no effect on the engine: use serving.properties", names)
 
     @property
     def description(self) -> str:
@@ -126,11 +122,7 @@ class HuggingFaceService:
         """The body that the user's own code makes of a request, if there is such code."""
         if inputs.skip_formatters:
             return None
-        kwargs = {
-            "tokenizer": self.tokenizer,
-            "configs": self.hf_configs,
-            "is_rolling_batch": bool(self.rolling_batch),
-        }
+        kwargs = {"tokenizer": self.tokenizer, "configs": self.hf_configs, "is_rolling_batch": bool(self.rolling_batch)}
         kwargs |= {"model_config": getattr(self.model, "config", None), "rolling_batch": self.rolling_batch}
         kwargs |= dict.fromkeys(("peft_config", "adapter_registry", "output_formatter"))
         if getattr(self.parse_input, "__func__", None) is not OWN_PARSE_INPUT:

@@ -28,9 +28,8 @@ def decode_text(data: bytes, content_type: str | None = None) -> str:
     try:
         return data.decode(encoding)
     except UnicodeDecodeError as error:
-        raise InvalidEncoding(
-            f"the body is not valid {encoding.upper()}, at byte {error.start}; send it as UTF-8"
-        ) from None
+        problem = f"the body is not valid {encoding.upper()}, at byte {error.start}"
+        raise InvalidEncoding(f"{problem}; send it as UTF-8") from None
 
 
 def _preview(data: bytes) -> str:

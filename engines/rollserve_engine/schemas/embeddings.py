@@ -5,7 +5,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .fields import Fields, checked_ids, checked_text, show
+from .fields import Fields, show
 from .rendering import Document
 from .request import InvalidRequest
 
@@ -36,9 +36,7 @@ class EmbeddingRequest:
 
 def asks_for_embeddings(document: object) -> bool:
     """Whether a body is in OpenAI's form rather than DJL's, which has `inputs`."""
-    return (
-        isinstance(document, dict) and "inputs" not in document and not document.keys().isdisjoint({"input", "model"})
-    )
+    return isinstance(document, dict) and "inputs" not in document and bool(document.keys() & {"input", "model"})
 
 
 def parse_embeddings(body: Fields, width: int) -> EmbeddingRequest:
@@ -48,18 +46,6 @@ def parse_embeddings(body: Fields, width: int) -> EmbeddingRequest:
     if encoding not in ENCODINGS:
         raise InvalidRequest(f"`encoding_format` must be float or base64, not {show(encoding)}", "encoding_format")
     dimensions = body.integer("dimensions", minimum=1, maximum=width)
-    return EmbeddingRequest(_read_inputs(body), body.text("model") or "", dimensions, encoding)
-
-
-def _read_inputs(body: Fields) -> list[str | list[int]]:
-    value = body.find("input")[1]
-    if value is None or value == []:
-        raise InvalidRequest("`input` is required: a string, a list of token ids, or a list of either", "input")
-    entries = value if isinstance(value, list) and not isinstance(value[0], int) else [value]
-    if len(entries) > MAX_INPUTS:
-        raise InvalidRequest(f"`input` has {len(entries)} entries; the limit is {MAX_INPUTS}", "input")
-    if [] in entries:
-        raise InvalidRequest(f"`input` has no token ids at index {entries.index([])}", "input")
-    return [
-        checked_ids("input", entry) if isinstance(entry, list) else checked_text("input", entry) for entry in entries
-    ]
+    if [] in (inputs := body.prompts("input", MAX_INPUTS)):
+        raise InvalidRequest(f"`input` has no token ids at index {inputs.index([])}", "input")
+    return EmbeddingRequest(inputs, body.text("model") or "", dimensions, encoding)

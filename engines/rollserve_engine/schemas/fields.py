@@ -60,9 +60,8 @@ class Fields:
 
     def find(self, *names: str) -> tuple[str, Any]:
         self._read.update(names)
-        return next(
-            ((name, self._values[name]) for name in names if self._values.get(name) is not None), (names[0], None)
-        )
+        name = next((name for name in names if self._values.get(name) is not None), names[0])
+        return name, self._values.get(name)
 
     def nested(self, name: str) -> "Fields":
         value = self.find(name)[1]
@@ -84,6 +83,16 @@ class Fields:
     def text(self, *names: str) -> str | None:
         name, value = self.find(*names)
         return None if value is None else checked_text(name, value)
+
+    def prompts(self, name: str, limit: float = math.inf) -> list[str | list[int]]:
+        """OpenAI's way to give one input or several, as text or as token ids."""
+        value = self.find(name)[1]
+        if value is None or value == []:
+            raise InvalidRequest(f"`{name}` is required: a string, a list of token ids, or a list of either", name)
+        entries = value if isinstance(value, list) and not isinstance(value[0], int) else [value]
+        if len(entries) > limit:
+            raise InvalidRequest(f"`{name}` has {len(entries)} entries; the limit is {limit}", name)
+        return [checked_ids(name, entry) if isinstance(entry, list) else checked_text(name, entry) for entry in entries]
 
     def integer(self, *names: str, minimum: float = -math.inf, maximum: float = math.inf) -> int | None:
         name, value = self.find(*names)

@@ -69,8 +69,7 @@ def _unknown_keywords(name: str, schema: Any, place: str, depth: int) -> Iterato
             )
         if keyword == "prefixItems" and ("additionalItems" in schema or isinstance(schema.get("items"), list)):
             raise InvalidRequest(
-                f"`{name}` mixes two drafts at {show(place)}: after `prefixItems`, use one schema in `items`",
-                name,
+                f"`{name}` mixes two drafts at {show(place)}: after `prefixItems`, use one schema in `items`", name
             )
         for path, inner in _parts(keyword, value):
             yield from _unknown_keywords(name, inner, f"{place[-200:]}/{path}", depth + 1)

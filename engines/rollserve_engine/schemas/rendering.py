@@ -1,7 +1,6 @@
 """The base of every response format: a `Renderer` turns a request's events into the text to send."""
 
 import json
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -61,7 +60,7 @@ class CompletionOutput:
         return "".join(token.text for token in self.tokens)
 
 
-class Renderer(ABC):
+class Renderer:
     content_type = "application/json"
     streams = False
 
@@ -91,16 +90,15 @@ class Renderer(ABC):
         source = index // self.request.copies
         given = self.request.prompts[source]
         prompt = given if isinstance(given, str) else event.prompt_texts[source] or ""
-        return CompletionOutput(
-            prompt, len(event.prompt_ids[source]), self.request.parameters_for(index).seed, event.thinking
-        )
+        seed = self.request.parameters_for(index).seed
+        return CompletionOutput(prompt, len(event.prompt_ids[source]), seed, event.thinking)
 
     def token(self, index: int, token: GeneratedToken) -> str:
         return ""
 
-    @abstractmethod
     def end(self) -> str:
         """What follows the last token."""
+        return ""
 
     def failure(self, code: int, message: str) -> str:
         """How a stream that has begun ends in an error. A buffered reply fails with a status instead."""

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -29,6 +28,7 @@ class Dialect(ABC):
     # Glob patterns of the paths, known or not, that get its errors and its way of sending a key. The longest wins.
     paths: ClassVar[tuple[str, ...]]
     request_id_headers: ClassVar[tuple[str, ...]] = ()
+    read_key = staticmethod(bearer_token)  # finds the API key in the headers
     key_hint: ClassVar[str] = ""  # tells a client without a key what else `read_key` accepts
 
     def __init__(self, registry: Registry, error_rates: ErrorRates) -> None:
@@ -42,10 +42,6 @@ class Dialect(ABC):
     @abstractmethod
     def render_error(error: ServingError, status: int, message: str) -> Response:
         """`status` is DJL's, which a dialect may translate."""
-
-    @staticmethod
-    def read_key(headers: Headers) -> str:
-        return bearer_token(headers)
 
     def error_response(self, error: ServingError) -> Response:
         message = str(error).encode(errors="replace").decode()

@@ -1,7 +1,11 @@
-"""/ping and /metrics."""
+"""The routes that describe the server, on every address: /ping, /metrics and /openapi.json."""
 
+import json
 from collections.abc import Callable, Iterator
+from functools import cache
+from importlib import metadata, resources
 
+import yaml
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
@@ -17,20 +21,14 @@ from ..replicas.progress import describe
 from ..replicas.worker import WorkerState
 
 GAUGES: dict[str, tuple[str, Callable[[Model], float]]] = {
-    "queue_depth": ("Prompts and calls that wait for a worker", lambda model: model.waiting),
-    "open_requests": ("Requests that have not ended", lambda model: model.router.open_requests + model.callers_waiting),
-    "running_sequences": (
-        "Sequences in the workers' batches",
-        lambda model: sum(w.status.running for w in model.pool.workers),
-    ),
+    "queue_depth": ("Prompts and calls that wait for a worker", lambda m: m.waiting),
+    "open_requests": ("Requests that have not ended", lambda m: m.router.open_requests + m.callers_waiting),
+    "running_sequences": ("Sequences in the workers' batches", lambda m: sum(w.status.running for w in m.pool.workers)),
     "cache_used_tokens": (
         "Cache that running sequences hold",
-        lambda model: sum(w.status.cache_tokens_used for w in model.pool.workers),
+        lambda m: sum(w.status.cache_tokens_used for w in m.pool.workers),
     ),
-    "cache_size_tokens": (
-        "Cache in all",
-        lambda model: sum(w.ready.cache_tokens for w in model.pool.workers if w.ready),
-    ),
+    "cache_size_tokens": ("Cache in all", lambda m: sum(w.ready.cache_tokens for w in m.pool.workers if w.ready)),
 }
 
 
@@ -75,13 +73,22 @@ class Monitoring:
     async def ping(self, request: Request) -> Response:
         models = self._registry.models
         # No reasons here: this route needs no key, and a reason may name paths.
-        states = {
-            model.title: {"status": model.health, "phase": model.progress and describe(model.progress)}
-            for model in models
-        }
+        states = {m.title: {"status": m.health, "phase": m.progress and describe(m.progress)} for m in models}
         return json_response(states, self._health_status(models))
 
     async def metrics(self, request: Request) -> Response:
         names = request.query_params.getlist("name[]")
         source = self._metrics.restricted_registry(names) if names else self._metrics
         return Response(generate_latest(source), headers={"content-type": CONTENT_TYPE_PLAIN_0_0_4})
+
+
+@cache
+def _openapi_document() -> str:
+    document = yaml.safe_load(resources.files(__package__).joinpath("openapi.yaml").read_bytes())
+    del document["x-shared"]  # It only holds YAML's anchors.
+    document["info"]["version"] = metadata.version("rollserve")
+    return json.dumps(document, indent=2) + "\n"
+
+
+async def openapi(request: Request) -> Response:
+    return Response(_openapi_document(), media_type="application/json")

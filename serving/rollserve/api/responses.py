@@ -137,10 +137,8 @@ class HandlerResponse(ModelResponse):
         if self._cancelled:
             raise self._cancelled
         if origin:
-            guess = renderer.content_type if renderer.streams else "application/json"
-            renderer = PassthroughRenderer(
-                renderer.request, head.headers.get("content-type", guess), not _declines_stream(document)
-            )
+            content_type = head.headers.get("content-type", renderer.content_type)
+            renderer = PassthroughRenderer(renderer.request, content_type, not _declines_stream(document))
         self._generation = generation = GenerationResponse(self._router, renderer, self.context, origin, admitted=True)
         self.raw_headers = list(dict(generation.raw_headers + _raw(head.headers)).items())
         self.streams = generation.streams
@@ -159,6 +157,5 @@ class HandlerResponse(ModelResponse):
         except ServingError as error:
             self.context.error = error
             content_type = head.headers.get("content-type", "")
-            yield error_record(error.status, str(error), content_type, not chunk.endswith(b"\n")).encode(
-                errors="replace"
-            )
+            record = error_record(error.status, str(error), content_type, not chunk.endswith(b"\n"))
+            yield record.encode(errors="replace")

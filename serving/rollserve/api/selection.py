@@ -52,11 +52,7 @@ def split_adapters(document: object) -> tuple[object, list[str | None]]:
     if isinstance(parameters, dict) and "adapter_id" in parameters:
         rest["parameters"] = parameters = dict(parameters)
         tgi_name = parameters.pop("adapter_id")
-    given = {
-        ADAPTER_FIELD: rest.pop(ADAPTER_FIELD, None),
-        "adapters": rest.pop("adapters", None),
-        "adapter_id": tgi_name,
-    }
+    given = {key: rest.pop(key, None) for key in (ADAPTER_FIELD, "adapters")} | {"adapter_id": tgi_name}
     key = next((key for key, value in given.items() if value not in (None, "", [])), None)
     if key is None:
         return rest, []

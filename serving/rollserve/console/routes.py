@@ -26,11 +26,8 @@ HEADERS = {"content-security-policy": "; ".join(POLICY), "referrer-policy": "sam
 
 @cache
 def _files() -> dict[str, tuple[bytes, str]]:
-    return {
-        file.relative_to(STATIC).as_posix(): (file.read_bytes(), media_type)
-        for file in STATIC.rglob("*")
-        if (media_type := MEDIA_TYPES.get(file.suffix))
-    }
+    files = (file for file in STATIC.rglob("*") if file.suffix in MEDIA_TYPES)
+    return {file.relative_to(STATIC).as_posix(): (file.read_bytes(), MEDIA_TYPES[file.suffix]) for file in files}
 
 
 async def _file(request: Request) -> Response:

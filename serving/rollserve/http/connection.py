@@ -1,11 +1,13 @@
-"""Limits on a connection that uvicorn does not have: slow senders, endless headers, and clients that stop reading."""
+"""What uvicorn's connections lack: limits on slow clients and long headers, and custom reason phrases."""
 
 import asyncio
 import json
+import re
 from http import HTTPStatus
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import httptools
+from uvicorn.protocols.http import httptools_impl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from ..config.settings.server import ServerSettings
@@ -13,6 +15,7 @@ from ..timers import Deadline
 
 MAX_HEADER_BYTES = 1 << 16
 MAX_PIPELINED = 16
+MAX_REASON_LENGTH = 300
 WRITE_CHECKS = 4  # in one response_write_timeout
 
 
@@ -22,9 +25,7 @@ class GuardedConnection(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._header_bytes: int | None = 0  # None while a body is being read
-        self._active_cycle: RequestResponseCycle | None = (
-            None  # `cycle` is the newest, which may be pipelined behind it
-        )
+        self._active_cycle: RequestResponseCycle | None = None  # `cycle` may be a later, pipelined one
         self._unsent = self._stalled_checks = 0
         self._reading = Deadline(self.settings.request_read_timeout, self._on_slow_request)
         self._writing = Deadline(self.settings.response_write_timeout / WRITE_CHECKS, self._check_writes)
@@ -103,10 +104,8 @@ class GuardedConnection(HttpToolsProtocol):
         if earlier and not earlier.response_complete and (self._header_bytes is not None or self.pipeline):
             self._reading.restart()  # Stray bytes after a request must not cut its response short.
             return
-        limit = self.settings.request_read_timeout
-        self._reject(
-            HTTPStatus.REQUEST_TIMEOUT, f"the request did not arrive within {limit:g} s (request_read_timeout)"
-        )
+        message = f"the request did not arrive within {self.settings.request_read_timeout:g} s (request_read_timeout)"
+        self._reject(HTTPStatus.REQUEST_TIMEOUT, message)
 
     def _reject(self, status: HTTPStatus, message: str) -> None:
         in_body = self._header_bytes is None
@@ -126,3 +125,22 @@ class GuardedConnection(HttpToolsProtocol):
             self.transport.abort()
         else:
             self._writing.restart()
+
+
+class StatusWithReason(int):
+    """ASGI has no place for a reason phrase, and some clients show nothing else of an error."""
+
+    line: bytes
+
+    def __new__(cls, status: int, reason: str) -> Self:
+        instance = super().__new__(cls, status)
+        instance.line = f"HTTP/1.1 {status} {re.sub(r'[^ -~]', '?', reason[:MAX_REASON_LENGTH])}\r\n".encode()
+        return instance
+
+
+class _StatusLines(dict[int, bytes]):
+    def __getitem__(self, status: int) -> bytes:
+        return status.line if isinstance(status, StatusWithReason) else super().__getitem__(status)
+
+
+httptools_impl.STATUS_LINE = _StatusLines(httptools_impl.STATUS_LINE)

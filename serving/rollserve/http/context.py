@@ -25,6 +25,7 @@ log = logging.getLogger("rollserve.http")
 access_log = logging.getLogger("rollserve.access")
 
 REQUEST_ID = re.compile(r"[!-~]{1,128}")
+ACCESS_LINE = "{client} {method} {path} {status} {ms} ms id={request_id}"
 NO_CACHING = {
     "pragma": "no-cache",
     "cache-control": "no-cache, no-store, must-revalidate, private",
@@ -72,9 +73,8 @@ class RequestContextMiddleware:
         started = time.monotonic()
         headers = Headers(scope=scope)
         given = next(filter(None, map(headers.get, self.request_id_headers)), "")
-        context = scope["rollserve.context"] = RequestContext(
-            given if REQUEST_ID.fullmatch(given) else str(uuid.uuid4())
-        )
+        request_id = given if REQUEST_ID.fullmatch(given) else str(uuid.uuid4())
+        context = scope["rollserve.context"] = RequestContext(request_id)
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -99,9 +99,7 @@ class RequestContextMiddleware:
             status = status_of(error, self.settings)
         if error and group != "console":
             self.error_rates.record(error)
-        unrecorded = (
-            group == "console" and not error
-        )  # The console's polling must not change the metrics that it shows.
+        unrecorded = group == "console" and not error  # Polling must not change the metrics that the console shows.
         if not unrecorded:
             self.metrics.requests.labels(group, str(status)).inc()
         level = logging.DEBUG if group == "health" or unrecorded else logging.INFO
@@ -123,9 +121,7 @@ class RequestContextMiddleware:
             access_log.log(level, "%s", json.dumps({"time": round(time.time(), 3), **entry}))
         else:
             extras = "".join(f" {name}={entry[name]!r}" for name in ("model", "tokens", "error") if entry[name])
-            access_log.log(
-                level, "%s", "{client} {method} {path} {status} {ms} ms id={request_id}".format(**entry) + extras
-            )
+            access_log.log(level, "%s%s", ACCESS_LINE.format(**entry), extras)
 
 
 def status_of(error: ServingError, settings: ServerSettings) -> int:

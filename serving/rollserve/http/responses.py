@@ -12,10 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from rollserve_engine.schemas.rendering import json_line
 
-from ..errors import (
-    ClientLeft,
-    ServingError,
-)
+from ..errors import ClientLeft, ServingError
 from .context import RequestContext
 
 WRITE_SIZE = 1 << 20
@@ -80,7 +77,5 @@ class ModelResponse(Response, ABC):
     def _head(self, first: bytes) -> dict[str, object]:
         # A proxy that buffers would turn a stream into one lump.
         extra = (b"x-accel-buffering", b"no") if self.streams else (b"content-length", b"%d" % len(first))
-        return {
-            "status": self.status_code,
-            "headers": self.raw_headers + [extra] * (self.status_code not in (204, 304)),
-        }
+        headers = self.raw_headers if self.status_code in (204, 304) else [*self.raw_headers, extra]
+        return {"status": self.status_code, "headers": headers}

@@ -44,9 +44,8 @@ def _install(context: ssl.SSLContext, identity: Identity) -> None:
     key, chain = identity
     password, pem = secrets.token_hex().encode(), serialization.Encoding.PEM
     with tempfile.NamedTemporaryFile() as file:
-        file.write(
-            key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.BestAvailableEncryption(password))
-        )
+        encryption = serialization.BestAvailableEncryption(password)
+        file.write(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, encryption))
         file.writelines(certificate.public_bytes(pem) for certificate in chain)
         file.flush()
         context.load_cert_chain(file.name, password=password)
@@ -67,10 +66,7 @@ def tls_context(config: ServerConfig) -> ssl.SSLContext:
             log.warning("No certificate is configured, so a self-signed one is used")
             _install(context, self_signed())
     except (OSError, ValueError) as error:
-        what = (
-            f"keystore={settings.keystore}"
-            if settings.keystore
-            else f"certificate_file={settings.certificate_file} with its key"
-        )
+        pem_files = f"certificate_file={settings.certificate_file} with its key"
+        what = f"keystore={settings.keystore}" if settings.keystore else pem_files
         raise ConfigError(f"cannot use {what}: {error}") from error
     return context

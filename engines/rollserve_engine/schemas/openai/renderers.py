@@ -32,9 +32,7 @@ def _logprobs(tokens: list[ScoredToken], offset: int) -> Document:
         "tokens": [token.text for token in tokens],
         "token_logprobs": [token.logprob for token in tokens],
         "top_logprobs": [
-            None
-            if token.logprob is None
-            else {alternative.text: alternative.logprob for alternative in [*reversed(token.alternatives), token]}
+            None if token.logprob is None else {top.text: top.logprob for top in [*reversed(token.alternatives), token]}
             for token in tokens
         ],
         "text_offset": list(accumulate((len(token.text) for token in tokens[:-1]), initial=offset)),
@@ -47,12 +45,7 @@ class CompletionRenderer(Renderer):
     def __init__(self, request: GenerationRequest, metadata: ResponseMetadata, *, echo: bool = False) -> None:
         super().__init__(request)
         self._echo = echo
-        self._head = {
-            "id": metadata.id,
-            "object": self.kind,
-            "created": metadata.created,
-            "model": metadata.model,
-        }
+        self._head = {"id": metadata.id, "object": self.kind, "created": metadata.created, "model": metadata.model}
         self._offsets = [0] * request.outputs
 
     def _choice(self, index: int, tokens: list[GeneratedToken], *, first: bool) -> Document:
@@ -151,12 +144,8 @@ class ChatRenderer(CompletionRenderer):
         if self.request.parameters.alternatives is not None:
             scored = [token.scored for token in tokens if token.scored]
             logprobs = {"content": [_scored(t) | {"top_logprobs": list(map(_scored, t.alternatives))} for t in scored]}
-        return {
-            "index": index,
-            "delta" if self.streams else "message": message,
-            "logprobs": logprobs,
-            "finish_reason": reason,
-        }
+        key = "delta" if self.streams else "message"
+        return {"index": index, key: message, "logprobs": logprobs, "finish_reason": reason}
 
 
 class ChatStreamRenderer(ChatRenderer, CompletionStreamRenderer):

@@ -22,7 +22,7 @@ from ...http.context import RequestContext
 from ...http.responses import ModelResponse
 from ...models.model import Model
 from ..inference import InferenceRequest
-from .invocations import submit_any
+from .parsing import submit_any
 
 LINE_TYPES = ("application/jsonlines", "application/x-jsonlines", "application/jsonl", "application/x-ndjson")
 ASKS_TO_STREAM = re.compile(rb'"stream"\s*:\s*true')

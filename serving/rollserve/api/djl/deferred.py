@@ -115,9 +115,8 @@ class DeferredResults:
             result.expiry.cancel()
 
     def _full(self) -> OutOfMemory:
-        return OutOfMemory(
-            f"deferred results fill their {self._settings.deferred_result_memory_mb} MB (deferred_result_memory_mb)"
-        )
+        size = self._settings.deferred_result_memory_mb
+        return OutOfMemory(f"deferred results fill their {size} MB (deferred_result_memory_mb)")
 
 
 def _is_count(text: str) -> bool:

@@ -3,15 +3,8 @@
 from dataclasses import dataclass
 
 from rollserve_engine.protocol.generate import GeneratedToken, ScoredToken
-from rollserve_engine.schemas.rendering import (
-    CompletionOutput,
-    Document,
-    Renderer,
-    json_line,
-    json_list,
-    server_sent_event,
-    to_json,
-)
+from rollserve_engine.schemas import rendering
+from rollserve_engine.schemas.rendering import CompletionOutput, Document, Renderer, json_line, json_list, to_json
 from rollserve_engine.schemas.request import GenerationRequest
 
 
@@ -29,12 +22,7 @@ class DjlRenderer(Renderer):
         self._options = options
 
     def _token(self, token: GeneratedToken | ScoredToken) -> Document:
-        fields: Document = {
-            "id": token.token_id,
-            "text": token.text,
-            "log_prob": token.logprob,
-            "logprob": token.logprob,
-        }
+        fields = {"id": token.token_id, "text": token.text, "log_prob": token.logprob, "logprob": token.logprob}
         if token.special:
             fields["special_token"] = True
         if self._options.tgi_compat:
@@ -51,11 +39,8 @@ class DjlRenderer(Renderer):
         """The `details` member, if it was asked for."""
         if not self._options.details:
             return {}
-        details: Document = {
-            "finish_reason": output.tokens[-1].finish_reason,
-            "generated_tokens": len(output.tokens),
-            "inputs": output.prompt,
-        }
+        reason, count = output.tokens[-1].finish_reason, len(output.tokens)
+        details: Document = {"finish_reason": reason, "generated_tokens": count, "inputs": output.prompt}
         if self._options.tgi_compat:
             details |= {"seed": output.seed, "input_length": output.prompt_length}
         if with_tokens:
@@ -105,9 +90,6 @@ class TextRenderer(DjlRenderer):
     def token(self, index: int, token: GeneratedToken) -> str:
         return (self._prefix(self.outputs[0]) if len(self.outputs[0].tokens) == 1 else "") + token.text
 
-    def end(self) -> str:
-        return ""
-
     def failure(self, code: int, message: str) -> str:
         return "\n" + json_line({"error": message, "code": code})
 
@@ -133,9 +115,6 @@ class JsonLinesRenderer(DjlRenderer):
             record |= self._result(self.outputs[index], with_tokens=False)
         return record
 
-    def end(self) -> str:
-        return ""
-
     def failure(self, code: int, message: str) -> str:
         return self.frame(
             {
@@ -152,4 +131,7 @@ class JsonLinesRenderer(DjlRenderer):
 
 class SseRenderer(JsonLinesRenderer):
     content_type = "text/event-stream"
-    frame = staticmethod(server_sent_event)
+    frame = staticmethod(rendering.server_sent_event)
+
+
+BY_FORMATTER = {"none": TextRenderer, "json": JsonStreamRenderer, "jsonlines": JsonLinesRenderer, "sse": SseRenderer}

@@ -14,7 +14,7 @@ from ..dialect import Dialect
 from ..inference import InferenceRequest
 from .batch_transform import TransformResponse, is_transform
 from .deferred import DeferredResults
-from .invocations import read_request, submit_any
+from .parsing import read_request, submit_any
 
 ANY_METHOD = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 

@@ -30,31 +30,14 @@ MAX_WORKERS = 1024
 SCALING_PARAMETERS = {"min_worker", "max_worker", "device", "synchronous"}
 OWN_PARAMETERS = {"url", "model_name", "model_version", "synchronous"}
 # Registration parameters, and the model keys that they set. Any other is refused: a key such as option.env runs code.
-SETTING_PARAMETERS = {
-    "device": "load_on_devices",
-    **{
-        key: key
-        for key in (
-            "engine",
-            "batch_size",
-            "max_batch_delay",
-            "max_idle_time",
-            "job_queue_size",
-            "min_worker",
-            "max_worker",
-        )
-    },
-}
+MODEL_KEYS = ("engine", "batch_size", "max_batch_delay", "max_idle_time", "job_queue_size", "min_worker", "max_worker")
+SETTING_PARAMETERS = {"device": "load_on_devices"} | {key: key for key in MODEL_KEYS}
 
 
 def _bounds(parameters: Mapping[str, str]) -> Bounds:
-    min_workers, max_workers = (
-        value_in(parameters, "min_worker", value_types.COUNT),
-        value_in(parameters, "max_worker", value_types.POSITIVE),
-    )
-    if max(min_workers or 0, max_workers or 0) > MAX_WORKERS or (
-        min_workers is not None and max_workers is not None and min_workers > max_workers
-    ):
+    min_workers = value_in(parameters, "min_worker", value_types.COUNT)
+    max_workers = value_in(parameters, "max_worker", value_types.POSITIVE)
+    if not (min_workers or 0) <= (max_workers or MAX_WORKERS) <= MAX_WORKERS:
         raise BadRequest(f"min_worker must be at most max_worker, and both at most {MAX_WORKERS}")
     return Bounds(min_workers, max_workers)
 
@@ -155,9 +138,8 @@ class ManagementApi:
         lower, upper = -1 if bounds.min_workers is None else bounds.min_workers, bounds.max_workers or -1
         counts = f"min workers:{lower} max workers:{upper}"
         outcome, status = ("scaled", 200) if synchronous else ("scaling scheduled", 202)
-        return json_response(
-            {"status": f'Workflow "{models[0].name}" worker {outcome}. New Worker configuration {counts}'}, status
-        )
+        message = f'Workflow "{models[0].name}" worker {outcome}. New Worker configuration {counts}'
+        return json_response({"status": message}, status)
 
     def _devices(self, model: Model, listing: str | None) -> list[Device]:
         if not listing:
@@ -173,7 +155,6 @@ class ManagementApi:
         return json_response({"status": f'Model or workflow "{models[0].name}" unregistered'})
 
     async def set_log_level(self, request: Request) -> Response:
-        logging.getLogger("rollserve").setLevel(
-            value_in(request.query_params, "level", value_types.LOG_LEVEL, "info").upper()
-        )
+        level = value_in(request.query_params, "level", value_types.LOG_LEVEL, "info")
+        logging.getLogger("rollserve").setLevel(level.upper())
         return json_response({"status": "OK"})

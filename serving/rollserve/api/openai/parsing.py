@@ -7,25 +7,12 @@ from typing import Any, get_args
 
 from rollserve_engine.protocol.generate import Prompt
 from rollserve_engine.protocol.sampling_params import SamplingParams
-from rollserve_engine.schemas.chat.request import (
-    MAX_MESSAGES,
-    MAX_TOOLS,
-    REST_OF_CONTEXT,
-    ChatRequest,
-    ToolChoice,
-    read_function,
-    to_generation_request,
-)
+from rollserve_engine.schemas.chat import request as chat
 from rollserve_engine.schemas.constraints import read_constraint
 from rollserve_engine.schemas.conventions import ParserSettings
-from rollserve_engine.schemas.fields import Fields, checked_ids, checked_text, show
-from rollserve_engine.schemas.openai.renderers import (
-    ChatRenderer,
-    ChatStreamRenderer,
-    CompletionRenderer,
-    CompletionStreamRenderer,
-    ResponseMetadata,
-)
+from rollserve_engine.schemas.fields import Fields, checked_text, show
+from rollserve_engine.schemas.openai import renderers
+from rollserve_engine.schemas.openai.renderers import ResponseMetadata
 from rollserve_engine.schemas.parameters import MAX_ALTERNATIVES, read_parameters
 from rollserve_engine.schemas.rendering import Document, Renderer
 from rollserve_engine.schemas.request import MAX_INPUTS, GenerationRequest, InvalidRequest
@@ -58,7 +45,7 @@ def parse_completion(document: object, metadata: ResponseMetadata, seed: int, *,
     body = Fields("the body", document)
     body.find("model", "user")
     body.refuse("suffix", "use_beam_search")
-    prompts = _read_prompts(body)
+    prompts: list[Prompt] = [*body.prompts("prompt")]
     copies = body.integer("n", minimum=1, maximum=MAX_INPUTS) or 1
     if body.integer("best_of", minimum=1) not in (None, copies):
         raise InvalidRequest("`best_of` is supported only when it equals `n`", "best_of")
@@ -72,18 +59,10 @@ def parse_completion(document: object, metadata: ResponseMetadata, seed: int, *,
 
     request = GenerationRequest(prompts, parameters, seed_given, copies, body.unread())
     if stream:
-        return CompletionStreamRenderer(request, metadata, echo=echo, include_usage=usage, json_lines=json_lines)
-    return CompletionRenderer(request, metadata, echo=echo)
-
-
-def _read_prompts(body: Fields) -> list[Prompt]:
-    prompt = body.find("prompt")[1]
-    if prompt is None or prompt == []:
-        raise InvalidRequest("`prompt` is required: a string, a list of token ids, or a list of either", "prompt")
-    entries = prompt if isinstance(prompt, list) and not isinstance(prompt[0], int) else [prompt]
-    return [
-        checked_ids("prompt", entry) if isinstance(entry, list) else checked_text("prompt", entry) for entry in entries
-    ]
+        return renderers.CompletionStreamRenderer(
+            request, metadata, echo=echo, include_usage=usage, json_lines=json_lines
+        )
+    return renderers.CompletionRenderer(request, metadata, echo=echo)
 
 
 def parse_chat(
@@ -91,25 +70,25 @@ def parse_chat(
 ) -> Renderer:
     body = Fields("the body", document)
     stream, usage = body.flag("stream"), bool(body.nested("stream_options").flag("include_usage"))
-    request = to_generation_request(_read_chat(body, seed), parsers)
+    request = chat.to_generation_request(_read_chat(body, seed), parsers)
     if stream:
-        return ChatStreamRenderer(request, metadata, include_usage=usage, json_lines=json_lines)
-    return ChatRenderer(request, metadata)
+        return renderers.ChatStreamRenderer(request, metadata, include_usage=usage, json_lines=json_lines)
+    return renderers.ChatRenderer(request, metadata)
 
 
-def _read_chat(body: Fields, seed: int) -> ChatRequest:
+def _read_chat(body: Fields, seed: int) -> chat.ChatRequest:
     body.find("model", "user", "store", "metadata", "service_tier")
     body.refuse("functions", "audio", "chat_template", "use_beam_search")
     messages = _read_messages(body)
     max_tokens = body.integer("max_completion_tokens", "max_tokens", minimum=1)
-    parameters, seed_given = _read_sampling(body, max_tokens, REST_OF_CONTEXT, seed)
+    parameters, seed_given = _read_sampling(body, max_tokens, chat.REST_OF_CONTEXT, seed)
     top_logprobs = body.integer("top_logprobs", minimum=0, maximum=MAX_ALTERNATIVES)
     if body.flag("logprobs"):
         parameters.alternatives = top_logprobs or 0
     elif top_logprobs:
         raise InvalidRequest("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
     choice, tool_name = _read_tool_choice(body)
-    return ChatRequest(
+    return chat.ChatRequest(
         messages,
         parameters,
         seed_given,
@@ -125,20 +104,20 @@ def _read_chat(body: Fields, seed: int) -> ChatRequest:
     )
 
 
-def _read_tool_choice(body: Fields) -> tuple[ToolChoice, str | None]:
+def _read_tool_choice(body: Fields) -> tuple[chat.ToolChoice, str | None]:
     choice: Any = body.find("tool_choice")[1] or "auto"
     if isinstance(choice, dict):
-        return "required", read_function("tool_choice", choice)[0]
-    if choice in get_args(ToolChoice):
+        return "required", chat.read_function("tool_choice", choice)[0]
+    if choice in get_args(chat.ToolChoice):
         return choice, None
     raise InvalidRequest(f"`tool_choice` must be none, auto, required or a function, not {show(choice)}", "tool_choice")
 
 
 def _read_messages(body: Fields) -> list[Document]:
     messages = body.find("messages")[1]
-    if not isinstance(messages, list) or not 0 < len(messages) <= MAX_MESSAGES:
+    if not isinstance(messages, list) or not 0 < len(messages) <= chat.MAX_MESSAGES:
         example = '[{"role": "user", "content": "Hello"}]'
-        raise InvalidRequest(f"`messages` must be a list of 1 to {MAX_MESSAGES}, such as {example}", "messages")
+        raise InvalidRequest(f"`messages` must be a list of 1 to {chat.MAX_MESSAGES}, such as {example}", "messages")
     return [_read_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
 
 
@@ -166,11 +145,11 @@ def _read_content(name: str, content: object) -> str:
 
 def _read_tool_calls(name: str, calls: object) -> list[Document]:
     """OpenAI's arguments are JSON in a string, and templates want the object."""
-    if not isinstance(calls, list) or len(calls) > MAX_TOOLS:
-        raise InvalidRequest(f"`{name}` must be a list of at most {MAX_TOOLS}, not {show(calls)}", "messages")
+    if not isinstance(calls, list) or len(calls) > chat.MAX_TOOLS:
+        raise InvalidRequest(f"`{name}` must be a list of at most {chat.MAX_TOOLS}, not {show(calls)}", "messages")
     read = []
     for index, call in enumerate(calls):
-        called, function = read_function(f"{name}[{index}]", call)
+        called, function = chat.read_function(f"{name}[{index}]", call)
         arguments = _read_arguments(f"{name}[{index}].function.arguments", function.find("arguments")[1] or {})
         read.append(call | {"type": "function", "function": {"name": called, "arguments": arguments}})
     return read

@@ -9,17 +9,18 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from ...errors import ChunkTimeout, ModelError, ModelNotFound, RouteNotFound, ServingError, TooLarge, Unauthorized
+from ...http.connection import StatusWithReason
 from ...http.guards import bearer_token
-from ...http.reasons import StatusWithReason
 from ...http.responses import WRITE_SIZE, ModelResponse, compact_json_response, json_response
 from ...models.model import Model
 from ...models.store import model_name
 from ..dialect import Dialect
-from ..djl.invocations import read_request
+from ..djl.parsing import read_request
 from ..djl.routes import DjlApi, invoke_model
 from ..inference import CUSTOM_ATTRIBUTES
 from . import event_stream
 
+INVOKE_PATH = "/endpoints/{endpoint}/invocations"
 MAX_PAYLOAD_MB = 6  # SageMaker's own default
 RETURNED_HEADERS = (CUSTOM_ATTRIBUTES, "x-ignored-fields")
 
@@ -73,11 +74,10 @@ class SageMakerApi(Dialect):
     key_hint = ", or that key as the AWS access key id"
 
     def routes(self) -> list[Route]:
-        paths = ("/endpoints/{endpoint}/invocations", "/endpoints/{endpoint}/invocations-response-stream")
-        return [
-            Route("/execution-parameters", self.execution_parameters),
-            *(Route(path, self.invoke, methods=["POST"]) for path in paths),
+        runtime = [
+            Route(path, self.invoke, methods=["POST"]) for path in (INVOKE_PATH, f"{INVOKE_PATH}-response-stream")
         ]
+        return [Route("/execution-parameters", self.execution_parameters), *runtime]
 
     @staticmethod
     def read_key(headers: Headers) -> str:
@@ -91,10 +91,8 @@ class SageMakerApi(Dialect):
     def render_error(error: ServingError, status: int, message: str) -> Response:
         """boto3 picks the exception's class by a header."""
         if isinstance(error, ModelNotFound | RouteNotFound | TooLarge | Unauthorized):
-            kind, status = (
-                ("AccessDeniedException", 403) if isinstance(error, Unauthorized) else ("ValidationError", 400)
-            )
-            response = compact_json_response({"Message": message}, status)
+            kind = "AccessDeniedException" if isinstance(error, Unauthorized) else "ValidationError"
+            response = compact_json_response({"Message": message}, 403 if isinstance(error, Unauthorized) else 400)
         else:
             if isinstance(error, ModelError):
                 status, original = error.original_status, message

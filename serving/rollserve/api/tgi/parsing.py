@@ -37,10 +37,8 @@ def parse(document: object, fallback_seed: int, *, stream: bool | None) -> Rende
         raise InvalidRequest("`inputs` must be one string here; /invocations takes a list", "inputs")
     parameters = request.parameters
     details = bool(fields.flag("details") or parameters.score_prompt or parameters.alternatives)
-    options, asked = (
-        ResponseOptions(details, bool(fields.flag("return_full_text")), tgi_compat=True),
-        body.flag("stream"),
-    )
+    options = ResponseOptions(details, bool(fields.flag("return_full_text")), tgi_compat=True)
+    asked = body.flag("stream")
     request.ignored = body.unread() + fields.unread()
     if stream or (stream is None and asked):
         return TgiStreamRenderer(request, options)

@@ -12,7 +12,7 @@ from rollserve_engine.schemas.parameters import MAX_STOPS
 from ...errors import InvalidInput, QueueFull, ServingError
 from ...http.responses import compact_json_response, json_response
 from ..dialect import Dialect
-from ..djl.invocations import read_request
+from ..djl.parsing import read_request
 from ..inference import generate, new_seed
 from ..selection import served_names
 from .parsing import error_document, parse
@@ -40,10 +40,8 @@ class TgiApi(Dialect):
     async def info(self, request: Request) -> Response:
         model = self.registry.choose(request.query_params.get("model_name"))
         spec = await model.spec()
-        settings = model.settings
-        length = next(
-            (worker.ready.max_length for worker in model.pool.workers if worker.ready), settings.max_model_len
-        )
+        settings, ready = model.settings, [worker.ready for worker in model.pool.workers if worker.ready]
+        length = ready[0].max_length if ready else settings.max_model_len
         return json_response(
             {
                 "model_id": served_names(model)[-1],

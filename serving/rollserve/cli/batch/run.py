@@ -36,11 +36,8 @@ LOG_INTERVAL = 10  # where there is no terminal to draw a bar on
 
 def choose_source(config: ServerConfig, wanted: str | None) -> Source:
     store = config.home / config.settings.model_store
-    sources = (
-        startup_sources(store, ["ALL"], config.home, os.environ.get("HF_MODEL_ID"))
-        if store.is_dir() or not wanted
-        else []
-    )
+    searched = store.is_dir() or not wanted
+    sources = startup_sources(store, ["ALL"], config.home, os.environ.get("HF_MODEL_ID")) if searched else []
     if wanted:
         return next((source for source in sources if source.name == wanted), None) or locate(wanted, config.home)
     if len(sources) != 1:
