@@ -7,8 +7,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from rollserve_engine.kernels.cuda.graphs import padded_extents
-from rollserve_engine.kernels.cuda.plan import Extent
+from rollserve_engine.kernels.cuda.plan import Extent, padded_extents
 from rollserve_engine.kernels.interface import BLOCK_SIZE, AttentionRule, CacheShape, Rows, Span
 from rollserve_engine.kernels.reference import TorchKernels, attention
 from tests.support.gpu import DEVICE, DTYPES, HAS_GPU, triton_kernels

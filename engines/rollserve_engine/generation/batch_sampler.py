@@ -44,10 +44,8 @@ def warm_up(logits: Tensor) -> None:
     filters = SamplingParams(1, temperature=1, top_k=2, top_p=0.5, min_p=0.5, typical_p=0.5, alternatives=1)
     filters.logit_bias = [TokenBias(0, 1.0)]
     everything = bytearray(b"\xff") * -(-logits.shape[1] // 8)
-    sampled, greedy = (
-        SamplerState(filters, 0, [0], {0: 1}, [0], everything),
-        SamplerState(SamplingParams(1), 0, [], {}, []),
-    )
+    sampled = SamplerState(filters, 0, [0], {0: 1}, [0], everything)
+    greedy = SamplerState(SamplingParams(1), 0, [], {}, [])
     for states in ([sampled], [sampled, sampled, greedy]):
         sample_batch([(logits, state) for state in states])
 

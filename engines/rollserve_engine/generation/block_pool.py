@@ -1,19 +1,6 @@
 """The blocks of the key-value cache: their reference counts, and the prefix cache that finds them by content."""
 
-import hashlib
-from array import array
 from collections import OrderedDict
-
-
-def extend_hashes(hashes: list[bytes], tokens: list[int], block_size: int, adapter: int = 0) -> None:
-    """Hash each newly full block with all that precedes it. A collision would give one client another's context.
-
-    An adapter changes every key and value, so its id comes before the first block.
-    """
-    for start in range(len(hashes) * block_size, len(tokens) - block_size + 1, block_size):
-        content = array("q", tokens[start : start + block_size]).tobytes()
-        before = hashes[-1] if hashes else adapter.to_bytes(8, "big")
-        hashes.append(hashlib.blake2b(before + content, digest_size=16).digest())
 
 
 class BlockPool:

@@ -1,7 +1,7 @@
 """Guided decoding: follows one text through its grammar, and says which tokens may come next."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
@@ -20,10 +20,6 @@ class Mask(NamedTuple):
     may_end: bool = False
     error: str | None = None
 
-    @property
-    def must_end(self) -> bool:
-        return self.bits.count(0) == len(self.bits)
-
     def checked(self) -> "Mask":
         if self.error:
             raise GrammarError(self.error)
@@ -33,13 +29,6 @@ class Mask(NamedTuple):
 class Matcher(Protocol):
     def advance(self, token_ids: Sequence[int]) -> Mask:
         """Consume these tokens, and give the mask that follows them. It releases the interpreter lock."""
-
-
-def allow_tokens(bits: bytes, token_ids: Iterable[int]) -> bytearray:
-    allowed = bytearray(bits)
-    for token_id in token_ids:
-        allowed[token_id // 8] |= 1 << token_id % 8
-    return allowed
 
 
 class Guide:
@@ -59,9 +48,8 @@ class Guide:
         return self.next_mask if isinstance(self.next_mask, Mask) else self.next_mask.result()
 
     def accept(self, token_id: int) -> None:
-        self.next_mask = (
-            _mask_pool.submit(self._advance, token_id) if self._cost > SLOW_MASK else self._advance(token_id)
-        )
+        slow = self._cost > SLOW_MASK
+        self.next_mask = _mask_pool.submit(self._advance, token_id) if slow else self._advance(token_id)
 
     def _advance(self, token_id: int) -> Mask:
         start = time.thread_time()

@@ -33,12 +33,8 @@ class RequestState:
         self._special_ids = backend.tokenizer.special_ids
         self._eos_ids = frozenset() if parameters.ignore_eos and not guide else backend.eos_token_ids
         self.sampler = Sampler(parameters, context, {*self._eos_ids, *parameters.stop_token_ids}, backend.draw_tokens)
-        self._text = Detokenizer(
-            backend.tokenizer,
-            [] if capacity.encodes_prompt else context,
-            parameters.skip_special_tokens,
-            parameters.markers,
-        )
+        preceding = [] if capacity.encodes_prompt else context
+        self._text = Detokenizer(backend.tokenizer, preceding, parameters.skip_special_tokens, parameters.markers)
         self._stops = StopStrings(parameters.stop, parameters.include_stop)
         self._prompt_text = Detokenizer(backend.tokenizer, [], skip_special_tokens=False)
         self._scored_prompt: list[ScoredToken] = []

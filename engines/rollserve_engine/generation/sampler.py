@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..kernels.interface import SampleKernel, SampleRequest
 from ..protocol.sampling_params import SamplingParams
-from .guide import Guide, allow_tokens
+from .guide import Guide
 
 LOW_32_BITS = (1 << 32) - 1
 FIRST_TOP_P_SIZE = 64  # the tokens that top-p sorts at first
@@ -178,10 +178,12 @@ class Sampler:
     def _allowed(self, guide: Guide) -> bytearray:
         """Once the grammar can go no further the text ends, whatever `ignore_eos` and `min_tokens` ask."""
         mask = guide.mask.checked()
-        if not mask.may_end:
-            return bytearray(mask.bits)
-        ignores_eos = self._parameters.ignore_eos and not mask.must_end
-        return allow_tokens(mask.bits, [*self._parameters.stop_token_ids, *(() if ignores_eos else self._eos_ids)])
+        allowed = bytearray(mask.bits)
+        if mask.may_end:
+            ignores_eos = self._parameters.ignore_eos and mask.bits.count(0) < len(mask.bits)
+            for token_id in [*self._parameters.stop_token_ids, *(() if ignores_eos else self._eos_ids)]:
+                allowed[token_id // 8] |= 1 << token_id % 8
+        return allowed
 
     def choose(self, logits: Tensor) -> int:
         if self._kernel:
@@ -233,7 +235,6 @@ class Sampler:
         if self._below_min_tokens:
             logits[self._ending_ids] = -math.inf
         if self._guide:
-            return apply_bitmask(
-                logits, torch.frombuffer(self._allowed(self._guide), dtype=torch.uint8).to(logits.device)
-            )
+            allowed = torch.frombuffer(self._allowed(self._guide), dtype=torch.uint8)
+            return apply_bitmask(logits, allowed.to(logits.device))
         return logits

@@ -1,9 +1,9 @@
 """A request as the scheduler sees it: ids and counts."""
 
+import hashlib
+from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
-
-from .block_pool import extend_hashes
 
 
 @dataclass(eq=False)
@@ -23,7 +23,11 @@ class Sequence:
         return len(self.tokens) - self.computed
 
     def extend_hashes(self, block_size: int) -> None:
-        extend_hashes(self.block_hashes, self.tokens, block_size, self.adapter)
+        """Hash each newly full block with all before it. A collision would give one client another's context."""
+        hashes, adapter = self.block_hashes, self.adapter.to_bytes(8, "big")  # An adapter changes every key and value.
+        for start in range(len(hashes) * block_size, len(self.tokens) - block_size + 1, block_size):
+            content = array("q", self.tokens[start : start + block_size]).tobytes()
+            hashes.append(hashlib.blake2b((hashes[-1] if hashes else adapter) + content, digest_size=16).digest())
 
 
 class Chunk(NamedTuple):

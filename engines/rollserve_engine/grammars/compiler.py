@@ -12,9 +12,8 @@ from ..protocol.sampling_params import Constraint, SamplingParams
 from ..schemas.conventions import END_THINK, THINK
 
 if TYPE_CHECKING:
-    from .matcher import LlguidanceMatcher
+    from .matcher import LlguidanceMatcher, Vocabulary
     from .trial import DryRunner
-    from .vocabulary import Vocabulary
 
 MAX_CACHED = 32
 TAIL = 16  # tokens of a prompt's end, in which a template opens or closes the thinking
@@ -44,8 +43,8 @@ class Compiler:
 
     def _load(self, constraint: Constraint) -> "tuple[Vocabulary, DryRunner]":
         try:
+            from .matcher import Vocabulary
             from .trial import DryRunner
-            from .vocabulary import Vocabulary
         except ImportError as error:
             raise GrammarError(f"`{constraint.source}` needs llguidance in the model's environment: {error}") from None
         with self._lock:

@@ -8,7 +8,7 @@ from llguidance import regex_to_lark
 
 from ..protocol.sampling_params import Constraint, ToolCalls
 from ..schemas.conventions import END_THINK, THINK, CallStyle, call_style
-from .vocabulary import Vocabulary
+from .matcher import Vocabulary
 
 # Every way of cutting the text into tokens is allowed, so the model keeps to the one that it knows.
 HEADER = '%llguidance {"no_forcing": true}'

@@ -3,7 +3,7 @@
 import gc
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -26,11 +26,6 @@ class StartupError(Exception):
         self.out_of_memory = out_of_memory
 
 
-def _hide(packages: Iterable[str]) -> None:
-    for name in packages:
-        sys.modules.setdefault(name, None)  # type: ignore[arg-type]
-
-
 @contextmanager
 def _gc_paused() -> Iterator[None]:
     """Importing makes a million objects and little garbage. The collector would go over them again and again."""
@@ -47,7 +42,8 @@ def start_backend(channel: Channel, config: EngineConfig) -> "Backend":
     runs_foreign_code = config.handling or config.backend_class or config.trust_remote_code or config.swarm
     if config.device == "cpu" and not runs_foreign_code:
         needs_accelerate = config.deepspeed or config.adapter_path or config.lora  # PEFT imports it.
-        _hide(UNUSED_PACKAGES if needs_accelerate else (*UNUSED_PACKAGES, "accelerate"))
+        for name in UNUSED_PACKAGES if needs_accelerate else (*UNUSED_PACKAGES, "accelerate"):
+            sys.modules.setdefault(name, None)  # type: ignore[arg-type]  # as if it were not installed
     channel.send([LoadProgress("importing torch")])
     try:
         with _gc_paused():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..interface import CacheShape, Consumed, Kernels, Rows, in_order, keep
 from . import rowwise
-from .cache import CpuCache, dense_heads
+from .attention import CpuCache, dense_heads
 from .jit.compiler import Grid, Kernel, NativeOp, kernel
 from .jit.target import Target, host_target
 from .jit.threads import ThreadTeam

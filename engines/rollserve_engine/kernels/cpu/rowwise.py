@@ -50,6 +50,13 @@ def gelu(task: KernelBody, width: int, exact: bool) -> None:
             (out + offset).store(function((x + offset).load(count)))
 
 
+def gate(task: KernelBody, width: int) -> None:
+    with task.loop(task.start, task.stop) as row:
+        x, out = _row(task, "x", row), _row(task, "out", row)
+        for offset, count in task.each_vector(width, task.target.lanes):
+            (out + offset).store(maths.silu((x + offset).load(count)) * (x + width + offset).load(count))
+
+
 def transpose(task: KernelBody, outer: int, inner: int, width: int) -> None:
     with task.loop(task.start, task.stop) as row, task.loop(0, outer) as a, task.loop(0, inner) as b:
         x, out = _row(task, "x", row) + (a * inner + b) * width, _row(task, "out", row) + (b * outer + a) * width

@@ -1,4 +1,4 @@
-"""The paged cache on a GPU, and the launches that write and read it."""
+"""The paged cache on a GPU, the launches that write and read it, and their CUDA graphs."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,9 +8,8 @@ from torch import Tensor
 from ..interface import AttentionRule, CacheShape, Rows, Span
 from ..reference import SlotCache, TorchOp
 from . import attention, rowwise
-from .graphs import Recorder, padded_extents
-from .launch import LANES, lanes_for, row_stride
-from .plan import TILE_TOKENS, Extent, lay_out
+from .plan import TILE_TOKENS, Extent, lay_out, padded_extents
+from .rowwise import ELEMENTS, lanes_for, row_stride
 
 NO_WINDOW = 1 << 30
 # Keys are split until a step has about this many programs: a few for each multiprocessor of a large card.
@@ -20,6 +19,28 @@ MAX_SPLITS = 32
 BLOCK_BYTES = 16 << 10
 # Graphs read their plan at a fixed address. This is room for the block tables of 16 million tokens.
 RECORDED_PLAN_SIZE = 1 << 20
+
+
+class Recorder:
+    """Captures steps as CUDA graphs, one launch each. They never run at once, so they share their scratch memory."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def __call__(self, run: Callable[[], None]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize(self._device)
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            run()  # cuBLAS sets itself up for a stream and a shape on first use, which cannot be recorded.
+            self._stream.synchronize()
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                run()
+            finally:
+                graph.capture_end()
+        return graph.replay
 
 
 class TritonCache(SlotCache):
@@ -71,7 +92,7 @@ class TritonCache(SlotCache):
         out_row = row_stride(out)
         shape = (row_stride(q), out_row, kv_heads, group, key_width, value_width, key_lanes, value_lanes)
         sizes = (kv_heads * key_width, kv_heads * value_width)
-        stored = (row_stride(k), row_stride(v), *sizes, LANES)
+        stored = (row_stride(k), row_stride(v), *sizes, ELEMENTS)
 
         def launch(tiles: int, at: int, tokens: int, queries: int, splits: int, partials: Tensor | None) -> None:
             grid = (tiles * splits, kv_heads, -(-tokens * group // queries))
@@ -80,7 +101,7 @@ class TritonCache(SlotCache):
 
         def run() -> None:
             extent = self._extent
-            rowwise.store[extent.rows, -(-max(sizes) // LANES)](k, v, keys, values, self._plan, *stored)
+            rowwise.store[extent.rows, -(-max(sizes) // ELEMENTS)](k, v, keys, values, self._plan, *stored)
             if extent.tiles:
                 launch(extent.tiles, extent.tiles_at, TILE_TOKENS, block, 1, None)
             if extent.decodes:

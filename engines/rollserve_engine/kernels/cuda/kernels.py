@@ -10,7 +10,7 @@ from ..interface import CacheShape, Consumed, Rows, keep
 from ..reference import TorchKernels, TorchLinear, TorchOp
 from . import rowwise
 from .cache import TritonCache
-from .launch import LANES, lanes_for, row_stride
+from .rowwise import ELEMENTS, lanes_for, row_stride
 
 
 class DirectLinear(TorchLinear):
@@ -21,7 +21,7 @@ class DirectLinear(TorchLinear):
 
         def gate() -> None:
             product = functional.linear(x[: rows.value], weight, bias)
-            rowwise.gate[rows.value, -(-self.outputs // LANES)](product, out, out_row, self.outputs, LANES)
+            rowwise.gate[rows.value, -(-self.outputs // ELEMENTS)](product, out, out_row, self.outputs, ELEMENTS)
 
         def add() -> None:
             total = out[: rows.value].addmm_(x[: rows.value], transposed)
@@ -63,8 +63,8 @@ class TritonKernels(TorchKernels):
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, rows: Rows) -> TorchOp:
         (heads, width), half = x.shape[1:], cos.shape[1]
-        shape = (row_stride(x), heads, width, half, LANES)
-        return lambda: rowwise.rotate[rows.value, -(-heads * half // LANES)](x, cos, sin, *shape)
+        shape = (row_stride(x), heads, width, half, ELEMENTS)
+        return lambda: rowwise.rotate[rows.value, -(-heads * half // ELEMENTS)](x, cos, sin, *shape)
 
     def cache(self, shapes: Sequence[CacheShape], blocks: int) -> TritonCache:
         return TritonCache(shapes, blocks, self.device, self.cache_dtype)

@@ -16,6 +16,10 @@ from ..interface import BLOCK_SIZE, Span
 TILE_TOKENS = 64
 TILE_FIELDS = 4
 NO_SLOT = -1
+# The batch sizes to capture as CUDA graphs. In a larger step, the arithmetic hides the launches.
+ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512)
+MIN_PREFILL_ROWS = 16
+MAX_PREFILLS = 16
 
 
 class Extent(NamedTuple):
@@ -45,6 +49,21 @@ class Extent(NamedTuple):
     @property
     def tables_at(self) -> int:
         return self.tiles_at + self.tiles * TILE_FIELDS
+
+
+def padded_extents(max_rows: int, max_sequences: int) -> list[Extent]:
+    """The sizes to record, cheapest first: steps that only decode, then steps with prompts in them."""
+
+    def up_to(limit: int) -> list[int]:
+        return sorted({min(rows, limit) for rows in ROWS})
+
+    decoding = [Extent(rows, rows, 0) for rows in up_to(min(max_rows, max_sequences))]
+    mixed = [
+        Extent(rows, min(rows, max_sequences), rows // TILE_TOKENS + min(max_sequences, MAX_PREFILLS))
+        for rows in up_to(max_rows)
+        if rows >= MIN_PREFILL_ROWS
+    ]
+    return decoding + mixed
 
 
 def lay_out(spans: Sequence[Span], extent: Extent) -> Tensor:

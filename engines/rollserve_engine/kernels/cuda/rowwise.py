@@ -1,7 +1,26 @@
 """The work between the matrix products, each in one pass and in float32. The grid's first axis is the row."""
 
+from math import prod
+
 import triton
 import triton.language as tl
+from torch import Tensor
+
+ELEMENTS = 1024  # for each program of an elementwise kernel
+
+
+def lanes_for(width: int) -> int:
+    """Triton's blocks are powers of two, and its matrix product takes none under 16."""
+    return max(16, 1 << (width - 1).bit_length())
+
+
+def row_stride(x: Tensor) -> int:
+    """The distance between rows, each of which must be contiguous."""
+    if x.is_contiguous():  # Torch reports any stride for a single row, and each would be compiled for.
+        return prod(x.shape[1:])
+    if not x[0].is_contiguous():
+        raise ValueError(f"the rows of a tensor of shape {tuple(x.shape)} and strides {x.stride()} have gaps")
+    return x.stride(0)
 
 
 @triton.jit

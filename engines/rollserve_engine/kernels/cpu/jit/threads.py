@@ -138,10 +138,7 @@ class ThreadPool:
         self._lead(self._control, records, length, self._counters)
 
 
-@cache
-def _shared_pool(size: int) -> ThreadPool:
-    """Helpers never end, so they are started once and shared."""
-    return ThreadPool(size)
+_shared_pool = cache(ThreadPool)  # Helper threads never end, so those of each size are started once.
 
 
 class ThreadTeam:

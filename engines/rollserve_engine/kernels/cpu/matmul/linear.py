@@ -77,9 +77,8 @@ def _product(task: KernelBody, dtype: torch.dtype) -> None:
         x = task.pointer("x") + top * x_stride
         # With several tiles, each prefetches its part of the next panel while it computes on this one.
         prefetch_step = (tiles + (2 * lanes - 1)) // tiles
-        prefetch_from = panel + (panel_size + tile * prefetch_step * depth).where(
-            tiles > 1, PREFETCH_BYTES // dtype.itemsize
-        )
+        distance = (panel_size + tile * prefetch_step * depth).where(tiles > 1, PREFETCH_BYTES // dtype.itemsize)
+        prefetch_from = panel + distance
         for height in task.each_case(bottom - top, range(1, max_height + 1)):
             sums = [[Variable((bias + half * lanes).load(lanes)) for half in range(2)] for _ in range(height)]
             x_rows = [x + x_stride * row for row in range(height)]

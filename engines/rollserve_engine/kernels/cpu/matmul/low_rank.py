@@ -14,9 +14,9 @@ from torch.nn import functional
 
 from ...interface import Rows
 from ...low_rank import Factors, LowRank, StackedMatrix
+from .. import rowwise
 from ..jit.code import F32, I64, Pointer, Value, Variable
 from ..jit.compiler import Grid, KernelBody, NativeOp, kernel
-from ..jit.maths import silu
 from ..jit.target import Target, host_target
 
 MAX_HEIGHT = 4
@@ -43,21 +43,19 @@ def _shrink(task: KernelBody, x_rows: list[Pointer], down: Pointer, rank: Value,
                 inner[(first + index) * MAX_HEIGHT + row] = total.fold(Value.__add__)
 
 
-def _expand(
-    task: KernelBody, out_rows: list[Pointer], up: Pointer, rank: Value, inner: Pointer, outputs: Value
-) -> None:
+def _expand(task: KernelBody, rows: list[Pointer], up: Pointer, rank: Value, inner: Pointer, outputs: Value) -> None:
     """`up` is [vector of outputs][rank][lane]."""
     lanes = task.target.lanes
     with task.loop(0, outputs, lanes) as offset:
         # Two sums for each row, since one alone would wait on itself.
-        sums = [[Variable(task.floats(0.0, lanes)) for _ in out_rows] for _ in range(2)]
+        sums = [[Variable(task.floats(0.0, lanes)) for _ in rows] for _ in range(2)]
         with task.loop(0, rank, RANK_STEP) as first:
             for index in range(RANK_STEP):
                 weights = (up + (offset * rank + (first + index) * lanes)).load(lanes)
                 for row, total in enumerate(sums[index % 2]):
                     total.set(weights.times_plus(inner[(first + index) * MAX_HEIGHT + row], total))
         remaining = outputs - offset
-        for out_row, even, odd in zip(out_rows, *sums, strict=True):
+        for out_row, even, odd in zip(rows, *sums, strict=True):
             out, values = out_row + offset, even + odd
             with task.when(remaining >= lanes):
                 out.store(out.load(lanes) + values)
@@ -77,14 +75,6 @@ def _add(task: KernelBody, inputs: int, max_rank: int) -> None:
             _shrink(task, x_rows, (site + 1).follow(F32), rank, inner, inputs)
             out_rows = [out + row * task.integer("out_stride") for row in rows]
             _expand(task, out_rows, (site + 2).follow(F32), rank, inner, part[2])
-
-
-def _gate(task: KernelBody, width: int) -> None:
-    with task.loop(task.start, task.stop) as row:
-        x = task.pointer("x") + row * task.integer("x_stride")
-        out = task.pointer("out") + row * task.integer("out_stride")
-        for offset, count in task.each_vector(width, task.target.lanes):
-            (out + offset).store(silu((x + offset).load(count)) * (x + width + offset).load(count))
 
 
 class PackedAdapter(NamedTuple):
@@ -124,18 +114,12 @@ class CpuLowRank(LowRank[NativeOp]):
         self._count.value, self._groups = len(words) // TILE_WORDS, groups
 
     def add(self, x: Tensor, out: Tensor, parts: Sequence[StackedMatrix]) -> NativeOp:
-        return kernel(_add, self._target, x.shape[1], self._max_rank).bind(
-            Grid(self._count, 1, len(parts)),
-            tiles=self._tiles,
-            parts=torch.tensor(parts),
-            x=x,
-            x_stride=x.stride(0),
-            out=out,
-            out_stride=out.stride(0),
-        )
+        add, grid = kernel(_add, self._target, x.shape[1], self._max_rank), Grid(self._count, 1, len(parts))
+        strides = {"x_stride": x.stride(0), "out_stride": out.stride(0)}
+        return add.bind(grid, tiles=self._tiles, parts=torch.tensor(parts), x=x, out=out, **strides)
 
     def gate(self, x: Tensor, out: Tensor, rows: Rows) -> NativeOp:
-        return kernel(_gate, self._target, out.shape[1]).bind(
+        return kernel(rowwise.gate, self._target, out.shape[1]).bind(
             Grid(rows, GATED_PER_TASK), x=x, x_stride=x.stride(0), out=out, out_stride=out.stride(0)
         )
 
