@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate, cycle, islice
 
 from ...protocol.base import Message
-from ..backend import Backend, Result
-from ..backend import Drafter as Drafter
+from ..backend import Backend, Drafter, Result
 from ..choice import choose_tokens
 from ..request_state import RequestState
 from ..sampler import Sampler
