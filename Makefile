@@ -35,7 +35,7 @@ chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 docs: .venv/installed-dev
-	$(BIN)/python -m rollserve.config.settings.reference docs/configuration.md
+	$(BIN)/python -m rollserve.config.reference docs/configuration.md
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

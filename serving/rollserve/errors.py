@@ -3,6 +3,15 @@
 from typing import ClassVar
 
 
+class Problem(Exception):
+    """An error whose parts are kept apart, so that the planner can make a finding of it."""
+
+    def __init__(self, problem: str, fix: str | None = None, *, setting: str = "", origin: str = "") -> None:
+        """`setting` is the attribute whose value is to blame. `origin` is a file and line that is no setting's."""
+        super().__init__((f"{origin}: " if origin else "") + problem + (f"; {fix}" if fix else ""))
+        self.problem, self.fix, self.setting, self.origin = problem, fix, setting, origin
+
+
 class ServingError(Exception):
     status: ClassVar[int] = 500
     type: ClassVar[str] = "EngineException"  # DJL's clients know errors by Java's class names
@@ -75,7 +84,7 @@ class ModelError(ClientFault):
         self.original_status = original_status
 
 
-class LoadFailed(ServingError):
+class LoadFailed(ServingError, Problem):
     pass
 
 

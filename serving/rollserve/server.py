@@ -5,19 +5,17 @@ import contextlib
 import ctypes
 import gc
 import logging
-import os
 import platform
-import re
 import resource
 import signal
 import sys
 from collections.abc import Sequence
 
 from .app import Apis
-from .config.properties import ConfigError
+from .config.properties import ConfigError, refuse_errors
 from .config.server import ServerConfig
 from .console.routes import console_url
-from .errors import Conflict, LoadFailed, Unavailable
+from .errors import LoadFailed, Unavailable
 from .http.listener import Listener, clash
 from .metrics import Metrics
 from .models.model import Model, Origin, ServerContext
@@ -55,7 +53,7 @@ class Server:
     def __init__(self, config: ServerConfig, models: Sequence[str], watch: bool) -> None:
         """`models` are the entries of `load_models`, if the command line replaces them."""
         self._config, self._settings, self._watch = config, config.settings, watch
-        self._entries = list(models) or re.findall(r"[^,\s]+", self._settings.load_models)
+        self._entries = models
         self._store = config.home / self._settings.model_store
         self._registry: Registry
         self._listeners: list[Listener] = []
@@ -105,15 +103,11 @@ class Server:
                 log.info("%s is at %s", part, url)
 
     def _register_startup_models(self) -> list[Model]:
-        on_demand = self._settings.sagemaker_multi_model  # SageMaker registers each model itself.
-        entries = [] if on_demand and [entry.upper() for entry in self._entries] == ["ALL"] else self._entries
-        sources = startup_sources(self._store, entries, self._config.home, os.environ.get("HF_MODEL_ID"))
-        if not sources and not on_demand:
-            log.warning("There are no models: put a model directory into %s, or name one with -m", self._store)
-        try:
-            return [self._registry.add(source, Origin.STARTUP) for source in sources]
-        except Conflict as error:
-            raise ConfigError(f"two models have one name: {error}") from error
+        sources, findings = startup_sources(self._config, self._entries)
+        refuse_errors(findings)
+        for finding in findings:
+            log.log(finding.level, "%s", finding)
+        return [self._registry.add(source, Origin.STARTUP) for source in sources]
 
     async def _start(self, models: list[Model], watcher: Watcher | None) -> None:
         try:

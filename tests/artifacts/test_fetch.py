@@ -1,4 +1,4 @@
-"""`fetch`, `fetch_for_handler` and `peek`, on what is on this machine."""
+"""`fetch`, `fetch_for_handler` and `preview`, on what is on this machine."""
 
 import json
 import subprocess
@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from rollserve.artifacts.fetch import fetch, fetch_for_handler, peek
+from rollserve.artifacts.fetch import fetch, fetch_for_handler, preview
 from rollserve.config.settings.model import ModelSettings
 from rollserve.errors import LoadFailed
 from tests.support.origins import CHECKPOINT, files_in, tar_of, write_files, zip_of
@@ -37,7 +37,7 @@ def test_a_model_id_lies_in_the_model_directory_which_stays_as_it_is(tmp_path, m
     directory.chmod(0o555)
     before = {path: path.stat().st_mtime_ns for path in (directory, *directory.rglob("*"))}
     files = fetched(model_id, directory)
-    assert (files_in(files.path), files.config, files.footprint.file_bytes) == (CHECKPOINT, LLAMA, 7)
+    assert (files_in(files.path), files.config, files.weight_bytes) == (CHECKPOINT, LLAMA, 7)
     assert {path: path.stat().st_mtime_ns for path in (directory, *directory.rglob("*"))} == before
 
 
@@ -55,7 +55,7 @@ def test_an_adapter_brings_its_base(tmp_path):
     base, adapter = write_files(tmp_path / "base", CHECKPOINT), write_files(tmp_path / "lora", adapter_of("../base"))
     files = fetched(None, adapter)
     assert (files.path.resolve(), files.adapter, files.config) == (base, adapter, LLAMA)
-    seen = peek(ModelSettings(), adapter)
+    seen = preview(ModelSettings(), adapter)
     assert (seen.adapter, seen.config, seen.problem) == (True, LLAMA, None)
 
     write_files(adapter, CHECKPOINT)
@@ -93,7 +93,7 @@ def test_a_handler_gets_a_local_path_or_is_left_to_itself(tmp_path):
 @pytest.mark.parametrize(
     ("model_id", "kind", "config", "problem"),
     [
-        (None, "directory", None, None),
+        (None, "directory", None, "no model is named"),
         ("w", "directory", LLAMA, None),
         ("w.zip", "archive", None, None),
         ("org/uncached", "hub id", None, None),
@@ -104,22 +104,23 @@ def test_a_handler_gets_a_local_path_or_is_left_to_itself(tmp_path):
         ("a\0b", None, None, "no directory"),
     ],
 )
-def test_peek(tmp_path, cache, model_id, kind, config, problem):
+def test_preview(tmp_path, cache, model_id, kind, config, problem):
     write_files(tmp_path / "w", CHECKPOINT)
     write_files(tmp_path, {"w.zip": "", "broken/config.json": "{"})
-    seen = peek(ModelSettings(model_id=model_id), tmp_path)
+    seen = preview(ModelSettings(model_id=model_id), tmp_path)
     assert (seen.kind, seen.config, "secret" in seen.where, cache.exists()) == (kind, config, False, False)
-    assert problem in seen.problem if problem else seen.problem is None
+    assert problem in str(seen.problem) if problem else seen.problem is None
 
 
-def test_peek_reads_the_hubs_cache_and_imports_no_client(tmp_path, monkeypatch):
+def test_preview_reads_the_hubs_cache_and_imports_no_client(tmp_path, monkeypatch):
     write_files(tmp_path / "models--org--m", {"refs/v2": "abc", "snapshots/abc/config.json": '{"model_type": "t5"}'})
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     script = """
 import sys
-from rollserve.config.model_settings import ModelSettings
-from rollserve.models import artifacts, sources
-print(artifacts.peek(ModelSettings(model_id="org/m", revision="v2"), None).config)
+from rollserve.config.settings.model import ModelSettings
+from rollserve.artifacts.fetch import preview
+from rollserve.models import store
+print(preview(ModelSettings(model_id="org/m", revision="v2"), None).config)
 print({"boto3", "filelock", "tarfile", "huggingface_hub.hf_api", "torch"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "{'model_type': 't5'}\nset()\n"

@@ -13,7 +13,8 @@ from click.testing import CliRunner
 from rollserve.cli import rollserve
 from tests.support.server import OUTSIDE_SETTINGS, REPOSITORY, TIMEOUT, scripted_model
 
-LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "num_attention_heads": 8}
+SIZES = {"num_attention_heads": 8, "hidden_size": 64, "num_hidden_layers": 2}
+LLAMA = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], **SIZES}
 BERT = {"model_type": "bert", "architectures": ["BertForSequenceClassification"]}
 HANDLER = "def handle(inputs):\n    return inputs.get_property('flavour')\n"
 

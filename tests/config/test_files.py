@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from rollserve.config.model import examine_model_config
 from rollserve.config.properties import ConfigError, Entry, parse_properties
+from rollserve.config.reference import rewritten
 from rollserve.config.server import examine_server_config
 from rollserve.config.settings.model import ModelSettings
-from rollserve.config.settings.reference import rewritten
 from rollserve.config.settings.server import ServerSettings
 from rollserve.config.settings.table import rows
 from tests.support.server import REPOSITORY

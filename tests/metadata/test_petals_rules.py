@@ -4,9 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollserve.config.settings.model import ModelSettings
+from rollserve.config.server import load_server_config
 from rollserve.errors import LoadFailed
-from rollserve.planning.preparation import prepare
+from rollserve.models.store import locate
+from rollserve.planning.placement import Machine
+from rollserve.planning.planner import Planner
 from rollserve.swarm.addresses import LOOPBACK_PEER
 from rollserve_engine.metadata.petals import default_prefix, is_misread, signature, translate
 from rollserve_engine.metadata.swarm import ServerInfo, cheapest_route, divide, gaps, weakest
@@ -36,8 +38,8 @@ def servers(*spans):
         (FALCON | {"new_decoder_architecture": False}, {}, "only the layout of Falcon-40B"),
         (FALCON | {"rope_parameters": {"rope_theta": 5e5}}, {}, "rope_theta of 10000"),
         (FALCON | {"num_ln_in_parallel_attn": 1}, {}, "num_ln_in_parallel_attn"),
-        (LLAMA, {"initial_peers": ("127.0.0.1:31337",)}, "option.initial_peers: '127.0.0.1:31337' is not an address"),
-        (LLAMA, {"initial_peers": (LOOPBACK_PEER, "public")}, "cannot be mixed"),
+        (LLAMA, {"initial_peers": "127.0.0.1:31337"}, "option.initial_peers: '127.0.0.1:31337' is not an address"),
+        (LLAMA, {"initial_peers": f"{LOOPBACK_PEER},public"}, "cannot be mixed"),
         (LLAMA, {"dht_prefix": "v1.5"}, "option.dht_prefix: 'v1.5' must hold no dot"),
         (LLAMA, {"rolling_batch": "deepspeed"}, "both Petals and DeepSpeed"),
     ],
@@ -45,9 +47,13 @@ def servers(*spans):
 def test_errors_come_before_any_environment(tmp_path, monkeypatch, config, settings, message):
     monkeypatch.setenv("DJL_VENV_DIR", str(tmp_path / "environments"))
     (tmp_path / "config.json").write_text(json.dumps(config))
-    settings = ModelSettings(**{"engine": "Petals", "initial_peers": (LOOPBACK_PEER,)} | settings)
+    lines = [
+        f"{key}={value}" for key, value in ({"engine": "Petals", "initial_peers": LOOPBACK_PEER} | settings).items()
+    ]
+    (tmp_path / "serving.properties").write_text("\n".join(lines))
+    planner = Planner(locate(str(tmp_path), tmp_path), tmp_path, load_server_config(None, [], {}), Machine(1, 0))
     with pytest.raises(LoadFailed, match=message):
-        prepare("m", settings, tmp_path, lambda progress: None)
+        planner.prepare(lambda progress: None)
     assert not (tmp_path / "environments").exists()
 
 

@@ -1,7 +1,18 @@
 import pytest
 
 from rollserve.config.properties import ConfigError
+from rollserve.config.server import load_server_config
 from rollserve.models.store import parse_entry, scan_store, startup_sources
+
+
+@pytest.fixture
+def at_startup(tmp_path, monkeypatch):
+    def names(store, entry, hub_model):
+        monkeypatch.setenv("HF_MODEL_ID", hub_model)
+        variables = {"MODEL_SERVER_HOME": str(tmp_path), "SERVING_MODEL_STORE": str(store)}
+        return [source.name for source in startup_sources(load_server_config(None, [], variables), [entry])[0]]
+
+    return names
 
 
 def touch(root, *names):
@@ -35,7 +46,7 @@ def test_a_store_is_not_fooled_by_stray_files(tmp_path):
         tmp_path / "Old one.ZIP",
         tmp_path / "wrapped/any.zip",
     ]
-    assert [warning.removeprefix(f"{tmp_path}/") for warning in warnings] == [
+    assert [warning.problem.removeprefix(f"{tmp_path}/") for warning in warnings] == [
         "notes is skipped: it has no serving.properties and no config.json",
         f"my-llm.tar.gz is skipped: {tmp_path}/my-llm has the same name",
     ]
@@ -46,7 +57,7 @@ def test_a_store_may_be_the_model_itself(tmp_path):
     assert [source.name for source in scan_store(tmp_path / "model")[0]] == ["model"]
 
 
-def test_entries(tmp_path):
+def test_entries(tmp_path, at_startup):
     touch(tmp_path, "a b/config.json")
     assert parse_entry("org/a-1.5", tmp_path).name == "org_a_1_5"
     assert parse_entry(f"file://{tmp_path}/a%20b", tmp_path).directory == tmp_path / "a b"
@@ -57,8 +68,8 @@ def test_entries(tmp_path):
         ["MPI", "0;1"],
     )
     assert parse_entry("test::Python=a b", tmp_path).version is None
-    assert [source.name for source in startup_sources(tmp_path, ["ALL"], tmp_path, "org/x")] == ["a_b", "org_x"]
-    assert startup_sources(tmp_path, ["NONE"], tmp_path, "org/x") == []
+    assert at_startup(tmp_path, "ALL", "org/x") == ["a_b", "org_x"]
+    assert at_startup(tmp_path, "NONE", "org/x") == []
 
 
 @pytest.mark.parametrize(
@@ -76,11 +87,11 @@ def test_a_remote_entry_is_named_without_being_fetched(tmp_path, entry, name, sh
     assert "secret" not in repr(source)
 
 
-def test_hf_model_id_may_be_any_source_and_is_not_served_twice(tmp_path):
+def test_hf_model_id_may_be_any_source_and_is_not_served_twice(tmp_path, at_startup):
     touch(tmp_path, "model/config.json")
     store = tmp_path / "model"
-    assert [source.name for source in startup_sources(store, ["ALL"], tmp_path, str(store))] == ["model"]
-    assert [source.name for source in startup_sources(store, ["ALL"], tmp_path, "s3://bucket/x/")] == ["model", "x"]
+    assert at_startup(store, "ALL", str(store)) == ["model"]
+    assert at_startup(store, "ALL", "s3://bucket/x/") == ["model", "x"]
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from rollserve_engine.metadata.architectures import Config
 
 from ..errors import LoadFailed
 
-Judge = Callable[[Config], None]  # raises LoadFailed for a config.json that cannot be served
-Needs = Callable[[str], bool]  # whether the weight of this name will be read
+ConfigCheck = Callable[[Config], None]  # raises LoadFailed for a config.json that cannot be served
+WeightFilter = Callable[[str], bool]  # whether the weight of this name will be read
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -19,6 +19,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")
 ADAPTER_PATTERNS = ("adapter_model.safetensors", "adapter_model.bin")
 WHOLE = ("model.safetensors", "pytorch_model.bin")
+COPY_ALL = "copy all of the checkpoint's files"
 
 
 def read_config(file: Path) -> dict[str, Any]:
@@ -51,18 +52,20 @@ def index_of(weights: list[str]) -> str | None:
     return None if not weights or set(weights) & set(WHOLE) else WHOLE[weights[0].endswith(".bin")] + ".index.json"
 
 
-def shards_in(index: Path, needs: Needs | None) -> set[str]:
+def shards_in(index: Path, needs: WeightFilter | None) -> set[str]:
     return {shard for name, shard in read_config(index).get("weight_map", {}).items() if not needs or needs(name)}
 
 
-def weights_in(directory: Path, needs: Needs | None = None) -> list[Path]:
+def weights_in(directory: Path, needs: WeightFilter | None = None) -> list[Path]:
     weights = _present(directory, WEIGHT_PATTERNS)
     if not weights:
-        raise LoadFailed(f"{directory} has no weights ({' or '.join(WEIGHT_PATTERNS)})")
+        raise LoadFailed(f"{directory} has no weights ({' or '.join(WEIGHT_PATTERNS)})", COPY_ALL)
     if (index := index_of([file.name for file in weights])) and (directory / index).is_file():
         shards = shards_in(directory / index, needs)
         if missing := sorted(shard for shard in shards if not (directory / shard).is_file()):
-            raise LoadFailed(f"{directory} lacks {len(missing)} of {len(shards)} weight files, such as {missing[0]}")
+            raise LoadFailed(
+                f"{directory} lacks {len(missing)} of {len(shards)} weight files, such as {missing[0]}", COPY_ALL
+            )
     return weights
 
 

@@ -1,4 +1,4 @@
-"""Gets a model's checkpoint onto this machine, and refuses at once what no worker could load."""
+"""Gets a model's checkpoint onto this machine, or says what getting it would find."""
 
 import os
 from dataclasses import replace
@@ -8,41 +8,47 @@ from typing import Any, NamedTuple
 from ..config.properties import ConfigError
 from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed
-from ..planning.memory import MemoryEstimate, measure
-from .checkpoint import ADAPTER_CONFIG, CONFIG, Judge, Needs, adapter_in, has_weights, read_config, weights_in
+from .checkpoint import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    ConfigCheck,
+    WeightFilter,
+    adapter_in,
+    has_weights,
+    read_config,
+    weights_in,
+)
 from .downloads import Report, version_of
 from .layout import innermost, only_archive
 from .locations import Location, LocationKind, classify, is_archive, scheme_of
 from .retrieval import retrieve
-
-__all__ = ["Files", "Judge", "Peek", "Report", "fetch", "fetch_copy", "fetch_for_handler", "peek", "read_config"]
 
 BASE_KEY = "base_model_name_or_path"
 
 
 class Files(NamedTuple):
     path: Path
-    footprint: MemoryEstimate
+    weight_bytes: int
     config: dict[str, Any]
     adapter: Path | None = None  # a PEFT checkpoint, of which `path` holds the base
 
 
-class Peek(NamedTuple):
+class Preview(NamedTuple):
     """What can be told of a `model_id` with no network and no unpacking."""
 
     kind: LocationKind | None  # none: it is invalid
     where: str = ""  # without credentials
     path: Path | None = None  # if the files are on disk
     config: dict[str, Any] | None = None  # config.json, if that is on disk; of the base, for an adapter
-    adapter: bool = False
-    problem: str | None = None  # why `fetch` would fail
+    adapter: bool = False  # whether it is a PEFT checkpoint
+    problem: LoadFailed | None = None  # what `fetch` would raise
 
 
 def _classify(key: str, text: str, *bases: Path | None) -> Location:
     try:
         location = classify(text, *filter(None, bases), Path.cwd())
     except ConfigError as error:
-        raise LoadFailed(f"{key}: {error}") from None
+        raise LoadFailed(f"{key}: {error.problem}", error.fix) from None
     if location.kind is not LocationKind.DIRECTORY:
         return location
     folder = innermost(location.path)
@@ -70,54 +76,70 @@ def _base(adapter: Path, config: dict[str, Any], directory: Path | None) -> Loca
     return location
 
 
-def _bring(location: Location, settings: ModelSettings, report: Report, judge: Judge, needs: Needs | None) -> Path:
+def _bring(
+    location: Location, settings: ModelSettings, report: Report, check: ConfigCheck, needs: WeightFilter | None
+) -> Path:
     if location.kind is LocationKind.DIRECTORY:
         return location.path
     if location.kind is not LocationKind.HUB:
         return retrieve(location, settings, report)
     from .sources.hub import download  # The hub client is slow to import, and local models do not need it.
 
-    return download(location.address, settings, report, judge, needs)
+    return download(location.address, settings, report, check, needs)
 
 
 def fetch(
-    settings: ModelSettings, directory: Path | None, report: Report, judge: Judge, needs: Needs | None = None
+    settings: ModelSettings,
+    directory: Path | None,
+    report: Report,
+    check: ConfigCheck,
+    needs: WeightFilter | None = None,
 ) -> Files:
-    """The directory with the checkpoint, and what loading it will take. Blocks while it downloads.
+    """Blocks while it downloads.
 
     With `needs`, only the shards that hold such a weight come from the hub.
     """
     location = _checkpoint(settings, directory)
-    path, adapter = _bring(location, settings, report, judge, needs), None
+    path, adapter = _bring(location, settings, report, check, needs), None
     if (adapter_config := adapter_in(path)) is not None:
         adapter, location = path, _base(path, adapter_config, directory)
-        path = _bring(location, replace(settings, revision=adapter_config.get("revision")), report, judge, needs)
-    if not (path / CONFIG).is_file():
-        advice = "it is the adapter's base" if adapter else "put the checkpoint there, or name one with option.model_id"
-        raise LoadFailed(f"{location} has no {CONFIG}: {advice}")
-    config = read_config(path / CONFIG)
-    judge(config)
-    return Files(path, measure(weights_in(path, needs), config), config, adapter)
+        path = _bring(location, replace(settings, revision=adapter_config.get("revision")), report, check, needs)
+    config = _read_config(settings, location, path, is_base=bool(adapter))
+    check(config)
+    return Files(path, sum(file.stat().st_size for file in weights_in(path, needs)), config, adapter)
+
+
+def _read_config(settings: ModelSettings, location: Location, path: Path, *, is_base: bool) -> dict[str, Any]:
+    if (path / CONFIG).is_file():
+        return read_config(path / CONFIG)
+    if is_base:
+        raise LoadFailed(f"{location} has no {CONFIG}: it is the adapter's base")
+    if settings.model_id:
+        raise LoadFailed(f"{location} has no {CONFIG}", "name the directory of a transformers checkpoint")
+    raise LoadFailed(
+        f"no model is named, and {location} has no {CONFIG} and no model.py with a handler",
+        "set option.model_id, or put a checkpoint or a handler there",
+    )
+
+
+def _handler_location(settings: ModelSettings, directory: Path | None) -> Location | None:
+    """None for a hub id, or for any text that is unknown to us: a handler makes of those what it will."""
+    text = settings.model_id
+    try:
+        location = classify(text, directory or Path.cwd()) if text else None
+    except ConfigError as error:
+        if text and (scheme_of(text) in ("s3", "http", "https", "djl") or (is_archive(text) and not scheme_of(text))):
+            raise LoadFailed(f"option.model_id: {error.problem}", error.fix) from None
+        return None
+    return location if location and location.kind is not LocationKind.HUB else None
 
 
 def fetch_for_handler(settings: ModelSettings, directory: Path | None, report: Report) -> Files:
-    """For code that finds its own weights. A hub id, or any text that is unknown to us, is left to it: the path is
-    then the model's directory."""
-    base, text = directory or Path.cwd(), settings.model_id
-    try:
-        location = classify(text, base) if text else None
-    except ConfigError as error:
-        if text and (scheme_of(text) in ("s3", "http", "https", "djl") or (is_archive(text) and not scheme_of(text))):
-            raise LoadFailed(f"option.model_id: {error}") from None
-        location = None
-    if location is None or location.kind is LocationKind.HUB:
-        return Files(base, MemoryEstimate(), {})
-    path = (
-        location.path
-        if location.kind is LocationKind.DIRECTORY
-        else retrieve(location, settings, report, as_it_is=True)
-    )
-    return Files(path, MemoryEstimate(), {})
+    """For code that finds its own weights. Where there is nothing to fetch, the path is the model's directory."""
+    location = _handler_location(settings, directory)
+    if location and location.kind is not LocationKind.DIRECTORY:
+        return Files(retrieve(location, settings, report, as_it_is=True), 0, {})
+    return Files(location.path if location else directory or Path.cwd(), 0, {})
 
 
 def fetch_copy(settings: ModelSettings, original: Path, report: Report, *, for_handler: bool = False) -> Files | None:
@@ -141,21 +163,31 @@ def _on_disk(location: Location, revision: str | None) -> Path | None:
     return snapshot if os.path.isdir(snapshot) else None
 
 
-def peek(settings: ModelSettings, directory: Path | None) -> Peek:
-    """A directory without a config.json is no `problem` here, since a handler may not need one."""
-    seen = Peek(None)
+def preview(
+    settings: ModelSettings, directory: Path | None, needs: WeightFilter | None = None, *, for_handler: bool = False
+) -> Preview:
+    """What `fetch`, or `fetch_for_handler`, would find."""
+    seen = Preview(None)
     try:
+        if for_handler:
+            _handler_location(settings, directory)
+            return seen
         location = _checkpoint(settings, directory)
         path = _on_disk(location, settings.revision)
-        seen = Peek(location.kind, str(location), path)
-        # A snapshot may lack the adapter's weights only because they are still to be downloaded.
-        if (
-            path
-            and (path / ADAPTER_CONFIG).is_file()
-            and (location.kind is LocationKind.HUB or adapter_in(path) is not None)
-        ):
+        seen = Preview(location.kind, str(location), path)
+        # A hub snapshot may lack files only because they are still to be downloaded.
+        from_hub = location.kind is LocationKind.HUB
+        if path and (path / ADAPTER_CONFIG).is_file() and (from_hub or adapter_in(path) is not None):
             seen, adapter_config = seen._replace(adapter=True), read_config(path / ADAPTER_CONFIG)
-            path = _on_disk(_base(path, adapter_config, directory), adapter_config.get("revision"))
-        return seen._replace(config=read_config(path / CONFIG)) if path and (path / CONFIG).is_file() else seen
-    except (LoadFailed, OSError, ValueError) as error:
-        return seen._replace(problem=str(error))
+            location = _base(path, adapter_config, directory)
+            path = _on_disk(location, adapter_config.get("revision"))
+        is_whole = location.kind is LocationKind.DIRECTORY and not (from_hub and location.path == seen.path)
+        if path and (is_whole or (path / CONFIG).is_file()):
+            seen = seen._replace(config=_read_config(settings, location, path, is_base=seen.adapter))
+        if path and is_whole:
+            weights_in(path, needs)
+    except LoadFailed as error:
+        return seen._replace(problem=error)
+    except (OSError, ValueError) as error:
+        return seen._replace(problem=LoadFailed(str(error)))
+    return seen

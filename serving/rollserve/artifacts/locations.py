@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
-from ..config.properties import ConfigError
+from ..config.properties import ConfigError, Entry
 from ..urls import hide_credentials, origin
 
 ARCHIVES = (".zip", ".mar", ".tar", ".tar.gz", ".tgz")
@@ -82,7 +82,7 @@ def _on_the_web(url: str) -> Location:
         host = None
     if not host or not url.isprintable() or "\\" in urlsplit(url).netloc:
         shown = hide_credentials(re.sub(r"\s", "", url))
-        raise ConfigError(f"{shown!r} has no usable host and port; in a password, write / ? # as %2F %3F %23")
+        raise ConfigError(f"{shown!r} has no usable host and port", "in a password, write / ? # as %2F %3F %23")
     return Location(LocationKind.URL, url)
 
 
@@ -90,11 +90,11 @@ def _remote(url: str, scheme: str) -> Location:
     if scheme in ("http", "https"):
         return _on_the_web(url)
     if scheme == "djl":
-        raise ConfigError(f"djl:// names DJL's Java model zoo, which is not supported; {ALTERNATIVES}")
+        raise ConfigError("djl:// names DJL's Java model zoo, which is not supported", ALTERNATIVES)
     if scheme != "s3":
-        raise ConfigError(f"{scheme}:// URLs are not supported; {ALTERNATIVES}")
+        raise ConfigError(f"{scheme}:// URLs are not supported", ALTERNATIVES)
     if not BUCKET.fullmatch(url.split("/")[2]):
-        raise ConfigError(f"{hide_credentials(url)!r} does not name a bucket; write s3://bucket/prefix")
+        raise ConfigError(f"{hide_credentials(url)!r} does not name a bucket", "write s3://bucket/prefix")
     return Location(LocationKind.S3, "s3" + url[2:])
 
 
@@ -112,10 +112,32 @@ def classify(text: str, *bases: Path) -> Location:
         except OSError as error:
             raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     if file := next(filter(os.path.isfile, paths), None):
-        raise ConfigError(f"{file} is a file, and no archive ({', '.join(ARCHIVES)}); give the directory that holds it")
+        raise ConfigError(
+            f"{file} is a file, and no archive ({', '.join(ARCHIVES)})", "give the directory that holds it"
+        )
     if is_archive(text):
         raise ConfigError(f"there is no archive {paths[0]}")
     if HUB_ID.fullmatch(text):
         return Location(LocationKind.HUB, text)
     under = "" if os.path.isabs(text) or text.startswith("file:") else f" in {bases[0]}"
     raise ConfigError(f"there is no directory {hide_credentials(text)!r}{under}, and it is not a hub id")
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    url: str  # for showing: it holds no credentials
+    directory: Path | None  # none for a bare hub id, and where it is `packed`
+    version: str | None = None
+    overrides: tuple[Entry, ...] = ()
+    packed: Location | None = None  # an archive, an S3 prefix or a URL, which becomes the directory once it is fetched
+    variable: str | None = None  # that named it
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}:{self.version}" if self.version else self.name
+
+    @property
+    def path(self) -> Path | None:
+        """The directory or the archive, if it is on this machine."""
+        return self.packed.path if self.packed and self.packed.kind is LocationKind.ARCHIVE else self.directory

@@ -62,12 +62,17 @@ def retrieve(
     return folder if untouched else innermost(folder)
 
 
+def entry_point_is_url(settings: ModelSettings) -> bool:
+    scheme = scheme_of(settings.entry_point or "")
+    if scheme not in (None, "http", "https"):
+        raise LoadFailed(f"option.entryPoint cannot be {scheme}://", "give a file, a module or an http(s) URL")
+    return scheme is not None
+
+
 def with_local_entry_point(settings: ModelSettings, report: Report) -> ModelSettings:
     """Downloads an `option.entryPoint` that is a URL."""
-    if not settings.entry_point or not (scheme := scheme_of(settings.entry_point)):
+    if not (settings.entry_point and entry_point_is_url(settings)):
         return settings
-    if scheme not in ("http", "https"):
-        raise LoadFailed(f"option.entryPoint cannot be {scheme}://; give a file, a module or an http(s) URL")
     from .sources import web
 
     location = classify(settings.entry_point)

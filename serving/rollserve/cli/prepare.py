@@ -18,15 +18,16 @@ def prepare(models: tuple[str, ...], config_file: Path | None) -> None:
 
     Each DIR is a model's directory, a store of them, or a hub id, an archive or a URL.
     """
-    from ..artifacts.retrieval import with_local_entry_point
     from ..config.server import load_server_config
     from ..models.store import locate, scan_store
-    from ..planning import preparation
+    from ..planning.placement import Machine
+    from ..planning.planner import Planner
+    from ..planning.preparation import fetch_directory
 
     show_warnings()
     sources = []
     try:
-        defaults = load_server_config(config_file, [], os.environ).model_defaults
+        server = load_server_config(config_file, [], os.environ)
         for model in models:
             found, warnings = (
                 scan_store(Path(model).resolve()) if os.path.isdir(model) else ([locate(model, Path())], [])
@@ -43,8 +44,9 @@ def prepare(models: tuple[str, ...], config_file: Path | None) -> None:
     for source in sources:
         try:
             report = ProgressPrinter(source.name)
-            settings, directory = preparation.open_source(source, report, defaults)
-            spec = preparation.prepare(source.name, with_local_entry_point(settings, report), directory, report)
+            # The files are the same for any machine, and an image is often built on one without the GPUs.
+            planner = Planner(source, fetch_directory(source, server, report), server, Machine(cores=1, gpus=0))
+            spec = planner.prepare(report)
         except (ConfigError, LoadFailed, OSError) as error:
             click.echo(f"{source.name}: {error}", err=True)
             failed.append(source.name)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from . import variables
-from .diagnostics import advise, unread_files
+from .diagnostics import diagnose_settings, unread_files
 from .findings import Level, warning
 from .handler_source import HandlerSource, read_handler
 from .properties import Entry, read_properties, refuse_errors
@@ -64,6 +64,7 @@ def examine_model_config(
         *variables.inverted(environ),
     ]
     found = Resolver(ModelSettings, directory).resolve([*layers, *server_defaults])
+    found.default_origin = str((file or directory or Path()).absolute())
     own = {entry.origin for layer in layers for entry in layer}
     config = ModelConfig(
         **vars(found),
@@ -76,7 +77,11 @@ def examine_model_config(
     _leave_to_handler(config)
     _drop_missing_formatter(config)
     _imply_quantization(config)
-    config.findings += [*malformed, *misnamed, *advise(config, config.handler, directory, arguments, environ)]
+    config.findings += [
+        *malformed,
+        *misnamed,
+        *diagnose_settings(config, config.handler, directory, arguments, environ),
+    ]
     config.settings = replace(
         _with_implications(config),
         extra={key: entry.value for key, entry in config.unknown.items()},

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import javaproperties
 
+from ..errors import Problem
 from ..text import decode_file
 from .findings import Finding, Level, error, has_error, in_order
 
@@ -14,7 +15,7 @@ LINE_END = re.compile(r"\r\n|\r|\n")
 LARGEST_FILE = 1 << 20
 
 
-class ConfigError(Exception):
+class ConfigError(Problem):
     """Settings that cannot be used. The message gives each problem's place and its fix."""
 
 

@@ -27,6 +27,11 @@ class Resolved(Generic[Settings]):
     unknown: dict[str, Entry] = field(default_factory=dict)  # by folded key
     refused: dict[str, tuple[Entry, Finding]] = field(default_factory=dict)  # by attribute; these keep their defaults
     findings: list[Finding] = field(default_factory=list)
+    default_origin: str = ""
+
+    def origin(self, *names: str) -> str:
+        """Where the first of these attributes that was given was set."""
+        return next((self.sources[name].origin for name in names if name in self.sources), self.default_origin)
 
     @property
     def warnings(self) -> list[Finding]:

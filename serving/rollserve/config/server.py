@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from . import variables
+from .diagnostics import intended, misspelt
 from .findings import Finding, error, note, warning
 from .properties import Entry, read_properties, refuse_errors
 from .resolve import Layer, Resolved, Resolver
@@ -17,7 +18,6 @@ from .settings.model import ModelSettings
 from .settings.server import ServerSettings
 from .settings.table import attribute, fold, rows
 from .settings.value_types import POSITIVE
-from .spelling import intended, misspelt
 from .variables import PAYLOAD_VARIABLE, PORT_VARIABLE, Environment
 
 JAVA_VARIABLES = ("SERVING_OPTS", "JAVA_OPTS")
@@ -70,6 +70,7 @@ def examine_server_config(
     own = [[entry for entry in layer if not _is_model_default(entry)] for layer in layers]
     defaults = [list(filter(_is_model_default, layer)) for layer in layers]
     resolved = Resolver(ServerSettings, home).resolve(own)
+    resolved.default_origin = str(home)
     # A bad default would otherwise show only once a model takes it.
     findings += [bad for _, bad in Resolver(ModelSettings, home).resolve(defaults).refused.values()]
     if host is not None or port is not None:
@@ -113,8 +114,7 @@ def _unknown(entry: Entry) -> Finding:
 
 
 def _unused_tls(resolved: Resolved[ServerSettings]) -> Iterator[Finding]:
-    addresses = (resolved.settings.inference_address, resolved.settings.management_address)
-    if not any(address and address.scheme == "https" for address in addresses):
+    if not resolved.settings.uses_tls:
         for entry in filter(None, map(resolved.sources.get, TLS_FILES)):
             problem = f"{entry.key} has no effect, and nothing is encrypted: no address is https"
             yield warning(entry.origin, problem, "write https:// in inference_address")

@@ -73,7 +73,7 @@ class AdapterRegistry:
         self._spec, self._router, self._pool = spec, router, router.pool
         self._entries = {entry.name: entry for entry in at_startup}
         if self._handler_has("register_adapter"):
-            router.control_requests.standing |= {
+            router.control_requests.for_new_workers |= {
                 entry.name: _control_request("register_adapter", entry) for entry in at_startup
             }
         self._publish()
@@ -98,7 +98,7 @@ class AdapterRegistry:
         try:
             for entry in [entry for entry in self.listed if entry.at_startup]:
                 await self._generate_patiently(entry)
-            if self._router.control_requests.standing:
+            if self._router.control_requests.for_new_workers:
                 await self._pool.any_worker()
                 await self._router.control_requests.confirm_replays()
         except ServingError as error:
@@ -134,14 +134,14 @@ class AdapterRegistry:
             await self._generate(entry)
             if self._handler_has("register_adapter"):
                 await self._pool.any_worker()
-                self._router.control_requests.standing[entry.name] = _control_request("register_adapter", entry)
+                self._router.control_requests.for_new_workers[entry.name] = _control_request("register_adapter", entry)
                 await self._tell_handler("register_adapter", entry)
             entry.listed = True
             log.info("%s: the adapter %r is registered, from %s", self._pool.name, entry.name, entry.folder)
         finally:
             if not entry.listed:
                 del self._entries[entry.name]
-                self._router.control_requests.standing.pop(entry.name, None)
+                self._router.control_requests.for_new_workers.pop(entry.name, None)
             self._publish()
 
     async def update(self, name: str, preload: bool | None, pin: bool | None, options: dict[str, str]) -> None:
@@ -155,15 +155,15 @@ class AdapterRegistry:
         self._check(changed)
         await self._tell_handler("update_adapter", changed)
         entry.preload, entry.pin, entry.options = changed.preload, changed.pin, changed.options
-        if self.get(name) is entry and name in self._router.control_requests.standing:
-            self._router.control_requests.standing[name] = _control_request("register_adapter", entry)
+        if self.get(name) is entry and name in self._router.control_requests.for_new_workers:
+            self._router.control_requests.for_new_workers[name] = _control_request("register_adapter", entry)
         self._publish()
 
     async def unregister(self, name: str) -> None:
         """Requests that have named it run to their end."""
         entry = self.find(name)
         entry.listed = False
-        self._router.control_requests.standing.pop(name, None)
+        self._router.control_requests.for_new_workers.pop(name, None)
         try:
             await self._tell_handler("unregister_adapter", entry)
         finally:

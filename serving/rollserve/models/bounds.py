@@ -1,15 +1,10 @@
 """Numbers of workers that were asked for over the API, and that beat a model's own settings."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..config.properties import Entry
-from ..config.resolve import Resolved
 from ..config.settings.model import ModelSettings
 from ..planning.placement import Device, WorkerGroup, plan_group
-
-MAXIMA = ("max_workers", "cpu_max_workers", "gpu_max_workers")
 
 
 class Bounds(NamedTuple):
@@ -40,14 +35,3 @@ def bounded(
     for device, asked in bounds.items():
         by_device[device] = asked.applied_to(by_device.get(device) or plan_group(settings, device))
     return list(by_device.values())
-
-
-def make_room(resolved: Resolved[ModelSettings], parameters: Sequence[Entry]) -> tuple[ModelSettings, list[str]]:
-    """The settings with each maximum raised to a registration's `min_worker`, and a warning for each."""
-    settings, sources = resolved.settings, resolved.sources
-    if sources.get("min_workers") not in parameters:
-        return settings, []
-    too_low = [name for name in MAXIMA if name in sources and getattr(settings, name) < settings.min_workers]
-    raised: dict[str, Any] = dict.fromkeys(too_low, settings.min_workers)
-    warnings = [f"{sources[name].origin}: {sources[name].key} is raised to `min_worker`" for name in too_low]
-    return replace(settings, **raised), warnings

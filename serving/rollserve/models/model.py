@@ -2,47 +2,40 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from functools import partial
 from pathlib import Path
 
 from rollserve_engine.protocol.control import LoadProgress
 
-from ..artifacts.cache import cache_directory
-from ..artifacts.downloads import Downloads, Report, sizes_in
-from ..artifacts.locations import Location, is_archive, scheme_of
-from ..artifacts.retrieval import retrieve, with_local_entry_point
-from ..config.findings import Finding, Level
-from ..config.handler_source import read_handler
-from ..config.model import ModelConfig, load_model_config
-from ..config.properties import ConfigError
+from ..artifacts.locations import Location, Source
+from ..artifacts.retrieval import retrieve
+from ..config.findings import Finding, Level, in_order
+from ..config.model import ModelConfig
+from ..config.properties import ConfigError, refuse_errors
 from ..config.server import ServerConfig
 from ..config.settings.model import ModelSettings
-from ..errors import BadSettings, LoadFailed, QueueFull, ServingError, Unavailable
+from ..errors import BadSettings, LoadFailed, ServingError, Unavailable
 from ..metrics import Metrics, ModelMetrics
-from ..planning.diagnostics import confirm_plan, review_plan
-from ..planning.memory import MemoryEstimate
 from ..planning.mode import Mode
-from ..planning.placement import Device, WorkerGroup, placement_warnings, plan_groups
-from ..planning.preparation import prepare
+from ..planning.placement import Device, WorkerGroup
+from ..planning.planner import Planner, read_settings
+from ..planning.preparation import downloads_of
 from ..planning.spec import ModelSpec
 from ..replicas.launcher import Launcher
 from ..replicas.pool import Pool
 from ..replicas.worker import WorkerState
+from ..routing.request import check_queue_size
 from ..routing.router import Router
 from ..urls import hide_credentials
 from .adapters import AdapterRegistry, Registration, registrations_at_startup
-from .bounds import Bounds, bounded, make_room
-from .fetching import Fetcher
+from .bounds import Bounds, bounded
+from .load_thread import LoadThread
 from .permissions import allows_url
-from .store import Source
 
 log = logging.getLogger("rollserve.model")
-
-MEMORY_PER_FILE_BYTE = 1.2  # DJL's rule
 
 
 class Origin(Enum):
@@ -68,29 +61,6 @@ class ServerContext:
     gave_up: Callable[[], object]
 
 
-def _downloads(config: ServerConfig) -> Downloads:
-    folder = config.settings.download_dir
-    return Downloads(
-        config.home / folder if folder else cache_directory("downloads"), config.settings.max_unpacked_size_mb
-    )
-
-
-def _with_unpacked_model_id(spec: ModelSpec) -> ModelSpec:
-    """A handler is told where a local archive's contents are. For a URL the worker does that, as nodes differ."""
-    settings, path = spec.settings, spec.adapter or spec.path
-    if not settings.model_id or scheme_of(settings.model_id) or not is_archive(settings.model_id):
-        return spec
-    return replace(spec, settings=replace(settings, given=settings.given | {"model_id": str(path)}))
-
-
-def _with_guessed_size(spec: ModelSpec) -> ModelSpec:
-    """SageMaker unloads a model only after a 507, so a handler's own weights must count too."""
-    if spec.footprint.file_bytes or not spec.directory:
-        return spec
-    size = int(sum(sizes_in(spec.path).values()) * MEMORY_PER_FILE_BYTE)
-    return replace(spec, footprint=MemoryEstimate(size))
-
-
 class Model:
     def __init__(
         self, source: Source, origin: Origin, context: ServerContext, scaled: Mapping[Device, Bounds] | None = None
@@ -98,50 +68,50 @@ class Model:
         """Reads the settings if they are at hand; raises ConfigError if they cannot be used."""
         self.source, self.origin, self._context = source, origin, context
         self.name, self.version = source.name, source.version
-        self.title = f"{self.name}:{self.version}" if self.version else self.name
+        self.title = source.title
         self.labels = (self.name, self.version or "")
         self.scaled = dict(scaled or {})  # what `scale` was asked for, which outlasts a reload
         self.callers_waiting = 0  # for the files
         self._loaded = False
-        self._downloads = _downloads(context.config)
-        self._fetcher = Fetcher(self.title, self._downloads)
+        self._downloads = downloads_of(context.config)
+        self._load_thread = LoadThread(self.title, self._downloads)
         self._files: asyncio.Future[ModelSpec | ServingError] = asyncio.get_running_loop().create_future()
         self.settings: ModelSettings
         self.router: Router
         self.pool: Pool
-        self.config: ModelConfig | None = None  # unknown until its serving.properties is here
-        self.findings: list[Finding] = []
+        self._planner: Planner | None = None  # None until its serving.properties is here
+        self._logged: set[Finding] = set()
         self.adapters: AdapterRegistry | None = None  # none unless it takes them, which is known with its files
 
         log.info("%s: loading %s", self.title, source.url)
         if source.packed:  # Until its serving.properties is here, the environment's settings stand in.
-            self._set_up(self._read_settings(None).settings, [])
+            provisional = read_settings(source, None, context.config)
+            refuse_errors(provisional.findings)
+            self._set_up(provisional.settings, [])
         else:
             self._configure(source.directory)
 
-    def _read_settings(self, directory: Path | None) -> ModelConfig:
-        config, environ = self._context.config, dict(os.environ)
-        if directory and self.source.packed and self.source.variable:  # HF_TASK and the like go with that model.
-            environ[self.source.variable] = str(directory)
-        return load_model_config(directory, self.source.overrides, environ, config.model_defaults)
-
     def _configure(self, directory: Path | None) -> None:
-        self.config = config = self._read_settings(directory)
-        settings, raised = make_room(config, self.source.overrides)
-        groups = plan_groups(settings, len(self._context.launcher.gpus))
-        for line in config.in_force():
+        planner = Planner(self.source, directory, self._context.config, self._context.launcher.machine())
+        refuse_errors(planner.plan.findings)
+        self._planner, settings = planner, planner.plan.config.settings
+        for line in planner.plan.config.in_force():
             log.info("%s:   %s", self.title, hide_credentials(line))
-        placing = (*raised, *placement_warnings(settings, groups))
-        self.findings = [*config.warnings, *(Finding(Level.WARNING, "workers", text) for text in placing)]
-        for finding in self.findings:
-            log.log(finding.level, "%s: %s", self.title, hide_credentials(str(finding)))
-        groups = self._with_earlier_scaling(groups, settings)
+        self._log_findings()
+        groups = self._with_earlier_scaling(planner.plan.groups, settings)
         log.info(
             "%s: workers: %s",
             self.title,
             ", ".join(f"{g.min_workers} to {g.max_workers} on {g.device}" for g in groups),
         )
         self._set_up(settings, groups)
+
+    def _log_findings(self) -> None:
+        """Those that are new. Errors are logged as the load's failure."""
+        for finding in in_order(self.findings):
+            if finding.level is not Level.ERROR and finding not in self._logged:
+                log.log(finding.level, "%s: %s", self.title, hide_credentials(str(finding)))
+                self._logged.add(finding)
 
     def _with_earlier_scaling(self, groups: list[WorkerGroup], settings: ModelSettings) -> list[WorkerGroup]:
         width = next((len(group.device.gpus) for group in groups if group.device.gpus), None)
@@ -173,6 +143,14 @@ class Model:
         self.pool = self.router.pool
 
     @property
+    def config(self) -> ModelConfig | None:
+        return self._planner.plan.config if self._planner else None
+
+    @property
+    def findings(self) -> list[Finding]:
+        return list(self._planner.plan.findings) if self._planner else []
+
+    @property
     def mode(self) -> Mode | None:
         """Unknown until the files are here."""
         outcome = self._files.result() if self._files.done() else None
@@ -194,7 +172,7 @@ class Model:
             return Health.FAILED
         if not self._loaded:
             return Health.PENDING
-        return Health.HEALTHY if self.pool.at_strength and not self.pool.trouble else Health.UNHEALTHY
+        return Health.HEALTHY if self.pool.has_min_workers and not self.pool.trouble else Health.UNHEALTHY
 
     @property
     def can_serve(self) -> bool:
@@ -206,7 +184,7 @@ class Model:
     @property
     def progress(self) -> LoadProgress | None:
         monitors = [
-            self._fetcher.monitor,
+            self._load_thread.monitor,
             *(worker.monitor for worker in self.pool.workers if worker.state is WorkerState.LOADING),
         ]
         return next((monitor.progress for monitor in monitors if monitor), None)
@@ -214,8 +192,7 @@ class Model:
     async def spec(self) -> ModelSpec:
         """Waits until the files are here. Before that, `settings` and `pool` are provisional."""
         if not self._files.done():
-            if self.callers_waiting >= (limit := self.settings.job_queue_size):
-                raise QueueFull(f"the queue is full: at most {limit} request(s) may wait (job_queue_size)")
+            check_queue_size(self.callers_waiting + 1, self.settings)
             self.callers_waiting += 1
             try:
                 await asyncio.shield(self._files)
@@ -229,7 +206,6 @@ class Model:
     async def load(self) -> None:
         try:
             spec = await self._fetch_files()
-            self._review(spec)
             if spec.takes_adapters:
                 self.adapters = AdapterRegistry(spec, self.router, await self._read_adapters(spec))
             self._settle_files(spec)
@@ -257,39 +233,30 @@ class Model:
     async def close(self, reason: str, grace: float | None) -> None:
         if not self._loaded:  # The wait for a load has no bound, but a worker that is ready may have work.
             grace = grace if self.pool.ready_count() else 0
-            self._fetcher.stop(Unavailable(reason))
+            self._load_thread.stop(Unavailable(reason))
             self._settle_files(Unavailable(reason))
         await self.pool.close(reason, grace)
         self._downloads.release()
-
-    def _review(self, spec: ModelSpec) -> None:
-        assert self.config
-        if spec.settings.entry_point != self.settings.entry_point:  # It was a URL, and can only now be read.
-            self.config.handler = read_handler(spec.settings.entry_point, spec.directory)
-        findings = review_plan(self.config, spec.plan, spec.directory)
-        self.findings += findings
-        confirm_plan(self.title, findings)
 
     def _settle_files(self, outcome: ModelSpec | ServingError) -> None:
         if not self._files.done():
             self._files.set_result(outcome)
 
     async def _fetch_files(self) -> ModelSpec:
-        directory = await self._fetch_directory(self.source.packed) if self.source.packed else self.source.directory
-
-        def step(report: Report) -> ModelSpec:
-            spec = prepare(self.title, with_local_entry_point(self.settings, report), directory, report)
-            spec = _with_unpacked_model_id(spec)
-            return _with_guessed_size(spec) if self._context.config.settings.sagemaker_multi_model else spec
-
-        return await self._fetcher.run(step, self.settings.model_loading_timeout)
+        if self.source.packed:
+            await self._fetch_directory(self.source.packed)
+        assert self._planner
+        try:
+            return await self._load_thread.run(self._planner.prepare, self.settings.model_loading_timeout)
+        finally:
+            self._log_findings()
 
     async def _read_adapters(self, spec: ModelSpec) -> list[Registration]:
-        return await self._fetcher.run(partial(registrations_at_startup, spec), self.settings.model_loading_timeout)
+        return await self._load_thread.run(partial(registrations_at_startup, spec), self.settings.model_loading_timeout)
 
-    async def _fetch_directory(self, location: Location) -> Path:
+    async def _fetch_directory(self, location: Location) -> None:
         permit = partial(allows_url, self._context.config) if self.origin is Origin.API else None
-        directory = await self._fetcher.run(
+        directory = await self._load_thread.run(
             partial(retrieve, location, self.settings, permit=permit), self.settings.model_loading_timeout
         )
         provisional = self.pool
@@ -300,4 +267,3 @@ class Model:
             origin = self.source.url.partition("?")[0].rstrip("/")
             raise BadSettings(str(error).replace(f"{directory}/", f"{origin}/")) from error
         await provisional.close("the model's files have only just arrived; try again", 0)
-        return directory

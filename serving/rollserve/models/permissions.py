@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from ..artifacts.locations import HUB_ID, classify, local_path, scheme_of
+from ..artifacts.locations import HUB_ID, Source, classify, local_path, scheme_of
 from ..config.server import ServerConfig
 from ..errors import BadRequest, Forbidden, InvalidInput, ModelNotFound
 from ..urls import is_under
-from .store import Source, from_hub, locate
+from .store import from_hub, locate
 
 SAGEMAKER_ROOT = "/opt/ml"
 

@@ -7,9 +7,9 @@ from collections.abc import Coroutine
 from itertools import count
 from typing import Any
 
+from ..artifacts.locations import Source
 from ..errors import BadRequest, Conflict, ModelNotFound, ServingError, Unavailable
 from .model import Model, Origin, ServerContext
-from .store import Source
 
 log = logging.getLogger("rollserve.model")
 

@@ -1,33 +1,17 @@
 """Finds models: in a store, at a URL, or on the hub."""
 
-import logging
+import os
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ..artifacts.layout import entries_of, innermost, is_model, only_archive
-from ..artifacts.locations import Location, LocationKind, classify, is_archive, without_suffix
-from ..config.findings import Finding, Level
+from ..artifacts.locations import Location, LocationKind, Source, classify, is_archive, without_suffix
+from ..config.findings import Finding, error, warning
 from ..config.model import PROPERTIES
 from ..config.properties import ConfigError, Entry
-
-log = logging.getLogger("rollserve.store")
-
-
-@dataclass(frozen=True)
-class Source:
-    name: str
-    url: str  # for showing: it holds no credentials
-    directory: Path | None  # none for a bare hub id, and where it is `packed`
-    version: str | None = None
-    overrides: tuple[Entry, ...] = ()
-    packed: Location | None = None  # an archive, an S3 prefix or a URL, which becomes the directory once it is fetched
-    variable: str | None = None  # that named it
-
-    @property
-    def path(self) -> Path | None:
-        """The directory or the archive, if it is on this machine."""
-        return self.packed.path if self.packed and self.packed.kind is LocationKind.ARCHIVE else self.directory
+from ..config.server import ServerConfig
 
 
 def model_name(text: str) -> str:
@@ -60,8 +44,8 @@ def locate(url: str, base: Path) -> Source:
         return from_hub(url) if location.kind is LocationKind.HUB else _from_packed(location)
     try:
         return _from_directory(location.path)
-    except OSError as error:
-        raise ConfigError(f"cannot read {location}: {error.strerror}") from None
+    except OSError as failure:
+        raise ConfigError(f"cannot read {location}: {failure.strerror}") from None
 
 
 def parse_entry(entry: str, base: Path) -> Source:
@@ -77,15 +61,19 @@ def parse_entry(entry: str, base: Path) -> Source:
     return replace(source, name=name or source.name, version=version or None, overrides=(*source.overrides, *overrides))
 
 
-def scan_store(store: Path) -> tuple[list[Source], list[str]]:
+def scan_store(store: Path) -> tuple[list[Source], list[Finding]]:
     """The store's models, and a warning for each entry that looks as if it was meant to be one."""
+
+    def skipped(problem: str) -> Finding:
+        return warning(str(store), problem, f"a model's directory needs a {PROPERTIES}, a config.json or a model.py")
+
     if store.is_file() and is_archive(store.name):
         return [_from_archive(store)], []
     if not store.is_dir():
-        return [], [f"the model store {store} {'is not a directory' if store.exists() else 'does not exist'}"]
+        return [], [skipped(f"the model store {store} {'is not a directory' if store.exists() else 'does not exist'}")]
     if is_model(store):
         return [_from_directory(store)], []
-    sources, warnings = [], []
+    sources, problems = [], []
     for entry in entries_of(store):
         try:
             if entry.is_dir():
@@ -93,41 +81,55 @@ def scan_store(store: Path) -> tuple[list[Source], list[str]]:
                 if source.directory is None or is_model(source.directory):
                     sources.append(source)
                 else:
-                    warnings.append(f"{entry} is skipped: it has no {PROPERTIES} and no config.json")
+                    problems.append(f"{entry} is skipped: it has no {PROPERTIES} and no config.json")
             elif is_archive(entry.name) and entry.is_file():
                 sources.append(_from_archive(entry))
-        except OSError as error:
-            warnings.append(f"{entry} is skipped: {error.strerror}")
+        except OSError as failure:
+            problems.append(f"{entry} is skipped: {failure.strerror}")
     # People unpack an archive where it lies.
     unpacked = {source.name: source.directory for source in sources if source.directory}
     twins = [source for source in sources if source.packed and source.name in unpacked]
-    warnings += [f"{twin.path} is skipped: {unpacked[twin.name]} has the same name" for twin in twins]
-    return [source for source in sources if source not in twins], warnings
+    problems += [f"{twin.path} is skipped: {unpacked[twin.name]} has the same name" for twin in twins]
+    return [source for source in sources if source not in twins], list(map(skipped, problems))
 
 
-def startup_sources(store: Path, entries: list[str], base: Path, hub_model: str | None) -> list[Source]:
-    """`entries` is `load_models`, and `hub_model` is HF_MODEL_ID."""
-    if [entry.upper() for entry in entries] == ["NONE"]:
-        return []
-    if [entry.upper() for entry in entries] == ["ALL"]:
+def name_clashes(sources: list[Source]) -> Iterator[Finding]:
+    first: dict[str, Source] = {}
+    for source in sources:
+        if (other := first.setdefault(source.title, source)) is not source:
+            problem = f"two models have one name: this one and {other.url} are both named {source.name}"
+            yield error(str(source.path or source.url), problem, "rename one, or name them in load_models")
+
+
+def listed_entries(server: ServerConfig) -> list[str]:
+    return re.findall(r"[^,\s]+", server.settings.load_models)
+
+
+def startup_sources(server: ServerConfig, entries: Sequence[str] = ()) -> tuple[list[Source], list[Finding]]:
+    """The models that the server starts with. `entries` are read in place of `load_models`."""
+    entries, store = entries or listed_entries(server), server.home / server.settings.model_store
+    keyword, hub_model = ",".join(entries).upper(), os.environ.get("HF_MODEL_ID")
+    on_demand = server.settings.sagemaker_multi_model  # SageMaker registers each model itself.
+    sources: list[Source] = []
+    findings: list[Finding] = []
+    if keyword not in ("ALL", "NONE"):
+        sources = [parse_entry(entry, server.home) for entry in entries]
+    elif keyword == "ALL" and not on_demand and (store.exists() or not hub_model):
         try:
-            sources, warnings = scan_store(store)
-        except OSError as error:
-            raise ConfigError(f"cannot read the model store {store}: {error.strerror}") from None
-        for warning in warnings if store.is_dir() or not hub_model else ():
-            log.warning("%s", warning)
-    else:
-        sources = [parse_entry(entry, base) for entry in entries]
-    if not hub_model:
-        return sources
-    try:
-        extra = replace(locate(hub_model, base), variable="HF_MODEL_ID")
-    except ConfigError as error:
-        raise ConfigError(f"$HF_MODEL_ID: {error}") from None
-    # On SageMaker it often names /opt/ml/model, which is the store too.
-    if extra.path and any(source.path == extra.path for source in sources):
-        return sources
-    if sources:
-        problem = "this adds a model to the others, so /invocations needs a model_name"
-        log.warning(Finding(Level.WARNING, "$HF_MODEL_ID", problem, "to name a model's weights, set OPTION_MODEL_ID"))
-    return [*sources, extra]
+            sources, findings = scan_store(store)
+        except OSError as failure:
+            raise ConfigError(f"cannot read the model store {store}: {failure.strerror}") from None
+    if hub_model and keyword != "NONE":
+        try:
+            extra = replace(locate(hub_model, server.home), variable="HF_MODEL_ID")
+        except ConfigError as failure:
+            raise ConfigError(f"$HF_MODEL_ID: {failure}") from None
+        # On SageMaker it often names /opt/ml/model, which is the store too.
+        if not (extra.path and any(source.path == extra.path for source in sources)):
+            if sources:
+                problem = "this adds a model to the others, so /invocations needs a model_name"
+                findings.append(warning("$HF_MODEL_ID", problem, "to name a model's weights, set OPTION_MODEL_ID"))
+            sources.append(extra)
+    if not (sources or on_demand):
+        findings.append(warning(str(store), "there are no models", "put a model directory there, or name one with -m"))
+    return sources, [*findings, *name_clashes(sources)]

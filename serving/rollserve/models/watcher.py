@@ -8,11 +8,13 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..artifacts.locations import Source
+from ..config.findings import Finding
 from ..config.properties import ConfigError
 from ..errors import ServingError
 from .model import Model, Origin
 from .registry import Registry
-from .store import Source, scan_store
+from .store import scan_store
 
 log = logging.getLogger("rollserve.watch")
 
@@ -52,7 +54,7 @@ class Watched:
 class Watcher:
     def __init__(self, store: Path, registry: Registry) -> None:
         self._store, self._registry = store, registry
-        self._warnings: set[str] = set()
+        self._warnings: set[Finding] = set()
         try:
             found = self._look()
         except OSError as error:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed
+from ..text import decode_file
 
 
 def read_chat_template(settings: ModelSettings, directory: Path | None) -> str | None:
@@ -14,7 +15,7 @@ def read_chat_template(settings: ModelSettings, directory: Path | None) -> str |
     if "{{" not in template and "{%" not in template:
         file = (directory or Path.cwd()) / template
         try:
-            template = file.read_text("utf-8-sig")
+            template = decode_file(file.read_bytes()).replace("\r\n", "\n")
         except (OSError, ValueError) as error:
             raise LoadFailed(
                 f"option.chat_template is no Jinja template, and no file that can be read: {error}"

@@ -1,6 +1,5 @@
 """What can be said about a model's settings only once its mode is known."""
 
-import logging
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -9,28 +8,17 @@ from rollserve_engine.metadata.tasks import GENERATION_TASKS
 
 from ..artifacts import adapters as adapter_files
 from ..config.diagnostics import written
-from ..config.findings import Finding, Level, error, in_order, note, warning
+from ..config.findings import Finding, error, in_order, note, warning
 from ..config.model import ModelConfig
 from ..config.settings.entry_points import PACKAGE
 from ..config.settings.model import ModelSettings
 from ..config.settings.table import Scope, bare, rows
-from ..errors import LoadFailed
 from .mode import HandlerPlan, Mode
-
-log = logging.getLogger("rollserve.model")
 
 FORMATTER_NAMES = ("input_formatter", "output_formatter", "input_fn", "output_fn")
 
 
-def confirm_plan(title: str, findings: list[Finding]) -> None:
-    """Logs the findings, and raises LoadFailed for an error."""
-    for finding in reversed(findings):
-        if finding.level is Level.ERROR:
-            raise LoadFailed(str(finding))
-        log.log(finding.level, "%s: %s", title, finding)
-
-
-def review_plan(config: ModelConfig, plan: HandlerPlan, directory: Path | None) -> list[Finding]:
+def diagnose(config: ModelConfig, plan: HandlerPlan, directory: Path | None) -> list[Finding]:
     rules = (_other_modes, _batching, _streaming, _unused_code, partial(_adapters, directory))
     return in_order(finding for rule in rules for finding in rule(config, plan))
 

@@ -1,7 +1,6 @@
 """Estimates a worker's memory from a checkpoint's files, before anything is loaded."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from ..config.settings.model import ModelSettings
@@ -34,7 +33,7 @@ class MemoryEstimate:
         )
 
 
-def measure(files: list[Path], config: dict[str, Any]) -> MemoryEstimate:
+def estimate_memory(weight_bytes: int, config: dict[str, Any]) -> MemoryEstimate:
     text = config.get("text_config") or config
 
     def first(*names: str) -> int:
@@ -45,4 +44,4 @@ def measure(files: list[Path], config: dict[str, Any]) -> MemoryEstimate:
     kv_heads = 1 if text.get("multi_query") else first("num_key_value_heads") or heads
     sixteen_bit = "16" in str(config.get("dtype") or config.get("torch_dtype"))
     values = 2 * first("num_hidden_layers", "n_layer") * kv_heads * width
-    return MemoryEstimate(sum(file.stat().st_size for file in files), 2 if sixteen_bit else 4, values)
+    return MemoryEstimate(weight_bytes, 2 if sixteen_bit else 4, values)

@@ -8,7 +8,9 @@ from pathlib import Path
 from rollserve_engine.metadata import petals
 from rollserve_engine.metadata.architectures import Config
 
-from ..artifacts.fetch import Files, Judge, Report, fetch
+from ..artifacts.checkpoint import ConfigCheck, WeightFilter
+from ..artifacts.downloads import Report
+from ..artifacts.fetch import Files, fetch
 from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed
 from .memory import MemoryEstimate
@@ -18,15 +20,17 @@ TOKENIZER_FILES = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py")
 EXPORT = "rollserve_engine.backends.petals.export"
 
 
-def invalid_settings_reason(settings: ModelSettings, plan: HandlerPlan) -> str | None:
+def check_settings(settings: ModelSettings, plan: HandlerPlan) -> None:
     if plan.mode is not Mode.ROLLING or settings.backend_class or settings.names_deepspeed:
-        rival = "option.backend_class" if settings.backend_class else "DeepSpeed"
-        rival = rival if plan.mode is Mode.ROLLING else "a handler that answers by itself"
-        return f"this model asks for both Petals and {rival}, which would never use the swarm"
-    if reason := petals.invalid_peers_reason(settings.initial_peers):
-        return f"option.initial_peers: {reason}"
-    reason = petals.invalid_prefix_reason(settings.dht_prefix)
-    return reason and f"option.dht_prefix: {reason}"
+        other = "option.backend_class" if settings.backend_class else "DeepSpeed"
+        other = other if plan.mode is Mode.ROLLING else "a handler that answers by itself"
+        raise LoadFailed(f"this model asks for both Petals and {other}, which would never use the swarm")
+    for name, reason in (
+        ("initial_peers", petals.invalid_peers_reason(settings.initial_peers)),
+        ("dht_prefix", petals.invalid_prefix_reason(settings.dht_prefix)),
+    ):
+        if reason:
+            raise LoadFailed(f"option.{name}: {reason}", setting=name)
 
 
 def prefix_of(settings: ModelSettings, directory: Path | None, config: Config) -> str:
@@ -35,23 +39,23 @@ def prefix_of(settings: ModelSettings, directory: Path | None, config: Config) -
     return settings.dht_prefix or petals.default_prefix(name if from_hub else Path(name).name, config)
 
 
-def fetch_part(settings: ModelSettings, directory: Path | None, report: Report, judge: Judge, blocks: range) -> Files:
-    """Of a sharded checkpoint, only the shards with these blocks, or with what lies outside the blocks."""
+def weights_of(blocks: range) -> WeightFilter:
+    """These blocks' weights, and those that lie outside all blocks. A client needs only the latter."""
+    return lambda weight: (block := petals.block_of(weight)) is None or block in blocks
 
-    def needs(weight: str) -> bool:
-        block = petals.block_of(weight)
-        return block is None or block in blocks
 
-    files = fetch(settings, directory, report, judge, needs)
+def fetch_blocks(
+    settings: ModelSettings, directory: Path | None, report: Report, check: ConfigCheck, blocks: range = range(0)
+) -> Files:
+    files = fetch(settings, directory, report, check, weights_of(blocks))
     if files.adapter:
-        raise LoadFailed("a Petals swarm cannot apply a PEFT adapter; merge it into its base model first")
+        raise LoadFailed("a Petals swarm cannot apply a PEFT adapter", "merge it into its base model first")
     return files
 
 
-def fetch_for_client(settings: ModelSettings, directory: Path | None, report: Report, judge: Judge) -> Files:
-    files = fetch_part(settings, directory, report, judge, range(0))
-    weights = 2 * files.config.get("vocab_size", 0) * petals.width(files.config)  # the embeddings and the head
-    return files._replace(footprint=MemoryEstimate(file_bytes=4 * weights))
+def client_memory(config: Config) -> MemoryEstimate:
+    """The embeddings and the head, in float32."""
+    return MemoryEstimate(file_bytes=2 * config.get("vocab_size", 0) * petals.width(config) * 4)
 
 
 def export_tokenizer(settings: ModelSettings, checkpoint: Path, report: Report) -> Path:

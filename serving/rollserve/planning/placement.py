@@ -3,12 +3,23 @@
 import os
 import shutil
 import subprocess
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from importlib import metadata
-from typing import NamedTuple
+from itertools import product
+from typing import Any, NamedTuple
 
-from ..config.properties import ConfigError
+from ..config.findings import Finding, warning
+from ..config.properties import ConfigError, Entry
+from ..config.resolve import Resolved
 from ..config.settings.model import ModelSettings
+
+OTHER_MACHINE = "run it on the machine that it is meant for, which `rollserve check --gpus N` plans for"
+
+
+class Machine(NamedTuple):
+    cores: int
+    gpus: int
 
 
 class Device(NamedTuple):
@@ -37,7 +48,10 @@ def choose_devices(listing: str, gpu_count: int, degree: int | str) -> list[Devi
     sets = [Device(tuple(range(first, first + size))) for first in range(0, gpu_count - size + 1, size)]
     if listing == "*":
         if not sets:
-            raise ConfigError(f"option.tensor_parallel_degree is {size}, but this machine has {gpu_count} GPU(s)")
+            raise ConfigError(
+                f"option.tensor_parallel_degree is {size}, but this machine has {gpu_count} GPU(s)",
+                setting="tensor_parallel_degree",
+            )
         return sets
     devices = []
     for name in listing.split(";"):
@@ -45,7 +59,8 @@ def choose_devices(listing: str, gpu_count: int, degree: int | str) -> list[Devi
         if index >= len(sets):
             in_sets = f", in {len(sets)} set(s) of {size}" if size > 1 else ""
             raise ConfigError(
-                f"load_on_devices names GPU {index}, but this machine has {gpu_count} usable GPU(s){in_sets}"
+                f"load_on_devices names GPU {index}, but this machine has {gpu_count} usable GPU(s){in_sets}",
+                setting="load_on_devices",
             )
         devices.append(sets[index] if index >= 0 else Device())
     return list(dict.fromkeys(devices))
@@ -72,24 +87,34 @@ def plan_groups(settings: ModelSettings, gpu_count: int) -> list[WorkerGroup]:
     return [plan_group(settings, device) for device in devices]
 
 
-def placement_warnings(settings: ModelSettings, groups: list[WorkerGroup]) -> list[str]:
-    warnings = []
-    for kind, other in (("cpu", "gpu"), ("gpu", "cpu")):
-        if all(group.device.kind == other for group in groups):
-            given = [
-                f"{kind}.{end}Workers"
-                for end in ("min", "max")
-                if getattr(settings, f"{kind}_{end}_workers") is not None
-            ]
-            warnings += [f"{key} has no effect: the model runs on the {other.upper()}" for key in given]
-    if not any(group.device.gpus for group in groups) and {*settings.load_on_devices.split(";")} - {"*", "cpu", "-1"}:
-        warnings.append("load_on_devices has no effect: this machine has no GPU, so the model runs on the CPU")
-    if settings.quantize and any(group.device.gpus for group in groups):
-        warnings.append("option.quantize IS NOT APPLIED on a GPU: the weights need their full memory there")
+def raise_maxima(config: Resolved[ModelSettings], parameters: Sequence[Entry]) -> list[Finding]:
+    """A `min_worker` given at registration beats each maximum in the model's own settings."""
+    settings, sources = config.settings, config.sources
+    if sources.get("min_workers") not in parameters:
+        return []
+    maxima = ("max_workers", "cpu_max_workers", "gpu_max_workers")
+    too_low = [name for name in maxima if name in sources and getattr(settings, name) < settings.min_workers]
+    raised: dict[str, Any] = dict.fromkeys(too_low, settings.min_workers)
+    config.settings = replace(settings, **raised)
+    return [warning(sources[n].origin, f"{sources[n].key} is raised to `min_worker`", "raise it") for n in too_low]
+
+
+def placement_warnings(config: Resolved[ModelSettings], groups: list[WorkerGroup]) -> Iterator[Finding]:
+    settings, kinds, fix = config.settings, {group.device.kind for group in groups}, f"remove it, or {OTHER_MACHINE}"
+    for (kind, other), end in product((("cpu", "gpu"), ("gpu", "cpu")), ("min", "max")):
+        if kinds == {other} and getattr(settings, name := f"{kind}_{end}_workers") is not None:
+            problem = f"{kind}.{end}Workers has no effect: the model runs on the {other.upper()}"
+            yield warning(config.origin(name), problem, fix)
+    if "gpu" not in kinds and {*settings.load_on_devices.split(";")} - {"*", "cpu", "-1"}:
+        problem = "load_on_devices has no effect: this machine has no GPU, so the model runs on the CPU"
+        yield warning(config.origin("load_on_devices"), problem, fix)
+    if settings.quantize and "gpu" in kinds:
+        problem = "option.quantize IS NOT APPLIED on a GPU: the weights need their full memory there"
+        yield warning(config.origin("quantize"), problem, fix)
     for group in groups:
         if (asked := _min_workers(settings, group.device)) > group.min_workers:
-            warnings.append(f"minWorkers is lowered from {asked} to maxWorkers, {group.max_workers}, on {group.device}")
-    return warnings
+            problem = f"minWorkers is lowered from {asked} to maxWorkers, {group.max_workers}, on {group.device}"
+            yield warning(config.origin(f"{group.device.kind}_min_workers", "min_workers"), problem, "raise maxWorkers")
 
 
 class Gpu(NamedTuple):

@@ -1,252 +1,237 @@
-"""What would come of loading a model, found with no network and without running any of its code."""
+"""Decides how a model would be served, and what is wrong with it.
+
+`rollserve check` prints the plan. `serve` and `prepare` take the same steps, and also fetch the files along the way.
+"""
 
 import os
-import re
 import sys
-from dataclasses import dataclass, field
-from importlib.util import find_spec
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
 
-from rollserve_engine.metadata.architectures import Config
+from rollserve_engine.metadata.architectures import Config, unsupported_reason
+from rollserve_engine.metadata.petals import petals_unsupported_reason
 from rollserve_engine.metadata.tasks import TASKS, task_unsupported_reason
 
-from ..artifacts.checkpoint import CONFIG, weights_in
-from ..artifacts.fetch import Peek, peek
-from ..artifacts.locations import LocationKind, scheme_of
-from ..config.findings import Finding, Level, error, in_order, warning
-from ..config.model import PROPERTIES, ModelConfig, examine_model_config
-from ..config.properties import ConfigError, Entry
+from ..artifacts.checkpoint import CONFIG
+from ..artifacts.downloads import Report
+from ..artifacts.fetch import Files, Preview, preview
+from ..artifacts.locations import Source, scheme_of
+from ..artifacts.retrieval import entry_point_is_url, with_local_entry_point
+from ..config.findings import Finding, Level, error, has_error, in_order, warning
+from ..config.handler_source import read_handler
+from ..config.model import ModelConfig, examine_model_config
 from ..config.server import ServerConfig
-from ..config.settings.model import ModelSettings
-from ..config.settings.table import rows
 from ..config.settings.value_types import closest
-from ..errors import LoadFailed
-from . import petals
+from ..errors import LoadFailed, Problem
+from . import petals, preparation
 from .chat_template import read_chat_template
-from .diagnostics import review_plan
-from .mode import HandlerPlan, Mode, UserCode, find_code, needs_checkpoint, plan_mode
+from .diagnostics import diagnose
+from .handler_code import UserCode, check_entry_point, find_code
+from .memory import estimate_memory
+from .mode import HandlerPlan, Mode, needs_checkpoint, plan_mode
 from .parallelism import ParallelConfig, plan_parallelism
-from .placement import WorkerGroup, placement_warnings, plan_groups
-from .preparation import checkpoint_unsupported_reason
+from .placement import OTHER_MACHINE, Machine, WorkerGroup, placement_warnings, plan_groups, raise_maxima
+from .spec import ModelSpec
 
 # Stands in for a config.json that is not on disk: a decoder that any number of ranks can share.
-ASSUMED: Config = {"model_type": "llama", "num_attention_heads": sys.maxsize}
-LOCATED = re.compile(r"(.+?:\d+): (.*)", re.DOTALL)
-FETCHED = ("s3", "http", "https", "djl")  # the schemes that are not left to a handler
-OTHER_MACHINE = "check for the machine that it is meant for, with --gpus"
-
-
-class Machine(NamedTuple):
-    cores: int
-    gpus: int
+ASSUMED_CONFIG: Config = {"model_type": "llama", "num_attention_heads": sys.maxsize}
 
 
 @dataclass
-class Forecast:
+class ModelPlan:
     config: ModelConfig
     findings: list[Finding]
-    plan: HandlerPlan | None = None  # none: an error hides it
-    checkpoint: Peek | None = None  # none: it needs none
-    workers: list[tuple[WorkerGroup, ParallelConfig]] = field(default_factory=list)
+    groups: list[WorkerGroup] = field(default_factory=list)
+    checkpoint: Preview | None = None  # None if it needs none
+    handling: HandlerPlan | None = None  # None if an error hides it
+    parallelism: list[ParallelConfig] = field(default_factory=list)  # for each group
 
     @property
     def backend(self) -> str | None:
         settings = self.config.settings
-        if self.plan is None:
+        if self.handling is None:
             return None
-        if self.plan.has_own_handler and self.plan.mode is not Mode.ROLLING:
+        if self.handling.has_own_handler and self.handling.mode is not Mode.ROLLING:
             return "handler"
         if settings.backend_class or settings.names_petals:
             return settings.backend_class or "petals"
-        return "deepspeed" if any(layout.deepspeed for _, layout in self.workers) else "huggingface"
+        return "deepspeed" if any(parallel.deepspeed for parallel in self.parallelism) else "huggingface"
 
 
-def forecast(
-    directory: Path | None,
-    overrides: tuple[Entry, ...],
-    server: ServerConfig,
-    machine: Machine,
-    draft: Path | None = None,
-) -> Forecast:
-    """A `draft` is read in place of serving.properties. What it lacks on this machine is only a warning."""
-    config = examine_model_config(directory, overrides, os.environ, server.model_defaults, draft)
-    result = _Forecaster(config, directory, draft).run(machine)
-    result.findings = in_order(result.findings)
-    return result
+def read_settings(
+    source: Source, directory: Path | None, server: ServerConfig, file: Path | None = None
+) -> ModelConfig:
+    environ = dict(os.environ)
+    if directory and source.packed and source.variable:  # HF_TASK and the like go with that model.
+        environ[source.variable] = str(directory)
+    return examine_model_config(directory, source.overrides, environ, server.model_defaults, file)
 
 
-class _Forecaster:
-    def __init__(self, config: ModelConfig, directory: Path | None, draft: Path | None) -> None:
-        self._config, self._settings, self._directory, self._draft = config, config.settings, directory, draft
-        self._findings = list(config.findings)
+class Planner:
+    def __init__(
+        self, source: Source, directory: Path | None, server: ServerConfig, machine: Machine, file: Path | None = None
+    ) -> None:
+        """Reads the settings and places the workers, which is quick. `directory` holds the source's files.
 
-    def run(self, machine: Machine) -> Forecast:
-        result = Forecast(self._config, self._findings)
-        if self._config.unreadable or self._config.refused.keys() & {"engine", "entry_point", "backend_class"}:
-            return result
+        A `file` is read in place of serving.properties. It may be meant for another place, so what is missing
+        beside it is only a warning.
+        """
+        self._name, self._directory, self._server, self._machine = source.title, directory, server, machine
+        self._missing = Level.WARNING if file else Level.ERROR
+        self._config = config = read_settings(source, directory, server, file)
+        self.plan = ModelPlan(config, [*config.findings, *raise_maxima(config, source.overrides)])
+        self._settings = config.settings
+        self._chat_template: str | None = None
+        with self._recording(f"change it, or {OTHER_MACHINE}"):
+            self.plan.groups = plan_groups(config.settings, machine.gpus)
+            self.plan.findings += placement_warnings(config, self.plan.groups)
+
+    def check(self) -> ModelPlan:
+        """Uses no network, writes nothing, and runs none of the model's code."""
+        if not (self._config.unreadable or self._config.refused.keys() & {"engine", "entry_point", "backend_class"}):
+            with self._recording("correct the handler"):
+                self._decide(self._inspect())
+        self.plan.findings = in_order(self.plan.findings)
+        return self.plan
+
+    def prepare(self, report: Report) -> ModelSpec:
+        """Blocks while it downloads and builds. Raises LoadFailed with the errors that `check` finds, or a fetch's."""
+        self._raise_errors()
+        self._settings = with_local_entry_point(self._settings, report)
+        if self._settings.entry_point != self._config.settings.entry_point:  # It was a URL, and can only now be read.
+            self._config.handler = read_handler(self._settings.entry_point, self._directory)
+        with self._recording("correct the handler"):
+            code = self._inspect()
+            if has_error(self.plan.findings):
+                self._decide(code)  # for the rest of the errors
+        self._raise_errors()
+
+        def before_weights(config: Config) -> None:
+            self._check_architecture(code, config)
+            self._raise_errors()
+
+        files = preparation.fetch_checkpoint(self._settings, self._directory, code, report, before_weights)
+        self._decide(code, files)
+        self._raise_errors()
+        assert self.plan.handling
+        spec = ModelSpec(
+            self._name,
+            self._settings,
+            self._directory,
+            files.path,
+            estimate_memory(files.weight_bytes, files.config),
+            files.config,
+            files.adapter,
+            chat_template=self._chat_template,
+            plan=self.plan.handling,
+        )
+        return preparation.complete(spec, self._server, report)
+
+    def _raise_errors(self) -> None:
+        if has_error(self.plan.findings):
+            raise LoadFailed("\n".join(str(one) for one in in_order(self.plan.findings) if one.level is Level.ERROR))
+
+    @contextmanager
+    def _recording(self, fix: str, setting: str = "", level: Level = Level.ERROR) -> Iterator[None]:
+        """Turns a `Problem` into a finding. The arguments stand in for what it does not say itself."""
         try:
-            code = self._code()
-        except ConfigError as failure:
-            place = LOCATED.fullmatch(str(failure))
-            origin, problem = place.groups() if place else (self._origin("entry_point"), str(failure))
-            self._findings.append(error(origin, problem, "correct the handler" if place else "correct its name"))
-            return result
-        self._look_for_python()
-        self._read_chat_template()
-        result.checkpoint = self._checkpoint(code)
-        try:
-            self._plan(result, code, machine)
-        except (TypeError, ValueError, AttributeError, LookupError) as failure:
-            if not (result.checkpoint and result.checkpoint.config):
-                raise
-            problem = f"a field of {CONFIG} has the wrong type: {failure}"
-            self._findings.append(
-                error(result.checkpoint.where, problem, "save the checkpoint again with transformers")
-            )
-            result.plan = None
-        return result
+            yield
+        except Problem as problem:
+            origin = problem.origin or self._config.origin(problem.setting or setting)
+            self.plan.findings.append(Finding(level, origin, problem.problem, problem.fix or fix))
 
-    def _plan(self, result: Forecast, code: UserCode | None, machine: Machine) -> None:
-        known = result.checkpoint.config if result.checkpoint else None
-        result.plan = plan_mode(self._settings, code, known or {}, result.checkpoint and result.checkpoint.path)
-        if self._objects(code, result.plan, known):
-            result.plan = None
-            return
-        self._findings += review_plan(self._config, result.plan, self._directory)
-        result.workers = self._workers(result.plan, known or ASSUMED, machine)
-
-    def _origin(self, *names: str) -> str:
-        """Of the first of these settings that was given, or else the model's own."""
-        if entry := next(filter(None, map(self._config.sources.get, names)), None):
-            return entry.origin
-        file = self._draft or (self._directory or Path()) / PROPERTIES
-        return str(file.absolute() if file.exists() else file.absolute().parent)
-
-    def _origin_of_key_in(self, message: str, *otherwise: str) -> str:
-        places = {name: message.find(row.key) for name, row in rows(ModelSettings).items()}
-        named = sorted((name for name in places if places[name] >= 0), key=places.__getitem__)
-        return self._origin(*named, *otherwise)
-
-    def _missing(self, origin: str, problem: str, fix: str) -> None:
-        self._findings.append(Finding(Level.WARNING if self._draft else Level.ERROR, origin, problem, fix))
-
-    def _code(self) -> UserCode | None:
-        entry, base = self._settings.entry_point or "", self._directory or Path.cwd()
-        unseen = UserCode(entry, True, uses_service=True)
-        if scheme := scheme_of(entry):
-            if scheme not in ("http", "https"):
-                problem = f"option.entryPoint cannot be {scheme}://"
-                self._findings.append(error(self._origin("entry_point"), problem, "give a file or an http(s) URL"))
-            return unseen
-        if entry.endswith(".py") and not os.path.exists(base / entry):
-            self._missing(self._origin("entry_point"), f"there is no {entry} in {base}", self._entry_fix(entry, base))
-            return unseen
-        code = find_code(self._settings, self._directory)
-        if code and self._config.handler.unseen and not self._is_installed(entry, base):
-            problem = f"there is no module {entry} in {base}, and none is installed"
-            self._missing(self._origin("entry_point"), problem, self._entry_fix(f"{entry}.py", base))
-        return code
-
-    def _look_for_python(self) -> None:
-        if self._settings.python_executable:
+    def _inspect(self) -> UserCode | None:
+        """Looks at all that the settings name on this machine. Raises ConfigError if the handler is not Python."""
+        settings, directory = self._settings, self._directory
+        # Code that cannot be read here is taken for a handler.
+        code, is_here = UserCode(settings.entry_point or "", handles=True, uses_service=True), False
+        with self._recording("correct it", "entry_point", self._level_for(settings.entry_point)):
+            if not entry_point_is_url(settings):
+                check_entry_point(settings, directory)
+                is_here = True
+        found = find_code(settings, directory) if is_here else code
+        if settings.python_executable:
             from ..artifacts.environments.python import find_executable
 
-            try:
-                find_executable(self._settings.python_executable, self._directory)
-            except LoadFailed as failure:
-                self._missing(self._origin("python_executable"), str(failure), "correct it, or remove it")
+            with self._recording("correct it, or remove it", "python_executable", self._missing):
+                find_executable(settings.python_executable, directory)
+        with self._recording("correct it, or remove it", "chat_template", self._missing):
+            self._chat_template = read_chat_template(settings, directory)
+        if settings.names_petals and settings.initial_peers:  # Without peers, there is a finding already.
+            with self._recording("correct it", "engine"):
+                petals.check_settings(settings, plan_mode(settings, found, {}))
+        self._inspect_checkpoint(settings.names_petals or needs_checkpoint(settings, found))
+        return found
 
-    def _read_chat_template(self) -> None:
+    def _level_for(self, value: str | None) -> Level:
+        """A URL is wrong wherever the settings lie."""
+        return Level.ERROR if scheme_of(value or "") else self._missing
+
+    def _inspect_checkpoint(self, needed: bool) -> None:
+        seen, settings = Preview(None), self._settings
+        if "model_id" not in self._config.refused:
+            needs = petals.weights_of(range(0)) if settings.names_petals else None
+            seen = preview(settings, self._directory, needs, for_handler=not needed)
+        self.plan.checkpoint = seen if needed or seen.problem else None
+        if seen.problem:
+            level = self._level_for(settings.model_id)
+            with self._recording("correct option.model_id, or put the checkpoint there", "model_id", level):
+                raise seen.problem
+
+    def _decide(self, code: UserCode | None, files: Files | None = None) -> None:
+        """The mode and the ranks, which depend on the checkpoint: the fetched one, or what is on disk of it."""
+        plan, settings = self.plan, self._settings
+        checkpoint = plan.checkpoint and (files or plan.checkpoint)
+        config = checkpoint.config if checkpoint else None
         try:
-            read_chat_template(self._settings, self._directory)
-        except LoadFailed as failure:
-            self._missing(self._origin("chat_template"), str(failure), "correct it, or remove it")
-
-    def _entry_fix(self, name: str, base: Path) -> str:
-        guess = closest(name, (file.name for file in base.glob("*.py")), cutoff=0.7)
-        return f"did you mean {guess}?" if guess else f"put it beside {PROPERTIES}"
-
-    def _is_installed(self, module: str, base: Path) -> bool:
-        """Or may be, in an environment that is not ours."""
-        elsewhere = self._settings.python_executable or self._settings.env or (base / "requirements.txt").exists()
-        package = module.partition(".")[0]  # To find a module within it, Python would import it.
-        return bool(elsewhere or (package.isidentifier() and find_spec(package)))
-
-    def _checkpoint(self, code: UserCode | None) -> Peek | None:
-        needed, model_id = needs_checkpoint(self._settings, code), self._settings.model_id
-        if "model_id" in self._config.refused:
-            return Peek(None) if needed else None
-        seen, origin = peek(self._settings, self._directory), self._origin("model_id")
-        if seen.problem and scheme_of(model_id or "") and (needed or scheme_of(model_id or "") in FETCHED):
-            self._findings.append(error(origin, *_split(seen.problem, "correct option.model_id")))
-        elif not needed:
-            return None
-        elif seen.problem:
-            self._missing(origin, *_split(seen.problem, "correct it, or put the checkpoint there"))
-        elif seen.kind is LocationKind.DIRECTORY and seen.path and not seen.adapter:
-            self._look_into(seen, seen.path, origin)
-        return seen
-
-    def _look_into(self, seen: Peek, path: Path, origin: str) -> None:
-        if seen.config is None and self._settings.model_id:
-            self._missing(origin, f"{path} has no {CONFIG}", "name the directory of a transformers checkpoint")
-        elif seen.config is None:
-            problem = f"no model is named, and there is no {CONFIG} and no model.py with a handler in {path}"
-            self._missing(origin, problem, f"set option.model_id, or put a checkpoint or a handler beside {PROPERTIES}")
-        elif not self._settings.names_petals:  # A swarm's client needs only some of the shards.
-            try:
-                weights_in(path)
-            except (LoadFailed, OSError) as failure:
-                self._missing(origin, str(failure), "copy all of the checkpoint's files")
-
-    def _objects(self, code: UserCode | None, plan: HandlerPlan, known: Config | None) -> bool:
-        task = self._settings.task
-        if self._settings.names_petals and not self._settings.initial_peers:
-            return False  # That is among the findings already.
-        if self._settings.names_petals and (reason := petals.invalid_settings_reason(self._settings, plan)):
-            self._findings.append(error(self._origin_of_key_in(reason, "engine"), *_split(reason, "correct it")))
-        elif task and plan.task and not self._settings.backend_class and (reason := task_unsupported_reason(task, {})):
-            guess = closest(task, TASKS)
-            fix = f"did you mean {guess}?" if guess else "name one of them, or write a model.py that does the task"
-            if self._draft and not guess:
-                self._missing(self._origin("task"), reason, fix)
-            else:
-                self._findings.append(error(self._origin("task"), reason, fix))
-        elif known is not None and (reason := checkpoint_unsupported_reason(self._settings, code, known)):
-            origin = self._origin_of_key_in(reason, "model_id")
-            self._findings.append(error(origin, *_split(reason, "name another checkpoint, or load it in a model.py")))
-        else:
-            return False
-        return True
-
-    def _workers(self, plan: HandlerPlan, config: Config, machine: Machine) -> list[tuple[WorkerGroup, ParallelConfig]]:
-        try:
-            groups = plan_groups(self._settings, machine.gpus)
-        except ConfigError as failure:
-            origin = self._origin_of_key_in(str(failure))
-            self._findings.append(error(origin, str(failure), f"change it, or {OTHER_MACHINE}"))
-            return []
-        workers = [
-            (group, plan_parallelism(self._settings, group.device, config, machine.cores, plan)) for group in groups
-        ]
-        for problem in placement_warnings(self._settings, groups):
-            fix = "raise maxWorkers" if "maxWorkers," in problem else f"remove it, or {OTHER_MACHINE}"
-            self._findings.append(
-                warning(self._origin_of_key_in(problem, "gpu_min_workers", "cpu_min_workers"), problem, fix)
-            )
-        for group, layout in workers:
-            if layout.warning:
-                origin = self._origin("tensor_parallel_degree", "pipeline_parallel_degree", "engine", "entry_point")
-                self._findings.append(
-                    warning(
-                        origin, layout.warning, "remove it" + ("" if group.device.gpus else f", or {OTHER_MACHINE}")
-                    )
+            if not self._check_architecture(code, config, checkpoint.path if checkpoint else None):
+                return
+            handling = plan_mode(settings, code, config or {}, checkpoint.path if checkpoint else None)
+            plan.parallelism = [
+                plan_parallelism(settings, group.device, config or ASSUMED_CONFIG, self._machine.cores, handling)
+                for group in plan.groups
+            ]
+        except (TypeError, ValueError, AttributeError, LookupError) as failure:
+            if not (config and plan.checkpoint):
+                raise
+            problem = f"a field of {CONFIG} has the wrong type: {failure}"
+            plan.findings.append(error(plan.checkpoint.where, problem, "save the checkpoint again with transformers"))
+            return
+        plan.handling = handling
+        plan.findings += diagnose(self._config, handling, self._directory)
+        for group, parallel in zip(plan.groups, plan.parallelism, strict=True):
+            if parallel.warning:
+                origin = self._config.origin(
+                    "tensor_parallel_degree", "pipeline_parallel_degree", "engine", "entry_point"
                 )
-        return workers
+                fix = "remove it" if group.device.gpus else f"remove it, or {OTHER_MACHINE}"
+                plan.findings.append(warning(origin, parallel.warning, fix))
+        if preparation.uses_draft_model(settings, handling):
+            with self._recording("name another, or remove it", "speculative_draft_model", self._missing):
+                preparation.check_draft_model(settings, self._directory)
 
-
-def _split(message: str, fix: str) -> tuple[str, str]:
-    """Most refusals end with their own fix."""
-    problem, _, own = message.rpartition("; ")
-    return (problem, own) if problem else (message, fix)
+    def _check_architecture(self, code: UserCode | None, config: Config | None, path: Path | None = None) -> bool:
+        """Whether the back end or the task takes a checkpoint with this config.json."""
+        settings = self._settings
+        handling = plan_mode(settings, code, config or {}, path)
+        builtin_task = settings.task and handling.task and not settings.backend_class
+        if builtin_task and (reason := task_unsupported_reason(settings.task, {})):
+            guess = closest(settings.task or "", TASKS)
+            fix = f"did you mean {guess}?" if guess else "name one of them, or write a model.py that does the task"
+            finding = error(self._config.origin("task"), reason, fix)
+            self.plan.findings.append(finding if guess else replace(finding, level=self._missing))
+            return False
+        if config is None:
+            return True
+        if settings.names_petals:
+            reason = petals_unsupported_reason(config)
+        elif handling.mode is Mode.ROLLING:
+            reason = unsupported_reason(config)
+        else:
+            reason = task_unsupported_reason(handling.task, config)
+        if reason:
+            fix = "name another checkpoint, or load it in a model.py"
+            self.plan.findings.append(error(self._config.origin("model_id"), reason, fix))
+        return not reason

@@ -1,96 +1,114 @@
-"""All that a model needs before a worker can start."""
+"""Fetches what a plan calls for: the checkpoint, a draft model, and the workers' Python environment."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from os import environ
 from pathlib import Path
 
 from rollserve_engine.metadata.architectures import Config, unsupported_reason
-from rollserve_engine.metadata.petals import TOKENIZER_VARIABLE, petals_unsupported_reason
-from rollserve_engine.metadata.tasks import task_unsupported_reason
+from rollserve_engine.metadata.petals import TOKENIZER_VARIABLE
 
-from ..artifacts.environments.python import Interpreter
-from ..artifacts.fetch import Report, fetch, fetch_for_handler
+from ..artifacts.cache import cache_directory
+from ..artifacts.checkpoint import ConfigCheck
+from ..artifacts.downloads import Downloads, Report, sizes_in, use_downloads
+from ..artifacts.fetch import Files, fetch, fetch_for_handler, preview
+from ..artifacts.locations import Source, is_archive, scheme_of
 from ..artifacts.retrieval import retrieve
 from ..config.model import load_model_config
-from ..config.properties import Entry
+from ..config.server import ServerConfig
 from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed
-from ..models.store import Source
 from . import petals
-from .mode import Mode, UserCode, find_code, needs_checkpoint, plan_mode
+from .handler_code import UserCode
+from .memory import MemoryEstimate
+from .mode import HandlerPlan, Mode, needs_checkpoint
 from .spec import ModelSpec
 
+MEMORY_PER_FILE_BYTE = 1.2  # DJL's rule
 
-def checkpoint_unsupported_reason(settings: ModelSettings, code: UserCode | None, config: Config) -> str | None:
-    """Why a checkpoint with this config.json cannot be served under these settings, if that is so."""
-    plan = plan_mode(settings, code, config)
+
+def downloads_of(server: ServerConfig) -> Downloads:
+    folder = server.settings.download_dir
+    return Downloads(
+        server.home / folder if folder else cache_directory("downloads"), server.settings.max_unpacked_size_mb
+    )
+
+
+def fetch_directory(source: Source, server: ServerConfig, report: Report) -> Path | None:
+    """For a command that runs without a server. Sets where this thread's downloads go."""
+    use_downloads(downloads_of(server))
+    if source.packed is None:
+        return source.directory
+    return retrieve(source.packed, load_model_config(None, (), environ, server.model_defaults).settings, report)
+
+
+def fetch_checkpoint(
+    settings: ModelSettings, directory: Path | None, code: UserCode | None, report: Report, check: ConfigCheck
+) -> Files:
     if settings.names_petals:
-        return petals.invalid_settings_reason(settings, plan) or petals_unsupported_reason(config)
-    return unsupported_reason(config) if plan.mode is Mode.ROLLING else task_unsupported_reason(plan.task, config)
+        return petals.fetch_blocks(settings, directory, report, check)
+    if needs_checkpoint(settings, code):
+        return fetch(settings, directory, report, check)
+    return fetch_for_handler(settings, directory, report)
 
 
-def open_source(
-    source: Source, report: Report, defaults: Sequence[Sequence[Entry]] = ()
-) -> tuple[ModelSettings, Path | None]:
-    """For a command that runs without a server: the model's settings, and its directory, fetched if need be."""
-    directory = source.directory
-    if source.packed:
-        directory = retrieve(source.packed, load_model_config(None, (), environ, defaults).settings, report)
-    return load_model_config(directory, source.overrides, environ, defaults).settings, directory
-
-
-def prepare(name: str, settings: ModelSettings, directory: Path | None, report: Report) -> ModelSpec:
-    """Blocks while it downloads and builds. Raises LoadFailed or ConfigError."""
-    code = find_code(settings, directory)
-
-    def judge(config: Config) -> None:
-        if reason := checkpoint_unsupported_reason(settings, code, config):
-            raise LoadFailed(reason)
-
+def complete(spec: ModelSpec, server: ServerConfig, report: Report) -> ModelSpec:
+    """Adds all that follows once the checkpoint is here."""
+    settings, memory = spec.settings, spec.footprint
     if settings.names_petals:
-        if reason := petals.invalid_settings_reason(settings, plan_mode(settings, code, {})):
-            raise LoadFailed(reason)
-        files = petals.fetch_for_client(settings, directory, report, judge)
-        settings = replace(settings, dht_prefix=petals.prefix_of(settings, directory, files.config))
-    elif needs_checkpoint(settings, code):
-        files = fetch(settings, directory, report, judge)
-    else:
-        files = fetch_for_handler(settings, directory, report)
-    interpreter = prepare_interpreter(settings, directory, files.path, report)
-    plan = plan_mode(settings, code, files.config, files.path)
-    return with_draft(ModelSpec(name, settings, directory, *files, plan=plan, interpreter=interpreter), report)
+        settings = replace(settings, dht_prefix=petals.prefix_of(settings, spec.directory, spec.config))
+        memory = petals.client_memory(spec.config)
+    # A handler is told where a local archive's contents are. For a URL the worker does that, as nodes differ.
+    if settings.model_id and not scheme_of(settings.model_id) and is_archive(settings.model_id):
+        settings = replace(settings, given=settings.given | {"model_id": str(spec.adapter or spec.path)})
+    # SageMaker unloads a model only after a 507, so a handler's own weights must count too.
+    if server.settings.sagemaker_multi_model and spec.directory and not memory.file_bytes:
+        memory = MemoryEstimate(int(sum(sizes_in(spec.path).values()) * MEMORY_PER_FILE_BYTE))
+    return with_local_parts(replace(spec, settings=settings, footprint=memory), report)
 
 
-def with_draft(spec: ModelSpec, report: Report) -> ModelSpec:
-    settings = spec.settings
-    unused = settings.names_petals or settings.backend_class or spec.plan.mode is not Mode.ROLLING
-    if unused or not settings.speculative_draft_model or settings.speculative_length == 0:
-        return spec
-
-    def judge(config: Config) -> None:
-        if reason := unsupported_reason(config):
-            raise LoadFailed(reason)
-
-    try:
-        named = replace(settings, model_id=settings.speculative_draft_model, revision=None)
-        files = fetch(named, spec.directory, report, judge)
-    except LoadFailed as error:
-        raise LoadFailed(f"option.speculative_draft_model: {str(error).removeprefix('option.model_id: ')}") from error
-    footprint = replace(spec.footprint, draft_bytes=files.footprint.file_bytes)
-    return replace(spec, draft=files.path, footprint=footprint)
-
-
-def prepare_interpreter(
-    settings: ModelSettings, directory: Path | None, checkpoint: Path, report: Report
-) -> Interpreter:
-    """The part of a blueprint that holds for one machine only."""
+def with_local_parts(spec: ModelSpec, report: Report) -> ModelSpec:
+    """Adds what each machine must get for itself: the interpreter, and the draft model."""
     from ..artifacts.environments.interpreter import find_interpreter
 
-    own = {}
+    settings, variables = spec.settings, {}
     if settings.names_petals:
-        own[TOKENIZER_VARIABLE] = str(petals.export_tokenizer(settings, checkpoint, report))
+        variables[TOKENIZER_VARIABLE] = str(petals.export_tokenizer(settings, spec.path, report))
         # A client mostly waits, and its threads should not spin on cores that a server may need.
-        own["OMP_WAIT_POLICY"] = environ.get("OMP_WAIT_POLICY", "PASSIVE")
-    interpreter = find_interpreter(settings, directory, report)
-    return replace(interpreter, variables=interpreter.variables | own)
+        variables["OMP_WAIT_POLICY"] = environ.get("OMP_WAIT_POLICY", "PASSIVE")
+    interpreter = find_interpreter(settings, spec.directory, report)
+    spec = replace(spec, interpreter=replace(interpreter, variables=interpreter.variables | variables))
+    if not uses_draft_model(settings, spec.plan):
+        return spec
+    with _draft_settings(settings) as draft:
+        files = fetch(draft, spec.directory, report, _check_draft_config)
+    return replace(spec, draft=files.path, footprint=replace(spec.footprint, draft_bytes=files.weight_bytes))
+
+
+def uses_draft_model(settings: ModelSettings, plan: HandlerPlan) -> bool:
+    runs_here = plan.mode is Mode.ROLLING and not (settings.names_petals or settings.backend_class)
+    return runs_here and bool(settings.speculative_draft_model) and settings.speculative_length != 0
+
+
+def check_draft_model(settings: ModelSettings, directory: Path | None) -> None:
+    """As far as its files are on disk."""
+    with _draft_settings(settings) as draft:
+        if (seen := preview(draft, directory)).problem:
+            raise seen.problem
+        _check_draft_config(seen.config or {})
+
+
+@contextmanager
+def _draft_settings(settings: ModelSettings) -> Iterator[ModelSettings]:
+    """A draft model is found as the main one is, but its errors name its own key."""
+    try:
+        yield replace(settings, model_id=settings.speculative_draft_model, revision=None)
+    except LoadFailed as error:
+        problem = error.problem.removeprefix("option.model_id: ")
+        raise LoadFailed(f"option.speculative_draft_model: {problem}", error.fix) from error
+
+
+def _check_draft_config(config: Config) -> None:
+    if reason := unsupported_reason(config):
+        raise LoadFailed(reason)

@@ -21,6 +21,7 @@ class ModelSpec:
     config: Config  # its config.json
     adapter: Path | None = None  # a PEFT checkpoint, of which `path` holds the base
     draft: Path | None = None  # the checkpoint to speculate with
+    chat_template: str | None = None  # in place of the tokenizer's own
     plan: HandlerPlan = field(default_factory=HandlerPlan)
     interpreter: Interpreter = field(default_factory=Interpreter)
 

@@ -4,7 +4,6 @@ from rollserve_engine.protocol.config import EngineConfig, HandlerConfig, SwarmC
 from rollserve_engine.schemas.lmi import FORMATTERS
 
 from ..config.settings.model import ModelSettings
-from ..planning.chat_template import read_chat_template
 from ..planning.mode import async_style, falls_through, needs_checkpoint
 from ..planning.parallelism import ParallelConfig, runs_on_every_rank
 from ..planning.placement import Device
@@ -45,8 +44,8 @@ def _handling(spec: ModelSpec) -> HandlerConfig | None:
     )
 
 
-def describe_load(
-    spec: ModelSpec, device: Device, layout: ParallelConfig, rank: int, threads: int, sharers: int
+def engine_config(
+    spec: ModelSpec, device: Device, layout: ParallelConfig, rank: int, threads: int, workers_on: int
 ) -> EngineConfig:
     """`sharers` is the most workers, of all models, that may run on the device."""
     settings = spec.settings
@@ -57,11 +56,11 @@ def describe_load(
         max_batch_size=settings.max_rolling_batch_size,
         threads=threads,
         heartbeat=min(1.0, settings.predict_timeout / HEARTBEATS_PER_TIMEOUT),
-        memory_share=1 / sharers / (1 if gpus else layout.ranks),
+        memory_share=1 / workers_on / (1 if gpus else layout.ranks),
         backend_class=settings.backend_class,
         swarm=_swarm(settings) if settings.names_petals else None,
         handling=_handling(spec),
-        chat_template=read_chat_template(settings, spec.directory),
+        chat_template=spec.chat_template,
         deepspeed=layout.deepspeed,
         rank=rank,
         ranks=layout.ranks,

@@ -10,9 +10,9 @@ from ..config.settings.model import ModelSettings
 from ..config.settings.value_types import MB
 from ..errors import LoadFailed, OutOfMemory
 from ..planning.parallelism import ParallelConfig, plan_parallelism
-from ..planning.placement import Device, Gpu, WorkerGroup, find_gpus
+from ..planning.placement import Device, Gpu, Machine, WorkerGroup, find_gpus
 from ..planning.spec import ModelSpec
-from .engine_config import describe_load
+from .engine_config import engine_config
 from .process import Exited, Process, WorkerProcess, log_output, rank_variables
 from .worker import Owner, Worker, WorkerState
 
@@ -36,8 +36,11 @@ class Launcher:
     groups_by_model: list[list[WorkerGroup]] = field(default_factory=list)
     promised: dict[Worker, int] = field(default_factory=dict)
 
+    def machine(self) -> Machine:
+        return Machine(self.cores, len(self.gpus))
+
     def layout(self, spec: ModelSpec, device: Device) -> ParallelConfig:
-        return plan_parallelism(spec.settings, device, spec.config, self.cores, spec.plan)
+        return plan_parallelism(spec.settings, device, spec.config, self.machine().cores, spec.plan)
 
     def threads_each(self, settings: ModelSettings, processes: int) -> int:
         return settings.threads or max(1, self.cores // max(1, processes))
@@ -71,10 +74,10 @@ class Launcher:
         need = self.check_memory(spec, device)
         layout = self.layout(spec, device)
         threads = self.threads_each(spec.settings, workers * layout.ranks)
-        sharers = self.sharers(device)
-        loads = [describe_load(spec, device, layout, rank, threads, sharers) for rank in range(layout.ranks)]
+        workers_on = self.workers_on(device)
+        configs = [engine_config(spec, device, layout, rank, threads, workers_on) for rank in range(layout.ranks)]
         try:
-            worker = Worker(spec.name, device, loads, partial(self.spawn, spec, device), spec.settings, owner)
+            worker = Worker(spec.name, device, configs, partial(self.spawn, spec, device), spec.settings, owner)
         except OSError as error:
             raise LoadFailed(f"cannot start a worker: {error}") from error
         self.promised[worker] = need
@@ -102,7 +105,7 @@ class Launcher:
             raise
         return processes
 
-    def sharers(self, device: Device) -> int:
+    def workers_on(self, device: Device) -> int:
         """The most workers, of all models, that may run on the device."""
         return max(
             1, sum(group.max_workers for groups in self.groups_by_model for group in groups if group.device == device)

@@ -85,7 +85,7 @@ class Pool:
         return sum(worker.state is WorkerState.READY and device in (None, worker.device) for worker in self.workers)
 
     @property
-    def at_strength(self) -> bool:
+    def has_min_workers(self) -> bool:
         return all(self.ready_count(group.device) >= group.min_workers for group in self.groups)
 
     @property
@@ -122,8 +122,6 @@ class Pool:
             raise Unavailable(f"model {self.name} is not available: {refusal}")
 
     async def start(self, spec: ModelSpec) -> None:
-        for warning in {self._launcher.layout(spec, group.device).warning for group in self.groups} - {None}:
-            log.warning("%s: %s", self.name, warning)
         for group in self.groups:
             self._launcher.check_memory(spec, group.device, max(1, group.min_workers))
         self._spec = spec
@@ -158,8 +156,8 @@ class Pool:
         """Return once every group has its least number of ready workers, or raise what prevents that."""
         self._start_error, self._failures.no_start_before = None, 0.0
         self._reconcile()
-        await self._until(lambda: bool(self.at_strength or self.failure or self._start_error or self.closed))
-        if not self.at_strength:
+        await self._until(lambda: bool(self.has_min_workers or self.failure or self._start_error or self.closed))
+        if not self.has_min_workers:
             raise self.failure or self._start_error or self.closed or AssertionError
 
     def fail(self, error: ServingError) -> None:
@@ -203,7 +201,7 @@ class Pool:
         self._change.set()
         if self.stopped or not self._spec:
             return
-        if self.at_strength and self.ready_count():
+        if self.has_min_workers and self.ready_count():
             self._failures.recovered(time.monotonic())
         self._queue.dispatch()
         self._scale(self._spec)
@@ -277,8 +275,8 @@ class Pool:
         if fault is None or self.stopped:
             return
         if not worker.refusal:
-            log.error("%s (pid %s) %s", worker.name, worker.culprit.pid, fault)
-            for line in worker.culprit.last_lines:
+            log.error("%s (pid %s) %s", worker.name, worker.failed_process.pid, fault)
+            for line in worker.failed_process.last_lines:
                 log.error("%s last wrote: %s", worker.name, line)
         if worker.ready:
             self._count_failure(f"a worker {fault}")
@@ -291,23 +289,23 @@ class Pool:
         self._start_error = error
         self._change.set()
         # What has never worked will not work on a second try; but memory may come free for a model at zero workers.
-        if not self._has_served and not (self.at_strength and isinstance(error, OutOfMemory)):
+        if not self._has_served and not (self.has_min_workers and isinstance(error, OutOfMemory)):
             self.fail(error)
             return
         log.error("%s: a new worker could not start: %s", self.name, error)
-        if self.ready_count() and self.at_strength:
+        if self.ready_count() and self.has_min_workers:
             self._failures.hold_off(time.monotonic())
-        elif self.at_strength and isinstance(error, OutOfMemory):  # No worker has failed; a later request may fit.
+        elif self.has_min_workers and isinstance(error, OutOfMemory):  # No worker has failed; a later request may fit.
             if not self.workers:
                 self._queue.end_all(error)
             self._failures.hold_off(time.monotonic(), briefly=True)
         else:
-            self._count_failure(str(error), condemns=not self.ready_count())
+            self._count_failure(str(error), may_give_up=not self.ready_count())
 
-    def _count_failure(self, what: str, *, condemns: bool = True) -> None:
+    def _count_failure(self, what: str, *, may_give_up: bool = True) -> None:
         now, limit = time.monotonic(), self.settings.retry_threshold
         self._failures.record(now)
-        if self._failures.count > limit and condemns and not self._never_give_up:
+        if self._failures.count > limit and may_give_up and not self._never_give_up:
             error = LoadFailed(
                 f"{self._failures.count} worker failure(s) passed retry_threshold={limit}; the last: {what}"
             )

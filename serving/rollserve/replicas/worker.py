@@ -47,11 +47,17 @@ class Worker:
     """One process, or a group of ranks that live and die together. Rank 0 speaks for them."""
 
     def __init__(
-        self, model: str, device: Device, loads: list[EngineConfig], spawn: Spawn, settings: ModelSettings, owner: Owner
+        self,
+        model: str,
+        device: Device,
+        configs: list[EngineConfig],
+        spawn: Spawn,
+        settings: ModelSettings,
+        owner: Owner,
     ) -> None:
         self.id = next(_ids)
         self.name = f"{model} worker {self.id}"
-        self.device, self.threads = device, loads[0].threads
+        self.device, self.threads = device, configs[0].threads
         self.state = WorkerState.LOADING
         self.started = datetime.now(UTC)
         self.ready: Ready | None = None
@@ -63,13 +69,13 @@ class Worker:
         self.last_used = time.monotonic()
         self.refusal: StartupFailed | None = None  # its own reason for not loading
 
-        self._owner, self._loads = owner, loads
+        self._owner, self._configs = owner, configs
         self._fault: str | None = None
         self._stopped_on_purpose = False
-        names = [f"{self.name} rank {load.rank}" for load in loads] if len(loads) > 1 else [self.name]
+        names = [f"{self.name} rank {load.rank}" for load in configs] if len(configs) > 1 else [self.name]
         self.processes = spawn(names, self._exited)
-        self.culprit = self.processes[0]  # the process whose last lines explain a fault
-        self._alive, self._loading = set(range(len(loads))), set(range(len(loads)))
+        self.failed_process = self.processes[0]  # the process whose last lines explain a fault
+        self._alive, self._loading = set(range(len(configs))), set(range(len(configs)))
         self._first_ready: Ready | None = None
         self._links = [
             Link(process.socket, partial(self._handle, rank), self._broken)
@@ -84,7 +90,7 @@ class Worker:
         self._followers: dict[int, Deadline] = {}  # of the ranks that make a handler's calls beside rank 0
         self._heard_at_invoke: dict[int, int] = {}
         self._exit_grace = Deadline(EXIT_GRACE, lambda: self._kill("closed its socket, and was killed"))
-        self.send(loads[0])
+        self.send(configs[0])
 
     @property
     def load(self) -> int:
@@ -107,7 +113,7 @@ class Worker:
         self._kill(f"was silent for {self._timeout:g} s (option.predict_timeout), and was killed")
 
     def _on_silence(self) -> None:
-        handling = self._loads[0].handling
+        handling = self._configs[0].handling
         if self.calls and handling and handling.mode == "plain":  # Its calls have timers of their own.
             self._heartbeat.restart()
         else:
@@ -148,7 +154,7 @@ class Worker:
                 self.refusal = message if self._fault is None else self.refusal
                 self._kill(message.message)
             case Rendezvous():
-                for link, load in zip(self._links[1:], self._loads[1:], strict=True):
+                for link, load in zip(self._links[1:], self._configs[1:], strict=True):
                     link.send(replace(load, rendezvous=message))
             case Ready() if self.state is WorkerState.LOADING:
                 self._on_ready(rank, message)
@@ -173,12 +179,12 @@ class Worker:
         if self.calls and self._invokes <= self._heard_at_invoke[rank] + 1:
             self._followers[rank].restart()
         else:
-            self.culprit = self.culprit if self._fault else self.processes[rank]
+            self.failed_process = self.failed_process if self._fault else self.processes[rank]
             self._kill(f"lost rank {rank}, which was silent for {self._timeout:g} s (option.predict_timeout)")
 
     def _on_ready(self, rank: int, message: Ready) -> None:
         self._loading.remove(rank)
-        if rank and (handling := self._loads[0].handling) and handling.distributed:
+        if rank and (handling := self._configs[0].handling) and handling.distributed:
             self._heard_from(rank)
         self._first_ready = self._first_ready if rank else message
         if not self._loading:
@@ -189,7 +195,7 @@ class Worker:
 
     def _exited(self, rank: int, how: str) -> None:
         if self._fault is None:
-            self.culprit = self.processes[rank]
+            self.failed_process = self.processes[rank]
         phase = "" if self.ready else f" while {self.monitor.progress.phase}"
         self._kill(f"lost rank {rank}, which {how}{phase}" if len(self.processes) > 1 else how + phase)
         self._alive.remove(rank)

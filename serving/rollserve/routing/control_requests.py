@@ -24,7 +24,7 @@ class ControlRequest:
 
 class ControlRequests:
     def __init__(self, invoker: Invoker, workers: list[Worker]) -> None:
-        self.standing: dict[str, ControlRequest] = {}  # for the workers that are yet to be ready
+        self.for_new_workers: dict[str, ControlRequest] = {}  # for the workers that are yet to be ready
         self._invoker, self._workers = invoker, workers
         self._replays: set[asyncio.Task[None]] = set()
         self._failed_replay: ServingError | None = None
@@ -42,7 +42,7 @@ class ControlRequests:
                 log.error("%s: %s", worker.name, failure)
                 self._failed_replay = failure
 
-        for control in self.standing.values():
+        for control in self.for_new_workers.values():
             self._replays.add(task := asyncio.create_task(watch(control, self._send(control, worker))))
             task.add_done_callback(self._replays.discard)
 

@@ -27,7 +27,6 @@ from ..errors import (
     ChunkTimeout,
     GenerationFailed,
     InvalidInput,
-    QueueFull,
     QueueTimeout,
     ServingError,
     SlowReader,
@@ -37,13 +36,13 @@ from ..metrics import ModelMetrics
 from ..replicas.worker import Worker, WorkerState
 from ..timers import Clock, Deadline
 from .affinity import PrefixAffinity
-from .request import Job, Request, ids
+from .request import Job, Request, check_queue_size, ids
 
 log = logging.getLogger("rollserve.queue")
 
 MAX_UNREAD_EVENTS = 4096
 # A job that meets this many deaths with no token between them runs alone; one more, and it is the cause.
-SUSPECT_STRIKES = 2
+SUSPECT_CRASHES = 2
 # What one worker is given to tokenize at a time. The rest waits here, where a client that leaves takes its work along.
 MAX_TOKENIZING, MAX_TOKENIZING_LONG = 64, 2
 LONG_PROMPTS = 50_000  # characters
@@ -64,8 +63,10 @@ class Dispatcher:
     @property
     def waiting(self) -> int:
         """Prompts for which no worker has a slot."""
-        wanted = len(self._queue) + sum(request.body.outputs for request in self._untokenized.values())
-        return max(0, wanted - self._free_slots())
+        return max(0, self._unplaced() - self._free_slots())
+
+    def _unplaced(self) -> int:
+        return len(self._queue) + sum(request.body.outputs for request in self._untokenized.values())
 
     def _free_slots(self) -> int:
         return sum(self._settings.max_rolling_batch_size - len(worker.jobs) for worker in self._ready_workers())
@@ -74,13 +75,9 @@ class Dispatcher:
         return [worker for worker in self._workers if worker.state is WorkerState.READY]
 
     def submit(self, body: GenerationRequest, origin: Call | None = None) -> Request:
+        check_queue_size(self._unplaced() + body.outputs - self._free_slots(), self._settings, "prompt(s)")
         request = Request(next(ids), body, origin)
         self._untokenized[request.id] = request
-        if self.waiting > self._settings.job_queue_size:
-            del self._untokenized[request.id]
-            raise QueueFull(
-                f"the queue is full: at most {self._settings.job_queue_size} prompt(s) may wait (job_queue_size)"
-            )
         self.requests[request.id] = request
         request.waiting = self._wait_deadline(request)
         request.waiting.restart()
@@ -112,7 +109,7 @@ class Dispatcher:
         for job in self._queue.values():
             if not candidates:
                 break
-            suspect = job.strikes >= SUSPECT_STRIKES
+            suspect = job.crashes >= SUSPECT_CRASHES
             shareable = job.prompt_ids if self._settings.prefix_caching and not suspect else []
             worker = self._affinity.choose(shareable, candidates)
             if not (suspect and worker.jobs):
@@ -143,7 +140,7 @@ class Dispatcher:
                 request.worker.send(Tokenize(request.id, request.body.prompts, request.body.parameters))
 
     def _has_room(self, worker: Worker) -> bool:
-        if len(worker.jobs) == 1 and self._jobs[next(iter(worker.jobs))].strikes >= SUSPECT_STRIKES:
+        if len(worker.jobs) == 1 and self._jobs[next(iter(worker.jobs))].crashes >= SUSPECT_CRASHES:
             return False
         return len(worker.jobs) < self._settings.max_rolling_batch_size
 
@@ -175,26 +172,26 @@ class Dispatcher:
     def recover(self, worker: Worker) -> None:
         """Take back what a dead worker held. Its jobs go to the front of the queue, in their old order."""
         jobs = [self._jobs[job_id] for job_id in sorted(worker.jobs, reverse=True)]
-        explained = any(job.strikes for job in jobs)
+        explained = any(job.crashes for job in jobs)
         for job in jobs:
             if job.request.ended:
                 continue
             job.worker = None
-            job.strikes += job.running
+            job.crashes += job.running
             self._metrics.resumptions.inc(job.running)
             self._set_waiting(job)
             self._queue[job.id] = job
             self._queue.move_to_end(job.id, last=False)
-            self._blame(job.request, job.strikes)
+            self._blame(job.request, job.crashes)
         for request in [self.requests[id] for id in worker.tokenizing if id in self.requests]:
             request.worker = None
-            request.strikes += not explained
+            request.crashes += not explained
             request.waiting.restart()
-            self._blame(request, request.strikes)
+            self._blame(request, request.crashes)
 
-    def _blame(self, request: Request, strikes: int) -> None:
-        if strikes > SUSPECT_STRIKES:
-            message = f"the worker died {strikes} times in a row on this request, so it is not tried again"
+    def _blame(self, request: Request, crashes: int) -> None:
+        if crashes > SUSPECT_CRASHES:
+            message = f"the worker died {crashes} times in a row on this request, so it is not tried again"
             log.error("Gave up on a request: %s", message)
             self.end(request, GenerationFailed(message))
 
@@ -206,7 +203,7 @@ class Dispatcher:
         for index in range(body.outputs):
             job = Job(next(ids), request, index, tokenized.prompt_ids[index // body.copies], body.parameters_for(index))
             job.waiting = self._wait_deadline(request)
-            job.silence = Deadline(self._settings.silence_limit, partial(self._on_silence, job))
+            job.silence = Deadline(self._settings.effective_read_timeout, partial(self._on_silence, job))
             job.waiting.restart()
             request.jobs.add(job)
             self._jobs[job.id] = self._queue[job.id] = job
@@ -223,8 +220,8 @@ class Dispatcher:
 
     def _on_token(self, job: Job, token: GeneratedToken) -> None:
         request = job.request
-        if job.strikes:
-            job.strikes = 0
+        if job.crashes:
+            job.crashes = 0
             self._changed()
         if not job.generated:
             job.first_token = time.monotonic()
@@ -261,13 +258,13 @@ class Dispatcher:
             else:
                 give_up(QueueTimeout(f"no {wanted} came free within {limit:g} s (queue_timeout)"))
 
-        limit = self._settings.wait_limit
+        limit = self._settings.effective_queue_timeout
         deadline = Deadline(limit, expired, self.clock.now)
         return deadline
 
     def _on_silence(self, job: Job) -> None:
         stage = f"after {len(job.generated)} token(s)" if job.generated else "before its first token"
-        limit = self._settings.silence_limit
+        limit = self._settings.effective_read_timeout
         self.end(
             job.request, ChunkTimeout(f"the model made no progress for {limit:g} s (chunked_read_timeout), {stage}")
         )

@@ -22,12 +22,12 @@ from rollserve_engine.protocol.invoke import (
 )
 
 from ..config.settings.model import ModelSettings
-from ..errors import ChunkTimeout, GenerationFailed, OutOfMemory, QueueFull, ServingError, Unavailable
+from ..errors import ChunkTimeout, GenerationFailed, OutOfMemory, ServingError, Unavailable
 from ..metrics import ModelMetrics
 from ..planning.mode import Mode
 from ..replicas.worker import Worker, WorkerState
 from ..timers import Deadline
-from .request import ids
+from .request import check_queue_size, ids
 
 ASYNC_GRACE = 2  # An async worker ends a late call itself, and spares its neighbours.
 
@@ -94,11 +94,9 @@ class Invoker:
         return len(self._queue) and max(0, len(self._queue) - sum(map(self._room, self._workers)))
 
     def submit(self, properties: dict[str, str], parts: list[Part], strict: bool) -> Invocation:
+        check_queue_size(len(self._queue) + 1 - sum(map(self._room, self._workers)), self._settings)
         invocation = Invocation(Call(next(ids), properties, parts, strict))
         self._queue[invocation.call.id] = invocation
-        if self.waiting > (limit := self._settings.job_queue_size):
-            del self._queue[invocation.call.id]
-            raise QueueFull(f"the queue is full: at most {limit} request(s) may wait (job_queue_size)")
         self.invocations[invocation.call.id] = invocation
         invocation.timer = self._wait_deadline(partial(self.end, invocation), "worker")
         invocation.timer.restart()
@@ -171,7 +169,7 @@ class Invoker:
         assert invocation.worker
         limit = self._settings.predict_timeout + (ASYNC_GRACE if self.mode is Mode.ASYNC else 0)
         if invocation.streaming:  # It learns that its client has left only when its next item is made.
-            limit = max(limit, self._settings.silence_limit)
+            limit = max(limit, self._settings.effective_read_timeout)
         invocation.set_timer(Deadline(limit, invocation.worker.kill_as_stuck))
 
     def handle(self, message: Message) -> bool:
@@ -186,7 +184,9 @@ class Invoker:
                 if invocation.ended:
                     self._watch_worker(invocation)
                 else:
-                    invocation.set_timer(Deadline(self._settings.silence_limit, partial(self._on_silence, invocation)))
+                    invocation.set_timer(
+                        Deadline(self._settings.effective_read_timeout, partial(self._on_silence, invocation))
+                    )
             case ReplyChunk():
                 assert invocation.worker
                 # The streams of one dynamic batch take turns.
@@ -211,7 +211,7 @@ class Invoker:
         if invocation.unconsumed > STREAM_WINDOW:  # It is the client that is slow, and another timer bounds that.
             invocation.timer.restart()
         else:
-            limit = self._settings.silence_limit
+            limit = self._settings.effective_read_timeout
             self.end(
                 invocation, ChunkTimeout(f"the handler's stream was silent for {limit:g} s (chunked_read_timeout)")
             )

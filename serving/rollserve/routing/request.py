@@ -4,20 +4,24 @@ import asyncio
 import time
 from dataclasses import dataclass, field
 from itertools import count
-from typing import TYPE_CHECKING
 
 from rollserve_engine.protocol.invoke import Call
 from rollserve_engine.protocol.sampling_params import SamplingParams
 from rollserve_engine.schemas.rendering import Event
 from rollserve_engine.schemas.request import GenerationRequest
 
-from ..errors import ServingError
+from ..config.settings.model import ModelSettings
+from ..errors import QueueFull, ServingError
+from ..replicas.worker import Worker
 from ..timers import Deadline
 
-if TYPE_CHECKING:
-    from ..replicas.worker import Worker
-
 ids = count(1)  # of requests, jobs and calls alike: a worker is told of each by its id alone
+
+
+def check_queue_size(waiting: int, settings: ModelSettings, unit: str = "request(s)") -> None:
+    """`waiting` counts the newcomer too."""
+    if waiting > settings.job_queue_size:
+        raise QueueFull(f"the queue is full: at most {settings.job_queue_size} {unit} may wait (job_queue_size)")
 
 
 @dataclass(eq=False)
@@ -28,8 +32,8 @@ class Request:
     body: GenerationRequest
     origin: Call | None = None  # given when the user's output formatter is to see the tokens
     waiting: Deadline = field(init=False)  # for a worker to tokenize it
-    worker: "Worker | None" = None  # the one that is tokenizing it
-    strikes: int = 0
+    worker: Worker | None = None  # the one that is tokenizing it
+    crashes: int = 0
     jobs: set["Job"] = field(default_factory=set)
     arrived: float = field(default_factory=time.monotonic)
     events: list[tuple[int, Event]] = field(default_factory=list)
@@ -65,8 +69,8 @@ class Job:
     silence: Deadline = field(init=False)
     generated: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # kept only for an output formatter
-    worker: "Worker | None" = None
+    worker: Worker | None = None
     running: bool = False
-    strikes: int = 0  # worker deaths that it has met since its last token
+    crashes: int = 0  # worker deaths that it has met since its last token
     first_scheduled: float | None = None
     first_token: float = 0.0

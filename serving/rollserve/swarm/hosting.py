@@ -1,5 +1,6 @@
 """Starts a swarm, or servers that join one, and asks a swarm what it holds."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,13 +12,16 @@ from rollserve_engine.metadata.machine import usable_cores
 from rollserve_engine.metadata.swarm import ServerInfo, format_spans
 from rollserve_engine.protocol.control import LoadProgress
 
+from ..artifacts.downloads import Report
 from ..artifacts.environments.interpreter import find_interpreter
-from ..artifacts.fetch import Files, Report
+from ..artifacts.fetch import Files
+from ..artifacts.locations import Source
+from ..config.model import load_model_config
 from ..config.properties import Entry
+from ..config.server import examine_server_config
 from ..errors import LoadFailed
-from ..models.store import Source
-from ..planning.petals import fetch_part, prefix_of
-from ..planning.preparation import open_source
+from ..planning.petals import fetch_blocks, prefix_of
+from ..planning.preparation import fetch_directory
 from ..urls import hide_credentials
 from .addresses import Host, identity_file, is_loopback
 from .nodes import SwarmNode, SwarmNodes
@@ -47,23 +51,25 @@ class Hosting:
     def __init__(self, source: Source | None, report: Report, wrote: Callable[[str], object]) -> None:
         """Raises ConfigError. The model's own settings count, as they do for a client."""
         source = source or Source("", "", None)
-        settings, self.directory = open_source(replace(source, overrides=(*source.overrides, *NO_CLIENT)), report)
+        server = examine_server_config(None, [], os.environ)
+        self.directory = fetch_directory(source, server, report)
+        settings = load_model_config(self.directory, (*source.overrides, *NO_CLIENT), os.environ).settings
         self.settings = replace(settings, engine="Petals")
         self._report, self._wrote = report, wrote
 
     def fetch(self, choose: Choose) -> Share:
-        def judge(config: Config) -> None:
+        def check(config: Config) -> None:
             if reason := petals.petals_unsupported_reason(config):
                 raise LoadFailed(reason)
 
         if reason := petals.invalid_prefix_reason(self.settings.dht_prefix):
             raise LoadFailed(f"the prefix {reason}")
-        files = fetch_part(self.settings, self.directory, self._report, judge, range(0))
+        files = fetch_blocks(self.settings, self.directory, self._report, check, range(0))
         prefix = prefix_of(self.settings, self.directory, files.config)
         spans = choose(prefix, petals.block_count(files.config))
         if any(files.path.glob("*.index.json")):  # Only now do we know which shards.
             blocks = range(spans[0].start, spans[-1].stop)
-            files = fetch_part(self.settings, self.directory, self._report, judge, blocks)
+            files = fetch_blocks(self.settings, self.directory, self._report, check, blocks)
         return Share(files, prefix, spans)
 
     def model_id(self, share: Share) -> str:

@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from ...artifacts.locations import Source
 from ...config.properties import ConfigError, Entry
 from ...config.settings import value_types
 from ...errors import BadRequest, ServingError, Unavailable
@@ -17,7 +18,6 @@ from ...models.bounds import Bounds
 from ...models.model import Health, Model, Origin
 from ...models.permissions import allowed_source
 from ...models.registry import Registry
-from ...models.store import Source
 from ...planning.placement import Device, choose_devices
 from ...urls import hide_credentials
 from .adapters import AdapterApi

@@ -23,8 +23,8 @@ from ..checkpoint import (
     ADAPTER_PATTERNS,
     CONFIG,
     WEIGHT_PATTERNS,
-    Judge,
-    Needs,
+    ConfigCheck,
+    WeightFilter,
     has_weights,
     index_of,
     preferred,
@@ -71,7 +71,7 @@ def _wanted(files: list[str], modules: list[str], with_code: bool) -> list[str]:
     return wanted
 
 
-def _choose(files: list[str], get: Callable[[str], Path], with_code: bool, needs: Needs | None) -> list[str]:
+def _choose(files: list[str], get: Callable[[str], Path], with_code: bool, needs: WeightFilter | None) -> list[str]:
     wanted = _wanted(files, _module_folders(get(MODULES)) if MODULES in files else [], with_code)
     weights = preferred((name for name in wanted if "/" not in name), WEIGHT_PATTERNS)
     if needs and (index := index_of(weights)) in files:
@@ -87,7 +87,7 @@ def _module_folders(file: Path) -> list[str]:
         raise LoadFailed(f"cannot read {file}: it must list modules, each with a path") from error
 
 
-def _cached_copy(model_id: str, settings: ModelSettings, needs: Needs | None, failure: LoadFailed) -> Path:
+def _cached_copy(model_id: str, settings: ModelSettings, needs: WeightFilter | None, failure: LoadFailed) -> Path:
     """Raises `failure` unless the cache has a whole copy."""
     revision = settings.revision
     found = (hub.try_to_load_from_cache(model_id, name, revision=revision) for name in (CONFIG, ADAPTER_CONFIG))
@@ -122,7 +122,9 @@ def _explain(model_id: str, revision: str | None, error: Exception) -> LoadFaile
     return LoadFailed(f"cannot download {model_id}: {' '.join(str(error).split()) or type(error).__name__}")
 
 
-def download(model_id: str, settings: ModelSettings, report: Report, judge: Judge, needs: Needs | None) -> Path:
+def download(
+    model_id: str, settings: ModelSettings, report: Report, judge: ConfigCheck, needs: WeightFilter | None
+) -> Path:
     revision, token = settings.revision, (settings.env or {}).get("HF_TOKEN")  # None: the client finds its own
     report(LoadProgress(f"looking up {model_id}"))
     try:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import signal
 import time
 from contextlib import aclosing
@@ -16,6 +15,7 @@ from rollserve_engine.schemas.body import read_lines
 
 from ...api.djl.batch_transform import run_lines
 from ...api.inference import InferenceRequest
+from ...artifacts.locations import Source
 from ...config.properties import ConfigError
 from ...config.server import ServerConfig
 from ...errors import LoadFailed, ServingError
@@ -23,7 +23,7 @@ from ...http.body import Body
 from ...http.context import RequestContext
 from ...metrics import Metrics
 from ...models.model import Model, Origin, ServerContext
-from ...models.store import Source, locate, startup_sources
+from ...models.store import locate, startup_sources
 from ...replicas.launcher import Launcher
 from ...replicas.ray.connection import connect
 from .results import ResultsFile
@@ -35,9 +35,7 @@ LOG_INTERVAL = 10  # where there is no terminal to draw a bar on
 
 
 def choose_source(config: ServerConfig, wanted: str | None) -> Source:
-    store = config.home / config.settings.model_store
-    searched = store.is_dir() or not wanted
-    sources = startup_sources(store, ["ALL"], config.home, os.environ.get("HF_MODEL_ID")) if searched else []
+    sources, _ = startup_sources(config, ["ALL"])
     if wanted:
         return next((source for source in sources if source.name == wanted), None) or locate(wanted, config.home)
     if len(sources) != 1:

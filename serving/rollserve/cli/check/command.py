@@ -27,9 +27,8 @@ def check(path: Path | None, config_file: Path | None, gpus: int | None, with_de
     from rollserve_engine.metadata.machine import usable_cores
 
     from ...config.server import examine_server_config
-    from ...planning.placement import find_gpus
-    from ...planning.planner import Machine
-    from .discovery import survey
+    from ...planning.placement import Machine, find_gpus
+    from .discovery import check_path
     from .report import as_document, as_text
 
     path, config_file = (given and Path(os.path.abspath(given)) for given in (path, config_file))
@@ -37,7 +36,7 @@ def check(path: Path | None, config_file: Path | None, gpus: int | None, with_de
         path, config_file = None, path
     server = examine_server_config(config_file, [], os.environ)
     machine = Machine(usable_cores(), len(find_gpus()) if gpus is None else gpus)
-    result = survey(path, server, machine)
+    result = check_path(path, server, machine)
     document = as_document(result, machine, with_defaults)
     if as_json:
         click.echo(json.dumps(document, indent=2))

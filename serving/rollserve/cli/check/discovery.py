@@ -1,9 +1,7 @@
-"""Forecasts for all the models that a path holds, or that the server would start with."""
+"""Finds the models that a path holds, or that the server would start with, and has each one planned."""
 
 import contextlib
-import logging
 import os
-import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -11,110 +9,70 @@ from pathlib import Path
 
 from ...artifacts.downloads import Downloads
 from ...artifacts.layout import MODEL_FILES, innermost
-from ...artifacts.locations import LocationKind, is_archive
-from ...config.findings import Finding, error, has_error, in_order, note, warning
-from ...config.model import PROPERTIES
+from ...artifacts.locations import LocationKind, Source, is_archive
+from ...config.findings import Finding, error, has_error, in_order, note
 from ...config.properties import ConfigError
 from ...config.server import TLS_FILES, ServerConfig
 from ...errors import LoadFailed
-from ...models.store import Source, locate, model_name, parse_entry, scan_store, startup_sources
-from ...planning.planner import Forecast, Machine, forecast
+from ...models.store import listed_entries, locate, model_name, name_clashes, parse_entry, scan_store, startup_sources
+from ...planning.placement import Machine
+from ...planning.planner import ModelPlan, Planner
 
 # Enough for settings and code, which is what most archives hold; weights would take too long.
-LARGEST_ARCHIVE, MAX_UNPACKED_MB = 20_000_000, 200
+MAX_ARCHIVE_BYTES, MAX_UNPACKED_MB = 20_000_000, 200
 
 
 @dataclass
-class Survey:
+class CheckResult:
     server: ServerConfig
     findings: list[Finding]  # that concern no single model
-    models: list[tuple[Source, Forecast | None]]  # none: its files are not at hand
-
-    @property
-    def all_findings(self) -> list[Finding]:
-        return [*self.findings, *(finding for _, seen in self.models if seen for finding in seen.findings)]
+    models: list[tuple[Source, ModelPlan | None]]  # None if its files are not at hand
 
     @property
     def ok(self) -> bool:
-        return not has_error(self.all_findings)
+        return not (has_error(self.findings) or any(has_error(plan.findings) for _, plan in self.models if plan))
 
 
-def survey(path: Path | None, server: ServerConfig, machine: Machine) -> Survey:
-    findings, draft = [*server.resolved.findings, *_missing_files(server)], None
+def check_path(path: Path | None, server: ServerConfig, machine: Machine) -> CheckResult:
+    findings = [*server.resolved.findings, *_missing_files(server)]
     try:
-        if path is None:
-            sources = _at_startup(server, findings)
-        elif path.is_dir():
-            sources = _in_store(path, findings)
-        elif not path.exists():
-            raise FileNotFoundError(0, "there is no such file or directory")
-        elif is_archive(path.name):
-            sources = [locate(str(path), Path())]
-        else:
-            draft = None if path.name in MODEL_FILES else path
-            sources = [Source(model_name(path.stem if draft else path.parent.name), f"file:{path}", path.parent)]
+        sources, found, file = _sources_at(path, server) if path else (*startup_sources(server), None)
     except (ConfigError, OSError) as failure:
-        origin = str(path) if path else _origin(server, "load_models", "model_store")
+        origin = str(path or server.resolved.origin("load_models", "model_store"))
         problem = failure.strerror if isinstance(failure, OSError) else str(failure)
-        return Survey(server, in_order([*findings, error(origin, str(problem), "correct the path")]), [])
-    if path:
-        sources = [_as_listed(source, server) for source in sources]
-    models = [(source, _forecast(source, server, machine, draft, findings)) for source in sources]
-    return Survey(server, in_order([*findings, *_clashes(sources)]), models)
+        return CheckResult(server, in_order([*findings, error(origin, str(problem), "correct the path")]), [])
+    models = [(source, _plan(source, server, machine, file, findings)) for source in sources]
+    return CheckResult(server, in_order([*findings, *found]), models)
 
 
-def _origin(server: ServerConfig, *names: str) -> str:
-    entry = next(filter(None, map(server.resolved.sources.get, names)), None)
-    return entry.origin if entry else str(server.home)
-
-
-def _entries(server: ServerConfig) -> list[str]:
-    return re.findall(r"[^,\s]+", server.settings.load_models)
+def _sources_at(path: Path, server: ServerConfig) -> tuple[list[Source], list[Finding], Path | None]:
+    """Also the path itself, if it is a file to read in place of serving.properties."""
+    findings: list[Finding] = []
+    file = None
+    if path.is_dir():
+        sources, findings = scan_store(path)
+        if not sources:  # Taken for a model's directory, it tells what it lacks, and names a misnamed file.
+            sources, findings = [Source(model_name(path.name), f"file:{path}/", path)], []
+    elif not path.exists():
+        raise FileNotFoundError(0, "there is no such file or directory")
+    elif is_archive(path.name):
+        sources = [locate(str(path), Path())]
+    else:
+        file = None if path.name in MODEL_FILES else path
+        sources = [Source(model_name(path.stem if file else path.parent.name), f"file:{path}", path.parent)]
+    sources = [_as_listed(source, server) for source in sources]
+    return sources, [*findings, *name_clashes(sources)], file
 
 
 def _missing_files(server: ServerConfig) -> Iterator[Finding]:
-    addresses = (server.settings.inference_address, server.settings.management_address)
-    encrypted = any(address and address.scheme == "https" for address in addresses)
-    for name in ("logging_config", *(TLS_FILES if encrypted else ())):
+    for name in ("logging_config", *(TLS_FILES if server.settings.uses_tls else ())):
         if (entry := server.resolved.sources.get(name)) and not os.path.isfile(server.home / entry.value):
             yield error(entry.origin, f"{entry.key}: there is no file {server.home / entry.value}", "correct the path")
 
 
-def _skipped(message: str, store: Path) -> Finding:
-    return warning(str(store), message, f"a model's directory needs a {PROPERTIES}, a config.json or a model.py")
-
-
-def _in_store(store: Path, findings: list[Finding]) -> list[Source]:
-    sources, skipped = scan_store(store)
-    if not sources:  # Taken for a model's directory, it tells what it lacks, and names a misnamed file.
-        return [Source(model_name(store.name), f"file:{store}/", store)]
-    findings += [_skipped(message, store) for message in skipped]
-    return sources
-
-
-def _at_startup(server: ServerConfig, findings: list[Finding]) -> list[Source]:
-    store, hub_model = server.home / server.settings.model_store, os.environ.get("HF_MODEL_ID")
-
-    def collect(record: logging.LogRecord) -> bool:
-        findings.append(record.msg if isinstance(record.msg, Finding) else _skipped(record.getMessage(), store))
-        return False
-
-    entries = _entries(server)
-    on_demand = server.settings.sagemaker_multi_model and server.settings.load_models.upper() == "ALL"
-    log = logging.getLogger("rollserve.store")
-    log.addFilter(collect)
-    try:
-        sources = startup_sources(store, [] if on_demand else entries, server.home, hub_model)
-    finally:
-        log.removeFilter(collect)
-    if not sources and not on_demand:
-        findings.append(warning(str(store), "there are no models", "put a model's directory there"))
-    return sources
-
-
 def _as_listed(source: Source, server: ServerConfig) -> Source:
     """`load_models=test::MPI=/opt/ml/model` gives that directory a name and an engine."""
-    for entry in _entries(server):
+    for entry in listed_entries(server):
         with contextlib.suppress(ConfigError):
             listed = parse_entry(entry, server.home)
             if listed.path and source.path and listed.path.resolve() == source.path.resolve():
@@ -122,20 +80,12 @@ def _as_listed(source: Source, server: ServerConfig) -> Source:
     return source
 
 
-def _clashes(sources: list[Source]) -> Iterator[Finding]:
-    first: dict[tuple[str, str | None], Source] = {}
-    for source in sources:
-        if (other := first.setdefault((source.name, source.version), source)) is not source:
-            problem = f"this model and {other.url} are both named {source.name}"
-            yield error(str(source.path or source.url), problem, "rename one, or name them in load_models")
-
-
-def _forecast(
-    source: Source, server: ServerConfig, machine: Machine, draft: Path | None, findings: list[Finding]
-) -> Forecast | None:
+def _plan(
+    source: Source, server: ServerConfig, machine: Machine, file: Path | None, findings: list[Finding]
+) -> ModelPlan | None:
     if source.packed is None:
-        return forecast(source.directory, source.overrides, server, machine, draft)
-    if source.packed.kind is not LocationKind.ARCHIVE or source.packed.path.stat().st_size > LARGEST_ARCHIVE:
+        return Planner(source, source.directory, server, machine, file).check()
+    if source.packed.kind is not LocationKind.ARCHIVE or source.packed.path.stat().st_size > MAX_ARCHIVE_BYTES:
         why = "they are not on this machine" if source.packed.is_remote else "it is too large to unpack here"
         findings.append(note(str(source.packed), f"its files are not checked: {why}", "check an unpacked copy"))
         return None
@@ -149,21 +99,21 @@ def _forecast(
         except LoadFailed as failure:
             findings.append(error(str(archive), str(failure), "pack it again"))
             return None
-        seen = forecast(innermost(folder), source.overrides, server, machine)
-    return _relocated(seen, name, str(archive))
+        plan = Planner(source, innermost(folder), server, machine).check()
+    return _relocated(plan, name, str(archive))
 
 
-def _relocated(seen: Forecast, folder: str, archive: str) -> Forecast:
-    """Places in the temporary folder become places in the archive."""
+def _relocated(plan: ModelPlan, folder: str, archive: str) -> ModelPlan:
+    """Paths in the temporary folder become paths in the archive."""
 
     def moved(text: str) -> str:
         return text.replace(folder, archive)
 
-    seen.findings = [replace(f, origin=moved(f.origin), problem=moved(f.problem)) for f in seen.findings]
-    for entries in (seen.config.sources, seen.config.unknown):
+    plan.findings = [replace(f, origin=moved(f.origin), problem=moved(f.problem)) for f in plan.findings]
+    for entries in (plan.config.sources, plan.config.unknown):
         entries.update({name: replace(entry, origin=moved(entry.origin)) for name, entry in entries.items()})
-    if seen.checkpoint:
-        seen.checkpoint = seen.checkpoint._replace(where=moved(seen.checkpoint.where))
-    if seen.plan and seen.plan.code:
-        seen.plan = replace(seen.plan, code=replace(seen.plan.code, entry=moved(seen.plan.code.entry)))
-    return seen
+    if plan.checkpoint:
+        plan.checkpoint = plan.checkpoint._replace(where=moved(plan.checkpoint.where))
+    if plan.handling and (code := plan.handling.code):
+        plan.handling = replace(plan.handling, code=replace(code, entry=moved(code.entry)))
+    return plan

@@ -9,11 +9,12 @@ from typing import Any
 
 import click
 
+from ...artifacts.locations import Source
 from ...config.findings import Finding
 from ...config.resolve import Resolved
-from ...models.store import Source
-from ...planning.planner import Forecast, Machine
-from .discovery import Survey
+from ...planning.placement import Machine
+from ...planning.planner import ModelPlan
+from .discovery import CheckResult
 
 Document = dict[str, Any]
 
@@ -21,13 +22,13 @@ COLOURS = {"error": "red", "warning": "yellow", "note": "cyan"}
 WIDEST_COLUMN = 60
 
 
-def as_document(survey: Survey, machine: Machine, with_defaults: bool) -> Document:
+def as_document(result: CheckResult, machine: Machine, with_defaults: bool) -> Document:
     return {
-        "ok": survey.ok,
+        "ok": result.ok,
         "machine": machine._asdict(),
-        "settings": _settings(survey.server.resolved, with_defaults),
-        "findings": list(map(_finding, survey.findings)),
-        "models": [_model(source, seen, with_defaults) for source, seen in survey.models],
+        "settings": _settings(result.server.resolved, with_defaults),
+        "findings": list(map(_finding, result.findings)),
+        "models": [_model(source, plan, with_defaults) for source, plan in result.models],
     }
 
 
@@ -51,19 +52,19 @@ def _settings(resolved: Resolved[Any], with_defaults: bool) -> list[Document]:
     ]
 
 
-def _model(source: Source, seen: Forecast | None, with_defaults: bool) -> Document:
-    plan, checkpoint = seen and seen.plan, seen and seen.checkpoint
-    config = seen.config if seen else None
+def _model(source: Source, plan: ModelPlan | None, with_defaults: bool) -> Document:
+    handling, checkpoint = plan and plan.handling, plan and plan.checkpoint
+    config = plan.config if plan else None
     # Their values are not shown: nothing tells us which are secrets.
     private = [entry for key, entry in config.unknown.items() if config.handler.mentions(key)] if config else []
     return {
         "name": source.name,
         "version": source.version,
         "url": source.url,
-        "backend": seen and seen.backend,
-        "mode": plan and plan.mode,
-        "task": plan and plan.task,
-        "handler": plan.code.entry if plan and plan.code else None,
+        "backend": plan and plan.backend,
+        "mode": handling and handling.mode,
+        "task": handling and handling.task,
+        "handler": handling.code.entry if handling and handling.code else None,
         "checkpoint": {
             "kind": checkpoint.kind,
             "where": checkpoint.where or None,
@@ -73,12 +74,12 @@ def _model(source: Source, seen: Forecast | None, with_defaults: bool) -> Docume
         if checkpoint
         else None,
         "workers": [
-            {"device": str(group.device), "min": group.min_workers, "max": group.max_workers, "ranks": layout.ranks}
-            for group, layout in (seen.workers if seen else ())
+            {"device": str(group.device), "min": group.min_workers, "max": group.max_workers, "ranks": parallel.ranks}
+            for group, parallel in (zip(plan.groups, plan.parallelism, strict=False) if plan else ())
         ],
         "settings": _settings(config, with_defaults) if config else [],
         "handlerKeys": [{"key": entry.key, "origin": entry.origin} for entry in private],
-        "findings": list(map(_finding, seen.findings if seen else ())),
+        "findings": list(map(_finding, plan.findings if plan else ())),
     }
 
 

@@ -466,9 +466,9 @@ class ModelSettings:
         return self.engine == "Petals" or self.rolling_batch == "petals"
 
     @property
-    def wait_limit(self) -> float:
+    def effective_queue_timeout(self) -> float:
         return self.queue_timeout or self.predict_timeout
 
     @property
-    def silence_limit(self) -> float:
+    def effective_read_timeout(self) -> float:
         return self.chunked_read_timeout or self.predict_timeout + 10

@@ -174,3 +174,7 @@ class ServerSettings:
         None,
         "A YAML file for Python's `dictConfig`. Unset: `conf/logging.yaml`, if there is one.",
     )
+
+    @property
+    def uses_tls(self) -> bool:
+        return any(one and one.scheme == "https" for one in (self.inference_address, self.management_address))

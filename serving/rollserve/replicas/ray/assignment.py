@@ -6,13 +6,14 @@ from pathlib import Path
 from rollserve_engine.metadata.machine import available_memory
 from rollserve_engine.protocol.config import EngineConfig
 
-from ...artifacts.fetch import Files, Report, fetch, fetch_copy
+from ...artifacts.downloads import Report
+from ...artifacts.fetch import Files, fetch, fetch_copy
 from ...config.settings.value_types import MB
 from ...errors import LoadFailed
 from ...planning.mode import needs_checkpoint
-from ...planning.petals import fetch_for_client
+from ...planning.petals import fetch_blocks
 from ...planning.placement import Device, find_gpus
-from ...planning.preparation import prepare_interpreter, with_draft
+from ...planning.preparation import with_local_parts
 from ...planning.spec import ModelSpec
 from ..launcher import require_memory
 
@@ -34,13 +35,12 @@ class Assignment:
     promised_bytes: int  # to processes that are still loading on the node
 
     def localize(self, report: Report) -> ModelSpec:
-        """The blueprint with this node's own files and environment."""
+        """The spec with this node's own files and environment."""
         spec = self.spec
         if spec.directory and (spec.plan.code or spec.interpreter.from_requirements):
             _require(spec.directory)
         files = self._find_files(report)
-        interpreter = prepare_interpreter(spec.settings, spec.directory, files.path, report)
-        return with_draft(replace(spec, path=files.path, adapter=files.adapter, interpreter=interpreter), report)
+        return with_local_parts(replace(spec, path=files.path, adapter=files.adapter), report)
 
     def _find_files(self, report: Report) -> Files:
         """A directory must be at the front end's path. A hub model is fetched, at the commit that the front end got."""
@@ -48,12 +48,12 @@ class Assignment:
         for_handler = not (settings.names_petals or needs_checkpoint(settings, self.spec.plan.code))
         if files := fetch_copy(settings, path, report, for_handler=for_handler):
             return files
-        bring = fetch_for_client if settings.names_petals else fetch
+        bring = fetch_blocks if settings.names_petals else fetch
         if settings.model_id and path.parent.match(f"models--{settings.model_id.replace('/', '--')}/snapshots"):
             return bring(replace(settings, revision=path.name), None, report, lambda config: None)
         _require(path)
         if for_handler:
-            return Files(path, self.spec.footprint, {})
+            return Files(path, 0, {})
         return bring(replace(settings, model_id=str(path)), self.spec.directory, report, lambda config: None)
 
     def check_memory(self) -> None:

@@ -7,8 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from ...config.settings.model import ModelSettings
-from ...planning.parallelism import ParallelConfig
-from ...planning.placement import Device, Gpu
+from ...planning.placement import Device, Gpu, Machine
 from ...planning.spec import ModelSpec
 from ..launcher import Launcher
 from ..process import Exited, Process
@@ -29,10 +28,10 @@ class RayLauncher(Launcher):
         super().__init__(cores=1, gpus=gpus)
         self._processes: dict[RemoteProcess, tuple[ModelSpec, Device]] = {}
 
-    def layout(self, spec: ModelSpec, device: Device) -> ParallelConfig:
+    def machine(self) -> Machine:
         # The count never falls: a replacement with fewer ranks would round differently.
         self.cores = max(self.cores, sum(node.cpus for node in self._nodes.live.values()))
-        return super().layout(spec, device)
+        return super().machine()
 
     def threads_each(self, settings: ModelSettings, processes: int) -> int:
         """Until the node is known."""
@@ -58,7 +57,7 @@ class RayLauncher(Launcher):
         ranks, cpus = len(names), spec.settings.threads or 1
         gpus: float = len(device.gpus) if ranks == 1 else min(1, len(device.gpus))
         if gpus == 1:  # Ray can split one GPU, but not several.
-            gpus = RAY_FRACTIONS // self.sharers(device) / RAY_FRACTIONS
+            gpus = RAY_FRACTIONS // self.workers_on(device) / RAY_FRACTIONS
         self._processes = {process: use for process, use in self._processes.items() if not process.ended}
         occupied = Counter(process.node_id for process in self._processes)
         reservation = Reservation(ranks, cpus, gpus, self._nodes.choose(cpus, gpus, occupied) if ranks == 1 else None)
@@ -97,10 +96,10 @@ class RayLauncher(Launcher):
         siblings = sum(theirs is spec for theirs, _ in beside.values())
         process.node, process.node_id, process.cores = node.name, node.id, min(cores, node.cpus)
         process.threads = spec.settings.threads or max(1, process.cores // (siblings + 1))
-        sharers = self.sharers(device)
+        workers_on = self.workers_on(device)
         if not gpus:
             hosts = sum(other.cpus > 0 for other in self._nodes.live.values())
-            sharers = max(len(beside) + 1, math.ceil(sharers * ranks / max(1, hosts)))
+            workers_on = max(len(beside) + 1, math.ceil(workers_on * ranks / max(1, hosts)))
         directory, adapter = (path and path.absolute() for path in (spec.directory, spec.adapter))
         portable = replace(spec, path=spec.path.absolute(), directory=directory, adapter=adapter)
-        return Assignment(portable, process.rank, ranks, gpus, node.address, process.threads, 1 / sharers, promised)
+        return Assignment(portable, process.rank, ranks, gpus, node.address, process.threads, 1 / workers_on, promised)

@@ -1,15 +1,15 @@
-"""Writes the tables of settings into the reference page: `python -m rollserve.config.settings.reference PAGE`."""
+"""Writes the tables of settings into the reference page: `python -m rollserve.config.reference PAGE`."""
 
 import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..values import show_value
-from . import ignored
-from .model import ModelSettings
-from .server import ServerSettings
-from .table import Setting, rows
+from .settings import ignored
+from .settings.model import ModelSettings
+from .settings.server import ServerSettings
+from .settings.table import Setting, rows
+from .values import show_value
 
 TABLES = {"model": ModelSettings, "server": ServerSettings}
 IGNORED_TABLES = {"inert_model": ignored.MODEL_KEYS, "inert_server": ignored.SERVER_KEYS}

@@ -17,7 +17,7 @@ from ..urls import hide_credentials
 Result = TypeVar("Result")
 
 
-class Fetcher:
+class LoadThread:
     def __init__(self, title: str, downloads: Downloads) -> None:
         self._title, self._downloads = title, downloads
         self._loop = asyncio.get_running_loop()

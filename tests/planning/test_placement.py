@@ -1,15 +1,13 @@
-"""Placement, scaling and back-off, which are pure functions."""
+"""Devices, ranks and the estimate of memory, which are pure functions."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from rollserve.config.properties import ConfigError
+from rollserve.config.resolve import Resolved
 from rollserve.config.settings.model import ModelSettings
-from rollserve.planning.memory import measure
+from rollserve.planning.memory import estimate_memory
 from rollserve.planning.parallelism import plan_parallelism
-from rollserve.planning.placement import Device, WorkerGroup, placement_warnings, plan_groups, visible_gpus
-from rollserve.replicas.scaling import Backoff, WorkerLoad, plan_changes
+from rollserve.planning.placement import Device, placement_warnings, plan_groups, visible_gpus
 
 CPU, GPU0, GPU1 = Device(), Device((0,)), Device((1,))
 
@@ -79,7 +77,7 @@ def test_ranks_and_back_end(settings, gpus, config, expected, warning):
 
 def test_worker_counts_without_effect_are_named():
     settings = ModelSettings(gpu_min_workers=1, min_workers=4, max_workers=2)
-    assert placement_warnings(settings, plan_groups(settings, 0)) == [
+    assert [one.problem for one in placement_warnings(Resolved(settings), plan_groups(settings, 0))] == [
         "gpu.minWorkers has no effect: the model runs on the CPU",
         "minWorkers is lowered from 4 to maxWorkers, 2, on cpu",
     ]
@@ -92,64 +90,7 @@ def test_cuda_visible_devices(visible, expected):
     assert "".join(gpu.uuid[4] for gpu in visible_gpus("GPU-a1, 10\nGPU-b2, 20\nGPU-c3, [N/A]\n", visible)) == expected
 
 
-def member(id, device=CPU, loading=False, load=0, idle=0):
-    return WorkerLoad(id, device, loading, load, idle)
-
-
-@pytest.mark.parametrize(
-    ("bounds", "members", "waiting", "start", "retire"),
-    [
-        ((2, 4), [], 0, 2, []),
-        ((0, 4), [], 0, 0, []),
-        ((0, 4), [], 1, 1, []),
-        ((1, 4), [member(1, load=8)], 9, 2, []),
-        ((1, 4), [member(1, load=8), member(2, loading=True)], 8, 0, []),
-        ((1, 2), [member(1, load=8)], 100, 1, []),
-        ((1, 4), [member(1, idle=99), member(2, idle=99), member(3, idle=99)], 0, 0, [3, 2]),
-        ((0, 4), [member(1, load=1, idle=99), member(2, idle=5)], 0, 0, []),
-        ((1, 4), [member(1, idle=99), member(2, loading=True)], 0, 0, []),
-        ((1, 1), [member(1, load=2), member(2, load=5), member(3, loading=True)], 0, 0, [3, 1]),
-    ],
-)
-def test_the_scaling_rule(bounds, members, waiting, start, retire):
-    assert plan_changes([WorkerGroup(CPU, *bounds)], members, waiting, 8, 60) == ([CPU] * start, retire)
-
-
-def test_growth_goes_where_there_is_most_headroom():
-    assert plan_changes([WorkerGroup(GPU0, 0, 1), WorkerGroup(GPU1, 0, 3)], [], 1, 8, 60).start == [GPU1]
-
-
-@given(
-    st.integers(0, 3),
-    st.integers(1, 3),
-    st.lists(st.tuples(st.booleans(), st.integers(0, 2), st.sampled_from([0, 99]))),
-    st.integers(0, 50),
-)
-def test_the_changes_always_end_within_the_bounds(min_workers, extra, states, waiting):
-    members = [WorkerLoad(id, CPU, *state) for id, state in enumerate(states)]
-    changes = plan_changes([WorkerGroup(CPU, min_workers, min_workers + extra)], members, waiting, 4, 60)
-    assert (
-        max(min_workers, bool(waiting))
-        <= len(members) + len(changes.start) - len(set(changes.retire))
-        <= min_workers + extra
-    )
-
-
-def test_back_off_doubles_and_a_healthy_period_forgives():
-    failures, delays = Backoff(forgiven_after=60), []
-    for _ in range(9):
-        failures.recovered(0)
-        failures.record(59)
-        delays.append(failures.no_start_before - 59)
-    assert delays == [0, 0.25, 0.5, 1, 2, 4, 8, 15, 15]
-    failures.recovered(100)
-    failures.record(160)
-    assert (failures.count, failures.no_start_before) == (1, 160)
-
-
-def test_the_estimate_follows_precision_and_cache(tmp_path):
-    with (tmp_path / "weights").open("wb") as file:
-        file.truncate(1000 * 10**6)
+def test_the_estimate_follows_precision_and_cache():
     config = {
         "dtype": "bfloat16",
         "num_hidden_layers": 10,
@@ -157,6 +98,6 @@ def test_the_estimate_follows_precision_and_cache(tmp_path):
         "num_key_value_heads": 2,
         "hidden_size": 1000,
     }
-    footprint = measure([tmp_path / "weights"], config)
+    footprint = estimate_memory(1000 * 10**6, config)
     assert footprint.needs(ModelSettings(kv_cache_tokens=10_000))[0] == (1000 + 100 + 500) * 10**6
     assert footprint.needs(ModelSettings(kv_cache_tokens=10_000, dtype="fp32"))[0] == (2000 + 200 + 500) * 10**6

@@ -1,0 +1,1 @@
+from tests.artifacts.conftest import cache, site  # noqa: F401 - fixtures
