@@ -10,8 +10,8 @@ from rollserve.replicas.scaling import Backoff, WorkerLoad, plan_changes
 CPU, GPU0, GPU1 = Device(), Device((0,)), Device((1,))
 
 
-def member(id, device=CPU, loading=False, load=0, idle=0):
-    return WorkerLoad(id, device, loading, load, idle)
+def member(id, device=CPU, loading=False, in_flight=0, idle=0):
+    return WorkerLoad(id, device, loading, in_flight, idle)
 
 
 @pytest.mark.parametrize(
@@ -20,13 +20,13 @@ def member(id, device=CPU, loading=False, load=0, idle=0):
         ((2, 4), [], 0, 2, []),
         ((0, 4), [], 0, 0, []),
         ((0, 4), [], 1, 1, []),
-        ((1, 4), [member(1, load=8)], 9, 2, []),
-        ((1, 4), [member(1, load=8), member(2, loading=True)], 8, 0, []),
-        ((1, 2), [member(1, load=8)], 100, 1, []),
+        ((1, 4), [member(1, in_flight=8)], 9, 2, []),
+        ((1, 4), [member(1, in_flight=8), member(2, loading=True)], 8, 0, []),
+        ((1, 2), [member(1, in_flight=8)], 100, 1, []),
         ((1, 4), [member(1, idle=99), member(2, idle=99), member(3, idle=99)], 0, 0, [3, 2]),
-        ((0, 4), [member(1, load=1, idle=99), member(2, idle=5)], 0, 0, []),
+        ((0, 4), [member(1, in_flight=1, idle=99), member(2, idle=5)], 0, 0, []),
         ((1, 4), [member(1, idle=99), member(2, loading=True)], 0, 0, []),
-        ((1, 1), [member(1, load=2), member(2, load=5), member(3, loading=True)], 0, 0, [3, 1]),
+        ((1, 1), [member(1, in_flight=2), member(2, in_flight=5), member(3, loading=True)], 0, 0, [3, 1]),
     ],
 )
 def test_the_scaling_rule(bounds, members, waiting, start, retire):

@@ -19,8 +19,8 @@ from .checkpoint import (
     weights_in,
 )
 from .downloads import Report, version_of
-from .layout import innermost, only_archive
 from .locations import Location, LocationKind, classify, is_archive, scheme_of
+from .model_directory import innermost, only_archive
 from .retrieval import retrieve
 
 BASE_KEY = "base_model_name_or_path"

@@ -8,8 +8,8 @@ from pathlib import Path
 from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed
 from .downloads import Report, current_downloads, digest
-from .layout import innermost
 from .locations import Location, LocationKind, classify, is_archive, scheme_of
+from .model_directory import innermost
 
 # The load's own timer says what stalled. A socket's comes later, and only frees the thread and its lock.
 SOCKET_GRACE = 2

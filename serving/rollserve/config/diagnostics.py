@@ -1,4 +1,4 @@
-"""What can be said about a model's settings before its checkpoint is seen. models/review.py has the rest."""
+"""What can be said about a model's settings before its checkpoint is seen. planning/diagnostics.py has the rest."""
 
 import os
 import re
@@ -24,8 +24,8 @@ from .values import show_value
 PREFIX = re.compile(r"^(?:[^.]*\.|(?:options?|serving)[_-])", re.IGNORECASE)
 
 
-def intended(entry: Entry, settings_class: type, others: Iterable[str] = ()) -> str | None:
-    """The known key that this one is most likely a slip for, as it is written where the entry stands."""
+def suggest_key(entry: Entry, settings_class: type, others: Iterable[str] = ()) -> str | None:
+    """The known key that this one is most likely a typo of, as it is written where the entry stands."""
     known = {key.removeprefix("option."): key for key in others}
     for row in rows(settings_class).values():
         prefix = "option." if row.key.startswith("option.") else ""
@@ -40,7 +40,7 @@ def intended(entry: Entry, settings_class: type, others: Iterable[str] = ()) -> 
     return known[match] if match else None
 
 
-def misspelt(entry: Entry, guess: str | None) -> tuple[str, str]:
+def unknown_key_message(entry: Entry, guess: str | None) -> tuple[str, str]:
     """The problem and its fix. Never shows the value: an unknown key may hold a secret."""
     problem = f"{show_value(entry.key)!r} is not a setting and has no effect"
     return problem, f"did you mean {guess}?" if guess else "remove it"
@@ -49,7 +49,7 @@ def misspelt(entry: Entry, guess: str | None) -> tuple[str, str]:
 Config = Resolved[ModelSettings]
 
 
-def written(entry: Entry) -> str:
+def as_written(entry: Entry) -> str:
     return f"{entry.key}={show_value(entry.value)}"
 
 
@@ -85,8 +85,8 @@ def _unknown(entry: Entry, handler: HandlerSource) -> Finding:
     if attribute(ServerSettings, entry.key) or ignored.find(entry.key, ignored.SERVER_KEYS):
         fix = f"move it to config.properties, or set SERVING_{fold(entry.key).upper()}"
         return warning(entry.origin, f"{entry.key} has no effect: it is a server key", fix)
-    guess = intended(entry, ModelSettings, (f"option.{name}" for name in ignored.names(ignored.MODEL_KEYS)))
-    problem, fix = misspelt(entry, guess)
+    guess = suggest_key(entry, ModelSettings, (f"option.{name}" for name in ignored.names(ignored.MODEL_KEYS)))
+    problem, fix = unknown_key_message(entry, guess)
     if handler.unseen and not guess:
         return left
     if not (handler.name or guess):
@@ -103,10 +103,10 @@ def _substitutions(config: Config) -> Iterator[Finding]:
     if settings.pipeline_parallel_degree > 1:
         notes["pipeline_parallel_degree"] = "multiplies option.tensor_parallel_degree; there is no pipeline"
     for name, text in notes.items():
-        yield note(config.sources[name].origin, f"{written(config.sources[name])} {text}")
+        yield note(config.sources[name].origin, f"{as_written(config.sources[name])} {text}")
     if engine := SUBSTITUTED.get(settings.entry_point or ""):
         entry = config.sources["entry_point"]
-        problem = f"{written(entry)} is served by rollserve's own text generation, without {engine}"
+        problem = f"{as_written(entry)} is served by rollserve's own text generation, without {engine}"
         if engine == "vLLM":
             yield note(entry.origin, problem)
         else:
@@ -142,7 +142,7 @@ def _petals(config: Config, handler: HandlerSource) -> Iterator[Finding]:
     if not settings.initial_peers and "initial_peers" not in config.refused:
         entry = config.sources["engine" if settings.engine == "Petals" else "rolling_batch"]
         fix = "give the addresses of your swarm, or `public` for the public one, whose servers can read the prompts"
-        yield error(entry.origin, f"{written(entry)} needs option.initial_peers", fix)
+        yield error(entry.origin, f"{as_written(entry)} needs option.initial_peers", fix)
 
 
 def _speed(config: Config, handler: HandlerSource) -> Iterator[Finding]:
@@ -150,7 +150,7 @@ def _speed(config: Config, handler: HandlerSource) -> Iterator[Finding]:
     if settings.quantize not in (None, "int8") and not handler.mentions(
         bare((entry := config.sources["quantize"]).key)
     ):
-        problem = f"{written(entry)} is served as int8, the only quantization that rollserve has"
+        problem = f"{as_written(entry)} is served as int8, the only quantization that rollserve has"
         yield warning(entry.origin, problem, "write option.quantize=int8, and name a checkpoint that is not quantized")
     if settings.speculative_draft_model and settings.speculative_length == 0:
         entry = config.sources["speculative_draft_model"]
@@ -179,7 +179,7 @@ def _parsers(config: Config, handler: HandlerSource) -> Iterator[Finding]:
         entry = config.sources.get(name) or config.sources.get(switch)
         if entry and getattr(config.settings, name) not in known:
             cause = "rollserve has no such parser" if name in config.sources else "no parser is named"
-            problem = f"{written(entry)} IS NOT APPLIED: {cause}, so {outcome}"
+            problem = f"{as_written(entry)} IS NOT APPLIED: {cause}, so {outcome}"
             yield warning(entry.origin, problem, f"set option.{name} to one of {', '.join(known)}")
 
 

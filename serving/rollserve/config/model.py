@@ -18,7 +18,7 @@ from .resolve import Layer, Resolved, Resolver
 from .settings.model import QUANTIZED_DTYPES, ModelSettings
 from .settings.table import attribute, bare, fold, rows
 from .settings.value_types import CODE, FORMATS, closest
-from .values import PLACEHOLDER, show_value, tidy
+from .values import PLACEHOLDER, show_value, strip_quotes_and_comment
 from .variables import Environment
 
 PROPERTIES = "serving.properties"
@@ -73,7 +73,7 @@ def examine_model_config(
         unreadable=bool(malformed and not from_file),
     )
     arguments = variables.prefixed(environ, "ARGS_")
-    _tidy_unknown(config, directory)
+    _clean_unknown(config, directory)
     _leave_to_handler(config)
     _drop_missing_formatter(config)
     _imply_quantization(config)
@@ -98,9 +98,9 @@ def _is_hub_model(directory: Path | None, registration: Sequence[Entry], environ
     return bool(hub_id and directory and os.path.realpath(directory) == os.path.realpath(path))
 
 
-def _tidy_unknown(config: ModelConfig, directory: Path | None) -> None:
+def _clean_unknown(config: ModelConfig, directory: Path | None) -> None:
     for key, entry in config.unknown.items():
-        text = tidy(entry.value, CODE, directory)
+        text = strip_quotes_and_comment(entry.value, CODE, directory)
         config.unknown[key] = replace(entry, value=text)
         if config.handler.mentions(key) and text != entry.value.strip():
             problem = f"{entry.key} is read without its quotes or comment"
@@ -158,7 +158,7 @@ def _given(config: ModelConfig, layers: Sequence[Layer], directory: Path | None)
     texts: dict[str, tuple[str, str]] = {}
     for entry in (entry for layer in reversed(layers) for entry in layer):
         row = table.get(attribute(ModelSettings, entry.key) or "")
-        text = tidy(entry.value, row.kind if row else CODE, directory)
+        text = strip_quotes_and_comment(entry.value, row.kind if row else CODE, directory)
         if not row or (text and not row.secret):
             texts[fold(entry.key)] = bare(entry.key), text
     for name, entry in config.sources.items():

@@ -23,7 +23,7 @@ class InForce(NamedTuple):
 @dataclass
 class Resolved(Generic[Settings]):
     settings: Settings
-    sources: dict[str, Entry] = field(default_factory=dict)  # by attribute; tidied
+    sources: dict[str, Entry] = field(default_factory=dict)  # by attribute; without quotes and comments
     unknown: dict[str, Entry] = field(default_factory=dict)  # by folded key
     refused: dict[str, tuple[Entry, Finding]] = field(default_factory=dict)  # by attribute; these keep their defaults
     findings: list[Finding] = field(default_factory=list)

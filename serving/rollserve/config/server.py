@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from . import variables
-from .diagnostics import intended, misspelt
+from .diagnostics import suggest_key, unknown_key_message
 from .findings import Finding, error, note, warning
 from .properties import Entry, read_properties, refuse_errors
 from .resolve import Layer, Resolved, Resolver
@@ -78,7 +78,7 @@ def examine_server_config(
     if environ.get(PORT_VARIABLE):
         _apply_sagemaker_port(resolved, environ[PORT_VARIABLE].strip(), port)
     resolved.findings += [*findings, *map(_unknown, resolved.unknown.values()), *_unused_tls(resolved)]
-    resolved.findings += variables.strays(environ)
+    resolved.findings += variables.ineffective_variables(environ)
     return ServerConfig(resolved, defaults, home)
 
 
@@ -110,7 +110,7 @@ def _unknown(entry: Entry) -> Finding:
         fix = f"move it to serving.properties, or set OPTION_{fold(entry.key).upper()}"
         return warning(entry.origin, f"{entry.key} has no effect: it is a model's key", fix)
     defaults = [row.key for row in rows(ModelSettings).values() if row.server_wide]
-    return warning(entry.origin, *misspelt(entry, intended(entry, ServerSettings, defaults)))
+    return warning(entry.origin, *unknown_key_message(entry, suggest_key(entry, ServerSettings, defaults)))
 
 
 def _unused_tls(resolved: Resolved[ServerSettings]) -> Iterator[Finding]:

@@ -33,7 +33,7 @@ def show_value(value: object) -> str:
     return text if len(text) <= LONGEST_SHOWN else f"{text[:LONGEST_SHOWN]}..."
 
 
-def tidy(value: str, kind: ValueType, directory: Path | None) -> str:
+def strip_quotes_and_comment(value: str, kind: ValueType, directory: Path | None) -> str:
     """Without the blanks, the quotes and the comment that Java would keep."""
     text = value.strip()
     quoted = QUOTED.fullmatch(text)
@@ -50,7 +50,7 @@ def read_text(row: Setting, entry: Entry, directory: Path | None) -> tuple[str, 
     if entry.origin.startswith("-"):  # The shell has dealt with a flag's quotes and comments.
         return entry.value, []
     written = entry.value.strip()
-    text = tidy(written, row.kind, directory)
+    text = strip_quotes_and_comment(written, row.kind, directory)
     if text == written:
         return text, []
     if row.secret:  # Cutting a password short would weaken it.

@@ -77,7 +77,7 @@ def _near_miss(name: str, read: Iterable[str]) -> str | None:
     return closest(name, read, cutoff=0.87) if name.startswith(("SAGEMAKER_", "HF_MODEL", "DJL_ENTRY")) else None
 
 
-def strays(environ: Environment) -> Iterator[Finding]:
+def ineffective_variables(environ: Environment) -> Iterator[Finding]:
     """What concerns no model in particular."""
     table = [*rows(ModelSettings).values(), *rows(ServerSettings).values()]
     read = {name for row in table for name in (*row.variables, *row.overrides)}

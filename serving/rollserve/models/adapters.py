@@ -31,7 +31,7 @@ from ..routing.router import Router
 
 log = logging.getLogger("rollserve.model")
 
-MAX_OFFERED = 20
+MAX_NAMES_SHOWN = 20
 FULL_QUEUE_PAUSE = 0.25
 
 
@@ -43,9 +43,9 @@ class Registration:
     preload: bool = True
     pin: bool = False
     options: dict[str, str] = field(default_factory=dict)  # for a handler of the user's
-    adapter: LoraRequest | None = None  # none unless the batcher applies it
+    adapter: LoraRequest | None = None  # None if only the user's handler applies it
     at_startup: bool = False
-    listed: bool = False  # Until then, only its name is taken.
+    listed: bool = False  # False while it is being tested: its name is taken, but requests cannot use it.
 
     @property
     def document(self) -> dict[str, object]:
@@ -89,15 +89,15 @@ class AdapterRegistry:
     def find(self, name: str, missing: type[ServingError] = ModelNotFound) -> Registration:
         if entry := self.get(name):
             return entry
-        names = [entry.name for entry in self.listed[:MAX_OFFERED]]
-        offer = f"its adapters are: {', '.join(names)}" if names else "none is registered"
-        raise missing(f"model {self._pool.name} has no adapter {name[:200]!r}; {offer}")
+        names = [entry.name for entry in self.listed[:MAX_NAMES_SHOWN]]
+        known = f"its adapters are: {', '.join(names)}" if names else "none is registered"
+        raise missing(f"model {self._pool.name} has no adapter {name[:200]!r}; {known}")
 
-    async def prove(self) -> None:
-        """Those from the model's directory. One that cannot be served fails the load."""
+    async def verify(self) -> None:
+        """Tests the adapters from the model's directory. One that cannot be served fails the load."""
         try:
             for entry in [entry for entry in self.listed if entry.at_startup]:
-                await self._generate_patiently(entry)
+                await self._test_with_retries(entry)
             if self._router.control_requests.for_new_workers:
                 await self._pool.any_worker()
                 await self._router.control_requests.confirm_replays()
@@ -131,7 +131,7 @@ class AdapterRegistry:
                 place = entry.folder, spec.settings, spec.directory
                 entry.adapter = await asyncio.to_thread(take_in, entry.name, *place)
                 self._publish()
-            await self._generate(entry)
+            await self._test(entry)
             if self._handler_has("register_adapter"):
                 await self._pool.any_worker()
                 self._router.control_requests.for_new_workers[entry.name] = _control_request("register_adapter", entry)
@@ -176,13 +176,13 @@ class AdapterRegistry:
             raise BadRequest(f"{min(entry.options)[:60]!r} is not a parameter; they are name, pin, preload, src")
         if entry.pin and not entry.preload:
             raise BadRequest("a pinned adapter is always in memory, so `pin` needs `preload`")
-        most = self._spec.settings.max_cpu_loras if self._spec.plan.mode is Mode.ROLLING else None
+        limit = self._spec.settings.max_cpu_loras if self._spec.plan.mode is Mode.ROLLING else None
         if (
             entry.pin
-            and most
-            and sum(other.pin for other in self._entries.values() if other.name != entry.name) >= most
+            and limit
+            and sum(other.pin for other in self._entries.values() if other.name != entry.name) >= limit
         ):
-            raise OutOfMemory(f"no slot is left to pin {entry.name!r} in: option.max_cpu_loras={most}")
+            raise OutOfMemory(f"no slot is left to pin {entry.name!r} in: option.max_cpu_loras={limit}")
 
     def _publish(self) -> None:
         self.changes += 1
@@ -196,15 +196,15 @@ class AdapterRegistry:
                 )
             )
 
-    async def _generate_patiently(self, entry: Registration) -> None:
+    async def _test_with_retries(self, entry: Registration) -> None:
         while True:
             try:
-                return await self._generate(entry)
+                return await self._test(entry)
             except (QueueFull, QueueTimeout):  # Early clients must not fail the load.
                 await asyncio.sleep(FULL_QUEUE_PAUSE)
 
-    async def _generate(self, entry: Registration) -> None:
-        """One token, by the way of any request: that starts a worker if there is none, and proves all the rest."""
+    async def _test(self, entry: Registration) -> None:
+        """Generates one token with the adapter, as a request would. That starts a worker if there is none."""
         if entry.adapter:
             request = self._router.submit(GenerationRequest([[0]], SamplingParams(1), adapters=[entry.adapter]))
             try:

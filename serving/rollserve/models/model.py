@@ -75,7 +75,7 @@ class Model:
         self._loaded = False
         self._downloads = downloads_of(context.config)
         self._load_thread = LoadThread(self.title, self._downloads)
-        self._files: asyncio.Future[ModelSpec | ServingError] = asyncio.get_running_loop().create_future()
+        self._spec_future: asyncio.Future[ModelSpec | ServingError] = asyncio.get_running_loop().create_future()
         self.settings: ModelSettings
         self.router: Router
         self.pool: Pool
@@ -153,7 +153,7 @@ class Model:
     @property
     def mode(self) -> Mode | None:
         """Unknown until the files are here."""
-        outcome = self._files.result() if self._files.done() else None
+        outcome = self._spec_future.result() if self._spec_future.done() else None
         return outcome.plan.mode if isinstance(outcome, ModelSpec) else None
 
     @property
@@ -191,14 +191,14 @@ class Model:
 
     async def spec(self) -> ModelSpec:
         """Waits until the files are here. Before that, `settings` and `pool` are provisional."""
-        if not self._files.done():
+        if not self._spec_future.done():
             check_queue_size(self.callers_waiting + 1, self.settings)
             self.callers_waiting += 1
             try:
-                await asyncio.shield(self._files)
+                await asyncio.shield(self._spec_future)
             finally:
                 self.callers_waiting -= 1
-        outcome = self._files.result()
+        outcome = self._spec_future.result()
         if isinstance(outcome, ServingError):
             raise Unavailable(f"model {self.title} is not available: {outcome}")
         return outcome
@@ -208,13 +208,13 @@ class Model:
             spec = await self._fetch_files()
             if spec.takes_adapters:
                 self.adapters = AdapterRegistry(spec, self.router, await self._read_adapters(spec))
-            self._settle_files(spec)
+            self._resolve_spec(spec)
             await self.router.start(spec)
             if self.adapters:
-                await self.adapters.prove()
+                await self.adapters.verify()
         except LoadFailed as error:
             log.error("%s failed to load: %s", self.title, error)
-            self._settle_files(error)
+            self._resolve_spec(error)
             self.pool.fail(error)
             raise
         self._loaded = True
@@ -234,13 +234,13 @@ class Model:
         if not self._loaded:  # The wait for a load has no bound, but a worker that is ready may have work.
             grace = grace if self.pool.ready_count() else 0
             self._load_thread.stop(Unavailable(reason))
-            self._settle_files(Unavailable(reason))
+            self._resolve_spec(Unavailable(reason))
         await self.pool.close(reason, grace)
         self._downloads.release()
 
-    def _settle_files(self, outcome: ModelSpec | ServingError) -> None:
-        if not self._files.done():
-            self._files.set_result(outcome)
+    def _resolve_spec(self, outcome: ModelSpec | ServingError) -> None:
+        if not self._spec_future.done():
+            self._spec_future.set_result(outcome)
 
     async def _fetch_files(self) -> ModelSpec:
         if self.source.packed:

@@ -33,7 +33,7 @@ class Registry:
         found = [model for model in self._models.values() if model.name == name and version in (None, model.version)]
         if not found:
             wanted = name if version is None else f"{name}/{version}"
-            raise ModelNotFound(f"there is no model {wanted[:200]!r}; {self._offer()}")
+            raise ModelNotFound(f"there is no model {wanted[:200]!r}; {self._list_names()}")
         return found
 
     def choose(self, name: str | None, version: str | None = None) -> Model:
@@ -55,9 +55,9 @@ class Registry:
                 return names.pop()
             if names:
                 break
-        raise BadRequest(f"name a model, with {how_to_name}; {self._offer()}")
+        raise BadRequest(f"name a model, with {how_to_name}; {self._list_names()}")
 
-    def _offer(self) -> str:
+    def _list_names(self) -> str:
         names = sorted({model.name for model in self._models.values()})
         return f"the models are: {', '.join(names[:20])}" if names else "no model is loaded"
 
@@ -99,7 +99,7 @@ class Registry:
         self._unlisted.add(new)
         try:
             await new.load()
-            await new.pool.prove()
+            await new.pool.try_one_worker()
             followed = None
             while old.scaled is not scaled or followed != (old.adapters and old.adapters.changes):  # meanwhile
                 followed = old.adapters and old.adapters.changes

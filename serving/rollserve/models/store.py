@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..artifacts.layout import entries_of, innermost, is_model, only_archive
 from ..artifacts.locations import Location, LocationKind, Source, classify, is_archive, without_suffix
+from ..artifacts.model_directory import entries_of, innermost, is_model, only_archive
 from ..config.findings import Finding, error, warning
 from ..config.model import PROPERTIES
 from ..config.properties import ConfigError, Entry

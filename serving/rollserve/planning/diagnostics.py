@@ -7,7 +7,7 @@ from pathlib import Path
 from rollserve_engine.metadata.tasks import GENERATION_TASKS
 
 from ..artifacts import adapters as adapter_files
-from ..config.diagnostics import written
+from ..config.diagnostics import as_written
 from ..config.findings import Finding, error, in_order, note, warning
 from ..config.model import ModelConfig
 from ..config.settings.entry_points import PACKAGE
@@ -54,7 +54,7 @@ def _batching(config: ModelConfig, plan: HandlerPlan) -> Iterator[Finding]:
             fix = "use option.max_rolling_batch_size" if plan.mode is Mode.ROLLING else "remove it"
             yield warning(entry.origin, f"{entry.key} has no effect: this model runs in {plan.mode} mode", fix)
         elif plan.mode is Mode.PLAIN and plan.task in GENERATION_TASKS and not settings.rolling_batch:
-            problem = f"{written(entry)} selects plain mode, as under DJL"
+            problem = f"{as_written(entry)} selects plain mode, as under DJL"
             yield note(entry.origin, problem, "for the rolling batcher and its replies, set option.rolling_batch=auto")
     elif plan.mode is Mode.PLAIN and "max_batch_delay" in sources.keys() - config.inherited:
         entry = sources["max_batch_delay"]
@@ -64,16 +64,20 @@ def _batching(config: ModelConfig, plan: HandlerPlan) -> Iterator[Finding]:
     )
     if plan.mode is not Mode.ROLLING and asked and not config.handler.mentions("rolling_batch"):
         entry = sources["rolling_batch"]
-        yield warning(entry.origin, f"{written(entry)} has no effect: {_why(config, plan)}", "remove it")
+        yield warning(entry.origin, f"{as_written(entry)} has no effect: {_why(config, plan)}", "remove it")
     if plan.mode is Mode.ROLLING and settings.rolling_batch == "disable":
         entry = sources["rolling_batch"]
         if settings.backend_class or settings.names_petals:
-            yield warning(entry.origin, f"{written(entry)} has no effect: this back end has no plain mode", "remove it")
+            yield warning(
+                entry.origin, f"{as_written(entry)} has no effect: this back end has no plain mode", "remove it"
+            )
         else:
-            yield note(entry.origin, f"{written(entry)} with async mode is served by rollserve's own rolling batcher")
+            yield note(
+                entry.origin, f"{as_written(entry)} with async mode is served by rollserve's own rolling batcher"
+            )
     if plan.mode is Mode.PLAIN and settings.async_mode:
         entry = sources["async_mode"]
-        yield note(entry.origin, f"{written(entry)} is served in plain mode, since {_why(config, plan)}")
+        yield note(entry.origin, f"{as_written(entry)} is served in plain mode, since {_why(config, plan)}")
 
 
 def _streaming(config: ModelConfig, plan: HandlerPlan) -> Iterator[Finding]:
@@ -83,13 +87,13 @@ def _streaming(config: ModelConfig, plan: HandlerPlan) -> Iterator[Finding]:
     entry = config.sources["enable_streaming"]
     if plan.mode is Mode.ROLLING:
         if settings.output_formatter is None:
-            problem = f"{written(entry)} streams jsonlines, unless a request asks otherwise"
+            problem = f"{as_written(entry)} streams jsonlines, unless a request asks otherwise"
             # Beside rolling_batch, DJL ignored it: clients may count on that.
             yield (warning if settings.rolling_batch else note)(
                 entry.origin, problem, "for one JSON document, set option.output_formatter=json"
             )
         elif settings.output_formatter != "json":
-            problem = f"{written(entry)} has no effect: option.output_formatter={settings.output_formatter} decides"
+            problem = f"{as_written(entry)} has no effect: option.output_formatter={settings.output_formatter} decides"
             yield warning(entry.origin, problem, "remove it")
     elif plan.has_own_handler:
         if config.handler.text and not any(map(config.handler.mentions, ("enable_streaming", "HuggingFaceService"))):
@@ -98,7 +102,9 @@ def _streaming(config: ModelConfig, plan: HandlerPlan) -> Iterator[Finding]:
     elif plan.task not in GENERATION_TASKS:
         yield warning(entry.origin, f"{entry.key} has no effect: the task is {plan.task}", "remove it")
     elif settings.batch_size > 1:
-        problem = f"{written(entry)} cannot go with batch_size={settings.batch_size}: a dynamic batch does not stream"
+        problem = (
+            f"{as_written(entry)} cannot go with batch_size={settings.batch_size}: a dynamic batch does not stream"
+        )
         yield error(entry.origin, problem, "set option.rolling_batch=auto, which batches and streams, or batch_size=1")
 
 
@@ -145,7 +151,7 @@ def _unused_code(config: ModelConfig, plan: HandlerPlan) -> Iterator[Finding]:
         file = str(Path(plan.code.entry).absolute())
         if (settings.entry_point or "").startswith(PACKAGE) and handler.mentions(f"def {settings.handler}"):
             entry = config.sources["entry_point"]
-            problem = f"{settings.handler}() in {handler.name} is never called: {written(entry)} answers instead"
+            problem = f"{settings.handler}() in {handler.name} is never called: {as_written(entry)} answers instead"
             yield warning(entry.origin, problem, "remove this key to have it called")
         elif not any(map(handler.mentions, (*FORMATTER_NAMES, settings.output_formatter or FORMATTER_NAMES[0]))):
             problem = f"there is no function {settings.handler!r} and no formatter, so the built-in handler answers"

@@ -1,4 +1,4 @@
-"""How a model answers: by the rolling batcher, by a handler, or by both. Decided without running the user's code."""
+"""How a model answers: by the engine's rolling batch, by a handler, or by both. No user's code is run for it."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -31,7 +31,7 @@ class HandlerPlan:
 
     @property
     def invokes(self) -> bool:
-        """Requests reach the worker as they came. In rolling mode it may then hand them back for the batcher."""
+        """Requests reach the worker as they came. In rolling mode it may then hand them back for the engine."""
         return self.mode is not Mode.ROLLING or self.code is not None
 
 
@@ -49,12 +49,12 @@ def falls_through(settings: ModelSettings) -> bool:
 
 
 def async_style(settings: ModelSettings) -> bool:
-    """DJL's async mode is vLLM's batcher, and is written with `rolling_batch=disable`."""
+    """DJL's async mode is vLLM's engine, and is written with `rolling_batch=disable`."""
     return settings.async_mode or (settings.entry_point or "").endswith("_async_service")
 
 
 def needs_checkpoint(settings: ModelSettings, code: UserCode | None) -> bool:
-    """A user's own handler finds its own weights, unless it leaves the configured model to the batcher."""
+    """A user's own handler finds its own weights, unless it leaves the configured model to the engine."""
     if settings.backend_class:
         return False
     if code is None or not code.handles or falls_through(settings):

@@ -20,7 +20,7 @@ def runs_on_every_rank(settings: ModelSettings, plan: HandlerPlan) -> bool:
     return plan.has_own_handler and plan.mode is not Mode.ROLLING and settings.engine in ("MPI", "DeepSpeed")
 
 
-def _handler_layout(
+def _handler_parallelism(
     settings: ModelSettings, device: Device, degree: int, cores: int, plan: HandlerPlan
 ) -> ParallelConfig:
     """A user's handler shards its model itself. A built-in task runs in one process."""
@@ -40,7 +40,7 @@ def plan_parallelism(
     degree = len(device.gpus) or (1 if settings.degree == "max" else int(settings.degree))
     asked = f"option.tensor_parallel_degree={degree}"
     if plan and plan.mode is not Mode.ROLLING:
-        return _handler_layout(settings, device, degree, cores, plan)
+        return _handler_parallelism(settings, device, degree, cores, plan)
     if settings.names_petals:
         return ParallelConfig(
             warning=f"{asked} has no effect: the swarm's servers hold the blocks" if degree > 1 else None

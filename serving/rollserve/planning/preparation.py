@@ -55,7 +55,7 @@ def fetch_checkpoint(
 
 def complete(spec: ModelSpec, server: ServerConfig, report: Report) -> ModelSpec:
     """Adds all that follows once the checkpoint is here."""
-    settings, memory = spec.settings, spec.footprint
+    settings, memory = spec.settings, spec.memory
     if settings.names_petals:
         settings = replace(settings, dht_prefix=petals.prefix_of(settings, spec.directory, spec.config))
         memory = petals.client_memory(spec.config)
@@ -65,7 +65,7 @@ def complete(spec: ModelSpec, server: ServerConfig, report: Report) -> ModelSpec
     # SageMaker unloads a model only after a 507, so a handler's own weights must count too.
     if server.settings.sagemaker_multi_model and spec.directory and not memory.file_bytes:
         memory = MemoryEstimate(int(sum(sizes_in(spec.path).values()) * MEMORY_PER_FILE_BYTE))
-    return with_local_parts(replace(spec, settings=settings, footprint=memory), report)
+    return with_local_parts(replace(spec, settings=settings, memory=memory), report)
 
 
 def with_local_parts(spec: ModelSpec, report: Report) -> ModelSpec:
@@ -83,7 +83,7 @@ def with_local_parts(spec: ModelSpec, report: Report) -> ModelSpec:
         return spec
     with _draft_settings(settings) as draft:
         files = fetch(draft, spec.directory, report, _check_draft_config)
-    return replace(spec, draft=files.path, footprint=replace(spec.footprint, draft_bytes=files.weight_bytes))
+    return replace(spec, draft=files.path, memory=replace(spec.memory, draft_bytes=files.weight_bytes))
 
 
 def uses_draft_model(settings: ModelSettings, plan: HandlerPlan) -> bool:

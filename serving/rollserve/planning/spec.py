@@ -17,7 +17,7 @@ class ModelSpec:
     settings: ModelSettings
     directory: Path | None  # the model's own; none for a bare hub id
     path: Path  # where the checkpoint is
-    footprint: MemoryEstimate
+    memory: MemoryEstimate
     config: Config  # its config.json
     adapter: Path | None = None  # a PEFT checkpoint, of which `path` holds the base
     draft: Path | None = None  # the checkpoint to speculate with

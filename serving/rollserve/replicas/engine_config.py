@@ -45,9 +45,9 @@ def _handling(spec: ModelSpec) -> HandlerConfig | None:
 
 
 def engine_config(
-    spec: ModelSpec, device: Device, layout: ParallelConfig, rank: int, threads: int, workers_on: int
+    spec: ModelSpec, device: Device, parallelism: ParallelConfig, rank: int, threads: int, neighbours: int
 ) -> EngineConfig:
-    """`sharers` is the most workers, of all models, that may run on the device."""
+    """`neighbours` is the most workers, of all models, that may run on the device."""
     settings = spec.settings
     gpus = [f"cuda:{index}" for index in range(len(device.gpus))]
     return EngineConfig(
@@ -56,17 +56,17 @@ def engine_config(
         max_batch_size=settings.max_rolling_batch_size,
         threads=threads,
         heartbeat=min(1.0, settings.predict_timeout / HEARTBEATS_PER_TIMEOUT),
-        memory_share=1 / workers_on / (1 if gpus else layout.ranks),
+        memory_share=1 / neighbours / (1 if gpus else parallelism.ranks),
         backend_class=settings.backend_class,
         swarm=_swarm(settings) if settings.names_petals else None,
         handling=_handling(spec),
         chat_template=spec.chat_template,
-        deepspeed=layout.deepspeed,
+        deepspeed=parallelism.deepspeed,
         rank=rank,
-        ranks=layout.ranks,
+        ranks=parallelism.ranks,
         rank_timeout=max(LONGEST_LOAD, 2 * settings.predict_timeout),
         device=gpus[rank] if gpus else "cpu",
-        split_over=[] if layout.ranks > 1 or layout.deepspeed else gpus[1:],
+        split_over=[] if parallelism.ranks > 1 or parallelism.deepspeed else gpus[1:],
         dtype=settings.dtype,
         int8=bool(settings.quantize) and not gpus,
         draft_path=str(spec.draft) if spec.draft else None,

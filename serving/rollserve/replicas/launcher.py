@@ -14,7 +14,7 @@ from ..planning.placement import Device, Gpu, Machine, WorkerGroup, find_gpus
 from ..planning.spec import ModelSpec
 from .engine_config import engine_config
 from .process import Exited, Process, WorkerProcess, log_output, rank_variables
-from .worker import Owner, Worker, WorkerState
+from .worker import Worker, WorkerListener, WorkerState
 
 
 def require_memory(device: Device, need: int, parts: str, free: int, reserved: int, workers: int = 1) -> None:
@@ -39,7 +39,7 @@ class Launcher:
     def machine(self) -> Machine:
         return Machine(self.cores, len(self.gpus))
 
-    def layout(self, spec: ModelSpec, device: Device) -> ParallelConfig:
+    def parallelism(self, spec: ModelSpec, device: Device) -> ParallelConfig:
         return plan_parallelism(spec.settings, device, spec.config, self.machine().cores, spec.plan)
 
     def threads_each(self, settings: ModelSettings, processes: int) -> int:
@@ -55,7 +55,7 @@ class Launcher:
     def check_memory(self, spec: ModelSpec, device: Device, workers: int = 1) -> int:
         """The bytes that one worker will take on the device, if there is room for that many of them."""
         settings = spec.settings
-        need, parts = spec.footprint.needs(settings, self.layout(spec, device).ranks, bool(device.gpus))
+        need, parts = spec.memory.needs(settings, self.parallelism(spec, device).ranks, bool(device.gpus))
         self.promised = {worker: size for worker, size in self.promised.items() if worker.state is WorkerState.LOADING}
         if (free := self.free_bytes(device)) is not None:
             require_memory(device, need, parts, free, 0 if device.gpus else settings.reserved_memory_mb * MB, workers)
@@ -69,15 +69,17 @@ class Launcher:
         free = [dict(find_gpus()).get(self.gpus[index].uuid) for index in device.gpus]
         return None if None in free else max(0, sum(filter(None, free)) - promised)
 
-    def start(self, spec: ModelSpec, device: Device, workers: int, owner: Owner) -> Worker:
+    def start(self, spec: ModelSpec, device: Device, workers: int, listener: WorkerListener) -> Worker:
         """Start one of that many workers which will share the cores."""
         need = self.check_memory(spec, device)
-        layout = self.layout(spec, device)
-        threads = self.threads_each(spec.settings, workers * layout.ranks)
-        workers_on = self.workers_on(device)
-        configs = [engine_config(spec, device, layout, rank, threads, workers_on) for rank in range(layout.ranks)]
+        parallelism = self.parallelism(spec, device)
+        threads = self.threads_each(spec.settings, workers * parallelism.ranks)
+        neighbours = self.max_workers_on(device)
+        configs = [
+            engine_config(spec, device, parallelism, rank, threads, neighbours) for rank in range(parallelism.ranks)
+        ]
         try:
-            worker = Worker(spec.name, device, configs, partial(self.spawn, spec, device), spec.settings, owner)
+            worker = Worker(spec.name, device, configs, partial(self.spawn, spec, device), spec.settings, listener)
         except OSError as error:
             raise LoadFailed(f"cannot start a worker: {error}") from error
         self.promised[worker] = need
@@ -105,7 +107,7 @@ class Launcher:
             raise
         return processes
 
-    def workers_on(self, device: Device) -> int:
+    def max_workers_on(self, device: Device) -> int:
         """The most workers, of all models, that may run on the device."""
         return max(
             1, sum(group.max_workers for groups in self.groups_by_model for group in groups if group.device == device)

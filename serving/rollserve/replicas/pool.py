@@ -17,14 +17,14 @@ from ..planning.placement import Device, WorkerGroup
 from ..planning.spec import ModelSpec
 from .launcher import Launcher
 from .scaling import Backoff, WorkerLoad, plan_changes
-from .worker import Owner, Worker, WorkerState
+from .worker import Worker, WorkerListener, WorkerState
 
 log = logging.getLogger("rollserve.pool")
 
 TICK = 0.25  # for what only time changes: idleness and back-off
 
 
-class RequestQueue(Owner, Protocol):
+class RequestQueue(WorkerListener, Protocol):
     """The requests that a pool's workers serve. `routing.router.Router` implements it."""
 
     @property
@@ -110,7 +110,7 @@ class Pool:
         self._start_error = None
         self.schedule_reconcile()
         try:
-            await self._until(lambda: bool(self.ready_count() or self.stopped or self.closed or self._start_error))
+            await self._wait_until(lambda: bool(self.ready_count() or self.stopped or self.closed or self._start_error))
         finally:
             self._wanting_a_worker -= 1
         self.admit()
@@ -118,14 +118,14 @@ class Pool:
             raise self._start_error
 
     def admit(self, admitted: bool = False) -> None:
-        if (refusal := self.closed or self.failure) and (self.stopped or not admitted):
-            raise Unavailable(f"model {self.name} is not available: {refusal}")
+        if (reason := self.closed or self.failure) and (self.stopped or not admitted):
+            raise Unavailable(f"model {self.name} is not available: {reason}")
 
     async def start(self, spec: ModelSpec) -> None:
         for group in self.groups:
             self._launcher.check_memory(spec, group.device, max(1, group.min_workers))
         self._spec = spec
-        await self._settle()
+        await self._wait_for_min_workers()
 
     async def rescale(self, groups: list[WorkerGroup]) -> None:
         """If the workers that this calls for cannot start, the old bounds hold."""
@@ -136,7 +136,7 @@ class Pool:
                 self._launcher.check_memory(self._spec, group.device, missing)
         self.groups[:] = groups
         try:
-            await self._settle()
+            await self._wait_for_min_workers()
         except LoadFailed:
             if self.groups == groups:
                 self.groups[:] = [
@@ -146,17 +146,17 @@ class Pool:
                 ] + before
             raise
 
-    async def prove(self) -> None:
-        """See one worker load, even where the minimum is none."""
+    async def try_one_worker(self) -> None:
+        """Load one worker, even where the minimum is 0, to see that it can be done."""
         first, *others = self.groups
         await self.rescale([replace(first, min_workers=max(1, first.min_workers)), *others])
         await self.rescale([first, *others])
 
-    async def _settle(self) -> None:
-        """Return once every group has its least number of ready workers, or raise what prevents that."""
+    async def _wait_for_min_workers(self) -> None:
+        """Return once every group has its minimum number of ready workers, or raise what prevents that."""
         self._start_error, self._failures.no_start_before = None, 0.0
         self._reconcile()
-        await self._until(lambda: bool(self.has_min_workers or self.failure or self._start_error or self.closed))
+        await self._wait_until(lambda: bool(self.has_min_workers or self.failure or self._start_error or self.closed))
         if not self.has_min_workers:
             raise self.failure or self._start_error or self.closed or AssertionError
 
@@ -170,11 +170,11 @@ class Pool:
         self.schedule_reconcile()
         try:
             async with asyncio.timeout(grace):
-                await self._until(lambda: self._queue.drained)
+                await self._wait_until(lambda: self._queue.drained)
         except TimeoutError:
             log.warning("%s: ending %d unfinished request(s)", self.name, self._queue.open_requests)
         self._stop_everything(Unavailable(reason))
-        await self._until(lambda: not self.workers)
+        await self._wait_until(lambda: not self.workers)
 
     def _stop_everything(self, error: ServingError) -> None:
         self.stopped = True
@@ -186,7 +186,7 @@ class Pool:
             worker.stop()
         self.schedule_reconcile()
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
+    async def _wait_until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             self._change.clear()
             await self._change.wait()
@@ -206,7 +206,7 @@ class Pool:
         self._queue.dispatch()
         self._scale(self._spec)
         for worker in self.workers:
-            if worker.state is WorkerState.DRAINING and not worker.load:
+            if worker.state is WorkerState.DRAINING and not worker.in_flight:
                 worker.stop()
         self._launcher.divide_cores(self.settings, self._cpu_workers())
         self._queue.pause_timers(any(worker.state is WorkerState.LOADING for worker in self.workers))
@@ -223,14 +223,16 @@ class Pool:
             worker.id: worker for worker in self.workers if worker.state in (WorkerState.LOADING, WorkerState.READY)
         }
         members = [
-            WorkerLoad(w.id, w.device, w.state is WorkerState.LOADING, w.load, now - w.last_used)
+            WorkerLoad(w.id, w.device, w.state is WorkerState.LOADING, w.in_flight, now - w.last_used)
             for w in active.values()
         ]
         waiting = self._queue.waiting or int(bool(self._wanting_a_worker) and not self.ready_count())
         changes = plan_changes(self.groups, members, waiting, self._queue.slots, settings.max_idle_time)
         for worker_id in changes.retire:
             log.info(
-                "%s is no longer needed, and stops after its %d job(s)", active[worker_id].name, active[worker_id].load
+                "%s is no longer needed, and stops after its %d job(s)",
+                active[worker_id].name,
+                active[worker_id].in_flight,
             )
             active[worker_id].state = WorkerState.DRAINING
         # A dying worker still holds its memory and its jobs, and its death may call for a pause.
@@ -252,36 +254,36 @@ class Pool:
     def _cpu_workers(self) -> list[Worker]:
         return [worker for worker in self.workers if not worker.device.gpus and worker.state is not WorkerState.ENDING]
 
-    def worker_ready(self, worker: Worker) -> None:
+    def on_worker_ready(self, worker: Worker) -> None:
         assert worker.ready
         ready = worker.ready
         sizes = f"; context of {ready.max_length} tokens, cache of {ready.cache_tokens}" if ready.max_length else ""
         log.info("%s is ready: %s, %d thread(s)%s", worker.name, ready.description, worker.threads, sizes)
         self._has_served = True
         self._send_adapters(worker)
-        self._queue.worker_ready(worker)
+        self._queue.on_worker_ready(worker)
         self.schedule_reconcile()
 
-    def worker_said(self, worker: Worker, message: Message) -> None:
+    def on_message(self, worker: Worker, message: Message) -> None:
         if isinstance(message, Status):
             self._metrics.stepped(message)
         else:
-            self._queue.worker_said(worker, message)
+            self._queue.on_message(worker, message)
 
-    def worker_ended(self, worker: Worker, fault: str | None) -> None:
+    def on_worker_exit(self, worker: Worker, fault: str | None) -> None:
         self.workers.remove(worker)
-        self._queue.worker_ended(worker, fault)
+        self._queue.on_worker_exit(worker, fault)
         self.schedule_reconcile()
         if fault is None or self.stopped:
             return
-        if not worker.refusal:
+        if not worker.startup_failure:
             log.error("%s (pid %s) %s", worker.name, worker.failed_process.pid, fault)
             for line in worker.failed_process.last_lines:
                 log.error("%s last wrote: %s", worker.name, line)
         if worker.ready:
             self._count_failure(f"a worker {fault}")
-        elif worker.refusal:
-            self._start_failed((OutOfMemory if worker.refusal.out_of_memory else LoadFailed)(fault))
+        elif worker.startup_failure:
+            self._start_failed((OutOfMemory if worker.startup_failure.out_of_memory else LoadFailed)(fault))
         else:
             self._start_failed(LoadFailed(f"the worker {fault}"))
 

@@ -1,4 +1,4 @@
-"""The scaling rule: from how things stand to which workers start and stop. A pure function."""
+"""When workers start and stop: the scaling rule, and the back-off after failures. No I/O."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +12,7 @@ class WorkerLoad(NamedTuple):
     id: int
     device: Device
     loading: bool
-    load: int
+    in_flight: int
     idle_seconds: float
 
 
@@ -28,13 +28,15 @@ def plan_changes(
     changes = Changes([], [])
     headroom: dict[Device, int] = {}
     for group in groups:
-        # Those that we would miss least come first.
-        own = sorted((m for m in members if m.device == group.device), key=lambda m: (not m.loading, m.load, -m.id))
+        # In the order of retirement: loading, then with the fewest jobs, then newest.
+        own = sorted(
+            (m for m in members if m.device == group.device), key=lambda m: (not m.loading, m.in_flight, -m.id)
+        )
         while len(own) > group.max_workers:
             changes.retire.append(own.pop(0).id)
         # A worker is not given up while its replacement is still loading.
         spare = sum(not member.loading for member in own) - group.min_workers
-        idle = [m for m in own if not (m.loading or m.load or waiting) and m.idle_seconds >= max_idle_time]
+        idle = [m for m in own if not (m.loading or m.in_flight or waiting) and m.idle_seconds >= max_idle_time]
         changes.retire.extend(member.id for member in idle[: max(0, spare)])
         changes.start.extend([group.device] * (group.min_workers - len(own)))
         headroom[group.device] = group.max_workers - max(group.min_workers, len(own))
@@ -63,7 +65,7 @@ class Backoff:
             self._healthy_since = now
 
     def record(self, now: float) -> None:
-        """The first failure is mended at once; each further one doubles the wait."""
+        """The first failure is retried at once; each further one doubles the wait."""
         if self._healthy_since is not None and now - self._healthy_since >= self._forgiven_after:
             self.count = 0
         self._healthy_since = None
@@ -72,5 +74,5 @@ class Backoff:
         self.no_start_before = now + delay
 
     def hold_off(self, now: float, *, briefly: bool = False) -> None:
-        """For a start that failed while other workers serve: no reason to condemn the model, or to try again soon."""
+        """For a start that failed while other workers serve: no reason to fail the model, or to try again soon."""
         self.no_start_before = now + (FIRST_DELAY if briefly else LONGEST_DELAY)

@@ -37,14 +37,14 @@ class WorkerState(StrEnum):
     ENDING = "STOPPING"  # its process is about to be reaped
 
 
-class Owner(Protocol):
-    def worker_ready(self, worker: "Worker") -> None: ...
-    def worker_said(self, worker: "Worker", message: Message) -> None: ...
-    def worker_ended(self, worker: "Worker", fault: str | None) -> None: ...
+class WorkerListener(Protocol):
+    def on_worker_ready(self, worker: "Worker") -> None: ...
+    def on_message(self, worker: "Worker", message: Message) -> None: ...
+    def on_worker_exit(self, worker: "Worker", fault: str | None) -> None: ...
 
 
 class Worker:
-    """One process, or a group of ranks that live and die together. Rank 0 speaks for them."""
+    """One process, or a group of ranks that live and die together. Rank 0 gets the jobs, and answers for all."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Worker:
         configs: list[EngineConfig],
         spawn: Spawn,
         settings: ModelSettings,
-        owner: Owner,
+        listener: WorkerListener,
     ) -> None:
         self.id = next(_ids)
         self.name = f"{model} worker {self.id}"
@@ -67,12 +67,12 @@ class Worker:
         self.tokenizing: dict[int, bool] = {}  # by request: whether its prompts are long
         self.calls: set[int] = set()  # that its handler has not finished
         self.last_used = time.monotonic()
-        self.refusal: StartupFailed | None = None  # its own reason for not loading
+        self.startup_failure: StartupFailed | None = None  # its own reason for not loading
 
-        self._owner, self._configs = owner, configs
+        self._listener, self._configs = listener, configs
         self._fault: str | None = None
         self._stopped_on_purpose = False
-        names = [f"{self.name} rank {load.rank}" for load in configs] if len(configs) > 1 else [self.name]
+        names = [f"{self.name} rank {config.rank}" for config in configs] if len(configs) > 1 else [self.name]
         self.processes = spawn(names, self._exited)
         self.failed_process = self.processes[0]  # the process whose last lines explain a fault
         self._alive, self._loading = set(range(len(configs))), set(range(len(configs)))
@@ -85,7 +85,7 @@ class Worker:
             self.name, "starting", settings.model_loading_timeout, lambda stall: self._kill(f"made {stall}")
         )
         self._timeout = settings.predict_timeout
-        self._heartbeat = Deadline(settings.predict_timeout, self._on_silence)
+        self._heartbeat = Deadline(settings.predict_timeout, self._on_missed_heartbeat)
         self._invokes = 0
         self._followers: dict[int, Deadline] = {}  # of the ranks that make a handler's calls beside rank 0
         self._heard_at_invoke: dict[int, int] = {}
@@ -93,7 +93,7 @@ class Worker:
         self.send(configs[0])
 
     @property
-    def load(self) -> int:
+    def in_flight(self) -> int:
         return len(self.jobs) + len(self.tokenizing) + len(self.calls)
 
     @property
@@ -104,7 +104,7 @@ class Worker:
         self._links[0].send(message)
 
     def send_call(self, message: Invoke) -> None:
-        """Without a batcher, every rank makes every call."""
+        """Outside rolling mode, every rank makes every call."""
         self._invokes += 1
         for link in self._links[: 1 if self.ready and self.ready.max_length else None]:
             link.send(message)
@@ -112,7 +112,7 @@ class Worker:
     def kill_as_stuck(self) -> None:
         self._kill(f"was silent for {self._timeout:g} s (option.predict_timeout), and was killed")
 
-    def _on_silence(self) -> None:
+    def _on_missed_heartbeat(self) -> None:
         handling = self._configs[0].handling
         if self.calls and handling and handling.mode == "plain":  # Its calls have timers of their own.
             self._heartbeat.restart()
@@ -127,7 +127,7 @@ class Worker:
                 link.send(SetThreads(threads))
 
     def stop(self) -> None:
-        """A worker keeps nothing that needs saving."""
+        """Kills it at once: a worker keeps nothing that needs saving."""
         self._stopped_on_purpose = self._stopped_on_purpose or self.state is not WorkerState.ENDING
         self._kill(None)
 
@@ -146,16 +146,16 @@ class Worker:
 
     def _handle(self, rank: int, message: Message) -> None:
         match message:
-            case GeneratedToken():  # First, for speed.
-                self._owner.worker_said(self, message)
+            case GeneratedToken():  # The commonest message is matched first.
+                self._listener.on_message(self, message)
             case LoadProgress():
                 self.monitor.report(message, shown=rank == 0)
             case StartupFailed():
-                self.refusal = message if self._fault is None else self.refusal
+                self.startup_failure = message if self._fault is None else self.startup_failure
                 self._kill(message.message)
             case Rendezvous():
-                for link, load in zip(self._links[1:], self._configs[1:], strict=True):
-                    link.send(replace(load, rendezvous=message))
+                for link, config in zip(self._links[1:], self._configs[1:], strict=True):
+                    link.send(replace(config, rendezvous=message))
             case Ready() if self.state is WorkerState.LOADING:
                 self._on_ready(rank, message)
             case Status() if rank:
@@ -164,9 +164,9 @@ class Worker:
                 if self.ready:
                     self._heartbeat.restart()
                 self.status, self.coverage = message, message.coverage or self.coverage
-                self._owner.worker_said(self, message)
+                self._listener.on_message(self, message)
             case _:
-                self._owner.worker_said(self, message)
+                self._listener.on_message(self, message)
 
     def _heard_from(self, rank: int) -> None:
         if rank not in self._followers:
@@ -191,7 +191,7 @@ class Worker:
             self.monitor.stop()
             self._heartbeat.restart()
             self.state, self.ready, self.last_used = WorkerState.READY, self._first_ready, time.monotonic()
-            self._owner.worker_ready(self)
+            self._listener.on_worker_ready(self)
 
     def _exited(self, rank: int, how: str) -> None:
         if self._fault is None:
@@ -206,4 +206,4 @@ class Worker:
             timer.stop()
         for link in self._links:
             link.close()
-        self._owner.worker_ended(self, None if self._stopped_on_purpose else self._fault)
+        self._listener.on_worker_exit(self, None if self._stopped_on_purpose else self._fault)

@@ -1,4 +1,4 @@
-"""Calls that every worker's handler must get, and each new worker's before any request: its adapter functions."""
+"""Calls of a handler's `register_adapter` and its like. Every worker gets them, and a new one before any request."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""A model's one queue: hands jobs to workers, passes their events on, and takes the jobs back when a worker dies."""
+"""The queue of `Generate` jobs: hands them to workers, passes on their events, and takes them back after a crash."""
 
 import logging
 import time
@@ -41,8 +41,8 @@ from .request import Job, Request, check_queue_size, ids
 log = logging.getLogger("rollserve.queue")
 
 MAX_UNREAD_EVENTS = 4096
-# A job that meets this many deaths with no token between them runs alone; one more, and it is the cause.
-SUSPECT_CRASHES = 2
+# A job whose worker dies this many times with no token in between runs alone. One more crash, and it fails.
+ISOLATE_AFTER_CRASHES = 2
 # What one worker is given to tokenize at a time. The rest waits here, where a client that leaves takes its work along.
 MAX_TOKENIZING, MAX_TOKENIZING_LONG = 64, 2
 LONG_PROMPTS = 50_000  # characters
@@ -79,8 +79,8 @@ class Dispatcher:
         request = Request(next(ids), body, origin)
         self._untokenized[request.id] = request
         self.requests[request.id] = request
-        request.waiting = self._wait_deadline(request)
-        request.waiting.restart()
+        request.queue_timer = self._wait_deadline(request)
+        request.queue_timer.restart()
         self._changed()
         return request
 
@@ -89,7 +89,7 @@ class Dispatcher:
         if request.ended:
             return
         request.ended, request.error = True, error
-        request.waiting.stop()
+        request.queue_timer.stop()
         self._untokenized.pop(request.id, None)
         for job in list(request.jobs):
             if job.worker:
@@ -109,18 +109,18 @@ class Dispatcher:
         for job in self._queue.values():
             if not candidates:
                 break
-            suspect = job.crashes >= SUSPECT_CRASHES
-            shareable = job.prompt_ids if self._settings.prefix_caching and not suspect else []
+            isolated = job.crashes >= ISOLATE_AFTER_CRASHES
+            shareable = job.prompt_ids if self._settings.prefix_caching and not isolated else []
             worker = self._affinity.choose(shareable, candidates)
-            if not (suspect and worker.jobs):
+            if not (isolated and worker.jobs):
                 job.worker = worker
                 worker.jobs.add(job.id)
                 worker.send(
                     Generate(job.id, job.prompt_ids, job.parameters, job.generated, job.request.origin, job.logprobs)
                 )
                 placed.append(job.id)
-            # A suspect has its worker to itself, or keeps others from it until it is empty.
-            if suspect or len(worker.jobs) >= self._settings.max_rolling_batch_size:
+            # An isolated job has its worker to itself, or keeps others from it until it is empty.
+            if isolated or len(worker.jobs) >= self._settings.max_rolling_batch_size:
                 candidates.remove(worker)
         for job_id in placed:
             del self._queue[job_id]
@@ -135,12 +135,12 @@ class Dispatcher:
             if long := request.body.characters > LONG_PROMPTS:
                 free = [worker for worker in free if sum(worker.tokenizing.values()) < MAX_TOKENIZING_LONG]
             if free:
-                request.worker = min(free, key=lambda worker: worker.load)
+                request.worker = min(free, key=lambda worker: worker.in_flight)
                 request.worker.tokenizing[request.id] = long
                 request.worker.send(Tokenize(request.id, request.body.prompts, request.body.parameters))
 
     def _has_room(self, worker: Worker) -> bool:
-        if len(worker.jobs) == 1 and self._jobs[next(iter(worker.jobs))].crashes >= SUSPECT_CRASHES:
+        if len(worker.jobs) == 1 and self._jobs[next(iter(worker.jobs))].crashes >= ISOLATE_AFTER_CRASHES:
             return False
         return len(worker.jobs) < self._settings.max_rolling_batch_size
 
@@ -182,38 +182,38 @@ class Dispatcher:
             self._set_waiting(job)
             self._queue[job.id] = job
             self._queue.move_to_end(job.id, last=False)
-            self._blame(job.request, job.crashes)
+            self._fail_if_repeated(job.request, job.crashes)
         for request in [self.requests[id] for id in worker.tokenizing if id in self.requests]:
             request.worker = None
             request.crashes += not explained
-            request.waiting.restart()
-            self._blame(request, request.crashes)
+            request.queue_timer.restart()
+            self._fail_if_repeated(request, request.crashes)
 
-    def _blame(self, request: Request, crashes: int) -> None:
-        if crashes > SUSPECT_CRASHES:
+    def _fail_if_repeated(self, request: Request, crashes: int) -> None:
+        if crashes > ISOLATE_AFTER_CRASHES:
             message = f"the worker died {crashes} times in a row on this request, so it is not tried again"
             log.error("Gave up on a request: %s", message)
             self.end(request, GenerationFailed(message))
 
     def _enqueue(self, request: Request, tokenized: Tokenized) -> None:
         del self._untokenized[request.id]
-        request.waiting.stop()
+        request.queue_timer.stop()
         request.events.append((0, tokenized))
         body = request.body
         for index in range(body.outputs):
             job = Job(next(ids), request, index, tokenized.prompt_ids[index // body.copies], body.parameters_for(index))
-            job.waiting = self._wait_deadline(request)
-            job.silence = Deadline(self._settings.effective_read_timeout, partial(self._on_silence, job))
-            job.waiting.restart()
+            job.queue_timer = self._wait_deadline(request)
+            job.read_timer = Deadline(self._settings.effective_read_timeout, partial(self._on_read_timeout, job))
+            job.queue_timer.restart()
             request.jobs.add(job)
             self._jobs[job.id] = self._queue[job.id] = job
         self._changed()
 
     def _on_progress(self, job: Job) -> None:
-        job.silence.restart()
+        job.read_timer.restart()
         if not job.running:
             job.running = True
-            job.waiting.stop()
+            job.queue_timer.stop()
             if job.first_scheduled is None:
                 job.first_scheduled = time.monotonic()
                 self._metrics.admitted(job.first_scheduled - job.request.arrived, len(job.prompt_ids))
@@ -230,7 +230,7 @@ class Dispatcher:
         if request.origin:
             job.logprobs.append(token.logprob)
         self._metrics.tokens += 1
-        job.silence.restart()
+        job.read_timer.restart()
         request.events.append((job.index, token))
         request.wake()
         if token.finish_reason:
@@ -244,15 +244,15 @@ class Dispatcher:
 
     def _set_waiting(self, job: Job) -> None:
         job.running = False
-        job.silence.stop()
-        job.waiting.restart()
+        job.read_timer.stop()
+        job.queue_timer.restart()
 
     def _wait_deadline(self, request: Request) -> Deadline:
         return self.wait_deadline(partial(self.end, request), "batch slot")
 
     def wait_deadline(self, give_up: Callable[[ServingError], None], wanted: str) -> Deadline:
         def expired() -> None:
-            # By default this timer and the one that finds a frozen worker run out together; the cure goes first.
+            # By default this timer and the one that finds a frozen worker run out together; let the restart go first.
             if any(worker.dying for worker in self._workers):
                 deadline.restart()
             else:
@@ -262,7 +262,7 @@ class Dispatcher:
         deadline = Deadline(limit, expired, self.clock.now)
         return deadline
 
-    def _on_silence(self, job: Job) -> None:
+    def _on_read_timeout(self, job: Job) -> None:
         stage = f"after {len(job.generated)} token(s)" if job.generated else "before its first token"
         limit = self._settings.effective_read_timeout
         self.end(
@@ -270,8 +270,8 @@ class Dispatcher:
         )
 
     def _forget(self, job: Job) -> None:
-        job.waiting.stop()
-        job.silence.stop()
+        job.queue_timer.stop()
+        job.read_timer.stop()
         job.request.jobs.remove(job)
         del self._jobs[job.id]
         self._queue.pop(job.id, None)

@@ -1,4 +1,4 @@
-"""A model's queue of handler calls. A call that has started is never made again: it may have had side effects."""
+"""The queue of `Invoke` jobs. A call that has started is never made again: it may have had side effects."""
 
 import asyncio
 import time
@@ -36,7 +36,7 @@ WaitDeadline = Callable[[Callable[[ServingError], None], str], Deadline]
 
 @dataclass(eq=False)
 class Invocation:
-    """It ends exactly once for its client. Its worker is busy until that says otherwise."""
+    """One call of a handler. It ends once for its client, but its worker stays busy until the handler returns."""
 
     call: Call
     timer: Deadline = field(init=False)  # whichever bounds the present stage
@@ -153,7 +153,7 @@ class Invoker:
                     self._filling.cancel()
                 self._filling = asyncio.get_running_loop().call_later(left, self._changed)
                 return
-            self._start(batch, min(free, key=lambda worker: worker.load))
+            self._start(batch, min(free, key=lambda worker: worker.in_flight))
 
     def _start(self, batch: list[Invocation], worker: Worker) -> None:
         worker.send_call(Invoke([invocation.call for invocation in batch]))
@@ -185,7 +185,7 @@ class Invoker:
                     self._watch_worker(invocation)
                 else:
                     invocation.set_timer(
-                        Deadline(self._settings.effective_read_timeout, partial(self._on_silence, invocation))
+                        Deadline(self._settings.effective_read_timeout, partial(self._on_read_timeout, invocation))
                     )
             case ReplyChunk():
                 assert invocation.worker
@@ -207,7 +207,7 @@ class Invoker:
                 self._finish(invocation)
         return True
 
-    def _on_silence(self, invocation: Invocation) -> None:
+    def _on_read_timeout(self, invocation: Invocation) -> None:
         if invocation.unconsumed > STREAM_WINDOW:  # It is the client that is slow, and another timer bounds that.
             invocation.timer.restart()
         else:

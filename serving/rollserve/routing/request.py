@@ -26,12 +26,12 @@ def check_queue_size(waiting: int, settings: ModelSettings, unit: str = "request
 
 @dataclass(eq=False)
 class Request:
-    """It ends exactly once: with its last token, or with one error."""
+    """A generation request. It ends exactly once: with its last token, or with one error."""
 
     id: int
     body: GenerationRequest
     origin: Call | None = None  # given when the user's output formatter is to see the tokens
-    waiting: Deadline = field(init=False)  # for a worker to tokenize it
+    queue_timer: Deadline = field(init=False)  # for a worker to tokenize it
     worker: Worker | None = None  # the one that is tokenizing it
     crashes: int = 0
     jobs: set["Job"] = field(default_factory=set)
@@ -65,12 +65,12 @@ class Job:
     index: int
     prompt_ids: list[int]
     parameters: SamplingParams
-    waiting: Deadline = field(init=False)
-    silence: Deadline = field(init=False)
+    queue_timer: Deadline = field(init=False)
+    read_timer: Deadline = field(init=False)
     generated: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # kept only for an output formatter
     worker: Worker | None = None
     running: bool = False
-    crashes: int = 0  # worker deaths that it has met since its last token
+    crashes: int = 0  # of its workers, since its last token
     first_scheduled: float | None = None
     first_token: float = 0.0

@@ -85,13 +85,13 @@ class Router:
         for invocation in list(self.invoker.invocations.values()):
             self.invoker.end(invocation, error)
 
-    def worker_ready(self, worker: Worker) -> None:
+    def on_worker_ready(self, worker: Worker) -> None:
         self.control_requests.replay(worker)
 
-    def worker_said(self, worker: Worker, message: Message) -> None:
+    def on_message(self, worker: Worker, message: Message) -> None:
         if not (worker.calls and self.invoker.handle(message)):
             self.dispatcher.handle(worker, message)
 
-    def worker_ended(self, worker: Worker, fault: str | None) -> None:
+    def on_worker_exit(self, worker: Worker, fault: str | None) -> None:
         self.dispatcher.recover(worker)
         self.invoker.recover(worker, fault)

@@ -17,7 +17,7 @@ from rollserve_engine.protocol.control import LoadProgress
 from ...errors import LoadFailed, NothingThere
 from ..cache import Report, digest
 from ..downloads import Downloads
-from ..layout import is_stray
+from ..model_directory import is_stray
 from ..locations import Location, is_archive
 from .archives import MAX_ENTRIES, inside, unpack
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...artifacts.downloads import Downloads
-from ...artifacts.layout import MODEL_FILES, innermost
 from ...artifacts.locations import LocationKind, Source, is_archive
+from ...artifacts.model_directory import MODEL_FILES, innermost
 from ...config.findings import Finding, error, has_error, in_order, note
 from ...config.properties import ConfigError
 from ...config.server import TLS_FILES, ServerConfig

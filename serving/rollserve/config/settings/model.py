@@ -181,7 +181,7 @@ class ModelSettings:
         "option.max_cpu_loras",
         POSITIVE,
         None,
-        "The most adapters that a worker keeps in memory, but for those that running requests use. Unset: all.",
+        "The most adapters that a worker keeps in memory, except those that running requests use. Unset: all.",
         scope=Scope.ROLLING,
     )
     max_lora_rank: int | None = setting(
@@ -191,7 +191,7 @@ class ModelSettings:
         "option.speculative_length",
         COUNT,
         None,
-        "The most tokens [guessed ahead](models.md#speculation) in a step; 0 is off. Unset: 7 on a CPU, and on a GPU "
+        "The most [draft tokens](models.md#speculation) in a step; 0 is off. Unset: 7 on a CPU, and on a GPU "
         "only with a draft model.",
         aliases=("num_speculative_tokens",),
         scope=Scope.ROLLING,
@@ -200,7 +200,7 @@ class ModelSettings:
         "option.speculative_draft_model",
         TEXT,
         None,
-        "A smaller model with the same tokenizer, to guess with. It is named as `option.model_id` is.",
+        "A smaller model with the same tokenizer, to propose draft tokens. It is named as `option.model_id` is.",
         aliases=("speculative_model",),
         scope=Scope.ROLLING,
     )
@@ -209,11 +209,11 @@ class ModelSettings:
         "option.rolling_batch",
         BATCHERS,
         None,
-        "`disable` is plain mode; every other name runs our batcher, and `deepspeed` and `petals` select those back "
+        "`disable` is plain mode; other names run the rolling batcher, and `deepspeed` and `petals` select those back "
         "ends. Unset: `auto`, unless the model has a `handle` of its own or a `batch_size` above 1.",
     )
     async_mode: bool = setting(
-        "option.async_mode", BOOLEAN, False, "Calls to a `handle` overlap. Without one, our batcher generates."
+        "option.async_mode", BOOLEAN, False, "Calls to a `handle` overlap. Without one, the rolling batcher generates."
     )
     batch_size: int = setting(
         "batch_size",

@@ -21,7 +21,7 @@ def _host_and_port(text: str) -> str:
 
 
 def _models(text: str) -> str:
-    """A slip for one of the two words would be taken for a hub id."""
+    """A typo of one of the two words would be taken for a hub id."""
     word = value_types.closest(text, ("ALL", "NONE"), cutoff=1)
     if word and word != text.upper() and "/" not in text:
         raise value_types.InvalidValue(f"did you mean {word}?")

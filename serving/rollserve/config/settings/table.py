@@ -30,7 +30,7 @@ class Setting:
     server_wide: bool = False  # a model's key that config.properties may give a default for
     secret: bool = False
     scope: Scope | None = None
-    refines: str | None = None  # the attribute that this one beats, unless that comes from a stronger source
+    refines: str | None = None  # the general key that this one overrides, unless that was set in a stronger layer
     bare_only: bool = False  # with `option.` before it, it is another key
 
 

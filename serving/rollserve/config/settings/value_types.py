@@ -28,7 +28,7 @@ class InvalidValue(ValueError):
 
 
 def closest(text: str, names: Iterable[str], cutoff: float = 0.8) -> str | None:
-    """The name that the text is most likely a slip for."""
+    """The name that the text is most likely a typo of."""
 
     def letters(name: str) -> str:
         return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).lower())
@@ -52,7 +52,7 @@ def choice(*names: str, **synonyms: Any) -> ValueType:
 
 
 def mapped(meanings: Mapping[str, Any], expected: str) -> ValueType:
-    """A meaning may be a refusal."""
+    """A name that maps to an `InvalidValue` is refused with that explanation."""
     folded = {name.lower(): meaning for name, meaning in meanings.items()}
 
     def parse(text: str) -> Any:

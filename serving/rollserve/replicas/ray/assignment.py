@@ -58,7 +58,7 @@ class Assignment:
 
     def check_memory(self) -> None:
         settings = self.spec.settings
-        need, parts = self.spec.footprint.needs(settings, self.ranks, bool(self.gpus))
+        need, parts = self.spec.memory.needs(settings, self.ranks, bool(self.gpus))
         if self.ranks > 1:
             need, parts = need // self.ranks, f"one rank's share of {parts}"
         if not self.gpus:
@@ -67,10 +67,10 @@ class Assignment:
         elif (sizes := [gpu.free_bytes for gpu in find_gpus()]) and None not in sizes:
             require_memory(Device(tuple(range(self.gpus))), need, parts, sum(filter(None, sizes)), 0)
 
-    def correct(self, load: EngineConfig, local: ModelSpec) -> EngineConfig:
+    def correct(self, config: EngineConfig, local: ModelSpec) -> EngineConfig:
         device, *split_over = [f"cuda:{index}" for index in range(self.gpus)] or ["cpu"]
         return replace(
-            load,
+            config,
             model_path=str(local.path),
             adapter_path=str(local.adapter) if local.adapter else None,
             draft_path=str(local.draft) if local.draft else None,

@@ -57,7 +57,7 @@ class RayLauncher(Launcher):
         ranks, cpus = len(names), spec.settings.threads or 1
         gpus: float = len(device.gpus) if ranks == 1 else min(1, len(device.gpus))
         if gpus == 1:  # Ray can split one GPU, but not several.
-            gpus = RAY_FRACTIONS // self.workers_on(device) / RAY_FRACTIONS
+            gpus = RAY_FRACTIONS // self.max_workers_on(device) / RAY_FRACTIONS
         self._processes = {process: use for process, use in self._processes.items() if not process.ended}
         occupied = Counter(process.node_id for process in self._processes)
         reservation = Reservation(ranks, cpus, gpus, self._nodes.choose(cpus, gpus, occupied) if ranks == 1 else None)
@@ -96,10 +96,10 @@ class RayLauncher(Launcher):
         siblings = sum(theirs is spec for theirs, _ in beside.values())
         process.node, process.node_id, process.cores = node.name, node.id, min(cores, node.cpus)
         process.threads = spec.settings.threads or max(1, process.cores // (siblings + 1))
-        workers_on = self.workers_on(device)
+        neighbours = self.max_workers_on(device)
         if not gpus:
             hosts = sum(other.cpus > 0 for other in self._nodes.live.values())
-            workers_on = max(len(beside) + 1, math.ceil(workers_on * ranks / max(1, hosts)))
+            neighbours = max(len(beside) + 1, math.ceil(neighbours * ranks / max(1, hosts)))
         directory, adapter = (path and path.absolute() for path in (spec.directory, spec.adapter))
         portable = replace(spec, path=spec.path.absolute(), directory=directory, adapter=adapter)
-        return Assignment(portable, process.rank, ranks, gpus, node.address, process.threads, 1 / workers_on, promised)
+        return Assignment(portable, process.rank, ranks, gpus, node.address, process.threads, 1 / neighbours, promised)
