@@ -130,6 +130,3 @@ def snapshot_adapter(name: str, folder: Path, settings: ModelSettings, directory
     except OSError as error:
         raise AdapterRefused(name, f"cannot read {error.filename}: {error.strerror}") from error
     return adapter
-
-
-take_in = snapshot_adapter

@@ -10,9 +10,7 @@ from typing import BinaryIO
 
 from ..config.settings.value_types import MB
 from ..errors import LoadFailed
-from .cache import CacheEntry, Report, WrongOwner, cache_directory, digest, private_folder, sizes_in, version_of
-
-__all__ = ["Downloads", "Report", "current_downloads", "digest", "sizes_in", "use_downloads", "version_of"]
+from .cache import CacheEntry, Report, WrongOwner, cache_directory, private_folder
 
 
 @dataclass
@@ -45,8 +43,6 @@ class Downloads:
             raise LoadFailed(f"{error}; remove it, or set download_dir") from None
         except OSError as error:
             raise LoadFailed(f"cannot store {name} in {self.folder} (download_dir): {error}") from error
-
-    slot = lock
 
     def release(self) -> None:
         """From now on, the fetch of a newer version may remove these files."""

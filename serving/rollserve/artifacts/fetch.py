@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ..config.properties import ConfigError
 from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed
+from .cache import Report, version_of
 from .checkpoint import (
     ADAPTER_CONFIG,
     CONFIG,
@@ -18,7 +19,6 @@ from .checkpoint import (
     read_config,
     weights_in,
 )
-from .downloads import Report, version_of
 from .locations import Location, LocationKind, classify, is_archive, scheme_of
 from .model_directory import innermost, only_archive
 from .retrieval import retrieve

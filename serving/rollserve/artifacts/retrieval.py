@@ -7,7 +7,8 @@ from pathlib import Path
 
 from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed
-from .downloads import Report, current_downloads, digest
+from .cache import Report, digest
+from .downloads import current_downloads
 from .locations import Location, LocationKind, classify, is_archive, scheme_of
 from .model_directory import innermost
 
@@ -31,9 +32,9 @@ def _unpack_local(archive: Path, report: Report) -> Path:
             raise LoadFailed(f"{archive} changed while it was unpacked")
 
     downloads = current_downloads()
-    with downloads.slot(archive.name, str(archive.absolute()), report) as slot:
+    with downloads.lock(archive.name, str(archive.absolute()), report) as entry:
         version = state()
-        return slot.build(version, fill)
+        return entry.build(version, fill)
 
 
 def retrieve(

@@ -21,7 +21,7 @@ from ..swarm.addresses import LOOPBACK_PEER, PORT, Host, is_loopback, listen_add
 from ._terminal import ProgressPrinter, show_warnings
 
 if TYPE_CHECKING:
-    from ..swarm.hosting import Hosting
+    from ..swarm.host import SwarmHost
     from ..swarm.nodes import SwarmNode, SwarmNodes
 
 PORTS = click.IntRange(0, 65535)
@@ -46,26 +46,26 @@ def server_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextlib.contextmanager
-def _hosting(model: str | None, dht_prefix: str | None = None, verbose: bool = False) -> Iterator["Hosting"]:
+def _swarm_host(model: str | None, dht_prefix: str | None = None, verbose: bool = False) -> Iterator["SwarmHost"]:
     from ..models.store import locate
-    from ..swarm.hosting import Hosting
+    from ..swarm.host import SwarmHost
 
     show_warnings()
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit(0))
     try:
         source = locate(model, Path.cwd()) if model else None
-        hosting = Hosting(
+        swarm_host = SwarmHost(
             source, ProgressPrinter("swarm"), lambda line: click.echo(line, err=True) if verbose else None
         )
-        hosting.settings = replace(hosting.settings, dht_prefix=dht_prefix or hosting.settings.dht_prefix)
-        yield hosting
+        swarm_host.settings = replace(swarm_host.settings, dht_prefix=dht_prefix or swarm_host.settings.dht_prefix)
+        yield swarm_host
     except (ConfigError, LoadFailed, OSError) as error:
         raise click.ClickException(str(error)) from error
 
 
-def _peers(given: str | None, hosting: "Hosting") -> tuple[str, ...]:
-    peers = (value_types.WORDS.parse(given) if given else hosting.settings.initial_peers) or (LOOPBACK_PEER,)
+def _peers(given: str | None, swarm_host: "SwarmHost") -> tuple[str, ...]:
+    peers = (value_types.WORDS.parse(given) if given else swarm_host.settings.initial_peers) or (LOOPBACK_PEER,)
     if reason := invalid_peers_reason(peers):
         raise click.ClickException(f"--peers: {reason}")
     return peers
@@ -75,10 +75,12 @@ def _escape(value: str) -> str:
     return value.replace("\\", "\\\\").replace("\n", "\\n")
 
 
-def _stay(nodes: "SwarmNodes", servers: dict["SwarmNode", ServerInfo], settings: Sequence[str] = ()) -> None:
+def _wait_until_stopped(
+    nodes: "SwarmNodes", servers: dict["SwarmNode", ServerInfo], settings: Sequence[str] = ()
+) -> None:
     """One server's end leaves the others running, since clients may have a spare for it."""
-    for node, holder in servers.items():
-        click.echo(f"Server {holder} is ready, pid {node.pid}", err=True)
+    for node, info in servers.items():
+        click.echo(f"Server {info} is ready, pid {node.pid}", err=True)
     if settings:
         click.echo("The swarm is up. For serving.properties:\n", err=True)
         click.echo("\n".join(settings))
@@ -122,21 +124,21 @@ def up(
             raise LoadFailed(f"--servers is {count}, but the model has only {blocks} blocks")
         return divide(blocks, count)
 
-    with _hosting(model, dht_prefix, verbose) as hosting:
+    with _swarm_host(model, dht_prefix, verbose) as swarm_host:
         first, *others = [listen_address(host, port and port + index) for index in range(count + 1)]
-        share = hosting.fetch(choose)
-        with hosting.nodes() as nodes:
-            servers = hosting.start_servers(nodes, share)
-            peers = hosting.bootstrap(nodes, host, first)
-            serving = hosting.serve(nodes, servers, share, peers, others, device, cache_tokens)
+        local = swarm_host.fetch(choose)
+        with swarm_host.nodes() as nodes:
+            servers = swarm_host.start_servers(nodes, local)
+            peers = swarm_host.bootstrap(nodes, host, first)
+            serving = swarm_host.serve(nodes, servers, local, peers, others, device, cache_tokens)
             settings = {
                 "engine": "Petals",
-                "option.model_id": hosting.model_id(share),
-                "option.revision": hosting.settings.revision,
+                "option.model_id": swarm_host.model_id(local),
+                "option.revision": swarm_host.settings.revision,
                 "option.initial_peers": ",".join(peers),
-                "option.dht_prefix": share.prefix,
+                "option.dht_prefix": local.prefix,
             }
-            _stay(nodes, serving, [f"{key}={_escape(value)}" for key, value in settings.items() if value])
+            _wait_until_stopped(nodes, serving, [f"{key}={_escape(value)}" for key, value in settings.items() if value])
 
 
 @swarm.command()
@@ -159,7 +161,7 @@ def join(
 
     def choose(prefix: str, total: int) -> list[range]:
         if blocks is None:
-            models = hosting.survey(addresses)
+            models = swarm_host.list_servers(addresses)
             if models and prefix not in models:
                 raise LoadFailed(f"the swarm has {', '.join(models)}, not {prefix}; give --dht-prefix, or --blocks")
             present = [one for one in models[prefix].servers if one.state != "unreachable"] if models else []
@@ -169,17 +171,19 @@ def join(
             raise LoadFailed(f"--blocks must be START:END within 0:{total}, not {blocks!r}")
         return [range(int(start), int(end))]
 
-    with _hosting(model, dht_prefix, verbose) as hosting:
-        addresses = _peers(peers, hosting)
+    with _swarm_host(model, dht_prefix, verbose) as swarm_host:
+        addresses = _peers(peers, swarm_host)
         if addresses == ("public",):
             raise LoadFailed("only a private swarm can be joined as a server")
         if host.is_loopback and not any(map(is_loopback, addresses)):
             raise LoadFailed("the swarm is on other machines; give --host, an address of this one that they can reach")
         listen = listen_address(host, port)
-        share = hosting.fetch(choose)
-        with hosting.nodes() as nodes:
-            servers = hosting.start_servers(nodes, share)
-            _stay(nodes, hosting.serve(nodes, servers, share, addresses, [listen], device, cache_tokens))
+        local = swarm_host.fetch(choose)
+        with swarm_host.nodes() as nodes:
+            servers = swarm_host.start_servers(nodes, local)
+            _wait_until_stopped(
+                nodes, swarm_host.serve(nodes, servers, local, addresses, [listen], device, cache_tokens)
+            )
 
 
 @swarm.command()
@@ -187,8 +191,8 @@ def join(
 @click.option("--json", "as_json", is_flag=True, help="Print it as JSON.")
 def status(peers: str | None, as_json: bool) -> int:
     """Show which peers hold which blocks, and the gaps. Exits with 1 if no model can be served, or one has a gap."""
-    with _hosting(None) as hosting:
-        models = hosting.survey(_peers(peers, hosting))
+    with _swarm_host(None) as swarm_host:
+        models = swarm_host.list_servers(_peers(peers, swarm_host))
     document = {}
     for prefix, (blocks, servers) in models.items():
         servers.sort(key=lambda server: (server.start, server.end))

@@ -10,8 +10,8 @@ from rollserve_engine.protocol.invoke import Part
 from rollserve_engine.protocol.sampling_params import LoraRequest, SamplingParams
 from rollserve_engine.schemas.request import GenerationRequest
 
-from ..artifacts.adapters import startup_adapters, take_in
-from ..artifacts.downloads import Report
+from ..artifacts.adapters import snapshot_adapter, startup_adapters
+from ..artifacts.cache import Report
 from ..errors import (
     BadRequest,
     ClientLeft,
@@ -61,7 +61,7 @@ def registrations_at_startup(spec: ModelSpec, report: Report) -> list[Registrati
         ]
         for index, entry in enumerate(found if spec.plan.mode is Mode.ROLLING else ()):
             report(LoadProgress("copying adapters", index, len(found), "adapters"))
-            entry.adapter = take_in(entry.name, entry.folder, spec.settings, spec.directory)
+            entry.adapter = snapshot_adapter(entry.name, entry.folder, spec.settings, spec.directory)
     except (InvalidInput, OSError) as error:
         raise LoadFailed(str(error)) from error
     return found
@@ -129,7 +129,7 @@ class AdapterRegistry:
         try:
             if spec.plan.mode is Mode.ROLLING and not entry.adapter:
                 place = entry.folder, spec.settings, spec.directory
-                entry.adapter = await asyncio.to_thread(take_in, entry.name, *place)
+                entry.adapter = await asyncio.to_thread(snapshot_adapter, entry.name, *place)
                 self._publish()
             await self._test(entry)
             if self._handler_has("register_adapter"):

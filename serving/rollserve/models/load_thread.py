@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from rollserve_engine.protocol.control import LoadProgress
 
-from ..artifacts.downloads import Downloads, Report, use_downloads
+from ..artifacts.cache import Report
+from ..artifacts.downloads import Downloads, use_downloads
 from ..config.properties import ConfigError
 from ..errors import LoadFailed, ServingError
 from ..replicas.progress import LoadMonitor

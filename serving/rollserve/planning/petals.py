@@ -8,8 +8,8 @@ from pathlib import Path
 from rollserve_engine.metadata import petals
 from rollserve_engine.metadata.architectures import Config
 
+from ..artifacts.cache import Report, file_digest
 from ..artifacts.checkpoint import ConfigCheck, WeightFilter
-from ..artifacts.downloads import Report
 from ..artifacts.fetch import Files, fetch
 from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed
@@ -59,8 +59,7 @@ def client_memory(config: Config) -> MemoryEstimate:
 
 
 def export_tokenizer(settings: ModelSettings, checkpoint: Path, report: Report) -> Path:
-    from ..artifacts.environments import cache as shelf
-    from ..artifacts.environments.steps import Steps
+    from ..artifacts.environments.steps import Steps, cached_build
 
     def build(folder: Path) -> None:
         command = [sys.executable, "-P", "-m", EXPORT, str(checkpoint.absolute()), str(folder)]
@@ -69,5 +68,5 @@ def export_tokenizer(settings: ModelSettings, checkpoint: Path, report: Report) 
         steps.run("reading the tokenizer", [*command, str(settings.trust_remote_code)], variables, Path.cwd())
 
     files = [file for file in sorted(checkpoint.iterdir()) if file.suffix in TOKENIZER_FILES and file.is_file()]
-    recipe = [metadata.version("transformers"), settings.trust_remote_code, {f.name: shelf.digest(f) for f in files}]
-    return shelf.obtain("tokenizer", recipe, build, report)
+    recipe = [metadata.version("transformers"), settings.trust_remote_code, {f.name: file_digest(f) for f in files}]
+    return cached_build("tokenizer", recipe, build, report)

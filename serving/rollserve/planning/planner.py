@@ -14,8 +14,8 @@ from rollserve_engine.metadata.architectures import Config, unsupported_reason
 from rollserve_engine.metadata.petals import petals_unsupported_reason
 from rollserve_engine.metadata.tasks import TASKS, task_unsupported_reason
 
+from ..artifacts.cache import Report
 from ..artifacts.checkpoint import CONFIG
-from ..artifacts.downloads import Report
 from ..artifacts.fetch import Files, Preview, preview
 from ..artifacts.locations import Source, scheme_of
 from ..artifacts.retrieval import entry_point_is_url, with_local_entry_point

@@ -9,9 +9,9 @@ from pathlib import Path
 from rollserve_engine.metadata.architectures import Config, unsupported_reason
 from rollserve_engine.metadata.petals import TOKENIZER_VARIABLE
 
-from ..artifacts.cache import cache_directory
+from ..artifacts.cache import Report, cache_directory, sizes_in
 from ..artifacts.checkpoint import ConfigCheck
-from ..artifacts.downloads import Downloads, Report, sizes_in, use_downloads
+from ..artifacts.downloads import Downloads, use_downloads
 from ..artifacts.fetch import Files, fetch, fetch_for_handler, preview
 from ..artifacts.locations import Source, is_archive, scheme_of
 from ..artifacts.retrieval import retrieve

@@ -37,8 +37,6 @@ class SwarmNode(ChildProcess):
     def configure(self, **config: object) -> None:
         self.send(json.dumps(config).encode())
 
-    order = configure
-
 
 class SwarmNodes:
     def __init__(self, interpreter: Interpreter, timeout: float, on_output: Callable[[str], object]) -> None:

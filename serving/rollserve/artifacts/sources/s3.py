@@ -17,8 +17,8 @@ from rollserve_engine.protocol.control import LoadProgress
 from ...errors import LoadFailed, NothingThere
 from ..cache import Report, digest
 from ..downloads import Downloads
-from ..model_directory import is_stray
 from ..locations import Location, is_archive
+from ..model_directory import is_stray
 from .archives import MAX_ENTRIES, inside, unpack
 
 CONNECTIONS = 16

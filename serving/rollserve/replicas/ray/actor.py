@@ -21,7 +21,7 @@ CHUNK = 1 << 16
 
 
 @dataclass
-class News:
+class Update:
     """All that has happened since the front end last asked."""
 
     frames: bytearray = field(default_factory=bytearray)
@@ -34,8 +34,8 @@ class Relay:
     """The worker exits when its socket closes, so it cannot outlive this actor; nor can the actor its owner."""
 
     def __init__(self) -> None:
-        self._news = News()
-        self._fresh = asyncio.Event()
+        self._update = Update()
+        self._has_update = asyncio.Event()
         self._inbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._process: WorkerProcess | None = None
         self._running: asyncio.Task[None] | None = None
@@ -50,11 +50,11 @@ class Relay:
     async def send(self, data: bytes) -> None:
         self._inbox.put_nowait(data)
 
-    async def receive(self) -> News:
-        await self._fresh.wait()
-        self._fresh.clear()
-        news, self._news = self._news, News()
-        return news
+    async def receive(self) -> Update:
+        await self._has_update.wait()
+        self._has_update.clear()
+        update, self._update = self._update, Update()
+        return update
 
     async def kill(self) -> None:
         if self._process:
@@ -64,16 +64,16 @@ class Relay:
             self._end("was stopped")
 
     def _add_frames(self, data: bytes) -> None:
-        self._news.frames += data
-        self._fresh.set()
+        self._update.frames += data
+        self._has_update.set()
 
     def _add_line(self, line: str) -> None:
-        self._news.lines.append(line)
-        self._fresh.set()
+        self._update.lines.append(line)
+        self._has_update.set()
 
     def _end(self, how: str) -> None:
-        self._news.ended = how
-        self._fresh.set()
+        self._update.ended = how
+        self._has_update.set()
 
     async def _run(self, node: str, assignment: Assignment) -> None:
         loop = asyncio.get_running_loop()
@@ -98,8 +98,8 @@ class Relay:
             self._add_frames(encode([StartupFailed(f"on node {node}: {reason}")]))
             self._end("could not start")
             return
-        self._news.pid = self._process.pid
-        self._fresh.set()
+        self._update.pid = self._process.pid
+        self._has_update.set()
 
         reader, writer = await asyncio.open_connection(sock=self._process.socket)
         forwarding = asyncio.create_task(self._forward(writer, assignment, spec))
@@ -116,6 +116,6 @@ class Relay:
             data += await self._inbox.get()
         (load,) = FrameReader().feed(data[:end])
         assert isinstance(load, EngineConfig)
-        writer.write(encode([assignment.correct(load, spec)]) + data[end:])
+        writer.write(encode([assignment.for_this_node(load, spec)]) + data[end:])
         while True:
             writer.write(await self._inbox.get())

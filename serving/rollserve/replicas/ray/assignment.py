@@ -6,7 +6,7 @@ from pathlib import Path
 from rollserve_engine.metadata.machine import available_memory
 from rollserve_engine.protocol.config import EngineConfig
 
-from ...artifacts.downloads import Report
+from ...artifacts.cache import Report
 from ...artifacts.fetch import Files, fetch, fetch_copy
 from ...config.settings.value_types import MB
 from ...errors import LoadFailed
@@ -67,7 +67,7 @@ class Assignment:
         elif (sizes := [gpu.free_bytes for gpu in find_gpus()]) and None not in sizes:
             require_memory(Device(tuple(range(self.gpus))), need, parts, sum(filter(None, sizes)), 0)
 
-    def correct(self, config: EngineConfig, local: ModelSpec) -> EngineConfig:
+    def for_this_node(self, config: EngineConfig, local: ModelSpec) -> EngineConfig:
         device, *split_over = [f"cuda:{index}" for index in range(self.gpus)] or ["cpu"]
         return replace(
             config,

@@ -17,7 +17,7 @@ from rollserve_engine.protocol.frames import encode
 
 from ...processes import LAST_LINES
 from ..process import log_output
-from .actor import CHUNK, News
+from .actor import CHUNK, Update
 from .assignment import Assignment
 from .nodes import RayNode, RayNodes
 from .reservation import Reservation
@@ -125,7 +125,7 @@ class RemoteProcess:
 
     def _receive_updates(self) -> str:
         while True:
-            update: News = self._get(self._actor.receive.remote())
+            update: Update = self._get(self._actor.receive.remote())
             if update.pid:
                 self.pid = update.pid
                 log.info("%s: runs on node %s, pid %d", self._name, self.node, self.pid)

@@ -12,7 +12,7 @@ from rollserve_engine.metadata.machine import usable_cores
 from rollserve_engine.metadata.swarm import ServerInfo, format_spans
 from rollserve_engine.protocol.control import LoadProgress
 
-from ..artifacts.downloads import Report
+from ..artifacts.cache import Report
 from ..artifacts.environments.interpreter import find_interpreter
 from ..artifacts.fetch import Files
 from ..artifacts.locations import Source
@@ -33,13 +33,13 @@ NO_CLIENT = (Entry("engine", "Python", "rollserve swarm"), Entry("option.rolling
 Choose = Callable[[str, int], Sequence[range]]  # given the prefix and the number of blocks: each server's blocks
 
 
-class Holdings(NamedTuple):
+class ModelServers(NamedTuple):
     blocks: int
     servers: list[ServerInfo]
 
 
 @dataclass(frozen=True)
-class Share:
+class LocalBlocks:
     """The part of a model that this machine is to serve."""
 
     files: Files
@@ -47,7 +47,7 @@ class Share:
     spans: Sequence[range]
 
 
-class Hosting:
+class SwarmHost:
     def __init__(self, source: Source | None, report: Report, wrote: Callable[[str], object]) -> None:
         """Raises ConfigError. The model's own settings count, as they do for a client."""
         source = source or Source("", "", None)
@@ -57,7 +57,7 @@ class Hosting:
         self.settings = replace(settings, engine="Petals")
         self._report, self._wrote = report, wrote
 
-    def fetch(self, choose: Choose) -> Share:
+    def fetch(self, choose: Choose) -> LocalBlocks:
         def check(config: Config) -> None:
             if reason := petals.petals_unsupported_reason(config):
                 raise LoadFailed(reason)
@@ -70,36 +70,36 @@ class Hosting:
         if any(files.path.glob("*.index.json")):  # Only now do we know which shards.
             blocks = range(spans[0].start, spans[-1].stop)
             files = fetch_blocks(self.settings, self.directory, self._report, check, blocks)
-        return Share(files, prefix, spans)
+        return LocalBlocks(files, prefix, spans)
 
-    def model_id(self, share: Share) -> str:
+    def model_id(self, local: LocalBlocks) -> str:
         """As a client in another folder must give it."""
         given = self.settings.model_id
         is_local = not given or ((self.directory or Path()) / given).exists()
-        return str(share.files.path.absolute()) if is_local else hide_credentials(given or "")
+        return str(local.files.path.absolute()) if is_local else hide_credentials(given or "")
 
     def nodes(self) -> SwarmNodes:
         interpreter = find_interpreter(self.settings, self.directory, self._report)
         return SwarmNodes(interpreter, self.settings.model_loading_timeout, self._wrote)
 
-    def survey(self, peers: Sequence[str]) -> dict[str, Holdings]:
+    def list_servers(self, peers: Sequence[str]) -> dict[str, ModelServers]:
         """By prefix."""
         with self.nodes() as nodes:
             self._report(LoadProgress("asking the swarm"))
-            nodes.start("survey", "the survey").order(peers=peers, timeout=self.settings.connect_timeout)
+            nodes.start("survey", "the survey").configure(peers=peers, timeout=self.settings.connect_timeout)
             models = nodes.next_progress()[1]["models"]
         return {
-            prefix: Holdings(model["blocks"], [ServerInfo(**server) for server in model["servers"]])
+            prefix: ModelServers(model["blocks"], [ServerInfo(**server) for server in model["servers"]])
             for prefix, model in sorted(models.items())
         }
 
-    def start_servers(self, nodes: SwarmNodes, share: Share) -> list[SwarmNode]:
+    def start_servers(self, nodes: SwarmNodes, local: LocalBlocks) -> list[SwarmNode]:
         self._report(LoadProgress("importing Petals"))
-        return [nodes.start("server", f"the server of blocks {format_spans([span])}") for span in share.spans]
+        return [nodes.start("server", f"the server of blocks {format_spans([span])}") for span in local.spans]
 
     def bootstrap(self, nodes: SwarmNodes, host: Host, listen: str) -> list[str]:
         """Its addresses, as other machines reach it if they can."""
-        nodes.start("bootstrap", "the bootstrap peer").order(listen=listen, identity=str(identity_file(host)))
+        nodes.start("bootstrap", "the bootstrap peer").configure(listen=listen, identity=str(identity_file(host)))
         addresses: list[str] = nodes.next_progress()[1]["addresses"]
         return [address for address in addresses if not is_loopback(address)] or addresses
 
@@ -107,17 +107,17 @@ class Hosting:
         self,
         nodes: SwarmNodes,
         servers: Sequence[SwarmNode],
-        share: Share,
+        local: LocalBlocks,
         peers: Sequence[str],
         listens: Sequence[str],
         device: str | None,
         cache_tokens: int | None,
     ) -> dict[SwarmNode, ServerInfo]:
         """Returns when all of them serve."""
-        for index, (server, span) in enumerate(zip(servers, share.spans, strict=True)):
-            server.order(
-                path=str(share.files.path.absolute()),
-                prefix=share.prefix,
+        for index, (server, span) in enumerate(zip(servers, local.spans, strict=True)):
+            server.configure(
+                path=str(local.files.path.absolute()),
+                prefix=local.prefix,
                 peers=peers,
                 listen=listens[index],
                 blocks=[span.start, span.stop],
@@ -125,14 +125,14 @@ class Hosting:
                 device=device,
                 dtype=self.settings.dtype,
                 threads=self.settings.threads or max(1, usable_cores() // len(servers)),
-                cache_tokens=cache_tokens or max(MIN_CACHE_TOKENS, petals.context_length(share.files.config)),
+                cache_tokens=cache_tokens or max(MIN_CACHE_TOKENS, petals.context_length(local.files.config)),
             )
-        spans, loaded, serving = dict(zip(servers, share.spans, strict=True)), 0, dict[SwarmNode, ServerInfo]()
+        spans, loaded, serving = dict(zip(servers, local.spans, strict=True)), 0, dict[SwarmNode, ServerInfo]()
         while len(serving) < len(servers):
             node, report = nodes.next_progress()
             if "peer" in report:
                 serving[node] = ServerInfo(report["peer"], spans[node].start, spans[node].stop)
             else:
-                self._report(LoadProgress("loading the blocks", loaded, sum(map(len, share.spans)), "blocks"))
+                self._report(LoadProgress("loading the blocks", loaded, sum(map(len, local.spans)), "blocks"))
                 loaded += 1
         return {server: serving[server] for server in servers}
