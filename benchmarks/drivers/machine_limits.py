@@ -65,7 +65,7 @@ def _chains(
 
 
 def _float_step(_task: KernelBody, total: Value, factor: Value) -> Value:
-    return total.times_plus(factor, total)
+    return total.fma(factor, total)
 
 
 def _integer_step(operands: Operands, task: KernelBody, total: Value, factor: Value) -> Value:

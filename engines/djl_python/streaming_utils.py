@@ -7,7 +7,7 @@ ENGINES = ("Accelerate", "DeepSpeed", "transformers-neuronx")
 
 
 def _stream_tokens(model: Any, tokenizer: Any, inputs: Any, device: Any = None, **kwargs: Any) -> Iterator[list[str]]:
-    from rollserve_engine.tasks.generation.borrowed import stream_tokens
+    from rollserve_engine.tasks.generation.streaming_utils import stream_tokens
 
     return stream_tokens(model, tokenizer, inputs, kwargs)
 
@@ -26,6 +26,6 @@ class StreamingUtils:
         model: Any, tokenizer: Any, inputs: Any, device: Any = None, **kwargs: Any
     ) -> Iterator[list[str]]:
         """Follows the model's generation config, and yields the prompts first."""
-        from rollserve_engine.tasks.generation.borrowed import stream_generate
+        from rollserve_engine.tasks.generation.streaming_utils import stream_generate
 
         return stream_generate(model, tokenizer, inputs, kwargs)

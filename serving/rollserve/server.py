@@ -16,7 +16,7 @@ from .config.properties import ConfigError, refuse_errors
 from .config.server import ServerConfig
 from .console.routes import console_url
 from .errors import LoadFailed, Unavailable
-from .http.listener import Listener, clash
+from .http.listener import Listener, overlaps
 from .metrics import Metrics
 from .models.model import Model, Origin, ServerContext
 from .models.registry import Registry
@@ -83,7 +83,7 @@ class Server:
     def _bind(self) -> None:
         apis, settings = Apis(self._registry), self._settings
         apart = settings.management_address not in (None, settings.inference_address)
-        if apart and settings.management_address and clash(settings.inference_address, settings.management_address):
+        if apart and settings.management_address and overlaps(settings.inference_address, settings.management_address):
             raise ConfigError(
                 f"inference_address={settings.inference_address} and management_address={settings.management_address} "
                 "are the same place: spell them alike to serve both APIs there, or give each its own"

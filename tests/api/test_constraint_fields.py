@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rollserve.api.djl import parsing as djl
 from rollserve.api.openai import parsing as openai
 from rollserve.api.tgi import parsing as tgi
-from rollserve_engine.schemas.conventions import ParserSettings
+from rollserve_engine.schemas.chat.formats import ParserSettings
 from rollserve_engine.schemas.openai.renderers import ResponseMetadata
 from rollserve_engine.schemas.request import InvalidRequest
 from rollserve_engine.tasks.inputs import open_body

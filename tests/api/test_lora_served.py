@@ -17,7 +17,7 @@ from rollserve.artifacts.adapters import adapter_unsupported_reason
 from rollserve.config.settings.model import ModelSettings
 from tests.runners.test_lora import ENDS, UNEVEN, VARIED
 from tests.runners.test_peft_adapter import lora
-from tests.support.checkpoints import SERVED, assert_greedy, save_adapter, save_tiny, stock_model
+from tests.support.checkpoints import SERVED, assert_greedy, save_adapter, save_tiny, transformers_model
 from tests.support.server import Server, body, handler_model, scripted_model, text_of, wait_until, write_properties
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -52,7 +52,7 @@ def handle(inputs):
 def lora_model(directory, properties=None):
     path = save_tiny(write_properties(directory / "serving.properties", LORA | (properties or {})), *SERVED["llama"])
     for name, options in (("one", {}), ("two", UNEVEN)):
-        save_adapter(path / "adapters" / name, stock_model(path), lora(**options))
+        save_adapter(path / "adapters" / name, transformers_model(path), lora(**options))
     return path
 
 
@@ -63,7 +63,7 @@ def check_mixed_batch(server, path, names=("one", "two", None), folder=None):
     assert reply.status_code == 200, reply.text
     prompt_ids = transformers.AutoTokenizer.from_pretrained(path).encode(PROMPT)
     for name, result in zip(names, reply.json(), strict=True):
-        model = stock_model(path)
+        model = transformers_model(path)
         model = peft.PeftModel.from_pretrained(model, (folder or path / "adapters") / name) if name else model
         tokens = [token["id"] for token in result["details"]["tokens"]]
         assert_greedy(model, prompt_ids, tokens, 12, eos_token_id=None, **VARIED)
@@ -76,7 +76,7 @@ def check_mixed_batch(server, path, names=("one", "two", None), folder=None):
 def server(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     path = lora_model(home / "models/m", {"option.max_cpu_loras": 2, "option.max_lora_rank": 8})
-    save_adapter(path / "spare", stock_model(path), lora(**ENDS))
+    save_adapter(path / "spare", transformers_model(path), lora(**ENDS))
     handler_model(home / "models/own", HANDLER, LORA | {"minWorkers": 2, "maxWorkers": 2})
     (home / "models/own/adapters/first").mkdir(parents=True)
     handler_model(home / "models/without", HANDLER)
@@ -308,7 +308,7 @@ def test_the_flat_runner_from_zero_workers_to_two_and_through_a_reload(start, tm
 def test_two_deepspeed_ranks(start, tmp_path):
     properties = {"engine": "DeepSpeed", "option.tensor_parallel_degree": 2, "option.max_cpu_loras": 1}
     path = lora_model(tmp_path / "models/m", properties)
-    save_adapter(path / "adapters/ends", stock_model(path), lora(**ENDS))
+    save_adapter(path / "adapters/ends", transformers_model(path), lora(**ENDS))
     server = start().ready()
     assert "DeepSpeed on 2 rank(s)" in server.log
     for _ in range(2):  # The second time, some have been dropped and are read again.

@@ -11,10 +11,10 @@ import pytest
 import torch
 import transformers
 
-from rollserve_engine.metadata.sharding import SHARDABLE_TYPES, max_ranks
+from rollserve_engine.metadata.architectures import SHARDABLE_TYPES, max_ranks
 from tests.backends.test_served_parity import CRAMPED, check_parity
 from tests.support import checkpoints
-from tests.support.checkpoints import SERVED, SMOLLM2, assert_greedy, save_tiny, stock_model
+from tests.support.checkpoints import SERVED, SMOLLM2, assert_greedy, save_tiny, transformers_model
 from tests.support.server import REPOSITORY, TIMEOUT, Stream, is_gone, text_of, wait_until, write_properties
 
 TWO_RANKS = {"engine": "DeepSpeed", "option.tensor_parallel_degree": 2}
@@ -101,7 +101,10 @@ def test_a_float16_checkpoint_is_sharded_as_it_is(start, tmp_path):
     assert ", float16 weights" in server.log
     tokens = [line["token"]["id"] for line in server.stream("The quick", 4).read().records]
     assert_greedy(
-        stock_model(directory), transformers.AutoTokenizer.from_pretrained(directory).encode("The quick"), tokens, 4
+        transformers_model(directory),
+        transformers.AutoTokenizer.from_pretrained(directory).encode("The quick"),
+        tokens,
+        4,
     )
 
 
@@ -162,7 +165,10 @@ def test_starcoder_streams_under_the_settings_that_did_not(start, tmp_path, sett
     tokens = [line["token"]["id"] for line in stream.read().records]
     assert len(tokens) == 400
     assert_greedy(
-        stock_model(directory), transformers.AutoTokenizer.from_pretrained(directory).encode("The quick"), tokens, 400
+        transformers_model(directory),
+        transformers.AutoTokenizer.from_pretrained(directory).encode("The quick"),
+        tokens,
+        400,
     )
 
 

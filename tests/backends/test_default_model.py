@@ -88,7 +88,7 @@ def test_log_probabilities_are_the_models(server):
     assert ids[:-3].tolist() == transformers.AutoTokenizer.from_pretrained(path).encode(prompt)
     assert "".join(token["text"] for token in details["prefill"]) == prompt
     with torch.inference_mode():
-        expected = checkpoints.stock_model(path)(ids[None]).logits[0, :-1].log_softmax(-1)
+        expected = checkpoints.transformers_model(path)(ids[None]).logits[0, :-1].log_softmax(-1)
     assert [token["logprob"] for token in tokens] == pytest.approx(
         [None, *expected.gather(1, ids[1:, None])[:, 0].tolist()], abs=0.02
     )

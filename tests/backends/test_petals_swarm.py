@@ -14,7 +14,7 @@ import transformers
 
 from rollserve.swarm.addresses import LOOPBACK_PEER
 from tests.support import checkpoints
-from tests.support.checkpoints import CORPUS, GROUPED, SMOLLM2, assert_greedy, rope, save_tiny, stock_model
+from tests.support.checkpoints import CORPUS, GROUPED, SMOLLM2, assert_greedy, rope, save_tiny, transformers_model
 from tests.support.server import REPOSITORY, TIMEOUT, body, wait_until, write_properties
 from tests.support.swarm import Site, SwarmClient, family_of, wait_for_end
 
@@ -197,7 +197,7 @@ def test_checkpoints_saved_by_todays_transformers_give_its_tokens(site, hosts, t
             folder, kind, options, tokenizer=checkpoints.sentencepiece_tokenizer(folder) if kind == "llama" else None
         )
         if kind == "llama":
-            stock_model(folder).save_pretrained(tmp_path / "shards", max_shard_size="50KB")
+            transformers_model(folder).save_pretrained(tmp_path / "shards", max_shard_size="50KB")
             (folder / "model.safetensors").unlink()
             for file in (tmp_path / "shards").glob("model*"):
                 file.rename(folder / file.name)
@@ -210,7 +210,7 @@ def test_checkpoints_saved_by_todays_transformers_give_its_tokens(site, hosts, t
             folder, text = tmp_path / "models" / kind, " ".join(CORPUS)
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
             tokens = ids_of(server.stream(text, LENGTH, f"/predictions/{kind}"))
-            assert_greedy(stock_model(folder), tokenizer.encode(text), tokens, LENGTH)
+            assert_greedy(transformers_model(folder), tokenizer.encode(text), tokens, LENGTH)
             chat = {"model": kind, "messages": [{"role": "user", "content": text}], "max_tokens": 1}
             usage = server.post(chat, "/v1/chat/completions").json()["usage"]
             assert usage["prompt_tokens"] == len(tokenizer.encode(text, add_special_tokens=False))

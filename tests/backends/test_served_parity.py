@@ -20,7 +20,7 @@ from tests.support.checkpoints import (
     assert_greedy,
     save_adapter,
     save_tiny,
-    stock_model,
+    transformers_model,
 )
 from tests.support.server import body, text_of, write_properties
 
@@ -40,7 +40,7 @@ def check_parity(server, path, model=None, shares_prefixes=True):
     streams = [server.stream(prompt, LENGTH).read(1) for prompt in PROMPTS[:2]]
     with ThreadPoolExecutor(len(PROMPTS)) as pool:
         streams += pool.map(lambda prompt: server.stream(prompt, LENGTH), PROMPTS[2:])
-    model, tokenizer = model or stock_model(path), transformers.AutoTokenizer.from_pretrained(path)
+    model, tokenizer = model or transformers_model(path), transformers.AutoTokenizer.from_pretrained(path)
     for prompt, stream in zip(PROMPTS, streams, strict=True):
         tokens = [record["token"]["id"] for record in stream.read().records]
         assert_greedy(model, tokenizer.encode(prompt), tokens, LENGTH)
@@ -87,10 +87,12 @@ def test_tiny_models_on_the_fallback_runner(start, tmp_path, name):
 def test_a_peft_checkpoint_finds_its_base(start, tmp_path):
     base = save_tiny(tmp_path / "base", *SERVED["llama"])
     directory = write_properties(tmp_path / "models/m/serving.properties", CRAMPED)
-    save_adapter(directory, stock_model(base), peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM"))
+    save_adapter(
+        directory, transformers_model(base), peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
+    )
     server = start().ready()
     assert "fused runner" in server.log
-    check_parity(server, base, peft.PeftModel.from_pretrained(stock_model(base), directory))
+    check_parity(server, base, peft.PeftModel.from_pretrained(transformers_model(base), directory))
 
 
 TASKS = [
@@ -106,7 +108,7 @@ def start_flan_t5(start, tmp_path):
     write_properties(tmp_path / "models/m/serving.properties", properties)
     path = checkpoints.from_hub(FLAN_T5)
     torch.set_num_threads(1)  # The worker needs the cores.
-    return start().ready(), stock_model(path), transformers.AutoTokenizer.from_pretrained(path)
+    return start().ready(), transformers_model(path), transformers.AutoTokenizer.from_pretrained(path)
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from rollserve_engine.generation import guide
 from rollserve_engine.generation.backend import Drafter
 from rollserve_engine.generation.engine import Engine
 from rollserve_engine.generation.guide import GrammarError, Guide
-from rollserve_engine.grammars.compiler import Compiler
+from rollserve_engine.grammars.compiler import GrammarCompiler
 from rollserve_engine.protocol.generate import (
     Cancel,
     Failed,
@@ -33,7 +33,7 @@ FILTERS = [{}, {"top_k": 40, "top_p": 0.9}, {"typical_p": 0.8}, {"repetition_pen
 class Harness:
     def __init__(self, path, **options):
         self.backend = load(path, threads=1, **options)
-        self.compiler = Compiler(self.backend)
+        self.compiler = GrammarCompiler(self.backend)
 
     def request(self, id, constraint, length=64, **parameters):
         prompt = self.backend.tokenizer.encode(f"The dog counts {id % 7}")
@@ -156,7 +156,7 @@ def test_a_text_resumes_from_any_token_with_a_new_compiler(harness):
     for cut in range(1, len(tokens), 3):
         resumed = replace(request, replay=[token.token_id for token in tokens[:cut]])
         engine = Engine(harness.backend, 1)
-        engine.add(resumed, Compiler(harness.backend).guide(resumed))
+        engine.add(resumed, GrammarCompiler(harness.backend).guide(resumed))
         assert outcomes(run_steps(engine)) == outcomes(tokens[cut:])
 
 
@@ -218,7 +218,7 @@ def test_other_tokenizers_and_runners(tmp_path, monkeypatch, kind):
 def test_a_wordpiece_tokenizer_is_refused_by_name(harness, monkeypatch):
     monkeypatch.setattr(harness.backend.tokenizer, "original", transformers.BertTokenizer())
     with pytest.raises(GrammarError, match="byte-level or SentencePiece"):
-        Compiler(harness.backend).guide(harness.request(0, regex("a")))
+        GrammarCompiler(harness.backend).guide(harness.request(0, regex("a")))
 
 
 class Gated:

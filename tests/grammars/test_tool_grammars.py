@@ -8,11 +8,11 @@ import pytest
 from rollserve.api.openai.parsing import parse_chat
 from rollserve_engine.generation.engine import Engine
 from rollserve_engine.generation.guide import GrammarError
-from rollserve_engine.generation.input_processor import admit
-from rollserve_engine.grammars import trial
-from rollserve_engine.grammars.compiler import Compiler, opens_thinking
+from rollserve_engine.generation.input_processor import tokenize_request
+from rollserve_engine.grammars import dry_run as trial
+from rollserve_engine.grammars.compiler import GrammarCompiler, opens_thinking
 from rollserve_engine.protocol.generate import Generate, GeneratedToken, Tokenize
-from rollserve_engine.schemas.conventions import ParserSettings
+from rollserve_engine.schemas.chat.formats import ParserSettings
 from rollserve_engine.schemas.openai.renderers import ResponseMetadata
 from tests.support.parrot import ParrotBackend
 from tests.support.schemas import SCHEMAS, record, validate
@@ -32,7 +32,7 @@ TWO_CALLS = {
 
 @pytest.fixture(scope="module")
 def compiler():
-    return Compiler(ParrotBackend())
+    return GrammarCompiler(ParrotBackend())
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def ask(compiler):
         parsers = ParserSettings(parser, reasoning_parser="qwen3" if "think>" in text + opening else None)
         renderer = parse_chat(body | {"max_tokens": 300} | fields, ResponseMetadata("id", 0, "m"), 0, parsers)
         request, engine = renderer.request, Engine(backend, 16)
-        tokenized = admit(Tokenize(0, request.prompts, request.parameters), backend)
+        tokenized = tokenize_request(Tokenize(0, request.prompts, request.parameters), backend)
         tokenized.thinking = opens_thinking(prompt := tokenized.prompt_ids[0], backend.tokenizer)
         renderer.feed(0, tokenized)
         if request.parameters.constraint:

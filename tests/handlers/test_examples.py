@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import transformers
 
-from tests.support.checkpoints import SERVED, SMOLLM2, assert_greedy, save_tiny, stock_model
+from tests.support.checkpoints import SERVED, SMOLLM2, assert_greedy, save_tiny, transformers_model
 from tests.support.server import REPOSITORY, Server, handler_model, json_lines
 
 DELEGATES = """
@@ -58,6 +58,6 @@ def test_a_handle_delegates_to_deepspeed_ranks_and_to_a_pipeline(start, tmp_path
     assert "DeepSpeed on 2 rank(s)" in server.log
     lines = server.stream("The quick", 8, "/predictions/ranks").read().records
     prompt_ids = transformers.AutoTokenizer.from_pretrained(directory).encode("The quick")
-    assert_greedy(stock_model(directory), prompt_ids, [line["token"]["id"] for line in lines], 8)
+    assert_greedy(transformers_model(directory), prompt_ids, [line["token"]["id"] for line in lines], 8)
     reply = server.post({"inputs": "The quick", "parameters": {"max_new_tokens": 8}}, "/predictions/plain")
     assert reply.json()[0]["generated_text"].startswith("The quick")

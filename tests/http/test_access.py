@@ -18,7 +18,7 @@ from rollserve.app import dialect_of
 from rollserve.config.settings.value_types import ADDRESS
 from rollserve.errors import Unauthorized
 from rollserve.http.guards import RequireKey
-from rollserve.http.listener import clash
+from rollserve.http.listener import overlaps
 from rollserve.http.tls import self_signed
 from tests.support.server import TIMEOUT, body
 
@@ -88,7 +88,7 @@ def test_each_address_serves_only_its_own_api(start, tmp_path_factory):
     ],
 )
 def test_addresses_that_are_one_place(one, other, same):
-    assert clash(ADDRESS.parse(one), ADDRESS.parse(other)) == same
+    assert overlaps(ADDRESS.parse(one), ADDRESS.parse(other)) == same
 
 
 def free_port():

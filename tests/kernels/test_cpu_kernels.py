@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from rollserve_engine.kernels.cpu.jit.target import describe, host_target
 from rollserve_engine.kernels.cpu.kernels import CpuKernels
-from rollserve_engine.kernels.interface import BLOCK_SIZE, AttentionRule, CacheShape, Rows, Span
+from rollserve_engine.kernels.interface import BLOCK_SIZE, AttentionConfig, CacheShape, Rows, Span
 from rollserve_engine.kernels.reference import TorchKernels
 
 TARGETS = {"host": host_target()}
@@ -150,9 +150,9 @@ def random_sequences(shape, group):
 @pytest.mark.parametrize(
     ("shape", "group", "rule"),
     [
-        (CacheShape(3, 64, 64), 3, AttentionRule(0.125)),
-        (CacheShape(2, 24, 10), 1, AttentionRule(0.3, window=6)),
-        (CacheShape(1, 7, 80), 8, AttentionRule(1.0, window=40, softcap=2.0, sinks=torch.linspace(-3, 3, 8))),
+        (CacheShape(3, 64, 64), 3, AttentionConfig(0.125)),
+        (CacheShape(2, 24, 10), 1, AttentionConfig(0.3, window=6)),
+        (CacheShape(1, 7, 80), 8, AttentionConfig(1.0, window=40, softcap=2.0, sinks=torch.linspace(-3, 3, 8))),
     ],
 )
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-3)])
@@ -166,7 +166,7 @@ def test_paged_attention(target, shape, group, rule, dtype, tolerance):
 def test_the_reference_is_ordinary_causal_attention():
     shape = CacheShape(2, 8, 8)
     sequences = random_sequences(shape, 2)
-    outputs = attend_in_steps(REFERENCE, shape, AttentionRule(8**-0.5), sequences, [1, 1, 9])
+    outputs = attend_in_steps(REFERENCE, shape, AttentionConfig(8**-0.5), sequences, [1, 1, 9])
     for parts, output in zip(sequences, outputs, strict=True):
         q, k, v = (part.transpose(0, 1)[None] for part in parts)
         expected = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)

@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from rollserve_engine.kernels.cuda.plan import Extent, padded_extents
-from rollserve_engine.kernels.interface import BLOCK_SIZE, AttentionRule, CacheShape, Rows, Span
+from rollserve_engine.kernels.interface import BLOCK_SIZE, AttentionConfig, CacheShape, Rows, Span
 from rollserve_engine.kernels.reference import TorchKernels, attention
 from tests.support.gpu import DEVICE, DTYPES, HAS_GPU, triton_kernels
 
@@ -105,7 +105,7 @@ CASES = {
 def test_attention_on_prompts_beside_single_tokens(kernels, heads, shape, options):
     long = 70 if heads < 8 else 9
     steps = [(1, long, 15), (17, 1, 1), (1, 2, 1)]
-    check_attention(kernels, heads, shape, AttentionRule(**{"scale": 0.3} | options), steps)
+    check_attention(kernels, heads, shape, AttentionConfig(**{"scale": 0.3} | options), steps)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,7 @@ def test_attention_on_prompts_beside_single_tokens(kernels, heads, shape, option
 )
 def test_a_long_context_is_split_and_joined(kernels, options):
     steps = [(9000 if HAS_GPU else 270, 1), (1, 1)]
-    check_attention(kernels, 1, CacheShape(1, 16, 16), AttentionRule(0.5, **options), steps)
+    check_attention(kernels, 1, CacheShape(1, 16, 16), AttentionConfig(0.5, **options), steps)
 
 
 def test_padding_touches_neither_the_cache_nor_a_live_row(kernels):
@@ -126,7 +126,7 @@ def test_padding_touches_neither_the_cache_nor_a_live_row(kernels):
         cache._graphs = recorded
         cache.begin_step(spans)
         assert cache._extent.rows == (8 if recorded else 4)
-        kernels.program(cache.attend(1, q, k, v, out, AttentionRule(0.3)))()
+        kernels.program(cache.attend(1, q, k, v, out, AttentionConfig(0.3)))()
         results.append((out, cache.keys[1], cache.values[1]))
     assert_close(*results, equal_nan=True)
 

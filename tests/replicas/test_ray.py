@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from rollserve_engine.metadata.machine import usable_cores
-from tests.support.checkpoints import SERVED, assert_greedy, byte_level_tokenizer, save_tiny, stock_model
+from tests.support.checkpoints import SERVED, assert_greedy, byte_level_tokenizer, save_tiny, transformers_model
 from tests.support.cluster import Cluster, ClusterServer
 from tests.support.scripted import expected_text, prompt
 from tests.support.server import TIMEOUT, is_gone, scripted_model, text_of, wait_until, write_properties
@@ -170,7 +170,7 @@ def test_two_ranks_on_two_nodes_give_the_tokens_of_generate(start, cluster, tmp_
     (worker,) = server.workers()
     assert sorted(rank["node"] for rank in worker["ranks"]) == ["head", "second"]
     tokens = [record["token"]["id"] for record in server.stream("The quick brown", 20).read().records]
-    assert_greedy(stock_model(directory), byte_level_tokenizer().encode("The quick brown"), tokens, 20)
+    assert_greedy(transformers_model(directory), byte_level_tokenizer().encode("The quick brown"), tokens, 20)
 
     # The next two ranks fit only if these give their CPUs back.
     cluster.stop_node("second")

@@ -24,7 +24,7 @@ from rollserve_engine.runners.fallback import runner as fallback
 from rollserve_engine.runners.fallback.padded_model import PaddedModel
 from rollserve_engine.runners.packed_weight import PackedWeight
 from tests.support import in_process
-from tests.support.checkpoints import FALLBACK, SERVED, assert_greedy, save_tiny, stock_model
+from tests.support.checkpoints import FALLBACK, SERVED, assert_greedy, save_tiny, transformers_model
 from tests.support.in_process import DEVICES, logits_of, run_staggered, run_steps, tokens_of
 
 QUICK = {"bloom", "falcon", "mpt", "gpt_neo", "llama4_text", "lfm2", "qwen3_next", "jamba", "t5", "bart", "gemma2"}
@@ -73,7 +73,7 @@ def forwards(monkeypatch):
     "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.slow) for name in ALL]
 )
 def test_a_rolling_batch_equals_generate(tmp_path, forwards, name, device):
-    model = stock_model(save_tiny(tmp_path, *ALL[name]))
+    model = transformers_model(save_tiny(tmp_path, *ALL[name]))
     runner = "fallback" if name in FORCED else "auto"
     backend = load(tmp_path, device=device, runner=runner, prefill_tokens=7, cache_tokens=112)
     assert "fallback runner," in backend.description
@@ -92,7 +92,7 @@ def test_a_rolling_batch_equals_generate(tmp_path, forwards, name, device):
 
 @pytest.mark.parametrize("name", ["bloom", "bart"])
 def test_a_batch_that_does_not_change_is_one_forward_and_no_copy(tmp_path, forwards, name):
-    model, prompts = stock_model(save_tiny(tmp_path, *ALL[name])), prompts_of(20, 3, 9)
+    model, prompts = transformers_model(save_tiny(tmp_path, *ALL[name])), prompts_of(20, 3, 9)
     backend, length = load(tmp_path), padded_cache.SPARE_TOKENS + 10
     engine = Engine(backend, 4)
     for index, prompt in enumerate(prompts):
@@ -113,7 +113,7 @@ def test_a_batch_that_does_not_change_is_one_forward_and_no_copy(tmp_path, forwa
 
 def test_short_sequences_are_not_all_padded_to_a_long_one(tmp_path, forwards, monkeypatch):
     monkeypatch.setattr(fallback, "FREE_PADDING", 10)
-    model, prompts = stock_model(save_tiny(tmp_path, *ALL["bloom"])), prompts_of(150, 3, 4, 5)
+    model, prompts = transformers_model(save_tiny(tmp_path, *ALL["bloom"])), prompts_of(150, 3, 4, 5)
     backend = load(tmp_path)
     forwards.clear()
     events = run_staggered(Engine(backend, 4), prompts, 12)
@@ -149,7 +149,7 @@ def test_cancelling_one_and_resuming_it_changes_no_text(tmp_path, name):
 
 
 def test_a_forward_that_fails_halfway_harms_no_other_request(tmp_path):
-    model, prompts = stock_model(save_tiny(tmp_path, *ALL["jamba"])), prompts_of(12, 5)
+    model, prompts = transformers_model(save_tiny(tmp_path, *ALL["jamba"])), prompts_of(12, 5)
     backend = load(tmp_path)
     engine = Engine(backend, 4)
     for index, prompt in enumerate(prompts):
@@ -170,7 +170,7 @@ def test_a_forward_that_fails_halfway_harms_no_other_request(tmp_path):
 
 @pytest.mark.parametrize("name", ["mpt", "mamba"])
 def test_a_prompt_is_scored_across_its_chunks(tmp_path, name):
-    model, (prompt,) = stock_model(save_tiny(tmp_path, *ALL[name])), prompts_of(22)
+    model, (prompt,) = transformers_model(save_tiny(tmp_path, *ALL[name])), prompts_of(22)
     events = run_staggered(Engine(load(tmp_path, prefill_tokens=7), 4), [prompt], 2, score_prompt=True)
     (scored,) = (event for event in events if isinstance(event, PromptScored))
     with torch.inference_mode():
@@ -184,7 +184,7 @@ def test_an_encoder_decoders_output_is_a_text_of_its_own(tmp_path, caplog):
         save_tiny(tmp_path, "bart", FALLBACK["bart"][1] | {"max_position_embeddings": 32}) / "generation_config.json"
     )
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"forced_bos_token_id": 77, "num_beams": 4}))
-    model, backend, prompts = stock_model(tmp_path), load(tmp_path), prompts_of(32, 6)
+    model, backend, prompts = transformers_model(tmp_path), load(tmp_path), prompts_of(32, 6)
     events = run_staggered(Engine(backend, 4), prompts, 100, repetition_penalty=5.0, ignore_eos=True)
     for index, prompt in enumerate(prompts):
         assert tokens_of(events, index)[0] == 77
@@ -208,7 +208,7 @@ def test_16_bit_weights_stay_16_bit_under_float32_arithmetic(tmp_path, monkeypat
     assert "fallback runner," in backend.description
     assert "bfloat16 weights, float32 cache" in backend.description
     left = sum(weight.numel() for weight in backend.runner._model._model.parameters())
-    model = stock_model(tmp_path)
+    model = transformers_model(tmp_path)
     assert left < model.num_parameters() / 10
     assert_equal_to_transformers(model, prompts, run_staggered(Engine(backend, 4), prompts, 8), 8)
 
@@ -222,7 +222,7 @@ def test_a_model_split_by_layers_in_16_bit_arithmetic(tmp_path, name):
 
 
 def test_a_wrong_flat_runner_steps_down_to_the_fallback(tmp_path, monkeypatch, caplog):
-    model, (ids,) = stock_model(save_tiny(tmp_path, *ALL["lfm2"])), prompts_of(9)
+    model, (ids,) = transformers_model(save_tiny(tmp_path, *ALL["lfm2"])), prompts_of(9)
     with pytest.raises(LoadError, match="runner=flat cannot serve this model: its conv layers"):
         load(tmp_path, runner="flat")
     monkeypatch.setattr(
@@ -235,7 +235,7 @@ def test_a_wrong_flat_runner_steps_down_to_the_fallback(tmp_path, monkeypatch, c
 
 
 def test_a_model_that_padding_misleads_runs_unbatched(tmp_path, monkeypatch, caplog, forwards):
-    model, prompts = stock_model(save_tiny(tmp_path, *ALL["bart"])), prompts_of(12, 5, 7)
+    model, prompts = transformers_model(save_tiny(tmp_path, *ALL["bart"])), prompts_of(12, 5, 7)
     monkeypatch.setattr(PaddedModel, "_shift_positions", lambda self, table: None)
     backend = load(tmp_path)
     assert "fallback runner (unbatched)" in backend.description
@@ -253,7 +253,7 @@ def test_a_model_that_padding_misleads_runs_unbatched(tmp_path, monkeypatch, cap
     ],
 )
 def test_models_with_a_cache_of_their_own_or_none(tmp_path, caplog, model_type, options, warning):
-    model, prompts = stock_model(save_tiny(tmp_path, model_type, options)), prompts_of(12, 5)
+    model, prompts = transformers_model(save_tiny(tmp_path, model_type, options)), prompts_of(12, 5)
     backend = load(tmp_path, prefill_tokens=7)
     assert warning in caplog.text
     assert_equal_to_transformers(model, prompts, run_staggered(Engine(backend, 4), prompts, 8), 8)

@@ -14,7 +14,7 @@ from rollserve_engine.kernels.reference import TorchKernels
 from rollserve_engine.protocol.generate import Generate, GeneratedToken
 from rollserve_engine.protocol.sampling_params import SamplingParams, TokenBias
 from rollserve_engine.runners import gpu
-from tests.support.checkpoints import SERVED, assert_greedy, save_tiny, stock_model
+from tests.support.checkpoints import SERVED, assert_greedy, save_tiny, transformers_model
 from tests.support.gpu import DEVICE, needs_gpu, triton_kernels
 from tests.support.in_process import load, logits_of, run_staggered, run_steps, tokens_of
 from tests.support.server import write_properties
@@ -33,7 +33,7 @@ def triton(monkeypatch):
 
 
 def load_and_compare(path, name):
-    model, ids = stock_model(save_tiny(path, *SERVED[name])), list(range(5, 14))
+    model, ids = transformers_model(save_tiny(path, *SERVED[name])), list(range(5, 14))
     backend = load(path, device=str(DEVICE), prefill_tokens=8)
     torch.testing.assert_close(logits_of(backend, ids), model(torch.tensor([ids])).logits[0], atol=1e-3, rtol=0)
     return backend.description
@@ -47,7 +47,7 @@ def test_models_on_the_triton_kernels(tmp_path, triton, name, runner):
 
 @pytest.mark.slow
 def test_steps_padded_to_recorded_sizes_give_the_tokens_of_transformers(tmp_path, triton, monkeypatch):
-    model = stock_model(save_tiny(tmp_path, *SERVED["mistral"]))
+    model = transformers_model(save_tiny(tmp_path, *SERVED["mistral"]))
     backend = load(tmp_path, device=str(DEVICE), prefill_tokens=7)
     runner, cache, replayed = backend.runner, backend.runner._cache, []
 
@@ -137,7 +137,7 @@ def test_a_step_compiles_nothing_and_waits_once(tmp_path, name, monkeypatch):
 
 @needs_gpu
 def test_graphs_of_every_size_give_the_tokens_of_transformers(tmp_path):
-    model, chance = stock_model(save_tiny(tmp_path, *SERVED["qwen2"])), random.Random(0)
+    model, chance = transformers_model(save_tiny(tmp_path, *SERVED["qwen2"])), random.Random(0)
     backend = load(tmp_path, device="cuda", max_batch_size=20, cache_tokens=8000)
     assert "CUDA graphs" in backend.description
     prompts = [chance.choices(range(1, 400), k=chance.choice([1, 5, 40, 130, 200])) for _ in range(24)]

@@ -19,7 +19,9 @@ def test_logits_move_a_little(tmp_path, name, runner):
     assert "int8 weights" in backend.description
     assert (
         1e-4
-        < deviation(logits_of(backend, ids), checkpoints.stock_model(directory)(torch.tensor([ids])).logits[0].detach())
+        < deviation(
+            logits_of(backend, ids), checkpoints.transformers_model(directory)(torch.tensor([ids])).logits[0].detach()
+        )
         < 0.15
     )
 

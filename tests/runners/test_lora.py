@@ -26,7 +26,7 @@ from rollserve_engine.runners.base import flatten
 from rollserve_engine.runners.probe import deviation
 from rollserve_engine.worker.adapter_cache import AdapterCache
 from tests.runners.test_peft_adapter import lora
-from tests.support.checkpoints import FALLBACK, SERVED, assert_greedy, save_adapter, save_tiny, stock_model
+from tests.support.checkpoints import FALLBACK, SERVED, assert_greedy, save_adapter, save_tiny, transformers_model
 from tests.support.in_process import load, run_steps, tokens_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "ignore::RuntimeWarning:peft")
@@ -70,14 +70,14 @@ def check_mixed_batch(backend, path, folders):
     assert widest == len(jobs)
     assert engine.take_status().prefix_hit_tokens == 32  # of the first adapter's second job alone
     for index, adapter in enumerate(jobs):
-        model = stock_model(path)
+        model = transformers_model(path)
         model = peft.PeftModel.from_pretrained(model, adapter.folders[0]) if adapter else model
         assert_greedy(model, PROMPT, tokens_of(events, index), LENGTH, eos_token_id=None, **VARIED)
     assert len({tuple(tokens_of(events, index)) for index in range(len(jobs))}) == len(jobs) - 1
 
 
 def adapters_of(path, *options):
-    return [save_adapter(path / f"a{i}", stock_model(path), lora(**given)) for i, given in enumerate(options)]
+    return [save_adapter(path / f"a{i}", transformers_model(path), lora(**given)) for i, given in enumerate(options)]
 
 
 @pytest.fixture(scope="module")
@@ -135,7 +135,7 @@ def test_small_weights_take_adapters(llama, options):
     path, (folder, *_) = llama
     backend = load(path, lora=True, **options)
     with torch.inference_mode():
-        expected = peft.PeftModel.from_pretrained(stock_model(path), folder)(torch.tensor([PROMPT])).logits[0]
+        expected = peft.PeftModel.from_pretrained(transformers_model(path), folder)(torch.tensor([PROMPT])).logits[0]
     assert deviation(logits_of(backend, held(backend, folder)), expected) < 0.15
     assert deviation(logits_of(backend), expected) > 0.7
 
@@ -269,12 +269,12 @@ def test_the_adapter_cache_reads_beside_the_steps_and_keeps_to_its_limit(llama, 
     assert [(type(event), event.id) for event in sent] == [(Failed, 4)]
     assert len(backend.adapters.held) == 3  # Two are in use.
     run_steps(engine)
-    cache.tidy()
+    cache.evict_and_preload()
     assert set(backend.adapters.held) == {pinned.id, third.id}
 
     apply(job(5, third))
     apply(AdapterTable([], [], []))
     assert set(backend.adapters.held) == {third.id}
     assert len(tokens_of(run_steps(engine), 5)) == 2
-    cache.tidy()
+    cache.evict_and_preload()
     assert not backend.adapters.held

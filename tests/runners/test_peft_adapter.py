@@ -11,7 +11,7 @@ from rollserve_engine.generation.backend import LoadError
 from rollserve_engine.generation.engine import Engine
 from rollserve_engine.runners.peft_adapter import PeftAdapter
 from tests.support import checkpoints
-from tests.support.checkpoints import FALLBACK, SERVED, assert_greedy, save_adapter, save_tiny, stock_model
+from tests.support.checkpoints import FALLBACK, SERVED, assert_greedy, save_adapter, save_tiny, transformers_model
 from tests.support.in_process import load, logits_of, run_staggered, tokens_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -42,26 +42,28 @@ def lora(**options):
 )
 def test_a_merged_adapter_equals_pefts_own(tmp_path, base, config, runner):
     path = save_tiny(tmp_path / "base", *base)
-    adapter = save_adapter(tmp_path / "adapter", stock_model(path), config)
+    adapter = save_adapter(tmp_path / "adapter", transformers_model(path), config)
     files = {file: file.read_bytes() for file in tmp_path.glob("*/*")}
     backend = load(path, adapter_path=str(adapter))
     assert backend.runner.name == runner
     assert files == {file: file.read_bytes() for file in tmp_path.glob("*/*")}
 
     events = run_staggered(Engine(backend, 4), PROMPTS, 12)
-    theirs = peft.PeftModel.from_pretrained(stock_model(path), adapter)
+    theirs = peft.PeftModel.from_pretrained(transformers_model(path), adapter)
     for index, prompt in enumerate(PROMPTS):
         assert_greedy(theirs, prompt, tokens_of(events, index), 12)
     with pytest.raises(AssertionError):
-        assert_greedy(stock_model(path), PROMPTS[0], tokens_of(events, 0), 12)
+        assert_greedy(transformers_model(path), PROMPTS[0], tokens_of(events, 0), 12)
 
 
 def test_a_16_bit_base_is_merged_in_the_precision_asked_for(tmp_path):
     path = save_tiny(tmp_path / "base", *LLAMA, dtype=torch.bfloat16)
-    adapter = save_adapter(tmp_path / "adapter", stock_model(path), lora(use_dora=True))
+    adapter = save_adapter(tmp_path / "adapter", transformers_model(path), lora(use_dora=True))
     assert "bfloat16 weights" in load(path, adapter_path=str(adapter)).description
     with torch.inference_mode():
-        expected = peft.PeftModel.from_pretrained(stock_model(path), adapter)(torch.tensor(PROMPTS[:1])).logits[0]
+        expected = peft.PeftModel.from_pretrained(transformers_model(path), adapter)(torch.tensor(PROMPTS[:1])).logits[
+            0
+        ]
     ours = logits_of(load(path, adapter_path=str(adapter), dtype="fp32"), PROMPTS[0])
     torch.testing.assert_close(ours, expected, atol=1e-3, rtol=0)
 
@@ -70,7 +72,7 @@ def test_an_adapter_brings_its_tokenizer_and_its_added_tokens(tmp_path):
     path = save_tiny(tmp_path / "base", *SERVED["mistral"])
     tokenizer = checkpoints.transformers.AutoTokenizer.from_pretrained(path)
     tokenizer.add_tokens([f"<new{number}>" for number in range(410 - len(tokenizer))])
-    model = stock_model(path)
+    model = transformers_model(path)
     model.resize_token_embeddings(410, mean_resizing=False)
     adapter = save_adapter(tmp_path / "adapter", model, lora(), save_embedding_layers=True)
     tokenizer.save_pretrained(adapter)
@@ -93,12 +95,12 @@ def test_an_adapter_brings_its_tokenizer_and_its_added_tokens(tmp_path):
 def test_what_cannot_be_merged_is_refused_by_name(tmp_path, config, reason):
     path = save_tiny(tmp_path / "base", *LLAMA)
     with pytest.raises(LoadError, match=reason):
-        load(path, adapter_path=str(save_adapter(tmp_path / "adapter", stock_model(path), config)))
+        load(path, adapter_path=str(save_adapter(tmp_path / "adapter", transformers_model(path), config)))
 
 
 def test_an_adapter_that_does_not_fit_is_refused(tmp_path):
     path = save_tiny(tmp_path / "base", *LLAMA)
-    adapter = save_adapter(tmp_path / "adapter", stock_model(path), lora())
+    adapter = save_adapter(tmp_path / "adapter", transformers_model(path), lora())
 
     def refused(reason, base=path):
         with pytest.raises(LoadError, match=reason):
@@ -117,7 +119,7 @@ def test_an_adapter_that_does_not_fit_is_refused(tmp_path):
 
 def test_a_merge_that_changes_the_logits_is_refused(tmp_path, monkeypatch):
     path = save_tiny(tmp_path / "base", *LLAMA)
-    adapter = save_adapter(tmp_path / "adapter", stock_model(path), lora(target_modules=["lm_head"]))
+    adapter = save_adapter(tmp_path / "adapter", transformers_model(path), lora(target_modules=["lm_head"]))
     monkeypatch.setattr(PeftAdapter, "merge", lambda self, wrapped: wrapped.merge_and_unload())  # without untying
     with pytest.raises(LoadError, match="merging the adapter changes its logits"):
         load(path, adapter_path=str(adapter))

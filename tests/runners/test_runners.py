@@ -15,7 +15,17 @@ from rollserve_engine.protocol.generate import Failed, Generate, GeneratedToken,
 from rollserve_engine.protocol.sampling_params import SamplingParams
 from rollserve_engine.runners.fused import runner as fused
 from tests.support import checkpoints
-from tests.support.checkpoints import FUSED, GPT, GROUPED, SERVED, SHAPE, assert_greedy, rope, save_tiny, stock_model
+from tests.support.checkpoints import (
+    FUSED,
+    GPT,
+    GROUPED,
+    SERVED,
+    SHAPE,
+    assert_greedy,
+    rope,
+    save_tiny,
+    transformers_model,
+)
 from tests.support.in_process import DEVICES, load, logits_of, run_staggered
 
 
@@ -26,7 +36,7 @@ from tests.support.in_process import DEVICES, load, logits_of, run_staggered
     + [(name, "flat") for name in ("gpt2", "gpt_bigcode", "gpt_neox", "starcoder2")],
 )
 def test_float32_equals_transformers(tmp_path, name, runner, device):
-    model = stock_model(save_tiny(tmp_path, *SERVED[name]))
+    model = transformers_model(save_tiny(tmp_path, *SERVED[name]))
     backend = load(tmp_path, device=device, runner=runner, prefill_tokens=7, cache_tokens=96)
     assert backend.runner.name == ("fused" if name in FUSED and runner == "auto" else "flat")
 
@@ -50,7 +60,7 @@ def test_float32_equals_transformers(tmp_path, name, runner, device):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", ["qwen2", "gpt2", "gpt_oss"])
 def test_a_model_split_by_layers_over_two_devices(tmp_path, name, device):
-    model, ids = stock_model(save_tiny(tmp_path, *SERVED[name])), list(range(5, 45))
+    model, ids = transformers_model(save_tiny(tmp_path, *SERVED[name])), list(range(5, 45))
     backend = load(tmp_path, device=device, split_over=["cpu"], prefill_tokens=7)
     assert f"split over {device}, cpu" in backend.description
     assert [(part.device.type, len(part.keys)) for part in backend.runner._cache.parts] == [(device, 1), ("cpu", 1)]
@@ -65,7 +75,7 @@ def test_split_kernels_fill_their_devices_in_order_and_evenly():
 def errors_against_float32(path, ids, dtype, **options):
     with torch.inference_mode():
         exact, stock = (
-            stock_model(path, kind)(torch.tensor([ids])).logits[0].float() for kind in (torch.float32, dtype)
+            transformers_model(path, kind)(torch.tensor([ids])).logits[0].float() for kind in (torch.float32, dtype)
         )
     return (logits_of(load(path, **options), ids) - exact).abs(), (stock - exact).abs()
 
@@ -106,7 +116,7 @@ def test_precision_follows_the_files_and_not_the_config(tmp_path, stored, asked,
 
 
 def test_a_wrong_fused_runner_steps_down_to_the_flat_one(tmp_path, monkeypatch, caplog):
-    model = stock_model(save_tiny(tmp_path, *SERVED["llama_gelu"]))
+    model = transformers_model(save_tiny(tmp_path, *SERVED["llama_gelu"]))
     monkeypatch.setattr(fused, "unsupported_reason", lambda model: None)  # as if the table had missed the activation
     with caplog.at_level(logging.WARNING):
         backend = load(tmp_path)
@@ -125,7 +135,7 @@ def test_a_model_that_is_not_causal_is_refused(tmp_path):
 
 def test_longrope_is_capped_at_its_original_length(tmp_path, caplog):
     factors = {"short_factor": [1.0] * 6, "long_factor": [4.0] * 6, "original_max_position_embeddings": 64}
-    model = stock_model(
+    model = transformers_model(
         save_tiny(tmp_path, "phi3", SHAPE | {"original_max_position_embeddings": 64} | rope("longrope", **factors))
     )
     backend, ids = load(tmp_path), list(range(1, 65))
@@ -165,7 +175,7 @@ def test_damaged_checkpoints_are_refused(tmp_path):
 
 
 def test_a_chunk_that_breaks_the_forward_fails_alone(tmp_path):
-    model = stock_model(save_tiny(tmp_path, "gpt2", GPT))
+    model = transformers_model(save_tiny(tmp_path, "gpt2", GPT))
     engine = Engine(load(tmp_path), 4)
     engine.add(Generate(7, [10**6], SamplingParams(4)))  # an id that admission would have refused
     events = run_staggered(engine, [[1, 2, 3]], 4)

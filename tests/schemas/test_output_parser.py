@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from rollserve.api.openai.parsing import parse_chat
 from rollserve_engine.protocol.generate import GeneratedToken, Tokenized
-from rollserve_engine.schemas.conventions import ParserSettings
+from rollserve_engine.schemas.chat.formats import ParserSettings
 from rollserve_engine.schemas.openai.renderers import ResponseMetadata
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("f", "g")]

@@ -202,7 +202,7 @@ def from_hub(model_id):
     return snapshot_download(model_id, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns=["*/*"])
 
 
-def stock_model(path, dtype=torch.float32):
+def transformers_model(path, dtype=torch.float32):
     options = {"attn_implementation": "eager", "experts_implementation": "eager"}
     return (
         auto_class(transformers.AutoConfig.from_pretrained(path)).from_pretrained(path, dtype=dtype, **options).eval()

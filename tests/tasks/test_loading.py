@@ -28,7 +28,7 @@ def classifier(tmp_path_factory):
 
 
 def test_the_light_modules_import_no_torch():
-    modules = "rollserve_engine.tasks, rollserve_engine.schemas.embeddings, djl_python.streaming_utils"
+    modules = "rollserve_engine.tasks, rollserve_engine.schemas.openai.embeddings, djl_python.streaming_utils"
     subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True)
 
 

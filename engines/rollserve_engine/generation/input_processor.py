@@ -15,7 +15,7 @@ class InvalidPrompt(Exception):
     pass
 
 
-def admit(request: Tokenize, backend: Backend) -> Tokenized:
+def tokenize_request(request: Tokenize, backend: Backend) -> Tokenized:
     parameters, tokenizer, capacity = request.parameters, backend.tokenizer, backend.capacity
     _check_ids("stop_token_ids", parameters.stop_token_ids, capacity)
     _check_ids("logit_bias", [entry.token_id for entry in parameters.logit_bias], capacity)

@@ -9,11 +9,11 @@ from ..generation.guide import GrammarError, Guide
 from ..generation.tokenizer import Tokenizer
 from ..protocol.generate import Generate
 from ..protocol.sampling_params import Constraint, SamplingParams
-from ..schemas.conventions import END_THINK, THINK
+from ..schemas.chat.formats import END_THINK, THINK
 
 if TYPE_CHECKING:
+    from .dry_run import DryRunner
     from .matcher import LlguidanceMatcher, Vocabulary
-    from .trial import DryRunner
 
 MAX_CACHED = 32
 TAIL = 16  # tokens of a prompt's end, in which a template opens or closes the thinking
@@ -27,7 +27,7 @@ def opens_thinking(prompt_ids: list[int], tokenizer: Tokenizer) -> bool:
     return _ending(prompt_ids, tokenizer).endswith(THINK)
 
 
-class Compiler:
+class GrammarCompiler:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._lock = threading.Lock()
@@ -43,8 +43,8 @@ class Compiler:
 
     def _load(self, constraint: Constraint) -> "tuple[Vocabulary, DryRunner]":
         try:
+            from .dry_run import DryRunner
             from .matcher import Vocabulary
-            from .trial import DryRunner
         except ImportError as error:
             raise GrammarError(f"`{constraint.source}` needs llguidance in the model's environment: {error}") from None
         with self._lock:

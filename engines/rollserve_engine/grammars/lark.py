@@ -7,7 +7,7 @@ from enum import Enum, auto
 from llguidance import regex_to_lark
 
 from ..protocol.sampling_params import Constraint, ToolCalls
-from ..schemas.conventions import END_THINK, THINK, CallStyle, call_style
+from ..schemas.chat.formats import END_THINK, THINK, ToolCallFormat, tool_call_format
 from .matcher import Vocabulary
 
 # Every way of cutting the text into tokens is allowed, so the model keeps to the one that it knows.
@@ -82,7 +82,7 @@ class Grammar:
         text, calls = self._text(constraint), constraint.calls
         if not calls:
             return text
-        style = call_style(calls.parser)
+        style = tool_call_format(calls.parser)
         body = self._rule(self._calls(calls, style))
         opener = self.marker(style.opener) + "?" * style.bare if style.opener else ""
         if not calls.optional:
@@ -103,7 +103,7 @@ class Grammar:
             return "CHOICE"
         return ""
 
-    def _calls(self, calls: ToolCalls, style: CallStyle) -> str:
+    def _calls(self, calls: ToolCalls, style: ToolCallFormat) -> str:
         """All that follows the first opener."""
         # In the same pieces as any JSON: the lexer never goes back, and an answer may begin as a call does.
         comma, colon = f"/{LAYOUT['item_separator']}/", f"/{LAYOUT['key_separator']}/"

@@ -14,8 +14,8 @@ from ..protocol.config import HandlerConfig
 from . import service
 from .djl.decorators import find_marked
 from .djl.inputs import Input
+from .errors import HandlerError
 from .model_functions import ModelFunctions
-from .replies import HandlerMistake
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class EntryPoint:
             return self.own or service.handle
         function: Callable[[Input], Any] | None = getattr(self.module, inputs.function_name, None)
         if not callable(function):
-            raise HandlerMistake(f"the entry point has no function {inputs.function_name[:60]!r}")
+            raise HandlerError(f"the entry point has no function {inputs.function_name[:60]!r}")
         return function
 
 
@@ -60,14 +60,14 @@ def _own_handler(module: ModuleType, name: str) -> Callable[[Input], Any]:
         return handler
     if (functions := ModelFunctions(module)).present:
         return functions
-    raise HandlerMistake(f"{module.__name__} has no function {name!r} (option.handler)")
+    raise HandlerError(f"{module.__name__} has no function {name!r} (option.handler)")
 
 
-def open_entry(handling: HandlerConfig) -> EntryPoint:
+def load_entry_point(handling: HandlerConfig) -> EntryPoint:
     name = handling.output_formatter
     if handling.entry is None:
         if name:
-            raise HandlerMistake(f"option.output_formatter names {name!r}, but there is no model.py")
+            raise HandlerError(f"option.output_formatter names {name!r}, but there is no model.py")
         return EntryPoint(None, None, None)
     os.chdir(handling.directory)
     sys.path.insert(0, handling.directory)
@@ -75,5 +75,5 @@ def open_entry(handling: HandlerConfig) -> EntryPoint:
     module = _import(handling.entry)
     formatter = find_marked(module, "output_formatter")
     if name and not callable(formatter := getattr(module, name, None)):
-        raise HandlerMistake(f"{module.__name__} has no function {name!r} (option.output_formatter)")
+        raise HandlerError(f"{module.__name__} has no function {name!r} (option.output_formatter)")
     return EntryPoint(module, _own_handler(module, handling.function) if handling.function else None, formatter)

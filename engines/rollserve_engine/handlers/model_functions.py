@@ -9,7 +9,7 @@ from .djl.codecs import decode, encode
 from .djl.decorators import find_marked
 from .djl.inputs import Input
 from .djl.outputs import BatchOutput, Output
-from .failures import failure_output
+from .errors import failure_output
 from .input_formatting import call_with_accepted
 
 log = logging.getLogger(__name__)

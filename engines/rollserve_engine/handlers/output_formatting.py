@@ -161,7 +161,7 @@ def _unpacks_three(formatter: Formatter) -> bool:
     return False
 
 
-def choose_convention(formatter: Formatter, async_style: bool) -> SessionFactory:
+def session_factory(formatter: Formatter, async_style: bool) -> SessionFactory:
     parameters = inspect.signature(formatter).parameters.values()
     if sum(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters) >= LEGACY_PARAMETERS:
         return partial(LegacyTokenSession, formatter)

@@ -9,21 +9,11 @@ from ..protocol.base import Message
 from ..protocol.invoke import Reply, ReplyChunk, ReplyEnd
 from .djl.inputs import BATCH_PREFIX
 from .djl.outputs import BatchOutput, JsonPart, LastChunk, Output, as_bytes, outputs_line
-from .failures import BAD_INPUT
+from .errors import BAD_INPUT, BatchMismatch, HandlerError
 
 HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
 OUR_HEADERS = {"content-length", "transfer-encoding", "connection", "keep-alive", "upgrade", "x-request-id"}
-
-
-class HandlerMistake(Exception):
-    """What the handler returned cannot be sent. The message says all, so no traceback is needed."""
-
-    status = 424
-
-
-class BatchMismatch(HandlerMistake):
-    status = 500
 
 
 def is_stream(result: Any) -> bool:
@@ -36,7 +26,7 @@ def as_output(result: Any) -> Output:
     if is_stream(result):
         return Output().add_stream_content(result, None)
     if not isinstance(result, Output):
-        raise HandlerMistake(
+        raise HandlerError(
             f"the handler returned a {type(result).__name__}; return an Output, as in Output().add_as_json(value)"
         )
     return result
@@ -71,7 +61,7 @@ def headers_of(output: Output) -> dict[str, str]:
     headers = {str(name).lower(): str(value).strip() for name, value in output.properties.items()}
     for name, value in headers.items():
         if not HEADER_NAME.fullmatch(name) or CONTROLS.search(value):
-            raise HandlerMistake(f"the handler set the property {name[:60]!r}, whose name or value is no HTTP header")
+            raise HandlerError(f"the handler set the property {name[:60]!r}, whose name or value is no HTTP header")
     return {name: value for name, value in headers.items() if name not in OUR_HEADERS}
 
 
@@ -89,7 +79,7 @@ def _error_in(output: Output, body: bytes) -> str:
 
 def reply_of(call_id: int, output: Output, *, streams: bool = False) -> Reply:
     if not isinstance(output.code, int) or not 200 <= output.code <= 599:
-        raise HandlerMistake(f"the handler set the code {output.code!r}, which is not an HTTP status from 200 to 599")
+        raise HandlerError(f"the handler set the code {output.code!r}, which is not an HTTP status from 200 to 599")
     headers, part = headers_of(output), _part_of(output)
     if output.stream_content is not None and output.stream_output_formatter is outputs_line:
         headers.setdefault("content-type", "application/jsonlines")
@@ -102,7 +92,7 @@ def reply_of(call_id: int, output: Output, *, streams: bool = False) -> Reply:
     return Reply(call_id, int(output.code), headers, body, error, bad_request=output.message == BAD_INPUT)
 
 
-class Streamer:
+class ReplyStream:
     """Turns a stream's items into messages. An item that is an `Output` brings its own status and headers."""
 
     def __init__(self, call_id: int, output: Output) -> None:

@@ -10,12 +10,12 @@ from typing import Any
 
 from ..schemas.body import decode_body, decode_text, is_plain_text, media_type, starts_with
 from ..schemas.request import InvalidRequest
+from .context import DelegatedOutput, context
 from .djl.codecs import decode, encode
 from .djl.inputs import Input
 from .djl.outputs import BatchOutput, Output, compact_json
 from .djl.request_io import TextInput
-from .failures import failure_output
-from .host import Deferred, host
+from .errors import failure_output
 from .input_formatting import call_with_accepted, format_input, from_parse_input, lenient_json, text_input_of
 
 log = logging.getLogger(__name__)
@@ -80,11 +80,11 @@ class HuggingFaceService:
     def initialize(self, properties: Mapping[str, Any]) -> None:
         given = dict(properties)
         # The server has fetched the configured model already, but the user's code may name another.
-        merged = given | dict(host.fetched if given.get("model_id") == host.configured.get("model_id") else {})
+        merged = given | dict(context.fetched if given.get("model_id") == context.configured.get("model_id") else {})
         merged = {key: value for key, value in merged.items() if value is not None}
         self.hf_configs = _configs(given, merged.get("model_id") or merged.get("model_dir"))
-        if host.start_engine:
-            self._start_engine(given, host.start_engine(merged))
+        if context.start_engine:
+            self._start_engine(given, context.start_engine(merged))
         else:
             from ..tasks import load_task
 
@@ -100,11 +100,13 @@ class HuggingFaceService:
 
     def _start_engine(self, given: Mapping[str, Any], tokenizer: Any) -> None:
         self.tokenizer, self.rolling_batch = tokenizer, SimpleNamespace(get_tokenizer=lambda: tokenizer)
-        host.service = self
+        context.service = self
         if callable(formatter := given.get("output_formatter")):
-            host.output_formatter = formatter
+            context.output_formatter = formatter
         overridable = OVERRIDABLE if callable(formatter) else OVERRIDABLE[:-1]
-        changed = [key for key, value in given.items() if key not in overridable and value != host.configured.get(key)]
+        changed = [
+            key for key, value in given.items() if key not in overridable and value != context.configured.get(key)
+        ]
         if names := ", ".join(changed):
             log.warning("The handler has set %s, to no effect on the engine: use serving.properties", names)
 
@@ -128,18 +130,18 @@ class HuggingFaceService:
         if getattr(self.parse_input, "__func__", None) is not OWN_PARSE_INPUT:
             document = from_parse_input(call_with_accepted(self.parse_input, inputs, **kwargs))
             return document, text_input_of(document)
-        return format_input(host.input_formatter, inputs, **kwargs) if host.input_formatter else None
+        return format_input(context.input_formatter, inputs, **kwargs) if context.input_formatter else None
 
     def inference(self, inputs: Input) -> Output:
         if not self.initialized:
             raise RuntimeError("call initialize(inputs.get_properties()) in the warm-up call first")
         if self.rolling_batch:
-            return self.defer(inputs)
+            return self.delegate(inputs)
         outputs = self._run_task(inputs.get_batches())
         return BatchOutput(outputs) if len(outputs) > 1 else outputs[0]
 
-    def defer(self, inputs: Input) -> Deferred:
-        formatter = host.output_formatter
+    def delegate(self, inputs: Input) -> DelegatedOutput:
+        formatter = context.output_formatter
         if reformatted := self.reformat(inputs):
             document, request = reformatted
             parameters = document.get("parameters") or {}
@@ -156,7 +158,7 @@ class HuggingFaceService:
             request = text_input_of(lenient_json(body))
         request.tokenizer = request.tokenizer or self.tokenizer
         request.client_request_id = request.client_request_id or inputs.get_property("requestId")
-        return Deferred(body, inputs, request, None if inputs.skip_formatters else formatter)
+        return DelegatedOutput(body, inputs, request, None if inputs.skip_formatters else formatter)
 
     def _decode(self, inputs: Input) -> Any:
         content_type = inputs.get_property("content-type")

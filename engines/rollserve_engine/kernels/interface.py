@@ -21,7 +21,7 @@ Rows = ctypes.c_int64  # the batch's row count, which operations read each time 
 Consumed = Callable[[Tensor], None]  # called with source rows once they are packed, so that it can free them
 
 
-def keep(rows: Tensor) -> None:
+def free_nothing(rows: Tensor) -> None:
     """The `Consumed` that frees nothing."""
 
 
@@ -54,7 +54,7 @@ class CacheShape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class AttentionRule:
+class AttentionConfig:
     scale: float
     window: int | None = None
     softcap: float | None = None
@@ -109,7 +109,7 @@ class PagedCache(ABC, Generic[Op]):
         """Say where the rows of the next batch belong."""
 
     @abstractmethod
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionRule) -> list[Op]:
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionConfig) -> list[Op]:
         """Store `k` and `v`, then attend causally. All four tensors are [rows, heads, width]."""
 
     def record(self, run: Callable[[], None], rows: Rows, max_rows: int, max_sequences: int) -> Callable[[], None]:
@@ -139,7 +139,12 @@ class Kernels(ABC, Generic[Op]):
 
     @abstractmethod
     def pack(
-        self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = keep
+        self,
+        weights: Sequence[Tensor],
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        consumed: Consumed = free_nothing,
     ) -> Linear[Op]:
         """Stack [outputs, inputs] matrices into one product. Gated, its halves give `silu(first) * second`."""
 

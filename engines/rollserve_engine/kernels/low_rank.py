@@ -22,7 +22,7 @@ class Factors(NamedTuple):
 class StackedMatrix(NamedTuple):
     """One of the matrices that a product stacks."""
 
-    site: int  # its index among all the model's matrices that LoRA may target
+    target: int  # its index among all the model's matrices that LoRA may target
     first: int  # its first column among the product's outputs
     outputs: int
 
@@ -55,7 +55,9 @@ class TorchLowRank(LowRank[TorchOp]):
         self._groups: list[tuple[dict[int, Factors], Tensor]] = []
 
     def hold(self, factors: Mapping[int, Factors], sites: int) -> dict[int, Factors]:
-        return {site: Factors(*(half.to(self._device, self._dtype) for half in pair)) for site, pair in factors.items()}
+        return {
+            target: Factors(*(half.to(self._device, self._dtype) for half in pair)) for target, pair in factors.items()
+        }
 
     def choose(self, groups: Sequence[tuple[Any, Sequence[int]]]) -> None:
         self._groups = [(held, torch.tensor(rows, device=self._device)) for held, rows in groups]
@@ -64,7 +66,7 @@ class TorchLowRank(LowRank[TorchOp]):
         def run() -> None:
             for held, rows in self._groups:
                 for part in parts:
-                    if pair := held.get(part.site):
+                    if pair := held.get(part.target):
                         out.narrow(1, part.first, part.outputs).index_add_(0, rows, x[rows] @ pair.down @ pair.up)
 
         return run

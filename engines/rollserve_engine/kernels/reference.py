@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from .interface import (
     BLOCK_SIZE,
-    AttentionRule,
+    AttentionConfig,
     CacheShape,
     Consumed,
     Kernels,
@@ -18,8 +18,8 @@ from .interface import (
     PagedCache,
     Rows,
     Span,
+    free_nothing,
     in_order,
-    keep,
 )
 
 TorchOp = Callable[[], object]
@@ -107,7 +107,7 @@ class TorchCache(SlotCache):
         slots = torch.tensor(tables, device=self.device).gather(1, written // BLOCK_SIZE) * BLOCK_SIZE
         return SpanGroup(first_rows[:, None] + offsets, positions[..., None] - context, slots + written % BLOCK_SIZE)
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionRule) -> list[TorchOp]:
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionConfig) -> list[TorchOp]:
         keys, values = self.keys[layer], self.values[layer]
 
         def run() -> None:
@@ -119,7 +119,7 @@ class TorchCache(SlotCache):
         return [run]
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, distance: Tensor, rule: AttentionRule) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, distance: Tensor, rule: AttentionConfig) -> Tensor:
     """Grouped-query attention over [spans, tokens, heads, width] tensors."""
     grouped = q.unflatten(2, (k.shape[2], -1)).float()
     scores = torch.einsum("sqhgd,skhd->shgqk", grouped, k.float()) * rule.scale
@@ -141,7 +141,12 @@ class TorchKernels(Kernels[TorchOp]):
         self.description = f"torch kernels on {device}"
 
     def pack(
-        self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = keep
+        self,
+        weights: Sequence[Tensor],
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        consumed: Consumed = free_nothing,
     ) -> TorchLinear:
         weight = torch.cat([part.to(self.device, self.dtype) for part in weights])
         for part in weights:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .interface import AttentionRule, CacheShape, Consumed, PagedCache, Span, keep
+from .interface import AttentionConfig, CacheShape, Consumed, PagedCache, Span, free_nothing
 from .reference import TorchCache, TorchKernels, TorchLinear, TorchOp
 
 
@@ -33,7 +33,7 @@ class SplitCache(PagedCache[TorchOp]):
         for part in self.parts:
             part.begin_step(spans)
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionRule) -> list[TorchOp]:
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionConfig) -> list[TorchOp]:
         part = self.parts[layer // self._layers_each]
 
         def run() -> None:
@@ -58,7 +58,12 @@ class SplitKernels(TorchKernels):
         return self._devices
 
     def pack(
-        self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = keep
+        self,
+        weights: Sequence[Tensor],
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        consumed: Consumed = free_nothing,
     ) -> TorchLinear:
         """Runners pack in the order of the layers."""
         device = self._devices[min(self._packed * len(self._devices) // self._total_weights, len(self._devices) - 1)]

@@ -7,7 +7,7 @@ from transformers import AttentionInterface, activations
 
 from ..generation.backend import LoadError, Report
 from ..generation.sequence import Chunk
-from ..kernels.interface import AttentionRule, CacheShape, Kernels, PagedCache, Rows
+from ..kernels.interface import AttentionConfig, CacheShape, Kernels, PagedCache, Rows
 from ..metadata.architectures import flat_unsupported_reason
 from .base import Batch, PagedRunner, flatten
 from .packed_weight import pack_in_place
@@ -30,7 +30,7 @@ def _paged_attention(
 ) -> tuple[Tensor, None]:
     if attention_mask is not None or "rollserve_runner" not in options:
         raise LoadError("its attention needs a mask of its own, or does not pass our arguments on")
-    rule = AttentionRule(
+    rule = AttentionConfig(
         scale=options.get("scaling") or q.shape[-1] ** -0.5,
         window=options.get("sliding_window"),
         softcap=options.get("softcap"),
@@ -75,7 +75,7 @@ class FlatRunner(PagedRunner):
     def attach(self, cache: PagedCache[Any]) -> None:
         self._cache = cache
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionRule) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionConfig) -> Tensor:
         out = q.new_empty((*q.shape[:2], v.shape[2]))
         if self._cache is None:
             self.cache_shapes.append(CacheShape(k.shape[1], k.shape[2], v.shape[2]))

@@ -39,7 +39,7 @@ def triton_works(device: torch.device, tp_group: TensorParallelGroup) -> bool:
     try:
         from ..kernels.cuda.kernels import TritonKernels
 
-        TritonKernels(device, torch.float32).try_out()
+        TritonKernels(device, torch.float32).check_launch()
     except Exception as error:
         needs = "it needs a C compiler, Python's headers and a folder that it can write to"
         reason = f"Triton does not run here ({needs}): {type(error).__name__}: {error}"

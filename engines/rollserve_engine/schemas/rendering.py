@@ -8,6 +8,9 @@ from typing import Any
 from ..protocol.generate import Formatted, GeneratedToken, PromptScored, ScoredToken, Tokenized
 from .request import GenerationRequest
 
+OUTPUT_FORMATTERS = ("json", "jsonlines", "sse", "none")
+
+
 Event = Tokenized | PromptScored | GeneratedToken | Formatted
 Document = dict[str, Any]
 

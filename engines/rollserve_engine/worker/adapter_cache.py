@@ -38,10 +38,10 @@ class AdapterCache(PendingJobs):
                 self._table = message
             case _:
                 return super().take(message)
-        self.tidy()
+        self.evict_and_preload()
         return True
 
-    def tidy(self) -> None:
+    def evict_and_preload(self) -> None:
         """Evict what is unregistered or beyond the limit, unless a job uses it; then preload, one at a time."""
         registered, pinned = set(self._table.registered), set(self._table.pinned)
         used = {job.sequence.adapter for job in self._engine.jobs.values()}
@@ -80,4 +80,4 @@ class AdapterCache(PendingJobs):
             self._held[adapter.id] = outcome.result()
             for job in jobs.values():
                 self._apply(job)
-        self.tidy()
+        self.evict_and_preload()

@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
+from ..handlers.context import DelegatedOutput, context
 from ..handlers.djl.inputs import input_of
-from ..handlers.failures import describe
-from ..handlers.host import Deferred, host
+from ..handlers.errors import describe
 from ..handlers.input_formatting import lenient_json
-from ..handlers.output_formatting import FormatterSession, choose_convention
+from ..handlers.output_formatting import FormatterSession, session_factory
 from ..protocol.base import Message
 from ..protocol.generate import Failed, Formatted, Generate, GeneratedToken, PromptScored
 from ..protocol.invoke import Call
@@ -26,25 +26,25 @@ MAX_FORMATTERS = 16  # A request may bring its own.
 
 class FormattedJobs:
     def __init__(self, async_style: bool) -> None:
-        self.convention_of = lru_cache(MAX_FORMATTERS)(partial(choose_convention, async_style=async_style))
-        self._remembered: dict[int, Deferred] = {}
-        self._latest: tuple[int, Deferred] | None = None  # A request's texts come one after another.
+        self.convention_of = lru_cache(MAX_FORMATTERS)(partial(session_factory, async_style=async_style))
+        self._remembered: dict[int, DelegatedOutput] = {}
+        self._latest: tuple[int, DelegatedOutput] | None = None  # A request's texts come one after another.
         self._sessions: dict[int, FormatterSession] = {}
         self._failures: list[Message] = []
 
-    def remember(self, call_id: int, deferred: Deferred) -> None:
+    def remember(self, call_id: int, delegated: DelegatedOutput) -> None:
         """On the handler's thread."""
-        self._remembered[call_id], size = deferred, 0
+        self._remembered[call_id], size = delegated, 0
         for age, (old_id, old) in enumerate(reversed(list(self._remembered.items()))):
             if age and (age >= MAX_REMEMBERED or size > MAX_REMEMBERED_BYTES):
                 self._remembered.pop(old_id, None)
             size += len(old.body)
 
-    def _recall(self, origin: Call) -> Deferred:
+    def _recall(self, origin: Call) -> DelegatedOutput:
         if not self._latest or self._latest[0] != origin.id:
-            deferred = self._remembered.pop(origin.id, None) or host.service.defer(input_of([origin]))
-            deferred.request.request_id = origin.id
-            self._latest = origin.id, deferred
+            delegated = self._remembered.pop(origin.id, None) or context.service.delegate(input_of([origin]))
+            delegated.request.request_id = origin.id
+            self._latest = origin.id, delegated
         return self._latest[1]
 
     def add(self, request: Generate, engine: "Engine") -> None:
@@ -52,9 +52,9 @@ class FormattedJobs:
         if request.origin is None:
             return
         try:
-            deferred = self._recall(request.origin)
-            session = self.convention_of(deferred.formatter)(
-                deferred.request, lenient_json(deferred.body), request.prompt_ids
+            delegated = self._recall(request.origin)
+            session = self.convention_of(delegated.formatter)(
+                delegated.request, lenient_json(delegated.body), request.prompt_ids
             )
             for token, logprob in zip(engine.jobs[request.id].replayed, request.replay_logprobs, strict=True):
                 session.push(replace(token, logprob=logprob))

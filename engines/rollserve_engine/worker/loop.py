@@ -11,8 +11,8 @@ import torch
 from ..generation.backend import Backend
 from ..generation.engine import Engine
 from ..generation.guide import GrammarError
-from ..generation.input_processor import InvalidPrompt, admit
-from ..grammars.compiler import Compiler, opens_thinking
+from ..generation.input_processor import InvalidPrompt, tokenize_request
+from ..grammars.compiler import GrammarCompiler, opens_thinking
 from ..protocol.base import Message
 from ..protocol.config import EngineConfig
 from ..protocol.control import Ready, SetThreads
@@ -31,9 +31,9 @@ TOKENIZER_THREADS = 4  # so that a huge prompt does not hold up the small ones b
 COMPILER_THREADS = 4  # the same for grammars, which must not hold up the prompts that have none
 
 
-def _tokenize(request: Tokenize, backend: Backend, grammars: Compiler) -> Message:
+def _tokenize(request: Tokenize, backend: Backend, grammars: GrammarCompiler) -> Message:
     try:
-        answer = admit(request, backend)
+        answer = tokenize_request(request, backend)
         answer.thinking = request.parameters.thinks and opens_thinking(answer.prompt_ids[0], backend.tokenizer)
         if request.parameters.constraint:
             grammars.check(request.parameters, answer.prompt_ids[0])
@@ -56,7 +56,7 @@ def serve(
     """With a user's handler, `intercept` takes its messages, and `formatted` applies its output formatter."""
     engine = Engine(backend, config.max_batch_size, config.prefix_caching)
     tokenizers = ThreadPoolExecutor(TOKENIZER_THREADS, "tokenizer")
-    compilers, grammars = ThreadPoolExecutor(COMPILER_THREADS, "compiler"), Compiler(backend)
+    compilers, grammars = ThreadPoolExecutor(COMPILER_THREADS, "compiler"), GrammarCompiler(backend)
 
     def deliver(message: Message) -> None:
         """On the channel's thread."""
@@ -107,7 +107,7 @@ def serve(
         except Empty:
             backend.keep_alive()
             if adapters:
-                adapters.tidy()
+                adapters.evict_and_preload()
 
 
 @torch.inference_mode()

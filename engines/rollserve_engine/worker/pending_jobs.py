@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from ..generation.guide import GrammarError, Guide
-from ..grammars.compiler import Compiler
+from ..grammars.compiler import GrammarCompiler
 from ..protocol.base import Message
 from ..protocol.generate import Cancel, Failed, Generate
 
@@ -64,7 +64,7 @@ class GuidedGenerate(Generate):
 class GuidedJobs(PendingJobs):
     """A job with a constraint waits for its guide, and goes on as a `GuidedGenerate`."""
 
-    def __init__(self, compiler: Compiler, post: Deliver, apply: Deliver, send: Send) -> None:
+    def __init__(self, compiler: GrammarCompiler, post: Deliver, apply: Deliver, send: Send) -> None:
         super().__init__(ThreadPoolExecutor(GUIDE_THREADS, "guides"), post, apply, send)
         self._compiler = compiler
 

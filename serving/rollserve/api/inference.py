@@ -8,7 +8,7 @@ from functools import partial
 from starlette.requests import Request
 
 from rollserve_engine.protocol.invoke import Part
-from rollserve_engine.schemas.conventions import ParserSettings
+from rollserve_engine.schemas.chat.formats import ParserSettings
 from rollserve_engine.schemas.rendering import Renderer
 
 from ..config.settings.model import ModelSettings

@@ -12,7 +12,9 @@ from ._terminal import ProgressPrinter, show_warnings
 
 @click.command()
 @click.argument("models", nargs=-1, required=True, metavar="DIR...")
-@click.option("-f", "--config-file", type=Path, metavar="FILE", help="The server's settings: download_dir, and defaults.")
+@click.option(
+    "-f", "--config-file", type=Path, metavar="FILE", help="The server's settings: download_dir, and defaults."
+)
 def prepare(models: tuple[str, ...], config_file: Path | None) -> None:
     """Download weights and build environments ahead of time.
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from rollserve_engine.schemas.conventions import CALL_STYLES, REASONING_PARSERS
+from rollserve_engine.schemas.chat.formats import REASONING_PARSERS, TOOL_CALL_FORMATS
 
 from . import variables
 from .findings import Finding, error, note, warning
@@ -171,7 +171,7 @@ def _lengths(config: Config, handler: HandlerSource) -> Iterator[Finding]:
 
 def _parsers(config: Config, handler: HandlerSource) -> Iterator[Finding]:
     for name, switch, known, outcome in (
-        ("tool_call_parser", "enable_auto_tool_choice", CALL_STYLES, "`tool_choice` `auto` is refused"),
+        ("tool_call_parser", "enable_auto_tool_choice", TOOL_CALL_FORMATS, "`tool_choice` `auto` is refused"),
         ("reasoning_parser", "enable_reasoning", REASONING_PARSERS, "the thinking stays in the reply's text"),
     ):
         if handler.mentions(name) or not getattr(config.settings, switch):

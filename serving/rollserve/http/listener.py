@@ -41,7 +41,7 @@ def _resolve(address: Address) -> tuple[socket.AddressFamily, Any]:
     return family, place
 
 
-def clash(one: Address, other: Address) -> bool:
+def overlaps(one: Address, other: Address) -> bool:
     """Whether two addresses, however they are spelt, are one port or one file. Binding both would not fail."""
     if "unix" in (one.scheme, other.scheme):
         return one.scheme == other.scheme and os.path.realpath(one.host) == os.path.realpath(other.host)

@@ -2,8 +2,7 @@
 
 from typing import NamedTuple
 
-from rollserve_engine.metadata.architectures import Config
-from rollserve_engine.metadata.sharding import max_ranks
+from rollserve_engine.metadata.architectures import Config, max_ranks
 
 from ..config.settings.model import ModelSettings
 from .mode import HandlerPlan, Mode

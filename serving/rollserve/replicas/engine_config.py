@@ -1,7 +1,7 @@
 """The first message to a worker's process: what it is to load."""
 
 from rollserve_engine.protocol.config import EngineConfig, HandlerConfig, SwarmConfig
-from rollserve_engine.schemas.lmi import FORMATTERS
+from rollserve_engine.schemas.rendering import OUTPUT_FORMATTERS
 
 from ..config.settings.model import ModelSettings
 from ..planning.mode import async_style, falls_through, needs_checkpoint
@@ -25,7 +25,7 @@ def _swarm(settings: ModelSettings) -> SwarmConfig:
 
 def _handling(spec: ModelSpec) -> HandlerConfig | None:
     settings, plan = spec.settings, spec.plan
-    formatter = None if settings.output_formatter in FORMATTERS else settings.output_formatter
+    formatter = None if settings.output_formatter in OUTPUT_FORMATTERS else settings.output_formatter
     if not (plan.invokes or formatter):
         return None
     return HandlerConfig(

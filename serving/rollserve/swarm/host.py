@@ -86,7 +86,7 @@ class SwarmHost:
         """By prefix."""
         with self.nodes() as nodes:
             self._report(LoadProgress("asking the swarm"))
-            nodes.start("survey", "the survey").configure(peers=peers, timeout=self.settings.connect_timeout)
+            nodes.start("list_models", "the listing").configure(peers=peers, timeout=self.settings.connect_timeout)
             models = nodes.next_progress()[1]["models"]
         return {
             prefix: ModelServers(model["blocks"], [ServerInfo(**server) for server in model["servers"]])

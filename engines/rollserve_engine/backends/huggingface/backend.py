@@ -52,7 +52,7 @@ def _log_unapplied(generation_config: Any) -> None:
 def _draft_length(config: EngineConfig, runner: Runner) -> int:
     if not isinstance(runner, PagedRunner):
         if config.speculative_length or config.draft_path:
-            log.warning("Speculation is off: the fallback runner cannot take a wrong guess out of its cache")
+            log.warning("Speculation is off: the fallback runner cannot drop rejected draft tokens from its cache")
         return 0
     if config.speculative_length is not None:
         return config.speculative_length
@@ -154,7 +154,7 @@ class HuggingFaceBackend(Backend):
         try:
             draft = HuggingFaceBackend.load(own, report_draft)
             if not isinstance(draft.runner, PagedRunner):
-                raise LoadError("it needs the fallback runner, which cannot take a wrong guess out of its cache")
+                raise LoadError("it needs the fallback runner, which cannot drop rejected draft tokens from its cache")
             if draft.tokenizer.original.get_vocab() != self.tokenizer.original.get_vocab():
                 raise LoadError("its tokenizer is not the main model's")
         except LoadError as error:

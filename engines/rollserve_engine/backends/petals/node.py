@@ -99,7 +99,7 @@ def main(role: str) -> None:
         if role == "server":
             _serve(parent)
         else:
-            asyncio.run({"bootstrap": _bootstrap, "survey": _list_models}[role](parent))
+            asyncio.run({"bootstrap": _bootstrap, "list_models": _list_models}[role](parent))
     except (LoadError, Unreachable) as error:
         parent.report(error=str(error))
     except Exception as error:

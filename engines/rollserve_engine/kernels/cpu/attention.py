@@ -14,7 +14,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from ..interface import BLOCK_SIZE, AttentionRule, CacheShape, PagedCache, Rows, Span
+from ..interface import BLOCK_SIZE, AttentionConfig, CacheShape, PagedCache, Rows, Span
 from .jit.code import I32, I64, Pointer, Value, Variable
 from .jit.compiler import Grid, KernelBody, NativeOp, kernel
 from .jit.maths import STORAGE, exp, load_floats, narrow, tanh
@@ -128,7 +128,7 @@ def _prefetch(task: KernelBody, head: Head, first_block: Value, end_block: Value
 def _accumulate(sums: list[list[Variable]], factors: list[Value], vectors: list[Value]) -> None:
     for factor, totals in zip(factors, sums, strict=True):
         for vector, total in zip(vectors, totals, strict=True):
-            total.set(vector.times_plus(factor, total))
+            total.set(vector.fma(factor, total))
 
 
 def _softmax(task: KernelBody, queries: Queries, query: Value, capped: bool, sinks: bool) -> Value:
@@ -136,7 +136,7 @@ def _softmax(task: KernelBody, queries: Queries, query: Value, capped: bool, sin
     scores, position = queries.scores(query), queries.position(query)
     sink = task.pointer("sinks")[queries.query_head(query)] if sinks else task.floats(-math.inf, None)
     first, end = queries.first_block * BLOCK_SIZE, queries.end_block * BLOCK_SIZE
-    highest = Variable(sink.widen(BLOCK_SIZE))
+    highest = Variable(sink.broadcast(BLOCK_SIZE))
     with task.loop(first, end, BLOCK_SIZE) as offset:
         values = (scores + offset).load(BLOCK_SIZE) * task.real("scale")
         if capped:
@@ -145,13 +145,13 @@ def _softmax(task: KernelBody, queries: Queries, query: Value, capped: bool, sin
         values = values.where((distance >= 0) & (distance < task.integer("window").convert("trunc", I32)), -math.inf)
         (scores + offset).store(values)
         highest.set(highest.at_least(values))
-    best = highest.fold(Value.at_least)
+    best = highest.reduce(Value.at_least)
     total = Variable(task.floats(0.0, BLOCK_SIZE))
     with task.loop(first, end, BLOCK_SIZE) as offset:
         weights = exp((scores + offset).load(BLOCK_SIZE) - best)
         (scores + offset).store(weights)
         total.set(total + weights)
-    return total.fold(Value.__add__) + exp(sink - best) if sinks else total.fold(Value.__add__)
+    return total.reduce(Value.__add__) + exp(sink - best) if sinks else total.reduce(Value.__add__)
 
 
 def _weighted_sum(task: KernelBody, queries: Queries, count: int, divisors: Pointer) -> None:
@@ -225,7 +225,7 @@ class CpuCache(PagedCache[NativeOp]):
         self._layout = tiles + tables
         self._layout_address.fill_(self._layout.buffer_info()[0])
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionRule) -> list[NativeOp]:
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionConfig) -> list[NativeOp]:
         shape, cache = self._shapes[layer], self._layers[layer]
         arguments: dict[str, Tensor | float] = {
             "layout": self._layout_address,

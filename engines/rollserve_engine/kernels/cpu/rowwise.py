@@ -17,7 +17,7 @@ def _mean(task: KernelBody, x: Pointer, width: int, term: Callable[[Value], Valu
     total = Variable(task.floats(0.0, lanes))
     for offset, count in task.each_vector(width, lanes):
         total.set(total + term((x + offset).load(count)).pad(lanes, 0.0))
-    return total.fold(Value.__add__) / float(width)
+    return total.reduce(Value.__add__) / float(width)
 
 
 def norm(task: KernelBody, groups: int, width: int, centred: bool) -> None:
@@ -72,12 +72,12 @@ def summarize(task: KernelBody, width: int) -> None:
         highest = Variable(task.floats(-math.inf, lanes))
         for offset, count in task.each_vector(width, lanes):
             highest.set(highest.at_least((logits + offset).load(count).pad(lanes, -math.inf)))
-        best = highest.fold(Value.at_least)
-        total, first = Variable(task.floats(0.0, lanes)), Variable(task.value(width - 1, I32).widen(lanes))
+        best = highest.reduce(Value.at_least)
+        total, first = Variable(task.floats(0.0, lanes)), Variable(task.value(width - 1, I32).broadcast(lanes))
         for offset, count in task.each_vector(width, lanes):
             values = (logits + offset).load(count).pad(lanes, -math.inf)
             total.set(total + maths.exp(values - best))
             ids = task.iota(lanes) + task.value(offset).convert("trunc", I32)
             first.set(first.at_most(ids).where(values.equals(best), first))
-        task.pointer("tokens", I64)[row] = first.fold(Value.at_most).convert("sext", I64)
-        task.pointer("totals")[row] = total.fold(Value.__add__)
+        task.pointer("tokens", I64)[row] = first.reduce(Value.at_most).convert("sext", I64)
+        task.pointer("totals")[row] = total.reduce(Value.__add__)

@@ -64,11 +64,11 @@ def _write_scores(task: KernelBody, scores: Pointer, weights: Pointer, width: in
     highest = Variable(task.floats(-math.inf, lanes))
     with task.loop(0, padded, lanes) as offset:
         highest.set(highest.at_least((scores + offset).load(lanes)))
-    best, temperature = highest.fold(Value.at_least), _field(task, "temperature")
+    best, temperature = highest.reduce(Value.at_least), _field(task, "temperature")
     with task.loop(0, padded, lanes) as offset:
         (scores + offset).store(scaled := ((scores + offset).load(lanes) - best) / temperature)
         (weights + offset).store(exp(scaled))
-    return max_logit.fold(Value.at_least)
+    return max_logit.reduce(Value.at_least)
 
 
 def _sum_where(task: KernelBody, scores: Pointer, values: Pointer | None, padded: int, above: Value) -> Value:
@@ -78,7 +78,7 @@ def _sum_where(task: KernelBody, scores: Pointer, values: Pointer | None, padded
     with task.loop(0, padded, lanes) as offset:
         added = (values + offset).load(lanes) if values else task.floats(1.0, lanes)
         total.set(total + added.where((scores + offset).load(lanes) > above, 0.0))
-    return total.fold(Value.__add__)
+    return total.reduce(Value.__add__)
 
 
 def _below_top_k(task: KernelBody, scores: Pointer, padded: int) -> Value:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..interface import AttentionRule, CacheShape, Rows, Span
+from ..interface import AttentionConfig, CacheShape, Rows, Span
 from ..reference import SlotCache, TorchOp
 from . import attention, rowwise
 from .plan import TILE_TOKENS, Extent, lay_out, padded_extents
@@ -77,7 +77,7 @@ class TritonCache(SlotCache):
 
         return step
 
-    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionRule) -> list[TorchOp]:
+    def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionConfig) -> list[TorchOp]:
         keys, values = self.keys[layer], self.values[layer]
         heads, (kv_heads, key_width), value_width = q.shape[1], keys.shape[1:], values.shape[2]
         if (k.shape[1:], v.shape[1:], q.shape[2]) != (keys.shape[1:], values.shape[1:], key_width) or heads % kv_heads:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..interface import CacheShape, Consumed, Rows, keep
+from ..interface import CacheShape, Consumed, Rows, free_nothing
 from ..reference import TorchKernels, TorchLinear, TorchOp
 from . import rowwise
 from .cache import TritonCache
@@ -43,13 +43,18 @@ class TritonKernels(TorchKernels):
         self.description = f"Triton kernels on {device}"
         self._anchor = self.buffer(1, 1)
 
-    def try_out(self) -> None:
+    def check_launch(self) -> None:
         """Raise if Triton cannot build and launch a kernel here, as when there is no C compiler."""
         x = self.buffer(1, 16)[:, None]
         self.program([self.rms_norm(x, x[0, 0], 1.0, x, Rows(1))])()
 
     def pack(
-        self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = keep
+        self,
+        weights: Sequence[Tensor],
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        consumed: Consumed = free_nothing,
     ) -> TorchLinear:
         linear = super().pack(weights, bias, gated=gated, consumed=consumed)
         return DirectLinear(linear.weight, linear.bias, gated)

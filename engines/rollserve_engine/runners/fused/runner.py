@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ...generation.backend import Report
-from ...kernels.interface import AttentionRule, CacheShape, Kernels, Linear, PagedCache, Rows
+from ...kernels.interface import AttentionConfig, CacheShape, Kernels, Linear, PagedCache, Rows
 from ...metadata.architectures import EXACT_GELU, GATED_TYPES, activation, fused_unsupported_reason
 from ...protocol.control import LoadProgress
 from ..base import Batch, PagedRunner
@@ -59,7 +59,7 @@ class RotaryEmbedding:
 
 class LayerOps(NamedTuple):
     before_attention: list[Any]
-    rule: AttentionRule
+    rule: AttentionConfig
     after_attention: list[Any]
 
 
@@ -137,7 +137,7 @@ class FusedRunner(PagedRunner):
         after = [*mlp_up, output] if architecture.parallel else [output, *mlp_up]
         after.append(self._add_to_residual(layer.mlp.get_submodule(architecture.down), self._intermediate))
         window = getattr(self._config if architecture.window_in_config else attention, "sliding_window", None)
-        return LayerOps(before, AttentionRule(attention.scaling, window), after)
+        return LayerOps(before, AttentionConfig(attention.scaling, window), after)
 
     def _record_qkv(self, attention: nn.Module) -> list[Any]:
         """The projection to queries, keys and values, with their norms and RoPE."""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.interface import Consumed, Kernels, Linear, Rows, keep
+from ...kernels.interface import Consumed, Kernels, Linear, Rows, free_nothing
 from ...kernels.low_rank import Factors, LowRank, StackedMatrix, TorchLowRank
 from ...kernels.reference import TorchKernels
 from ...metadata.lora import HIGHEST_RANK
@@ -59,7 +59,7 @@ class LoraLinear(Linear[Any]):
         self, base: Linear[Any], layers: "LoraLayers", parts: list[StackedMatrix], gated: bool, embeds: bool
     ) -> None:
         self._base, self._layers, self._parts, self._gated, self._embeds = base, layers, parts, gated, embeds
-        self._targets = {part.site for part in parts}
+        self._targets = {part.target for part in parts}
         self._mapping = layers.logit_rows if layers.head in self._targets else layers.token_rows
         self.inputs, self.outputs = base.inputs, base.outputs // (2 if gated else 1)
 
@@ -110,7 +110,7 @@ class LoraLayers:
         bias: Tensor | None = None,
         *,
         gated: bool = False,
-        consumed: Consumed = keep,
+        consumed: Consumed = free_nothing,
     ) -> Linear[Any]:
         parts, first, embeds = [], 0, weights[0].data_ptr() == embedding
         for weight in weights:

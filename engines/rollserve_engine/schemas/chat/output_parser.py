@@ -7,9 +7,9 @@ import secrets
 from dataclasses import dataclass, field
 
 from ...protocol.sampling_params import ToolCalls
-from ..conventions import END_THINK, THINK, call_style
 from ..rendering import CompletionOutput
 from ..request import GenerationRequest
+from .formats import END_THINK, THINK, tool_call_format
 from .tool_calls import ToolCall, read_calls
 
 
@@ -69,7 +69,7 @@ class ToolCallParser:
     """Buffers all text from the first marker on, since a call that turns out malformed is content."""
 
     def __init__(self, allowed: ToolCalls) -> None:
-        self._allowed, self._style = allowed, call_style(allowed.parser)
+        self._allowed, self._style = allowed, tool_call_format(allowed.parser)
         self._held = ""  # whitespace, which is dropped if a call follows, and what may be the start of a marker
         self._buffered: list[str] = []
         self._no_content_yet = True
@@ -107,7 +107,7 @@ class OutputParser:
     def __init__(self, request: GenerationRequest, output: CompletionOutput) -> None:
         self._reasoning = ReasoningParser(output.thinking) if request.parameters.thinks else None
         self._tools = ToolCallParser(request.tool_calls) if request.tool_calls else None
-        self._short_ids = request.tool_calls and call_style(request.tool_calls.parser).short_ids
+        self._short_ids = request.tool_calls and tool_call_format(request.tool_calls.parser).short_ids
 
     def push(self, piece: str, *, last: bool) -> MessageDelta:
         delta = self._reasoning.push(piece, last) if self._reasoning else MessageDelta(content=piece)

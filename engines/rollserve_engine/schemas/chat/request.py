@@ -7,11 +7,11 @@ from typing import Literal
 
 from ...protocol.generate import ChatPrompt
 from ...protocol.sampling_params import Constraint, SamplingParams, Tool, ToolCalls
-from ..conventions import CALL_STYLES, END_THINK, THINK, ParserSettings, call_style
 from ..fields import Fields, checked_text, show
 from ..json_schema import ANY_OBJECT, MAX_SCHEMA_CHARACTERS, read_schema
 from ..rendering import Document
 from ..request import GenerationRequest, InvalidRequest
+from .formats import END_THINK, THINK, TOOL_CALL_FORMATS, ParserSettings, tool_call_format
 
 REST_OF_CONTEXT = 1 << 30  # as `max_new_tokens`
 MAX_MESSAGES = 10_000
@@ -53,7 +53,7 @@ def to_generation_request(chat: ChatRequest, parsers: ParserSettings) -> Generat
         parallel = chat.parallel_tool_calls and not chat.tool_name
         calls = ToolCalls(_tools(functions, strict, ignored), parsers.tool_call_parser, parallel, optional)
         parameters.constraint = _constraint(parameters.constraint, calls, bool(strict), ignored)
-        parameters.markers = [*parameters.markers, *call_style(calls.parser).markers]
+        parameters.markers = [*parameters.markers, *tool_call_format(calls.parser).markers]
     if parsers.thinks:
         parameters.thinks, parameters.markers = True, [*parameters.markers, THINK, END_THINK]
     prompt = _prompt(chat, with_tools=bool(calls))
@@ -116,8 +116,8 @@ def _callable_functions(chat: ChatRequest, parsers: ParserSettings) -> dict[str,
 def _check_auto(parsers: ParserSettings) -> None:
     if not parsers.auto_tool_choice:
         cause = "option.enable_auto_tool_choice is false"
-    elif parsers.tool_call_parser not in CALL_STYLES:
-        cause = f"this model needs option.tool_call_parser for it, as one of {', '.join(CALL_STYLES)}"
+    elif parsers.tool_call_parser not in TOOL_CALL_FORMATS:
+        cause = f"this model needs option.tool_call_parser for it, as one of {', '.join(TOOL_CALL_FORMATS)}"
     else:
         return
     raise InvalidRequest(

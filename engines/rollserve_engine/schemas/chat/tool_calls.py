@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any, NamedTuple, NoReturn
 
-from ..conventions import CallStyle
+from .formats import ToolCallFormat
 
 WHITESPACE = re.compile(r"\s*")
 NAME_THEN_ARGUMENTS = re.compile(r"([^\s[{]+)\s*(?:\[ARGS\])?")  # as newer Mistral models write a call
@@ -67,7 +67,7 @@ class CallScanner:
         given = [members[key] for key in ARGUMENT_KEYS if key in members] or [({}, "{}")]
         return _checked(members.get("name", [None])[0], *given[0])
 
-    def calls(self, style: CallStyle) -> list[ToolCall]:
+    def calls(self, style: ToolCallFormat) -> list[ToolCall]:
         """The calls that follow one opening marker."""
         if not self.accept(style.opener) and not style.bare:
             raise ValueError(style.opener)
@@ -97,7 +97,7 @@ def _checked(name: object, arguments: object, source: str) -> ToolCall:
     return ToolCall(name, source)
 
 
-def read_calls(text: str, style: CallStyle, names: frozenset[str]) -> tuple[list[ToolCall], str]:
+def read_calls(text: str, style: ToolCallFormat, names: frozenset[str]) -> tuple[list[ToolCall], str]:
     """The calls in a text that starts at the first marker, and the remaining text, which keeps malformed calls."""
     calls, rest, at = [], [], 0
     while at < len(text):

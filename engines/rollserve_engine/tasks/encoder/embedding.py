@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import transformers
 
-from ...schemas.embeddings import asks_for_embeddings, parse_embeddings
 from ...schemas.fields import Fields, show
+from ...schemas.openai.embeddings import asks_for_embeddings, parse_embeddings
 from ...schemas.request import InvalidRequest
 from ..checkpoint import TaskCheckpoint
 from ..forward import Row, Tensors, Work

@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 
 from ...handlers.djl.inputs import input_of
 from ...handlers.djl.outputs import Output
-from ...handlers.replies import HandlerMistake, Streamer, as_output, reply_of
+from ...handlers.errors import HandlerError
+from ...handlers.replies import ReplyStream, as_output, reply_of
 from ...protocol.base import Message
 from ...protocol.config import EngineConfig, HandlerConfig
 from ...protocol.generate import Advanced
@@ -21,7 +22,7 @@ from .calls import END, Calls, FlowControl, traceback_if_stuck
 log = logging.getLogger(__name__)
 
 
-class CallTimedOut(HandlerMistake):
+class CallTimedOut(HandlerError):
     status = 504
 
 
@@ -98,7 +99,7 @@ class AsyncCalls(Calls):
 
     async def _stream(self, call_id: int, output: Output) -> Message:
         """Gives the last message."""
-        flow, streamer = self._flows[call_id], Streamer(call_id, output)
+        flow, streamer = self._flows[call_id], ReplyStream(call_id, output)
         changed = asyncio.Event()
         flow.changed = partial(self._loop.call_soon_threadsafe, changed.set)
         self._send([Advanced(call_id)])

@@ -14,12 +14,12 @@ from queue import Empty, SimpleQueue
 from typing import Any, NoReturn
 
 from ...handlers import service
+from ...handlers.context import DelegatedOutput
 from ...handlers.djl.inputs import call_of, input_of
 from ...handlers.djl.outputs import Output
 from ...handlers.entry_point import EntryPoint
-from ...handlers.failures import describe, failure_output, status_of
-from ...handlers.host import Deferred
-from ...handlers.replies import HandlerMistake, Streamer, as_output, headers_of, reply_of, split
+from ...handlers.errors import HandlerError, describe, failure_output, status_of
+from ...handlers.replies import ReplyStream, as_output, headers_of, reply_of, split
 from ...protocol.base import Message
 from ...protocol.config import EngineConfig, HandlerConfig
 from ...protocol.control import SetThreads, Status
@@ -127,17 +127,17 @@ class Calls(ABC):
             torch.set_num_threads(self._threads)
 
     def _complete_reply(self, call: Call, output: Output) -> Message:
-        if not isinstance(output, Deferred) or output.code >= 300:
+        if not isinstance(output, DelegatedOutput) or output.code >= 300:
             return reply_of(call.id, output)
         if not output.content.is_empty():
-            raise HandlerMistake("the handler added to an output that the engine fills; use an output formatter")
+            raise HandlerError("the handler added to an output that the engine fills; use an output formatter")
         if not (self.formatted and output.formatter):
             return Delegated(call.id, output.body, headers_of(output), None)
         self.formatted.remember(call.id, output)
         return Delegated(call.id, output.body, headers_of(output), call_of(call.id, output.inputs))
 
     def _failure(self, error: BaseException) -> Output:
-        if isinstance(error, HandlerMistake):
+        if isinstance(error, HandlerError):
             log.error("%s", error)
             return Output().error(error, error.status)
         if not isinstance(error, InvalidRequest):
@@ -206,7 +206,7 @@ class SerialCalls(Calls):
             return as_output(service.handle(inputs) if result is None and self.handling.falls_through else result)
 
     def _stream(self, call_id: int, output: Output) -> None:
-        flow, streamer, source = self._flows[call_id], Streamer(call_id, output), output.stream_content
+        flow, streamer, source = self._flows[call_id], ReplyStream(call_id, output), output.stream_content
         ending: list[Message] = []
         flow.changed = (changed := threading.Event()).set
         try:

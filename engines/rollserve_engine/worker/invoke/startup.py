@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from ...handlers import service
+from ...handlers.context import context
 from ...handlers.djl.inputs import Input
 from ...handlers.djl.outputs import Output
-from ...handlers.entry_point import EntryPoint, open_entry
-from ...handlers.failures import OUT_OF_MEMORY, describe, status_of
-from ...handlers.host import host
-from ...handlers.replies import HandlerMistake, reply_of
+from ...handlers.entry_point import EntryPoint, load_entry_point
+from ...handlers.errors import OUT_OF_MEMORY, HandlerError, describe, status_of
+from ...handlers.replies import reply_of
 from ...protocol.config import EngineConfig, HandlerConfig
 from ...protocol.control import LoadProgress, Ready
 from ..channel import Channel
@@ -45,7 +45,7 @@ class EngineStarter:
     def __call__(self, properties: Mapping[str, Any]) -> Any:
         if self.backend is None:
             if self.too_late:
-                raise HandlerMistake(TOO_LATE)
+                raise HandlerError(TOO_LATE)
             path = str(properties.get("model_id") or self._config.model_path)
             if not Path(path).is_dir() and not self._config.backend_class:
                 from huggingface_hub import snapshot_download
@@ -81,9 +81,9 @@ def _warm_up_input(config: EngineConfig, handling: HandlerConfig) -> Input:
         inputs.properties["tensor_parallel_degree"] = str(1 + len(config.split_over))
     if "://" in inputs.properties.get("model_id", ""):  # The server has downloaded it.
         inputs.properties["model_id"] = config.adapter_path or config.model_path
-    host.configured = dict(inputs.properties)
+    context.configured = dict(inputs.properties)
     if handling.has_checkpoint:
-        host.fetched = {"model_id": config.model_path, "adapter_path": config.adapter_path}
+        context.fetched = {"model_id": config.model_path, "adapter_path": config.adapter_path}
     return inputs
 
 
@@ -100,7 +100,7 @@ def _warm_up(calls: Calls, entry: EntryPoint, handling: HandlerConfig, inputs: I
 
 
 def _startup_error(error: BaseException, doing: str) -> StartupError:
-    if isinstance(error, HandlerMistake) or type(error).__name__ == "LoadError":  # Its module would import torch.
+    if isinstance(error, HandlerError) or type(error).__name__ == "LoadError":  # Its module would import torch.
         return StartupError(str(error))
     log.error("The handler failed while %s", doing, exc_info=error)
     reason = describe(error).removeprefix(f"{type(error).__name__}: ")
@@ -113,15 +113,15 @@ def load_handler(channel: Channel, config: EngineConfig, handling: HandlerConfig
     if handling.entry:
         log_as_djl_does()
     starter = EngineStarter(channel, config)
-    host.start_engine = starter if handling.mode == "rolling" else None
+    context.start_engine = starter if handling.mode == "rolling" else None
     calls = (AsyncCalls if handling.mode == "async" else SerialCalls)(channel, config, handling)
     calls.store = _join_ranks(channel, config) if handling.distributed else None
     doing = f"importing {Path(handling.entry).name}" if handling.entry else "loading the model"
     try:
         channel.send([LoadProgress(doing)])
         with traceback_if_stuck(handling.load_timeout if handling.function else None):
-            calls.entry = entry = open_entry(handling)
-            host.input_formatter, host.output_formatter = entry.input_formatter, entry.output_formatter
+            calls.entry = entry = load_entry_point(handling)
+            context.input_formatter, context.output_formatter = entry.input_formatter, entry.output_formatter
             channel.send([LoadProgress(doing := "making the warm-up call" if entry.own else "loading the model")])
             _warm_up(calls, entry, handling, _warm_up_input(config, handling))
     except StartupError:
@@ -131,7 +131,7 @@ def load_handler(channel: Channel, config: EngineConfig, handling: HandlerConfig
     if starter.backend:
         return partial(_serve_with_engine, channel, config, starter.backend, calls)
     starter.too_late = True
-    if host.start_engine and config.ranks > 1:  # The other ranks start only with the service.
+    if context.start_engine and config.ranks > 1:  # The other ranks start only with the service.
         raise StartupError(TOO_LATE)
     if entry.output_formatter and not entry.own:
         log.warning("The output formatter has no effect: it is for rolling mode, and this model is in plain mode")
@@ -153,8 +153,8 @@ def _serve_with_engine(channel: Channel, config: EngineConfig, backend: "Backend
         follow(channel, backend)
     calls.sends_heartbeats = False
     calls.formatted = FormattedJobs(calls.handling.async_style)
-    if host.output_formatter:
-        calls.formatted.convention_of(host.output_formatter)
+    if context.output_formatter:
+        calls.formatted.convention_of(context.output_formatter)
 
     def step() -> None:
         try:

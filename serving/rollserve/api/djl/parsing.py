@@ -9,9 +9,8 @@ from rollserve_engine.protocol.generate import Prompt
 from rollserve_engine.schemas.body import decode_body
 from rollserve_engine.schemas.constraints import read_constraint
 from rollserve_engine.schemas.fields import Fields, checked_text, show
-from rollserve_engine.schemas.lmi import FORMATTERS
 from rollserve_engine.schemas.parameters import MAX_ALTERNATIVES, read_parameters
-from rollserve_engine.schemas.rendering import Renderer
+from rollserve_engine.schemas.rendering import OUTPUT_FORMATTERS, Renderer
 from rollserve_engine.schemas.request import GenerationRequest, InvalidRequest
 
 from ...config.settings.model import ModelSettings
@@ -85,8 +84,8 @@ def parse(document: object, accept: str, model: FormatSettings, fallback_seed: i
     options = ResponseOptions(implied if details is None else details, full_text, model.tgi_compat, model.async_mode)
 
     formatter = fields.text("output_formatter")
-    if formatter is not None and formatter not in FORMATTERS:
-        raise InvalidRequest(f"`output_formatter` must be one of {', '.join(FORMATTERS)}, not {show(formatter)}")
+    if formatter is not None and formatter not in OUTPUT_FORMATTERS:
+        raise InvalidRequest(f"`output_formatter` must be one of {', '.join(OUTPUT_FORMATTERS)}, not {show(formatter)}")
     outer, inner = body.flag("stream"), fields.flag("stream")
     stream = choose_stream(formatter, inner if outer is None else outer, accept, model)
 
@@ -149,5 +148,5 @@ def _parse_any(model: Model, inference: InferenceRequest, document: object) -> R
 
 
 def _format_settings(settings: ModelSettings) -> FormatSettings:
-    formatter = settings.output_formatter if settings.output_formatter in FORMATTERS else None
+    formatter = settings.output_formatter if settings.output_formatter in OUTPUT_FORMATTERS else None
     return FormatSettings(formatter, settings.enable_streaming, settings.tgi_compat, async_style(settings))

@@ -8,8 +8,8 @@ from typing import Any, get_args
 from rollserve_engine.protocol.generate import Prompt
 from rollserve_engine.protocol.sampling_params import SamplingParams
 from rollserve_engine.schemas.chat import request as chat
+from rollserve_engine.schemas.chat.formats import ParserSettings
 from rollserve_engine.schemas.constraints import read_constraint
-from rollserve_engine.schemas.conventions import ParserSettings
 from rollserve_engine.schemas.fields import Fields, checked_text, show
 from rollserve_engine.schemas.openai import renderers
 from rollserve_engine.schemas.openai.renderers import ResponseMetadata

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollserve_engine.metadata.tasks import TASK_ALIASES
-from rollserve_engine.schemas.conventions import CALL_STYLES, REASONING_PARSERS
+from rollserve_engine.schemas.chat.formats import REASONING_PARSERS, TOOL_CALL_FORMATS
 
 from . import value_types
 from .entry_points import ENTRY_POINT
@@ -131,7 +131,7 @@ class ModelSettings:
         "option.tool_call_parser",
         LOWER_CASE,
         None,
-        f"How the model writes [tool calls](structured-output.md#tools): `{'`, `'.join(CALL_STYLES)}`.",
+        f"How the model writes [tool calls](structured-output.md#tools): `{'`, `'.join(TOOL_CALL_FORMATS)}`.",
         scope=Scope.ROLLING,
     )
     enable_auto_tool_choice: bool = setting(

@@ -40,7 +40,7 @@ def _comparison(symbol: str) -> Callable[[Value, Operand], Value]:
 
 
 class Value:
-    """A scalar or a vector. Numbers and scalars widen to match the other operand."""
+    """A scalar or a vector. Numbers and scalars are broadcast to match the other operand."""
 
     def __init__(self, code: Code, node: ir.Value) -> None:
         self.code = code
@@ -59,9 +59,9 @@ class Value:
     def pair(self, other: Operand) -> tuple[ir.Value, ir.Value]:
         other = self.code.value(other, self.element)
         lanes = self.lanes or other.lanes
-        return self.widen(lanes).node, other.widen(lanes).node
+        return self.broadcast(lanes).node, other.broadcast(lanes).node
 
-    def widen(self, lanes: int | None) -> Value:
+    def broadcast(self, lanes: int | None) -> Value:
         """Broadcast a scalar."""
         if lanes == self.lanes:
             return self
@@ -102,7 +102,7 @@ class Value:
     def at_least(self, limit: Operand) -> Value:
         return self.code.value(limit, self.element).where(self < limit, self)
 
-    def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
+    def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Reduce a vector whose length is a power of two."""
         assert self.lanes
         if self.lanes == 1:
@@ -110,9 +110,9 @@ class Value:
         half, node = self.lanes // 2, self.node
         masks = (ir.Constant(shaped(I32, half), list(range(first, first + half))) for first in (0, half))
         low, high = (Value(self.code, self.code.builder.shuffle_vector(node, node, mask)) for mask in masks)
-        return combine(low, high).fold(combine)
+        return combine(low, high).reduce(combine)
 
-    def times_plus(self, factor: Operand, addend: Operand) -> Value:
+    def fma(self, factor: Operand, addend: Operand) -> Value:
         """Fused multiply-add."""
         left, right = self.pair(factor)
         third = Value(self.code, left).pair(addend)[1]
@@ -150,7 +150,7 @@ class Variable(Value):
         return self._slot.to(self.element).load(self.lanes).node
 
     def set(self, value: Operand) -> None:
-        self._slot.store(self.code.value(value, self.element).widen(self.lanes))
+        self._slot.store(self.code.value(value, self.element).broadcast(self.lanes))
 
 
 class Pointer:
@@ -209,7 +209,7 @@ class Code:
         return value if isinstance(value, Value) else Value(self, ir.Constant(element, value))
 
     def floats(self, fill: float, lanes: int | None) -> Value:
-        return self.value(fill, F32).widen(lanes)
+        return self.value(fill, F32).broadcast(lanes)
 
     def iota(self, lanes: int) -> Value:
         return Value(self, ir.Constant(shaped(I32, lanes), list(range(lanes))))

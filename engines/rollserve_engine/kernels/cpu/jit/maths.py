@@ -22,12 +22,12 @@ _ERFC_P, _ERFC_SERIES = 0.3275911, (0.254829592, -0.284496736, 1.421413741, -1.4
 def exp(x: Value) -> Value:
     """e^x = 2^n * e^r with |r| <= ln(2)/2. Exactly 0 far below zero, which is what masks rely on."""
     bounded = x.at_most(_LARGEST).at_least(_SMALLEST)
-    shifted = bounded.times_plus(1 / math.log(2), ROUNDING_BIAS)
+    shifted = bounded.fma(1 / math.log(2), ROUNDING_BIAS)
     n = shifted - ROUNDING_BIAS
-    r = n.times_plus(-_LN2_LOW, n.times_plus(-_LN2_HIGH, bounded))
+    r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, bounded))
     series = x.code.floats(1 / math.factorial(7), x.lanes)
     for power in reversed(range(7)):
-        series = series.times_plus(r, 1 / math.factorial(power))
+        series = series.fma(r, 1 / math.factorial(power))
     two_to_n = ((shifted.convert("bitcast", I32) + 127) << 23).convert("bitcast", F32)
     return x.code.floats(0.0, x.lanes).where(x < _SMALLEST, series * two_to_n)
 
@@ -42,7 +42,7 @@ def silu(x: Value) -> Value:
 
 def exact_gelu(x: Value) -> Value:
     """x times the normal distribution, whose tail is from Abramowitz and Stegun's 7.1.26: within 1e-7."""
-    t = 1.0 / x.at_least(0.0 - x).times_plus(_ERFC_P * math.sqrt(0.5), 1.0)
+    t = 1.0 / x.at_least(0.0 - x).fma(_ERFC_P * math.sqrt(0.5), 1.0)
     series = x.code.floats(0.0, x.lanes)
     for coefficient in reversed(_ERFC_SERIES):
         series = (series + coefficient / 2) * t
@@ -52,7 +52,7 @@ def exact_gelu(x: Value) -> Value:
 
 def tanh_gelu(x: Value) -> Value:
     """Since (1 + tanh(u)) / 2 = 1 / (1 + exp(-2u))."""
-    return x / (exp(x * (x * x).times_plus(0.044715, 1.0) * -math.sqrt(8 / math.pi)) + 1.0)
+    return x / (exp(x * (x * x).fma(0.044715, 1.0) * -math.sqrt(8 / math.pi)) + 1.0)
 
 
 def load_floats(source: Pointer, lanes: int) -> Value:

@@ -75,7 +75,7 @@ class Operands:
 
     def add_products(self, task: KernelBody, total: Value, weights: Value, word: Value) -> Value:
         lanes = task.target.lanes
-        factors = word.widen(lanes).reinterpret(weights.element, lanes * self.per_word)
+        factors = word.broadcast(lanes).reinterpret(weights.element, lanes * self.per_word)
         if self.short_sums:
             halves = _call(task, SHORT_INSTRUCTIONS, I16, weights, factors)
             return (total.reinterpret(I16, 2 * lanes) + halves).reinterpret(I32, lanes)
@@ -91,4 +91,4 @@ class Operands:
         if not self.short_sums:
             return total
         halves = total.reinterpret(I16, 2 * task.target.lanes)
-        return _call(task, PAIR_INSTRUCTIONS, I32, halves, task.value(1, I16).widen(halves.lanes))
+        return _call(task, PAIR_INSTRUCTIONS, I32, halves, task.value(1, I16).broadcast(halves.lanes))

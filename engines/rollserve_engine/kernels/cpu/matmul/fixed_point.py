@@ -62,7 +62,7 @@ def _sum_tile(
         scratch = task.pointer("scratch") + segment * task.integer("segment_stride")
         slots = [scratch + top * slot_words(operands) + row * slot_words(operands) for row in range(height)]
         starts = [slot.to(I32)[FIRST_SUM] if operands.weight == torch.uint8 else task.value(0, I32) for slot in slots]
-        sums = [[Variable(start.widen(lanes)) for _ in range(2)] for start in starts]
+        sums = [[Variable(start.broadcast(lanes)) for _ in range(2)] for start in starts]
         with task.loop(0, (words - first).at_most(per_segment)) as k:
             for offset in range(0, 2 * half, CACHE_LINE):
                 (prefetch_from + ((first + k) * prefetch_step + offset)).prefetch()
@@ -75,7 +75,7 @@ def _sum_tile(
             for index, total in enumerate(row_sums, 2 * row):
                 result = results + index * lanes
                 whole = operands.whole_words(task, total).convert("sitofp", F32)
-                result.store(whole.times_plus(slots[row][SCALE], result.load(lanes)))
+                result.store(whole.fma(slots[row][SCALE], result.load(lanes)))
         segment.set(segment + 1)
 
 
@@ -97,7 +97,7 @@ def _product(task: KernelBody, operands: Operands) -> None:
             for half in range(2):
                 place = (task.column * 2 + half) * lanes
                 scales, bias = ((task.pointer(name) + place).load(lanes) for name in ("scales", "bias"))
-                scaled.append((results + (row * 2 + half) * lanes).load(lanes).times_plus(scales, bias))
+                scaled.append((results + (row * 2 + half) * lanes).load(lanes).fma(scales, bias))
             write_row(task, top + row, scaled[0], scaled[1])
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...interface import Consumed, Linear, Rows, keep
+from ...interface import Consumed, Linear, Rows, free_nothing
 from ..jit.code import F32, I32, Pointer, Value, Variable
 from ..jit.compiler import Grid, KernelBody, NativeOp, kernel
 from ..jit.maths import STORAGE, load_floats, silu
@@ -89,7 +89,7 @@ def _product(task: KernelBody, dtype: torch.dtype) -> None:
                 for x_row, row_sums in zip(x_rows, sums, strict=True):
                     factor = x_row[k]
                     for weight, total in zip(weights, row_sums, strict=True):
-                        total.set(weight.times_plus(factor, total))
+                        total.set(weight.fma(factor, total))
             for index, total in enumerate(total for row_sums in sums for total in row_sums):
                 (results + index * lanes).store(total)
         with task.loop(0, bottom - top) as row:
@@ -128,7 +128,7 @@ class PanelLinear(Linear[NativeOp]):
     def fill(self, parts: Sequence[Tensor], bias: Tensor | None, consumed: Consumed) -> None:
         self._fill_weights(parts, consumed)
         if bias is not None:
-            self._place(bias[:, None].split([len(part) for part in parts]), self._bias, keep)
+            self._place(bias[:, None].split([len(part) for part in parts]), self._bias, free_nothing)
 
     @abstractmethod
     def _fill_weights(self, parts: Sequence[Tensor], consumed: Consumed) -> None: ...

@@ -22,7 +22,7 @@ from ..jit.target import Target, host_target
 MAX_HEIGHT = 4
 RANK_STEP = 4  # Ranks are padded with zeros to a multiple of this.
 TILE_WORDS = 2 + MAX_HEIGHT  # the adapter's table, the number of rows, the rows
-SITE_WORDS = 3  # in an adapter's table: the rank or 0, then where `down` and `up` are
+TARGET_WORDS = 3  # in an adapter's table: the rank or 0, then where `down` and `up` are
 GATED_PER_TASK = 4
 
 
@@ -37,10 +37,10 @@ def _shrink(task: KernelBody, x_rows: list[Pointer], down: Pointer, rank: Value,
             for index, totals in enumerate(sums):
                 weights = (down + (first + index) * inputs + offset).load(count).pad(lanes, 0.0)
                 for value, total in zip(values, totals, strict=True):
-                    total.set(weights.times_plus(value, total))
+                    total.set(weights.fma(value, total))
         for index, totals in enumerate(sums):
             for row, total in enumerate(totals):
-                inner[(first + index) * MAX_HEIGHT + row] = total.fold(Value.__add__)
+                inner[(first + index) * MAX_HEIGHT + row] = total.reduce(Value.__add__)
 
 
 def _expand(task: KernelBody, rows: list[Pointer], up: Pointer, rank: Value, inner: Pointer, outputs: Value) -> None:
@@ -53,7 +53,7 @@ def _expand(task: KernelBody, rows: list[Pointer], up: Pointer, rank: Value, inn
             for index in range(RANK_STEP):
                 weights = (up + (offset * rank + (first + index) * lanes)).load(lanes)
                 for row, total in enumerate(sums[index % 2]):
-                    total.set(weights.times_plus(inner[(first + index) * MAX_HEIGHT + row], total))
+                    total.set(weights.fma(inner[(first + index) * MAX_HEIGHT + row], total))
         remaining = outputs - offset
         for out_row, even, odd in zip(rows, *sums, strict=True):
             out, values = out_row + offset, even + odd
@@ -66,15 +66,15 @@ def _expand(task: KernelBody, rows: list[Pointer], up: Pointer, rank: Value, inn
 def _add(task: KernelBody, inputs: int, max_rank: int) -> None:
     tile = task.pointer("tiles", I64) + task.start * TILE_WORDS
     part = task.pointer("parts", I64) + task.column * len(StackedMatrix._fields)
-    site = tile.follow(I64) + part[0] * SITE_WORDS
+    target = tile.follow(I64) + part[0] * TARGET_WORDS
     x, out, inner = task.pointer("x"), task.pointer("out") + part[1], task.stack(max_rank * MAX_HEIGHT)
-    with task.when((rank := site[0]) > 0):
+    with task.when((rank := target[0]) > 0):
         for height in task.each_case(tile[1], range(1, MAX_HEIGHT + 1)):
             rows = [tile[2 + index] for index in range(height)]
             x_rows = [x + row * task.integer("x_stride") for row in rows]
-            _shrink(task, x_rows, (site + 1).follow(F32), rank, inner, inputs)
+            _shrink(task, x_rows, (target + 1).follow(F32), rank, inner, inputs)
             out_rows = [out + row * task.integer("out_stride") for row in rows]
-            _expand(task, out_rows, (site + 2).follow(F32), rank, inner, part[2])
+            _expand(task, out_rows, (target + 2).follow(F32), rank, inner, part[2])
 
 
 class PackedAdapter(NamedTuple):
@@ -91,15 +91,15 @@ class CpuLowRank(LowRank[NativeOp]):
         self._groups: object = None  # keeps alive what the tiles point to
 
     def hold(self, factors: Mapping[int, Factors], sites: int) -> PackedAdapter:
-        lanes, table, kept = self._target.lanes, [[0] * SITE_WORDS] * sites, []
-        for site, (down, up) in factors.items():
+        lanes, table, kept = self._target.lanes, [[0] * TARGET_WORDS] * sites, []
+        for target, (down, up) in factors.items():
             if len(up) > self._max_rank:
                 raise ValueError(f"a rank of {len(up)} is above {self._max_rank}")
             padding = -len(up) % RANK_STEP
             down = functional.pad(down.T.float(), (0, 0, 0, padding)).contiguous()
             up = functional.pad(up.float(), (0, -up.shape[1] % lanes, 0, padding))
             up = up.unflatten(1, (-1, lanes)).transpose(0, 1).contiguous()
-            table[site] = [len(down), down.data_ptr(), up.data_ptr()]
+            table[target] = [len(down), down.data_ptr(), up.data_ptr()]
             kept += [down, up]
         return PackedAdapter(torch.tensor(table, dtype=torch.int64), kept)
 

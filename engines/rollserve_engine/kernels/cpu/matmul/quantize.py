@@ -39,8 +39,8 @@ def _sums_by_half(task: KernelBody, values: Value) -> tuple[Value, Value]:
     """Of the lanes that go to a word's low half, and of those that go to its high one."""
     assert values.lanes
     is_high = (task.iota(values.lanes) & 2) > 0
-    nothing = task.value(0, values.element).widen(values.lanes)
-    return nothing.where(is_high, values).fold(Value.__add__), values.where(is_high, nothing).fold(Value.__add__)
+    nothing = task.value(0, values.element).broadcast(values.lanes)
+    return nothing.where(is_high, values).reduce(Value.__add__), values.where(is_high, nothing).reduce(Value.__add__)
 
 
 def _sqrt(task: KernelBody, value: Value) -> Value:
@@ -52,35 +52,35 @@ def _activation_scale(task: KernelBody, x: Pointer, length: int, operands: Opera
     squares, highest = (Variable(task.floats(0.0, lanes)) for _ in range(2))
     for offset, count in task.each_vector(length, lanes):
         values = (x + offset).load(count).pad(lanes, 0.0)
-        squares.set(values.times_plus(values, squares))
+        squares.set(values.fma(values, squares))
         sizes = values.at_least(0.0 - values)
         if operands.short_sums:  # The instruction clips a pair's sum, so the two share the range of one.
             sizes = (sizes.every_other(0) + sizes.every_other(1)).pad(lanes, 0.0)
         highest.set(highest.at_least(sizes))
     # Through the squares a NaN reaches the scale, and so every output.
     if operands.activation == torch.int16:
-        return _sqrt(task, squares.fold(Value.__add__)) / ACTIVATION_NORM
+        return _sqrt(task, squares.reduce(Value.__add__)) / ACTIVATION_NORM
     if operands.short_sums:
         norm = _sqrt(task, _max(*_sums_by_half(task, squares)))
-        return (norm / SHORT_ACTIVATION_NORM).at_least(highest.fold(Value.at_least) / LARGEST_INT8)
-    return squares.times_plus(0.0, highest).fold(_max) / LARGEST_INT8
+        return (norm / SHORT_ACTIVATION_NORM).at_least(highest.reduce(Value.at_least) / LARGEST_INT8)
+    return squares.fma(0.0, highest).reduce(_max) / LARGEST_INT8
 
 
 def _quantize_segment(task: KernelBody, x: Pointer, slot: Pointer, length: int, operands: Operands) -> None:
     lanes, narrow = task.target.lanes, operands.activation == torch.int8
     scale = _activation_scale(task, x, length, operands)
     slot[SCALE] = scale = scale.at_least(SMALLEST_SCALE)
-    inverse, total = 1.0 / scale, Variable(task.value(0, I32).widen(lanes))
+    inverse, total = 1.0 / scale, Variable(task.value(0, I32).broadcast(lanes))
     integers = (slot + HEADER_WORDS).to(I8 if narrow else I16)
     for offset, count in task.each_vector(length, lanes):
-        rounded = (x + offset).load(count).times_plus(inverse, ROUNDING_BIAS).convert("bitcast", I32)
+        rounded = (x + offset).load(count).fma(inverse, ROUNDING_BIAS).convert("bitcast", I32)
         (integers + offset).store(short := rounded.convert("trunc", integers.element))
         total.set(total + short.convert("sext", I32).pad(lanes, 0))
     if operands.short_sums:
         low, high = (half * -ZERO_POINT for half in _sums_by_half(task, total))
         slot.to(I32)[FIRST_SUM] = (low & 0xFFFF) + (high << 16)
     elif operands.weight == torch.uint8:
-        slot.to(I32)[FIRST_SUM] = total.fold(Value.__add__) * -ZERO_POINT
+        slot.to(I32)[FIRST_SUM] = total.reduce(Value.__add__) * -ZERO_POINT
 
 
 def quantize_activations(task: KernelBody, inputs: int, operands: Operands) -> None:
@@ -102,11 +102,11 @@ def _weight_scale(task: KernelBody, row: Pointer, operands: Operands) -> Value:
         squares = Variable(task.floats(0.0, INPUTS_AT_ONCE))
         with task.loop(first, (first + length).at_most(inputs), INPUTS_AT_ONCE) as offset:
             values = (row + offset).load(INPUTS_AT_ONCE)
-            squares.set(values.times_plus(values, squares))
+            squares.set(values.fma(values, squares))
             highest.set(highest.at_least(values.at_least(0.0 - values)))
-        total = _max(*_sums_by_half(task, squares)) if operands.short_sums else squares.fold(Value.__add__)
+        total = _max(*_sums_by_half(task, squares)) if operands.short_sums else squares.reduce(Value.__add__)
         longest.set(_max(longest, total))
-    largest, norm, nan_or_zero = highest.fold(Value.at_least), _sqrt(task, longest), longest * 0.0
+    largest, norm, nan_or_zero = highest.reduce(Value.at_least), _sqrt(task, longest), longest * 0.0
     if operands.weight != torch.int16:
         min_scale = (norm / SHORT_WEIGHT_NORM).at_least(SMALLEST_SCALE) if operands.short_sums else SMALLEST_SCALE
         return (largest / LARGEST_INT8).at_least(min_scale) + nan_or_zero
@@ -125,7 +125,7 @@ def quantize_weights(task: KernelBody, operands: Operands) -> None:
         task.pointer("scales")[panel * width + place] = scale = _weight_scale(task, row, operands)
         column = task.pointer("weights", word) + (panel * (inputs // operands.per_word) * width + place)
         with task.loop(0, inputs, INPUTS_AT_ONCE) as offset:
-            rounded = (row + offset).load(INPUTS_AT_ONCE).times_plus(1.0 / scale, ROUNDING_BIAS).convert("bitcast", I32)
+            rounded = (row + offset).load(INPUTS_AT_ONCE).fma(1.0 / scale, ROUNDING_BIAS).convert("bitcast", I32)
             stored = rounded + ZERO_POINT if operands.weight == torch.uint8 else rounded
             words = stored.convert("trunc", integer).reinterpret(word, INPUTS_AT_ONCE // operands.per_word)
             for lane in range(INPUTS_AT_ONCE // operands.per_word):

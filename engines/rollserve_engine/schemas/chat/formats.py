@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class CallStyle:
+class ToolCallFormat:
     """A call is `{"name": ..., "arguments": {...}}`, or has another key for the arguments."""
 
     opener: str = ""
@@ -21,13 +21,13 @@ class CallStyle:
         return [marker for marker in (self.opener, self.closer) if marker]
 
 
-PLAIN_CALLS = CallStyle(bare=True)  # for a forced call, where the model's own style is not known
-LLAMA_CALLS = CallStyle("<|python_tag|>", arguments_key="parameters", bare=True)
-CALL_STYLES = {
-    "hermes": CallStyle("<tool_call>", "</tool_call>", separator="\n", padding="\n"),
+PLAIN_CALLS = ToolCallFormat(bare=True)  # for a forced call, where the model's own style is not known
+LLAMA_CALLS = ToolCallFormat("<|python_tag|>", arguments_key="parameters", bare=True)
+TOOL_CALL_FORMATS = {
+    "hermes": ToolCallFormat("<tool_call>", "</tool_call>", separator="\n", padding="\n"),
     "llama3_json": LLAMA_CALLS,
     "llama4_json": LLAMA_CALLS,
-    "mistral": CallStyle("[TOOL_CALLS]", separator=", ", padding=" ", listed=True, short_ids=True),
+    "mistral": ToolCallFormat("[TOOL_CALLS]", separator=", ", padding=" ", listed=True, short_ids=True),
 }
 
 REASONING_PARSERS = ("deepseek_r1", "qwen3")
@@ -47,5 +47,5 @@ class ParserSettings:
         return self.reasoning_parser in REASONING_PARSERS
 
 
-def call_style(tool_call_parser: str | None) -> CallStyle:
-    return CALL_STYLES.get(tool_call_parser or "", PLAIN_CALLS)
+def tool_call_format(tool_call_parser: str | None) -> ToolCallFormat:
+    return TOOL_CALL_FORMATS.get(tool_call_parser or "", PLAIN_CALLS)

@@ -8,7 +8,7 @@ from .djl.outputs import Output
 from .djl.request_io import TextInput
 
 
-class Deferred(Output):
+class DelegatedOutput(Output):
     """An output that the engine fills. Properties that are added to it become the reply's headers."""
 
     def __init__(self, body: bytes, inputs: Any, request: TextInput, formatter: Callable[..., Any] | None) -> None:
@@ -17,7 +17,7 @@ class Deferred(Output):
 
 
 @dataclass
-class Host:
+class WorkerContext:
     """The worker fills it at startup. The defaults apply when a user's own tests call the handler."""
 
     fetched: Mapping[str, Any] = field(default_factory=dict)  # where the server has put the configured model
@@ -28,4 +28,4 @@ class Host:
     service: Any = None  # the service that started the engine
 
 
-host = Host()
+context = WorkerContext()

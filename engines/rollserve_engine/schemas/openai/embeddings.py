@@ -5,9 +5,9 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from .fields import Fields, show
-from .rendering import Document
-from .request import InvalidRequest
+from ..fields import Fields, show
+from ..rendering import Document
+from ..request import InvalidRequest
 
 MAX_INPUTS = 2048  # as at OpenAI
 ENCODINGS = ("float", "base64")

@@ -23,3 +23,13 @@ def failure_output(error: BaseException) -> Output:
     if isinstance(error, InvalidRequest):
         return Output().error(describe(error), message=BAD_INPUT)
     return Output().error(describe(error), status_of(error))
+
+
+class HandlerError(Exception):
+    """What the handler returned cannot be sent. The message says all, so no traceback is needed."""
+
+    status = 424
+
+
+class BatchMismatch(HandlerError):
+    status = 500

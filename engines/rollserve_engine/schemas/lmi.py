@@ -1,3 +1,0 @@
-"""DJL's built-in output formatters."""
-
-FORMATTERS = ("json", "jsonlines", "sse", "none")
