@@ -39,7 +39,7 @@ def _compile(write: Callable[[KernelBody, Pointer], None]) -> Loop:
 def _read(streams: int, ahead: int, task: KernelBody, data: Pointer) -> None:
     """Reads `stop` bytes, as so many runs side by side. Which way is fastest depends on the processor."""
     words, lanes = LINE // 4, TARGET.lanes
-    length, total = task.stop // (4 * streams), Variable(task.value(0, I32).widen(lanes))
+    length, total = task.stop // (4 * streams), Variable(task.value(0, I32).broadcast(lanes))
     with task.loop(0, length, words) as offset:
         for stream in range(streams):
             line = data + (offset + length * stream)

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from rollserve.artifacts import retrieval
+from rollserve.artifacts import fetch as retrieval
 from rollserve.artifacts.fetch import fetch, fetch_for_handler
 from rollserve.artifacts.sources import s3
 from rollserve.config.settings.model import ModelSettings

@@ -14,8 +14,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 
 from rollserve.artifacts.downloads import Downloads, use_downloads
-from rollserve.artifacts.fetch import fetch, fetch_copy, fetch_for_handler
-from rollserve.artifacts.retrieval import with_local_entry_point
+from rollserve.artifacts.fetch import fetch, fetch_copy, fetch_for_handler, with_local_entry_point
 from rollserve.config.settings.model import ModelSettings
 from rollserve.errors import LoadFailed
 from rollserve.http.tls import self_signed

@@ -6,8 +6,7 @@ from rollserve.config.properties import ConfigError
 from rollserve.config.resolve import Resolved
 from rollserve.config.settings.model import ModelSettings
 from rollserve.planning.memory import estimate_memory
-from rollserve.planning.parallelism import plan_parallelism
-from rollserve.planning.placement import Device, placement_warnings, plan_groups, visible_gpus
+from rollserve.planning.placement import Device, placement_warnings, plan_groups, plan_parallelism, visible_gpus
 
 CPU, GPU0, GPU1 = Device(), Device((0,)), Device((1,))
 

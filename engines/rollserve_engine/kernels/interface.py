@@ -21,7 +21,7 @@ Rows = ctypes.c_int64  # the batch's row count, which operations read each time 
 Consumed = Callable[[Tensor], None]  # called with source rows once they are packed, so that it can free them
 
 
-def free_nothing(rows: Tensor) -> None:
+def no_op(rows: Tensor) -> None:
     """The `Consumed` that frees nothing."""
 
 
@@ -139,12 +139,7 @@ class Kernels(ABC, Generic[Op]):
 
     @abstractmethod
     def pack(
-        self,
-        weights: Sequence[Tensor],
-        bias: Tensor | None = None,
-        *,
-        gated: bool = False,
-        consumed: Consumed = free_nothing,
+        self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = no_op
     ) -> Linear[Op]:
         """Stack [outputs, inputs] matrices into one product. Gated, its halves give `silu(first) * second`."""
 

@@ -18,8 +18,8 @@ from .interface import (
     PagedCache,
     Rows,
     Span,
-    free_nothing,
     in_order,
+    no_op,
 )
 
 TorchOp = Callable[[], object]
@@ -141,12 +141,7 @@ class TorchKernels(Kernels[TorchOp]):
         self.description = f"torch kernels on {device}"
 
     def pack(
-        self,
-        weights: Sequence[Tensor],
-        bias: Tensor | None = None,
-        *,
-        gated: bool = False,
-        consumed: Consumed = free_nothing,
+        self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = no_op
     ) -> TorchLinear:
         weight = torch.cat([part.to(self.device, self.dtype) for part in weights])
         for part in weights:

@@ -1,27 +1,91 @@
 """Gets a model's checkpoint onto this machine, or says what getting it would find."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..config.properties import ConfigError
 from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed
-from .cache import Report, version_of
-from .checkpoint import (
-    ADAPTER_CONFIG,
-    CONFIG,
-    ConfigCheck,
-    WeightFilter,
-    adapter_in,
-    has_weights,
-    read_config,
-    weights_in,
-)
+from . import checkpoint
+from .cache import Report, digest, version_of
+from .checkpoint import ADAPTER_CONFIG, CONFIG, ConfigCheck, WeightFilter
+from .downloads import current_downloads
 from .locations import Location, LocationKind, classify, is_archive, scheme_of
 from .model_directory import innermost, only_archive
-from .retrieval import retrieve
+
+# The load's own timer says what stalled. A socket's comes later, and only frees the thread and its lock.
+SOCKET_GRACE = 2
+
+
+def _unpack_local(archive: Path, report: Report) -> Path:
+    from .sources.archives import unpack
+
+    def state() -> str:
+        try:
+            status = archive.stat()
+        except OSError as error:
+            raise LoadFailed(f"cannot read {archive}: {error.strerror}") from error
+        return digest(status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+    def fill(folder: Path) -> None:
+        unpack(archive, folder, archive.name, downloads, report)
+        if state() != version:
+            raise LoadFailed(f"{archive} changed while it was unpacked")
+
+    downloads = current_downloads()
+    with downloads.lock(archive.name, str(archive.absolute()), report) as entry:
+        version = state()
+        return entry.build(version, fill)
+
+
+def retrieve(
+    location: Location,
+    settings: ModelSettings,
+    report: Report,
+    *,
+    as_it_is: bool = False,
+    permit: Callable[[str], bool] | None = None,
+) -> Path:
+    """With `as_it_is`, only what is named as an archive is unpacked. `permit` judges each redirect."""
+    if location.kind is LocationKind.ARCHIVE:
+        return innermost(_unpack_local(location.path, report))
+    untouched = as_it_is and not is_archive(location.name)
+    if location.kind is LocationKind.S3:
+        if not find_spec("boto3"):
+            raise LoadFailed(f'{location} needs boto3; in the folder of rollserve, run: pip install ".[s3]"')
+        from .sources import s3
+
+        folder = s3.download(location, not as_it_is, current_downloads(), report)
+    else:
+        from .sources import web
+
+        keep_as, timeout = location.name if untouched else None, settings.model_loading_timeout + SOCKET_GRACE
+        folder = web.download(location, keep_as, current_downloads(), report, timeout, permit)
+    return folder if untouched else innermost(folder)
+
+
+def entry_point_is_url(settings: ModelSettings) -> bool:
+    scheme = scheme_of(settings.entry_point or "")
+    if scheme not in (None, "http", "https"):
+        raise LoadFailed(f"option.entryPoint cannot be {scheme}://", "give a file, a module or an http(s) URL")
+    return scheme is not None
+
+
+def with_local_entry_point(settings: ModelSettings, report: Report) -> ModelSettings:
+    """Downloads an `option.entryPoint` that is a URL."""
+    if not (settings.entry_point and entry_point_is_url(settings)):
+        return settings
+    from .sources import web
+
+    location = classify(settings.entry_point)
+    name = location.name if location.name.endswith(".py") else "model.py"
+    folder = web.download(location, name, current_downloads(), report, settings.model_loading_timeout + SOCKET_GRACE)
+    return replace(settings, entry_point=str(folder / name))
+
 
 BASE_KEY = "base_model_name_or_path"
 
@@ -65,7 +129,7 @@ def _checkpoint(settings: ModelSettings, directory: Path | None) -> Location:
 
 
 def _base(adapter: Path, config: dict[str, Any], directory: Path | None) -> Location:
-    if has_weights(adapter):  # As in transformers, a whole checkpoint beside the adapter is its base.
+    if checkpoint.has_weights(adapter):  # As in transformers, a whole checkpoint beside the adapter is its base.
         return Location(LocationKind.DIRECTORY, str(adapter))
     key, name = f"{BASE_KEY} in {adapter / ADAPTER_CONFIG}", config.get(BASE_KEY)
     if not name or not isinstance(name, str):
@@ -101,17 +165,17 @@ def fetch(
     """
     location = _checkpoint(settings, directory)
     path, adapter = _bring(location, settings, report, check, needs), None
-    if (adapter_config := adapter_in(path)) is not None:
+    if (adapter_config := checkpoint.adapter_in(path)) is not None:
         adapter, location = path, _base(path, adapter_config, directory)
         path = _bring(location, replace(settings, revision=adapter_config.get("revision")), report, check, needs)
     config = _read_config(settings, location, path, is_base=bool(adapter))
     check(config)
-    return Files(path, sum(file.stat().st_size for file in weights_in(path, needs)), config, adapter)
+    return Files(path, sum(file.stat().st_size for file in checkpoint.weights_in(path, needs)), config, adapter)
 
 
 def _read_config(settings: ModelSettings, location: Location, path: Path, *, is_base: bool) -> dict[str, Any]:
     if (path / CONFIG).is_file():
-        return read_config(path / CONFIG)
+        return checkpoint.read_config(path / CONFIG)
     if is_base:
         raise LoadFailed(f"{location} has no {CONFIG}: it is the adapter's base")
     if settings.model_id:
@@ -177,15 +241,15 @@ def preview(
         seen = Preview(location.kind, str(location), path)
         # A hub snapshot may lack files only because they are still to be downloaded.
         from_hub = location.kind is LocationKind.HUB
-        if path and (path / ADAPTER_CONFIG).is_file() and (from_hub or adapter_in(path) is not None):
-            seen, adapter_config = seen._replace(adapter=True), read_config(path / ADAPTER_CONFIG)
+        if path and (path / ADAPTER_CONFIG).is_file() and (from_hub or checkpoint.adapter_in(path) is not None):
+            seen, adapter_config = seen._replace(adapter=True), checkpoint.read_config(path / ADAPTER_CONFIG)
             location = _base(path, adapter_config, directory)
             path = _on_disk(location, adapter_config.get("revision"))
         is_whole = location.kind is LocationKind.DIRECTORY and not (from_hub and location.path == seen.path)
         if path and (is_whole or (path / CONFIG).is_file()):
             seen = seen._replace(config=_read_config(settings, location, path, is_base=seen.adapter))
         if path and is_whole:
-            weights_in(path, needs)
+            checkpoint.weights_in(path, needs)
     except LoadFailed as error:
         return seen._replace(problem=error)
     except (OSError, ValueError) as error:

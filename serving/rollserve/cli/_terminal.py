@@ -9,6 +9,8 @@ from rollserve_engine.protocol.control import LoadProgress
 
 from ..config.server import ServerConfig
 
+log = logging.getLogger("rollserve")
+
 INTERVAL = 3.0
 
 
@@ -28,9 +30,6 @@ class ProgressPrinter:
         if progress.phase != self._phase or time.monotonic() - self._shown_at > INTERVAL:
             self._phase, self._shown_at = progress.phase, time.monotonic()
             click.echo(f"{self._subject}: {describe(progress)}", err=True)
-
-
-log = logging.getLogger("rollserve")
 
 
 def start_logging(config: ServerConfig) -> None:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -104,16 +104,7 @@ def swarm() -> None:
 @server_options
 @click.option("--servers", "count", type=click.IntRange(1), default=2, help="How many share the blocks. Default: 2.")
 @click.option("--port", type=PORTS, default=PORT, help=f"Default: {PORT}; the servers take the next ones. 0 picks any.")
-def up(
-    model: str,
-    host: Host,
-    dht_prefix: str | None,
-    device: str | None,
-    cache_tokens: int | None,
-    verbose: bool,
-    count: int,
-    port: int,
-) -> None:
+def up(model: str, host: Host, dht_prefix: str | None, verbose: bool, count: int, port: int, **server: Any) -> None:
     """Start a bootstrap peer, and servers that share MODEL's blocks.
 
     MODEL is a hub id or a directory. Prints the lines for serving.properties.
@@ -130,7 +121,7 @@ def up(
         with swarm_host.nodes() as nodes:
             servers = swarm_host.start_servers(nodes, local)
             peers = swarm_host.bootstrap(nodes, host, first)
-            serving = swarm_host.serve(nodes, servers, local, peers, others, device, cache_tokens)
+            serving = swarm_host.serve(nodes, servers, local, peers, others, **server)
             settings = {
                 "engine": "Petals",
                 "option.model_id": swarm_host.model_id(local),
@@ -150,12 +141,11 @@ def join(
     model: str,
     host: Host,
     dht_prefix: str | None,
-    device: str | None,
-    cache_tokens: int | None,
     verbose: bool,
     peers: str | None,
     blocks: str | None,
     port: int,
+    **server: Any,
 ) -> None:
     """Add a server of MODEL's blocks to a swarm."""
 
@@ -181,9 +171,7 @@ def join(
         local = swarm_host.fetch(choose)
         with swarm_host.nodes() as nodes:
             servers = swarm_host.start_servers(nodes, local)
-            _wait_until_stopped(
-                nodes, swarm_host.serve(nodes, servers, local, addresses, [listen], device, cache_tokens)
-            )
+            _wait_until_stopped(nodes, swarm_host.serve(nodes, servers, local, addresses, [listen], **server))
 
 
 @swarm.command()

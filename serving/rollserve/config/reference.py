@@ -1,8 +1,11 @@
 """Writes the tables of settings into the reference page: `python -m rollserve.config.reference PAGE`."""
 
+import ast
+import inspect
 import re
 import sys
 from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
 
 from .settings import ignored
@@ -19,9 +22,19 @@ def _listed(names: Iterable[str]) -> str:
     return ", ".join(f"`{name}`" for name in names)
 
 
-def _row(setting: Setting) -> str:
+def _docstrings(settings_class: type) -> dict[str, str]:
+    """By field. Python does not keep them."""
+    (definition,) = ast.parse(inspect.getsource(settings_class)).body
+    return {
+        ast.unparse(field.target): " ".join(ast.literal_eval(below.value).split())
+        for field, below in pairwise(ast.iter_child_nodes(definition))
+        if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr)
+    }
+
+
+def _row(setting: Setting, help: str) -> str:
     default = "" if setting.default in (None, ()) else f"`{show_value(setting.default)}`"
-    notes = [setting.help]
+    notes = [help]
     if setting.kind.expected.startswith("one of"):
         notes.append(f"It is {setting.kind.expected}.")
     if others := [*setting.aliases, *(f"${name}" for name in setting.variables)]:
@@ -39,7 +52,9 @@ def _ignored_row(row: ignored.IgnoredKeys) -> str:
 def _table(name: str) -> str:
     if name in IGNORED_TABLES:
         return "| Keys | Why | Fix |\n|---|---|---|\n" + "".join(map(_ignored_row, IGNORED_TABLES[name]))
-    return "| Key | Default | Meaning |\n|---|---|---|\n" + "".join(map(_row, rows(TABLES[name]).values()))
+    helps = _docstrings(TABLES[name])
+    lines = (_row(setting, helps[field]) for field, setting in rows(TABLES[name]).items())
+    return "| Key | Default | Meaning |\n|---|---|---|\n" + "".join(lines)
 
 
 def rewritten(page: str) -> str:

@@ -1,8 +1,6 @@
 """Runs the blocking steps of a load, each in a thread, and watches their progress."""
 
 import asyncio
-import contextlib
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,6 +11,7 @@ from ..artifacts.downloads import Downloads, use_downloads
 from ..config.properties import ConfigError
 from ..errors import LoadFailed, ServingError
 from ..replicas.progress import LoadMonitor
+from ..threads import in_thread
 from ..urls import hide_credentials
 
 Result = TypeVar("Result")
@@ -32,7 +31,8 @@ class LoadThread:
 
     async def run(self, step: Callable[[Report], Result], stall_timeout: float) -> Result:
         """`stall_timeout` bounds the time without progress."""
-        outcome: asyncio.Future[Result | LoadFailed] = self._loop.create_future()
+        if self._stopped.done():
+            raise self._stopped.result()
         self.monitor = monitor = LoadMonitor(
             self._title, "finding its files", stall_timeout, lambda stall: self.stop(LoadFailed(stall))
         )
@@ -42,21 +42,14 @@ class LoadThread:
                 raise LoadFailed("the load was given up")
             self._loop.call_soon_threadsafe(monitor.report, progress)
 
-        def work() -> None:
-            result = self._attempt(step, report)
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
-                self._loop.call_soon_threadsafe(outcome.set_result, result)
-
+        outcome: asyncio.Future[Any] = asyncio.ensure_future(in_thread(lambda: self._attempt(step, report)))
         try:
-            if not self._stopped.done():
-                # Not the loop's executor, which would make the server's exit wait for a download.
-                threading.Thread(target=work, daemon=True).start()
-                either: list[asyncio.Future[Any]] = [outcome, self._stopped]
-                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([outcome, self._stopped], return_when=asyncio.FIRST_COMPLETED)
         finally:
+            outcome.cancel()
             monitor.stop()
             self.monitor = None
-        result = self._stopped.result() if self._stopped.done() else outcome.result()
+        result: Result | ServingError = self._stopped.result() if self._stopped.done() else outcome.result()
         if isinstance(result, ServingError):
             raise result
         return result
@@ -67,7 +60,6 @@ class LoadThread:
             return step(report)
         except LoadFailed as error:
             return type(error)(hide_credentials(str(error)))
-        except ConfigError as error:
-            return LoadFailed(hide_credentials(str(error)))
         except Exception as error:
-            return LoadFailed(hide_credentials(f"{type(error).__name__}: {error}"))
+            kind = "" if isinstance(error, ConfigError) else f"{type(error).__name__}: "
+            return LoadFailed(hide_credentials(f"{kind}{error}"))

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from rollserve_engine.protocol.control import LoadProgress
 
+from ..artifacts.fetch import retrieve
 from ..artifacts.locations import Location, Source
-from ..artifacts.retrieval import retrieve
 from ..config.findings import Finding, Level, in_order
 from ..config.model import ModelConfig
 from ..config.properties import ConfigError, refuse_errors

@@ -8,9 +8,7 @@ from rollserve_engine.metadata.architectures import Config
 from rollserve_engine.metadata.tasks import GENERATION_TASKS, infer_task
 
 from ..config.settings.model import ModelSettings
-from .handler_code import (
-    UserCode,
-)
+from .handler_code import UserCode
 
 
 class Mode(StrEnum):

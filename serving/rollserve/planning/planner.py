@@ -16,9 +16,8 @@ from rollserve_engine.metadata.tasks import TASKS, task_unsupported_reason
 
 from ..artifacts.cache import Report
 from ..artifacts.checkpoint import CONFIG
-from ..artifacts.fetch import Files, Preview, preview
+from ..artifacts.fetch import Files, Preview, entry_point_is_url, preview, with_local_entry_point
 from ..artifacts.locations import Source, scheme_of
-from ..artifacts.retrieval import entry_point_is_url, with_local_entry_point
 from ..config.findings import Finding, Level, error, has_error, in_order, warning
 from ..config.handler_source import read_handler
 from ..config.model import ModelConfig, examine_model_config
@@ -26,14 +25,21 @@ from ..config.server import ServerConfig
 from ..config.settings.value_types import closest
 from ..errors import LoadFailed, Problem
 from . import petals, preparation
-from .chat_template import read_chat_template
 from .diagnostics import diagnose
 from .handler_code import UserCode, check_entry_point, find_code
 from .memory import estimate_memory
 from .mode import HandlerPlan, Mode, needs_checkpoint, plan_mode
-from .parallelism import ParallelConfig, plan_parallelism
-from .placement import OTHER_MACHINE, Machine, WorkerGroup, placement_warnings, plan_groups, raise_maxima
-from .spec import ModelSpec
+from .placement import (
+    OTHER_MACHINE,
+    Machine,
+    ParallelConfig,
+    WorkerGroup,
+    placement_warnings,
+    plan_groups,
+    plan_parallelism,
+    raise_maxima,
+)
+from .spec import ModelSpec, read_chat_template
 
 # Stands in for a config.json that is not on disk: a decoder that any number of ranks can share.
 ASSUMED_CONFIG: Config = {"model_type": "llama", "num_attention_heads": sys.maxsize}

@@ -12,9 +12,8 @@ from rollserve_engine.metadata.petals import TOKENIZER_VARIABLE
 from ..artifacts.cache import Report, cache_directory, sizes_in
 from ..artifacts.checkpoint import ConfigCheck
 from ..artifacts.downloads import Downloads, use_downloads
-from ..artifacts.fetch import Files, fetch, fetch_for_handler, preview
+from ..artifacts.fetch import Files, fetch, fetch_for_handler, preview, retrieve
 from ..artifacts.locations import Source, is_archive, scheme_of
-from ..artifacts.retrieval import retrieve
 from ..config.model import load_model_config
 from ..config.server import ServerConfig
 from ..config.settings.model import ModelSettings

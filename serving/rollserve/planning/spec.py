@@ -1,5 +1,6 @@
 """What every worker of one model is started from."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -7,6 +8,8 @@ from rollserve_engine.metadata.architectures import Config
 
 from ..artifacts.environments.python import Interpreter
 from ..config.settings.model import ModelSettings
+from ..errors import LoadFailed
+from ..text import decode_file
 from .memory import MemoryEstimate
 from .mode import HandlerPlan, Mode
 
@@ -34,3 +37,26 @@ class ModelSpec:
         # The files are all here; only the model's own code, or the user's, may want more.
         offline = {} if self.settings.trust_remote_code or self.plan.code else {"HF_HUB_OFFLINE": "1"}
         return offline | self.interpreter.variables_with(self.settings.env or {})
+
+
+def read_chat_template(settings: ModelSettings, directory: Path | None) -> str | None:
+    template = settings.chat_template
+    if template is None:
+        return None
+    if "{{" not in template and "{%" not in template:
+        file = (directory or Path.cwd()) / template
+        try:
+            template = decode_file(file.read_bytes()).replace("\r\n", "\n")
+        except (OSError, ValueError) as error:
+            raise LoadFailed(
+                f"option.chat_template is no Jinja template, and no file that can be read: {error}"
+            ) from None
+    import jinja2
+
+    try:
+        # `generation` is a tag that transformers adds.
+        plain = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", template)
+        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
+    except jinja2.TemplateSyntaxError as error:
+        raise LoadFailed(f"option.chat_template, line {error.lineno}: {error.message}") from None
+    return template

@@ -3,24 +3,12 @@
 from rollserve_engine.protocol.config import EngineConfig, HandlerConfig, SwarmConfig
 from rollserve_engine.schemas.rendering import OUTPUT_FORMATTERS
 
-from ..config.settings.model import ModelSettings
 from ..planning.mode import async_style, falls_through, needs_checkpoint
-from ..planning.parallelism import ParallelConfig, runs_on_every_rank
-from ..planning.placement import Device
+from ..planning.placement import Device, ParallelConfig, runs_on_every_rank
 from ..planning.spec import ModelSpec
 
 HEARTBEATS_PER_TIMEOUT = 4
 LONGEST_LOAD = 3600  # that one rank waits for another
-
-
-def _swarm(settings: ModelSettings) -> SwarmConfig:
-    return SwarmConfig(
-        initial_peers=list(settings.initial_peers),
-        dht_prefix=settings.dht_prefix,
-        connect_timeout=settings.connect_timeout,
-        request_timeout=settings.request_timeout,
-        route_timeout=settings.route_timeout,
-    )
 
 
 def _handling(spec: ModelSpec) -> HandlerConfig | None:
@@ -50,6 +38,8 @@ def engine_config(
     """`neighbours` is the most workers, of all models, that may run on the device."""
     settings = spec.settings
     gpus = [f"cuda:{index}" for index in range(len(device.gpus))]
+    timeouts = settings.connect_timeout, settings.request_timeout, settings.route_timeout
+    swarm = SwarmConfig(list(settings.initial_peers), settings.dht_prefix, *timeouts)
     return EngineConfig(
         model_path=str(spec.path),
         adapter_path=str(spec.adapter) if spec.adapter else None,
@@ -58,7 +48,7 @@ def engine_config(
         heartbeat=min(1.0, settings.predict_timeout / HEARTBEATS_PER_TIMEOUT),
         memory_share=1 / neighbours / (1 if gpus else parallelism.ranks),
         backend_class=settings.backend_class,
-        swarm=_swarm(settings) if settings.names_petals else None,
+        swarm=swarm if settings.names_petals else None,
         handling=_handling(spec),
         chat_template=spec.chat_template,
         deepspeed=parallelism.deepspeed,

@@ -9,8 +9,7 @@ from rollserve_engine.metadata.machine import available_memory, usable_cores
 from ..config.settings.model import ModelSettings
 from ..config.settings.value_types import MB
 from ..errors import LoadFailed, OutOfMemory
-from ..planning.parallelism import ParallelConfig, plan_parallelism
-from ..planning.placement import Device, Gpu, Machine, WorkerGroup, find_gpus
+from ..planning.placement import Device, Gpu, Machine, ParallelConfig, WorkerGroup, find_gpus, plan_parallelism
 from ..planning.spec import ModelSpec
 from .engine_config import engine_config
 from .process import Exited, Process, WorkerProcess, log_output, rank_variables

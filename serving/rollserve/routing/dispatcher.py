@@ -23,15 +23,7 @@ from rollserve_engine.protocol.invoke import Call
 from rollserve_engine.schemas.request import GenerationRequest
 
 from ..config.settings.model import ModelSettings
-from ..errors import (
-    ChunkTimeout,
-    GenerationFailed,
-    InvalidInput,
-    QueueTimeout,
-    ServingError,
-    SlowReader,
-    Unavailable,
-)
+from ..errors import ChunkTimeout, GenerationFailed, InvalidInput, QueueTimeout, ServingError, SlowReader, Unavailable
 from ..metrics import ModelMetrics
 from ..replicas.worker import Worker, WorkerState
 from ..timers import Clock, Deadline

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from ..interface import CacheShape, Consumed, Kernels, Rows, free_nothing, in_order
+from ..interface import CacheShape, Consumed, Kernels, Rows, in_order, no_op
 from . import rowwise
 from .attention import CpuCache, dense_heads
 from .jit.compiler import Grid, Kernel, NativeOp, kernel
@@ -52,12 +52,7 @@ class CpuKernels(Kernels[NativeOp]):
         return self._arena.zeros(rows, (-(-width // per_line) | 1) * per_line, dtype=self.dtype)[:, :width]
 
     def pack(
-        self,
-        weights: Sequence[Tensor],
-        bias: Tensor | None = None,
-        *,
-        gated: bool = False,
-        consumed: Consumed = free_nothing,
+        self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = no_op
     ) -> PanelLinear:
         if gated and len(weights) == 1:
             weights = weights[0].chunk(2)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..interface import CacheShape, Consumed, Rows, free_nothing
+from ..interface import CacheShape, Consumed, Rows, no_op
 from ..reference import TorchKernels, TorchLinear, TorchOp
 from . import rowwise
 from .cache import TritonCache
@@ -49,12 +49,7 @@ class TritonKernels(TorchKernels):
         self.program([self.rms_norm(x, x[0, 0], 1.0, x, Rows(1))])()
 
     def pack(
-        self,
-        weights: Sequence[Tensor],
-        bias: Tensor | None = None,
-        *,
-        gated: bool = False,
-        consumed: Consumed = free_nothing,
+        self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = no_op
     ) -> TorchLinear:
         linear = super().pack(weights, bias, gated=gated, consumed=consumed)
         return DirectLinear(linear.weight, linear.bias, gated)

@@ -172,8 +172,7 @@ def _join(sequences: list[CachedSequence]) -> PaddedBatch:
         stacked=True,
     )
     joined.cache = stack(
-        [CacheRow(old.cache, slot, old.lengths[slot]) for old, slot in sources],
-        joined.encoded_lengths,
+        [CacheRow(old.cache, slot, old.lengths[slot]) for old, slot in sources], joined.encoded_lengths
     )
     if first.encoded is not None:
         joined.encoded = stack_tokens([CacheRow(old.encoded, slot, old.encoded_lengths[slot]) for old, slot in sources])

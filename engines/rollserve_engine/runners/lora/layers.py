@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.interface import Consumed, Kernels, Linear, Rows, free_nothing
+from ...kernels.interface import Consumed, Kernels, Linear, Rows, no_op
 from ...kernels.low_rank import Factors, LowRank, StackedMatrix, TorchLowRank
 from ...kernels.reference import TorchKernels
 from ...metadata.lora import HIGHEST_RANK
@@ -110,7 +110,7 @@ class LoraLayers:
         bias: Tensor | None = None,
         *,
         gated: bool = False,
-        consumed: Consumed = free_nothing,
+        consumed: Consumed = no_op,
     ) -> Linear[Any]:
         parts, first, embeds = [], 0, weights[0].data_ptr() == embedding
         for weight in weights:

@@ -14,16 +14,7 @@ from ...schemas.fields import Fields
 from ...schemas.request import InvalidRequest
 from ..checkpoint import TaskCheckpoint
 from ..forward import Row, Tensors, Work
-from ..inputs import (
-    MAX_ENTRIES,
-    by_name,
-    check_characters,
-    check_count,
-    describe,
-    open_body,
-    read_text,
-    reject_unread,
-)
+from ..inputs import MAX_ENTRIES, by_name, check_characters, check_count, describe, open_body, read_text, reject_unread
 from ..text import TextTask, as_tensors
 from .windows import Window, require_offsets, span_of, windows
 

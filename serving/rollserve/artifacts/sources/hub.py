@@ -17,20 +17,9 @@ from rollserve_engine.protocol.control import LoadProgress
 
 from ...config.settings.model import ModelSettings
 from ...errors import LoadFailed
+from .. import checkpoint
 from ..cache import Report
-from ..checkpoint import (
-    ADAPTER_CONFIG,
-    ADAPTER_PATTERNS,
-    CONFIG,
-    WEIGHT_PATTERNS,
-    ConfigCheck,
-    WeightFilter,
-    has_weights,
-    index_of,
-    preferred,
-    read_config,
-    shards_in,
-)
+from ..checkpoint import ADAPTER_CONFIG, ADAPTER_PATTERNS, CONFIG, WEIGHT_PATTERNS, ConfigCheck, WeightFilter
 
 log = logging.getLogger("rollserve.load")
 
@@ -66,16 +55,16 @@ def _wanted(files: list[str], modules: list[str], with_code: bool) -> list[str]:
     wanted = []
     for folder in dict.fromkeys(("", CHAT_TEMPLATES, *modules)):
         names = [posixpath.basename(file) for file in files if posixpath.dirname(file) == folder]
-        weights = preferred(names, WEIGHT_PATTERNS) + preferred(names, ADAPTER_PATTERNS)
+        weights = checkpoint.preferred(names, WEIGHT_PATTERNS) + checkpoint.preferred(names, ADAPTER_PATTERNS)
         wanted += [posixpath.join(folder, name) for name in names if name in weights or name.endswith(suffixes)]
     return wanted
 
 
 def _choose(files: list[str], get: Callable[[str], Path], with_code: bool, needs: WeightFilter | None) -> list[str]:
     wanted = _wanted(files, _module_folders(get(MODULES)) if MODULES in files else [], with_code)
-    weights = preferred((name for name in wanted if "/" not in name), WEIGHT_PATTERNS)
-    if needs and (index := index_of(weights)) in files:
-        unneeded = set(weights) - shards_in(get(index), needs)
+    weights = checkpoint.preferred((name for name in wanted if "/" not in name), WEIGHT_PATTERNS)
+    if needs and (index := checkpoint.index_of(weights)) in files:
+        unneeded = set(weights) - checkpoint.shards_in(get(index), needs)
         return [name for name in wanted if name not in unneeded]
     return wanted
 
@@ -106,7 +95,7 @@ def _cached_copy(model_id: str, settings: ModelSettings, needs: WeightFilter | N
 
     for name in filter(ESSENTIAL.search, _choose(files, get, settings.trust_remote_code, needs)):
         get(name)
-    if not has_weights(snapshot) and not any((snapshot / name).is_file() for name in ADAPTER_PATTERNS):
+    if not checkpoint.has_weights(snapshot) and not any((snapshot / name).is_file() for name in ADAPTER_PATTERNS):
         raise LoadFailed(f"{failure}; the cached copy is incomplete, and lacks its weights")
     log.warning("Using the cached copy, since the hub gave none: %s", failure)
     return snapshot
@@ -142,7 +131,7 @@ def download(
 
     try:
         if ADAPTER_CONFIG not in files:  # An unsupported model is refused before its weights are fetched.
-            judge(read_config(get(CONFIG)))
+            judge(checkpoint.read_config(get(CONFIG)))
         patterns = [glob.escape(name) for name in _choose(files, get, settings.trust_remote_code, needs)]
         return Path(
             hub.snapshot_download(model_id, revision=revision, token=token, allow_patterns=patterns, tqdm_class=bar)

@@ -104,10 +104,7 @@ MODEL_KEYS = (
 )
 
 SERVER_KEYS = (
-    IgnoredKeys(
-        "number_of_netty_threads use_native_io io_ratio plugin_folder features",
-        "it is for DJL's Java server",
-    ),
+    IgnoredKeys("number_of_netty_threads use_native_io io_ratio plugin_folder features", "it is for DJL's Java server"),
     IgnoredKeys("cluster_address", "it is for DJL's own clusters", "set ray_address to use several machines"),
     IgnoredKeys("error_rate_model timeout_http_code", "DJL ignores it too"),
     IgnoredKeys("model_url_pattern", "an inference request never loads a model", "load models with POST /models"),

@@ -4,7 +4,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollserve_engine.metadata.tasks import TASK_ALIASES
-from rollserve_engine.schemas.chat.formats import REASONING_PARSERS, TOOL_CALL_FORMATS
 
 from . import value_types
 from .entry_points import ENTRY_POINT
@@ -64,383 +63,238 @@ def _model_id(text: str) -> str:
 MODEL_ID = value_types.ValueType("text", _model_id, free_text=True)
 
 
-def _workers(key: str, default: int | None, help: str, **details: object) -> Any:
+def _workers(key: str, default: int | None, **details: object) -> Any:
     snake = key.replace("Workers", "_workers")
     if "." in key:
         details["refines"] = snake.partition(".")[2]
     else:
         details |= {"server_wide": True, "overrides": WORKER_COUNTS}
-    return setting(key, COUNT if "min" in key else POSITIVE, default, help, aliases=(snake, snake[:-1]), **details)
+    return setting(key, COUNT if "min" in key else POSITIVE, default, aliases=(snake, snake[:-1]), **details)
 
 
 @dataclass(frozen=True)
 class ModelSettings:
-    engine: str = setting(
-        "engine", ENGINES, "Python", "`DeepSpeed` and `Petals` select those back ends. `MPI` needs no MPI."
-    )
-    mpi_mode: bool = setting("option.mpi_mode", BOOLEAN, False, "Turns `engine=Python` into `engine=MPI`.")
-    model_id: str | None = setting(
-        "option.model_id",
-        MODEL_ID,
-        None,
-        "A hub id, a directory, an archive or [a URL](sources.md). Unset: the weights lie in the model directory.",
-        aliases=("s3url",),
-    )
-    revision: str | None = setting("option.revision", TEXT, None, "The hub branch, tag or commit.")
+    engine: str = setting("engine", ENGINES, "Python")
+    """`DeepSpeed` and `Petals` select those back ends. `MPI` needs no MPI."""
+    mpi_mode: bool = setting("option.mpi_mode", BOOLEAN, False)
+    """Turns `engine=Python` into `engine=MPI`."""
+    model_id: str | None = setting("option.model_id", MODEL_ID, None, aliases=("s3url",))
+    """A hub id, a directory, an archive or [a URL](sources.md). Unset: the weights lie in the model directory."""
+    revision: str | None = setting("option.revision", TEXT, None)
+    """The hub branch, tag or commit."""
     trust_remote_code: bool = setting(
-        "option.trust_remote_code",
-        BOOLEAN,
-        False,
-        "Run the checkpoint's own Python code.",
-        variables=("HF_MODEL_TRUST_REMOTE_CODE", "HF_TRUST_REMOTE_CODE"),
+        "option.trust_remote_code", BOOLEAN, False, variables=("HF_MODEL_TRUST_REMOTE_CODE", "HF_TRUST_REMOTE_CODE")
     )
-    served_model_name: str | None = setting(
-        "option.served_model_name", TEXT, None, "A further name for OpenAI's `model`."
-    )
-    entry_point: str | None = setting(
-        "option.entryPoint",
-        ENTRY_POINT,
-        None,
-        "A [handler](handlers.md)'s file, module or http(s) URL. Unset: `model.py`, if there is one.",
-        variables=("DJL_ENTRY_POINT",),
-    )
-    handler: str = setting("option.handler", TEXT, "handle", "The function to call in the entry point.")
-    task: str | None = setting("option.task", TASK, None, "The built-in [task](tasks.md). Unset: by the architecture.")
-    pooling: str | None = setting(
-        "option.pooling",
-        TEXT,
-        None,
-        "How an [embedding](tasks.md) is made of the tokens' vectors. Unset: as the checkpoint says.",
-        scope=Scope.EMBEDDING,
-    )
-    normalize: bool | None = setting(
-        "option.normalize",
-        BOOLEAN,
-        None,
-        "Scale embeddings to length 1. Unset: as the checkpoint says.",
-        scope=Scope.EMBEDDING,
-    )
-    chat_template: str | None = setting(
-        "option.chat_template",
-        CODE,
-        None,
-        "A Jinja template, or its file, in place of the tokenizer's own.",
-        scope=Scope.ROLLING,
-    )
-    tool_call_parser: str | None = setting(
-        "option.tool_call_parser",
-        LOWER_CASE,
-        None,
-        f"How the model writes [tool calls](structured-output.md#tools): `{'`, `'.join(TOOL_CALL_FORMATS)}`.",
-        scope=Scope.ROLLING,
-    )
-    enable_auto_tool_choice: bool = setting(
-        "option.enable_auto_tool_choice",
-        BOOLEAN,
-        True,
-        "False refuses `tool_choice` `auto`. True needs `option.tool_call_parser`.",
-        scope=Scope.ROLLING,
-    )
-    reasoning_parser: str | None = setting(
-        "option.reasoning_parser",
-        LOWER_CASE,
-        None,
-        f"Separates a chat's [thinking](structured-output.md#reasoning): `{'`, `'.join(REASONING_PARSERS)}`.",
-        scope=Scope.ROLLING,
-    )
-    enable_reasoning: bool = setting(
-        "option.enable_reasoning", BOOLEAN, True, "False turns `option.reasoning_parser` off.", scope=Scope.ROLLING
-    )
-    python_executable: str | None = setting(
-        "option.pythonExecutable", TEXT, None, "The workers' interpreter.", variables=("PYTHON_EXECUTABLE",)
-    )
-    dtype: str = setting(
-        "option.dtype",
-        DTYPES,
-        "auto",
-        "The weights' precision. `auto` is the checkpoint's; `fp32` is float32 throughout.",
-        aliases=("data_type",),
-        scope=Scope.LOADING,
-    )
+    """Run the checkpoint's own Python code."""
+    served_model_name: str | None = setting("option.served_model_name", TEXT, None)
+    """A further name for OpenAI's `model`."""
+    entry_point: str | None = setting("option.entryPoint", ENTRY_POINT, None, variables=("DJL_ENTRY_POINT",))
+    """A [handler](handlers.md)'s file, module or http(s) URL. Unset: `model.py`, if there is one."""
+    handler: str = setting("option.handler", TEXT, "handle")
+    """The function to call in the entry point."""
+    task: str | None = setting("option.task", TASK, None)
+    """The built-in [task](tasks.md). Unset: by the architecture."""
+    pooling: str | None = setting("option.pooling", TEXT, None, scope=Scope.EMBEDDING)
+    """How an [embedding](tasks.md) is made of the tokens' vectors. Unset: as the checkpoint says."""
+    normalize: bool | None = setting("option.normalize", BOOLEAN, None, scope=Scope.EMBEDDING)
+    """Scale embeddings to length 1. Unset: as the checkpoint says."""
+    chat_template: str | None = setting("option.chat_template", CODE, None, scope=Scope.ROLLING)
+    """A Jinja template, or its file, in place of the tokenizer's own."""
+    tool_call_parser: str | None = setting("option.tool_call_parser", LOWER_CASE, None, scope=Scope.ROLLING)
+    """How the model writes [tool calls](structured-output.md#tools)."""
+    enable_auto_tool_choice: bool = setting("option.enable_auto_tool_choice", BOOLEAN, True, scope=Scope.ROLLING)
+    """False refuses `tool_choice` `auto`. True needs `option.tool_call_parser`."""
+    reasoning_parser: str | None = setting("option.reasoning_parser", LOWER_CASE, None, scope=Scope.ROLLING)
+    """Separates a chat's [thinking](structured-output.md#reasoning)."""
+    enable_reasoning: bool = setting("option.enable_reasoning", BOOLEAN, True, scope=Scope.ROLLING)
+    """False turns `option.reasoning_parser` off."""
+    python_executable: str | None = setting("option.pythonExecutable", TEXT, None, variables=("PYTHON_EXECUTABLE",))
+    """The workers' interpreter."""
+    dtype: str = setting("option.dtype", DTYPES, "auto", aliases=("data_type",), scope=Scope.LOADING)
+    """The weights' precision. `auto` is the checkpoint's; `fp32` is float32 throughout."""
     quantize: str | None = setting(
         "option.quantize",
         QUANTIZE,
         None,
-        "`int8` [rounds the weights](models.md#int8) at load, on a CPU. DJL's other names give the same.",
         aliases=("quantization",),
         variables=("HF_MODEL_QUANTIZE",),
         scope=Scope.ROLLING,
     )
-    load_in_8bit: bool = setting("option.load_in_8bit", BOOLEAN, False, "Older for `int8`.", scope=Scope.ROLLING)
-    load_in_4bit: bool = setting("option.load_in_4bit", BOOLEAN, False, "Also gives `int8`.", scope=Scope.ROLLING)
-    enforce_eager: bool = setting("option.enforce_eager", BOOLEAN, True, "`false` records [CUDA graphs](gpus.md).")
-    enable_lora: bool = setting(
-        "option.enable_lora", BOOLEAN, False, "Requests may choose [LoRA adapters](adapters.md); `adapters/` is loaded."
-    )
-    max_cpu_loras: int | None = setting(
-        "option.max_cpu_loras",
-        POSITIVE,
-        None,
-        "The most adapters that a worker keeps in memory, except those that running requests use. Unset: all.",
-        scope=Scope.ROLLING,
-    )
-    max_lora_rank: int | None = setting(
-        "option.max_lora_rank", POSITIVE, None, "An adapter of a higher rank is refused.", scope=Scope.ROLLING
-    )
+    """`int8` [rounds the weights](models.md#int8) at load, on a CPU. DJL's other names give the same."""
+    load_in_8bit: bool = setting("option.load_in_8bit", BOOLEAN, False, scope=Scope.ROLLING)
+    """Older for `int8`."""
+    load_in_4bit: bool = setting("option.load_in_4bit", BOOLEAN, False, scope=Scope.ROLLING)
+    """Also gives `int8`."""
+    enforce_eager: bool = setting("option.enforce_eager", BOOLEAN, True)
+    """`false` records [CUDA graphs](gpus.md)."""
+    enable_lora: bool = setting("option.enable_lora", BOOLEAN, False)
+    """Requests may choose [LoRA adapters](adapters.md); `adapters/` is loaded."""
+    max_cpu_loras: int | None = setting("option.max_cpu_loras", POSITIVE, None, scope=Scope.ROLLING)
+    """The most adapters that a worker keeps in memory, except those that running requests use. Unset: all."""
+    max_lora_rank: int | None = setting("option.max_lora_rank", POSITIVE, None, scope=Scope.ROLLING)
+    """An adapter of a higher rank is refused."""
     speculative_length: int | None = setting(
-        "option.speculative_length",
-        COUNT,
-        None,
-        "The most [draft tokens](models.md#speculation) in a step; 0 is off. Unset: 7 on a CPU, and on a GPU "
-        "only with a draft model.",
-        aliases=("num_speculative_tokens",),
-        scope=Scope.ROLLING,
+        "option.speculative_length", COUNT, None, aliases=("num_speculative_tokens",), scope=Scope.ROLLING
     )
+    """The most [draft tokens](models.md#speculation) in a step; 0 is off. Unset: 7 on a CPU, and on a GPU only with a
+    draft model."""
     speculative_draft_model: str | None = setting(
-        "option.speculative_draft_model",
-        TEXT,
-        None,
-        "A smaller model with the same tokenizer, to propose draft tokens. It is named as `option.model_id` is.",
-        aliases=("speculative_model",),
-        scope=Scope.ROLLING,
+        "option.speculative_draft_model", TEXT, None, aliases=("speculative_model",), scope=Scope.ROLLING
     )
+    """A smaller model with the same tokenizer, to propose draft tokens. It is named as `option.model_id` is."""
 
-    rolling_batch: str | None = setting(
-        "option.rolling_batch",
-        BATCHERS,
-        None,
-        "`disable` is plain mode; other names run the rolling batcher, and `deepspeed` and `petals` select those back "
-        "ends. Unset: `auto`, unless the model has a `handle` of its own or a `batch_size` above 1.",
-    )
-    async_mode: bool = setting(
-        "option.async_mode", BOOLEAN, False, "Calls to a `handle` overlap. Without one, the rolling batcher generates."
-    )
+    rolling_batch: str | None = setting("option.rolling_batch", BATCHERS, None)
+    """`disable` is plain mode; other names run the rolling batcher, and `deepspeed` and `petals` select those back
+    ends. Unset: `auto`, unless the model has a `handle` of its own or a `batch_size` above 1."""
+    async_mode: bool = setting("option.async_mode", BOOLEAN, False)
+    """Calls to a `handle` overlap. Without one, the rolling batcher generates."""
     batch_size: int = setting(
-        "batch_size",
-        POSITIVE,
-        1,
-        "Requests in one handler call, in plain mode. `option.batch_size` is another key, which only a handler sees.",
-        aliases=("max_dynamic_batch_size",),
-        server_wide=True,
-        bare_only=True,
+        "batch_size", POSITIVE, 1, aliases=("max_dynamic_batch_size",), server_wide=True, bare_only=True
     )
-    max_batch_delay: int = setting(
-        "max_batch_delay",
-        COUNT,
-        100,
-        "Milliseconds that a request waits for its batch to fill.",
-        server_wide=True,
-        scope=Scope.PLAIN,
-    )
+    """Requests in one handler call, in plain mode. `option.batch_size` is another key, which only a handler sees."""
+    max_batch_delay: int = setting("max_batch_delay", COUNT, 100, server_wide=True, scope=Scope.PLAIN)
+    """Milliseconds that a request waits for its batch to fill."""
     max_rolling_batch_size: int = setting(
         "option.max_rolling_batch_size",
         POSITIVE,
         32,
-        "Sequences that one worker holds at a time; in async mode, calls.",
         aliases=("max_num_seqs", "max_num_sequences"),
         variables=("MAX_BATCH_SIZE",),
         scope=Scope.ROLLING,
     )
+    """Sequences that one worker holds at a time; in async mode, calls."""
     prefill_tokens: int | None = setting(
         "option.max_rolling_batch_prefill_tokens",
         POSITIVE,
         None,
-        "Prompt tokens in one step. Unset: 2048 on a GPU; 192 on a CPU, and 20 of a longer prompt beside streams.",
         aliases=("max_num_batched_tokens", "max_num_tokens"),
         variables=("MAX_BATCH_PREFILL_TOKENS",),
         scope=Scope.ROLLING,
     )
+    """Prompt tokens in one step. Unset: 2048 on a GPU; 192 on a CPU, and 20 of a longer prompt beside streams."""
     max_model_len: int | None = setting(
-        "option.max_model_len",
-        POSITIVE,
-        None,
-        "Tokens in a prompt and its output together. Unset: the model's limit.",
-        aliases=("n_positions", "max_tokens"),
-        scope=Scope.ROLLING,
+        "option.max_model_len", POSITIVE, None, aliases=("n_positions", "max_tokens"), scope=Scope.ROLLING
     )
-    max_input_len: int | None = setting(
-        "option.max_input_len",
-        POSITIVE,
-        None,
-        "With `max_output_len`: their sum is the default of `max_model_len`.",
-        scope=Scope.LOADING,
-    )
-    max_output_len: int | None = setting(
-        "option.max_output_len",
-        POSITIVE,
-        None,
-        "See `max_input_len`. Neither is a limit by itself.",
-        scope=Scope.LOADING,
-    )
+    """Tokens in a prompt and its output together. Unset: the model's limit."""
+    max_input_len: int | None = setting("option.max_input_len", POSITIVE, None, scope=Scope.LOADING)
+    """With `max_output_len`: their sum is the default of `max_model_len`."""
+    max_output_len: int | None = setting("option.max_output_len", POSITIVE, None, scope=Scope.LOADING)
+    """See `max_input_len`. Neither is a limit by itself."""
     prefix_caching: bool = setting(
-        "option.enable_prefix_caching",
-        BOOLEAN,
-        True,
-        "Reuse the cache of a prompt's beginning across requests.",
-        aliases=("enable_kv_cache_reuse",),
-        scope=Scope.ROLLING,
+        "option.enable_prefix_caching", BOOLEAN, True, aliases=("enable_kv_cache_reuse",), scope=Scope.ROLLING
     )
-    kv_cache_tokens: int | None = setting(
-        "option.kv_cache_tokens",
-        POSITIVE,
-        None,
-        "Each worker's cache, in tokens. Unset: sized from free memory.",
-        scope=Scope.ROLLING,
-    )
+    """Reuse the cache of a prompt's beginning across requests."""
+    kv_cache_tokens: int | None = setting("option.kv_cache_tokens", POSITIVE, None, scope=Scope.ROLLING)
+    """Each worker's cache, in tokens. Unset: sized from free memory."""
     gpu_memory_utilization: float = setting(
         "option.gpu_memory_utilization",
         value_types.FRACTION,
         0.9,
-        "The share of a GPU's memory that may be filled.",
         variables=("CUDA_MEMORY_FRACTION",),
         scope=Scope.ROLLING,
     )
-    threads: int | None = setting(
-        "option.threads", POSITIVE, None, "Each CPU worker's threads. Unset: the workers divide the usable cores."
-    )
+    """The share of a GPU's memory that may be filled."""
+    threads: int | None = setting("option.threads", POSITIVE, None)
+    """Each CPU worker's threads. Unset: the workers divide the usable cores."""
     runner: str = setting(
-        "option.runner",
-        value_types.choice("auto", "fused", "flat", "fallback"),
-        "auto",
-        "Forces a runner, to compare them.",
-        scope=Scope.ROLLING,
+        "option.runner", value_types.choice("auto", "fused", "flat", "fallback"), "auto", scope=Scope.ROLLING
     )
-    backend_class: str | None = setting("option.backend_class", TEXT, None, "`module:Class` of a back end of your own.")
-    env: dict[str, str] | None = setting(
-        "option.env", value_types.VARIABLES, None, "Variables for the workers.", secret=True
-    )
+    """Forces a runner, to compare them."""
+    backend_class: str | None = setting("option.backend_class", TEXT, None)
+    """`module:Class` of a back end of your own."""
+    env: dict[str, str] | None = setting("option.env", value_types.VARIABLES, None, secret=True)
+    """Variables for the workers."""
 
-    initial_peers: tuple[str, ...] = setting(
-        "option.initial_peers",
-        value_types.WORDS,
-        (),
-        "Addresses in a [Petals](petals.md) swarm, or `public` for the public one.",
-        scope=Scope.PETALS,
-    )
-    dht_prefix: str | None = setting(
-        "option.dht_prefix", TEXT, None, "The model's name in the swarm.", scope=Scope.PETALS
-    )
-    connect_timeout: float = setting(
-        "option.connect_timeout", SECONDS, 5, "Time to reach a server of the swarm.", scope=Scope.PETALS
-    )
-    request_timeout: float = setting(
-        "option.request_timeout",
-        SECONDS,
-        30,
-        "Time for one step on a server of the swarm, before another is tried.",
-        scope=Scope.PETALS,
-    )
-    route_timeout: float = setting(
-        "option.route_timeout",
-        SECONDS,
-        30,
-        "The longest wait for blocks that no server of the swarm holds.",
-        scope=Scope.PETALS,
-    )
+    initial_peers: tuple[str, ...] = setting("option.initial_peers", value_types.WORDS, (), scope=Scope.PETALS)
+    """Addresses in a [Petals](petals.md) swarm, or `public` for the public one."""
+    dht_prefix: str | None = setting("option.dht_prefix", TEXT, None, scope=Scope.PETALS)
+    """The model's name in the swarm."""
+    connect_timeout: float = setting("option.connect_timeout", SECONDS, 5, scope=Scope.PETALS)
+    """Time to reach a server of the swarm."""
+    request_timeout: float = setting("option.request_timeout", SECONDS, 30, scope=Scope.PETALS)
+    """Time for one step on a server of the swarm, before another is tried."""
+    route_timeout: float = setting("option.route_timeout", SECONDS, 30, scope=Scope.PETALS)
+    """The longest wait for blocks that no server of the swarm holds."""
 
-    output_formatter: str | None = setting(
-        "option.output_formatter",
-        value_types.FORMATTER,
-        None,
-        "The reply's format. `none` is bare text; a function is one in the entry point. Unset: each request decides.",
-        scope=Scope.ROLLING,
-    )
-    stop_sequence: str | None = setting(
-        "option.stop_sequence",
-        CODE,
-        None,
-        'Regular expressions that end a generation in plain mode: `["a", "b"]`.',
-        scope=Scope.PLAIN,
-    )
-    enable_streaming: bool = setting(
-        "option.enable_streaming", STREAMING, False, "Stream to clients that do not say.", scope=Scope.LOADING
-    )
-    tgi_compat: bool = setting(
-        "option.tgi_compat", BOOLEAN, False, "Reply in the shapes of Text Generation Inference.", scope=Scope.ROLLING
-    )
+    output_formatter: str | None = setting("option.output_formatter", value_types.FORMATTER, None, scope=Scope.ROLLING)
+    """The reply's format. `none` is bare text; a function is one in the entry point. Unset: each request decides."""
+    stop_sequence: str | None = setting("option.stop_sequence", CODE, None, scope=Scope.PLAIN)
+    """Regular expressions that end a generation in plain mode: `["a", "b"]`."""
+    enable_streaming: bool = setting("option.enable_streaming", STREAMING, False, scope=Scope.LOADING)
+    """Stream to clients that do not say."""
+    tgi_compat: bool = setting("option.tgi_compat", BOOLEAN, False, scope=Scope.ROLLING)
+    """Reply in the shapes of Text Generation Inference."""
 
-    min_workers: int = _workers("minWorkers", 1, "Workers kept on each device; 0 scales to zero.")
-    max_workers: int | None = _workers(
-        "maxWorkers", None, "The most workers on each device. Unset: `minWorkers`, or 1."
-    )
-    cpu_min_workers: int | None = _workers("cpu.minWorkers", None, "Beats `minWorkers` on the CPU.")
-    cpu_max_workers: int | None = _workers("cpu.maxWorkers", None, "Beats `maxWorkers` on the CPU.")
-    gpu_min_workers: int | None = _workers("gpu.minWorkers", None, "Beats `minWorkers` on a GPU.")
-    gpu_max_workers: int | None = _workers("gpu.maxWorkers", None, "Beats `maxWorkers` on a GPU.")
-    load_on_devices: str = setting(
-        "load_on_devices", value_types.DEVICES, "*", "`*` is every GPU, or the CPU if there is none.", server_wide=True
-    )
+    min_workers: int = _workers("minWorkers", 1)
+    """Workers kept on each device; 0 scales to zero."""
+    max_workers: int | None = _workers("maxWorkers", None)
+    """The most workers on each device. Unset: `minWorkers`, or 1."""
+    cpu_min_workers: int | None = _workers("cpu.minWorkers", None)
+    """Beats `minWorkers` on the CPU."""
+    cpu_max_workers: int | None = _workers("cpu.maxWorkers", None)
+    """Beats `maxWorkers` on the CPU."""
+    gpu_min_workers: int | None = _workers("gpu.minWorkers", None)
+    """Beats `minWorkers` on a GPU."""
+    gpu_max_workers: int | None = _workers("gpu.maxWorkers", None)
+    """Beats `maxWorkers` on a GPU."""
+    load_on_devices: str = setting("load_on_devices", value_types.DEVICES, "*", server_wide=True)
+    """`*` is every GPU, or the CPU if there is none."""
     tensor_parallel_degree: int | str | None = setting(
         "option.tensor_parallel_degree",
         value_types.DEGREE,
         None,
-        "The ranks, and GPUs, of each worker; `max` is all GPUs. Unset: `max` for `engine=MPI` or `DeepSpeed`, else 1.",
         aliases=("tensor_parallel_size",),
         variables=("TENSOR_PARALLEL_DEGREE", "SM_NUM_GPUS"),
     )
+    """The ranks, and GPUs, of each worker; `max` is all GPUs. Unset: `max` for `engine=MPI` or `DeepSpeed`, else 1."""
     pipeline_parallel_degree: int = setting(
         "option.pipeline_parallel_degree",
         POSITIVE,
         1,
-        "Multiplies `tensor_parallel_degree`. A worker gets as many GPUs as under DJL, but there is no pipeline.",
         aliases=("pipeline_parallel_size",),
         variables=("PIPELINE_PARALLEL_DEGREE",),
     )
+    """Multiplies `tensor_parallel_degree`. A worker gets as many GPUs as under DJL, but there is no pipeline."""
     job_queue_size: int = setting(
-        "job_queue_size",
-        POSITIVE,
-        1000,
-        "Prompts that may wait for a batch slot.",
-        server_wide=True,
-        variables=("MAX_CONCURRENT_REQUESTS",),
+        "job_queue_size", POSITIVE, 1000, server_wide=True, variables=("MAX_CONCURRENT_REQUESTS",)
     )
-    max_idle_time: float = setting(
-        "max_idle_time", SECONDS, 60, "Idleness after which a worker above the minimum stops.", server_wide=True
-    )
-    retry_threshold: int = setting(
-        "retry_threshold", COUNT, 10, "Worker failures in a row that are tolerated.", server_wide=True
-    )
-    retry_reset_time: float = setting(
-        "retry_reset_time", SECONDS, 60, "Healthy time after which failures are forgiven.", server_wide=True
-    )
-    required_memory_mb: int | None = setting(
-        "required_memory_mb", COUNT, None, "What a worker needs, in place of our estimate."
-    )
-    reserved_memory_mb: int = setting(
-        "reserved_memory_mb", COUNT, 500, "Memory that a load must leave free.", server_wide=True
-    )
+    """Prompts that may wait for a batch slot."""
+    max_idle_time: float = setting("max_idle_time", SECONDS, 60, server_wide=True)
+    """Idleness after which a worker above the minimum stops."""
+    retry_threshold: int = setting("retry_threshold", COUNT, 10, server_wide=True)
+    """Worker failures in a row that are tolerated."""
+    retry_reset_time: float = setting("retry_reset_time", SECONDS, 60, server_wide=True)
+    """Healthy time after which failures are forgiven."""
+    required_memory_mb: int | None = setting("required_memory_mb", COUNT, None)
+    """What a worker needs, in place of our estimate."""
+    reserved_memory_mb: int = setting("reserved_memory_mb", COUNT, 500, server_wide=True)
+    """Memory that a load must leave free."""
 
     model_loading_timeout: float = setting(
         "option.model_loading_timeout",
         SECONDS,
         240,
-        "Time without progress after which a load fails.",
         variables=("MODEL_LOADING_TIMEOUT",),
         overrides=("SAGEMAKER_STARTUP_TIMEOUT",),
     )
+    """Time without progress after which a load fails."""
     predict_timeout: float = setting(
         "option.predict_timeout",
         SECONDS,
         120,
-        "Time for one step, after which the worker is replaced.",
         aliases=("prediction_timeout",),
         variables=("PREDICT_TIMEOUT",),
         overrides=("SAGEMAKER_MODEL_SERVER_TIMEOUT_SECONDS",),
     )
-    queue_timeout: float | None = setting(
-        "queue_timeout", SECONDS, None, "The longest wait for a batch slot. Unset: `predict_timeout`.", server_wide=True
-    )
-    chunked_read_timeout: float | None = setting(
-        "chunked_read_timeout",
-        SECONDS,
-        None,
-        "The longest silence of a running generation; never its total time. Unset: `predict_timeout` + 10.",
-        server_wide=True,
-    )
-    log_model_metric: bool = setting(
-        "log_model_metric", BOOLEAN, False, "Log latency percentiles.", aliases=("log_request_metric",)
-    )
-    metrics_aggregation: int = setting("metrics_aggregation", POSITIVE, 1000, "Requests for each such line.")
+    """Time for one step, after which the worker is replaced."""
+    queue_timeout: float | None = setting("queue_timeout", SECONDS, None, server_wide=True)
+    """The longest wait for a batch slot. Unset: `predict_timeout`."""
+    chunked_read_timeout: float | None = setting("chunked_read_timeout", SECONDS, None, server_wide=True)
+    """The longest silence of a running generation; never its total time. Unset: `predict_timeout` + 10."""
+    log_model_metric: bool = setting("log_model_metric", BOOLEAN, False, aliases=("log_request_metric",))
+    """Log latency percentiles."""
+    metrics_aggregation: int = setting("metrics_aggregation", POSITIVE, 1000)
+    """Requests for each such line."""
 
     extra: dict[str, str] = field(default_factory=dict)  # the keys that are not in this table
     # For a handler's warm-up call: the text of each key that was given, without `option.`; an alias under both names.

@@ -1,4 +1,4 @@
-"""How a setting is declared. A settings class is its own table: one field, one row."""
+"""How a setting is declared. A settings class is its own table: a field is a row, and its docstring the help."""
 
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
@@ -23,7 +23,6 @@ class Setting:
     key: str
     kind: ValueType
     default: Any
-    help: str
     aliases: tuple[str, ...] = ()
     variables: tuple[str, ...] = ()  # single-purpose ones, weaker than OPTION_<KEY> or SERVING_<KEY>; the first wins
     overrides: tuple[str, ...] = ()  # SageMaker's variables, which beat the file; the first wins
@@ -34,8 +33,8 @@ class Setting:
     bare_only: bool = False  # with `option.` before it, it is another key
 
 
-def setting(key: str, kind: ValueType, default: Any, help: str, **details: Any) -> Any:
-    return field(default=default, metadata={"setting": Setting(key, kind, default, help, **details)})
+def setting(key: str, kind: ValueType, default: Any, **details: Any) -> Any:
+    return field(default=default, metadata={"setting": Setting(key, kind, default, **details)})
 
 
 def bare(key: str) -> str:

@@ -14,8 +14,7 @@ from ..process import Exited, Process
 from ..worker import Worker, WorkerState
 from .assignment import Assignment
 from .nodes import RayNode, RayNodes
-from .process import RemoteProcess
-from .reservation import Reservation
+from .process import RemoteProcess, Reservation
 
 RAY_FRACTIONS = 10_000  # Ray counts resources in these parts
 
@@ -72,14 +71,7 @@ class RayLauncher(Launcher):
         return processes
 
     async def _assign(
-        self,
-        spec: ModelSpec,
-        device: Device,
-        ranks: int,
-        gpus: int,
-        process: RemoteProcess,
-        node: RayNode,
-        cores: int,
+        self, spec: ModelSpec, device: Device, ranks: int, gpus: int, process: RemoteProcess, node: RayNode, cores: int
     ) -> Assignment:
         """Runs on the event loop, so each process that lands sees all that landed before it."""
         beside = {

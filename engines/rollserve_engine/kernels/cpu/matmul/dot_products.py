@@ -15,15 +15,9 @@ PAIR_INSTRUCTIONS = {
     (8, "avx2"): "llvm.x86.avx2.pmadd.wd",
     (4, "sse2"): "llvm.x86.sse2.pmadd.wd",
 }
-QUAD_INSTRUCTIONS = {
-    (16, "avx512vnni"): "llvm.x86.avx512.vpdpbusd.512",
-    (8, "avxvnni"): "llvm.x86.avx512.vpdpbusd.256",
-}
+QUAD_INSTRUCTIONS = {(16, "avx512vnni"): "llvm.x86.avx512.vpdpbusd.512", (8, "avxvnni"): "llvm.x86.avx512.vpdpbusd.256"}
 # Without those, these add two products of bytes into each half of a word.
-SHORT_INSTRUCTIONS = {
-    (16, "avx512bw"): "llvm.x86.avx512.pmaddubs.w.512",
-    (8, "avx2"): "llvm.x86.avx2.pmadd.ub.sw",
-}
+SHORT_INSTRUCTIONS = {(16, "avx512bw"): "llvm.x86.avx512.pmaddubs.w.512", (8, "avx2"): "llvm.x86.avx2.pmadd.ub.sw"}
 ZERO_POINT = 128  # Products of bytes want one side without a sign, so weights are stored this much higher.
 
 

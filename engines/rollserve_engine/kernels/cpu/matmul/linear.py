@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...interface import Consumed, Linear, Rows, free_nothing
+from ...interface import Consumed, Linear, Rows, no_op
 from ..jit.code import F32, I32, Pointer, Value, Variable
 from ..jit.compiler import Grid, KernelBody, NativeOp, kernel
 from ..jit.maths import STORAGE, load_floats, silu
@@ -128,7 +128,7 @@ class PanelLinear(Linear[NativeOp]):
     def fill(self, parts: Sequence[Tensor], bias: Tensor | None, consumed: Consumed) -> None:
         self._fill_weights(parts, consumed)
         if bias is not None:
-            self._place(bias[:, None].split([len(part) for part in parts]), self._bias, free_nothing)
+            self._place(bias[:, None].split([len(part) for part in parts]), self._bias, no_op)
 
     @abstractmethod
     def _fill_weights(self, parts: Sequence[Tensor], consumed: Consumed) -> None: ...
