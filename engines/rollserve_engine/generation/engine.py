@@ -66,6 +66,8 @@ class Engine:
         for job_id in output.admitted:
             self.backend.announce(job_id, self.jobs[job_id].prompt_length, self.jobs[job_id].max_length)
             self._events.append(Advanced(job_id))
+        # The engine is getting on, so their silence must not be taken for a stall.
+        self._events += map(Advanced, output.deferred)
         self._prefix_hit_tokens += output.prefix_hit_tokens
         return output.chunks
 

@@ -1,9 +1,10 @@
 """Decides what each step computes: decodes and chunked prefills, under one token budget.
 
-The oldest sequence always comes first, for tokens and for blocks, and any sequence fits the cache by itself. So every
-sequence ends, whatever arrives after it.
+The oldest sequence always comes first for blocks, it gets tokens in every step, and any sequence fits the cache by
+itself. So every sequence ends, whatever arrives after it. Only a much shorter prompt may overtake a long one.
 """
 
+import math
 from bisect import insort
 from dataclasses import dataclass, field
 from itertools import count
@@ -14,14 +15,17 @@ from .sequence import Chunk, Sequence
 
 by_arrival = attrgetter("arrival")
 
+OVERTAKE_RATIO = 4  # how many times fewer tokens a prompt must have left than the long one that it overtakes
+
 
 @dataclass
 class SchedulerOutput:
     prefill_budget: int
-    has_decodes: bool  # some running sequence is generating
+    keep_short: bool  # some sequence is generating, or is overtaking a long prompt
     chunks: list[Chunk] = field(default_factory=list)
     admitted: list[int] = field(default_factory=list)
     preempted: list[int] = field(default_factory=list)
+    deferred: list[int] = field(default_factory=list)  # running, but the prompts before them took the whole budget
     prefix_hit_tokens: int = 0
 
 
@@ -58,19 +62,39 @@ class Scheduler:
 
     def schedule(self) -> SchedulerOutput:
         output = SchedulerOutput(self.prefill_tokens, any(sequence.pending == 1 for sequence in self.running))
+        prefills, has_room = [], True
         for sequence in list(self.running):
             if sequence.in_flight or not sequence.blocks:
                 continue
-            if not self._make_room(sequence, output):
-                return output
-            self._add_chunk(sequence, output)
-        while self.waiting and output.prefill_budget and not output.preempted and self._admit(self.waiting[0]):
-            sequence = self.waiting.pop(0)
-            insort(self.running, sequence, key=by_arrival)
-            output.admitted.append(sequence.id)
-            output.prefix_hit_tokens += sequence.computed
-            self._add_chunk(sequence, output)
+            if not (has_room := self._make_room(sequence, output)):
+                break
+            if sequence.pending > 1:
+                prefills.append(sequence)
+            else:
+                self._add_chunk(sequence, output)
+        may_admit = has_room and not output.preempted
+        if prefills and prefills[0].pending > self.prefill_tokens:
+            self._overtake(prefills, self.waiting.copy() if may_admit else [], output)
+        for sequence in prefills:
+            if not sequence.in_flight:
+                self._add_chunk(sequence, output)
+        while may_admit and self.waiting and output.prefill_budget and self._admit(self.waiting[0], output):
+            pass
         return output
+
+    def _overtake(self, prefills: list[Sequence], waiting: list[Sequence], output: SchedulerOutput) -> None:
+        """Give the budget first to prompts that are much shorter than the oldest, for which a part is held back."""
+        max_pending, chunks = prefills[0].pending // OVERTAKE_RATIO, len(output.chunks)
+        reserved = max(1, min(self.long_prefill_chunk, self.prefill_tokens // 2))
+        output.prefill_budget -= reserved
+        for sequence in prefills[1:]:
+            if output.prefill_budget and sequence.pending <= max_pending:
+                self._add_chunk(sequence, output)
+        for sequence in waiting:
+            if output.prefill_budget:
+                self._admit(sequence, output, max_pending)
+        output.prefill_budget += reserved
+        output.keep_short |= len(output.chunks) > chunks
 
     def complete(self, sequence: Sequence, *, succeeded: bool = True) -> None:
         """The back end has answered for the sequence's chunk."""
@@ -100,7 +124,7 @@ class Scheduler:
         length = sequence.pending
         if length > 1:  # A decode is outside the budget, so that no prompt can stall a stream.
             # A long prompt in full steps would slow the running streams many times over, and for long.
-            is_long = output.has_decodes and len(sequence.tokens) > self.prefill_tokens
+            is_long = output.keep_short and len(sequence.tokens) > self.prefill_tokens
             length = min(length, output.prefill_budget, self.long_prefill_chunk if is_long else length)
             output.prefill_budget -= length
         if length:
@@ -108,6 +132,8 @@ class Scheduler:
             logit_count = length if sequence.needs_all_logits else int(length == sequence.pending)
             tokens = sequence.tokens[start : start + length]
             output.chunks.append(Chunk(sequence.id, tokens, start, sequence.blocks, logit_count, sequence.adapter))
+        else:
+            output.deferred.append(sequence.id)
 
     def _blocks_needed(self, sequence: Sequence) -> int:
         return -(-len(sequence.tokens) // self.block_size)
@@ -128,7 +154,8 @@ class Scheduler:
                 return False
         return True
 
-    def _admit(self, sequence: Sequence) -> bool:
+    def _admit(self, sequence: Sequence, output: SchedulerOutput, max_pending: float = math.inf) -> bool:
+        """Start a waiting sequence, if it fits and has no more than `max_pending` tokens beyond the prefix cache."""
         if len(self.running) >= self.max_running:
             return False
         shared: list[int] = []
@@ -139,6 +166,8 @@ class Scheduler:
             shared = self.pool.find_prefix(hashes)
             if len(shared) < len(hashes) and self._being_computed(len(shared), hashes[len(shared)]):
                 return False
+        if len(sequence.tokens) - len(shared) * self.block_size > max_pending:
+            return False
         new_blocks = self._blocks_needed(sequence) - len(shared)
         if new_blocks + sum(block not in self.pool.ref_counts for block in shared) > self.pool.available:
             return False
@@ -146,6 +175,11 @@ class Scheduler:
             self.pool.share(block)
         sequence.blocks = shared + [self.pool.allocate() for _ in range(new_blocks)]
         sequence.computed = len(shared) * self.block_size
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=by_arrival)
+        output.admitted.append(sequence.id)
+        output.prefix_hit_tokens += sequence.computed
+        self._add_chunk(sequence, output)
         return True
 
     def _being_computed(self, index: int, content_hash: bytes) -> bool:
