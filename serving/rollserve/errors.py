@@ -56,6 +56,10 @@ class TooLarge(ClientFault):
     status = 413
 
 
+class UnsupportedEncoding(ClientFault):
+    status = 415
+
+
 class InvalidInput(ClientFault):
     """A generation request that the model cannot take."""
 
@@ -90,6 +94,10 @@ class LoadFailed(ServingError, Problem):
 
 class OutOfMemory(LoadFailed):
     status, type, status_setting = 507, "WlmOutOfMemoryException", None
+
+
+class Shortage(LoadFailed):
+    """The machine has run out of file descriptors, processes or memory, which may pass."""
 
 
 class Unavailable(ServingError):

@@ -1,8 +1,11 @@
-"""What uvicorn's connections lack: limits on slow clients and long headers, and custom reason phrases."""
+"""What uvicorn's connections lack: limits on their number, slow clients and long headers, and custom reason phrases."""
 
 import asyncio
 import json
+import logging
 import re
+import resource
+import time
 from http import HTTPStatus
 from typing import Any, ClassVar, Self
 
@@ -11,16 +14,46 @@ from uvicorn.protocols.http import httptools_impl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from ..config.settings.server import ServerSettings
+from ..errors import BadRequest, Unavailable
 from ..timers import Deadline
+
+log = logging.getLogger("rollserve.http")
 
 MAX_HEADER_BYTES = 1 << 16
 MAX_PIPELINED = 16
 MAX_REASON_LENGTH = 300
 WRITE_CHECKS = 4  # in one response_write_timeout
+MAX_RESERVED_FILES = 1024
+WARNING_INTERVAL = 10  # seconds
+
+
+class ConnectionLimit:
+    """Keeps a quarter of the process's file descriptors for starting workers and reading files."""
+
+    def __init__(self) -> None:
+        self.connections: dict[GuardedConnection, None] = {}  # oldest first
+        self._warned_at = -WARNING_INTERVAL - 1.0
+
+    def admit(self, connection: "GuardedConnection") -> str | None:
+        """Why it must be turned away, if so. An idle kept-alive connection is closed to make room."""
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        limit, problem = files - min(files // 4, MAX_RESERVED_FILES), None
+        if files != resource.RLIM_INFINITY and len(self.connections) >= limit:
+            problem = f"the server has {limit} open connections, all that its limit of {files} open files allows"
+            if time.monotonic() - self._warned_at > WARNING_INTERVAL:
+                self._warned_at = time.monotonic()
+                log.warning("Closing idle connections, or refusing new ones: %s; raise `ulimit -n`", problem)
+            if not (idle := next((other for other in self.connections if other.timeout_keep_alive_task), None)):
+                return problem
+            del self.connections[idle]
+            idle.timeout_keep_alive_handler()
+        self.connections[connection] = None
+        return None
 
 
 class GuardedConnection(HttpToolsProtocol):
     settings: ClassVar[ServerSettings]
+    limit: ClassVar[ConnectionLimit] = ConnectionLimit()  # one for all listeners, as the descriptors are
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -31,8 +64,11 @@ class GuardedConnection(HttpToolsProtocol):
         self._writing = Deadline(self.settings.response_write_timeout / WRITE_CHECKS, self._check_writes)
         self._reading.restart()
         self._writing.restart()
+        if problem := self.limit.admit(self):
+            self._reject(HTTPStatus.SERVICE_UNAVAILABLE, problem)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.limit.connections.pop(self, None)
         self._reading.stop()
         self._writing.stop()
         if self._active_cycle and not self._active_cycle.response_complete:
@@ -112,7 +148,8 @@ class GuardedConnection(HttpToolsProtocol):
         cycle = self._active_cycle
         replying = cycle and cycle.response_started and (in_body or not cycle.response_complete)
         if not replying and not self.transport.is_closing():
-            body = json.dumps({"code": status, "type": "BadRequestException", "message": message}, indent=2) + "\n"
+            kind = BadRequest.type if status < 500 else Unavailable.type
+            body = json.dumps({"code": status, "type": kind, "message": message}, indent=2) + "\n"
             head = f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json"
             self.transport.write(f"{head}\r\ncontent-length: {len(body)}\r\nconnection: close\r\n\r\n{body}".encode())
         self.transport.close()

@@ -1,5 +1,6 @@
 """Starts workers on this machine, and shares its cores and memory among them."""
 
+import errno
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -8,12 +9,14 @@ from rollserve_engine.metadata.machine import available_memory, usable_cores
 
 from ..config.settings.model import ModelSettings
 from ..config.settings.value_types import MB
-from ..errors import LoadFailed, OutOfMemory
+from ..errors import LoadFailed, OutOfMemory, Shortage
 from ..planning.placement import Device, Gpu, Machine, ParallelConfig, WorkerGroup, find_gpus, plan_parallelism
 from ..planning.spec import ModelSpec
 from .engine_config import engine_config
 from .process import Exited, Process, WorkerProcess, log_output, rank_variables
 from .worker import Worker, WorkerListener, WorkerState
+
+SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM, errno.ENOBUFS)
 
 
 def require_memory(device: Device, need: int, parts: str, free: int, reserved: int, workers: int = 1) -> None:
@@ -70,7 +73,6 @@ class Launcher:
 
     def start(self, spec: ModelSpec, device: Device, workers: int, listener: WorkerListener) -> Worker:
         """Start one of that many workers which will share the cores."""
-        need = self.check_memory(spec, device)
         parallelism = self.parallelism(spec, device)
         threads = self.threads_each(spec.settings, workers * parallelism.ranks)
         neighbours = self.max_workers_on(device)
@@ -78,9 +80,10 @@ class Launcher:
             engine_config(spec, device, parallelism, rank, threads, neighbours) for rank in range(parallelism.ranks)
         ]
         try:
+            need = self.check_memory(spec, device)
             worker = Worker(spec.name, device, configs, partial(self.spawn, spec, device), spec.settings, listener)
         except OSError as error:
-            raise LoadFailed(f"cannot start a worker: {error}") from error
+            raise (Shortage if error.errno in SHORTAGES else LoadFailed)(f"cannot start a worker: {error}") from error
         self.promised[worker] = need
         return worker
 

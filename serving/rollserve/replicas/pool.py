@@ -11,7 +11,7 @@ from rollserve_engine.protocol.base import Message
 from rollserve_engine.protocol.control import AdapterTable, Status
 
 from ..config.settings.model import ModelSettings
-from ..errors import LoadFailed, OutOfMemory, ServingError, Unavailable
+from ..errors import LoadFailed, OutOfMemory, ServingError, Shortage, Unavailable
 from ..metrics import ModelMetrics
 from ..planning.placement import Device, WorkerGroup
 from ..planning.spec import ModelSpec
@@ -22,6 +22,7 @@ from .worker import Worker, WorkerListener, WorkerState
 log = logging.getLogger("rollserve.pool")
 
 TICK = 0.25  # for what only time changes: idleness and back-off
+SHORTAGE_DELAY = 2.0  # between tries to replace a worker while the machine cannot afford one
 
 
 class RequestQueue(WorkerListener, Protocol):
@@ -245,7 +246,7 @@ class Pool:
             try:
                 worker = self._launcher.start(spec, device, on_cpu, self)
             except LoadFailed as error:
-                self._start_failed(error)
+                self._start_failed(error, is_shortage=isinstance(error, Shortage | OutOfMemory))
             else:
                 pids = "".join(f", pid {process.pid}" for process in worker.processes if process.pid)
                 log.info("%s: started on %s%s", worker.name, device, pids)
@@ -287,20 +288,24 @@ class Pool:
         else:
             self._start_failed(LoadFailed(f"the worker {fault}"))
 
-    def _start_failed(self, error: LoadFailed) -> None:
+    def _start_failed(self, error: LoadFailed, *, is_shortage: bool = False) -> None:
+        """`is_shortage`: the machine could not afford a process, which says nothing against the model."""
+        may_pass = is_shortage or isinstance(error, OutOfMemory)
         self._start_error = error
         self._change.set()
         # What has never worked will not work on a second try; but memory may come free for a model at zero workers.
-        if not self._has_served and not (self.has_min_workers and isinstance(error, OutOfMemory)):
+        if not self._has_served and not (self.has_min_workers and may_pass):
             self.fail(error)
             return
         log.error("%s: a new worker could not start: %s", self.name, error)
         if self.ready_count() and self.has_min_workers:
             self._failures.hold_off(time.monotonic())
-        elif self.has_min_workers and isinstance(error, OutOfMemory):  # No worker has failed; a later request may fit.
+        elif self.has_min_workers and may_pass:  # No worker has failed; a later request may fit.
             if not self.workers:
                 self._queue.end_all(error)
             self._failures.hold_off(time.monotonic(), briefly=True)
+        elif is_shortage:
+            self._failures.no_start_before = time.monotonic() + SHORTAGE_DELAY
         else:
             self._count_failure(str(error), may_give_up=not self.ready_count())
 
