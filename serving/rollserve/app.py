@@ -24,6 +24,7 @@ from .errors import MethodNotAllowed, RouteNotFound, ServingError
 from .http.context import RequestContextMiddleware, RouteGroup
 from .http.error_rates import ErrorRates
 from .http.guards import RequireKey, RequireSameOrigin
+from .http.paths import NormalizePath
 from .http.responses import json_response
 from .models.registry import Registry
 
@@ -41,7 +42,11 @@ def _group_of(path: str) -> RouteGroup:
         return "health"
     if f"{path}/".startswith(f"{console.PATH}/"):
         return "console"
-    return "management" if path.startswith(("/models", "/server")) and not path.endswith("/invoke") else "inference"
+    return (
+        "management"
+        if path.startswith(("/models", "/adapters", "/server")) and not path.endswith("/invoke")
+        else "inference"
+    )
 
 
 async def _preflight(request: Request) -> Response:
@@ -53,7 +58,11 @@ async def _no_route(request: Request, error: Exception) -> Response:
     path = request.scope["path"][:200]
     if isinstance(error, HTTPException) and error.status_code == 405:
         raise MethodNotAllowed(f"{path} does not take {request.method}")
-    raise RouteNotFound(f"there is no route {path} at this address")
+    # A base URL often lacks its /v1, has it twice, or holds a whole route already.
+    known = [route.path for route in request.app.routes if route.path != "/" and "{" not in route.path]
+    meant = max((one for one in known if path.endswith(one) or one == f"/v1{path}"), key=len, default=None)
+    hint = f"; did you mean {meant}? Check the base URL, and that a proxy removes its own prefix" if meant else ""
+    raise RouteNotFound(f"there is no route {path} at this address{hint}")
 
 
 def _guarded(route: Route, *guards: Middleware) -> Route:
@@ -70,7 +79,8 @@ class Apis:
         self._key_names = {"inference": api_key, "management": management_key}
         id_headers = [settings.request_id_header_key, *(name for d in DIALECTS for name in d.request_id_headers)]
         self._middleware = [
-            Middleware(RequestContextMiddleware, settings, metrics, error_rates, id_headers, _group_of, self._error)
+            Middleware(RequestContextMiddleware, settings, metrics, error_rates, id_headers, _group_of, self._error),
+            Middleware(NormalizePath, lambda path: _group_of(path) in ("inference", "health")),
         ]
         monitoring = Monitoring(registry, error_rates)
         self.common = [

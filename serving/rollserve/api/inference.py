@@ -56,6 +56,8 @@ def _custom_attributes(headers: Mapping[str, str]) -> dict[str, str]:
 
 def properties_of(request: Request, settings: ServerSettings) -> dict[str, str]:
     properties = dict(request.headers)
+    if properties.pop("content-encoding", None):  # A handler gets the body decompressed.
+        properties.pop("content-length", None)
     properties |= {name.lower(): value for name, value in _custom_attributes(properties).items()}
     if settings.api_key:  # It holds the server's key, which a handler might log.
         properties.pop("authorization", None)

@@ -1,7 +1,9 @@
 """Reads a request's body within its limits, and the form in it if there is one."""
 
 import asyncio
+import gzip
 import re
+import zlib
 from dataclasses import dataclass, field
 from io import BytesIO
 from typing import Self, cast
@@ -12,7 +14,7 @@ from starlette.requests import Request
 
 from rollserve_engine.schemas.body import decode_text, media_type, starts_with
 
-from ..errors import InvalidInput, TooLarge
+from ..errors import InvalidInput, TooLarge, UnsupportedEncoding
 from .bounded_json import INLINE_BYTES, parse_json
 
 MAX_FORM_FIELDS = 64
@@ -69,7 +71,31 @@ async def read_bytes(request: Request, limit: int) -> bytes:
                 break
     if size > limit:
         raise TooLarge(f"the body has at least {size} bytes; the limit is {limit} (max_request_size)")
-    return b"".join(parts)
+    data, encoding = b"".join(parts), request.headers.get("content-encoding", "").strip().lower()
+    # Some clients mistake the header for the character set.
+    if not data or encoding in ("", "identity", "utf-8", "utf8"):
+        return data
+    if encoding not in ("gzip", "x-gzip", "deflate"):
+        raise UnsupportedEncoding(
+            f"the Content-Encoding {encoding[:40]!r} is not supported; send gzip, deflate or none"
+        )
+    return await asyncio.to_thread(_decompress, data, encoding, limit)
+
+
+def _decompress(data: bytes, encoding: str, limit: int) -> bytes:
+    try:
+        if encoding == "deflate":
+            inflater = zlib.decompressobj()
+            plain = inflater.decompress(data, limit + 1)
+            if not inflater.eof and len(plain) <= limit:
+                raise EOFError("it ends too early")
+        else:
+            plain = gzip.GzipFile(fileobj=BytesIO(data)).read(limit + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise InvalidInput(f"the body is not valid {encoding}, as its Content-Encoding says: {error}") from None
+    if len(plain) > limit:
+        raise TooLarge(f"decompressed, the body has more than {limit} bytes, which is the limit (max_request_size)")
+    return plain
 
 
 async def _multipart(content_type: str, data: bytes) -> Form:

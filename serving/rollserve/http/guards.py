@@ -42,31 +42,40 @@ def _as_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | No
         return None
 
 
+def _name_of(host: str) -> str | None:
+    """Without its port. None if it is malformed."""
+    try:
+        return urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return None
+
+
 class RequireSameOrigin:
     """Stops cross-site request forgery and DNS rebinding, by which any web page could manage a local server."""
 
     def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
         self._app = app
-        self._names = ["localhost", "*.localhost", *(name.lower() for name in settings.allowed_hosts)]
+        self._listed = [name.lower() for name in settings.allowed_hosts]
+        self._names = ["localhost", "*.localhost", *self._listed]
         self._has_key = bool(settings.management_api_key or settings.api_key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        host, origin = headers.get("host", "").lower(), headers.get("origin")
-        if (origin and origin.lower().partition("://")[2] != host) or headers.get("sec-fetch-site") in (
-            "cross-site",
-            "same-site",
-        ):
-            raise Forbidden("a web page from another origin may not manage this server")
+        host, site = headers.get("host", "").lower(), headers.get("sec-fetch-site")
+        origin = headers.get("origin", "").lower()
+        name = _name_of(page := origin.partition("://")[2])
+        # A proxy may rewrite `Host`, or drop its port. Then the browser's word counts, or the operator's list.
+        is_proxied = site == "same-origin" or (name in self._listed and (host == name or _name_of(host) != name))
+        if site in ("cross-site", "same-site") or (origin and page != host and not is_proxied):
+            raise Forbidden("a web page from another origin may not manage this server; list a proxy in allowed_hosts")
         local = _as_address((scope.get("server") or [""])[0])
         # Scripts reach a remote server by any name; they send no Origin, which a page must do to change anything.
-        if not self._has_key and (origin or (local and local.is_loopback)) and not self._is_allowed(host):
-            raise Forbidden(f"management is not served under the name {host[:100]!r}; add it to allowed_hosts")
+        for given in (host, page) if not self._has_key and (origin or (local and local.is_loopback)) else ():
+            if not self._is_allowed(given):
+                raise Forbidden(f"management is not served under the name {given[:100]!r}; add it to allowed_hosts")
         await self._app(scope, receive, send)
 
     def _is_allowed(self, host: str) -> bool:
-        try:
-            name = urlsplit(f"//{host}").hostname or ""
-        except ValueError:
+        if (name := _name_of(host)) is None:
             return False
         return not name or bool(_as_address(name)) or any(fnmatchcase(name, pattern) for pattern in self._names)

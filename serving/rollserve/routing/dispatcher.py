@@ -231,6 +231,9 @@ class Dispatcher:
             self._changed()
             if not request.jobs:
                 self.end(request)
+            for sibling in request.jobs:  # It has been waiting for its own request's turn to come round.
+                if not sibling.running:
+                    sibling.queue_timer.restart()
         elif len(request.events) > MAX_UNREAD_EVENTS * (2 if request.origin else 1):
             self.end(request, SlowReader(f"the client fell more than {MAX_UNREAD_EVENTS} tokens behind"))
 
@@ -240,12 +243,18 @@ class Dispatcher:
         job.queue_timer.restart()
 
     def _wait_deadline(self, request: Request) -> Deadline:
-        return self.wait_deadline(partial(self.end, request), "batch slot")
+        return self.wait_deadline(
+            partial(self.end, request), "batch slot", lambda: any(job.running for job in request.jobs)
+        )
 
-    def wait_deadline(self, give_up: Callable[[ServingError], None], wanted: str) -> Deadline:
+    def wait_deadline(
+        self, give_up: Callable[[ServingError], None], wanted: str, is_served: Callable[[], bool] = lambda: False
+    ) -> Deadline:
+        """It does not run out while `is_served`: a request of many prompts may fill the batch by itself."""
+
         def expired() -> None:
             # By default this timer and the one that finds a frozen worker run out together; let the restart go first.
-            if any(worker.dying for worker in self._workers):
+            if is_served() or any(worker.dying for worker in self._workers):
                 deadline.restart()
             else:
                 give_up(QueueTimeout(f"no {wanted} came free within {limit:g} s (queue_timeout)"))

@@ -232,7 +232,8 @@ class Invoker:
         for other in map(self.invocations.__getitem__, worker.calls):
             if not other.streaming:
                 other.timer.restart()
-        if not error and not invocation.pinned_to and not isinstance(invocation.head, Delegated):
+        head = invocation.head
+        if not (error or invocation.pinned_to) and isinstance(head, Reply) and head.status < 400:
             self._metrics.answered(invocation.arrived)
         self.end(invocation, error)
         self._forget(invocation)
