@@ -57,15 +57,23 @@ class PeftAdapter:
             cause = " ".join(str(error).split())[:LONGEST_CAUSE] or type(error).__name__
             raise LoadError(f"the {self._kind} adapter in {self.location} {what}: {cause}") from error
 
-    def attach(self, model: Any, strict: bool = True) -> Any:
-        """Put the adapter's layers into the model, and return PEFT's wrapper. `strict` refuses unmatched weights."""
+    def attach(self, model: Any, unused: tuple[str, ...] = ()) -> Any:
+        """Put the adapter's layers into the model, and return PEFT's wrapper.
+
+        Every weight must match, except those whose names begin with one of `unused`.
+        """
         with self._explained("does not fit its base model"):
             with suppress(NotImplementedError):  # Not every task's model has a token embedding.
                 self._fit_vocabulary(model)
-            check: Any = "error" if strict else "warn"
-            return peft.PeftModel.from_pretrained(
-                model, self.location, revision=self._revision, torch_device="cpu", strict_adapter_check=check
-            )
+            options: dict[str, Any] = {"revision": self._revision, "torch_device": "cpu"}
+            options["strict_adapter_check"] = "ignore" if unused else "error"
+            wrapped = peft.PeftModel.from_pretrained(model, self.location, **options)
+            if unused:  # Only this call tells which weights did not match.
+                found = wrapped.load_adapter(self.location, wrapped.active_adapter, **options)
+                for kind, keys in (("unexpected", found.unexpected_keys), ("missing", found.missing_keys)):
+                    if names := [key for key in keys if not key.removeprefix(WEIGHT_PREFIX).startswith(unused)]:
+                        raise ValueError(f"found {kind} adapter keys: {names}")
+            return wrapped
 
     def _fit_vocabulary(self, model: Any) -> None:
         """An adapter that was trained with added tokens brings a whole embedding, of another size."""

@@ -46,4 +46,4 @@ class TaskCheckpoint(Checkpoint):
             device_map=self.settings.device_map,
             ignore_mismatched_sizes=True,  # `open_model` reports them, unless the adapter replaces them.
         )
-        return self.adapter.merge(self.adapter.attach(model, strict=False)) if self.adapter else model
+        return self.adapter.merge(self.adapter.attach(model, unused)) if self.adapter else model

@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..schemas.request import InvalidRequest
 from .base import BatchingTask
+from .progress import report_progress
 
 log = logging.getLogger("rollserve.tasks")
 
@@ -55,6 +56,7 @@ class Work:
                 raise InvalidRequest(f"the request needs more than {max_tokens} tokens; split it into several")
             if len(self.rows) > MAX_ROWS:
                 raise InvalidRequest(f"the request needs more than {MAX_ROWS} passes of the model; split it")
+            report_progress()
 
 
 def agree(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
@@ -68,7 +70,7 @@ class SharedForward:
         """`outputs` name what is kept of the model's output; `per_token` says if those have an entry for each token."""
         self._model, self._outputs, self._per_token = model, outputs, per_token
         self._batch_tokens, self._batch_rows = batch_tokens, BATCH_ROWS
-        self._pads = False
+        self.pads = False
         self._options = {"use_cache": False} if "use_cache" in inspect.signature(model.forward).parameters else {}
         self._pad_id = getattr(model.config.get_text_config(), "pad_token_id", None) or 0
 
@@ -84,19 +86,20 @@ class SharedForward:
                 return False
             return all(agree(alone[name], together[name], self._model.dtype) for name in alone)
 
-        self._pads = unchanged_beside(rows[1])
-        if not self._pads and unchanged_beside(rows[0]):
+        self.pads = unchanged_beside(rows[1])
+        if not self.pads and unchanged_beside(rows[0]):
             log.info("Padding changes this model's outputs, so only inputs of equal length share a forward")
-        elif not self._pads:
+        elif not self.pads:
             self._batch_rows = 1
             log.warning("This model takes one input at a time; a pad_token_id in its config.json may change that")
 
     def run(self, rows: Sequence[Row]) -> dict[Row, Any]:
-        return {
-            row: row.postprocess(outputs)
-            for batch in self._batches(rows)
-            for row, outputs in zip(batch, self._forward(batch), strict=True)
-        }
+        results: dict[Row, Any] = {}
+        for batch in self._batches(rows):
+            if results:
+                report_progress()
+            results |= {row: row.postprocess(outputs) for row, outputs in zip(batch, self._forward(batch), strict=True)}
+        return results
 
     def _batches(self, rows: Sequence[Row]) -> Iterator[list[Row]]:
         """Longest first, so that rows of like length are together and little is padding."""
@@ -111,7 +114,7 @@ class SharedForward:
 
     def _fits(self, row: Row, batch: list[Row]) -> bool:
         first = batch[0]
-        alike = row.inputs.keys() == first.inputs.keys() and (self._pads or row.shape == first.shape)
+        alike = row.inputs.keys() == first.inputs.keys() and (self.pads or row.shape == first.shape)
         return alike and len(batch) < self._batch_rows and (len(batch) + 1) * first.tokens <= self._batch_tokens
 
     @torch.inference_mode()

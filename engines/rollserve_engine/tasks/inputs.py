@@ -10,7 +10,8 @@ from ..schemas.request import MAX_CHARACTERS, InvalidRequest
 MAX_ENTRIES = 2048  # of `inputs`, unless a task allows fewer
 MAX_TEXT = 1_000_000  # characters; tokenizing more takes seconds and gigabytes
 MAX_WORD = 1000  # characters of a label or the like
-# `padding` and `batch_size` cannot change a result here. LiteLLM leaves its own setting in every request.
+# `batch_size` cannot change a result here, nor can `padding` where a task lets it pass.
+# LiteLLM leaves its own setting in every request.
 NO_EFFECT = ("padding", "batch_size", "stream", "sagemaker_base_url")
 
 
@@ -104,6 +105,21 @@ def read_choice(fields: Fields, name: str, choices: Collection[str]) -> str | No
     if value is not None and value.lower() not in choices:
         raise InvalidRequest(f"`{name}` must be one of {', '.join(choices)}, not {show(value)}", name)
     return value and value.lower()
+
+
+def require_special_tokens(fields: Fields, task: str) -> None:
+    """For a task that cannot do without them. Unlike other flags, this one asks for something by being false."""
+    if fields.flag("add_special_tokens") is False:
+        raise InvalidRequest(f"`add_special_tokens` cannot be false for {task}", "add_special_tokens")
+
+
+def truncate_ids(ids: list[int], limit: int, side: str, special_ids: Collection[int]) -> list[int]:
+    """Drops ids on one side, but not a special token at that end, such as BOS or [SEP]."""
+    if len(ids) <= limit:
+        return ids
+    if side == "left":
+        return truncate_ids(ids[::-1], limit, "right", special_ids)[::-1]
+    return [*ids[: limit - 1], ids[-1]] if limit > 1 and ids[-1] in special_ids else ids[:limit]
 
 
 def read_truncation(fields: Fields, default: bool) -> bool:

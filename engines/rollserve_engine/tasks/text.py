@@ -1,15 +1,16 @@
 """What the tasks that read text in one forward have in common."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ..schemas.fields import Fields
+from ..schemas.request import InvalidRequest
 from .checkpoint import TaskCheckpoint
 from .forward import BATCH_TOKENS, ForwardTask, SharedForward, Tensors
-from .inputs import check_length, read_truncation, reject_unread
+from .inputs import check_length, read_choice, read_truncation, reject_unread
 
 DEFAULT_MAX_LENGTH = 4096  # for a model with no limit of its own; attention's memory grows with the square of it
 PROBE_TEXT = "The quick brown fox"
@@ -30,6 +31,8 @@ def position_limit(model: Any) -> int | None:
 class LengthLimit:
     limit: int
     truncate: bool  # rather than refuse what is longer
+    side: str | None = None  # where to truncate, if not where the tokenizer would
+    add_special_tokens: bool = True
 
 
 class TextTask(ForwardTask):
@@ -49,6 +52,7 @@ class TextTask(ForwardTask):
         self.model = checkpoint.open_for_task(name, auto_class, unused)
         self.max_length: int = min(self.tokenizer.model_max_length, position_limit(self.model) or DEFAULT_MAX_LENGTH)
         self.tokenizer.model_max_length = self.max_length
+        self.truncation_side: str = self.tokenizer.truncation_side
         self.forward = SharedForward(self.model, outputs, per_token, batch_tokens)
         whole = LengthLimit(self.max_length, truncate=True)
         self.forward.probe(*(self.encode("probe", whole, text) for text in (PROBE_TEXT, f"{PROBE_TEXT} jumps. " * 4)))
@@ -58,12 +62,21 @@ class TextTask(ForwardTask):
         minimum = self.tokenizer.num_special_tokens_to_add(pair=True) + 2
         asked = fields.integer("max_length", minimum=minimum)
         limit = min(asked, self.max_length) if asked else limit or self.max_length
-        return LengthLimit(limit, read_truncation(fields, truncate or asked is not None))
+        if fields.find("padding")[1] == "max_length" and not self.forward.pads:
+            raise InvalidRequest("`padding` would change this model's result, and is not supported", "padding")
+        return LengthLimit(
+            limit,
+            read_truncation(fields, truncate or asked is not None),
+            read_choice(fields, "truncation_side", ("left", "right")),
+            fields.flag("add_special_tokens") is not False,
+        )
 
     def read_nested_length(self, parameters: Fields, key: str) -> LengthLimit:
         """For a pipeline that takes its tokenizer's arguments under `key`. No other parameter may be left unread."""
         nested = parameters if parameters.find(key)[1] is None else parameters.nested(key)
         length = self.read_length(nested, truncate=False)
+        if nested is not parameters and parameters.flag("add_special_tokens") is False:
+            length = replace(length, add_special_tokens=False)
         for fields in (parameters, nested):
             reject_unread(fields, self.name)
         return length
@@ -72,7 +85,8 @@ class TextTask(ForwardTask):
         self, name: str, length: LengthLimit, text: str, pair: str | None = None, strategy: str = "longest_first"
     ) -> Tensors:
         truncation = {"truncation": strategy, "max_length": length.limit} if length.truncate else {}
-        encoding = self.tokenizer(text, pair, verbose=False, **truncation)
+        self.tokenizer.truncation_side = length.side or self.truncation_side
+        encoding = self.tokenizer(text, pair, add_special_tokens=length.add_special_tokens, verbose=False, **truncation)
         check_length(name, len(encoding["input_ids"]), length.limit)
         return as_tensors(encoding)
 

@@ -1,7 +1,7 @@
 """A vector for each text, equal to sentence-transformers' own, or one for each token."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,12 +13,14 @@ from ...schemas.openai.embeddings import asks_for_embeddings, parse_embeddings
 from ...schemas.request import InvalidRequest
 from ..checkpoint import TaskCheckpoint
 from ..forward import Row, Tensors, Work
-from ..inputs import check_characters, check_length, check_token_ids, open_body, read_text, read_texts, reject_unread
+from ..inputs import check_characters, check_length, open_body, read_text, read_texts, reject_unread, truncate_ids
 from ..text import DEFAULT_MAX_LENGTH, PROBE_TEXT, LengthLimit, TextTask, as_tensors, position_limit
 from .sentence_modules import SentenceModules, normalize
+from .token_ids import check_own_ids
 
 STATES = "last_hidden_state"
 MAX_NUMBERS = 8_000_000  # in a reply with a vector for each token
+BESIDE_INPUTS = ("normalize", "prompt_name", "dimensions")  # where clients of Text Embeddings Inference put them
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class EmbeddingOptions:
     prompt: str
     normalize: bool
     dimensions: int | None
+    truncates_ids: bool  # only on request, whereas a text is truncated by default
 
 
 class Embedding(TextTask):
@@ -47,7 +50,10 @@ class Embedding(TextTask):
     def prepare(self, document: Any) -> Work:
         if asks_for_embeddings(document):
             return self._prepare_openai(Fields("the body", document))
-        return self._prepare_inputs(*open_body(document, self.name))
+        entries, parameters = open_body(document, self.name)
+        if beside := {name: document[name] for name in BESIDE_INPUTS if name in document}:
+            parameters = Fields("`parameters`", beside | (document.get("parameters") or {}))
+        return self._prepare_inputs(entries, parameters)
 
     def _prepare_inputs(self, entries: list[Any], parameters: Fields) -> Work:
         options = self._read_options(parameters, parameters.integer("dimensions", minimum=1, maximum=self._width))
@@ -60,6 +66,10 @@ class Embedding(TextTask):
         reject_unread(body, "an embeddings request")
         inputs = {f"input[{index}]": entry for index, entry in enumerate(request.inputs)}
         check_characters(sum(len(read_text(name, text)) for name, text in inputs.items() if isinstance(text, str)))
+        if as_ids := {name: ids for name, ids in inputs.items() if isinstance(ids, list)}:
+            if body.text("prompt_name"):
+                raise InvalidRequest("`prompt_name` cannot be applied to token ids; send text", "prompt_name")
+            check_own_ids(as_ids, self.tokenizer, len(self.model.get_input_embeddings().weight))
         work = Work(self._rows(inputs, options))
         work.finish = partial(request.reply, tokens=sum(row.tokens for row in work.rows))
         return work
@@ -69,13 +79,25 @@ class Embedding(TextTask):
         if name is not None and name not in prompts:
             known = ", ".join(prompts) or "none"
             raise InvalidRequest(f"the model has no prompt named {show(name)}; it has {known}", "prompt_name")
-        asked = fields.flag("normalize", "normalize_embeddings")
+        asked = fields.flag("normalize", "normalize_embeddings", "use_activation")
+        length = self.read_length(fields, truncate=True, limit=self._limit)
+        if kept := self._read_kept_tokens(fields):
+            length = replace(length, limit=kept, truncate=True)
         return EmbeddingOptions(
-            self.read_length(fields, truncate=True, limit=self._limit),
+            length,
             prompts.get(name or self._modules.default_prompt or "") or "",
             self._modules.normalizes if asked is None else asked,
             dimensions,
+            truncates_ids=length.truncate and bool(kept or fields.find("truncation", "max_length")[1]),
         )
+
+    def _read_kept_tokens(self, fields: Fields) -> int | None:
+        """As in vLLM, -1 stands for as many as the model reads."""
+        name = "truncate_prompt_tokens"
+        if fields.integer(name) == -1:
+            return self._limit
+        kept = fields.integer(name, minimum=self.tokenizer.num_special_tokens_to_add() + 1)
+        return kept and min(kept, self.max_length)
 
     def _rows(self, inputs: Mapping[str, str | list[int]], options: EmbeddingOptions) -> Iterator[Row]:
         prompt_ids = self._encode("prompt", options.prompt, options)["input_ids"][0].tolist() if options.prompt else []
@@ -92,8 +114,10 @@ class Embedding(TextTask):
         return self.encode(name, options.length, text.lower() if self._modules.lower_case else text)
 
     def _from_ids(self, name: str, ids: list[int], options: EmbeddingOptions) -> Tensors:
-        check_length(name, len(ids), options.length.limit, "shorten it")
-        check_token_ids(name, ids, len(self.model.get_input_embeddings().weight))
+        length = options.length
+        if options.truncates_ids:
+            ids = truncate_ids(ids, length.limit, length.side or self.truncation_side, self.tokenizer.all_special_ids)
+        check_length(name, len(ids), length.limit)
         fields = {"input_ids": ids, "attention_mask": [1] * len(ids), "token_type_ids": [0] * len(ids)}
         return as_tensors({name: fields[name] for name in fields if name in self.tokenizer.model_input_names})
 

@@ -14,7 +14,17 @@ from ...schemas.fields import Fields
 from ...schemas.request import InvalidRequest
 from ..checkpoint import TaskCheckpoint
 from ..forward import Row, Tensors, Work
-from ..inputs import MAX_ENTRIES, by_name, check_characters, check_count, describe, open_body, read_text, reject_unread
+from ..inputs import (
+    MAX_ENTRIES,
+    by_name,
+    check_characters,
+    check_count,
+    describe,
+    open_body,
+    read_text,
+    reject_unread,
+    require_special_tokens,
+)
 from ..text import TextTask, as_tensors
 from .windows import Window, require_offsets, span_of, windows
 
@@ -57,6 +67,7 @@ class QuestionAnswering(TextTask):
             document = {"inputs": document} | document
         entries, parameters = open_body(document, self.name)
         options = self._read_options(parameters)
+        require_special_tokens(parameters, self.name)
         reject_unread(parameters, self.name)
         questions = _read_questions(entries)
         check_characters(sum(len(question.text) + len(question.context) for question in questions))

@@ -12,7 +12,17 @@ from transformers.pipelines.token_classification import AggregationStrategy
 from ...schemas.request import InvalidRequest
 from ..checkpoint import TaskCheckpoint
 from ..forward import Row, Tensors, Work, pipeline_for
-from ..inputs import check_length, open_body, read_choice, read_texts, read_truncation, read_words, reject_unread
+from ..inputs import (
+    check_length,
+    open_body,
+    read_choice,
+    read_texts,
+    read_truncation,
+    read_words,
+    reject_unread,
+    require_special_tokens,
+)
+from ..progress import report_progress
 from ..text import TextTask, as_tensors
 from .classification import MAX_LABELS
 from .windows import require_offsets, windows
@@ -37,13 +47,15 @@ class TokenClassification(TextTask):
         if stride is not None and strategy is AggregationStrategy.NONE:
             raise InvalidRequest("`stride` needs an `aggregation_strategy`, to join the windows' results", "stride")
         truncate = read_truncation(parameters, default=True)
+        require_special_tokens(parameters, self.name)
         reject_unread(parameters, self.name)
 
         def finish(outputs: list[tuple[str, Any]]) -> list[Any]:
-            return [
-                self._pipeline.postprocess([window for _, window in group], strategy, ignored)
-                for _, group in groupby(outputs, itemgetter(0))
-            ]
+            results = []
+            for _, group in groupby(outputs, itemgetter(0)):
+                report_progress()
+                results.append(self._pipeline.postprocess([window for _, window in group], strategy, ignored))
+            return results
 
         texts = read_texts(entries)
         return Work((row for name, text in texts.items() for row in self._rows(name, text, stride, truncate)), finish)

@@ -1,11 +1,13 @@
 """Generates for many prompts at once with `generate()`, so that each gets the text that it would get alone."""
 
+import contextvars
 import functools
 import logging
 import queue
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +20,8 @@ from ...generation.tokenizer import Tokenizer
 from ...metadata.architectures import eos_ids, rope_length_cap
 from ...schemas.request import InvalidRequest
 from ..forward import agree
-from ..inputs import check_length
+from ..inputs import check_length, truncate_ids
+from ..progress import report_progress
 from ..text import DEFAULT_MAX_LENGTH, PROBE_TEXT, position_limit
 from .completion import CompletionState, TokenizedPrompt
 from .options import GenerationOptions
@@ -83,9 +86,13 @@ class BatchGenerator:
         self._shared_context = min(self._context, rope_length_cap(model.config.to_dict()) or self._context)
         self._pad_id = tokenizer.pad_token_id if tokenizer.pad_token_id in range(self.vocabulary) else 0
         self._pads = True
+        self._may_yield = False
 
     def probe(self) -> None:
-        """Find out whether padding changes this model's scores, as it does for some that keep a state."""
+        """Find out whether padding, or another generation between two steps, changes this model's scores.
+
+        Both do for some models that keep a state.
+        """
         short = self._tokenizer(PROBE_TEXT)["input_ids"]
 
         def scores(*prompts: list[int]) -> Tensor:
@@ -95,6 +102,17 @@ class BatchGenerator:
         self._pads = agree(scores(short), scores(short, short * 3), self._model.dtype)
         if not self._pads:
             log.info("Padding changes this model's outputs, so only prompts of equal length share a forward")
+
+        def second_scores(between: Callable[[], object]) -> Tensor:
+            options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+            return torch.as_tensor(self._generate([short], between, **options).logits[-1][0])
+
+        alone = second_scores(lambda: None)
+        with suppress(RuntimeError, IndexError):
+            interrupted = second_scores(lambda: self._generate([short[::-1]], max_new_tokens=2))
+            self._may_yield = agree(alone, interrupted, self._model.dtype)
+        if not self._may_yield:
+            log.info("This model keeps a generation's state in itself, so requests wait for a long one to end")
 
     def prompts(
         self, name: str, text: str, options: GenerationOptions, index: int, truncate: bool = False
@@ -126,12 +144,14 @@ class BatchGenerator:
 
     def _encode(self, name: str, text: str, options: GenerationOptions, truncate: bool) -> list[int]:
         room = self._context if self.is_encoder_decoder else self._context - 1
+        encode = functools.partial(self._tokenizer.encode, text, add_special_tokens=options.add_special_tokens)
         if truncate:
             kept = room if self.is_encoder_decoder else room - min(options.parameters.max_new_tokens - 1, room // 2)
-            ids = self._tokenizer.encode(text, truncation=True, max_length=min(kept, self._tokenizer.model_max_length))
+            ids = encode(truncation=True, max_length=min(kept, self._tokenizer.model_max_length))
         else:
-            ids = self._tokenizer.encode(text, verbose=False)
-        ids = ids[-(options.parameters.truncate or len(ids)) :]
+            ids = encode(verbose=False)
+        if options.parameters.truncate:
+            ids = truncate_ids(ids, options.parameters.truncate, "left", self._tokenizer.all_special_ids)
         bound = f"the model's context holds {self._context}{'' if self.is_encoder_decoder else ', output included'}"
         check_length(name, len(ids), room, bound=bound)
         return list(ids)
@@ -153,14 +173,18 @@ class BatchGenerator:
             processor = SamplingProcessor(batch, on_step)
             self._generate(
                 [completion.prompt.ids for completion in batch],
-                logits_processor=transformers.LogitsProcessorList([processor]),
+                self._report_progress,
+                processor,
                 stopping_criteria=transformers.StoppingCriteriaList([processor.finished]),
                 max_new_tokens=max(completion.prompt.parameters.max_new_tokens for completion in batch),
                 **batch[0].prompt.options.generate_kwargs,
             )
 
+    def _report_progress(self) -> None:
+        report_progress(self._may_yield)
+
     def stream(self, prompts: Sequence[TokenizedPrompt], first: list[str] | None = None) -> Iterator[list[str]]:
-        """Each step's new text for each prompt, after `first`. A thread generates, at most a step ahead of this."""
+        """Each step's new text for each prompt, after `first`. A thread generates while the reader waits."""
         if first:
             yield first
         completions = self.start(prompts)
@@ -181,14 +205,14 @@ class BatchGenerator:
             except BaseException as error:
                 steps.put(error)
 
-        thread = threading.Thread(target=work, name="generate", daemon=True)
+        thread = threading.Thread(target=contextvars.copy_context().run, args=[work], name="generate", daemon=True)
         thread.start()
         try:
             while (step := steps.get()) is not None:
                 if isinstance(step, BaseException):
                     raise step
-                resume.put(True)
                 yield step
+                resume.put(True)
         finally:
             resume.put(False)
             thread.join()
@@ -196,10 +220,18 @@ class BatchGenerator:
     def _beam_search(self, batch: list[CompletionState]) -> None:
         prompts = [completion.prompt for completion in batch if completion.prompt.beam_index == 0]
         first = prompts[0]
-        with torch.random.fork_rng(enabled=bool(first.parameters.temperature)):
-            if first.parameters.temperature:
+        samples = bool(first.parameters.temperature)
+
+        def after_forward() -> None:
+            with torch.random.fork_rng(enabled=samples):  # Another search may draw numbers meanwhile.
+                self._report_progress()
+
+        with torch.random.fork_rng(enabled=samples):
+            if samples:
                 torch.manual_seed(first.parameters.seed % 2**63)
-            found = self._generate([prompt.ids for prompt in prompts], **self._beam_search_options(first))
+            found = self._generate(
+                [prompt.ids for prompt in prompts], after_forward, **self._beam_search_options(first)
+            )
         for completion, ids in zip(batch, found[:, len(first.decoder_ids) :].tolist(), strict=True):
             for token_id in ids:
                 if not completion.finished:
@@ -257,7 +289,17 @@ class BatchGenerator:
         tokens = rows * (max(len(prompt.ids) for prompt in prompts) + steps)
         return rows <= BATCH_ROWS and tokens <= BATCH_TOKENS and positions <= self._shared_context
 
-    def _generate(self, prompts: Sequence[list[int]], **options: Any) -> Any:
+    def _generate(
+        self,
+        prompts: Sequence[list[int]],
+        after_forward: Callable[[], object] = lambda: None,
+        processor: SamplingProcessor | None = None,
+        **options: Any,
+    ) -> Any:
+        def process(input_ids: Tensor, scores: Tensor) -> Tensor:
+            after_forward()
+            return processor(input_ids, scores) if processor else scores
+
         def padded(rows: list[Tensor], value: int) -> Tensor:
             side = "right" if self.is_encoder_decoder else "left"
             return pad_sequence(rows, batch_first=True, padding_value=value, padding_side=side).to(self._model.device)
@@ -267,5 +309,6 @@ class BatchGenerator:
             input_ids=padded(ids, self._pad_id),
             attention_mask=padded([torch.ones_like(row) for row in ids], 0),
             pad_token_id=self._pad_id,
+            logits_processor=transformers.LogitsProcessorList([process]),
             **NEUTRAL | options,
         )

@@ -39,6 +39,7 @@ class GenerationOptions:
     min_length: int
     eos_ids: list[int]
     beams: int
+    add_special_tokens: bool
     generate_kwargs: dict[str, Any]  # Only prompts for which these are equal can share a call
 
 
@@ -97,6 +98,7 @@ def read_options(
         min_length=0 if parameters.min_tokens else min_length,
         eos_ids=[] if parameters.ignore_eos else eos_ids,
         beams=beams,
+        add_special_tokens=fields.flag("add_special_tokens") is not False,
         generate_kwargs=_read_generate_kwargs(fields, vocabulary, beams),
     )
     return options, fields

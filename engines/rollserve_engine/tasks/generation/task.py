@@ -51,8 +51,10 @@ class GenerationTask(BatchingTask[PromptBatch]):
 
     def prepare(self, document: Any, streamed: bool = False) -> PromptBatch:
         entries, _ = open_body(document, self.name, MAX_INPUTS)
-        # As in DJL, a stream does not take its length from the model's config.
-        defaults = self._defaults | dict.fromkeys(LENGTHS if streamed else ())
+        # As in DJL, a decoder's stream does not take its length from the model's config.
+        defaults = self._defaults | dict.fromkeys(
+            LENGTHS if streamed and not self._generator.is_encoder_decoder else ()
+        )
         values = merge(document.get("parameters") or {}, defaults)
         options, fields = read_options(values, self._generator.vocabulary, streamed=streamed)
         if (count := len(entries) * max(options.copies, options.beams)) > MAX_INPUTS:
