@@ -204,9 +204,9 @@ def test_keys_that_the_handler_or_its_own_modules_mention_are_its_business(load,
 
 def test_a_handler_may_give_its_own_meaning_to_a_back_ends_key(load):
     config = load(
-        "option.max_tokens=-1\noption.output_formatter=Mine", code=f"Mine = 1\n{HANDLER}options['max_tokens']"
+        "option.max_tokens=-2\noption.output_formatter=Mine", code=f"Mine = 1\n{HANDLER}options['max_tokens']"
     )
-    assert (config.settings.max_model_len, config.settings.given["max_tokens"]) == (None, "-1")
+    assert (config.settings.max_model_len, config.settings.given["max_tokens"]) == (None, "-2")
     assert config.settings.output_formatter == "Mine"
     assert "only model.py gets this value" in str(config.warnings[0])
     with pytest.raises(ConfigError, match="maxWorkers must be"):

@@ -25,7 +25,7 @@ TASKS = (
     *("zero-shot-classification", "feature-extraction", "summarization", "translation"),
 )
 TASK_ALIASES = {
-    "sentiment-analysis": "text-classification",
+    **dict.fromkeys(("sentiment-analysis", "classify"), "text-classification"),
     "ner": "token-classification",
     **dict.fromkeys(("text_embedding", "embedding", "embed"), "text-embedding"),
 }
@@ -44,7 +44,7 @@ def infer_task(config: Config, directory: Path | None = None) -> str | None:
     modules = directory and directory / SENTENCE_MODULES
     if modules and modules.is_file() and b"Pooling" in modules.read_bytes():
         return "text-embedding"
-    generation = "text2text-generation" if config.get("is_encoder_decoder") else "text-generation"
+    generation = _generation_task(config)
     names = config.get("architectures") or ()
     if not names:
         return generation
@@ -52,6 +52,24 @@ def infer_task(config: Config, directory: Path | None = None) -> str | None:
     # Some models with code of their own, such as ChatGLM, name a bare model and mean the generating one.
     generates = task == "text-embedding" and "AutoModelForCausalLM" in (config.get("auto_map") or ())
     return generation if task == "text-generation" or generates else task
+
+
+def _generation_task(config: Config) -> str:
+    return "text2text-generation" if config.get("is_encoder_decoder") else "text-generation"
+
+
+def resolve_task(asked: str | None, inferred: str | None, config: Config) -> str | None:
+    """Some of vLLM's names stand for a kind of task, among which the checkpoint chooses."""
+    match asked:
+        case None | "auto":
+            return inferred
+        case "generate":
+            return _generation_task(config)
+        case "pooling" | "score":  # A cross-encoder scores a pair with its head. Any other model gives vectors.
+            return inferred if inferred in ("text-classification", "token-classification") else "text-embedding"
+        case "reward":
+            return "token-classification" if inferred == "token-classification" else "text-classification"
+    return asked
 
 
 def task_family(task: str) -> str:

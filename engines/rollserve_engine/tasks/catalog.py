@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..generation.backend import LoadError
-from ..metadata.tasks import task_family, task_unsupported_reason
+from ..metadata.tasks import resolve_task, task_family, task_unsupported_reason
 from .base import Task
 from .checkpoint import TaskCheckpoint
 from .encoder.classification import TextClassification, ZeroShotClassification
@@ -31,7 +31,7 @@ BUILT_IN: dict[str, Callable[[str, TaskCheckpoint], Task]] = {
 
 def load(properties: Mapping[str, Any]) -> Task:
     checkpoint = TaskCheckpoint(Settings.read(properties))
-    name = checkpoint.settings.task or checkpoint.default_task()
+    name = resolve_task(checkpoint.settings.task, checkpoint.default_task(), checkpoint.config.to_dict())
     if (reason := task_unsupported_reason(name, checkpoint.config.to_dict())) or name is None:
         raise LoadError(reason)
     task = BUILT_IN[task_family(name)](name, checkpoint)

@@ -13,13 +13,22 @@ from ..errors import LoadFailed
 from .cache import CacheEntry, Report, WrongOwner, cache_directory, private_folder
 
 
+def offline_error(what: object) -> LoadFailed:
+    return LoadFailed(f"{what} cannot be downloaded in offline mode (DJL_OFFLINE)", "name a copy on this machine")
+
+
 @dataclass
 class Downloads:
     """One model's use of the cache. It holds a lease on each download that the model got."""
 
     folder: Path = field(default_factory=lambda: cache_directory("downloads", "SERVING_DOWNLOAD_DIR"))
     limit_mb: int | None = None  # max_unpacked_size_mb
+    offline: bool = False
     _leases: list[BinaryIO] = field(default_factory=list)
+
+    def check_online(self, what: object) -> None:
+        if self.offline:
+            raise offline_error(what)
 
     def check_size(self, what: object, size: int) -> None:
         if self.limit_mb and size > self.limit_mb * MB:

@@ -42,7 +42,7 @@ def start_logging(config: ServerConfig) -> None:
     )
     if settings.log_level:
         log.setLevel(settings.log_level.upper())
-    for line in config.resolved.in_force()[:-1]:
+    for line in config.resolved.in_force(with_defaults=False):
         log.info("%s", line)
     for finding in config.resolved.warnings:
         log.log(finding.level, "%s", finding)

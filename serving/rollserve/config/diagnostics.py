@@ -84,7 +84,8 @@ def _unknown(entry: Entry, handler: HandlerSource) -> Finding:
         return left if handler.unseen and not row.loud else row.finding(entry)
     if attribute(ServerSettings, entry.key) or ignored.find(entry.key, ignored.SERVER_KEYS):
         fix = f"move it to config.properties, or set SERVING_{fold(entry.key).upper()}"
-        return warning(entry.origin, f"{entry.key} has no effect: it is a server key", fix)
+        say = error if variables.is_safeguard(entry.key) and not handler.unseen else warning
+        return say(entry.origin, f"{entry.key} has no effect: it is a server key", fix)
     guess = suggest_key(entry, ModelSettings, (f"option.{name}" for name in ignored.names(ignored.MODEL_KEYS)))
     problem, fix = unknown_key_message(entry, guess)
     if handler.unseen and not guess:

@@ -15,7 +15,7 @@ from .findings import Level, warning
 from .handler_source import HandlerSource, read_handler
 from .properties import Entry, read_properties, refuse_errors
 from .resolve import Layer, Resolved, Resolver
-from .settings.model import QUANTIZED_DTYPES, ModelSettings
+from .settings.model import QUANTIZED_DTYPES, TASK, VLLM_RUNNERS, ModelSettings
 from .settings.table import attribute, bare, fold, rows
 from .settings.value_types import CODE, FORMATS, closest
 from .values import PLACEHOLDER, show_value, strip_quotes_and_comment
@@ -77,6 +77,7 @@ def examine_model_config(
     _leave_to_handler(config)
     _drop_missing_formatter(config)
     _imply_quantization(config)
+    _imply_task(config)
     config.findings += [
         *malformed,
         *misnamed,
@@ -140,6 +141,20 @@ def _imply_quantization(config: ModelConfig) -> None:
     for name, scheme in (older | {"dtype": dtype in QUANTIZED_DTYPES and dtype}).items():
         if scheme and "quantize" not in config.sources:
             config.settings, config.sources["quantize"] = replace(settings, quantize=scheme), config.sources[name]
+
+
+def _imply_task(config: ModelConfig) -> None:
+    """vLLM names the task with `convert` and `runner`."""
+    settings, named = config.settings, []
+    if settings.convert:
+        named.append((settings.convert, config.sources["convert"]))
+    if settings.runner in VLLM_RUNNERS:
+        named.append((settings.runner, config.sources.pop("runner")))
+        settings = replace(settings, runner="auto")
+    if named and settings.task in (None, "auto"):
+        name, config.sources["task"] = named[0]
+        settings = replace(settings, task=TASK.parse(name))
+    config.settings = settings
 
 
 def _with_implications(config: ModelConfig) -> ModelSettings:

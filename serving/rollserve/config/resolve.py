@@ -1,17 +1,20 @@
 """Turns layers of entries into typed settings, and says what is wrong with them."""
 
+import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from .findings import Finding, Level, in_order, note, warning
+from .findings import Finding, Level, error, in_order, note, warning
 from .properties import Entry
 from .settings.table import attribute, fold, rows
 from .values import BadValue, parse, read_text, show_value
 
 Settings = TypeVar("Settings")
 Layer = Sequence[Entry]
+
+LOG_WIDTH = 100
 
 
 class InForce(NamedTuple):
@@ -47,11 +50,13 @@ class Resolved(Generic[Settings]):
             table.append(InForce(row.key, shown, source.origin if source else None))
         return table
 
-    def in_force(self) -> list[str]:
-        """A line for each setting that was given, then one for all the defaults."""
+    def in_force(self, *, with_defaults: bool = True) -> list[str]:
+        """A line for each setting that was given, then a few for all the defaults."""
         table = [row for row in self.table() if row.value is not None]
         defaults = ", ".join(f"{key}={value}" for key, value, origin in table if not origin)
-        return [*(f"{key}={value}  ({origin})" for key, value, origin in table if origin), f"defaults: {defaults}"]
+        wrapped = textwrap.wrap(defaults, LOG_WIDTH, break_on_hyphens=False) if with_defaults else []
+        given = [f"{key}={value}  ({origin})" for key, value, origin in table if origin]
+        return [*given, *(f"defaults: {line}" for line in wrapped)]
 
 
 class Resolver(Generic[Settings]):
@@ -108,7 +113,8 @@ class Resolver(Generic[Settings]):
             row, earlier = self._rows.get(name), last.get(name)
             if row and not read_text(row, entry, self._directory)[0]:
                 problem = f"{entry.key} has no value, so it has no effect"
-                self._findings.append(warning(entry.origin, problem, "give it one, or remove it"))
+                say = error if row.safeguard else warning
+                self._findings.append(say(entry.origin, problem, "give it one, or remove it"))
                 continue
             if row and earlier and fold(earlier.key) == fold(row.key) != fold(entry.key):
                 problem = (

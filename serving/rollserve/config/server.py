@@ -13,6 +13,7 @@ from .diagnostics import suggest_key, unknown_key_message
 from .findings import Finding, error, note, warning
 from .properties import Entry, read_properties, refuse_errors
 from .resolve import Layer, Resolved, Resolver
+from .secure_mode import SecureMode, read_secure_mode
 from .settings import ignored
 from .settings.model import ModelSettings
 from .settings.server import ServerSettings
@@ -21,7 +22,8 @@ from .settings.value_types import POSITIVE
 from .variables import PAYLOAD_VARIABLE, PORT_VARIABLE, Environment
 
 JAVA_VARIABLES = ("SERVING_OPTS", "JAVA_OPTS")
-JAVA_LOG_LEVEL = re.compile(r"-Dai\.djl\.logging\.level=([^\s\"']*)")
+JAVA_PROPERTIES = {"ai.djl.logging.level": "log_level", "ai.djl.offline": "offline"}
+JAVA_PROPERTY = re.compile(rf"-D({'|'.join(map(re.escape, JAVA_PROPERTIES))})=([^\s\"']*)")
 TLS_FILES = ("private_key_file", "certificate_file", "keystore")
 
 
@@ -30,6 +32,7 @@ class ServerConfig:
     resolved: Resolved[ServerSettings]
     model_defaults: list[list[Entry]]  # layers, strongest first
     home: Path  # the base of relative paths
+    secure_mode: SecureMode | None = None
 
     @property
     def settings(self) -> ServerSettings:
@@ -79,7 +82,9 @@ def examine_server_config(
         _apply_sagemaker_port(resolved, environ[PORT_VARIABLE].strip(), port)
     resolved.findings += [*findings, *map(_unknown, resolved.unknown.values()), *_unused_tls(resolved)]
     resolved.findings += variables.ineffective_variables(environ)
-    return ServerConfig(resolved, defaults, home)
+    secure_mode, refusals = read_secure_mode(environ, resolved, home)
+    resolved.findings += refusals
+    return ServerConfig(resolved, defaults, home, secure_mode)
 
 
 def _payload_limit(environ: Environment, findings: list[Finding]) -> Layer:
@@ -97,9 +102,10 @@ def _java_options(environ: Environment, findings: list[Finding]) -> list[Layer]:
     layers: list[Layer] = []
     for name in JAVA_VARIABLES:
         text = environ.get(name, "")
-        layers.append([Entry("log_level", level, f"${name}") for level in JAVA_LOG_LEVEL.findall(text)[-1:]])
-        if JAVA_LOG_LEVEL.sub("", text).strip(" \t\"'"):
-            findings.append(note(f"${name}", "there is no Java: only -Dai.djl.logging.level has an effect"))
+        given = dict(JAVA_PROPERTY.findall(text))
+        layers.append([Entry(JAVA_PROPERTIES[key], value, f"${name}") for key, value in given.items()])
+        if JAVA_PROPERTY.sub("", text).strip(" \t\"'"):
+            findings.append(note(f"${name}", f"there is no Java: only -D{' and -D'.join(JAVA_PROPERTIES)} are read"))
     return layers
 
 
@@ -110,7 +116,9 @@ def _unknown(entry: Entry) -> Finding:
         fix = f"move it to serving.properties, or set OPTION_{fold(entry.key).upper()}"
         return warning(entry.origin, f"{entry.key} has no effect: it is a model's key", fix)
     defaults = [row.key for row in rows(ModelSettings).values() if row.server_wide]
-    return warning(entry.origin, *unknown_key_message(entry, suggest_key(entry, ServerSettings, defaults)))
+    guess = suggest_key(entry, ServerSettings, defaults)
+    say = error if variables.is_safeguard((guess or "").removeprefix("SERVING_")) else warning
+    return say(entry.origin, *unknown_key_message(entry, guess))
 
 
 def _unused_tls(resolved: Resolved[ServerSettings]) -> Iterator[Finding]:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from .findings import Finding, note, warning
+from . import secure_mode
+from .findings import Finding, error, note, warning
 from .properties import Entry
 from .resolve import Layer
 from .settings.model import ModelSettings
 from .settings.server import ServerSettings
-from .settings.table import Setting, fold, rows
+from .settings.table import Setting, attribute, fold, rows
 from .settings.value_types import TRUTH, closest
 
 Environment = Mapping[str, str]
@@ -25,7 +26,7 @@ UNREAD = {
     "SAGEMAKER_HEALTH_CHECK_OVERRIDE": ("/ping fails when a model has no worker, not when it has too few", "remove it"),
     "MAX_NETTY_BUFFER_SIZE": ("a handler's output has no limit", "remove it"),
     "NO_OMP_NUM_THREADS": ("the workers divide the cores", "set OPTION_THREADS to choose otherwise"),
-    "DJL_OFFLINE": ("the hub and pip have switches of their own", "set HF_HUB_OFFLINE=1 and PIP_NO_INDEX=1"),
+    "SAGEMAKER_TRUSTED_CHANNELS": ("secure mode trusts every channel that is not named as untrusted", "remove it"),
 }
 
 
@@ -72,16 +73,26 @@ def unprefixed(environ: Environment, settings_class: type) -> Iterator[Finding]:
             yield say(f"${name}", f"this variable {effect}", f"the variable for {row.key} is {prefix}{name}")
 
 
+def is_safeguard(key: str) -> bool:
+    name = attribute(ServerSettings, key)
+    return name is not None and rows(ServerSettings)[name].safeguard
+
+
 def _near_miss(name: str, read: Iterable[str]) -> str | None:
     """SageMaker sets many variables that are for other servers."""
-    return closest(name, read, cutoff=0.87) if name.startswith(("SAGEMAKER_", "HF_MODEL", "DJL_ENTRY")) else None
+    return closest(name, read, cutoff=0.87) if name.startswith(("SAGEMAKER", "HF_MODEL", "DJL_")) else None
 
 
 def ineffective_variables(environ: Environment) -> Iterator[Finding]:
     """What concerns no model in particular."""
     table = [*rows(ModelSettings).values(), *rows(ServerSettings).values()]
     read = {name for row in table for name in (*row.variables, *row.overrides)}
-    read |= {*HUB_MODEL_VARIABLES, PORT_VARIABLE, PAYLOAD_VARIABLE, "HF_MODEL_ID"}
+    read |= {*HUB_MODEL_VARIABLES, PORT_VARIABLE, PAYLOAD_VARIABLE, "HF_MODEL_ID", *secure_mode.VARIABLES}
+    safeguards = {name for row in table if row.safeguard for name in (*row.variables, *row.overrides)}
+    safeguards |= {PAYLOAD_VARIABLE, *secure_mode.VARIABLES}
+    for row in table:
+        if row.safeguard and row.secret and environ.get(name := f"SERVING_{row.key.upper()}") == "":
+            yield error(f"${name}", "it is empty, so it would guard nothing", "give it a value, or unset it")
     for name in sorted(name for name, value in environ.items() if value):
         problem = "this variable has no effect"
         if name in UNREAD:
@@ -93,5 +104,6 @@ def ineffective_variables(environ: Environment) -> Iterator[Finding]:
         elif name.upper().startswith(("OPTIONS_", "OPTION.", "OPTION-")):
             yield warning(f"${name}", problem, f"did you mean OPTION_{name[len('OPTION_') :].lstrip('_').upper()}?")
         elif name not in read and (right := TGI_ONLY.get(name) or _near_miss(name, read)):
-            yield warning(f"${name}", problem, f"did you mean {right}?")
+            say = error if right in safeguards and not environ.get(right) else warning
+            yield say(f"${name}", problem, f"did you mean {right}?")
     yield from unprefixed(environ, ServerSettings)

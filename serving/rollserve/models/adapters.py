@@ -10,7 +10,7 @@ from rollserve_engine.protocol.invoke import Part
 from rollserve_engine.protocol.sampling_params import LoraRequest, SamplingParams
 from rollserve_engine.schemas.request import GenerationRequest
 
-from ..artifacts.adapters import snapshot_adapter, startup_adapters
+from ..artifacts.adapters import AdapterRefused, snapshot_adapter, startup_adapters
 from ..artifacts.cache import Report
 from ..errors import (
     BadRequest,
@@ -24,6 +24,7 @@ from ..errors import (
     QueueTimeout,
     ServingError,
 )
+from ..planning import secure_mode
 from ..planning.mode import Mode
 from ..planning.spec import ModelSpec
 from ..routing.control_requests import ControlRequest
@@ -52,6 +53,12 @@ class Registration:
         return {"name": self.name, "src": self.src, "preload": self.preload, "pin": self.pin}
 
 
+def _check_secure_mode(spec: ModelSpec, entry: Registration) -> None:
+    """Blocks."""
+    if spec.secure_mode and (refusals := list(secure_mode.check_adapter(spec.secure_mode, entry.folder))):
+        raise AdapterRefused(entry.name, "; ".join(map(str, refusals)))
+
+
 def registrations_at_startup(spec: ModelSpec, report: Report) -> list[Registration]:
     """Blocks. Requests may name them at once, and wait with the others for the first worker."""
     try:
@@ -59,6 +66,8 @@ def registrations_at_startup(spec: ModelSpec, report: Report) -> list[Registrati
             Registration(folder.name, str(folder), folder.absolute(), at_startup=True, listed=True)
             for folder in startup_adapters(spec.directory)
         ]
+        for entry in found:
+            _check_secure_mode(spec, entry)
         for index, entry in enumerate(found if spec.plan.mode is Mode.ROLLING else ()):
             report(LoadProgress("copying adapters", index, len(found), "adapters"))
             entry.adapter = snapshot_adapter(entry.name, entry.folder, spec.settings, spec.directory)
@@ -127,6 +136,7 @@ class AdapterRegistry:
         self._check(entry)
         self._entries[entry.name], spec = entry, self._spec
         try:
+            await asyncio.to_thread(_check_secure_mode, spec, entry)
             if spec.plan.mode is Mode.ROLLING and not entry.adapter:
                 place = entry.folder, spec.settings, spec.directory
                 entry.adapter = await asyncio.to_thread(snapshot_adapter, entry.name, *place)

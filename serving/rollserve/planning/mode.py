@@ -5,7 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from rollserve_engine.metadata.architectures import Config
-from rollserve_engine.metadata.tasks import GENERATION_TASKS, infer_task
+from rollserve_engine.metadata.tasks import GENERATION_TASKS, infer_task, resolve_task
 
 from ..config.settings.model import ModelSettings
 from .handler_code import UserCode
@@ -68,7 +68,7 @@ def plan_mode(
         if falls_through(settings) or _delegates(settings, code):
             return HandlerPlan(Mode.ROLLING, code)
         return HandlerPlan(Mode.ASYNC if code.is_async or settings.async_mode else Mode.PLAIN, code)
-    task = settings.task or infer_task(config, checkpoint)
+    task = resolve_task(settings.task, infer_task(config, checkpoint), config)
     plain_asked = settings.rolling_batch == "disable" or (settings.batch_size > 1 and not _asks_for_rolling(settings))
     own_back_end = settings.backend_class or settings.names_petals
     rolling = own_back_end or (task in GENERATION_TASKS and (async_style(settings) or not plain_asked))

@@ -6,7 +6,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -14,17 +14,19 @@ from rollserve_engine.metadata.architectures import Config, unsupported_reason
 from rollserve_engine.metadata.petals import petals_unsupported_reason
 from rollserve_engine.metadata.tasks import TASKS, task_unsupported_reason
 
+from ..artifacts.adapters import startup_adapters
 from ..artifacts.cache import Report
 from ..artifacts.checkpoint import CONFIG
+from ..artifacts.downloads import offline_error
 from ..artifacts.fetch import Files, Preview, entry_point_is_url, preview, with_local_entry_point
-from ..artifacts.locations import Source, scheme_of
+from ..artifacts.locations import LocationKind, Source, scheme_of
 from ..config.findings import Finding, Level, error, has_error, in_order, warning
 from ..config.handler_source import read_handler
 from ..config.model import ModelConfig, examine_model_config
 from ..config.server import ServerConfig
 from ..config.settings.value_types import closest
 from ..errors import LoadFailed, Problem
-from . import petals, preparation
+from . import petals, preparation, secure_mode
 from .diagnostics import diagnose
 from .handler_code import UserCode, check_entry_point, find_code
 from .memory import estimate_memory
@@ -88,14 +90,21 @@ class Planner:
         self._missing = Level.WARNING if file else Level.ERROR
         self._config = config = read_settings(source, directory, server, file)
         self.plan = ModelPlan(config, [*config.findings, *raise_maxima(config, source.overrides)])
-        self._settings = config.settings
+        self._settings, self._unpacked = config.settings, source.packed is not None
+        if mode := server.secure_mode:
+            self.plan.findings += [*secure_mode.check_settings(mode, config), *secure_mode.check_code(mode, directory)]
         self._chat_template: str | None = None
+        for name in ("entry_point", "model_id", "speculative_draft_model") if server.settings.offline else ():
+            if scheme_of(getattr(config.settings, name) or "") in ("http", "https"):
+                with self._recording("remove it", name):
+                    raise offline_error("a URL")
         with self._recording(f"change it, or {OTHER_MACHINE}"):
             self.plan.groups = plan_groups(config.settings, machine.gpus)
             self.plan.findings += placement_warnings(config, self.plan.groups)
 
     def check(self) -> ModelPlan:
         """Uses no network, writes nothing, and runs none of the model's code."""
+        self._check_untrusted_files()
         if not (self._config.unreadable or self._config.refused.keys() & {"engine", "entry_point", "backend_class"}):
             with self._recording("correct the handler"):
                 self._decide(self._inspect())
@@ -104,6 +113,7 @@ class Planner:
 
     def prepare(self, report: Report) -> ModelSpec:
         """Blocks while it downloads and builds. Raises LoadFailed with the errors that `check` finds, or a fetch's."""
+        self._check_untrusted_files()
         self._raise_errors()
         self._settings = with_local_entry_point(self._settings, report)
         if self._settings.entry_point != self._config.settings.entry_point:  # It was a URL, and can only now be read.
@@ -132,8 +142,29 @@ class Planner:
             files.adapter,
             chat_template=self._chat_template,
             plan=self.plan.handling,
+            secure_mode=self._server.secure_mode,
+            offline=self._server.settings.offline,
         )
         return preparation.complete(spec, self._server, report)
+
+    def _check_untrusted_files(self) -> None:
+        """Those that are on disk. `preparation.with_local_parts` checks those that are fetched."""
+        if not (mode := self._server.secure_mode):
+            return
+        settings, directory, findings = self._settings, self._directory, self.plan.findings
+        findings += secure_mode.check_channels(mode)
+        if directory and self._unpacked:
+            findings += secure_mode.scan(mode.controls, directory)
+        with suppress(OSError):  # The load reports that.
+            for folder in startup_adapters(directory) if settings.enable_lora else ():
+                findings += secure_mode.check_adapter(mode, folder)
+        seen = preview(settings, directory)
+        findings += secure_mode.check_checkpoint(mode, seen.path)
+        if seen.path and seen.adapter:
+            findings += secure_mode.check_adapter(mode, seen.path)
+        if settings.speculative_draft_model:
+            draft = replace(settings, model_id=settings.speculative_draft_model, revision=None)
+            findings += secure_mode.check_checkpoint(mode, preview(draft, directory).path)
 
     def _raise_errors(self) -> None:
         if has_error(self.plan.findings):
@@ -180,6 +211,8 @@ class Planner:
         if "model_id" not in self._config.refused:
             needs = petals.weights_of(range(0)) if settings.names_petals else None
             seen = preview(settings, self._directory, needs, for_handler=not needed)
+        if self._server.settings.offline and seen.kind is LocationKind.HUB and not seen.path:
+            seen = seen._replace(problem=offline_error(seen.where))
         self.plan.checkpoint = seen if needed or seen.problem else None
         if seen.problem:
             level = self._level_for(settings.model_id)
@@ -223,7 +256,7 @@ class Planner:
         settings = self._settings
         handling = plan_mode(settings, code, config or {}, path)
         builtin_task = settings.task and handling.task and not settings.backend_class
-        if builtin_task and (reason := task_unsupported_reason(settings.task, {})):
+        if builtin_task and (reason := task_unsupported_reason(handling.task, {})):
             guess = closest(settings.task or "", TASKS)
             fix = f"did you mean {guess}?" if guess else "name one of them, or write a model.py that does the task"
             finding = error(self._config.origin("task"), reason, fix)

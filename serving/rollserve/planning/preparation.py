@@ -18,7 +18,7 @@ from ..config.model import load_model_config
 from ..config.server import ServerConfig
 from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed
-from . import petals
+from . import petals, secure_mode
 from .handler_code import UserCode
 from .memory import MemoryEstimate
 from .mode import HandlerPlan, Mode, needs_checkpoint
@@ -29,9 +29,8 @@ MEMORY_PER_FILE_BYTE = 1.2  # DJL's rule
 
 def downloads_of(server: ServerConfig) -> Downloads:
     folder = server.settings.download_dir
-    return Downloads(
-        server.home / folder if folder else cache_directory("downloads"), server.settings.max_unpacked_size_mb
-    )
+    place = server.home / folder if folder else cache_directory("downloads")
+    return Downloads(place, server.settings.max_unpacked_size_mb, server.settings.offline)
 
 
 def fetch_directory(source: Source, server: ServerConfig, report: Report) -> Path | None:
@@ -71,6 +70,7 @@ def with_local_parts(spec: ModelSpec, report: Report) -> ModelSpec:
     """Adds what each machine must get for itself: the interpreter, and the draft model."""
     from ..artifacts.environments.interpreter import find_interpreter
 
+    _check_fetched(spec)
     settings, variables = spec.settings, {}
     if settings.names_petals:
         variables[TOKENIZER_VARIABLE] = str(petals.export_tokenizer(settings, spec.path, report))
@@ -82,7 +82,22 @@ def with_local_parts(spec: ModelSpec, report: Report) -> ModelSpec:
         return spec
     with _draft_settings(settings) as draft:
         files = fetch(draft, spec.directory, report, _check_draft_config)
+    if spec.secure_mode:
+        secure_mode.enforce(secure_mode.check_checkpoint(spec.secure_mode, files.path))
     return replace(spec, draft=files.path, memory=replace(spec.memory, draft_bytes=files.weight_bytes))
+
+
+def _check_fetched(spec: ModelSpec) -> None:
+    """On every machine, before it builds or runs anything from its own copy of the files."""
+    if mode := spec.secure_mode:
+        secure_mode.enforce(
+            [
+                *secure_mode.check_code(mode, spec.directory),
+                *secure_mode.check_checkpoint(mode, spec.path),
+                *secure_mode.check_checkpoint(mode, spec.adapter),
+                *(secure_mode.check_adapter(mode, spec.adapter) if spec.adapter else ()),
+            ]
+        )
 
 
 def uses_draft_model(settings: ModelSettings, plan: HandlerPlan) -> bool:

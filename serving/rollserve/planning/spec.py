@@ -7,6 +7,7 @@ from pathlib import Path
 from rollserve_engine.metadata.architectures import Config
 
 from ..artifacts.environments.python import Interpreter
+from ..config.secure_mode import SecureMode
 from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed
 from ..text import decode_file
@@ -27,6 +28,8 @@ class ModelSpec:
     chat_template: str | None = None  # in place of the tokenizer's own
     plan: HandlerPlan = field(default_factory=HandlerPlan)
     interpreter: Interpreter = field(default_factory=Interpreter)
+    secure_mode: SecureMode | None = None
+    offline: bool = False
 
     @property
     def takes_adapters(self) -> bool:
@@ -35,8 +38,9 @@ class ModelSpec:
     @property
     def variables(self) -> dict[str, str]:
         # The files are all here; only the model's own code, or the user's, may want more.
-        offline = {} if self.settings.trust_remote_code or self.plan.code else {"HF_HUB_OFFLINE": "1"}
-        return offline | self.interpreter.variables_with(self.settings.env or {})
+        usual = {} if self.settings.trust_remote_code or self.plan.code else {"HF_HUB_OFFLINE": "1"}
+        enforced = {"HF_HUB_OFFLINE": "1", "PIP_NO_INDEX": "1"} if self.offline else {}
+        return usual | self.interpreter.variables_with(self.settings.env or {}) | enforced
 
 
 def read_chat_template(settings: ModelSettings, directory: Path | None) -> str | None:

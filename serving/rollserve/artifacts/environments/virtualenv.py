@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from importlib import metadata
@@ -10,6 +11,8 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from ...urls import hide_credentials
+from ..downloads import current_downloads
 from .python import PythonInfo
 from .requirements import FILE, Requirements
 from .steps import StepFailed, Steps
@@ -18,6 +21,8 @@ log = logging.getLogger("rollserve.load")
 
 # These would send the packages somewhere else.
 PIP_DESTINATIONS = ("PIP_TARGET", "PIP_PREFIX", "PIP_ROOT", "PIP_USER")
+REMOTE_URL = re.compile(r"\b(?!file:)[a-z]+://\S+", re.IGNORECASE)
+INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url")
 
 
 def executable_in(folder: Path) -> Path:
@@ -49,6 +54,10 @@ class VirtualEnvironment:
     def install(self, what: str, arguments: Sequence[str], cwd: Path | None = None) -> None:
         pip = [sys.executable, "-P", "-m", "pip", "--python", str(executable_in(self._steps.folder)), "install"]
         pip += ["--no-input", "--no-user", "--disable-pip-version-check", "--no-warn-script-location", *arguments]
+        if current_downloads().offline:
+            links = ["--find-links", self._wheels.as_uri()] if self._wheels else []
+            self._steps.run(f"installing {what} offline", [*pip, *links, "--no-index"], self._variables, cwd)
+            return
         if self._wheels:
             pip += ["--find-links", self._wheels.as_uri()]
             try:  # With no network, pip would spend minutes on the index before it took the wheels.
@@ -60,6 +69,9 @@ class VirtualEnvironment:
 
     def install_requirements(self, requirements: Requirements, torch: str | None) -> None:
         """`torch` is the installed version, which is pinned: another would bring gigabytes of CUDA libraries."""
+        for line in requirements.lines:  # pip follows a URL even with --no-index.
+            if not line.startswith(INDEX_OPTIONS) and (url := REMOTE_URL.search(line)):
+                current_downloads().check_online(hide_credentials(url[0]))
         arguments = ["--requirement", FILE]
         if torch and not requirements.names("torch"):
             constraints = self._steps.folder / "torch.txt"

@@ -20,6 +20,7 @@ from ...errors import LoadFailed
 from .. import checkpoint
 from ..cache import Report
 from ..checkpoint import ADAPTER_CONFIG, ADAPTER_PATTERNS, CONFIG, WEIGHT_PATTERNS, ConfigCheck, WeightFilter
+from ..downloads import current_downloads, offline_error
 
 log = logging.getLogger("rollserve.load")
 
@@ -115,6 +116,8 @@ def download(
     model_id: str, settings: ModelSettings, report: Report, judge: ConfigCheck, needs: WeightFilter | None
 ) -> Path:
     revision, token = settings.revision, (settings.env or {}).get("HF_TOKEN")  # None: the client finds its own
+    if current_downloads().offline:
+        return _cached_copy(model_id, settings, needs, offline_error(model_id))
     report(LoadProgress(f"looking up {model_id}"))
     try:
         listing = hub.model_info(model_id, revision=revision, token=token, timeout=LISTING_TIMEOUT)

@@ -116,6 +116,7 @@ def download(
     permit: Permit | None = None,
 ) -> Path:
     """A directory with the file under the name `keep_as` or, without one, with what the file unpacks to."""
+    downloads.check_online(location)
     with downloads.lock(location.name, (_identity(location.address), keep_as), report) as entry:
         report(LoadProgress(f"asking for {location.name}"))
         file = entry.scratch / "download"

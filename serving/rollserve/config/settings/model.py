@@ -8,7 +8,7 @@ from rollserve_engine.metadata.tasks import TASK_ALIASES
 from . import value_types
 from .entry_points import ENTRY_POINT
 from .table import Scope, setting
-from .value_types import BOOLEAN, CODE, COUNT, POSITIVE, SECONDS, TEXT, InvalidValue
+from .value_types import BOOLEAN, CODE, COUNT, POSITIVE, SECONDS, TEXT, TOKENS, InvalidValue
 
 JAVA_ENGINES = (
     *("PyTorch", "OnnxRuntime", "TensorFlow", "TFLite", "MXNet", "PaddlePaddle", "TensorRT", "DLR"),
@@ -48,6 +48,9 @@ QUANTIZE = value_types.mapped(
     "int8, none, or one of DJL's names such as bitsandbytes8 or awq",
 )
 TASK = value_types.ValueType("the name of a task", lambda text: TASK_ALIASES.get(text.lower(), text.lower()))
+VLLM_RUNNERS = ("generate", "pooling")  # They name a kind of task, not a runner of ours.
+RUNNERS = value_types.choice("auto", "fused", "flat", "fallback", *VLLM_RUNNERS)
+CONVERSIONS = value_types.choice("embed", "classify", "reward", auto=None, none=None)
 LOWER_CASE = value_types.ValueType("text", str.lower)
 STREAMING = value_types.mapped(value_types.TRUTH | {"huggingface": True, "deepspeed": True}, "true or false")
 WORKER_COUNTS = ("SAGEMAKER_NUM_MODEL_WORKERS", "SAGEMAKER_MODEL_SERVER_WORKERS")
@@ -93,7 +96,9 @@ class ModelSettings:
     handler: str = setting("option.handler", TEXT, "handle")
     """The function to call in the entry point."""
     task: str | None = setting("option.task", TASK, None)
-    """The built-in [task](tasks.md). Unset: by the architecture."""
+    """The built-in [task](tasks.md). Unset: by the architecture. vLLM's `generate`, `score` and so on work too."""
+    convert: str | None = setting("option.convert", CONVERSIONS, None)
+    """vLLM's way to name the task. `option.task` wins."""
     pooling: str | None = setting("option.pooling", TEXT, None, scope=Scope.EMBEDDING)
     """How an [embedding](tasks.md) is made of the tokens' vectors. Unset: as the checkpoint says."""
     normalize: bool | None = setting("option.normalize", BOOLEAN, None, scope=Scope.EMBEDDING)
@@ -165,7 +170,7 @@ class ModelSettings:
     """Sequences that one worker holds at a time; in async mode, calls."""
     prefill_tokens: int | None = setting(
         "option.max_rolling_batch_prefill_tokens",
-        POSITIVE,
+        TOKENS,
         None,
         aliases=("max_num_batched_tokens", "max_num_tokens"),
         variables=("MAX_BATCH_PREFILL_TOKENS",),
@@ -173,9 +178,10 @@ class ModelSettings:
     )
     """Prompt tokens in one step. Unset: 2048 on a GPU; 192 on a CPU, and 20 of a longer prompt beside streams."""
     max_model_len: int | None = setting(
-        "option.max_model_len", POSITIVE, None, aliases=("n_positions", "max_tokens"), scope=Scope.ROLLING
+        "option.max_model_len", TOKENS, None, aliases=("n_positions", "max_tokens"), scope=Scope.ROLLING
     )
-    """Tokens in a prompt and its output together. Unset: the model's limit."""
+    """Tokens in a prompt and its output together; `32k` is 32,000 and `32K` is 32,768. Unset, `auto` or `-1`: the
+    model's limit."""
     max_input_len: int | None = setting("option.max_input_len", POSITIVE, None, scope=Scope.LOADING)
     """With `max_output_len`: their sum is the default of `max_model_len`."""
     max_output_len: int | None = setting("option.max_output_len", POSITIVE, None, scope=Scope.LOADING)
@@ -184,7 +190,7 @@ class ModelSettings:
         "option.enable_prefix_caching", BOOLEAN, True, aliases=("enable_kv_cache_reuse",), scope=Scope.ROLLING
     )
     """Reuse the cache of a prompt's beginning across requests."""
-    kv_cache_tokens: int | None = setting("option.kv_cache_tokens", POSITIVE, None, scope=Scope.ROLLING)
+    kv_cache_tokens: int | None = setting("option.kv_cache_tokens", TOKENS, None, scope=Scope.ROLLING)
     """Each worker's cache, in tokens. Unset: sized from free memory."""
     gpu_memory_utilization: float = setting(
         "option.gpu_memory_utilization",
@@ -196,10 +202,8 @@ class ModelSettings:
     """The share of a GPU's memory that may be filled."""
     threads: int | None = setting("option.threads", POSITIVE, None)
     """Each CPU worker's threads. Unset: the workers divide the usable cores."""
-    runner: str = setting(
-        "option.runner", value_types.choice("auto", "fused", "flat", "fallback"), "auto", scope=Scope.ROLLING
-    )
-    """Forces a runner, to compare them."""
+    runner: str = setting("option.runner", RUNNERS, "auto", scope=Scope.ROLLING)
+    """Forces a runner, to compare them. vLLM's `generate` and `pooling` are read as `option.task`."""
     backend_class: str | None = setting("option.backend_class", TEXT, None)
     """`module:Class` of a back end of your own."""
     env: dict[str, str] | None = setting("option.env", value_types.VARIABLES, None, secret=True)

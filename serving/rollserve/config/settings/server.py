@@ -35,7 +35,7 @@ MODELS = value_types.ValueType("ALL, NONE or a list of models", _models, free_te
 class ServerSettings:
     inference_address: Address = setting("inference_address", ADDRESS, Address("http", "127.0.0.1", 8080))
     """Where to serve. Port 0 picks a free one."""
-    management_address: Address | None = setting("management_address", ADDRESS, None)
+    management_address: Address | None = setting("management_address", ADDRESS, None, safeguard=True)
     """Where to serve `/models`. Unset: the inference address."""
     model_store: str = setting("model_store", TEXT, "models")
     """A directory of model directories, or one model's own."""
@@ -43,8 +43,10 @@ class ServerSettings:
     """`ALL`, `NONE`, or a list of `[name[:version[:engine[:devices]]]=]URL`."""
     download_dir: str | None = setting("download_dir", TEXT, None)
     """Where [downloads and unpacked archives](sources.md) go. Unset: the user's cache."""
-    max_unpacked_size_mb: int = setting("max_unpacked_size_mb", POSITIVE, 500_000)
+    max_unpacked_size_mb: int = setting("max_unpacked_size_mb", POSITIVE, 500_000, safeguard=True)
     """The most that one archive or S3 prefix may take on disk."""
+    offline: bool = setting("offline", BOOLEAN, False, variables=("DJL_OFFLINE",), safeguard=True)
+    """Contact neither the hub, nor a web server, nor a package index. S3 is still read."""
     wait_model_loading: bool = setting("wait_model_loading", BOOLEAN, False)
     """Keep the port closed until the startup models can serve."""
     allow_multi_status: bool = setting("allow_multi_status", BOOLEAN, False)
@@ -67,7 +69,9 @@ class ServerSettings:
     sagemaker_multi_model: bool = setting("sagemaker_multi_model", BOOLEAN, False, variables=("SAGEMAKER_MULTI_MODEL",))
     """Serve a multi-model endpoint."""
 
-    max_request_size: int = setting("max_request_size", POSITIVE, 64 << 20, overrides=("SAGEMAKER_MAX_REQUEST_SIZE",))
+    max_request_size: int = setting(
+        "max_request_size", POSITIVE, 64 << 20, overrides=("SAGEMAKER_MAX_REQUEST_SIZE",), safeguard=True
+    )
     """Bytes in a request's body."""
     request_read_timeout: float = setting("request_read_timeout", SECONDS, 60)
     """Time that a client has to send its request."""
@@ -78,9 +82,9 @@ class ServerSettings:
     deferred_result_memory_mb: int = setting("deferred_result_memory_mb", POSITIVE, 256)
     """Memory for all deferred results."""
 
-    api_key: str | None = setting("api_key", TEXT, None, secret=True)
+    api_key: str | None = setting("api_key", TEXT, None, secret=True, safeguard=True)
     """The bearer token for every route but `/ping`."""
-    management_api_key: str | None = setting("management_api_key", TEXT, None, secret=True)
+    management_api_key: str | None = setting("management_api_key", TEXT, None, secret=True, safeguard=True)
     """The bearer token for management. Unset: `api_key`."""
     allowed_model_urls: tuple[str, ...] = setting("allowed_model_urls", WORDS, ())
     """Directories, URL prefixes, and hub ids such as `org/*`, that `POST /models` may load from, beside the store and

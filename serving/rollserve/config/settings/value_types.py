@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from difflib import get_close_matches
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -84,6 +85,20 @@ HTTP_STATUS = _number(int, "an HTTP status from 400 to 599", lambda value: 400 <
 # 0 is as good as unset: SageMaker gives SM_NUM_GPUS=0 to a machine without GPUs.
 DEGREE = ValueType("a whole number, or max", lambda text: "max" if text.lower() == "max" else COUNT.parse(text) or None)
 LOG_LEVEL = choice("debug", "info", "warning", "error", "critical", warn="warning", trace="debug", fatal="critical")
+
+MULTIPLIERS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+
+
+def _tokens(text: str) -> Any:
+    """As vLLM reads them: 32k is 32,000 and 32K is 32,768."""
+    if text.lower() in ("-1", "auto", "none"):
+        return None
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG])", text):
+        text = str(int(Decimal(match[1]) * MULTIPLIERS[match[2]]))
+    return POSITIVE.parse(text)
+
+
+TOKENS = ValueType("a whole number, 1 or more, such as 4096 or 32k; or auto", _tokens)
 
 FORMATS = ("json", "jsonlines", "sse", "none")
 

@@ -7,9 +7,11 @@ from rollserve_engine.metadata.machine import available_memory
 from rollserve_engine.protocol.config import EngineConfig
 
 from ...artifacts.cache import Report
+from ...artifacts.downloads import current_downloads, use_downloads
 from ...artifacts.fetch import Files, fetch, fetch_copy
 from ...config.settings.value_types import MB
 from ...errors import LoadFailed
+from ...planning import secure_mode
 from ...planning.mode import needs_checkpoint
 from ...planning.petals import fetch_blocks
 from ...planning.placement import Device, find_gpus
@@ -37,6 +39,10 @@ class Assignment:
     def localize(self, report: Report) -> ModelSpec:
         """The spec with this node's own files and environment."""
         spec = self.spec
+        if spec.offline:
+            use_downloads(replace(current_downloads(), offline=True))
+        if spec.secure_mode:
+            secure_mode.enforce(secure_mode.check_channels(spec.secure_mode))
         if spec.directory and (spec.plan.code or spec.interpreter.from_requirements):
             _require(spec.directory)
         files = self._find_files(report)
