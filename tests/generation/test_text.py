@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollserve_engine.generation.backend import Capacity, Result
+from rollserve_engine.generation.defaults import GenerationDefaults
 from rollserve_engine.generation.request_state import RequestState
 from rollserve_engine.generation.sampler import Choice
 from rollserve_engine.generation.tokenizer import Tokenizer
@@ -38,6 +39,7 @@ def speak(tokenizer, prompt_ids, ids, eos=(), replay=0, **parameters):
         tokenizer=tokenizer,
         eos_token_ids=frozenset(eos),
         draw_tokens=None,
+        generation_defaults=GenerationDefaults(),
         capacity=capacity,
     )
     job = RequestState(Generate(1, prompt_ids, SamplingParams(len(ids), **parameters), ids[:replay]), backend)

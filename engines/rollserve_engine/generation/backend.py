@@ -13,6 +13,7 @@ from ..protocol.config import EngineConfig
 from ..protocol.control import Coverage
 from ..protocol.sampling_params import LoraRequest
 from . import sequence as sequences
+from .defaults import GenerationDefaults
 from .sampler import Sampler
 from .sequence import Chunk
 from .tokenizer import Tokenizer
@@ -89,6 +90,7 @@ class Backend(ABC):
     description: str
     trouble: str | None = None  # why it is unavailable for now, if it is
     draw_tokens: SampleKernel | None = None  # a sampling kernel that is faster than torch
+    generation_defaults = GenerationDefaults()
     drafters: Sequence[Drafter] = ()
     adapters: Adapters | None = None
     why_no_adapters = "only the HuggingFace back end applies adapters per request"

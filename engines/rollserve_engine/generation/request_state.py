@@ -18,7 +18,8 @@ log = logging.getLogger(__name__)
 class RequestState:
     def __init__(self, request: Generate, backend: Backend, guide: Guide | None = None) -> None:
         """`guide` must already have consumed `request.replay`."""
-        self.parameters = parameters = request.parameters
+        self.parameters = parameters = backend.generation_defaults.apply(request.parameters)
+        self._min_before_stop = request.parameters.min_tokens  # A model's own minimum holds back no stop string.
         self.sequence = Sequence(request.id, list(request.prompt_ids))
         self.sequence.needs_all_logits = parameters.score_prompt and not request.replay
         self.sequence.adapter = parameters.adapter.id if parameters.adapter else 0
@@ -105,7 +106,7 @@ class RequestState:
             reason = "length"
         if reason:
             piece += self._text.flush()
-        text = self._stops.push(piece, may_stop=length - self.prompt_length > self.parameters.min_tokens)
+        text = self._stops.push(piece, may_stop=length - self.prompt_length > self._min_before_stop)
         if self._stops.matched:
             reason = "stop_sequence"
         if reason:

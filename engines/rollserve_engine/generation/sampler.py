@@ -8,7 +8,7 @@ import hashlib
 import math
 import struct
 from array import array
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from typing import NamedTuple
@@ -125,6 +125,24 @@ class SamplerState(NamedTuple):
     allowed: bytearray | None = None  # the grammar's bitmask
 
 
+class SeenNGrams:
+    """For `no_repeat_ngram_size`: which tokens would complete an n-gram that the text already has."""
+
+    def __init__(self, size: int, token_ids: Sequence[int]) -> None:
+        self._prefix: deque[int] = deque(maxlen=size - 1)
+        self._followers: dict[tuple[int, ...], set[int]] = {}
+        for token_id in token_ids:
+            self.add(token_id)
+
+    def add(self, token_id: int) -> None:
+        self._followers.setdefault(tuple(self._prefix), set()).add(token_id)
+        self._prefix.append(token_id)
+
+    @property
+    def banned(self) -> Collection[int]:
+        return self._followers.get(tuple(self._prefix), ())
+
+
 class Sampler:
     """`choose` gives a token and changes nothing; `accept` moves on by one. `ending_ids` wait for `min_tokens`."""
 
@@ -143,7 +161,9 @@ class Sampler:
         self._seen_in_order = array("q", self._seen)
         self._generated: Counter[int] = Counter()
         self._needs_counts = bool(parameters.presence_penalty or parameters.frequency_penalty)
-        self._needs_torch = bool(self._needs_counts or parameters.logit_bias)
+        size = parameters.no_repeat_ngram_size
+        self._ngrams = SeenNGrams(size, prompt_ids) if size else None
+        self._needs_torch = bool(self._needs_counts or parameters.logit_bias or size)
         self._adjusts = bool(self._seen or self._needs_torch)
         self._guide: Guide | None = None
 
@@ -155,6 +175,10 @@ class Sampler:
     @property
     def _below_min_tokens(self) -> bool:
         return self._position - self._prompt_length < self._parameters.min_tokens
+
+    @property
+    def _banned(self) -> list[int]:
+        return [*(self._ending_ids if self._below_min_tokens else ()), *(self._ngrams.banned if self._ngrams else ())]
 
     @property
     def takes_the_best(self) -> bool:
@@ -169,8 +193,7 @@ class Sampler:
     @property
     def state(self) -> SamplerState | None:
         """For the batch sampler. None if the grammar has failed, which `choose` raises."""
-        banned = self._ending_ids if self._below_min_tokens else []
-        state = SamplerState(self._parameters, self._position, self._seen, self._generated, banned)
+        state = SamplerState(self._parameters, self._position, self._seen, self._generated, self._banned)
         if self._guide:
             return None if self._guide.mask.error else state._replace(allowed=self._allowed(self._guide))
         return state
@@ -203,10 +226,10 @@ class Sampler:
         return SampleRequest(logits.float().contiguous(), seen, keys, parameters.repetition_penalty, *filters)
 
     def fork(self) -> "Sampler":
-        """A copy that a draft model can run ahead on its own logits. It ignores the grammar."""
+        """A copy that a draft model can run ahead on its own logits. It ignores the grammar and repeated n-grams."""
         forked = copy(self)
         forked._kernel, forked._seen, forked._generated = None, set(self._seen), Counter(self._generated)
-        forked._seen_in_order, forked._guide = array("q"), None
+        forked._seen_in_order, forked._guide, forked._ngrams = array("q"), None, None
         return forked
 
     def accept(self, token_id: int) -> None:
@@ -214,6 +237,8 @@ class Sampler:
         if self._seen and token_id not in self._seen:
             self._seen.add(token_id)
             self._seen_in_order.append(token_id)
+        if self._ngrams:
+            self._ngrams.add(token_id)
         if self._needs_counts:
             self._generated[token_id] += 1
         if self._guide and token_id not in self._ending_ids:
@@ -232,8 +257,8 @@ class Sampler:
             ids = logits.new_tensor(list(self._generated), dtype=torch.long)
             counts = logits.new_tensor(list(self._generated.values()))
             logits[ids] -= counts * parameters.frequency_penalty + parameters.presence_penalty
-        if self._below_min_tokens:
-            logits[self._ending_ids] = -math.inf
+        if banned := self._banned:
+            logits[banned] = -math.inf
         if self._guide:
             allowed = torch.frombuffer(self._allowed(self._guide), dtype=torch.uint8)
             return apply_bitmask(logits, allowed.to(logits.device))

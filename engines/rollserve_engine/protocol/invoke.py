@@ -60,6 +60,13 @@ class ReplyChunk(Message):
 
 
 @dataclass
+class Yielding(Message):
+    """This call is a long one, and lets others run between its forwards. Its worker may be sent more."""
+
+    id: int
+
+
+@dataclass
 class ReplyEnd(Message):
     id: int
     error: str | None = None

@@ -75,3 +75,6 @@ class SamplingParams(Message):
     must_fit: bool = False  # refuse, instead of stopping early, when the context has no room for max_new_tokens
     alternatives: int | None = None  # top_logprobs: how many likeliest tokens to report at each position
     score_prompt: bool = False  # report the log-probabilities of the prompt's tokens too
+    no_repeat_ngram_size: int | None = None
+    max_tokens_given: bool = True  # If not, `max_new_tokens` is an API's default, and a model's own comes before it.
+    min_tokens_given: bool = True

@@ -15,6 +15,7 @@ def read_parameters(
 ) -> tuple[SamplingParams, bool]:
     """The parameters, and whether the client chose the seed."""
     seed = fields.integer("seed")
+    min_tokens = fields.integer("min_tokens", "min_new_tokens", "min_length", minimum=0)
     stop_token_ids = checked_ids("stop_token_ids", fields.find("stop_token_ids")[1] or [])
     _check_count("stop_token_ids", len(stop_token_ids), MAX_STOPS)
     parameters = SamplingParams(
@@ -29,7 +30,8 @@ def read_parameters(
         presence_penalty=fields.number("presence_penalty", 0.0, minimum=-2, maximum=2),
         frequency_penalty=fields.number("frequency_penalty", 0.0, minimum=-2, maximum=2),
         logit_bias=_read_biases(fields.nested("logit_bias")),
-        min_tokens=fields.integer("min_tokens", "min_new_tokens", "min_length", minimum=0) or 0,
+        min_tokens=min_tokens or 0,
+        min_tokens_given=min_tokens is not None,
         ignore_eos=bool(fields.flag("ignore_eos_token", "ignore_eos")),
         stop=_read_stops(fields),
         stop_token_ids=stop_token_ids,

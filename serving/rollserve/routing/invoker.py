@@ -19,6 +19,7 @@ from rollserve_engine.protocol.invoke import (
     Reply,
     ReplyChunk,
     ReplyEnd,
+    Yielding,
 )
 
 from ..config.settings.model import ModelSettings
@@ -30,8 +31,19 @@ from ..timers import Deadline
 from .request import check_queue_size, ids
 
 ASYNC_GRACE = 2  # An async worker ends a late call itself, and spares its neighbours.
+MAX_INTERLEAVED = 3  # batches on one worker, each with memory of its own; the last place is kept for small requests
+SIZE_RATIO = 16  # A body is small beside one of this many times its size.
+MIN_SIZE = 512  # Below this, bytes say nothing of a request's cost.
 
 WaitDeadline = Callable[[Callable[[ServingError], None], str], Deadline]
+
+
+@dataclass(eq=False)
+class Batch:
+    """The calls that a worker was sent together."""
+
+    size: int  # of the largest body
+    yields: bool = False  # it lets other batches run between its forwards
 
 
 @dataclass(eq=False)
@@ -43,6 +55,8 @@ class Invocation:
     arrived: float = field(default_factory=time.monotonic)
     worker: Worker | None = None
     pinned_to: Worker | None = None  # the only worker that may make it
+    size: int = field(init=False)  # of the body, which is all that the front end knows of the cost
+    batch: Batch = field(init=False)  # once it has a worker
     streaming: bool = False
     head: Reply | Delegated | None = None
     pieces: list[bytes] = field(default_factory=list)
@@ -50,6 +64,9 @@ class Invocation:
     ended: bool = False
     error: ServingError | None = None
     changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def __post_init__(self) -> None:
+        self.size = max(MIN_SIZE, sum(len(part.data) for part in self.call.parts))
 
     def set_timer(self, timer: Deadline) -> None:
         self.timer.stop()
@@ -67,6 +84,7 @@ class Invoker:
         wait_deadline: WaitDeadline,
     ) -> None:
         self.mode = Mode.PLAIN
+        self.built_in = False  # no user's code sees the calls
         self.invocations: dict[int, Invocation] = {}
         self._settings, self._workers, self._metrics = settings, workers, metrics
         self._changed, self._wait_deadline = changed, wait_deadline
@@ -91,7 +109,10 @@ class Invoker:
 
     @property
     def waiting(self) -> int:
-        return len(self._queue) and max(0, len(self._queue) - sum(map(self._room, self._workers)))
+        """Calls that only take turns with a long one count too: another worker would serve them sooner."""
+        interleaved = sum(max(0, len(worker.calls) - self.slots) for worker in self._workers) if self.built_in else 0
+        waiting = len(self._queue) + interleaved
+        return waiting and max(0, waiting - sum(map(self._room, self._workers)))
 
     def submit(self, properties: dict[str, str], parts: list[Part], strict: bool) -> Invocation:
         check_queue_size(len(self._queue) + 1 - sum(map(self._room, self._workers)), self._settings)
@@ -153,12 +174,41 @@ class Invoker:
                     self._filling.cancel()
                 self._filling = asyncio.get_running_loop().call_later(left, self._changed)
                 return
-            self._start(batch, min(free, key=lambda worker: worker.in_flight))
+            self._start(self._alike(batch), min(free, key=lambda worker: worker.in_flight))
+        if self._queue and self.built_in:
+            for worker in sorted(self._workers, key=lambda worker: worker.in_flight):
+                if batch := self._to_interleave(worker):
+                    self._start(batch, worker)
+
+    def _alike(self, batch: list[Invocation]) -> list[Invocation]:
+        """A batch is answered as a whole, so a small request is not put with a large one that it could overtake."""
+        size = batch[0].size
+        return [one for one in batch if not self.built_in or size / SIZE_RATIO < one.size < size * SIZE_RATIO]
+
+    def _to_interleave(self, worker: Worker) -> list[Invocation]:
+        """What a busy worker may run between the forwards of its long calls."""
+        running = {self.invocations[call_id].batch for call_id in worker.calls}
+        if (
+            worker.state is not WorkerState.READY
+            or worker in self._control_requests
+            or not 0 < len(running) < MAX_INTERLEAVED
+            or not all(batch.yields for batch in running)
+        ):
+            return []
+        smallest = min(batch.size for batch in running)
+        if small := [one for one in self._queue.values() if one.size * SIZE_RATIO <= smallest]:
+            return self._alike(small[: self.slots])
+        # A batch that is not full waits to grow: several part-filled ones would share fewer forwards.
+        if len(running) < MAX_INTERLEAVED - 1 and len(self._queue) >= self.slots:
+            return self._alike(list(islice(self._queue.values(), self.slots)))
+        return []
 
     def _start(self, batch: list[Invocation], worker: Worker) -> None:
         worker.send_call(Invoke([invocation.call for invocation in batch]))
+        sent = Batch(max(invocation.size for invocation in batch))
         for invocation in batch:
             self._queue.pop(invocation.call.id, None)
+            invocation.batch = sent
             invocation.worker, invocation.call.parts = worker, []
             worker.calls.add(invocation.call.id)
             self._watch_worker(invocation)
@@ -174,7 +224,7 @@ class Invoker:
 
     def handle(self, message: Message) -> bool:
         """False if the message is not about a call."""
-        if not isinstance(message, Reply | ReplyChunk | ReplyEnd | Delegated | Advanced):
+        if not isinstance(message, Reply | ReplyChunk | ReplyEnd | Delegated | Advanced | Yielding):
             return False
         if (invocation := self.invocations.get(message.id)) is None:
             return False
@@ -187,9 +237,12 @@ class Invoker:
                     invocation.set_timer(
                         Deadline(self._settings.effective_read_timeout, partial(self._on_read_timeout, invocation))
                     )
+            case Yielding():
+                invocation.batch.yields = True
+                self._changed()
             case ReplyChunk():
                 assert invocation.worker
-                # The streams of one dynamic batch take turns.
+                # The streams of one dynamic batch take turns, and so do interleaved calls.
                 for call_id in invocation.worker.calls if self.mode is Mode.PLAIN else [message.id]:
                     self.invocations[call_id].timer.restart()
                 if message.data and not invocation.ended:

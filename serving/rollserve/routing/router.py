@@ -32,7 +32,7 @@ class Router:
         self.pause_timers(True)
 
     async def start(self, spec: ModelSpec) -> None:
-        self.invoker.mode = spec.plan.mode
+        self.invoker.mode, self.invoker.built_in = spec.plan.mode, spec.plan.code is None
         await self.pool.start(spec)
 
     def submit(self, body: GenerationRequest, origin: Call | None = None, *, admitted: bool = False) -> Request:

@@ -1,7 +1,7 @@
 """The default back end: it loads a runner and a cache, and runs each step's chunks as one forward."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -9,6 +9,7 @@ import torch
 
 from ...generation import batch_sampler
 from ...generation.backend import Backend, Capacity, LoadError, Report, Result
+from ...generation.defaults import GenerationDefaults
 from ...generation.sequence import Chunk
 from ...generation.speculation.draft_model import DraftModel
 from ...generation.speculation.speculator import PromptLookup
@@ -41,12 +42,14 @@ UNAPPLIED = {
     **dict.fromkeys(("do_sample", "min_length", "min_new_tokens", "no_repeat_ngram_size", "forced_eos_token_id"), 0),
     **dict.fromkeys(("bad_words_ids", "suppress_tokens"), 0),
 }
+ENCODER_DECODER_APPLIES = ("min_length", "min_new_tokens", "no_repeat_ngram_size", "forced_eos_token_id")
 
 
-def _log_unapplied(generation_config: Any) -> None:
-    changed = generation_config.to_diff_dict()
+def _log_unapplied(generation_config: Any, applied: Collection[str]) -> None:
+    changed = {name: value for name, value in generation_config.to_diff_dict().items() if name not in applied}
     if names := [name for name, neutral in UNAPPLIED.items() if (changed.get(name) or neutral) != neutral]:
-        log.info("The checkpoint's generation settings %s are not applied: each request has its own", ", ".join(names))
+        advice = "; option.rolling_batch=disable gives beam search" if "num_beams" in names else ""
+        log.info("The checkpoint's generation settings %s are not applied%s", ", ".join(names), advice)
 
 
 def _draft_length(config: EngineConfig, runner: Runner) -> int:
@@ -111,7 +114,9 @@ class HuggingFaceBackend(Backend):
 
         eos = eos_ids(loader.generation_config.eos_token_id, tokenizer.eos_token_id, self.capacity.vocabulary_size)
         self.eos_token_ids = frozenset(eos)
-        _log_unapplied(loader.generation_config)
+        if self.capacity.encodes_prompt:
+            self.generation_defaults = GenerationDefaults.of_encoder_decoder(loader.generation_config)
+        _log_unapplied(loader.generation_config, ENCODER_DECODER_APPLIES if self.capacity.encodes_prompt else ())
         weights = torch.int8 if loader.int8 else loader.weight_dtype
         precisions = f"{weights} weights, {runner.kernels.cache_dtype} cache".replace("torch.", "")
         unbatched = " (unbatched)" if isinstance(runner, FallbackRunner) and not runner.batches else ""

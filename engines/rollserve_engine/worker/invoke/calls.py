@@ -6,10 +6,12 @@ import inspect
 import logging
 import sys
 import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, NoReturn
 
@@ -26,6 +28,7 @@ from ...protocol.control import SetThreads, Status
 from ...protocol.generate import Advanced, Cancel
 from ...protocol.invoke import STREAM_WINDOW, Call, Consumed, Delegated, Invoke, ReplyChunk, ReplyEnd
 from ...schemas.request import InvalidRequest
+from ...tasks.progress import progress_reported_to
 from ..channel import Channel
 from ..formatted_jobs import FormattedJobs
 
@@ -33,13 +36,22 @@ log = logging.getLogger(__name__)
 
 STANDARD_ERROR = 2
 END = object()
+TIME_SLICE = 0.1  # seconds for which a task runs before it sends a heartbeat, and lets another call have a turn
+
+
+class CallCancelled(BaseException):
+    """Unwinds a built-in task whose clients have all left, past the handlers that isolate a request's failure."""
+
+
+def _postpone_traceback(timeout: float | None) -> None:
+    if timeout:
+        faulthandler.dump_traceback_later(max(0.9 * timeout, timeout - 1), file=STANDARD_ERROR)
 
 
 @contextmanager
 def traceback_if_stuck(timeout: float | None) -> Iterator[None]:
     """Shortly before the front end would kill this process, the log gets each thread's traceback."""
-    if timeout:
-        faulthandler.dump_traceback_later(max(0.9 * timeout, timeout - 1), file=STANDARD_ERROR)
+    _postpone_traceback(timeout)
     try:
         yield
     finally:
@@ -162,6 +174,7 @@ class SerialCalls(Calls):
     def __init__(self, channel: Channel, config: EngineConfig, handling: HandlerConfig) -> None:
         super().__init__(channel, config, handling)
         self._inbox: SimpleQueue[Invoke] = SimpleQueue()
+        self._slice_began = 0.0
 
     def _enqueue(self, invoke: Invoke) -> None:
         self._inbox.put(invoke)
@@ -175,9 +188,40 @@ class SerialCalls(Calls):
                     self._send([])
                 continue
             self._apply_threads()
+            self._serve_to_end(calls)
+
+    def _serve_to_end(self, calls: list[Call]) -> None:
+        self._slice_began = time.monotonic()
+        try:
             self._serve(calls)
-            for call in calls:
-                del self._flows[call.id]
+        except CallCancelled:
+            self._send([ReplyEnd(call.id, "the call was cancelled") for call in calls])
+        for call in calls:
+            del self._flows[call.id]
+
+    @contextmanager
+    def _watched(self, call_ids: Sequence[int]) -> Iterator[None]:
+        """The timeout is for one forward of a built-in task, or else for all that is in the `with`."""
+        with traceback_if_stuck(self.handling.call_timeout), progress_reported_to(partial(self._on_progress, call_ids)):
+            yield
+
+    def _on_progress(self, call_ids: Sequence[int], may_yield: bool) -> None:
+        # A user's handler is left to finish, since it may have side effects.
+        if not self.entry.own and all(self._flows[call_id].cancelled for call_id in call_ids):
+            raise CallCancelled
+        if time.monotonic() - self._slice_began >= min(TIME_SLICE, self._config.heartbeat):
+            self._send([ReplyChunk(call_ids[0], b"")])
+            if may_yield:
+                self._yield_turn(call_ids)
+            _postpone_traceback(self.handling.call_timeout)
+            self._slice_began = time.monotonic()
+
+    def _yield_turn(self, call_ids: Sequence[int]) -> None:
+        """Here no other call is ever under way."""
+
+    def _wait_for_reader(self, changed: threading.Event) -> None:
+        changed.wait()
+        changed.clear()
 
     def _serve(self, calls: list[Call]) -> None:
         try:
@@ -201,7 +245,7 @@ class SerialCalls(Calls):
 
     def _call(self, calls: list[Call]) -> Output:
         inputs = input_of(calls)
-        with traceback_if_stuck(self.handling.call_timeout):
+        with self._watched([call.id for call in calls]):
             result = self.wait_for(self.entry.function_for(inputs)(inputs))
             return as_output(service.handle(inputs) if result is None and self.handling.falls_through else result)
 
@@ -214,14 +258,15 @@ class SerialCalls(Calls):
             items = aiter(source) if isinstance(source, AsyncIterable) else iter(source)
             # Ranks may be waiting for one another inside the generator, so with several it runs to its end.
             while not streamer.done and not (flow.cancelled and self._config.ranks == 1):
-                with traceback_if_stuck(self.handling.call_timeout):
+                with self._watched([call_id]):
                     item = self.wait_for(anext(items, END)) if isinstance(items, AsyncIterator) else next(items, END)
                 messages = streamer.end() if item is END else streamer.push(item)
                 ending = [messages.pop()] if streamer.done else []
                 self._send_chunks(call_id, messages)
                 while flow.window_full:
-                    changed.wait()
-                    changed.clear()
+                    self._wait_for_reader(changed)
+        except CallCancelled:
+            pass
         except (Exception, asyncio.CancelledError) as error:
             ending = [self._stream_failure(call_id, error)]
         with suppress(Exception):

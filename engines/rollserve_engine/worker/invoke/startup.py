@@ -25,6 +25,7 @@ from ..process import log_as_djl_does
 from ..startup import StartupError, start_backend
 from .async_calls import AsyncCalls
 from .calls import Calls, SerialCalls, traceback_if_stuck
+from .interleaved_calls import InterleavedCalls
 
 if TYPE_CHECKING:
     from ...generation.backend import Backend
@@ -108,13 +109,20 @@ def _startup_error(error: BaseException, doing: str) -> StartupError:
     return StartupError(message, out_of_memory=status_of(error) == OUT_OF_MEMORY)
 
 
+def _calls_class(handling: HandlerConfig) -> type[Calls]:
+    if handling.mode == "async":
+        return AsyncCalls
+    # A user's code is promised one call at a time, on the main thread.
+    return InterleavedCalls if handling.mode == "plain" and not handling.entry else SerialCalls
+
+
 def load_handler(channel: Channel, config: EngineConfig, handling: HandlerConfig) -> Callable[[], NoReturn]:
     os.environ.setdefault("OMP_NUM_THREADS", str(config.threads))
     if handling.entry:
         log_as_djl_does()
     starter = EngineStarter(channel, config)
     context.start_engine = starter if handling.mode == "rolling" else None
-    calls = (AsyncCalls if handling.mode == "async" else SerialCalls)(channel, config, handling)
+    calls = _calls_class(handling)(channel, config, handling)
     calls.store = _join_ranks(channel, config) if handling.distributed else None
     doing = f"importing {Path(handling.entry).name}" if handling.entry else "loading the model"
     try:

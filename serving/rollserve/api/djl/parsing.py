@@ -27,6 +27,7 @@ from ..selection import ADAPTER_FIELD
 from .renderers import BY_FORMATTER, JsonRenderer, ResponseOptions
 
 DEFAULT_MAX_NEW_TOKENS = 30
+MAX_NGRAM_SIZE = 32
 MODEL_FIELDS = ("model_name", "model_version")  # of a query or a form
 
 
@@ -65,8 +66,10 @@ def read_generation_request(body: Fields, fallback_seed: int, default_length: in
     fields = body.nested("parameters")
     fields.refuse("n", "best_of", "num_beams", "num_return_sequences", unless=1)
     fields.refuse("adapter_id")
-    max_new_tokens = fields.integer("max_new_tokens", "max_tokens", minimum=1) or default_length
-    parameters, seed_given = read_parameters(fields, max_new_tokens, _read_temperature(fields), fallback_seed)
+    length = fields.integer("max_new_tokens", "max_tokens", minimum=1)
+    parameters, seed_given = read_parameters(fields, length or default_length, _read_temperature(fields), fallback_seed)
+    parameters.max_tokens_given = length is not None
+    parameters.no_repeat_ngram_size = fields.integer("no_repeat_ngram_size", minimum=0, maximum=MAX_NGRAM_SIZE)
     parameters.constraint = read_constraint(fields, body)
     parameters.alternatives = fields.integer("top_n_tokens", minimum=0, maximum=MAX_ALTERNATIVES) or None
     parameters.score_prompt = bool(fields.flag("decoder_input_details"))

@@ -38,6 +38,7 @@ def _read_sampling(body: Fields, max_tokens: int | None, default: int, seed: int
     temperature = body.number("temperature", 1.0, maximum=2)
     parameters, seed_given = read_parameters(body, max_tokens or default, temperature, seed)
     parameters.must_fit, parameters.constraint = max_tokens is not None, read_constraint(body)
+    parameters.max_tokens_given = max_tokens is not None
     return parameters, seed_given
 
 

@@ -51,6 +51,8 @@ class OpenAiApi(Dialect):
             if plan.task not in EMBEDDING_TASKS:
                 raise InvalidInput(f"model {model.title} serves {plan.task}, not embeddings", "model")
             document = await inference.body.document()
+            if isinstance(document, dict) and document.get("messages"):
+                raise InvalidInput("`messages` is not supported for embeddings; send the text as `input`", "messages")
             if not isinstance(document, dict) or "input" not in document or "inputs" in document:
                 raise InvalidInput("`input` is required: a string, a list of token ids, or a list of either", "input")
         inference.properties["accept"] = "application/json"
