@@ -10,14 +10,19 @@ __all__ = ["create_non_stream_output", "create_stream_chunk_output", "handle_str
 
 async def handle_streaming_response(
     response: AsyncIterable[Any],
-    stream_output_formatter: Callable[..., tuple[Any, bool]],
+    stream_output_formatter: Callable[..., tuple[Any, ...]],
     accumulate_chunks: bool = False,
     **options: Any,
 ) -> AsyncIterator[Output]:
-    """The formatter turns each chunk into its data and whether it is the last."""
+    """The formatter turns each chunk into its data and whether it is the last. It may also return the next history."""
     history: list[Any] = []
     async for chunk in response:
-        data, last = stream_output_formatter(chunk, **options, **({"history": history} if accumulate_chunks else {}))
-        if accumulate_chunks:
+        extra = {"history": history} if accumulate_chunks else {}
+        data, last, *own_history = stream_output_formatter(chunk, **options, **extra)
+        if own_history:
+            history = own_history[0]
+        elif accumulate_chunks:
             history.append(data)
         yield create_stream_chunk_output(data, last)
+        if last:
+            return

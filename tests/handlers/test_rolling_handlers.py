@@ -132,15 +132,15 @@ def test_a_formatted_stream_resumes_after_a_kill(server, gate):
     assert "".join(line["text"] for line in stream.records) == expected_text(text, 6, **options)
 
 
-def test_a_strict_route_passes_the_formatters_by(server):
+def test_a_strict_route_does_not_go_around_the_formatters(server):
     reply = server.post({"model": "formatters", "prompt": "say=ab>", "temperature": 0}, "/v1/completions")
-    assert reply.json()["choices"][0]["text"] == "ab"
+    assert (reply.status_code, "KeyError: 'question'" in reply.json()["error"]["message"]) == (400, True)
 
 
-def test_a_request_may_bring_a_formatter_and_a_strict_route_is_not_reformatted(server):
+def test_a_request_may_bring_a_formatter_and_a_strict_route_is_reformatted_too(server):
     assert server.post(body("say=ab>") | {"shout": 1}, "/predictions/own", headers=EULA).text == "AB"
-    reply = server.post({"model": "own", "prompt": "say=X>", "temperature": 0}, "/v1/completions", headers=EULA)
-    assert reply.json()["choices"][0]["text"] == "X"
+    reply = server.post(body("say=X>"), "/generate?model_name=own", headers=EULA)
+    assert reply.json()["generated_text"] == "x"
 
 
 def test_formatted_texts_follow_one_another_and_an_unstreamed_failure_has_a_status(server):

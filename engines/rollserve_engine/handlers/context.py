@@ -11,8 +11,11 @@ from .djl.request_io import TextInput
 class DelegatedOutput(Output):
     """An output that the engine fills. Properties that are added to it become the reply's headers."""
 
-    def __init__(self, body: bytes, inputs: Any, request: TextInput, formatter: Callable[..., Any] | None) -> None:
+    def __init__(
+        self, body: bytes, inputs: Any, request: TextInput, formatter: Callable[..., Any] | None, reformatted: bool
+    ) -> None:
         super().__init__()
+        self.reformatted = reformatted  # the user's code made the body
         self.body, self.inputs, self.request, self.formatter = body, inputs, request, formatter
 
 

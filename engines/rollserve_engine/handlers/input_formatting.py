@@ -5,6 +5,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from ..schemas.body import PROMPT_FIELDS
+from ..schemas.request import InvalidRequest
 from .djl.inputs import Input
 from .djl.request_io import TextInput
 
@@ -50,7 +52,8 @@ def _argument(formatter: Callable[..., Any], inputs: Input) -> Any:
 
 def document_of(text_input: TextInput) -> dict[str, Any]:
     parameters = {**(text_input.parameters or {}), **(text_input.server_parameters or {})}
-    return {"inputs": text_input.input_text, "parameters": parameters, "adapters": text_input.adapters or None}
+    adapters = {"adapters": text_input.adapters} if text_input.adapters else {}
+    return {"inputs": text_input.input_text, "parameters": parameters, **adapters}
 
 
 def format_input(formatter: Callable[..., Any], inputs: Input, **kwargs: Any) -> tuple[dict[str, Any], TextInput]:
@@ -60,7 +63,35 @@ def format_input(formatter: Callable[..., Any], inputs: Input, **kwargs: Any) ->
         return document_of(result), result
     if not isinstance(result, dict):
         raise TypeError(f"the input formatter must return a TextInput or a dict, not {type(result).__name__}")
+    _refuse_two_prompts(result, inputs)
     return result, text_input_of(result)
+
+
+def _refuse_two_prompts(result: dict[str, Any], inputs: Input) -> None:
+    """The formatter may have checked one of the client's prompts, and the model would be given the other."""
+    kept = [name for name in PROMPT_FIELDS if result.get(name) is not None]
+    asked = lenient_json(inputs.get_as_bytes()) if len(kept) > 1 else None
+    if isinstance(asked, dict) and len(both := [name for name in kept if asked.get(name) is not None]) > 1:
+        raise InvalidRequest(f"the body has both `{both[0]}` and `{both[1]}`; send one of them", both[1])
+
+
+def from_input_fn(input_fn: Callable[..., Any]) -> Callable[..., Any]:
+    """SageMaker's `input_fn` as an input formatter. It gives a body, or just the inputs."""
+
+    def formatter(inputs: Input) -> Any:
+        result = input_fn(bytes(inputs.get_as_bytes()), inputs.get_property("content-type") or "application/json")
+        return result if isinstance(result, dict | TextInput) else {"inputs": result}
+
+    return formatter
+
+
+def as_embeddings_request(document: dict[str, Any], inputs: Input) -> dict[str, Any]:
+    """On OpenAI's route the reply keeps its shape, though the formatter has given DJL's `inputs`."""
+    asked = lenient_json(inputs.get_as_bytes()) if inputs.strict and "inputs" in document else None
+    if not (isinstance(asked, dict) and "input" in asked):
+        return document
+    kept = {name: asked[name] for name in ("model", "encoding_format", "dimensions") if name in asked}
+    return kept | (document.get("parameters") or {}) | {"input": document["inputs"]}
 
 
 def text_input_of(document: Any) -> TextInput:

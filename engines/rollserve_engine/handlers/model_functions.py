@@ -23,6 +23,7 @@ class ModelFunctions:
         self._load = find_marked(module, "init_handler") or getattr(module, "model_fn", None)
         self._predict = find_marked(module, "prediction_handler") or getattr(module, "predict_fn", None)
         self._model: Any = None
+        self._takes_arrays = False
 
     @property
     def present(self) -> bool:
@@ -30,8 +31,10 @@ class ModelFunctions:
 
     def __call__(self, inputs: Input) -> Output | None:
         if inputs.is_empty():
+            properties = inputs.get_properties()
+            # DJL's handlers for scikit-learn and XGBoost give the rows as an array.
+            self._takes_arrays = str(properties.get("entryPoint")).lower().startswith("djl_python.")
             if self._load:
-                properties = inputs.get_properties()
                 self._model = call_with_accepted(self._load, properties["model_dir"], properties=properties)
             return None
         if not inputs.is_batch():
@@ -58,6 +61,10 @@ class ModelFunctions:
         if input_fn := getattr(self._module, "input_fn", None):
             return input_fn(bytes(inputs.get_as_bytes()), content_type)
         document = decode(inputs, content_type, require_csv_headers=False)
+        if self._takes_arrays:
+            import numpy
+
+            return numpy.atleast_2d(document["inputs"] if isinstance(document, dict) else document)
         return document["inputs"] if isinstance(document, dict) and document.keys() == {"inputs"} else document
 
     def _write(self, prediction: Any, inputs: Input) -> Output:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from ..protocol.generate import GeneratedToken, ScoredToken, Tokenized
+from ..protocol.invoke import ReplyFormat
 from ..protocol.sampling_params import SamplingParams
 from ..schemas.openai import renderers as openai
 from ..schemas.request import GenerationRequest
@@ -21,6 +22,9 @@ from .input_formatting import first_annotation
 log = logging.getLogger(__name__)
 
 LEGACY_PARAMETERS = 5
+# vLLM's objects have these attributes even where the JSON leaves them out.
+OPTIONAL_FIELDS = ("role", "content", "reasoning_content", "tool_calls", "stop_reason", "usage")
+SSE_FIELDS = ("data:", "event:", "id:", ":")
 Formatter = Callable[..., Any]
 
 
@@ -39,9 +43,9 @@ def _checked(text: Any) -> str:
 class FormatterSession(ABC):
     """One generated text on its way through the formatter."""
 
-    def __init__(self, formatter: Formatter, request: TextInput, document: Any, prompt_ids: list[int]) -> None:
-        self._formatter, self._prompt_ids = formatter, prompt_ids
-        self._document = document if isinstance(document, dict) else {}
+    def __init__(self, formatter: Formatter, request: TextInput, reply: ReplyFormat, prompt_ids: list[int]) -> None:
+        self._formatter, self._reply, self._prompt_ids = formatter, reply, prompt_ids
+        request.input_ids = prompt_ids
         self.output = TextGenerationOutput(request.request_id or 0, request)
         self._sequence = self.output.sequences[0]
 
@@ -76,13 +80,18 @@ class RequestOutputSession(FormatterSession):
 class LegacyTokenSession(FormatterSession):
     """DJL 0.26 to 0.28: the formatter gets the token and four or five more arguments."""
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._token_dicts: list[dict[str, Any]] = []
+
     def _format(self, token: GeneratedToken) -> str:
         tokens, request, last = self._sequence.tokens, self.output.input, self.output.finished
         details = {}
         if request.parameters.get("details"):
+            self._token_dicts.append(tokens[-1].as_tgi_dict() if request.tgi_compat else tokens[-1].as_dict())
             details = {
                 "finish_reason": token.finish_reason,
-                "tokens": self.output.get_tokens_as_dict() if last else [],
+                "tokens": list(self._token_dicts),
                 "generated_tokens": len(tokens),
                 "inputs": request.input_text,
                 "parameters": request.parameters,
@@ -98,10 +107,29 @@ class AttrDict(dict[str, Any]):
     """Stands in for vLLM's pydantic response objects."""
 
     def __getattr__(self, name: str) -> Any:
-        try:
-            return self[name]
-        except KeyError:
-            raise AttributeError(name) from None
+        if name in self or name in OPTIONAL_FIELDS:
+            return self.get(name)
+        raise AttributeError(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+    def __delattr__(self, name: str) -> None:
+        del self[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        """A formatter that was written for completions must not leave a chat's text as it was."""
+        message = self.get("message", self.get("delta")) if name == "text" else None
+        if isinstance(message, dict):
+            message["content"] = value
+        else:
+            super().__setitem__(name, value)
+
+    def model_copy(self, *, update: dict[str, Any] | None = None, **_: Any) -> Any:
+        copy = json.loads(self.model_dump_json(), object_hook=AttrDict)
+        for name, value in (update or {}).items():
+            copy[name] = value
+        return copy
 
     def model_dump(self, **_: Any) -> Any:
         return json.loads(self.model_dump_json())
@@ -115,34 +143,57 @@ class OpenAiResponseSession(FormatterSession):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        is_chat, streams = "messages" in self._document, self.output.input.parameters.get("stream")
-        whole = openai.ChatRenderer if is_chat else openai.CompletionRenderer
-        streamed = openai.ChatStreamRenderer if is_chat else openai.CompletionStreamRenderer
-        name = f"{'chatcmpl' if is_chat else 'cmpl'}-{self.output.input.client_request_id}"
-        metadata = openai.ResponseMetadata(name, int(time.time()), str(self._document.get("model") or "lmi"))
-        self._renderer = (streamed if streams else whole)(GenerationRequest([""], SamplingParams(1)), metadata)
-        self._renderer.feed(0, Tokenized(0, [self._prompt_ids], [None]))
+        reply, kind = self._reply, "chatcmpl" if self._reply.is_chat else "cmpl"
+        metadata = openai.ResponseMetadata(
+            f"{kind}-{self.output.input.client_request_id}", int(time.time()), reply.model
+        )
+        request = GenerationRequest([""], SamplingParams(1, thinks=reply.thinks), tool_calls=reply.tool_calls)
+        self._renderer: openai.CompletionRenderer
+        if reply.streams:
+            streamed = openai.ChatStreamRenderer if reply.is_chat else openai.CompletionStreamRenderer
+            self._renderer = streamed(request, metadata, include_usage=reply.include_usage)
+        else:
+            self._renderer = (openai.ChatRenderer if reply.is_chat else openai.CompletionRenderer)(request, metadata)
+        self._held = self._renderer.feed(0, Tokenized(0, [self._prompt_ids], [None], reply.thinking))
+        self._takes_objects = False
 
     def _format(self, token: GeneratedToken) -> str:
-        renderer = self._renderer
-        text = renderer.feed(0, token) + (renderer.end() if token.finish_reason else "")
+        renderer, held, self._held = self._renderer, self._held, ""
+        text = held + renderer.feed(0, token) + (renderer.end() if token.finish_reason else "")
         if renderer.streams:
-            return "".join(self._line(f"{event}\n\n") for event in text.split("\n\n") if event)
-        return text and self._line(json.loads(text, object_hook=AttrDict))
+            return "".join(self._frame(self._format_event(f"{event}\n\n")) for event in text.split("\n\n") if event)
+        return text and self._frame(self._formatter(json.loads(text, object_hook=AttrDict)))
 
-    def _line(self, argument: Any) -> str:
-        result = self._formatter(argument)
+    def _format_event(self, event: str) -> Any:
+        """DJL passes the event's text. A formatter that cannot take text gets the chunk, as it gets a whole reply."""
+        if not self._takes_objects:
+            try:
+                return self._formatter(event)
+            except (AttributeError, TypeError):
+                if "[DONE]" in event[:12]:
+                    raise
+                self._takes_objects = True
+        data = event.removeprefix("data: ")
+        chunk = json.loads(data, object_hook=AttrDict) if data.startswith("{") else None
+        if chunk and chunk.choices:
+            return self._formatter(chunk)
+        return event if self._reply.events else chunk  # the usage, or the end
+
+    def _frame(self, result: Any) -> str:
         result = result.model_dump() if hasattr(result, "model_dump") else result
         text = compact_json(result) if isinstance(result, dict | list) else _checked(result)
-        return text if not text or text.endswith("\n") else text + "\n"
+        if not (text and self._reply.events):
+            return text if not text or text.endswith("\n") else text + "\n"
+        lines = text.rstrip("\n").split("\n")
+        return "\n".join(lines if text.startswith(SSE_FIELDS) else [f"data: {line}" for line in lines]) + "\n\n"
 
 
-SessionFactory = Callable[[TextInput, Any, list[int]], FormatterSession]
+SessionFactory = Callable[[TextInput, ReplyFormat, list[int]], FormatterSession]
 
 
 def _dry_run(start: SessionFactory) -> Exception | None:
     try:
-        session = start(TextInput(0, parameters={"stream": True}, input_text="a"), {}, [0])
+        session = start(TextInput(0, parameters={"stream": True}, input_text="a"), ReplyFormat(streams=True), [0])
         session.push(GeneratedToken(0, 0, "b", 0.0))
         session.push(GeneratedToken(0, 0, "c", 0.0, finish_reason="length"))
     except Exception as error:
@@ -169,7 +220,14 @@ def session_factory(formatter: Formatter, async_style: bool) -> SessionFactory:
     with_response = partial(OpenAiResponseSession, formatter)
     if first_annotation(formatter) in ("requestoutput", "textgenerationoutput"):
         return with_output
-    likely: list[SessionFactory] = [with_response, with_output] if async_style else [with_output, with_response]
-    if not async_style and "sequences" in getattr(getattr(formatter, "__code__", None), "co_names", ()):
+    code = getattr(formatter, "__code__", None)
+    words = (*code.co_names, *code.co_consts) if code else ()
+    if not async_style and "sequences" in words:
         return with_output
+    response_first = async_style or "choices" in words
+    likely: list[SessionFactory] = [with_response, with_output] if response_first else [with_output, with_response]
     return next((start for start in likely if _dry_run(start) is None), likely[0])
+
+
+def takes_openai_reply(start: SessionFactory) -> bool:
+    return isinstance(start, partial) and start.func is OpenAiResponseSession

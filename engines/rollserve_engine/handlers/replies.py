@@ -8,8 +8,9 @@ from typing import Any
 from ..protocol.base import Message
 from ..protocol.invoke import Reply, ReplyChunk, ReplyEnd
 from .djl.inputs import BATCH_PREFIX
-from .djl.outputs import BatchOutput, JsonPart, LastChunk, Output, as_bytes, outputs_line
+from .djl.outputs import BatchOutput, Frame, JsonPart, LastChunk, Output, as_bytes, outputs_line
 from .errors import BAD_INPUT, BatchMismatch, HandlerError
+from .input_formatting import lenient_json
 
 HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 CONTROLS = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
@@ -32,9 +33,15 @@ def as_output(result: Any) -> Output:
     return result
 
 
-def _with_part(shared: Output, part: Any) -> Output:
+def _with_part(shared: Output, index: int, part: Any) -> Output:
+    """A property with a batch prefix is for that request alone."""
     output = Output(shared.code, shared.message)
-    output.properties = shared.properties
+    own = {name: BATCH_PREFIX.match(str(name)) for name in shared.properties}
+    output.properties = {
+        name[match.end() :] if match else name: shared.properties[name]
+        for name, match in own.items()
+        if not match or int(match[1]) == index
+    }
     output.content.add(None, part)
     return output
 
@@ -54,7 +61,7 @@ def split(output: Output, count: int) -> Sequence[Output]:
             f"the handler gave {len(matches)} part(s) for a batch of {count} requests; add exactly one for each of "
             "inputs.get_batches(), with its batch_index, or set batch_size=1"
         )
-    return [_with_part(output, parts[index]) for index in range(count)]
+    return [_with_part(output, index, parts[index]) for index in range(count)]
 
 
 def headers_of(output: Output) -> dict[str, str]:
@@ -70,6 +77,33 @@ def _part_of(output: Output) -> Any:
     return found if found is not None or output.content.is_empty() else output.content.value_at(0)
 
 
+def _unframed(output: Output) -> Output:
+    """What a client gets of a `binary_encode` frame: its `data`, or its error."""
+    frame = _part_of(output)
+    if not (isinstance(frame, Frame) and frame.fields.keys() & {"data", "last"}):
+        return output
+    code = int(frame.fields.get("code") or (424 if frame.fields.get("error") else output.code))
+    if code >= 400:
+        return Output().error(frame.fields.get("error") or frame.fields.get("data", ""), code)
+    plain = (LastChunk if frame.fields.get("last", "").lower() == "true" else Output)(code)
+    plain.properties = {BATCH_PREFIX.sub("", str(name), 1): value for name, value in output.properties.items()}
+    return plain.add(frame.fields.get("data", ""))
+
+
+def is_rolling_step(output: Output, *, in_json: bool) -> bool:
+    """Whether the handler expects to be called again for a request, as in DJL's rolling protocol.
+
+    With `in_json` the protocol's first form counts too, in which a frame was a JSON object.
+    """
+    for key, part in zip(output.content.keys, output.content.values, strict=True):
+        fields: Any = part.fields if isinstance(part, Frame) else None
+        if fields is None and in_json and BATCH_PREFIX.match(key or "") and b'"last"' in as_bytes(part):
+            fields = lenient_json(part)
+        if isinstance(fields, dict) and "data" in fields and str(fields.get("last")).lower() == "false":
+            return True
+    return False
+
+
 def _error_in(output: Output, body: bytes) -> str:
     try:
         return str(json.loads(body)["error"])
@@ -78,6 +112,7 @@ def _error_in(output: Output, body: bytes) -> str:
 
 
 def reply_of(call_id: int, output: Output, *, streams: bool = False) -> Reply:
+    output = _unframed(output)
     if not isinstance(output.code, int) or not 200 <= output.code <= 599:
         raise HandlerError(f"the handler set the code {output.code!r}, which is not an HTTP status from 200 to 599")
     headers, part = headers_of(output), _part_of(output)
@@ -107,10 +142,11 @@ class ReplyStream:
         return [reply_of(self._id, head, streams=True)]
 
     def push(self, item: Any) -> list[Message]:
+        item = Output().add(item) if isinstance(item, Frame) else item
         if not isinstance(item, Output):
             formatter = self._output.stream_output_formatter
             return [*self.start(), ReplyChunk(self._id, bytes(as_bytes(formatter(item) if formatter else item)))]
-        reply = reply_of(self._id, item)
+        reply = reply_of(self._id, item := _unframed(item))
         if reply.error:
             self.done = True
             return [ReplyEnd(self._id, reply.error, reply.status) if self._started else reply]

@@ -9,20 +9,28 @@ from types import SimpleNamespace
 from typing import Any
 
 from ..schemas.body import decode_body, decode_text, is_plain_text, media_type, starts_with
+from ..schemas.rendering import OUTPUT_FORMATTERS
 from ..schemas.request import InvalidRequest
 from .context import DelegatedOutput, context
 from .djl.codecs import decode, encode
 from .djl.inputs import Input
 from .djl.outputs import BatchOutput, Output, compact_json
 from .djl.request_io import TextInput
-from .errors import failure_output
-from .input_formatting import call_with_accepted, format_input, from_parse_input, lenient_json, text_input_of
+from .errors import OUT_OF_MEMORY, HandlerError, describe, failure_output, status_of
+from .input_formatting import (
+    as_embeddings_request,
+    call_with_accepted,
+    format_input,
+    from_parse_input,
+    lenient_json,
+    text_input_of,
+)
 
 log = logging.getLogger(__name__)
 
 
 # What a user's code may change between the warm-up call and `initialize`, in rolling mode.
-OVERRIDABLE = ("model_id", "revision", "output_formatter")
+OVERRIDABLE = ("model_id", "revision", "input_formatter", "output_formatter")
 DEFAULT_CONFIGS = {
     **dict.fromkeys(("trust_remote_code", "tgi_compat", "enable_lora", "mpi_mode", "low_cpu_mem_usage"), False),
     **dict.fromkeys(("model_id", "task", "dtype", "revision", "quantize", "device_map", "output_formatter"), None),
@@ -41,6 +49,10 @@ def _configs(given: Mapping[str, Any], place: object) -> SimpleNamespace:
             flag = text.lower() in ("true", "1", "yes", "on")
             setattr(configs, name, flag if default is False else int(text) if text.isdigit() else text)
     return configs
+
+
+def _without_formatter(parameters: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {name: value for name, value in (parameters or {}).items() if name != "output_formatter"}
 
 
 def _form(inputs: Input) -> dict[str, bytes]:
@@ -83,6 +95,8 @@ class HuggingFaceService:
         merged = given | dict(context.fetched if given.get("model_id") == context.configured.get("model_id") else {})
         merged = {key: value for key, value in merged.items() if value is not None}
         self.hf_configs = _configs(given, merged.get("model_id") or merged.get("model_dir"))
+        if callable(formatter := given.get("input_formatter")):
+            context.input_formatter = formatter
         if context.start_engine:
             self._start_engine(given, context.start_engine(merged))
         else:
@@ -116,21 +130,55 @@ class HuggingFaceService:
 
     def parse_input(self, inputs: Input, tokenizer: Any = None, output_formatter: Any = None) -> tuple[Any, ...]:
         """Only for subclasses to extend: `reformat` calls it only where it has been overridden."""
-        document = self._decode(inputs)
+        document = (self._format_input(inputs) or [self._decode(inputs)])[0]
         texts = document["inputs"] if isinstance(document["inputs"], list) else [document["inputs"]]
         return texts, [len(texts)], [document.get("parameters") or {}], {}, [inputs]
 
     def reformat(self, inputs: Input) -> tuple[Any, TextInput] | None:
-        """The body that the user's own code makes of a request, if there is such code."""
-        if inputs.skip_formatters:
-            return None
-        kwargs = {"tokenizer": self.tokenizer, "configs": self.hf_configs, "is_rolling_batch": bool(self.rolling_batch)}
-        kwargs |= {"model_config": getattr(self.model, "config", None), "rolling_batch": self.rolling_batch}
-        kwargs |= dict.fromkeys(("peft_config", "adapter_registry", "output_formatter"))
-        if getattr(self.parse_input, "__func__", None) is not OWN_PARSE_INPUT:
-            document = from_parse_input(call_with_accepted(self.parse_input, inputs, **kwargs))
-            return document, text_input_of(document)
-        return format_input(context.input_formatter, inputs, **kwargs) if context.input_formatter else None
+        """The body that the user's own code makes of a request, if there is such code. Every route comes here."""
+        try:
+            if getattr(self.parse_input, "__func__", None) is OWN_PARSE_INPUT:
+                reformatted = self._format_input(inputs)
+            else:
+                document = from_parse_input(call_with_accepted(self.parse_input, inputs, **self._formatter_options()))
+                reformatted = document, text_input_of(document)
+        except Exception as error:
+            if not inputs.strict or isinstance(error, InvalidRequest) or status_of(error) == OUT_OF_MEMORY:
+                raise
+            # OpenAI's clients would take a server's error for a passing one, and send the request again.
+            raise InvalidRequest(f"the model's input formatter refused the request: {describe(error)}") from error
+        return reformatted and self._take_output_formatter(*reformatted)
+
+    def _format_input(self, inputs: Input) -> tuple[Any, TextInput] | None:
+        formatter = context.input_formatter
+        return format_input(formatter, inputs, **self._formatter_options()) if formatter else None
+
+    def _formatter_options(self) -> dict[str, Any]:
+        return {
+            "tokenizer": self.tokenizer,
+            "configs": self.hf_configs,
+            "is_rolling_batch": bool(self.rolling_batch),
+            "model_config": getattr(self.model, "config", None),
+            "rolling_batch": self.rolling_batch,
+            **dict.fromkeys(("peft_config", "adapter_registry", "output_formatter")),
+        }
+
+    def _take_output_formatter(self, document: dict[str, Any], request: TextInput) -> tuple[Any, TextInput]:
+        """Handlers put it among the parameters. A function moves to the request; a built-in name stays in the body."""
+        parameters = document.get("parameters")
+        if not isinstance(parameters, dict) or "output_formatter" not in parameters:
+            return document, request
+        chosen = parameters["output_formatter"]
+        rest = _without_formatter(parameters)
+        request.parameters = _without_formatter(request.parameters)
+        request.server_parameters = _without_formatter(request.server_parameters)
+        if callable(chosen):
+            if not self.rolling_batch:
+                raise HandlerError("an output formatter needs a rolling batch; set option.rolling_batch=auto")
+            request.output_formatter = request.output_formatter if callable(request.output_formatter) else chosen
+        elif self.rolling_batch and (chosen in OUTPUT_FORMATTERS or chosen != self.hf_configs.output_formatter):
+            return document, request
+        return document | {"parameters": rest}, request
 
     def inference(self, inputs: Input) -> Output:
         if not self.initialized:
@@ -141,14 +189,8 @@ class HuggingFaceService:
         return BatchOutput(outputs) if len(outputs) > 1 else outputs[0]
 
     def delegate(self, inputs: Input) -> DelegatedOutput:
-        formatter = context.output_formatter
         if reformatted := self.reformat(inputs):
             document, request = reformatted
-            parameters = document.get("parameters") or {}
-            for chosen in (parameters.get("output_formatter"), request.output_formatter):
-                formatter = chosen if callable(chosen) else formatter
-            if callable(parameters.get("output_formatter")):
-                document = document | {"parameters": parameters | {"output_formatter": None}}
             body = compact_json(document).encode()
         else:
             data, content_type = inputs.get_as_bytes(), inputs.get_property("content-type")
@@ -158,7 +200,9 @@ class HuggingFaceService:
             request = text_input_of(lenient_json(body))
         request.tokenizer = request.tokenizer or self.tokenizer
         request.client_request_id = request.client_request_id or inputs.get_property("requestId")
-        return DelegatedOutput(body, inputs, request, None if inputs.skip_formatters else formatter)
+        request.tgi_compat = request.tgi_compat or self.hf_configs.tgi_compat
+        formatter = request.output_formatter if callable(request.output_formatter) else context.output_formatter
+        return DelegatedOutput(body, inputs, request, formatter, reformatted is not None)
 
     def _decode(self, inputs: Input) -> Any:
         content_type = inputs.get_property("content-type")
@@ -177,7 +221,9 @@ class HuggingFaceService:
         requests: dict[int, TaskRequest] = {}
         for index, item in enumerate(batch):
             try:
-                request = TaskRequest((self.reformat(item) or [self._decode(item)])[0])
+                reformatted = self.reformat(item)
+                document = as_embeddings_request(reformatted[0], item) if reformatted else self._decode(item)
+                request = TaskRequest(document)
                 if (stream := self._task.stream(request)) is None:
                     requests[index] = request
                 else:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from .base import Message
+from .sampling_params import ToolCalls
 
 
 @dataclass
@@ -12,13 +13,28 @@ class Part(Message):
 
 
 @dataclass
+class ReplyFormat(Message):
+    """How the worker renders OpenAI's reply, for an output formatter that takes one."""
+
+    is_chat: bool = False
+    streams: bool = False
+    events: bool = False  # the client reads server-sent events
+    include_usage: bool = False
+    model: str = "lmi"
+    tool_calls: ToolCalls | None = None
+    thinks: bool = False
+    thinking: bool = False  # as in `Tokenized`; the worker sets it
+
+
+@dataclass
 class Call(Message):
     """A request for a handler, as it came."""
 
     id: int
     properties: dict[str, str]
     parts: list[Part]
-    strict: bool = False  # its route has one schema, so the user's formatters do not apply
+    strict: bool = False  # its route has one schema, which the reply is to keep
+    reply_format: ReplyFormat | None = None  # set when it is a job's origin
 
 
 @dataclass
@@ -81,3 +97,5 @@ class Delegated(Message):
     body: bytes
     headers: dict[str, str]  # for the reply
     origin: Call | None  # as `Generate` takes it
+    reformatted: bool = False  # an input formatter made the body
+    formats_openai: bool = False  # the output formatter takes OpenAI's reply, not tokens

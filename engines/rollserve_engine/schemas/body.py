@@ -10,6 +10,7 @@ from .request import InvalidRequest
 
 LATIN_1_CHARSET = re.compile(r'charset=[" ]*(iso-8859-1|latin1|windows-1252)\b', re.IGNORECASE)
 REQUEST_KEY = re.compile(r'"(inputs|messages|prompt|parameters)"\s*:')
+PROMPT_FIELDS = ("inputs", "messages", "prompt")  # the first that a body has decides its schema
 SEARCH_BYTES = 1 << 16  # at each end of a body
 
 

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING
 from ..handlers.context import DelegatedOutput, context
 from ..handlers.djl.inputs import input_of
 from ..handlers.errors import describe
-from ..handlers.input_formatting import lenient_json
 from ..handlers.output_formatting import FormatterSession, session_factory
 from ..protocol.base import Message
 from ..protocol.generate import Failed, Formatted, Generate, GeneratedToken, PromptScored
-from ..protocol.invoke import Call
+from ..protocol.invoke import Call, ReplyFormat
 
 if TYPE_CHECKING:
     from ..generation.engine import Engine
@@ -52,10 +51,12 @@ class FormattedJobs:
         if request.origin is None:
             return
         try:
-            delegated = self._recall(request.origin)
-            session = self.convention_of(delegated.formatter)(
-                delegated.request, lenient_json(delegated.body), request.prompt_ids
-            )
+            delegated, reply = self._recall(request.origin), request.origin.reply_format or ReplyFormat()
+            if reply.thinks:
+                from ..grammars.compiler import opens_thinking
+
+                reply = replace(reply, thinking=opens_thinking(request.prompt_ids, engine.backend.tokenizer))
+            session = self.convention_of(delegated.formatter)(delegated.request, reply, request.prompt_ids)
             for token, logprob in zip(engine.jobs[request.id].replayed, request.replay_logprobs, strict=True):
                 session.push(replace(token, logprob=logprob))
         except Exception as error:

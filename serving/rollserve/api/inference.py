@@ -87,16 +87,14 @@ def _parse_with_adapters(
     return renderer
 
 
-async def submit(
-    model: Model, inference: InferenceRequest, parse: Parser, *, skip_formatters: bool = True
-) -> ModelResponse:
-    """To the engine, or to a handler. The user's input and output formatters are for routes with no fixed schema."""
+async def submit(model: Model, inference: InferenceRequest, parse: Parser, *, strict: bool = True) -> ModelResponse:
+    """To the engine, or to the user's code if there is any. `strict`: the route has a fixed schema."""
     inference.context.model = model.title
     plan = (await model.spec()).plan
     if inference.adapter and not (model.adapters or plan.has_own_handler):
         raise InvalidInput(model.why_no_adapters)
     parse = partial(_parse_with_adapters, model, inference, plan, parse)
-    if plan.mode is Mode.ROLLING and not (plan.has_own_handler if skip_formatters else plan.invokes):
+    if not plan.invokes:
         renderer = parse(await inference.body.document())
         return GenerationResponse(model.router, renderer, inference.context, admitted=inference.admitted)
     cased = {name.lower(): name for name in _custom_attributes(inference.properties)}
@@ -104,8 +102,8 @@ async def submit(
     properties["requestId"] = inference.context.id
     if inference.body.content_type:
         properties["content-type"] = inference.body.content_type
-    invocation = model.router.invoke(properties, inference.parts, strict=skip_formatters, admitted=inference.admitted)
-    return HandlerResponse(model.router, invocation, parse, inference.context)
+    invocation = model.router.invoke(properties, inference.parts, strict=strict, admitted=inference.admitted)
+    return HandlerResponse(model.router, invocation, parse, inference.context, inference.body)
 
 
 async def generate(model: Model, inference: InferenceRequest, parse: Parser) -> ModelResponse:

@@ -4,19 +4,22 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
 from rollserve_engine.protocol.invoke import Call, Delegated, Reply
-from rollserve_engine.schemas.rendering import Event, PassthroughRenderer, Renderer, error_record
+from rollserve_engine.schemas.rendering import Event, Renderer, error_record
 
 from ..errors import ClientLeft, GenerationFailed, InvalidInput, OutOfMemory, ServingError
+from ..http.body import Body
 from ..http.bounded_json import parse_json
 from ..http.context import RequestContext
 from ..http.responses import ModelResponse
 from ..routing.invoker import Invocation
 from ..routing.router import Router
+from .formatters import formatted_reply, parse_reformatted
 
 log = logging.getLogger("rollserve.http")
 
@@ -96,17 +99,14 @@ def _as_error(reply: Reply) -> ServingError:
     return kind(reply.error or "")
 
 
-def _declines_stream(document: Any) -> bool:
-    asked = document.get("stream")
-    return ((document.get("parameters") or {}).get("stream") if asked is None else asked) is False
-
-
 class HandlerResponse(ModelResponse):
     """The handler replies itself, or delegates the request to the engine."""
 
-    def __init__(self, router: Router, invocation: Invocation, parse: Parser, context: RequestContext) -> None:
+    def __init__(
+        self, router: Router, invocation: Invocation, parse: Parser, context: RequestContext, body: Body
+    ) -> None:
         super().__init__(context)
-        self._router, self._invocation, self._parse = router, invocation, parse
+        self._router, self._invocation, self._parse, self._asked = router, invocation, parse, body
         self._generation: GenerationResponse | None = None
         self._cancelled: ServingError | None = None
 
@@ -132,13 +132,19 @@ class HandlerResponse(ModelResponse):
             self.cancel(ClientLeft())
 
     async def _delegate(self, head: Delegated) -> GenerationResponse:
-        document = await parse_json(head.body)
-        renderer, origin = self._parse(document), None if self._invocation.call.strict else head.origin
+        document: Any = await parse_json(head.body)
+        strict, origin = self._invocation.call.strict, head.origin
+        if strict and head.reformatted:
+            renderer, document = parse_reformatted(self._parse, await self._asked.document(), document)
+        else:
+            renderer = self._parse(document)
         if self._cancelled:
             raise self._cancelled
         if origin:
-            content_type = head.headers.get("content-type", renderer.content_type)
-            renderer = PassthroughRenderer(renderer.request, content_type, not _declines_stream(document))
+            renderer, reply_format = formatted_reply(
+                renderer, document, head.headers.get("content-type"), strict=strict, formats_openai=head.formats_openai
+            )
+            origin = replace(origin, reply_format=reply_format)
         self._generation = generation = GenerationResponse(self._router, renderer, self.context, origin, admitted=True)
         self.raw_headers = list(dict(generation.raw_headers + _raw(head.headers)).items())
         self.streams = generation.streams

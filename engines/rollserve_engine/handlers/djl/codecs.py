@@ -18,13 +18,14 @@ def numeric_csv(text: str) -> Any:
     return numpy.loadtxt(io.StringIO(text), delimiter=",", ndmin=2)
 
 
-def _decode_csv(inputs: Input, key: str | None, require_headers: bool) -> Any:
+def decode_csv(inputs: Input, require_headers: bool = True, key: str | None = None) -> dict[str, Any]:
+    text = inputs.get_as_string(key=key)
     if not require_headers:
-        return numeric_csv(inputs.get_as_string(key))
-    rows = inputs.get_as_csv(key)
+        return {"inputs": numeric_csv(text)}
+    rows = list(csv.DictReader(io.StringIO(text, newline="")))
     if not rows or not rows[0].keys() & set(CSV_COLUMNS):
         raise ValueError(f"the CSV needs rows below a header that names one of {', '.join(CSV_COLUMNS)}")
-    return [row["inputs"] for row in rows] if "inputs" in rows[0] else rows
+    return {"inputs": [row["inputs"] for row in rows] if "inputs" in rows[0] else rows}
 
 
 def decode(inputs: Input, content_type: str | None, key: str | None = None, require_csv_headers: bool = True) -> Any:
@@ -32,11 +33,11 @@ def decode(inputs: Input, content_type: str | None, key: str | None = None, requ
     if not kind and not inputs.get_as_bytes(key):
         return {"inputs": ""}
     if not kind or "application/json" in kind:
-        return inputs.get_as_json(key)
-    value: Any
+        return inputs.get_as_json(key=key)
     if kind == "text/csv":
-        value = _decode_csv(inputs, key, require_csv_headers)
-    elif kind == "text/plain":
+        return decode_csv(inputs, require_csv_headers, key)
+    value: Any
+    if kind == "text/plain":
         value = [inputs.get_as_string(key)]
     elif kind == "application/x-www-form-urlencoded":
         value = inputs.get_as_string(key)
@@ -49,7 +50,7 @@ def decode(inputs: Input, content_type: str | None, key: str | None = None, requ
     return {"inputs": value}
 
 
-def _as_csv(prediction: Any) -> str:
+def encode_csv(prediction: Any) -> str:
     rows = prediction.tolist() if hasattr(prediction, "tolist") else prediction
     rows = rows if isinstance(rows, list) else [rows]
     file = io.StringIO()
@@ -70,13 +71,13 @@ def _is_tensors(prediction: Any) -> bool:
 def encode(outputs: Output, prediction: Any, content_type: str | None, key: str | None = None) -> None:
     kind = media_type(content_type)
     if kind == "text/csv":
-        outputs.add(_as_csv(prediction), key)
+        outputs.add(encode_csv(prediction), key=key)
     elif kind == "tensor/npz" and _is_tensors(prediction):
-        outputs.add_as_npz(prediction, key)
+        outputs.add_as_npz(prediction, key=key)
     elif kind not in ("", "*/*") and "json" not in kind and _is_tensors(prediction):
         kind = "tensor/ndlist"
-        outputs.add_as_numpy(prediction, key)
+        outputs.add_as_numpy(prediction, key=key)
     else:
         kind = "application/json"
-        outputs.add_as_json(prediction, key)
+        outputs.add_as_json(prediction, key=key)
     outputs.add_property("Content-Type", kind)

@@ -12,7 +12,7 @@ from ...schemas.body import media_type
 from . import arrays
 from .containers import PairList, Properties, matching_key
 
-BATCH_PREFIX = re.compile(r"batch_(\d+)\.")
+BATCH_PREFIX = re.compile(r"batch_(\d+)[._]")
 
 
 class Input:
@@ -20,7 +20,7 @@ class Input:
         self.properties: dict[str, Any] = Properties()
         self.content = PairList()
         self.function_name: str | None = None
-        self.skip_formatters = False  # true on routes with a fixed schema, such as OpenAI's
+        self.strict = False  # true on routes with a fixed schema, such as OpenAI's
 
     def __str__(self) -> str:
         """Without values: headers and bodies may hold secrets."""
@@ -51,7 +51,10 @@ class Input:
         return int(self.properties.get("batch_size", 1))
 
     def get_batches(self) -> list["Input"]:
-        if not self.is_batch() or self.is_empty():
+        prefixed = self.is_batch() or (
+            "batch_size" in self.properties and any(BATCH_PREFIX.match(key or "") for key in self.content.keys)
+        )
+        if not prefixed or self.content.is_empty():
             return [self]
         items = [Input() for _ in range(self.get_batch_size())]
         for key, value in self.properties.items():
@@ -64,11 +67,11 @@ class Input:
 
     def get_as_bytes(self, key: str | None = None) -> Any:
         """The part with that key; without one, the part `data` or else the first. None if there are no parts."""
-        if self.is_empty():
+        if self.content.is_empty():
             return None
-        if key is not None and not self.contains_key(key):
+        if key and not self.contains_key(key):  # DJL's own examples pass 0 for no key.
             raise KeyError(f"the request has no part {key!r}")
-        found = self.content.get("data" if key is None else key)
+        found = self.content.get(key or "data")
         return self.content.value_at(0) if found is None else found
 
     def get_as_string(self, key: str | None = None) -> str:
@@ -103,6 +106,20 @@ class Input:
         return next((read for start, read in readers.items() if kind.startswith(start)), self.get_as_bytes)(key)
 
 
+class WarmUpInput(Input):
+    """Notes whether the handler knows the warm-up call, or takes it for a request."""
+
+    recognized = body_read = False
+
+    def is_empty(self) -> bool:
+        self.recognized = True
+        return super().is_empty()
+
+    def get_as_bytes(self, key: str | None = None) -> Any:
+        self.body_read = True
+        return super().get_as_bytes(key)
+
+
 def input_of(calls: Sequence[Call]) -> Input:
     inputs = Input()
     for index, call in enumerate(calls):
@@ -114,7 +131,7 @@ def input_of(calls: Sequence[Call]) -> Input:
         inputs.properties["batch_size"] = str(len(calls))
     else:  # A client's header must not make its request look like a batch.
         inputs.properties.pop("batch_size", None)
-    inputs.skip_formatters = all(call.strict for call in calls)
+    inputs.strict = all(call.strict for call in calls)
     inputs.function_name = inputs.properties.get("handler")
     return inputs
 

@@ -33,7 +33,15 @@ def as_json(value: Any) -> JsonPart:
     return JsonPart(text.encode())
 
 
+class Frame(bytearray):
+    """What `binary_encode` makes: a piece of a reply, as `data`, `last`, and perhaps `code` and `error`."""
+
+    fields: dict[str, str]
+
+
 def as_bytes(value: Any) -> bytearray:
+    if isinstance(value, Frame):
+        return value
     if isinstance(value, str):
         return bytearray(value.encode())
     return bytearray(value) if isinstance(value, bytes | bytearray) else as_json(value)
@@ -107,9 +115,15 @@ class Output:
         self.finalize_function, self.finalize_args = finalize_function, args
         return self
 
+    def execute_finalize(self) -> Any:
+        return self.finalize_function(*self.finalize_args) if self.finalize_function else None
+
+    _encode_json = staticmethod(as_json)
+
     @staticmethod
     def binary_encode(data: Mapping[str, Any]) -> bytearray:
-        encoded = bytearray(struct.pack(">h", len(data)))
+        encoded = Frame(struct.pack(">h", len(data)))
+        encoded.fields = {str(key): str(value) for key, value in data.items() if value is not None}
         for text in (str(item).encode() for pair in data.items() for item in pair):
             encoded += struct.pack(">i", len(text)) + text
         return encoded

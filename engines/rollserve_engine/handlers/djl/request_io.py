@@ -30,6 +30,7 @@ class OutputSequence:
     stop_reason: str | None = None
     gives_index: bool = True  # DJL 0.32 added it to what `get_next_token` returns
     _taken: int = 0
+    _top_taken: int = 0
 
     def has_next_token(self) -> bool:
         return self._taken < len(self.tokens)
@@ -41,6 +42,15 @@ class OutputSequence:
             token, self._taken = self.tokens[index], index + 1
         ends = (index == 0 and token is not None, bool(token and self.finish_reason and not self.has_next_token()))
         return (token, index, *ends) if self.gives_index else (token, *ends)
+
+    def has_next_top_tokens(self) -> bool:
+        return self._top_taken < len(self.top_tokens)
+
+    def get_next_top_tokens(self) -> list[Token] | None:
+        if not self.has_next_top_tokens():
+            return None
+        self._top_taken += 1
+        return self.top_tokens[self._top_taken - 1]
 
     def get_last_token(self) -> Token | None:
         return self.tokens[-1] if self.tokens and self.finish_reason else None
@@ -61,6 +71,7 @@ class TextInput(RequestInput):
     input_text: Any = None
     adapters: Any = None
     tokenizer: Any = None
+    input_ids: list[int] = field(default_factory=list)  # set for the output formatter
 
     def prompt_tokens_length(self) -> int:
         return len(self.tokenizer.encode(self.input_text))

@@ -21,7 +21,8 @@ from ...handlers.djl.inputs import call_of, input_of
 from ...handlers.djl.outputs import Output
 from ...handlers.entry_point import EntryPoint
 from ...handlers.errors import HandlerError, describe, failure_output, status_of
-from ...handlers.replies import ReplyStream, as_output, headers_of, reply_of, split
+from ...handlers.output_formatting import takes_openai_reply
+from ...handlers.replies import ReplyStream, as_output, headers_of, is_rolling_step, reply_of, split
 from ...protocol.base import Message
 from ...protocol.config import EngineConfig, HandlerConfig
 from ...protocol.control import SetThreads, Status
@@ -36,6 +37,10 @@ log = logging.getLogger(__name__)
 
 STANDARD_ERROR = 2
 END = object()
+OWN_ROLLING_BATCH = (
+    "the handler runs a rolling batch of its own (it answered with last=False), which is not supported; "
+    "return each request's whole reply or a stream, or leave the batch to HuggingFaceService"
+)
 TIME_SLICE = 0.1  # seconds for which a task runs before it sends a heartbeat, and lets another call have a turn
 
 
@@ -144,9 +149,12 @@ class Calls(ABC):
         if not output.content.is_empty():
             raise HandlerError("the handler added to an output that the engine fills; use an output formatter")
         if not (self.formatted and output.formatter):
-            return Delegated(call.id, output.body, headers_of(output), None)
+            return Delegated(call.id, output.body, headers_of(output), None, output.reformatted)
         self.formatted.remember(call.id, output)
-        return Delegated(call.id, output.body, headers_of(output), call_of(call.id, output.inputs))
+        origin, convention = call_of(call.id, output.inputs), self.formatted.convention_of(output.formatter)
+        return Delegated(
+            call.id, output.body, headers_of(output), origin, output.reformatted, takes_openai_reply(convention)
+        )
 
     def _failure(self, error: BaseException) -> Output:
         if isinstance(error, HandlerError):
@@ -162,8 +170,7 @@ class Calls(ABC):
 
     def _finalize(self, output: Output) -> None:
         try:
-            if output.finalize_function:
-                output.finalize_function(*output.finalize_args)
+            output.execute_finalize()
         except Exception:
             log.exception("The output's finalize function raised")
 
@@ -174,6 +181,8 @@ class SerialCalls(Calls):
     def __init__(self, channel: Channel, config: EngineConfig, handling: HandlerConfig) -> None:
         super().__init__(channel, config, handling)
         self._inbox: SimpleQueue[Invoke] = SimpleQueue()
+        self._rolling_asked = str(handling.properties.get("rolling_batch", "disable")).lower() != "disable"
+        self._holds_requests = False
         self._slice_began = 0.0
 
     def _enqueue(self, invoke: Invoke) -> None:
@@ -244,10 +253,17 @@ class SerialCalls(Calls):
             self._send([ReplyChunk(call_id, b"") for call_id in list(self._flows)])
 
     def _call(self, calls: list[Call]) -> Output:
+        """A handler that has kept a request for its next call is never called again: it would answer the wrong one."""
+        if self._holds_requests:
+            raise HandlerError(OWN_ROLLING_BATCH)
         inputs = input_of(calls)
         with self._watched([call.id for call in calls]):
             result = self.wait_for(self.entry.function_for(inputs)(inputs))
-            return as_output(service.handle(inputs) if result is None and self.handling.falls_through else result)
+            output = as_output(service.handle(inputs) if result is None and self.handling.falls_through else result)
+        if is_rolling_step(output, in_json=self._rolling_asked):
+            self._holds_requests = True
+            raise HandlerError(OWN_ROLLING_BATCH)
+        return output
 
     def _stream(self, call_id: int, output: Output) -> None:
         flow, streamer, source = self._flows[call_id], ReplyStream(call_id, output), output.stream_content

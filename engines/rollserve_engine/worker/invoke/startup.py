@@ -1,5 +1,6 @@
 """Loads a handler: imports the entry point, and makes the warm-up call."""
 
+import inspect
 import logging
 import os
 import sys
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from ...handlers import service
 from ...handlers.context import context
-from ...handlers.djl.inputs import Input
+from ...handlers.djl.inputs import WarmUpInput
 from ...handlers.djl.outputs import Output
 from ...handlers.entry_point import EntryPoint, load_entry_point
 from ...handlers.errors import OUT_OF_MEMORY, HandlerError, describe, status_of
@@ -71,8 +72,8 @@ def _join_ranks(channel: Channel, config: EngineConfig) -> object:
     return store
 
 
-def _warm_up_input(config: EngineConfig, handling: HandlerConfig) -> Input:
-    inputs = Input()
+def _warm_up_input(config: EngineConfig, handling: HandlerConfig) -> WarmUpInput:
+    inputs = WarmUpInput()
     device = config.device.removeprefix("cuda:") if config.device != "cpu" else "-1"
     inputs.properties.update(handling.properties, model_dir=handling.directory, device_id=device)
     inputs.properties.setdefault("handler", handling.function or "handle")
@@ -88,14 +89,23 @@ def _warm_up_input(config: EngineConfig, handling: HandlerConfig) -> Input:
     return inputs
 
 
-def _warm_up(calls: Calls, entry: EntryPoint, handling: HandlerConfig, inputs: Input) -> None:
-    result = calls.wait_for(entry.function_for(inputs)(inputs))
-    if isinstance(result, Output) and result.code >= 300:
-        reason = reply_of(0, result).error or result.message
-        raise StartupError(
-            f"the handler answered its warm-up call with {result.code}: {reason}",
-            out_of_memory=result.code == OUT_OF_MEMORY,
-        )
+def _warm_up(calls: Calls, entry: EntryPoint, handling: HandlerConfig, inputs: WarmUpInput) -> None:
+    function = entry.function_for(inputs)
+    try:
+        result = calls.wait_for(function(inputs))
+        if isinstance(result, Output) and result.code >= 300:
+            reason = reply_of(0, result).error or result.message
+            raise StartupError(
+                f"the handler answered its warm-up call with {result.code}: {reason}",
+                out_of_memory=result.code == OUT_OF_MEMORY,
+            )
+    except Exception as error:
+        # DJL makes no warm-up call to an async handler that stands before its own, so many do not expect one.
+        unexpected = not inputs.recognized and (inputs.body_read or handling.falls_through)
+        out_of_memory = error.out_of_memory if isinstance(error, StartupError) else status_of(error) == OUT_OF_MEMORY
+        if out_of_memory or not (unexpected and inspect.iscoroutinefunction(function)):
+            raise
+        log.warning("The handler took the empty warm-up call for a request, and failed: %s", describe(error))
     if handling.falls_through:
         service.handle(inputs)
 

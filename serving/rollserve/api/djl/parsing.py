@@ -135,7 +135,7 @@ async def read_request(request: Request, settings: ServerSettings) -> InferenceR
 
 
 async def submit_any(model: Model, inference: InferenceRequest) -> ModelResponse:
-    return await submit(model, inference, partial(_parse_any, model, inference), skip_formatters=False)
+    return await submit(model, inference, partial(_parse_any, model, inference), strict=False)
 
 
 def _parse_any(model: Model, inference: InferenceRequest, document: object) -> Renderer:

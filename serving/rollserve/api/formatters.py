@@ -1,0 +1,103 @@
+"""Fits a user's formatters to a route with a fixed schema. What cannot be fitted is refused, and never goes around."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from rollserve_engine.protocol.invoke import ReplyFormat
+from rollserve_engine.schemas.body import PROMPT_FIELDS
+from rollserve_engine.schemas.fields import checked_text
+from rollserve_engine.schemas.openai.renderers import ChatRenderer, CompletionRenderer
+from rollserve_engine.schemas.rendering import Document, PassthroughRenderer, Renderer
+
+from ..errors import InvalidInput
+
+FRAMING = ("stream", "stream_options")
+LENGTHS = ("max_tokens", "max_completion_tokens")
+DJL_ONLY = ("details", "decoder_input_details", "return_full_text", "output_formatter")  # They shape DJL's reply.
+
+
+def _prompt_field(document: Document) -> str | None:
+    return next((name for name in PROMPT_FIELDS if document.get(name) is not None), None)
+
+
+def _as_completion(document: Document) -> Document:
+    """DJL's request in OpenAI's words. It is greedy unless it asks to sample."""
+    fields = {name: value for name, value in (document.get("parameters") or {}).items() if name not in DJL_ONLY}
+    do_sample, length = fields.pop("do_sample", None), fields.pop("max_new_tokens", None)
+    if do_sample is False or fields.get("temperature") is None:
+        fields["temperature"] = 1.0 if do_sample else 0.0
+    if length is not None:
+        fields["max_tokens"] = length
+    return fields | {"prompt": document["inputs"], "adapters": document.get("adapters")}
+
+
+def parse_reformatted(parse: Callable[[object], Renderer], asked: Any, document: Document) -> tuple[Renderer, Document]:
+    """The input formatter decides what is generated, in any schema. The client decides how the reply is framed.
+
+    Gives the body that was parsed, too.
+    """
+    asked = asked if isinstance(asked, dict) else {}
+    given, wanted = _prompt_field(document), _prompt_field(asked)
+    translated = None not in (given, wanted) and given != wanted
+    if translated and (given == "messages" or wanted == "inputs"):
+        raise InvalidInput(
+            f"the model's input formatter gave `{given}`, which this route cannot answer; use /invocations", wanted
+        )
+    if translated and given == "inputs":
+        document = _as_completion(document)
+    body = {name: value for name, value in document.items() if name not in FRAMING}
+    # What the formatter says nothing about is dropped, as in DJL, but for the client's bound on the length.
+    kept = [*FRAMING, *({"model"} - body.keys()), *(() if body.keys() & set(LENGTHS) else LENGTHS)]
+    body |= {name: asked[name] for name in kept if name in asked}
+    if not (translated and wanted == "messages"):
+        return parse(body), body
+    prompt = body.pop("prompt")
+    text = checked_text(
+        "the input formatter's text", prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
+    )
+    renderer = parse(body | {"messages": [{"role": "user", "content": text}]})
+    renderer.request = replace(
+        renderer.request, prompts=[text]
+    )  # The formatter has applied the template, or wants none.
+    return renderer, body
+
+
+def _refuse_unformatted(renderer: Renderer, document: Document, formats_openai: bool) -> None:
+    """A formatter of tokens writes the whole reply. DJL sends that at the chat route too, and lacks the others."""
+    if not isinstance(renderer, CompletionRenderer if formats_openai else ChatRenderer):
+        raise InvalidInput(
+            "the model has an output formatter, whose replies do not fit this route; "
+            "use /invocations or /v1/chat/completions"
+        )
+    request = renderer.request
+    unsupported = {
+        "n": request.copies > 1,
+        "prompt": len(request.prompts) > 1,
+        "logprobs": formats_openai and request.parameters.alternatives is not None,  # They would spell the old text.
+        "echo": document.get("echo"),
+    }
+    if name := next((name for name, asked in unsupported.items() if asked), None):
+        raise InvalidInput(f"this `{name}` is not supported, since the model has an output formatter", name)
+
+
+def formatted_reply(
+    renderer: Renderer, document: Document, content_type: str | None, *, strict: bool, formats_openai: bool
+) -> tuple[Renderer, ReplyFormat]:
+    """The renderer for an output formatter's text, and the reply that the worker is to show the formatter."""
+    if strict:
+        _refuse_unformatted(renderer, document, formats_openai)
+    request, stream = renderer.request, document.get("stream")
+    stream = (document.get("parameters") or {}).get("stream") if stream is None else stream
+    options = document.get("stream_options")
+    reply = ReplyFormat(
+        is_chat=isinstance(renderer, ChatRenderer),
+        streams=renderer.streams if strict else bool(stream),
+        events=strict and renderer.streams,
+        include_usage=isinstance(options, dict) and options.get("include_usage") is True,
+        model=str(document.get("model") or "lmi"),
+        tool_calls=request.tool_calls,
+        thinks=request.parameters.thinks,
+    )
+    streams = renderer.streams if strict else stream is not False
+    return PassthroughRenderer(request, content_type or renderer.content_type, streams), reply
