@@ -9,7 +9,7 @@ import pytest
 from rollserve.artifacts.fetch import fetch, fetch_for_handler, preview
 from rollserve.config.settings.model import ModelSettings
 from rollserve.errors import LoadFailed
-from tests.support.origins import CHECKPOINT, files_in, tar_of, write_files, zip_of
+from tests.support.origins import CHECKPOINT, files_in, safetensors, tar_of, write_files, zip_of
 
 LLAMA = {"model_type": "llama"}
 
@@ -37,7 +37,7 @@ def test_a_model_id_lies_in_the_model_directory_which_stays_as_it_is(tmp_path, m
     directory.chmod(0o555)
     before = {path: path.stat().st_mtime_ns for path in (directory, *directory.rglob("*"))}
     files = fetched(model_id, directory)
-    assert (files_in(files.path), files.config, files.weight_bytes) == (CHECKPOINT, LLAMA, 7)
+    assert (files_in(files.path), files.config, files.weight_bytes) == (CHECKPOINT, LLAMA, len(safetensors()))
     assert {path: path.stat().st_mtime_ns for path in (directory, *directory.rglob("*"))} == before
 
 

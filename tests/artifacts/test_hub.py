@@ -2,12 +2,16 @@
 
 import hashlib
 import json
+import subprocess
+import sys
+import time
+from email.utils import formatdate
 from functools import partial
 
 import pytest
 
-from tests.support.origins import CHECKPOINT, Site, files_in
-from tests.support.server import Server, write_properties
+from tests.support.origins import CHECKPOINT, Site, files_in, safetensors
+from tests.support.server import TIMEOUT, Server, write_properties
 
 TOKEN = "hf_secret"
 
@@ -15,7 +19,8 @@ TOKEN = "hf_secret"
 class Hub(Site):
     def publish(self, repository, files, revision="main", private=False):
         commit = hashlib.sha1(f"{repository}{revision}".encode()).hexdigest()
-        about = json.dumps({"id": repository, "sha": commit, "siblings": [{"rfilename": name} for name in files]})
+        siblings = [{"rfilename": name, "size": len(text)} for name, text in files.items()]
+        about = json.dumps({"id": repository, "sha": commit, "siblings": siblings})
         tree = [
             {"type": "file", "path": name, "size": len(text), "oid": hashlib.sha1(text.encode()).hexdigest()}
             for name, text in files.items()
@@ -62,6 +67,12 @@ def server(tmp_path_factory, hub):
         yield server.ready()
 
 
+def sharded(*shards):
+    index = json.dumps({"metadata": {}, "weight_map": {f"weight of {shard}": shard for shard in shards}})
+    files = {name: text for name, text in CHECKPOINT.items() if name != "model.safetensors"}
+    return files | {"model.safetensors.index.json": index} | {shard: safetensors(shard) for shard in shards}
+
+
 def load(server, model_id, **options):
     """Why it failed, if it did."""
     options = {f"option.{key}": value for key, value in {"model_id": model_id, **options}.items()}
@@ -73,7 +84,9 @@ def load(server, model_id, **options):
 
 def test_a_private_model_at_a_revision(server, hub):
     hub.publish("org/private", CHECKPOINT, private=True)
-    snapshot = hub.publish("org/private", tagged := CHECKPOINT | {"model.safetensors": "v2"}, "v2", private=True)
+    snapshot = hub.publish(
+        "org/private", tagged := CHECKPOINT | {"model.safetensors": safetensors("v2")}, "v2", private=True
+    )
     hub.put("/api/models/org/private/revision/v3", partial(hub.refuse, "RevisionNotFound"))
     assert load(server, "org/private", revision="v2") is None
     assert files_in(server.home / "hub" / snapshot) == tagged
@@ -95,7 +108,7 @@ def test_only_what_a_worker_reads_is_downloaded(server, hub):
 
 def test_an_adapter_and_its_base_each_at_its_own_revision(server, hub):
     config = json.dumps({"base_model_name_or_path": "org/base", "revision": None})
-    adapter = {"adapter_config.json": config, "adapter_model.safetensors": "a"}
+    adapter = {"adapter_config.json": config, "adapter_model.safetensors": safetensors()}
     snapshots = hub.publish("org/lora", adapter | {"training_args.bin": "t"}, "v2"), hub.publish("org/base", CHECKPOINT)
     assert load(server, "org/lora", revision="v2") is None
     assert [files_in(server.home / "hub" / snapshot) for snapshot in snapshots] == [adapter, CHECKPOINT]
@@ -104,10 +117,75 @@ def test_an_adapter_and_its_base_each_at_its_own_revision(server, hub):
 @pytest.mark.parametrize("lost", ["model-2.safetensors", "tokenizer.json", None])
 def test_without_the_hub_only_a_whole_copy_is_used(server, hub, lost):
     name = f"org/lost-{lost}"
-    files = {"config.json": CHECKPOINT["config.json"], "tokenizer.json": "t"}
-    hub.publish(name, files | {"model-1.safetensors": "1", "model-2.safetensors": "2"})
+    hub.publish(name, sharded("model-1.safetensors", "model-2.safetensors"))
     hub.pages = {path: page for path, page in hub.pages.items() if not path.endswith(f"/{lost}")}
     assert bool(load(server, name)) == bool(lost)
     hub.pages.clear()
     failure = load(server, name)
     assert f"the cached copy is incomplete, and lacks {lost}" in failure if lost else failure is None
+
+
+def test_the_index_says_which_files_are_the_weights(server, hub):
+    wanted = sharded("part a.safetensors", "more/part b.safetensors")
+    leftovers = ("consolidated.safetensors", "model-00001-of-00009.safetensors", "._config.json")
+    snapshot = hub.publish("org/shards", wanted | dict.fromkeys(leftovers, "old"))
+    assert load(server, "org/shards") is None
+    assert files_in(server.home / "hub" / snapshot) == wanted
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"m.Q4_K_M.gguf": "GGUF"}, "GGUF files are not served yet"),
+        ({"config.json": CHECKPOINT["config.json"], "m.gguf": "GGUF"}, "GGUF files are not served yet"),
+        (CHECKPOINT | {"config.json": '{"model_type": "next_year"}'}, "does not know the model_type 'next_year'"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_before_its_weights_come(server, hub, files, cause):
+    hub.publish(name := f"org/refused-{len(files)}", files)
+    hub.requests.clear()
+    assert cause in load(server, name)
+    assert not [path for path, _ in hub.requests if path.endswith((".gguf", ".safetensors"))]
+
+
+def limit(hub, path, retry_after):
+    """The next request for this path gets a 429."""
+    page = hub.pages[path]
+
+    def refuse(exchange):
+        hub.pages[path] = page
+        exchange.answer(429, {"Retry-After": retry_after(), "Content-Length": 0})
+
+    hub.pages[path] = refuse
+
+
+@pytest.mark.parametrize("form", ["seconds", "date"])
+def test_a_429_is_retried_when_the_hub_says(server, hub, form):
+    hub.publish(name := f"org/busy-{form}", CHECKPOINT)
+    limit(hub, f"/api/models/{name}", lambda: 1 if form == "seconds" else formatdate(time.time() + 1, usegmt=True))
+    assert load(server, name) is None
+    assert "since the hub limits our requests, 0 of 1 seconds" in server.log
+
+
+def test_a_429_for_hours_fails_the_load_at_once(server, hub):
+    hub.publish("org/barred", CHECKPOINT)
+    limit(hub, "/api/models/org/barred", lambda: 7200)
+    assert "(429); try again in 7200 s" in load(server, "org/barred")
+
+
+def test_progress_never_runs_backward(hub, tmp_path):
+    files = sharded("a.safetensors", "b.safetensors") | {"a.safetensors": "a" * 300_000, "vocab.txt": "v" * 5000}
+    hub.publish("org/progress", files)
+    script = """
+import json
+from rollserve.artifacts.fetch import fetch
+from rollserve.config.settings.model import ModelSettings
+seen = []
+fetch(ModelSettings(model_id="org/progress"), None, seen.append, id)
+print(json.dumps([(one.done, one.total) for one in seen if one.unit == "bytes"]))
+"""
+    variables = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path), "HF_HUB_DISABLE_TELEMETRY": "1"}
+    output = subprocess.check_output([sys.executable, "-c", script], env=variables, timeout=TIMEOUT)
+    done, totals = zip(*json.loads(output), strict=True)
+    size = sum(map(len, files.values()))
+    assert (list(done), done[-1], set(totals)) == (sorted(done), size, {size})

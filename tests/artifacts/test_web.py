@@ -193,7 +193,7 @@ fetch(ModelSettings(model_id={url!r}), None, id, id)
             first.kill()
             held.go.set()
         (path,) = {other.result() for other in others}
-    assert ((path / "model.safetensors").read_text(), len(kept(cache))) == ("weights", 1)
+    assert ((path / "model.safetensors").read_text(), len(kept(cache))) == (CHECKPOINT["model.safetensors"], 1)
     assert [p.done for p in progress if p.phase == "downloading m.tgz"].count(0) == 1
 
 

@@ -11,6 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from rollserve.cli import rollserve
+from tests.support.origins import CHECKPOINT, write_files
 from tests.support.server import OUTSIDE_SETTINGS, REPOSITORY, TIMEOUT, scripted_model
 
 SIZES = {"num_attention_heads": 8, "hidden_size": 64, "num_hidden_layers": 2}
@@ -24,8 +25,7 @@ def model(directory, text=None, config=None, **files):
     if text is not None:
         (directory / "serving.properties").write_text(text)
     if config:
-        (directory / "config.json").write_text(json.dumps(config))
-        (directory / "model.safetensors").touch()
+        write_files(directory, CHECKPOINT | {"config.json": json.dumps(config)})
     for name, code in files.items():
         (directory / f"{name}.py").write_text(code)
     return directory
@@ -205,6 +205,41 @@ def test_a_path_that_holds_no_model(check, tmp_path):
     assert "not a usable file: URL" in said(check(SERVING_LOAD_MODELS="file://["))[0]
     (model(tmp_path / "m") / "serving.properties.txt").touch()
     assert [finding["fix"] for finding in findings(check("m"))][1:] == ["rename it to serving.properties"]
+
+
+def test_a_hub_id_or_a_url_in_place_of_a_path(check, tmp_path):
+    document = check("no/such")
+    assert (document["ok"], document["models"][0]["name"]) == (True, "no_such")
+    assert document["models"][0]["checkpoint"] == {
+        "kind": "hub id",
+        "where": "no/such",
+        "modelType": None,
+        "seen": False,
+    }
+    assert "not on this machine" in said(check("s3://bucket/key"))[0]
+    (tmp_path / "no").mkdir()
+    assert "no such file" in said(check("no/such"))[0]
+
+
+def test_a_name_that_says_the_weights_are_quantized(check, tmp_path):
+    (only,) = said(check("no/such-7B-AWQ"))
+    assert re.match(r"None: warning: by its name, .*\(awq\), .* not served yet", only)
+    document = check(model(tmp_path / "m", "option.model_id=no/such-7B-GPTQ\noption.quantize=gptq"))
+    assert re.match(r"1: error: by its name, .*\(gptq\), .* not served yet", said(document)[0])
+
+
+@pytest.mark.parametrize("path", ["m/w.gguf", "m", "named", "https://127.0.0.1:1/w.GGUF?a=b", "remote"])
+def test_a_gguf_file_is_called_one(check, tmp_path, path):
+    write_files(tmp_path, {"m/w.gguf": b"GGUF\3\0\0\0\xff"})
+    model(tmp_path / "named", "option.model_id=../m/w.gguf")
+    model(tmp_path / "remote", "option.model_id=s3://bucket/w.gguf")
+    (only,) = said(check(path))
+    assert re.match(r"\w+: error: .*GGUF files are not served yet; name the transformers checkpoint", only)
+
+
+def test_a_file_of_weights_stands_for_its_directory(check, tmp_path):
+    model(tmp_path / "m", config=LLAMA)
+    assert check("m/model.safetensors")["models"][0]["checkpoint"]["modelType"] == "llama"
 
 
 def test_without_a_path_the_models_are_those_of_serve(check, tmp_path):

@@ -231,7 +231,9 @@ def test_a_handler_s_life(engine, tmp_path):
 def test_a_multi_model_endpoint(engine, files, tmp_path):
     huge = shutil.copytree(files / "model", tmp_path / "huge", ignore=shutil.ignore_patterns("*.safetensors"))
     with (huge / "model.safetensors").open("wb") as weights:
-        weights.truncate(4 * 10**12)  # sparse
+        size = 4 * 10**12
+        header = f'{{"w": {{"dtype": "F32", "shape": [1, {size // 4}], "data_offsets": [0, {size}]}}}}'.encode()
+        weights.truncate(weights.write(len(header).to_bytes(8, "little") + header) + size)  # sparse
     name, url, huge_url = "3f786850e387550fdab836ed7e6dc881", "/opt/ml/models/3f78/model", "/opt/ml/models/89e6/model"
     launch = Launch(("serve",), {"SAGEMAKER_MULTI_MODEL": "true"}, {url: files / "model", huge_url: huge}, user=0)
     with serving(engine, launch, tmp_path) as container:

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import tarfile
 import threading
 import zipfile
@@ -10,7 +11,15 @@ from urllib.parse import unquote, urlsplit
 
 from tests.support.server import SCRIPTED
 
-CHECKPOINT = {"config.json": '{"model_type": "llama"}', "model.safetensors": "weights"}
+
+def safetensors(note=""):
+    """A whole file that holds no tensor. It is ASCII, so tests can treat it as text."""
+    header = json.dumps({"__metadata__": {"note": note}})
+    return len(header).to_bytes(8, "little").decode() + header
+
+
+# It passes `rollserve check`, though no worker could load it.
+CHECKPOINT = {"config.json": '{"model_type": "llama"}', "model.safetensors": safetensors(), "tokenizer.json": "{}"}
 
 
 def _bytes(content):

@@ -48,6 +48,13 @@ OTHER_INPUTS = {
     **dict.fromkeys(("whisper", "speech_to_text", "speech-encoder-decoder", "moonshine"), "sound"),
     **dict.fromkeys(("vision-encoder-decoder", "pix2struct"), "images"),
 }
+# transformers has no causal LM class for these. Given no image they are their text model, which is tested.
+VISION_LANGUAGE_TYPES = frozenset(
+    {
+        *("idefics3", "smolvlm", "mistral3", "llava", "llava_next", "llava_onevision", "internvl"),
+        *("qwen2_vl", "qwen2_5_vl", "qwen3_vl"),
+    }
+)
 
 
 def read_size(config: Config, *names: str) -> int:
@@ -63,6 +70,8 @@ def eos_ids(configured: int | list[int] | None, tokenizer_eos: int | None, vocab
 
 def unsupported_reason(config: Config) -> str | None:
     """Why no runner can serve this model, if that is so."""
+    if method := stored_quantization(config):
+        return quantized_reason(method)
     reason = _unsupported_feature(config)
     if reason is None:
         return None
@@ -73,11 +82,26 @@ def _unsupported_feature(config: Config) -> str | None:
     if config.get("model_type") in OTHER_INPUTS:
         return f"its input is {OTHER_INPUTS[config['model_type']]}, not text"
     names = config.get("architectures") or ()
-    if names and not any(name.endswith(GENERATING_SUFFIXES) for name in names):
+    if not names or "AutoModelForCausalLM" in (config.get("auto_map") or ()):
+        return None
+    # A decoder that was saved without its head is whole if the head is its embedding.
+    suffixes = (*GENERATING_SUFFIXES, "Model") if config.get("tie_word_embeddings", True) else GENERATING_SUFFIXES
+    if not any(name.endswith(suffixes) for name in names):
         return f"{names[0]} does not generate text, and only text generation is served"
-    if quantization := config.get("quantization_config"):
-        return f"its weights are quantized ({quantization.get('quant_method')}); use the unquantized checkpoint"
     return None
+
+
+def stored_quantization(config: Config) -> str | None:
+    """The method by which the checkpoint's weights were quantized, if they were."""
+    for part in (config, config.get("text_config") or {}):
+        if found := part.get("quantization_config"):
+            is_bitsandbytes = found.get("load_in_4bit") or found.get("load_in_8bit")
+            return str(found.get("quant_method") or ("bitsandbytes" if is_bitsandbytes else "unnamed method")).lower()
+    return None
+
+
+def quantized_reason(method: str) -> str:
+    return f"its weights are stored quantized ({method}), and such checkpoints are not served yet"
 
 
 def flat_unsupported_reason(config: Config) -> str | None:

@@ -3,8 +3,8 @@
 import ctypes
 import json
 import mmap
+import os
 import sys
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,17 @@ import huggingface_hub as hub
 import torch
 import transformers
 from huggingface_hub.errors import EntryNotFoundError
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from ..generation.backend import LoadError
 from ..metadata import lora
-from ..metadata.architectures import unsupported_reason
+from ..metadata.architectures import VISION_LANGUAGE_TYPES, unsupported_reason
+from ..metadata.auto_classes import model_type_unsupported_reason
+from ..metadata.files import DamagedFile, stored_dtype, weight_files
 
 STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-TOKENIZER_FILES = ("tokenizer.json", "*.model", "vocab.json", "vocab.txt")
+TOKENIZER_FILES = ("tokenizer.json", "[!.]*.model", "vocab.json", "vocab.txt")
 
 
 class Checkpoint:
@@ -84,10 +86,18 @@ class Checkpoint:
         # With no tokenizer files, transformers builds an empty one and does not warn.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
             raise LoadError(f"{own or self._location} has no tokenizer: add tokenizer.json or the vocabulary files")
+        # A vision-language model's template may lie only where its processor looks.
+        if tokenizer.chat_template is None and isinstance(saved := self.read_json("chat_template.json"), dict):
+            tokenizer.chat_template = saved.get("chat_template")
+        if isinstance(tokenizer.chat_template, str):  # An editor's byte order mark would begin every prompt.
+            tokenizer.chat_template = tokenizer.chat_template.removeprefix("\ufeff")
         return tokenizer
 
     def open_model(self, auto_class: Any, unused: tuple[str, ...] = (), hint: str = "", **options: Any) -> Any:
         """The base model, without the adapter. Weights whose names begin with one of `unused` may be absent."""
+        if Path(self._location, lora.CONFIG_FILE).is_file():
+            # transformers would apply an adapter that lies beside the weights, or fail on a merged one's leftover.
+            options["adapter_kwargs"] = {"subfolder": os.devnull}
         model, found = self.from_pretrained("the weights", auto_class, output_loading_info=True, **options)
         absent = {*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])}
         absent.difference_update(self.adapter.shapes if self.adapter else ())  # It may bring the head.
@@ -96,15 +106,26 @@ class Checkpoint:
         return model.eval().requires_grad_(False)
 
     def check_runners_can_serve(self) -> None:
-        if reason := unsupported_reason(self.config.to_dict()):
+        config = self.config.to_dict()
+        if reason := unsupported_reason(config):
+            raise LoadError(reason)
+        is_stock = type(self.config).__module__.startswith("transformers.") and "auto_map" not in config
+        if is_stock and (reason := model_type_unsupported_reason(config, "text-generation")):
             raise LoadError(reason)
         if self.adapter:
             self.adapter.check_generates_text()
 
+    def generating_class(self) -> Any:
+        if self.config.is_encoder_decoder:
+            return transformers.AutoModelForSeq2SeqLM
+        if self.config.model_type in VISION_LANGUAGE_TYPES:
+            return transformers.AutoModelForImageTextToText
+        return transformers.AutoModelForCausalLM
+
     def open_for_runner(self, dtype: torch.dtype | None = None) -> Any:
         """The weights stay memory-mapped until they are packed, unless `dtype` is not the one in the files."""
         return self.open_model(
-            transformers.AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else transformers.AutoModelForCausalLM,
+            self.generating_class(),
             dtype=dtype or self._stored_dtype(),
             attn_implementation="eager",
             experts_implementation="eager",
@@ -112,15 +133,13 @@ class Checkpoint:
 
     def _stored_dtype(self) -> torch.dtype | str:
         """What the files hold. config.json may say otherwise, and following it would copy and round every weight."""
-        matrices: Counter[str] = Counter()
-        for file in Path(self._location).glob("*.safetensors"):
-            try:
-                with safe_open(file, "pt") as tensors:
-                    parts = [tensors.get_slice(name) for name in tensors.keys()]  # noqa: SIM118 - not a dict
-            except SafetensorError as error:
-                raise LoadError(f"{file} is damaged or incomplete: {error}") from error
-            matrices.update(part.get_dtype() for part in parts if len(part.get_shape()) == 2)
-        return STORED_DTYPES.get(matrices.most_common(1)[0][0], "auto") if matrices else "auto"
+        try:
+            stored = stored_dtype(weight_files(Path(self._location), self.config.to_dict()))
+        except DamagedFile as error:
+            raise LoadError(f"{error}; {error.fix}") from error
+        except OSError as error:
+            raise LoadError(f"cannot read {error.filename}: {error.strerror}") from error
+        return STORED_DTYPES.get(stored or "", "auto")
 
 
 def drop_pages(weight: Tensor) -> None:

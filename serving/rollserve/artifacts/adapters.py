@@ -3,6 +3,8 @@
 The copy is what lets a restarted worker go on with the same weights, whatever has happened to the originals.
 """
 
+import contextlib
+import fcntl
 import json
 import logging
 import os
@@ -17,6 +19,7 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
+from rollserve_engine.metadata.files import is_lfs_pointer
 from rollserve_engine.metadata.lora import CONFIG_FILE, WEIGHT_FILES, digest_of, lora_unsupported_reason
 from rollserve_engine.protocol.sampling_params import LoraRequest
 
@@ -24,6 +27,7 @@ from ..config.settings.model import ModelSettings
 from ..errors import InvalidInput
 from .cache import CacheEntry, cache_directory, digest, private_folder
 from .locations import HUB_ID
+from .model_directory import is_litter
 
 log = logging.getLogger("rollserve.model")
 
@@ -43,11 +47,17 @@ class AdapterRefused(InvalidInput):
         super().__init__(f"the adapter {name!r} cannot be served: {reason}")
 
 
-def startup_adapters(directory: Path | None) -> list[Path]:
-    """The folders in a model's `adapters/`."""
-    if not (directory and (directory / FOLDER).is_dir()):
-        return []
-    return sorted(path for path in (directory / FOLDER).iterdir() if path.is_dir() and not path.name.startswith("."))
+def startup_adapters(directory: Path | None, checkpoint: Path | None = None) -> list[Path]:
+    """The folders in the `adapters/` of a model's directory, and of its `model_id`. Of two namesakes the first counts.
+
+    Not those of a hub id: they are not downloaded, though another program may have left some in the cache.
+    """
+    found: dict[str, Path] = {}
+    for home in (directory, None if IN_HUB_CACHE.search(str(checkpoint)) else checkpoint):
+        for path in (home / FOLDER).iterdir() if home and (home / FOLDER).is_dir() else ():
+            if path.is_dir() and not is_litter(path.name):
+                found.setdefault(path.name, path)
+    return [found[name] for name in sorted(found)]
 
 
 def _hub_name(reference: object) -> str | None:
@@ -71,6 +81,8 @@ def adapter_unsupported_reason(folder: Path, settings: ModelSettings, directory:
     if missing := [file.name for file in _files_in(folder) if not os.path.isfile(file)]:
         return f"there is no {missing[0]} in {folder}"
     try:
+        if pointers := [file.name for file in _files_in(folder) if is_lfs_pointer(file)]:
+            return f"its {pointers[0]} is a Git LFS pointer; run `git lfs pull` in the clone"
         with (folder / CONFIG_FILE).open("rb") as file:
             config = json.loads(file.read(MAX_CONFIG_BYTES))
     except (OSError, ValueError, RecursionError) as error:
@@ -94,6 +106,31 @@ def _own_folder() -> Path:
     entry = CacheEntry(private_folder(cache_directory(FOLDER), "copies", None), lambda progress: None, _leases)
     with entry.lock("waiting for another server"):
         return entry.build(digest(uuid.uuid4()), lambda folder: None)
+
+
+def clear_stale_copies() -> None:
+    """Those of servers that were killed. Blocks."""
+    root = cache_directory(FOLDER)
+    if not os.path.isdir(root):
+        return
+    with contextlib.suppress(OSError):
+        _own_folder()
+    # A server of version 0.1.0 has one of these, and holds a lock on it. It makes it while it holds `lock`.
+    if folders := list(root.glob("server-*")):
+        with contextlib.suppress(OSError), (root / "lock").open("ab") as turn:
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            for folder in folders:
+                with contextlib.suppress(OSError):
+                    _remove_unless_locked(folder)
+
+
+def _remove_unless_locked(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(folder)
+    finally:
+        os.close(descriptor)
 
 
 def _contents(files: list[Path]) -> Iterator[bytes]:

@@ -14,8 +14,8 @@ from . import checkpoint
 from .cache import Report, digest, version_of
 from .checkpoint import ADAPTER_CONFIG, CONFIG, ConfigCheck, WeightFilter
 from .downloads import current_downloads
-from .locations import Location, LocationKind, classify, is_archive, scheme_of
-from .model_directory import innermost, only_archive
+from .locations import Location, LocationKind, classify, is_archive, is_gguf, refuse_gguf, scheme_of
+from .model_directory import checkpoint_in, hub_snapshot, innermost, only_archive
 
 # The load's own timer says what stalled. A socket's comes later, and only frees the thread and its lock.
 SOCKET_GRACE = 2
@@ -95,6 +95,7 @@ class Files(NamedTuple):
     weight_bytes: int
     config: dict[str, Any]
     adapter: Path | None = None  # a PEFT checkpoint, of which `path` holds the base
+    weights: tuple[Path, ...] = ()
 
 
 class Preview(NamedTuple):
@@ -106,23 +107,26 @@ class Preview(NamedTuple):
     config: dict[str, Any] | None = None  # config.json, if that is on disk; of the base, for an adapter
     adapter: bool = False  # whether it is a PEFT checkpoint
     problem: LoadFailed | None = None  # what `fetch` would raise
+    files: Files | None = None  # what it would return, if they are all on disk
 
 
-def _classify(key: str, text: str, *bases: Path | None) -> Location:
+def _classify(key: str, text: str, revision: str | None, *bases: Path | None) -> Location:
     try:
         location = classify(text, *filter(None, bases), Path.cwd())
+        if location.is_remote:
+            refuse_gguf(location)
     except ConfigError as error:
         raise LoadFailed(f"{key}: {error.problem}", error.fix) from None
     if location.kind is not LocationKind.DIRECTORY:
         return location
-    folder = innermost(location.path)
+    folder = checkpoint_in(location.path, revision)
     archive = only_archive(folder)
     return Location(LocationKind.ARCHIVE, str(archive)) if archive else Location(LocationKind.DIRECTORY, str(folder))
 
 
 def _checkpoint(settings: ModelSettings, directory: Path | None) -> Location:
     if settings.model_id:
-        return _classify("option.model_id", settings.model_id, directory)
+        return _classify("option.model_id", settings.model_id, settings.revision, directory)
     if directory is None:
         raise LoadFailed("option.model_id is not set, and there is no model directory")
     return Location(LocationKind.DIRECTORY, str(directory))
@@ -134,7 +138,7 @@ def _base(adapter: Path, config: dict[str, Any], directory: Path | None) -> Loca
     key, name = f"{BASE_KEY} in {adapter / ADAPTER_CONFIG}", config.get(BASE_KEY)
     if not name or not isinstance(name, str):
         raise LoadFailed(f"{key} is not set, so the adapter's base model is unknown")
-    location = _classify(key, name, adapter, directory)
+    location = _classify(key, name, config.get("revision"), adapter, directory)
     if location.kind is LocationKind.URL:  # The adapter's author would choose a host for us to contact.
         raise LoadFailed(f"{key} must be a hub id, a directory or s3://, not an http(s) URL")
     return location
@@ -170,12 +174,21 @@ def fetch(
         path = _bring(location, replace(settings, revision=adapter_config.get("revision")), report, check, needs)
     config = _read_config(settings, location, path, is_base=bool(adapter))
     check(config)
-    return Files(path, sum(file.stat().st_size for file in checkpoint.weights_in(path, needs)), config, adapter)
+    return _files(path, config, adapter, needs)
+
+
+def _files(path: Path, config: dict[str, Any], adapter: Path | None, needs: WeightFilter | None) -> Files:
+    weights = tuple(checkpoint.weights_in(path, config, needs))
+    return Files(path, sum(file.stat().st_size for file in weights), config, adapter, weights)
 
 
 def _read_config(settings: ModelSettings, location: Location, path: Path, *, is_base: bool) -> dict[str, Any]:
     if (path / CONFIG).is_file():
         return checkpoint.read_config(path / CONFIG)
+    checkpoint.refuse_dangling_link(path / CONFIG)
+    names = os.listdir(path)
+    if "params.json" in names or any(map(is_gguf, names)):  # Other formats need no config.json.
+        checkpoint.refuse_other_weights(names, f"{location} has no {CONFIG}")
     if is_base:
         raise LoadFailed(f"{location} has no {CONFIG}: it is the adapter's base")
     if settings.model_id:
@@ -221,10 +234,7 @@ def _on_disk(location: Location, revision: str | None) -> Path | None:
         return location.path if location.kind is LocationKind.DIRECTORY else None
     from huggingface_hub.constants import HF_HUB_CACHE  # Unlike the client, this is quick to import.
 
-    repository = Path(HF_HUB_CACHE, "models--" + location.address.replace("/", "--"))
-    reference = repository / "refs" / (revision or "main")
-    snapshot = repository / "snapshots" / (reference.read_text() if os.path.isfile(reference) else revision or "main")
-    return snapshot if os.path.isdir(snapshot) else None
+    return hub_snapshot(Path(HF_HUB_CACHE, "models--" + location.address.replace("/", "--")), revision)
 
 
 def preview(
@@ -249,7 +259,8 @@ def preview(
         if path and (is_whole or (path / CONFIG).is_file()):
             seen = seen._replace(config=_read_config(settings, location, path, is_base=seen.adapter))
         if path and is_whole:
-            checkpoint.weights_in(path, needs)
+            files = _files(path, seen.config or {}, seen.path if seen.adapter else None, needs)
+            seen = seen._replace(files=None if from_hub else files)
     except LoadFailed as error:
         return seen._replace(problem=error)
     except (OSError, ValueError) as error:

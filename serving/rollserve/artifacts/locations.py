@@ -15,6 +15,8 @@ HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 SCHEME = re.compile(r"([a-zA-Z][\w+.-]*)://")
 BUCKET = re.compile(r"[a-zA-Z0-9][\w.-]{1,254}", re.ASCII)
 ALTERNATIVES = "give a directory, an archive, a hub id, s3:// or http(s)://"
+GGUF_REASON = "GGUF files are not served yet"
+GGUF_FIX = "name the transformers checkpoint that it was made from"
 
 
 class LocationKind(StrEnum):
@@ -52,6 +54,15 @@ class Location:
 
 def is_archive(name: str) -> bool:
     return name.lower().endswith(ARCHIVES)
+
+
+def is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def refuse_gguf(location: Location) -> None:
+    if is_gguf(location.name):
+        raise ConfigError(f"{location}: {GGUF_REASON}", GGUF_FIX)
 
 
 def without_suffix(name: str) -> str:
@@ -112,6 +123,8 @@ def classify(text: str, *bases: Path) -> Location:
         except OSError as error:
             raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     if file := next(filter(os.path.isfile, paths), None):
+        if is_gguf(file.name):
+            raise ConfigError(f"{file}: {GGUF_REASON}", GGUF_FIX)
         raise ConfigError(
             f"{file} is a file, and no archive ({', '.join(ARCHIVES)})", "give the directory that holds it"
         )

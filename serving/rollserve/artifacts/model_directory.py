@@ -1,5 +1,6 @@
 """What a model's directory looks like, and what may lie about in one without meaning anything."""
 
+import os
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -12,8 +13,12 @@ LITTER = (".*", "__macosx", "lost+found", "thumbs.db", "desktop.ini")
 NOTES = ("readme", "license", "notice", "*.md", "readme.txt", "license.txt", "notice.txt", "*.sha256")
 
 
+def is_litter(name: str) -> bool:
+    return any(fnmatchcase(name.lower(), pattern) for pattern in LITTER)
+
+
 def is_stray(name: str) -> bool:
-    return any(fnmatchcase(name.lower(), pattern) for pattern in (*LITTER, *NOTES))
+    return is_litter(name) or any(fnmatchcase(name.lower(), pattern) for pattern in NOTES)
 
 
 def entries_of(directory: Path) -> list[Path]:
@@ -22,6 +27,21 @@ def entries_of(directory: Path) -> list[Path]:
 
 def is_model(directory: Path) -> bool:
     return any((directory / name).is_file() for name in MODEL_FILES)
+
+
+def hub_snapshot(repository: Path, revision: str | None = None) -> Path | None:
+    """The files of a revision, if this is a model's folder in the hub's cache, such as `models--org--name`."""
+    reference = repository / "refs" / (revision or "main")
+    commit = reference.read_text("ascii", "replace").strip() if os.path.isfile(reference) else revision or "main"
+    snapshot = repository / "snapshots" / commit
+    return snapshot if commit.isalnum() and os.path.isdir(snapshot) else None
+
+
+def checkpoint_in(directory: Path, revision: str | None = None) -> Path:
+    """Like `innermost`, but a folder of the hub's cache stands for its snapshot."""
+    directory = innermost(directory)
+    snapshot = None if is_model(directory) else hub_snapshot(directory, revision)
+    return snapshot if snapshot and snapshot.resolve().is_relative_to(directory.resolve()) else directory
 
 
 def _only_entry(directory: Path) -> Path | None:

@@ -64,7 +64,7 @@ def registrations_at_startup(spec: ModelSpec, report: Report) -> list[Registrati
     try:
         found = [
             Registration(folder.name, str(folder), folder.absolute(), at_startup=True, listed=True)
-            for folder in startup_adapters(spec.directory)
+            for folder in startup_adapters(spec.directory, spec.named_directory)
         ]
         for entry in found:
             _check_secure_mode(spec, entry)

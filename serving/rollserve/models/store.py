@@ -6,8 +6,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..artifacts.locations import Location, LocationKind, Source, classify, is_archive, without_suffix
-from ..artifacts.model_directory import entries_of, innermost, is_model, only_archive
+from ..artifacts.locations import (
+    GGUF_REASON,
+    Location,
+    LocationKind,
+    Source,
+    classify,
+    is_archive,
+    is_gguf,
+    refuse_gguf,
+    without_suffix,
+)
+from ..artifacts.model_directory import checkpoint_in, entries_of, hub_snapshot, innermost, is_model, only_archive
 from ..config.findings import Finding, error, warning
 from ..config.model import PROPERTIES
 from ..config.properties import ConfigError, Entry
@@ -19,6 +29,7 @@ def model_name(text: str) -> str:
 
 
 def _from_packed(location: Location) -> Source:
+    refuse_gguf(location)
     url = str(location) if location.is_remote else f"file:{location.path}"
     return Source(model_name(without_suffix(location.name)), url, None, packed=location)
 
@@ -31,7 +42,9 @@ def _from_directory(directory: Path) -> Source:
     directory = innermost(directory)
     if archive := only_archive(directory):
         return replace(_from_archive(archive), name=model_name(directory.name))
-    return Source(model_name(directory.name), f"file:{directory}/", directory)
+    files = checkpoint_in(directory)
+    name = directory.name if files == directory else directory.name.removeprefix("models--").replace("--", "/")
+    return Source(model_name(name), f"file:{files}/", files)
 
 
 def from_hub(hub_id: str) -> Source:
@@ -71,7 +84,7 @@ def scan_store(store: Path) -> tuple[list[Source], list[Finding]]:
         return [_from_archive(store)], []
     if not store.is_dir():
         return [], [skipped(f"the model store {store} {'is not a directory' if store.exists() else 'does not exist'}")]
-    if is_model(store):
+    if is_model(store) or hub_snapshot(store):
         return [_from_directory(store)], []
     sources, problems = [], []
     for entry in entries_of(store):
@@ -84,6 +97,8 @@ def scan_store(store: Path) -> tuple[list[Source], list[Finding]]:
                     problems.append(f"{entry} is skipped: it has no {PROPERTIES} and no config.json")
             elif is_archive(entry.name) and entry.is_file():
                 sources.append(_from_archive(entry))
+            elif is_gguf(entry.name):
+                problems.append(f"{entry} is skipped: {GGUF_REASON}")
         except OSError as failure:
             problems.append(f"{entry} is skipped: {failure.strerror}")
     # People unpack an archive where it lies.

@@ -18,8 +18,8 @@ from .mode import HandlerPlan, Mode
 FORMATTER_NAMES = ("input_formatter", "output_formatter", "input_fn", "output_fn")
 
 
-def diagnose(config: ModelConfig, plan: HandlerPlan, directory: Path | None) -> list[Finding]:
-    rules = (_other_modes, _batching, _streaming, _unused_code, partial(_adapters, directory))
+def diagnose(config: ModelConfig, plan: HandlerPlan, directory: Path | None, checkpoint: Path | None) -> list[Finding]:
+    rules = (_other_modes, _batching, _streaming, _unused_code, partial(_adapters, directory, checkpoint))
     return in_order(finding for rule in rules for finding in rule(config, plan))
 
 
@@ -108,10 +108,12 @@ def _streaming(config: ModelConfig, plan: HandlerPlan) -> Iterator[Finding]:
         yield error(entry.origin, problem, "set option.rolling_batch=auto, which batches and streams, or batch_size=1")
 
 
-def _adapters(directory: Path | None, config: ModelConfig, plan: HandlerPlan) -> Iterator[Finding]:
+def _adapters(
+    directory: Path | None, checkpoint: Path | None, config: ModelConfig, plan: HandlerPlan
+) -> Iterator[Finding]:
     settings, sources = config.settings, config.sources
     try:
-        folders = adapter_files.startup_adapters(directory)
+        folders = adapter_files.startup_adapters(directory, checkpoint)
     except OSError:  # The load reports that, if it wants them.
         folders = []
     if not settings.enable_lora:

@@ -11,12 +11,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rollserve_engine.metadata.architectures import Config, unsupported_reason
+from rollserve_engine.metadata.files import stored_dtype
 from rollserve_engine.metadata.petals import petals_unsupported_reason
 from rollserve_engine.metadata.tasks import TASKS, task_unsupported_reason
 
 from ..artifacts.adapters import startup_adapters
 from ..artifacts.cache import Report
-from ..artifacts.checkpoint import CONFIG
+from ..artifacts.checkpoint import CONFIG, COPY_ALL
 from ..artifacts.downloads import offline_error
 from ..artifacts.fetch import Files, Preview, entry_point_is_url, preview, with_local_entry_point
 from ..artifacts.locations import LocationKind, Source, scheme_of
@@ -27,6 +28,7 @@ from ..config.server import ServerConfig
 from ..config.settings.value_types import closest
 from ..errors import LoadFailed, Problem
 from . import petals, preparation, secure_mode
+from .checkpoint import check_config, check_files, file_warnings, guess_from_name
 from .diagnostics import diagnose
 from .handler_code import UserCode, check_entry_point, find_code
 from .memory import estimate_memory
@@ -132,12 +134,13 @@ class Planner:
         self._decide(code, files)
         self._raise_errors()
         assert self.plan.handling
+        is_task = bool(files.weights) and self.plan.handling.mode is Mode.PLAIN
         spec = ModelSpec(
             self._name,
             self._settings,
             self._directory,
             files.path,
-            estimate_memory(files.weight_bytes, files.config),
+            estimate_memory(files.weight_bytes, files.config, stored_dtype(files.weights), plain=is_task),
             files.config,
             files.adapter,
             chat_template=self._chat_template,
@@ -155,10 +158,10 @@ class Planner:
         findings += secure_mode.check_channels(mode)
         if directory and self._unpacked:
             findings += secure_mode.scan(mode.controls, directory)
-        with suppress(OSError):  # The load reports that.
-            for folder in startup_adapters(directory) if settings.enable_lora else ():
-                findings += secure_mode.check_adapter(mode, folder)
         seen = preview(settings, directory)
+        with suppress(OSError):  # The load reports that.
+            for folder in startup_adapters(directory, seen.path) if settings.enable_lora else ():
+                findings += secure_mode.check_adapter(mode, folder)
         findings += secure_mode.check_checkpoint(mode, seen.path)
         if seen.path and seen.adapter:
             findings += secure_mode.check_adapter(mode, seen.path)
@@ -239,7 +242,10 @@ class Planner:
             plan.findings.append(error(plan.checkpoint.where, problem, "save the checkpoint again with transformers"))
             return
         plan.handling = handling
-        plan.findings += diagnose(self._config, handling, self._directory)
+        if plan.checkpoint and not plan.checkpoint.problem:
+            self._check_files(files or plan.checkpoint.files, config, handling)
+        named = (files.adapter or files.path) if files else plan.checkpoint and plan.checkpoint.path
+        plan.findings += diagnose(self._config, handling, self._directory, named if plan.checkpoint else None)
         for group, parallel in zip(plan.groups, plan.parallelism, strict=True):
             if parallel.warning:
                 origin = self._config.origin(
@@ -250,6 +256,15 @@ class Planner:
         if preparation.uses_draft_model(settings, handling):
             with self._recording("name another, or remove it", "speculative_draft_model", self._missing):
                 preparation.check_draft_model(settings, self._directory)
+
+    def _check_files(self, files: Files | None, config: Config | None, handling: HandlerPlan) -> None:
+        if config is None:
+            origin = self._config.origin("model_id")
+            self.plan.findings += guess_from_name(self._settings, handling, self._directory, origin)
+        elif files and not has_error(self.plan.findings):  # Secure mode may have refused them.
+            with self._recording(COPY_ALL, "model_id", self._missing):
+                check_files(files, self._settings, handling)
+            self.plan.findings += file_warnings(files)
 
     def _check_architecture(self, code: UserCode | None, config: Config | None, path: Path | None = None) -> bool:
         """Whether the back end or the task takes a checkpoint with this config.json."""
@@ -273,4 +288,9 @@ class Planner:
         if reason:
             fix = "name another checkpoint, or load it in a model.py"
             self.plan.findings.append(error(self._config.origin("model_id"), reason, fix))
-        return not reason
+            return False
+        errors = len(self.plan.findings)
+        if not (self.plan.checkpoint and self.plan.checkpoint.problem):  # That says what is wrong already.
+            with self._recording("name another checkpoint", "model_id"):
+                check_config(config, settings, handling, self._directory)
+        return len(self.plan.findings) == errors

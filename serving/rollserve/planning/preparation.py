@@ -18,7 +18,7 @@ from ..config.model import load_model_config
 from ..config.server import ServerConfig
 from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed
-from . import petals, secure_mode
+from . import checkpoint, petals, secure_mode
 from .handler_code import UserCode
 from .memory import MemoryEstimate
 from .mode import HandlerPlan, Mode, needs_checkpoint
@@ -111,6 +111,8 @@ def check_draft_model(settings: ModelSettings, directory: Path | None) -> None:
         if (seen := preview(draft, directory)).problem:
             raise seen.problem
         _check_draft_config(seen.config or {})
+        if seen.files:
+            checkpoint.check_files(seen.files, draft, HandlerPlan())
 
 
 @contextmanager

@@ -32,6 +32,11 @@ class ModelSpec:
     offline: bool = False
 
     @property
+    def named_directory(self) -> Path | None:
+        """What `option.model_id` came to. A handler's hub id comes to nothing: `path` is then only where it runs."""
+        return self.adapter or (self.path if self.config or self.path != Path.cwd() else None)
+
+    @property
     def takes_adapters(self) -> bool:
         return self.settings.enable_lora and (self.plan.mode is Mode.ROLLING or self.plan.has_own_handler)
 

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-import transformers
-
 from ...generation.backend import LoadError
 from ...metadata.tasks import LANGUAGE_PAIR, task_family
 from ...schemas.fields import Fields, checked_text, show
@@ -34,9 +32,7 @@ class GenerationTask(BatchingTask[PromptBatch]):
         if task_family(name) in RESULT_KEYS and not is_encoder_decoder:
             raise LoadError(f"{name} needs an encoder-decoder; for this model use option.task=text-generation")
         self.tokenizer = checkpoint.open_tokenizer()
-        self.model = checkpoint.open_for_task(
-            name, transformers.AutoModelForSeq2SeqLM if is_encoder_decoder else transformers.AutoModelForCausalLM
-        )
+        self.model = checkpoint.open_for_task(name, checkpoint.generating_class())
         self._generator = BatchGenerator(self.model, self.tokenizer, self._settings.stop_patterns)
         self._generator.probe()
         preset = _preset(name, checkpoint.config)

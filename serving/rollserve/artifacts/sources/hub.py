@@ -3,28 +3,39 @@
 import glob
 import json
 import logging
+import math
 import posixpath
 import re
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors
+from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 from tqdm import tqdm
 
+from rollserve_engine.metadata.files import INDEX, weights_entry
+from rollserve_engine.metadata.lora import WEIGHT_FILES as ADAPTER_FILES
 from rollserve_engine.protocol.control import LoadProgress
 
 from ...config.settings.model import ModelSettings
 from ...errors import LoadFailed
 from .. import checkpoint
 from ..cache import Report
-from ..checkpoint import ADAPTER_CONFIG, ADAPTER_PATTERNS, CONFIG, WEIGHT_PATTERNS, ConfigCheck, WeightFilter
+from ..checkpoint import ADAPTER_CONFIG, CONFIG, ConfigCheck, WeightFilter
 from ..downloads import current_downloads, offline_error
+from ..locations import is_gguf
 
 log = logging.getLogger("rollserve.load")
 
 LISTING_TIMEOUT = 10
+RETRIES = 5  # while the hub answers 429
+LONGEST_WAIT = 600  # seconds; the hub counts requests in windows of five minutes
 SMALL_FILES = (".json", ".txt", ".model", ".spm", ".codes", ".tiktoken", ".jinja")
 # Of the files that are downloaded, those without which a model would fail or answer differently.
 ESSENTIAL = re.compile(
@@ -34,40 +45,56 @@ MODULES = "modules.json"
 CHAT_TEMPLATES = "additional_chat_templates"
 
 
-def _progress_bar(phase: str, report: Report) -> type[Any]:
-    class Bar(tqdm):  # type: ignore[type-arg]
+class DownloadProgress:
+    """One count for a download. The hub client keeps several, and sets them back when it tries a file again."""
+
+    def __init__(self, phase: str, report: Report) -> None:
+        self._phase, self._report, self._lock = phase, report, threading.Lock()
+        self._done = 0
+
+    def bar(self, cached: int = 0, total: int = 0) -> type[Any]:
         """The hub client reports progress only by driving a tqdm. This one draws nothing."""
+        advance = self._advance
 
-        def __init__(self, *args: Any, **options: Any) -> None:
-            self._counts_bytes = options.get("unit") == "B"
-            super().__init__(*args, **{**options, "disable": True})
+        class Bar(tqdm):  # type: ignore[type-arg]
+            def __init__(self, *args: Any, **options: Any) -> None:
+                self._counts_bytes = options.get("unit") == "B"
+                super().__init__(*args, **{**options, "disable": True})
 
-        def update(self, n: float | None = 1) -> None:
-            self.n += n or 0
-            if self._counts_bytes:
-                report(LoadProgress(phase, int(self.n), int(self.total or 0), "bytes"))
+            def update(self, n: float | None = 1) -> None:
+                self.n += n or 0
+                if self._counts_bytes:
+                    advance(cached + int(self.n), total)
 
-    return Bar
+        return Bar
+
+    def _advance(self, done: int, total: int) -> None:
+        with self._lock:
+            self._done = max(self._done, min(done, total or done))
+            self._report(LoadProgress(self._phase, self._done, total, "bytes"))
 
 
-def _wanted(files: list[str], modules: list[str], with_code: bool) -> list[str]:
-    """`modules` are the folders that a sentence-transformers model lists."""
-    suffixes = (*SMALL_FILES, ".py") if with_code else SMALL_FILES
-    wanted = []
-    for folder in dict.fromkeys(("", CHAT_TEMPLATES, *modules)):
-        names = [posixpath.basename(file) for file in files if posixpath.dirname(file) == folder]
-        weights = checkpoint.preferred(names, WEIGHT_PATTERNS) + checkpoint.preferred(names, ADAPTER_PATTERNS)
-        wanted += [posixpath.join(folder, name) for name in names if name in weights or name.endswith(suffixes)]
-    return wanted
+def _weights(folder: str, files: list[str], get: Callable[[str], Path], needs: WeightFilter | None) -> list[str]:
+    """Those that transformers and PEFT would read there."""
+
+    def path(name: str) -> str:
+        return posixpath.join(folder, name)
+
+    config = checkpoint.read_config(get(CONFIG)) if not folder and CONFIG in files else {}
+    entry = weights_entry(config, lambda name: path(name) in files)
+    shards = checkpoint.shards_of(get(path(entry)), needs) if entry and entry.endswith(INDEX) else []
+    adapter = next((name for name in ADAPTER_FILES if path(name) in files), None)
+    return [path(name) for name in (entry, *shards, adapter) if name and path(name) in files]
 
 
 def _choose(files: list[str], get: Callable[[str], Path], with_code: bool, needs: WeightFilter | None) -> list[str]:
-    wanted = _wanted(files, _module_folders(get(MODULES)) if MODULES in files else [], with_code)
-    weights = checkpoint.preferred((name for name in wanted if "/" not in name), WEIGHT_PATTERNS)
-    if needs and (index := checkpoint.index_of(weights)) in files:
-        unneeded = set(weights) - checkpoint.shards_in(get(index), needs)
-        return [name for name in wanted if name not in unneeded]
-    return wanted
+    suffixes = (*SMALL_FILES, ".py") if with_code else SMALL_FILES
+    modules = _module_folders(get(MODULES)) if MODULES in files else []  # of a sentence-transformers model
+    wanted = []
+    for folder in dict.fromkeys(("", CHAT_TEMPLATES, *modules)):
+        wanted += [file for file in files if posixpath.dirname(file) == folder and file.endswith(suffixes)]
+        wanted += _weights(folder, files, get, None if folder else needs)
+    return [file for file in dict.fromkeys(wanted) if not posixpath.basename(file).startswith("._")]
 
 
 def _module_folders(file: Path) -> list[str]:
@@ -96,7 +123,7 @@ def _cached_copy(model_id: str, settings: ModelSettings, needs: WeightFilter | N
 
     for name in filter(ESSENTIAL.search, _choose(files, get, settings.trust_remote_code, needs)):
         get(name)
-    if not checkpoint.has_weights(snapshot) and not any((snapshot / name).is_file() for name in ADAPTER_PATTERNS):
+    if not checkpoint.has_weights(snapshot) and not any((snapshot / name).is_file() for name in ADAPTER_FILES):
         raise LoadFailed(f"{failure}; the cached copy is incomplete, and lacks its weights")
     log.warning("Using the cached copy, since the hub gave none: %s", failure)
     return snapshot
@@ -109,35 +136,89 @@ def _explain(model_id: str, revision: str | None, error: Exception) -> LoadFaile
         return LoadFailed(f"{model_id} has no revision {revision!r} (option.revision)")
     if isinstance(error, errors.RepositoryNotFoundError):
         return LoadFailed(f"{model_id} is neither a directory nor a model on the hub; if it is private, set HF_TOKEN")
+    if (wait := _retry_after(error)) is not None:
+        again = f"try again in {wait:.0f} s" if wait else "try again later"
+        return LoadFailed(f"cannot download {model_id}: the hub limits our requests (429); {again}, or set HF_TOKEN")
     return LoadFailed(f"cannot download {model_id}: {' '.join(str(error).split()) or type(error).__name__}")
+
+
+def _retry_after(error: BaseException | None) -> float | None:
+    """The seconds that a 429 asks for; 0 if it does not say. None for any other failure."""
+    while error and not isinstance(error, errors.HfHubHTTPError):
+        error = error.__cause__
+    if error is None or error.response.status_code != 429:
+        return None
+    headers: Mapping[str, str] = error.response.headers
+    if (asked := headers.get("retry-after", "").strip()).isdecimal():
+        return int(asked)
+    with suppress(ValueError):
+        return max(0, parsedate_to_datetime(asked).timestamp() - time.time())
+    limit = parse_ratelimit_headers(headers)
+    return limit.reset_in_seconds if limit else 0
+
+
+def _wait(seconds: float, report: Report) -> None:
+    """Each second counts as progress, so the wait is no stall, and an unload ends it."""
+    whole = math.ceil(seconds)
+    for second in range(whole):
+        report(LoadProgress("waiting, since the hub limits our requests", second, whole, "seconds"))
+        time.sleep(1)
 
 
 def download(
     model_id: str, settings: ModelSettings, report: Report, judge: ConfigCheck, needs: WeightFilter | None
 ) -> Path:
-    revision, token = settings.revision, (settings.env or {}).get("HF_TOKEN")  # None: the client finds its own
     if current_downloads().offline:
         return _cached_copy(model_id, settings, needs, offline_error(model_id))
+    progress = DownloadProgress(f"downloading {model_id}", report)
     report(LoadProgress(f"looking up {model_id}"))
-    try:
-        listing = hub.model_info(model_id, revision=revision, token=token, timeout=LISTING_TIMEOUT)
-    except Exception as error:  # The client's HTTP library, and so its errors, differ between its releases.
-        return _cached_copy(model_id, settings, needs, _explain(model_id, revision, error))
+    for retry in range(RETRIES):
+        try:
+            return _download_once(model_id, settings, progress, judge, needs)
+        except LoadFailed as failure:
+            if (wait := _retry_after(failure)) is None or wait > LONGEST_WAIT:
+                raise
+        _wait(wait or 2**retry, report)
+    return _download_once(model_id, settings, progress, judge, needs)
 
-    files = [file.rfilename for file in listing.siblings or ()]
+
+def _download_once(
+    model_id: str, settings: ModelSettings, progress: DownloadProgress, judge: ConfigCheck, needs: WeightFilter | None
+) -> Path:
+    revision, token = settings.revision, (settings.env or {}).get("HF_TOKEN")  # None: the client finds its own
+    try:
+        listing = hub.model_info(model_id, revision=revision, token=token, timeout=LISTING_TIMEOUT, files_metadata=True)
+    except Exception as error:  # The client's HTTP library, and so its errors, differ between its releases.
+        try:
+            return _cached_copy(model_id, settings, needs, _explain(model_id, revision, error))
+        except LoadFailed as failure:
+            raise failure from error
+
+    sizes = {file.rfilename: file.size or 0 for file in listing.siblings or ()}
+    files = list(sizes)
     if CONFIG not in files and ADAPTER_CONFIG not in files:
-        raise LoadFailed(f"{model_id} has no {CONFIG}, so it is not a transformers checkpoint")
-    bar = _progress_bar(f"downloading {model_id}", report)
+        problem = f"{model_id} has no {CONFIG}"
+        if "params.json" in files or any(map(is_gguf, files)):
+            checkpoint.refuse_other_weights(files, problem)
+        raise LoadFailed(f"{problem}, so it is not a transformers checkpoint")
+    unseen = DownloadProgress("", lambda progress: None).bar()
 
     def get(name: str) -> Path:
-        return Path(hub.hf_hub_download(model_id, name, revision=revision, token=token, tqdm_class=bar))
+        return Path(hub.hf_hub_download(model_id, name, revision=revision, token=token, tqdm_class=unseen))
 
     try:
-        if ADAPTER_CONFIG not in files:  # An unsupported model is refused before its weights are fetched.
-            judge(checkpoint.read_config(get(CONFIG)))
-        patterns = [glob.escape(name) for name in _choose(files, get, settings.trust_remote_code, needs)]
+        first = get(ADAPTER_CONFIG if ADAPTER_CONFIG in files else CONFIG)
+        if first.name == CONFIG:  # An unsupported model is refused before its weights are fetched.
+            judge(config := checkpoint.read_config(first))
+            if not weights_entry(config, files.__contains__):
+                checkpoint.refuse_other_weights(files, f"{model_id} has no weights that transformers reads")
+        wanted = _choose(files, get, settings.trust_remote_code, needs)
+        cached = sum(sizes[name] for name in wanted if (first.parent / name).is_file())
+        bar = progress.bar(cached, sum(sizes[name] for name in wanted))
+        # By commit: given a branch that it cannot look up, the client returns whatever part of it is in the cache.
+        commit, patterns = first.parent.name, [glob.escape(name) for name in wanted]
         return Path(
-            hub.snapshot_download(model_id, revision=revision, token=token, allow_patterns=patterns, tqdm_class=bar)
+            hub.snapshot_download(model_id, revision=commit, token=token, allow_patterns=patterns, tqdm_class=bar)
         )
     except LoadFailed:
         raise

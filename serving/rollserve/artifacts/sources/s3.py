@@ -89,13 +89,14 @@ class Prefix:
 
     def save(self, objects: list[Object], folder: Path) -> None:
         files = {item: inside(folder, item.name, self._location) for item in objects}
-        done, total, lock = 0, sum(item.size for item in objects), threading.Lock()
+        done, shown, total, lock = 0, 0, sum(item.size for item in objects), threading.Lock()
 
         def advance(bytes_transferred: int) -> None:
-            nonlocal done
+            nonlocal done, shown
             with lock:
-                done += bytes_transferred
-                self._report(LoadProgress(f"downloading {self._location.name}", done, total, "bytes"))
+                done += bytes_transferred  # It is negative for a part that is tried again.
+                shown = max(shown, done)
+                self._report(LoadProgress(f"downloading {self._location.name}", shown, total, "bytes"))
 
         advance(0)
         for file in files.values():

@@ -11,28 +11,29 @@ SERVER_FILE = "config.properties"
 
 
 @click.command()
-@click.argument("path", required=False, type=Path)
+@click.argument("target", required=False, metavar="[PATH]")
 @click.option(
     "-f", "--config-file", type=Path, metavar="FILE", help="Default: conf/config.properties, then config.properties."
 )
 @click.option("--gpus", type=click.IntRange(0, 1024), metavar="N", help="Plan for this many GPUs. Default: those here.")
 @click.option("--all", "with_defaults", is_flag=True, help="List the settings that have their defaults too.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
-def check(path: Path | None, config_file: Path | None, gpus: int | None, with_defaults: bool, as_json: bool) -> int:
+def check(target: str | None, config_file: Path | None, gpus: int | None, with_defaults: bool, as_json: bool) -> int:
     """Show how models would be served, and what is wrong with their settings.
 
-    PATH is a properties file, a model's directory or archive, or a store. Without it, the models are those that `serve`
-    would start with. Nothing is downloaded, loaded or run. The exit status is 1 if there is an error.
+    PATH is a properties file, a model's directory or archive, a store, or a hub id. Without it, the models are those
+    that `serve` would start with. Nothing is downloaded, loaded or run. The exit status is 1 if there is an error.
     """
     from rollserve_engine.metadata.machine import usable_cores
 
     from ...config.server import examine_server_config
     from ...planning.placement import Machine, find_gpus
-    from .discovery import check_path
+    from .discovery import check_path, is_remote
     from .report import as_document, as_text
 
-    path, config_file = (given and Path(os.path.abspath(given)) for given in (path, config_file))
-    if path and path.name.lower() == SERVER_FILE:
+    config_file = config_file and Path(os.path.abspath(config_file))
+    path = target if target is None or is_remote(target) else Path(os.path.abspath(target))
+    if isinstance(path, Path) and path.name.lower() == SERVER_FILE:
         path, config_file = None, path
     server = examine_server_config(config_file, [], os.environ)
     machine = Machine(usable_cores(), len(find_gpus()) if gpus is None else gpus)

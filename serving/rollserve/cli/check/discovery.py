@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...artifacts.downloads import Downloads
-from ...artifacts.locations import LocationKind, Source, is_archive
+from ...artifacts.locations import HUB_ID, LocationKind, Source, is_archive, is_gguf, scheme_of
 from ...artifacts.model_directory import MODEL_FILES, innermost
 from ...config.findings import Finding, error, has_error, in_order, note
 from ...config.properties import ConfigError
@@ -17,9 +17,11 @@ from ...errors import LoadFailed
 from ...models.store import listed_entries, locate, model_name, name_clashes, parse_entry, scan_store, startup_sources
 from ...planning.placement import Machine
 from ...planning.planner import ModelPlan, Planner
+from ...urls import hide_credentials
 
 # Enough for settings and code, which is what most archives hold; weights would take too long.
 MAX_ARCHIVE_BYTES, MAX_UNPACKED_MB = 20_000_000, 200
+CHECKPOINT_SUFFIXES = (".safetensors", ".bin", ".json")  # Such a file stands for its directory.
 
 
 @dataclass
@@ -33,32 +35,43 @@ class CheckResult:
         return not (has_error(self.findings) or any(has_error(plan.findings) for _, plan in self.models if plan))
 
 
-def check_path(path: Path | None, server: ServerConfig, machine: Machine) -> CheckResult:
+def is_remote(text: str) -> bool:
+    """A URL, or `owner/name`. Where there is a folder `owner`, that is more likely a mistyped path."""
+    owner, slash, name = text.partition("/")
+    is_file = is_archive(name) or name.endswith(".properties")
+    return bool(scheme_of(text) or (slash and HUB_ID.fullmatch(text) and not is_file and not os.path.lexists(owner)))
+
+
+def check_path(path: Path | str | None, server: ServerConfig, machine: Machine) -> CheckResult:
+    """A `path` that is text `is_remote`."""
     findings = [*server.resolved.findings, *_missing_files(server)]
     try:
         sources, found, file = _sources_at(path, server) if path else (*startup_sources(server), None)
     except (ConfigError, OSError) as failure:
-        origin = str(path or server.resolved.origin("load_models", "model_store"))
-        problem = failure.strerror if isinstance(failure, OSError) else str(failure)
-        return CheckResult(server, in_order([*findings, error(origin, str(problem), "correct the path")]), [])
+        origin = hide_credentials(str(path or server.resolved.origin("load_models", "model_store")))
+        problem = failure.strerror if isinstance(failure, OSError) else str(failure).removesuffix(f"; {failure.fix}")
+        fix = getattr(failure, "fix", None) or "correct the path"
+        return CheckResult(server, in_order([*findings, error(origin, str(problem), fix)]), [])
     models = [(source, _plan(source, server, machine, file, findings)) for source in sources]
     return CheckResult(server, in_order([*findings, *found]), models)
 
 
-def _sources_at(path: Path, server: ServerConfig) -> tuple[list[Source], list[Finding], Path | None]:
+def _sources_at(path: Path | str, server: ServerConfig) -> tuple[list[Source], list[Finding], Path | None]:
     """Also the path itself, if it is a file to read in place of serving.properties."""
     findings: list[Finding] = []
     file = None
-    if path.is_dir():
+    if isinstance(path, str):
+        sources = [locate(path, Path())]
+    elif path.is_dir():
         sources, findings = scan_store(path)
         if not sources:  # Taken for a model's directory, it tells what it lacks, and names a misnamed file.
             sources, findings = [Source(model_name(path.name), f"file:{path}/", path)], []
     elif not path.exists():
         raise FileNotFoundError(0, "there is no such file or directory")
-    elif is_archive(path.name):
+    elif is_archive(path.name) or is_gguf(path.name):
         sources = [locate(str(path), Path())]
     else:
-        file = None if path.name in MODEL_FILES else path
+        file = None if path.name in MODEL_FILES or path.suffix in CHECKPOINT_SUFFIXES else path
         sources = [Source(model_name(path.stem if file else path.parent.name), f"file:{path}", path.parent)]
     sources = [_as_listed(source, server) for source in sources]
     return sources, [*findings, *name_clashes(sources)], file

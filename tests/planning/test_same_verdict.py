@@ -1,0 +1,275 @@
+"""`rollserve check` and a worker's real load agree, over checkpoint directories as they really arrive."""
+
+import codecs
+import json
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from transformers.models.auto import configuration_auto, modeling_auto
+
+from rollserve.config.findings import Level
+from rollserve.config.server import load_server_config
+from rollserve.errors import LoadFailed
+from rollserve.models.store import locate
+from rollserve.planning.placement import Machine
+from rollserve.planning.planner import Planner
+from rollserve_engine.generation.backend import LoadError
+from rollserve_engine.metadata import auto_classes
+from rollserve_engine.metadata.architectures import VISION_LANGUAGE_TYPES
+from rollserve_engine.runners.checkpoint import Checkpoint
+from rollserve_engine.tasks import catalog
+from tests.support.checkpoints import GROUPED, SERVED, SHAPE, VOCABULARY, byte_level_tokenizer, rope, save_tiny
+from tests.support.in_process import load, logits_of
+from tests.support.origins import write_files
+
+WEIGHTS, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
+POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 269060552\n"
+APPLE_DOUBLE = b"\0\5\26\7\0\2\0\0Mac OS X        \xff\xfe"
+IDS = [5, 17, 3, 99, 42, 7]
+PLAIN = {"serving.properties": "option.rolling_batch=disable"}
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("original"), *SERVED["llama"])
+
+
+@pytest.fixture
+def directory(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "m")
+
+
+def add(files):
+    return lambda directory: write_files(directory, files)
+
+
+def remove(pattern):
+    return lambda directory: [file.unlink() for file in directory.glob(pattern)]
+
+
+def rename(name, new_name):
+    return lambda directory: (directory / name).rename(directory / new_name)
+
+
+def rewrite(name, change):
+    return lambda directory: (directory / name).write_bytes(change((directory / name).read_bytes()))
+
+
+def configure(file=CONFIG, **fields):
+    """None removes a field."""
+    return rewrite(
+        file, lambda old: json.dumps({k: v for k, v in (json.loads(old) | fields).items() if v is not None}).encode()
+    )
+
+
+def dangle(name):
+    def change(directory):
+        (directory / name).unlink(missing_ok=True)
+        (directory / name).symlink_to("../../blobs/4d7a")
+
+    return change
+
+
+def shard(*names, index=INDEX, save=safetensors.torch.save_file):
+    def change(directory):
+        tensors = safetensors.torch.load((directory / WEIGHTS).read_bytes())
+        (directory / WEIGHTS).unlink()
+        places = {key: names[number % len(names)] for number, key in enumerate(tensors)}
+        for name in names:
+            save({key: tensor for key, tensor in tensors.items() if places[key] == name}, directory / name)
+        if index:
+            (directory / index).write_text(json.dumps({"metadata": {}, "weight_map": places}))
+
+    return change
+
+
+def pack_as_gptq(data):
+    tensors = safetensors.torch.load(data)
+    return safetensors.torch.save({k.replace("proj.weight", "proj.qweight"): v for k, v in tensors.items()})
+
+
+def into_hub_cache(directory):
+    files = list(directory.iterdir())
+    write_files(directory, {"refs/main": "abc123", "snapshots/old456/config.json": "{}", "snapshots/abc123/.keep": ""})
+    (directory / "blobs").mkdir()
+    for number, file in enumerate(files):
+        file.rename(directory / f"blobs/{number}")
+        (directory / "snapshots/abc123" / file.name).symlink_to(f"../../blobs/{number}")
+
+
+def with_mark(data):
+    return codecs.BOM_UTF8 + data
+
+
+AS_PICKLE = shard("pytorch_model.bin", index=None, save=torch.save)
+TWO_SHARDS = shard("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors")
+OWN_CODE = configure(model_type="mine", auto_map={"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"})
+GOOD = {
+    "files from macOS": [add({f"._{name}": APPLE_DOUBLE for name in (WEIGHTS, CONFIG, "tokenizer.json")})],
+    "dangling links": [dangle("old.safetensors"), dangle("model-1.safetensors"), dangle("pytorch_model.bin")],
+    "leftovers": [add(dict.fromkeys(("consolidated.safetensors", "pytorch_model.bin", "m.gguf", INDEX), POINTER))],
+    "a merged adapter's config": [add({"adapter_config.json": '{"peft_type": "LORA"}'})],
+    "shards of any name": [shard("part a.safetensors", "b.safetensors"), add({"model-9.safetensors": POINTER})],
+    "a pickle beside a stray file": [AS_PICKLE, add({"model.fp16.safetensors": POINTER})],
+    "transformers_weights": [rename(WEIGHTS, "w.safetensors"), configure(transformers_weights="w.safetensors")],
+    "no architectures, no generation config": [configure(architectures=None), remove("generation_config.json")],
+    "no head": [configure(architectures=["LlamaModel"]), add({"serving.properties": "option.task=text-generation"})],
+    "code that transformers does not need": [configure(auto_map={"AutoModelForCausalLM": "gone.Model"})],
+    "a folder of the hub's cache": [into_hub_cache],
+}
+BROKEN = {
+    "weights in LFS": ([add({WEIGHTS: POINTER})], "model.safetensors is a Git LFS pointer"),
+    "a pickle in LFS": ([AS_PICKLE, add({"pytorch_model.bin": POINTER})], "is a Git LFS pointer"),
+    "a tokenizer in LFS": ([add({"tokenizer.json": POINTER})], "tokenizer.json is a Git LFS pointer"),
+    "cut weights": ([rewrite(WEIGHTS, lambda data: data[:-1])], "bytes, and its header says"),
+    "empty weights": ([add({WEIGHTS: ""})], "it is empty"),
+    "a web page for weights": ([add({WEIGHTS: "<!doctype html><title>Sign in</title>"})], "no safetensors header"),
+    "a cut pickle": ([AS_PICKLE, rewrite("pytorch_model.bin", lambda data: data[:-500])], "its end is missing"),
+    "a cut tokenizer": ([rewrite("tokenizer.json", lambda data: data[:-30])], "its end is missing"),
+    "dangling weights": ([dangle(WEIGHTS)], "is a link to ../../blobs/4d7a, which does not exist"),
+    "a dangling config": ([dangle(CONFIG)], "is a link to ../../blobs/4d7a, which does not exist"),
+    "a lost shard": ([TWO_SHARDS, remove("model-00002*")], "lacks 1 of 2 weight files"),
+    "a lost index": ([TWO_SHARDS, remove(INDEX)], f"its shards have no {INDEX}"),
+    "an index without metadata": ([TWO_SHARDS, configure(INDEX, metadata=None)], "has no metadata"),
+    "a shard outside": ([shard("../w.safetensors")], "names weights outside itself"),
+    "a variant alone": ([rename(WEIGHTS, "model.fp16.safetensors")], "transformers reads no file of that name"),
+    "Mistral's format": ([rename(WEIGHTS, "consolidated.safetensors")], "Mistral's or Meta's own format"),
+    "GGUF": ([rename(WEIGHTS, "m.gguf")], "GGUF files are not served yet"),
+    "lost transformers_weights": ([configure(transformers_weights="w.safetensors")], "lacks w.safetensors"),
+    "no tokenizer": ([remove("tokenizer*")], "has no tokenizer"),
+    "only a tokenizer's options": ([remove("tokenizer.json")], "has no tokenizer"),
+    "a marked config": ([rewrite(CONFIG, with_mark)], "config.json begins with a byte order mark"),
+    "marked options": ([rewrite("tokenizer_config.json", with_mark)], "begins with a byte order mark"),
+    "an unknown type": ([configure(model_type="next_year")], "does not know the model_type 'next_year'"),
+    "no type": ([configure(model_type=None)], "has no model_type"),
+    "an encoder that does not say so": ([configure(model_type="bert", architectures=None)], "is an encoder"),
+    "a head that there is not": ([add({"serving.properties": "option.task=fill-mask"})], "cannot do fill-mask"),
+    "untrusted code": ([OWN_CODE], "option.trust_remote_code=true"),
+    "lost code": ([OWN_CODE, add({"serving.properties": "option.trust_remote_code=true"})], "lacks code.py"),
+    "AWQ": ([configure(quantization_config={"quant_method": "awq"})], "quantized (awq), and such checkpoints are not"),
+    "GPTQ in plain mode": (
+        [configure(quantization_config={"quant_method": "gptq", "bits": 4}), add(PLAIN)],
+        "quantized (gptq), and such checkpoints are not served yet",
+    ),
+    "GPTQ that does not say so": ([rewrite(WEIGHTS, pack_as_gptq)], "quantized (GPTQ or AWQ)"),
+    "AutoGPTQ's files": (
+        [rename(WEIGHTS, "gptq_model-4bit.safetensors"), add({"quantize_config.json": "{}"})],
+        "quantized (gptq)",
+    ),
+    "images only": ([configure(model_type="blip-2", architectures=None)], "whose text model is not served yet"),
+}
+
+
+def planner(directory):
+    source = locate(str(directory), directory)
+    return Planner(source, source.directory, load_server_config(None, [], {}), Machine(2, 0))
+
+
+def errors(directory):
+    return [str(finding) for finding in planner(directory).check().findings if finding.level is Level.ERROR]
+
+
+@pytest.fixture(scope="module")
+def expected(original):
+    return transformers.AutoModelForCausalLM.from_pretrained(original)(torch.tensor([IDS])).logits[0].detach()
+
+
+@pytest.mark.parametrize("case", GOOD)
+def test_what_check_passes_is_loaded_with_the_right_weights(directory, expected, case):
+    for change in GOOD[case]:
+        change(directory)
+    assert errors(directory) == []
+    spec = planner(directory).prepare(lambda progress: None)
+    checkpoint = Checkpoint(str(spec.path), trust_remote_code=False)  # as the back end opens it
+    checkpoint.check_runners_can_serve()
+    assert checkpoint.open_tokenizer().encode("the dog") == byte_level_tokenizer().encode("the dog")
+    torch.testing.assert_close(checkpoint.open_for_runner()(torch.tensor([IDS])).logits[0], expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("case", BROKEN)
+def test_what_check_refuses_a_worker_could_not_load(directory, case):
+    changes, cause = BROKEN[case]
+    for change in changes:
+        change(directory)
+    (error,) = errors(directory)
+    assert cause in error
+    with pytest.raises(LoadFailed) as refusal:
+        planner(directory).prepare(lambda progress: None)
+    assert str(refusal.value) == error
+
+    settings = planner(directory).plan.config.settings
+    with pytest.raises((LoadError, KeyError, RuntimeError)):  # noqa: PT012 - whichever the settings lead to
+        if settings.task or settings.rolling_batch == "disable":
+            catalog.load({"model_id": directory, "task": settings.task})
+        else:
+            load(directory, trust_remote_code=settings.trust_remote_code)
+
+
+def test_a_generation_config_that_transformers_passes_over_is_a_warning(directory):
+    rewrite("generation_config.json", with_mark)(directory)
+    (finding,) = planner(directory).check().findings
+    assert (finding.level, "its settings and end tokens are not used" in finding.problem) == (Level.WARNING, True)
+
+
+def test_a_models_own_environment_may_know_more_types(directory):
+    configure(model_type="next_year")(directory)
+    assert errors(write_files(directory, {"requirements.txt": "transformers>=9"})) == []
+
+
+@pytest.mark.parametrize(
+    "files",
+    [{"chat_template.jinja": with_mark(b"{{ 7 }}")}, {"chat_template.json": '{"chat_template": "{{ 7 }}"}'}],
+)
+def test_a_chat_template_as_it_was_saved(directory, files):
+    tokenizer = Checkpoint(str(write_files(directory, files)), trust_remote_code=False).open_tokenizer()
+    assert tokenizer.apply_chat_template([{"role": "user", "content": ""}], tokenize=False) == "7"
+
+
+def test_the_tables_are_read_as_transformers_has_them():
+
+    assert auto_classes.known_types() == set(configuration_auto.CONFIG_MAPPING_NAMES)
+    for table in {"IMAGE_TEXT_TO_TEXT", *(table for tables in auto_classes.TASK_TABLES.values() for table in tables)}:
+        assert auto_classes.types_for(table) == set(getattr(modeling_auto, f"MODEL_FOR_{table}_MAPPING_NAMES")), table
+
+
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
+TEXT = GROUPED | {"vocab_size": VOCABULARY, "max_position_embeddings": 256, "head_dim": 12, "pad_token_id": 0}
+TEXT |= {"bos_token_id": 0, "eos_token_id": 0}
+QWEN_TEXT = TEXT | rope("default", mrope_section=[2, 2, 2])
+VISION_LANGUAGE = {
+    **dict.fromkeys(("idefics3", "smolvlm"), (TEXT | {"model_type": "llama"}, VISION)),
+    "mistral3": (TEXT | {"model_type": "mistral"}, VISION | {"model_type": "pixtral", "head_dim": 8}),
+    **dict.fromkeys(("llava", "llava_next"), (TEXT | {"model_type": "llama"}, VISION)),
+    "llava_onevision": (TEXT | {"model_type": "qwen2"}, VISION),
+    "internvl": (TEXT | {"model_type": "qwen2"}, VISION),
+    "qwen2_vl": (QWEN_TEXT, {"depth": 1, "embed_dim": 16, "hidden_size": SHAPE["hidden_size"], "num_heads": 2}),
+    "qwen2_5_vl": (QWEN_TEXT, QWEN_VISION),
+    "qwen3_vl": (QWEN_TEXT, QWEN_VISION | {"deepstack_visual_indexes": [0]}),
+}
+
+
+QUICK = ("smolvlm", "mistral3", "qwen2_5_vl")
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(kind, marks=() if kind in QUICK else pytest.mark.slow) for kind in sorted(VISION_LANGUAGE_TYPES)],
+)
+def test_a_vision_language_checkpoint_is_served_as_its_text_model(tmp_path, kind):
+    text, vision = map(dict, VISION_LANGUAGE[kind])
+    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision, pad_token_id=0)
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval().requires_grad_(False)
+    generator = torch.Generator().manual_seed(0)
+    for weight in model.parameters():
+        weight += torch.randn(weight.shape, generator=generator) * 0.25
+    model.save_pretrained(tmp_path)
+    byte_level_tokenizer().save_pretrained(tmp_path)
+    assert errors(tmp_path) == []
+    backend = load(tmp_path)
+    assert backend.runner.name == "flat"
+    torch.testing.assert_close(logits_of(backend, IDS), model(torch.tensor([IDS])).logits[0], atol=2e-3, rtol=0)
+    assert "text2text-generation with" in catalog.load({"model_id": tmp_path}).description
