@@ -104,8 +104,10 @@ class BatchGenerator:
             log.info("Padding changes this model's outputs, so only prompts of equal length share a forward")
 
         def second_scores(between: Callable[[], object]) -> Tensor:
-            options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
-            return torch.as_tensor(self._generate([short], between, **options).logits[-1][0])
+            output = self._generate(
+                [short], between, max_new_tokens=2, output_logits=True, return_dict_in_generate=True
+            )
+            return torch.as_tensor(output.logits[-1][0])
 
         alone = second_scores(lambda: None)
         with suppress(RuntimeError, IndexError):

@@ -11,6 +11,7 @@ from ...schemas.request import MAX_INPUTS, InvalidRequest
 from ..base import BatchingTask, TaskRequest
 from ..checkpoint import TaskCheckpoint
 from ..inputs import open_body, read_texts, read_truncation, reject_unread
+from ..progress import report_progress
 from .completion import TokenizedPrompt
 from .generator import BatchGenerator
 from .options import LENGTHS, GenerationOptions, merge, read_options
@@ -65,6 +66,8 @@ class GenerationTask(BatchingTask[PromptBatch]):
 
         work = PromptBatch([], [])
         for index, (name, text) in enumerate(read_texts(entries).items()):
+            if index:
+                report_progress(may_yield=not self._languages)  # Another request would change the source language.
             prompts = self._generator.prompts(name, self._prefix + checked_text(name, text), options, index, truncate)
             work.prompts.extend(prompts)
             work.echoes.extend([text if echo else ""] * len(prompts))
