@@ -17,7 +17,7 @@ from torch import Tensor
 from ..interface import BLOCK_SIZE, AttentionConfig, CacheShape, PagedCache, Rows, Span
 from .jit.code import I32, I64, Pointer, Value, Variable
 from .jit.compiler import Grid, KernelBody, NativeOp, kernel
-from .jit.maths import STORAGE, exp, load_floats, narrow, tanh
+from .jit.maths import STORAGE, exp, fits, load_floats, narrow, tanh
 from .jit.target import Target
 from .memory import CACHE_LINE, reserve
 
@@ -50,19 +50,33 @@ class Head:
         return self.keys(block) + BLOCK_SIZE * self.shape.key_width
 
 
+def _narrow_or_zero(numbers: Value, cache: Pointer, lost: Variable) -> Value:
+    """Marks in `lost` the lanes that became zero because the cache cannot hold them."""
+    assert lost.lanes and numbers.lanes
+    lost.set(lost.where(fits(numbers.pad(lost.lanes, 0.0), cache.element), 1.0))
+    return narrow(numbers.where(fits(numbers, cache.element), 0.0), cache.element)
+
+
 def store(task: KernelBody, shape: CacheShape, dtype: torch.dtype) -> None:
-    head = Head(task, task.start, shape, dtype)
+    """A token with a number that the cache cannot hold gets a NaN key, so that whatever attends to it fails.
+
+    Its values stay finite, since earlier tokens multiply them by zero, and other requests may share those tokens.
+    """
+    head, lanes = Head(task, task.start, shape, dtype), task.target.lanes
     with task.loop(0, head.length) as token:
         block, slot = (head.position + token) // BLOCK_SIZE, (head.position + token) % BLOCK_SIZE
         k = task.pointer("k") + ((head.row + token) * task.integer("k_stride") + task.column * shape.key_width)
         v = task.pointer("v") + ((head.row + token) * task.integer("v_stride") + task.column * shape.value_width)
         keys, values = head.keys(block) + slot, head.values(block) + slot * shape.value_width
-        for offset, count in task.each_vector(shape.key_width, task.target.lanes):
-            narrowed = narrow((k + offset).load(count), keys.element)
+        lost = Variable(task.floats(0.0, lanes))
+        for offset, count in task.each_vector(shape.key_width, lanes):
+            narrowed = _narrow_or_zero((k + offset).load(count), keys, lost)
             for lane in range(count):
                 keys[(offset + lane) * BLOCK_SIZE] = narrowed.lane(lane)
-        for offset, count in task.each_vector(shape.value_width, task.target.lanes):
-            (values + offset).store(narrow((v + offset).load(count), values.element))
+        for offset, count in task.each_vector(shape.value_width, lanes):
+            (values + offset).store(_narrow_or_zero((v + offset).load(count), values, lost))
+        with task.when((lost > 0.0).any()):
+            keys[0] = narrow(task.floats(math.nan, None), keys.element)
 
 
 @dataclass

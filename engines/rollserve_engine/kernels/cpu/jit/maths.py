@@ -19,6 +19,10 @@ _SMALLEST, _LARGEST = -87.0, 88.0
 _ERFC_P, _ERFC_SERIES = 0.3275911, (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
 
 
+def magnitude(x: Value) -> Value:
+    return x.code.call(f"llvm.fabs.{x.suffix}", x.node.type, x.node)
+
+
 def exp(x: Value) -> Value:
     """e^x = 2^n * e^r with |r| <= ln(2)/2. Exactly 0 far below zero, which is what masks rely on."""
     bounded = x.at_most(_LARGEST).at_least(_SMALLEST)
@@ -61,4 +65,9 @@ def load_floats(source: Pointer, lanes: int) -> Value:
 
 
 def narrow(values: Value, element: ir.Type) -> Value:
-    return values.at_most(FLOAT16_MAX).at_least(-FLOAT16_MAX).convert("fptrunc", F16) if element == F16 else values
+    return values.convert("fptrunc", F16) if element == F16 else values
+
+
+def fits(values: Value, element: ir.Type) -> Value:
+    """Whether each value is a finite number in that type."""
+    return magnitude(values) <= FLOAT16_MAX if element == F16 else magnitude(values) < math.inf

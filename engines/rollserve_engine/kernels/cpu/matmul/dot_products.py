@@ -86,3 +86,9 @@ class Operands:
             return total
         halves = total.reinterpret(I16, 2 * task.target.lanes)
         return _call(task, PAIR_INSTRUCTIONS, I32, halves, task.value(1, I16).broadcast(halves.lanes))
+
+    def weights_of_input(self, task: KernelBody, weights: Value, place: Value) -> Value:
+        """The signed integers that multiply the input at `place` in its word: their products with a one there."""
+        one = task.value(1, I32) << (place * (8 * self.activation.itemsize)).convert("trunc", I32)
+        total = self.add_products(task, task.value(0, I32).broadcast(task.target.lanes), weights, one)
+        return self.whole_words(task, total) - (ZERO_POINT if self.weight == torch.uint8 else 0)

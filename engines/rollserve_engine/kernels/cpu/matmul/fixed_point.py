@@ -1,8 +1,8 @@
 """The matrix product in fixed point, which does two or four times the products of float32 in one instruction.
 
-Each output's weights share a scale. A row of activations is cut into segments with a scale each, so that one huge value
-coarsens only its neighbours. A segment's sum is exact, so a row's result is the same in any batch. Panels are laid out
-[panel][word of inputs][output][input].
+Each output's weights share a scale. A row of activations is cut into segments with a scale each. A segment's sum is
+exact, so a row's result is the same in any batch. The few activations and weights that a shared scale would distort are
+multiplied in float32 (`outliers`). Panels are laid out [panel][word of inputs][output][input].
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from ...interface import Consumed, Rows
+from ...interface import Consumed, Rows, no_op
 from ..jit.code import F32, I8, I32, Pointer, Value, Variable
 from ..jit.compiler import Grid, KernelBody, NativeOp, kernel
 from ..jit.target import Target
@@ -20,6 +20,7 @@ from ..jit.threads import ThreadTeam
 from ..memory import CACHE_LINE, Arena, reserve
 from .dot_products import ZERO_POINT, Operands
 from .linear import PanelLinear, tiles_of, write_row
+from .outliers import FloatInputs, find_float_columns
 from .quantize import (
     FIRST_SUM,
     HEADER_WORDS,
@@ -38,7 +39,7 @@ QUANTIZED_AT_ONCE = 1 << 18
 MIN_HEAD_OUTPUTS = 30_000
 
 # Products of one shape never run at once, so they share their scratch.
-_scratch: WeakValueDictionary[tuple[int, int, Operands], Tensor] = WeakValueDictionary()
+_scratch: WeakValueDictionary[tuple[object, ...], Tensor] = WeakValueDictionary()
 
 
 class PanelCursor(NamedTuple):
@@ -79,6 +80,26 @@ def _sum_tile(
         segment.set(segment + 1)
 
 
+def _finish_row(task: KernelBody, operands: Operands, panel: Pointer, row: Value, sums: Pointer) -> None:
+    """Add the products of the row's `FloatInputs` to its integer `sums`, scale them, and write them."""
+    lanes, floats, columns = task.target.lanes, FloatInputs(task, row), task.integer("float_column_count")
+    totals = [Variable((sums + half * lanes).load(lanes)) for half in range(2)]
+    with task.loop(columns, floats.count) as entry:
+        word, place = floats.index(entry) // operands.per_word, floats.index(entry) % operands.per_word
+        for half, total in enumerate(totals):
+            vector = operands.load_weights(panel + (word * 2 + half) * (lanes * operands.vector_bytes), lanes)
+            weights = operands.weights_of_input(task, vector, place).convert("sitofp", F32)
+            total.set(weights.fma(floats.value(entry), total))
+    for half, total in enumerate(totals):
+        scales, bias = ((task.pointer(name) + (task.column * 2 + half) * lanes) for name in ("scales", "bias"))
+        total.set(total.fma(scales.load(lanes), bias.load(lanes)))
+    with task.loop(0, columns) as entry:
+        float_weights = task.pointer("float_weights") + (task.column * columns + entry) * (2 * lanes)
+        for half, total in enumerate(totals):
+            total.set((float_weights + half * lanes).load(lanes).fma(floats.value(entry), total))
+    write_row(task, row, totals[0], totals[1])
+
+
 def _product(task: KernelBody, operands: Operands) -> None:
     lanes, max_height = task.target.lanes, task.target.accumulators // 2
     words, step = task.integer("words"), 2 * lanes * operands.vector_bytes
@@ -93,12 +114,7 @@ def _product(task: KernelBody, operands: Operands) -> None:
         for height in task.each_case(bottom - top, range(1, max_height + 1)):
             _sum_tile(task, operands, top, height, PanelCursor(panel, prefetch_from, prefetch_step), results)
         with task.loop(0, bottom - top) as row:
-            scaled = []
-            for half in range(2):
-                place = (task.column * 2 + half) * lanes
-                scales, bias = ((task.pointer(name) + place).load(lanes) for name in ("scales", "bias"))
-                scaled.append((results + (row * 2 + half) * lanes).load(lanes).fma(scales, bias))
-            write_row(task, top + row, scaled[0], scaled[1])
+            _finish_row(task, operands, panel, top + row, results + row * (2 * lanes))
 
 
 class FixedPointLinear(PanelLinear):
@@ -124,26 +140,41 @@ class FixedPointLinear(PanelLinear):
         arguments |= {"weights": self._weights, "scales": self._scales, "run": lanes if self._gated else 2 * lanes}
         arguments["segment_length"] = segment_length(self.inputs, self._operands)
         rounding, first = kernel(quantize_weights, self._target, self._operands), 0
+        self._float_columns = columns = find_float_columns(parts)
+        unquantized = [torch.empty(len(part), len(columns)) for part in parts]
         for index, part in enumerate(parts):
             # Gated, a panel holds a vector of gates and the vector that they gate.
             first, place = (0, index * lanes) if self._gated else (first, 0)
-            for rows in part.split(len(floats)):
+            for rows, kept in zip(part.split(at_once), unquantized[index].split(at_once), strict=True):
                 floats[: len(rows), : self.inputs] = rows.to(self._dtype) if self._dtype.is_floating_point else rows
+                if len(columns):
+                    kept.copy_(floats[: len(rows), columns])
+                    floats.index_fill_(1, columns, 0)
                 op = rounding.bind(Grid(Rows(len(rows)), lanes), first=first, place=place, **arguments)
                 self._team.program([op])()
                 consumed(rows)
                 first += len(rows)
+        self._float_weights = torch.zeros(self._panels, len(columns), 2, lanes)
+        if len(columns):
+            self._place(unquantized, self._float_weights.permute(0, 2, 3, 1), no_op)
+
+    def _shared_scratch(self, *shape: int) -> Tensor:
+        key = self.inputs, self._operands, shape
+        if (scratch := _scratch.get(key)) is None:
+            scratch = _scratch[key] = torch.zeros(shape)
+        return scratch
 
     def _bind(self, x: Tensor, grid: Grid, shared: dict[str, Any]) -> NativeOp:
         operands, length = self._operands, segment_length(self.inputs, self._operands)
-        key = len(x), self.inputs, operands
-        if (scratch := _scratch.get(key)) is None:
-            scratch = _scratch[key] = torch.zeros(-(-self.inputs // length), len(x), slot_words(operands))
+        scratch = self._shared_scratch(-(-self.inputs // length), len(x), slot_words(operands))
+        floats = self._shared_scratch(len(x), FloatInputs.words(self.inputs))
         scratch_arguments: dict[str, Any] = {"scratch": scratch, "segment_stride": scratch.stride(0)}
+        scratch_arguments |= {"float_inputs": floats, "float_inputs_stride": floats.stride(0)}
+        scratch_arguments |= {"float_columns": self._float_columns, "float_column_count": len(self._float_columns)}
         first = kernel(quantize_activations, self._target, self.inputs, operands).bind(
             Grid(grid.units, ROWS_PER_TASK), x=x, x_stride=x.stride(0), **scratch_arguments
         )
-        own = {"weights": self._weights, "scales": self._scales}
+        own = {"weights": self._weights, "scales": self._scales, "float_weights": self._float_weights}
         sizes = {"words": self._words, "segment_words": length // operands.per_word}
         product = kernel(_product, self._target, operands)
         return first.then(product.bind(grid, **own, **sizes, **scratch_arguments, **shared))
@@ -154,4 +185,7 @@ class FixedPointLinear(PanelLinear):
             self._weights[ids // width, :, ids % width].contiguous().view(self._operands.weight)[..., : self.inputs]
         )
         integers = stored.float() - ZERO_POINT if self._operands.weight == torch.uint8 else stored
-        return integers * self._scales[ids]
+        rows = integers * self._scales[ids]
+        if len(self._float_columns):
+            rows[..., self._float_columns] = self._float_weights.flatten(2)[ids // width, :, ids % width]
+        return rows

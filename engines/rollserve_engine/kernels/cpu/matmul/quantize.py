@@ -6,6 +6,7 @@ from ..jit.code import F32, I8, I16, I32, Pointer, Value, Variable
 from ..jit.compiler import KernelBody
 from ..jit.maths import ROUNDING_BIAS
 from .dot_products import ZERO_POINT, Operands
+from .outliers import split_row
 
 MAX_SEGMENT = {torch.int16: 256, torch.int8: 64}  # inputs, by the type of the activations
 # A sum is no more than the product of the two sides' Euclidean norms, and these keep that under 2^31.
@@ -87,8 +88,8 @@ def quantize_activations(task: KernelBody, inputs: int, operands: Operands) -> N
     length = segment_length(inputs, operands)
     whole, rest = divmod(inputs, length)
     with task.loop(task.start, task.stop) as row:
-        x, stride = task.pointer("x") + row * task.integer("x_stride"), task.integer("segment_stride")
-        slots = task.pointer("scratch") + row * slot_words(operands)
+        x = split_row(task, task.pointer("x") + row * task.integer("x_stride"), row, inputs)
+        slots, stride = task.pointer("scratch") + row * slot_words(operands), task.integer("segment_stride")
         with task.loop(0, whole) as segment:
             _quantize_segment(task, x + segment * length, slots + segment * stride, length, operands)
         if rest:
