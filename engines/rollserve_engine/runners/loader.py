@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -21,7 +22,7 @@ from .fallback import calibration
 from .fallback.runner import FallbackRunner
 from .fused import runner as fused
 from .packed_weight import pack_in_place
-from .probe import STEPS, Probe, deviation
+from .probe import STEPS, Deviation, Probe, deviation
 from .tensor_parallel import TensorParallelGroup
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,9 @@ Build = Callable[[Any, Kernels[Any], int, Report], PagedRunner]
 # The deviation that rounding explains, by the precision of the arithmetic.
 TOLERANCE = {torch.float32: 0.01, torch.float16: 0.15, torch.bfloat16: 0.15}
 INT8_TOLERANCE = 0.3  # A wrong runner deviates by about 1.
+# On a CPU, what rounding may do to any one position: no more than transformers' own forward in bfloat16 does.
+POSITION_TOLERANCE = 0.01
+EXPERTS_POSITION_TOLERANCE = 0.05  # In a near tie, the least rounding sends a token to another expert.
 
 
 def open_device(name: str) -> torch.device:
@@ -78,12 +82,13 @@ class Loader:
     def __init__(
         self,
         checkpoint: Checkpoint,
+        tokenizer: Any,
         config: EngineConfig,
         device: torch.device,
         report: Report,
         tp_group: TensorParallelGroup,
     ) -> None:
-        self._tp_group = tp_group
+        self._tokenizer, self._tp_group = tokenizer, tp_group
         self._checkpoint, self._config, self._device, self._report = checkpoint, config, device, report
         self._adapter = checkpoint.adapter
         self.int8 = config.int8 and device.type == "cpu"
@@ -109,11 +114,11 @@ class Loader:
         if self._adapter:
             self._report(LoadProgress("merging the adapter"))
             wrapped = self._adapter.attach(model)
-            unmerged = Probe(model, self.weight_dtype, self._report)
+            unmerged = Probe(model, self.weight_dtype, self._report, self._tokenizer)
             model = self._adapter.merge(wrapped)
         self._model = model
         self._unsupported_reasons = {"fused": fused.unsupported_reason(model), "flat": flat.unsupported_reason(model)}
-        self.probe = Probe(model, self.weight_dtype, self._report)
+        self.probe = Probe(model, self.weight_dtype, self._report, self._tokenizer)
         if unmerged:
             error = deviation(self.probe.expected, unmerged.expected)
             if error > TOLERANCE[self.weight_dtype]:
@@ -123,6 +128,14 @@ class Loader:
 
     def _tolerance(self, kernels: Kernels[Any]) -> float:
         return INT8_TOLERANCE if self.int8 else TOLERANCE[kernels.dtype]
+
+    @property
+    def _position_tolerance(self) -> float:
+        if self._device.type != "cpu":
+            return math.inf  # There the arithmetic is the checkpoint's own, as in transformers.
+        if self.int8:
+            return INT8_TOLERANCE
+        return EXPERTS_POSITION_TOLERANCE if self.probe.has_experts else POSITION_TOLERANCE
 
     def _open(self, dtype: torch.dtype | None) -> Any:
         self._report(LoadProgress("opening the weights"))
@@ -237,14 +250,33 @@ class Loader:
             kernels = make_kernels(self._device, self.weight_dtype, self._config, weights, fixed_point=fastest)
         runner = build(model, kernels, max_rows, self._report)
         self._report(LoadProgress("compiling and checking kernels"))
-        tolerance = self._tolerance(kernels)
-        error = self._tp_group.all_reduce_max(self.probe.error(runner))
-        if error > tolerance and kernels.cache_dtype != kernels.dtype:
-            log.info("A 16-bit cache moves this model's logits by %.1f%%; trying float32", error * 100)
-            kernels.cache_dtype = kernels.dtype
-            error = self._tp_group.all_reduce_max(self.probe.error(runner))
-        if error > tolerance:
-            hint = _rounding_hint(kernels.dtype)
-            raise LoadError(f"its logits differ from transformers' by {error:.1%} (allowed: {tolerance:.0%}){hint}")
-        log.info("The %s runner's logits are within %.3f%% of transformers'", runner.name, error * 100)
+        self._check(runner, can_step_down=fastest)
         return runner
+
+    def _measure(self, runner: PagedRunner) -> Deviation:
+        return Deviation(*map(self._tp_group.all_reduce_max, self.probe.error(runner)))
+
+    def _check(self, runner: PagedRunner, *, can_step_down: bool) -> None:
+        """A runner that is off overall is refused. One that is off at some position steps down, or else warns."""
+        kernels = runner.kernels
+        tolerance, position_tolerance = self._tolerance(kernels), self._position_tolerance
+        error = self._measure(runner)
+        # With int8 weights, a position's error is not the cache's.
+        is_off = error.overall > tolerance or (error.worst > position_tolerance and not self.int8)
+        if is_off and kernels.cache_dtype != kernels.dtype:
+            log.info("With a 16-bit cache this model's logits move by up to %.1f%%; trying float32", error.worst * 100)
+            kernels.cache_dtype = kernels.dtype
+            error = self._measure(runner)
+        hint = _rounding_hint(kernels.dtype)
+        if error.overall > tolerance:
+            raise LoadError(
+                f"its logits differ from transformers' by {error.overall:.1%} (allowed: {tolerance:.0%}){hint}"
+            )
+        if error.worst > position_tolerance:
+            reason = f"at one position its logits differ from transformers' by {error.worst:.1%}"
+            if can_step_down:
+                raise LoadError(f"{reason} (allowed: {position_tolerance:.1%})")
+            advice = "; serve it without option.quantize to avoid that" if self.int8 else hint
+            log.warning("The %s runner is inexact on some tokens of this model: %s%s", runner.name, reason, advice)
+        shares = (share * 100 for share in error)
+        log.info("The %s runner's logits are within %.3f%% of transformers' (%.3f%% at worst)", runner.name, *shares)

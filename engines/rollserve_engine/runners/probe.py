@@ -1,9 +1,10 @@
 """Compares a runner's logits with transformers' at load, so that a wrong runner cannot give wrong text in silence."""
 
+import logging
 import math
 import random
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +18,12 @@ from ..protocol.control import LoadProgress
 from .base import PagedRunner, decoder_start, flatten
 from .packed_weight import MATMULS, find_matrices
 
+log = logging.getLogger(__name__)
+
 LENGTH = 20  # a little over one block
+# Large models have their outliers on the first token and on delimiters. These come early enough for a tokenizer of
+# single bytes, and both alone and joined, since some tokenizers make one token of a full stop and a newline.
+TEXT = "Yes, I do. Why\nnot?\n\nIt is late.\nThe train has left, and the next one comes at noon."
 # The chunk lengths of the two prompts in three steps: prefill beside prefill, beside a single token, and after one.
 STEPS = ((11, 7), (1, 12), (8, 1))
 ENCODED_LENGTHS = (9, 4)  # how much of each prompt goes to an encoder; the rest is the decoder's input
@@ -67,16 +73,39 @@ class Upcasting(TorchFunctionMode):
         return id(weight if weight._base is None else weight._base) in self._matrices or weight.itemsize == 2
 
 
-class Probe:
-    """Two random prompts, and the logits that transformers' own forward gives them in float32."""
+class Deviation(NamedTuple):
+    """Both are shares of the expected logits' spread."""
 
-    def __init__(self, model: Any, weight_dtype: torch.dtype, report: Report) -> None:
-        rng = random.Random(0)
+    overall: float  # tells a wrong runner from a right one
+    worst: float  # at any one position, which shows rounding that only a few tokens suffer from
+
+
+def _prompts(vocabulary: int, tokenizer: Any) -> list[list[int]]:
+    """`TEXT`, and random ids after the token that begins a text. Random ids fill whatever the tokenizer does not."""
+    text, first = [], []
+    if tokenizer is not None:
+        try:
+            text = tokenizer.encode(TEXT)
+        except Exception as error:  # The tokenizers library has no narrower class.
+            log.info("The check at load uses random tokens, since the tokenizer cannot encode English: %s", error)
+        # Some models leave padding out when they count positions.
+        first = [] if tokenizer.bos_token_id in (None, tokenizer.pad_token_id) else [tokenizer.bos_token_id]
+    rng = random.Random(0)
+    filler = [[rng.randrange(vocabulary) for _ in range(LENGTH)] for _ in range(2)]
+    known = [[token for token in start if token < vocabulary][:LENGTH] for start in (text, first)]
+    return [start + rest[len(start) :] for start, rest in zip(known, filler, strict=True)]
+
+
+class Probe:
+    """Two prompts, and the logits that transformers' own forward gives them in float32."""
+
+    def __init__(self, model: Any, weight_dtype: torch.dtype, report: Report, tokenizer: Any = None) -> None:
         vocabulary = len(model.get_input_embeddings().weight)
         if model.config.is_encoder_decoder:  # Its two sides may have a vocabulary each.
             vocabulary = min(vocabulary, len(model.get_output_embeddings().weight))
-        self.prompts = [[rng.randrange(vocabulary) for _ in range(LENGTH)] for _ in range(2)]
+        self.prompts = _prompts(vocabulary, tokenizer)
         found = find_matrices(model)
+        self.has_experts = any(module.get_parameter(name).dim() == 3 for module, name, _ in found)
         matrices = {id(module.get_parameter(name)) for module, name, _ in found}
         for tensor in (*model.parameters(), *model.buffers()):
             if id(tensor) not in matrices and tensor.is_floating_point():
@@ -108,8 +137,8 @@ class Probe:
             rows.append(functional.pad(logits, (0, 0, cut - 1, 0)))
         return torch.stack(rows)
 
-    def error(self, runner: PagedRunner) -> float:
-        """The runner's `deviation`, with the prompts fed in chunks and their blocks out of order."""
+    def error(self, runner: PagedRunner) -> Deviation:
+        """The runner's deviation, with the prompts fed in chunks and their blocks out of order."""
         runner.attach(runner.kernels.cache(runner.cache_shapes, 2 * BLOCKS_EACH))
         block_tables = [list(range(first, 2 * BLOCKS_EACH, 2))[::-1] for first in range(2)]
         done, logits, expected = [0, 0], [], []
@@ -121,10 +150,14 @@ class Probe:
             logits.append(runner.forward(flatten(chunks, runner.kernels.device)).float().cpu())
             expected += [self.expected[chunk.id, chunk.start :][: len(chunk.tokens)] for chunk in chunks]
             done = [before + length for before, length in zip(done, lengths, strict=True)]
-        return deviation(torch.cat(logits), torch.cat(expected))
+        return _measure(torch.cat(logits), torch.cat(expected))
+
+
+def _measure(logits: Tensor, expected: Tensor) -> Deviation:
+    """Infinite for NaN. A constant added to a row does not count."""
+    squares = ((logits - expected).var(-1) / expected.var(-1).mean()).nan_to_num(math.inf, math.inf)
+    return Deviation(math.sqrt(squares.mean()), math.sqrt(squares.max()))
 
 
 def deviation(logits: Tensor, expected: Tensor) -> float:
-    """As a share of the expected logits' spread; infinite for NaN. A constant added to a row does not count."""
-    error = float(((logits - expected).var(-1).sum() / expected.var(-1).sum()).sqrt())
-    return math.inf if math.isnan(error) else error
+    return _measure(logits, expected).overall

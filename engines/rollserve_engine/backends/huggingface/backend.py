@@ -84,7 +84,7 @@ class HuggingFaceBackend(Backend):
         checkpoint.check_runners_can_serve()
         tokenizer = checkpoint.open_tokenizer()
         self.tokenizer = Tokenizer(tokenizer)
-        loader = _loader_class(config)(checkpoint, config, device, report, tp_group)
+        loader = _loader_class(config)(checkpoint, tokenizer, config, device, report, tp_group)
         prefill_tokens = config.prefill_tokens or PREFILL_TOKENS[device.type]
         self.runner = runner = loader.build_runner(prefill_tokens + config.max_batch_size)
         if config.lora:

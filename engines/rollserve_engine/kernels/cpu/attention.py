@@ -52,7 +52,7 @@ class Head:
 
 def _narrow_or_zero(numbers: Value, cache: Pointer, lost: Variable) -> Value:
     """Marks in `lost` the lanes that became zero because the cache cannot hold them."""
-    assert lost.lanes and numbers.lanes
+    assert lost.lanes
     lost.set(lost.where(fits(numbers.pad(lost.lanes, 0.0), cache.element), 1.0))
     return narrow(numbers.where(fits(numbers, cache.element), 0.0), cache.element)
 

@@ -52,6 +52,7 @@ class LoraLoader(Loader):
             model.get_submodule(name).register_forward_hook(partial(_add_as_peft_does, pair))
             for name, pair in self._trial.items()
         ]
+        # Its prompts are random: on a token with outliers, a random adapter would swamp the model.
         self._trial_probe = Probe(model, self.weight_dtype, self._report) if hooks else self.probe
         for hook in hooks:
             hook.remove()
@@ -82,7 +83,7 @@ class LoraLoader(Loader):
     def _check_trial_adapter(self, runner: LoraRunner) -> str | None:
         runner.held[0] = runner.hold(0, self._trial)
         try:
-            error = self._tp_group.all_reduce_max(self._trial_probe.error(runner))
+            error = self._tp_group.all_reduce_max(self._trial_probe.error(runner).overall)
         except (ValueError, LoadError) as failure:
             return f"this architecture does not keep a step's rows in order: {failure}"
         finally:
