@@ -1,6 +1,6 @@
 """Fits a user's formatters to a route with a fixed schema. What cannot be fitted is refused, and never goes around."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
@@ -32,7 +32,9 @@ def _as_completion(document: Document) -> Document:
     return fields | {"prompt": document["inputs"], "adapters": document.get("adapters")}
 
 
-def parse_reformatted(parse: Callable[[object], Renderer], asked: Any, document: Document) -> tuple[Renderer, Document]:
+async def parse_reformatted(
+    parse: Callable[[object], Awaitable[Renderer]], asked: Any, document: Document
+) -> tuple[Renderer, Document]:
     """The input formatter decides what is generated, in any schema. The client decides how the reply is framed.
 
     Gives the body that was parsed, too.
@@ -51,12 +53,12 @@ def parse_reformatted(parse: Callable[[object], Renderer], asked: Any, document:
     kept = [*FRAMING, *({"model"} - body.keys()), *(() if body.keys() & set(LENGTHS) else LENGTHS)]
     body |= {name: asked[name] for name in kept if name in asked}
     if not (translated and wanted == "messages"):
-        return parse(body), body
+        return await parse(body), body
     prompt = body.pop("prompt")
     text = checked_text(
         "the input formatter's text", prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
     )
-    renderer = parse(body | {"messages": [{"role": "user", "content": text}]})
+    renderer = await parse(body | {"messages": [{"role": "user", "content": text}]})
     renderer.request = replace(
         renderer.request, prompts=[text]
     )  # The formatter has applied the template, or wants none.

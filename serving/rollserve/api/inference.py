@@ -15,6 +15,7 @@ from ..config.settings.model import ModelSettings
 from ..config.settings.server import ServerSettings
 from ..errors import BadRequest, InvalidInput
 from ..http.body import Body
+from ..http.bounded_json import run_parser
 from ..http.context import RequestContext
 from ..http.responses import ModelResponse
 from ..models.model import Model
@@ -75,14 +76,15 @@ def parser_settings(settings: ModelSettings) -> ParserSettings:
     return ParserSettings(settings.tool_call_parser, settings.enable_auto_tool_choice, reasoning_parser)
 
 
-def _parse_with_adapters(
-    model: Model, inference: InferenceRequest, plan: HandlerPlan, parse: Parser, document: object
+async def _parse_with_adapters(
+    model: Model, inference: InferenceRequest, plan: HandlerPlan, parse: Parser, document: object, size: int
 ) -> Renderer:
+    """`size` is that of the body. Checking a large one, such as a long chat, takes too long for the event loop."""
     # Without enable_lora, an adapter in a header or the query is for the user's handler to read.
     outside = None if plan.has_own_handler and not model.adapters else inference.adapter
     as_model = adapter_named(model, document.get("model")) if isinstance(document, dict) else None
     document, names = split_adapters(document)
-    renderer = parse(document)
+    renderer = await run_parser(size, partial(parse, document))
     set_adapters(model, renderer.request, [outside] if outside else names or [inference.adapter_as_model or as_model])
     return renderer
 
@@ -93,9 +95,9 @@ async def submit(model: Model, inference: InferenceRequest, parse: Parser, *, st
     plan = (await model.spec()).plan
     if inference.adapter and not (model.adapters or plan.has_own_handler):
         raise InvalidInput(model.why_no_adapters)
-    parse = partial(_parse_with_adapters, model, inference, plan, parse)
+    parse_body = partial(_parse_with_adapters, model, inference, plan, parse)
     if not plan.invokes:
-        renderer = parse(await inference.body.document())
+        renderer = await parse_body(await inference.body.document(), len(inference.body.data))
         return GenerationResponse(model.router, renderer, inference.context, admitted=inference.admitted)
     cased = {name.lower(): name for name in _custom_attributes(inference.properties)}
     properties = {cased.get(name, name): value for name, value in inference.properties.items()}
@@ -103,7 +105,7 @@ async def submit(model: Model, inference: InferenceRequest, parse: Parser, *, st
     if inference.body.content_type:
         properties["content-type"] = inference.body.content_type
     invocation = model.router.invoke(properties, inference.parts, strict=strict, admitted=inference.admitted)
-    return HandlerResponse(model.router, invocation, parse, inference.context, inference.body)
+    return HandlerResponse(model.router, invocation, parse_body, inference.context, inference.body)
 
 
 async def generate(model: Model, inference: InferenceRequest, parse: Parser) -> ModelResponse:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import replace
 from functools import lru_cache
@@ -28,6 +28,7 @@ MAX_NAME_LENGTH = 64
 LONG_PROMPTS = 200_000  # characters, which a response may echo
 
 Parser = Callable[[object], Renderer]  # from a body's JSON to the renderer, which holds the `GenerationRequest`
+AsyncParser = Callable[[object, int], Awaitable[Renderer]]  # also takes the body's size
 
 
 @lru_cache(maxsize=256)
@@ -103,7 +104,7 @@ class HandlerResponse(ModelResponse):
     """The handler replies itself, or delegates the request to the engine."""
 
     def __init__(
-        self, router: Router, invocation: Invocation, parse: Parser, context: RequestContext, body: Body
+        self, router: Router, invocation: Invocation, parse: AsyncParser, context: RequestContext, body: Body
     ) -> None:
         super().__init__(context)
         self._router, self._invocation, self._parse, self._asked = router, invocation, parse, body
@@ -132,12 +133,15 @@ class HandlerResponse(ModelResponse):
             self.cancel(ClientLeft())
 
     async def _delegate(self, head: Delegated) -> GenerationResponse:
+        def parse(document: object) -> Awaitable[Renderer]:
+            return self._parse(document, len(head.body))
+
         document: Any = await parse_json(head.body)
         strict, origin = self._invocation.call.strict, head.origin
         if strict and head.reformatted:
-            renderer, document = parse_reformatted(self._parse, await self._asked.document(), document)
+            renderer, document = await parse_reformatted(parse, await self._asked.document(), document)
         else:
-            renderer = self._parse(document)
+            renderer = await parse(document)
         if self._cancelled:
             raise self._cancelled
         if origin:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from rollserve_engine.schemas.body import decode_text
 
@@ -16,6 +16,8 @@ MAX_DIGITS = 64
 MAX_ESCAPES = 13_000_000  # two for each character that a request's prompts may have, and some to spare
 INLINE_BYTES = 1 << 16
 BRACKET = re.compile(r"[][{}]")
+
+T = TypeVar("T")
 
 _large_parses = asyncio.Semaphore(1)
 
@@ -69,7 +71,7 @@ def bounded_loads(text: str) -> object:
         raise InvalidInput(f"the body is not valid JSON: {error}") from None
 
 
-async def run_parser(size: int, parse: Callable[[], object]) -> object:
+async def run_parser(size: int, parse: Callable[[], T]) -> T:
     """Inline for a small body. Large ones go to a thread, one at a time."""
     if size <= INLINE_BYTES:
         return parse()
