@@ -35,6 +35,7 @@ FOLDER = "adapters"
 MAX_CONFIG_BYTES = 1 << 20
 CHUNK = 1 << 20
 IN_HUB_CACHE = re.compile(r"models--[^/]+--([^/]+)/snapshots/")
+FORMATTER = re.compile(rb"^@[\w.]*\b(in|out)put_formatter\b", re.MULTILINE)
 # QLoRA trains on a quantized copy, whose adapters are meant for the original too.
 VARIANT_TAGS = re.compile(r"^meta-|-(unsloth|bnb|[48]bit|fp8|fp16|bf16|awq|gptq|int[48]|hf)(?=-|$)")
 
@@ -83,6 +84,8 @@ def adapter_unsupported_reason(folder: Path, settings: ModelSettings, directory:
     try:
         if pointers := [file.name for file in _files_in(folder) if is_lfs_pointer(file)]:
             return f"its {pointers[0]} is a Git LFS pointer; run `git lfs pull` in the clone"
+        if os.path.isfile(code := folder / "model.py") and FORMATTER.search(code.read_bytes()):
+            return "its model.py has a formatter, which would not be run; move it to the model's own model.py"
         with (folder / CONFIG_FILE).open("rb") as file:
             config = json.loads(file.read(MAX_CONFIG_BYTES))
     except (OSError, ValueError, RecursionError) as error:

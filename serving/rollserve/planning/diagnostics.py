@@ -19,7 +19,7 @@ FORMATTER_NAMES = ("input_formatter", "output_formatter", "input_fn", "output_fn
 
 
 def diagnose(config: ModelConfig, plan: HandlerPlan, directory: Path | None, checkpoint: Path | None) -> list[Finding]:
-    rules = (_other_modes, _batching, _streaming, _unused_code, partial(_adapters, directory, checkpoint))
+    rules = (_other_modes, _batching, _streaming, _unused_code, _imports, partial(_adapters, directory, checkpoint))
     return in_order(finding for rule in rules for finding in rule(config, plan))
 
 
@@ -140,6 +140,11 @@ def _adapters(
         yield note(str(folders[0].parent.absolute()), f"adapters: {', '.join(folder.name for folder in folders)}")
 
 
+def _imports(config: ModelConfig, plan: HandlerPlan) -> Iterator[Finding]:
+    for missing in plan.code.doubtful_imports if plan.code else ():
+        yield warning(missing.origin, f"{missing}, so this import fails if it is reached", "do without it")
+
+
 def _unused_code(config: ModelConfig, plan: HandlerPlan) -> Iterator[Finding]:
     settings, handler = config.settings, config.handler
     if plan.code is None:
@@ -149,6 +154,11 @@ def _unused_code(config: ModelConfig, plan: HandlerPlan) -> Iterator[Finding]:
     elif plan.mode is not Mode.ROLLING and not plan.has_own_handler and handler.mentions("@output_formatter"):
         problem = f"its output formatter is for rolling mode, and is never called, since {_why(config, plan)}"
         yield warning(str(Path(plan.code.entry).absolute()), problem, "shape the reply in a `handle` of your own")
+    elif not plan.code.handles and handler.mentions("def output_fn"):
+        problem = (
+            "its output_fn IS NEVER CALLED: that needs a model_fn or a predict_fn, and the built-in handler answers"
+        )
+        yield warning(str(Path(plan.code.entry).absolute()), problem, "write an @output_formatter, or a `handle`")
     elif not plan.code.handles:
         file = str(Path(plan.code.entry).absolute())
         if (settings.entry_point or "").startswith(PACKAGE) and handler.mentions(f"def {settings.handler}"):

@@ -4,20 +4,23 @@ import ast
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 
 from ..config.model import PROPERTIES
 from ..config.properties import ConfigError
-from ..config.settings.entry_points import PACKAGE
+from ..config.settings.entry_points import PACKAGE, TABULAR
 from ..config.settings.model import ModelSettings
 from ..config.settings.value_types import closest
+from .handler_imports import MissingImport, missing_imports
 
 DEFAULT_FILE = "model.py"
 SERVICES = re.compile(rb"djl_python\W.*\b(huggingface|deepspeed|tensorrt_llm|transformers_neuronx)\b")
-MODEL_FUNCTIONS = {"model_fn", "predict_fn", "init_handler", "prediction_handler"}
+ROLLING_SERVICES = re.compile(rb"djl_python\W.*\btensorrt_llm\b")  # These have no plain mode.
+MODEL_LOADERS = {"model_fn", "init_handler"}
+MODEL_FUNCTIONS = {*MODEL_LOADERS, "predict_fn", "prediction_handler"}
 ADAPTER_FUNCTIONS = frozenset({"register_adapter", "update_adapter", "unregister_adapter"})
 
 
@@ -28,6 +31,9 @@ class UserCode:
     is_async: bool = False
     uses_service: bool = False  # it, or a file beside it, imports a built-in service
     adapter_functions: frozenset[str] = frozenset()  # that it is seen to have
+    loads_model: bool = False  # it has a `model_fn`, or the like
+    needs_rolling: bool = False  # the service that it imports has no other mode
+    doubtful_imports: tuple[MissingImport, ...] = ()  # They fail if they are ever reached.
 
 
 def _top_level(node: ast.AST) -> Iterator[ast.AST]:
@@ -60,7 +66,36 @@ def _bound_names(node: ast.AST) -> list[str]:
     return []
 
 
-def _read(file: Path, settings: ModelSettings) -> UserCode:
+def _is_rolling_step(node: ast.AST) -> bool:
+    """In DJL's rolling protocol each call answers each request with `data`, and says whether that is its `last`."""
+    if isinstance(node, ast.Dict):
+        fields = {
+            key.value: value for key, value in zip(node.keys, node.values, strict=True) if isinstance(key, ast.Constant)
+        }
+        return fields.keys() >= {"data", "last"} and ast.unparse(fields["last"]).strip("'").lower() != "true"
+    return isinstance(node, ast.Constant) and node.value == "reset_rollingbatch"
+
+
+def _refuse_own_rolling_batch(file: Path) -> None:
+    """A worker refuses the ones that cannot be told here, when it sees their first unfinished reply."""
+    if step := next(filter(_is_rolling_step, ast.walk(ast.parse(file.read_bytes()))), None):
+        raise ConfigError(
+            "the handler runs a rolling batch of its own, which is not supported",
+            "return each request's whole reply or a stream, or leave the batch to HuggingFaceService",
+            origin=f"{file}:{getattr(step, 'lineno', 1)}",
+        )
+
+
+def _check_imports(file: Path, directory: Path) -> tuple[MissingImport, ...]:
+    """Raises ConfigError for those that would fail the load, and gives the rest."""
+    missing = missing_imports(file, directory)
+    if certain := [one for one in missing if one.certain]:
+        problem = ", or ".join([str(certain[0]), *(one.name for one in certain[1:])])
+        raise ConfigError(problem, "do without it; docs/handlers.md lists what there is", origin=certain[0].origin)
+    return tuple(missing)
+
+
+def _read(file: Path, settings: ModelSettings, directory: Path) -> UserCode:
     try:
         nodes = list(_with_star_imports(file, set()))
     except OSError as error:
@@ -72,9 +107,22 @@ def _read(file: Path, settings: ModelSettings) -> UserCode:
         raise ConfigError(str(getattr(error, "msg", error)), origin=origin) from None
     names = {name for node in nodes for name in _bound_names(node)}
     is_async = any(isinstance(node, ast.AsyncFunctionDef) and node.name == settings.handler for node in nodes)
-    uses_service = any(SERVICES.search(other.read_bytes()) for other in file.parent.glob("*.py") if other.is_file())
+    sources = [other.read_bytes() for other in file.parent.glob("*.py") if other.is_file()]
+    uses_service = any(map(SERVICES.search, sources))
     handles = bool(names & {settings.handler, *MODEL_FUNCTIONS})
-    return UserCode(str(file), handles, is_async, uses_service, ADAPTER_FUNCTIONS & names)
+    is_called = settings.handler in names and not (settings.entry_point or "").startswith(PACKAGE)
+    if is_called and settings.rolling_batch not in (None, "disable") and not (is_async or uses_service):
+        _refuse_own_rolling_batch(file)
+    return UserCode(
+        str(file),
+        handles,
+        is_async,
+        uses_service,
+        ADAPTER_FUNCTIONS & names,
+        loads_model=bool(names & MODEL_LOADERS),
+        needs_rolling=any(map(ROLLING_SERVICES.search, sources)),
+        doubtful_imports=_check_imports(file, directory),
+    )
 
 
 def check_entry_point(settings: ModelSettings, directory: Path | None) -> None:
@@ -101,12 +149,18 @@ def find_code(settings: ModelSettings, directory: Path | None) -> UserCode | Non
     """Raises ConfigError if the entry point's file is missing or is not Python."""
     entry, base = settings.entry_point, directory or Path.cwd()
     if entry is None or entry.startswith(PACKAGE):
-        if not (directory and (directory / DEFAULT_FILE).is_file()):
-            return None
-        code = _read(directory / DEFAULT_FILE, settings)
+        code = _read(base / DEFAULT_FILE, settings, base) if directory and (base / DEFAULT_FILE).is_file() else None
+        if entry in TABULAR and not (code and code.loads_model):
+            raise ConfigError(
+                f"option.entryPoint is DJL's handler for {TABULAR[entry]}, and rollserve does not load those itself",
+                f"write a {DEFAULT_FILE} whose model_fn(model_dir) returns the model",
+                setting="entry_point",
+            )
         # Beside a built-in entry point only the file's formatters count, but in async mode its `handle` goes first.
-        return code if entry is None or code.is_async else UserCode(code.entry, False)
+        if code is None or entry is None or entry in TABULAR or code.is_async:
+            return code
+        return replace(code, handles=False, uses_service=False, adapter_functions=frozenset())
     if entry.endswith(".py"):
-        return _read(base / entry, settings)
+        return _read(base / entry, settings, base)
     file = base / f"{entry.replace('.', '/')}.py"
-    return _read(file, settings) if file.is_file() else UserCode(entry, True, uses_service=True)
+    return _read(file, settings, base) if file.is_file() else UserCode(entry, True, uses_service=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from rollserve_engine.metadata.architectures import Config
 from rollserve_engine.metadata.tasks import GENERATION_TASKS, infer_task, resolve_task
 
+from ..config.settings.entry_points import PACKAGE, TABULAR
 from ..config.settings.model import ModelSettings
 from .handler_code import UserCode
 
@@ -38,12 +39,13 @@ def _asks_for_rolling(settings: ModelSettings) -> bool:
 
 
 def _delegates(settings: ModelSettings, code: UserCode) -> bool:
-    return _asks_for_rolling(settings) and code.uses_service and not code.is_async
+    rolling = _asks_for_rolling(settings) or (code.needs_rolling and settings.rolling_batch is None)
+    return rolling and code.uses_service and not code.is_async
 
 
 def falls_through(settings: ModelSettings) -> bool:
     """Whether a built-in handler stands behind the user's."""
-    return (settings.entry_point or "").startswith("djl_python.")
+    return (settings.entry_point or "").startswith(PACKAGE) and settings.entry_point not in TABULAR
 
 
 def async_style(settings: ModelSettings) -> bool:

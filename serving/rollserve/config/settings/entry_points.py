@@ -13,11 +13,11 @@ SUBSTITUTED = {
     "djl_python.transformers_neuronx": "Neuron",
     "djl_python.fastertransformer": "FasterTransformer",
 }
+# They are served only through a model.py's `model_fn` and its family.
+TABULAR = {"djl_python.sklearn_handler": "scikit-learn models", "djl_python.xgboost_handler": "XGBoost models"}
 UNSUPPORTED = {
     "djl_python.stable_diffusion": "diffusion models",
     "djl_python.stable_diffusion_inf2": "diffusion models",
-    "djl_python.sklearn_handler": "scikit-learn models",
-    "djl_python.xgboost_handler": "XGBoost models",
     "djl_python.sagemaker": "the SageMaker SDK's pickled models",
 }
 
@@ -31,8 +31,8 @@ def _entry_point(text: str) -> str:
             "write a model.py that loads the model, and remove this key",
             f"is DJL's handler for {UNSUPPORTED[name]}, which rollserve does not have",
         )
-    if name not in (*NATIVE, *SUBSTITUTED):
-        guess = closest(name, (*NATIVE, *SUBSTITUTED)) or NATIVE[0]
+    if name not in (*NATIVE, *SUBSTITUTED, *TABULAR):
+        guess = closest(name, (*NATIVE, *SUBSTITUTED, *TABULAR)) or NATIVE[0]
         raise InvalidValue(f"did you mean {guess}?", "is not a built-in handler")
     return name
 
