@@ -51,6 +51,7 @@ def test_an_event_is_timed_by_its_last_byte():
         ([WORD, usage(1, {"text": "", "finish_reason": "length"})], [0], (5, 1)),
         ([SILENT_TOKEN, usage(2, {"text": "", "finish_reason": "length"})], [0, 1], (5, 2)),
         ([ROLE, WORD, WORD, STOP, usage(7)], [1, 2], (5, 7)),
+        ([ROLE, WORD, STOP, usage(2)], [1, 2], (5, 2)),
         ([ROLE, WORD, WORD, STOP], [1, 2], (None, 2)),
     ],
 )

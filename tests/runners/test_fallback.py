@@ -172,10 +172,10 @@ def test_a_forward_that_fails_halfway_harms_no_other_request(tmp_path):
 def test_a_prompt_is_scored_across_its_chunks(tmp_path, name):
     model, (prompt,) = transformers_model(save_tiny(tmp_path, *ALL[name])), prompts_of(22)
     events = run_staggered(Engine(load(tmp_path, prefill_tokens=7), 4), [prompt], 2, score_prompt=True)
-    (scored,) = (event for event in events if isinstance(event, PromptScored))
+    scored = [token for event in events if isinstance(event, PromptScored) for token in event.tokens]
     with torch.inference_mode():
         expected = model(torch.tensor([prompt])).logits[0].log_softmax(-1)[range(21), prompt[1:]]
-    assert [token.logprob for token in scored.tokens[1:]] == pytest.approx(expected.tolist(), abs=1e-3)
+    assert [token.logprob for token in scored[1:]] == pytest.approx(expected.tolist(), abs=1e-3)
 
 
 def test_an_encoder_decoders_output_is_a_text_of_its_own(tmp_path, caplog):

@@ -76,7 +76,7 @@ def _encode(name: str, text: str, parameters: SamplingParams, backend: Backend, 
 
 
 def _check_length(name: str, length: int, parameters: SamplingParams, max_length: int) -> None:
-    if length >= max_length:
+    if length + min(parameters.max_new_tokens, 1) > max_length:
         raise InvalidPrompt(
             f"{name} has {length} tokens, but the model's context holds {max_length}, output included; "
             "shorten it, or set `truncate`"

@@ -2,15 +2,15 @@
 
 import logging
 
-from torch import Tensor
-
 from ..protocol.base import Message
 from ..protocol.generate import Advanced, Failed, FinishReason, Generate, GeneratedToken, PromptScored, ScoredToken
 from .backend import Backend, Result
-from .detokenizer import Detokenizer, StopStrings
+from .detokenizer import Detokenizer
 from .guide import GrammarError, Guide
-from .sampler import LOWEST_LOGPROB, Choice, InvalidLogits, Sampler, log_probabilities
+from .logprobs import PromptScorer, describe_choice
+from .sampler import LOWEST_LOGPROB, Choice, InvalidLogits, Sampler
 from .sequence import Sequence
+from .stop_strings import StopStrings
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +37,7 @@ class RequestState:
         preceding = [] if capacity.encodes_prompt else context
         self._text = Detokenizer(backend.tokenizer, preceding, parameters.skip_special_tokens, parameters.markers)
         self._stops = StopStrings(parameters.stop, parameters.include_stop)
-        self._prompt_text = Detokenizer(backend.tokenizer, [], skip_special_tokens=False)
-        self._scored_prompt: list[ScoredToken] = []
+        self._scorer = PromptScorer(request.prompt_ids, backend.tokenizer, parameters.alternatives)
         # Replayed like new tokens, so that penalties and held-back text are as the earlier worker had them.
         self.replayed = [self._append(token_id, 0.0) for token_id in request.replay]
         if guide:
@@ -49,13 +48,19 @@ class RequestState:
         if result.error is not None:
             return self._fail(result.error, passing=bool(result.error and self._backend.trouble))
         try:
-            events = self._score_prompt(result.logits) if self.sequence.needs_all_logits else []
+            events = self._score_prompt(result) if self.sequence.needs_all_logits else []
             if isinstance(choice, Exception):
                 raise choice
-            if choice:
-                scored = None if self.parameters.alternatives is None else self._describe(choice, self._text)
-                events.append(self._append(choice.token_id, choice.logprob, scored))
-            return events or [Advanced(result.id)]
+            if not choice:
+                return [*events, Advanced(result.id)]
+            if not self.parameters.max_new_tokens:
+                self.finished = True
+                return [*events, PromptScored(result.id, [], self._scorer.scored, last=True)]
+            scored = None
+            if self.parameters.alternatives is not None:
+                scored = describe_choice(choice, self._backend.tokenizer, self._text)
+            events.append(self._append(choice.token_id, choice.logprob, scored))
+            return events
         except (GrammarError, InvalidLogits) as error:
             return self._fail(str(error), bad_request=isinstance(error, GrammarError))
         except Exception as error:
@@ -66,31 +71,13 @@ class RequestState:
         self.finished = True
         return [Failed(self.sequence.id, message, bad_request, passing)]
 
-    def _score_prompt(self, logits: Tensor | None) -> list[Message]:
-        """Gives an event once the whole prompt is scored."""
-        if logits is None:
+    def _score_prompt(self, result: Result) -> list[Message]:
+        """An event for each chunk: one for a whole long prompt would stall both ends of the socket."""
+        if result.logits is None:
             return []
-        sequence, scored = self.sequence, self._scored_prompt
-        first_row = sequence.computed - len(logits)
-        # After a preemption the prompt is computed again, and what is already scored is passed over.
-        for position in range(len(scored), min(sequence.computed + 1, self.prompt_length)):
-            token_id = sequence.tokens[position]
-            entry = ScoredToken(token_id, "", None, token_id in self._special_ids)
-            if position:
-                logprobs = log_probabilities(logits[position - 1 - first_row])
-                entry = self._describe(Choice.of(token_id, logprobs, self.parameters.alternatives), self._prompt_text)
-            entry.text = self._prompt_text.push(token_id)
-            scored.append(entry)
-        sequence.needs_all_logits = bool(sequence.pending)
-        return [] if sequence.pending else [PromptScored(sequence.id, scored)]
-
-    def _describe(self, choice: Choice, text: Detokenizer) -> ScoredToken:
-        def describe(id: int, logprob: float) -> ScoredToken:
-            return ScoredToken(id, text.peek(id), max(logprob, LOWEST_LOGPROB), id in self._special_ids)
-
-        scored = describe(choice.token_id, choice.logprob)
-        scored.alternatives = [describe(*alternative) for alternative in choice.alternatives]
-        return scored
+        start, tokens = self._scorer.scored, self._scorer.score(result.logits, self.sequence.computed)
+        self.sequence.needs_all_logits = bool(self.sequence.pending)
+        return [PromptScored(result.id, tokens, start)] if tokens else []
 
     def _append(self, token_id: int, logprob: float, scored: ScoredToken | None = None) -> GeneratedToken:
         self.sequence.tokens.append(token_id)
@@ -101,13 +88,20 @@ class RequestState:
             reason, show_token = "eos_token", not self.parameters.skip_special_tokens
         elif token_id in self.parameters.stop_token_ids:
             reason, show_token = "stop_sequence", self.parameters.include_stop
-        piece = self._text.push(token_id) if reason is None or show_token else ""
+        shown = reason is None or show_token
+        piece = self._text.push(token_id) if shown else ""
+        skipped = "" if piece else self._text.skipped_text(token_id)
         if reason is None and length >= self.max_length:
             reason = "length"
         if reason:
             piece += self._text.flush()
-        text = self._stops.push(piece, may_stop=length - self.prompt_length > self._min_before_stop)
-        if self._stops.matched:
+        if scored and not self._backend.tokenizer.token_bytes.known:
+            scored.data = piece.encode()
+        elif scored and (skipped or not shown):
+            scored.data = b""
+        may_stop = length - self.prompt_length > self._min_before_stop
+        text = self._stops.push(piece, may_stop=may_stop, skipped=skipped)
+        if self._stops.matched and not (skipped and reason == "eos_token"):
             reason = "stop_sequence"
         if reason:
             text += self._stops.flush()

@@ -95,8 +95,9 @@ class InvalidLogits(Exception):
 
 
 def log_probabilities(logits: Tensor) -> Tensor:
-    logprobs = logits.float().log_softmax(0)
-    if logprobs[0].isnan():
+    """Of one row, or of several."""
+    logprobs = logits.float().log_softmax(-1)
+    if logprobs[..., 0].isnan().any():
         raise InvalidLogits("the model produced NaN or infinite logits; option.dtype=fp32 may help")
     return logprobs.clamp_(min=LOWEST_LOGPROB)
 

@@ -16,6 +16,7 @@ from .sequence import Chunk, Sequence
 by_arrival = attrgetter("arrival")
 
 OVERTAKE_RATIO = 4  # how many times fewer tokens a prompt must have left than the long one that it overtakes
+MAX_SCORED_CHUNK = 256  # Each token of a scored prompt costs a row of logits, and its alternatives in the step's frame.
 
 
 @dataclass
@@ -126,6 +127,8 @@ class Scheduler:
             # A long prompt in full steps would slow the running streams many times over, and for long.
             is_long = output.keep_short and len(sequence.tokens) > self.prefill_tokens
             length = min(length, output.prefill_budget, self.long_prefill_chunk if is_long else length)
+            if sequence.needs_all_logits:
+                length = min(length, MAX_SCORED_CHUNK)
             output.prefill_budget -= length
         if length:
             start, sequence.in_flight = sequence.computed, length

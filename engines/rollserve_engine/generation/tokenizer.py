@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from .token_bytes import TokenBytes
+
 
 class Tokenizer:
     def __init__(self, tokenizer: Any) -> None:
@@ -12,6 +14,7 @@ class Tokenizer:
         if self._fast is not None:
             self._fast.no_truncation()
             self._fast.no_padding()
+        self.token_bytes = TokenBytes(self._fast)
         added = tokenizer.added_tokens_decoder
         self.special_ids = frozenset(
             {*tokenizer.all_special_ids, *(id for id, token in added.items() if token.special)}

@@ -1,57 +1,14 @@
 """llguidance's matcher over a model's vocabulary: the bytes that each token stands for, and the masks that follow."""
 
-import json
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from llguidance import LLMatcher, LLTokenizer
 
 from ..generation.backend import Backend
 from ..generation.guide import GrammarError, Mask
-from ..generation.tokenizer import Tokenizer
 from .bindings import SPECIAL, build_ll_tokenizer, error_of, start_matcher
-
-BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
-# A byte-level vocabulary writes a printable byte as itself, and the others, in order, as the characters from 256 on.
-UNPRINTABLE = [*range(33), *range(127, 161), 173]
-PRINTED_BYTES = dict(enumerate(UNPRINTABLE, 256))
-
-
-def _byte_level(piece: str) -> bytes:
-    try:
-        return piece.translate(PRINTED_BYTES).encode("latin-1")
-    except UnicodeEncodeError:  # an added token, which is written as it is
-        return piece.encode()
-
-
-def _sentencepiece(piece: str) -> bytes:
-    return piece.replace("\u2581", " ").encode()
-
-
-def _with_byte_fallback(piece: str) -> bytes:
-    return bytes.fromhex(byte[1]) if (byte := BYTE_TOKEN.fullmatch(piece)) else _sentencepiece(piece)
-
-
-def _steps(decoder: dict[str, Any]) -> Iterator[str]:
-    yield decoder["type"]
-    for inner in decoder.get("decoders", ()):
-        yield from _steps(inner)
-
-
-def _piece_decoder(tokenizer: Tokenizer) -> Callable[[str], bytes]:
-    decoder = getattr(getattr(tokenizer.original, "backend_tokenizer", None), "decoder", None)
-    steps = set(_steps(json.loads(decoder.__getstate__()))) if decoder else set()
-    if "ByteLevel" in steps:
-        return _byte_level
-    if "ByteFallback" in steps:
-        return _with_byte_fallback
-    if steps & {"Metaspace", "Replace"}:
-        return _sentencepiece
-    raise GrammarError(
-        "this model's text cannot be constrained: that needs a byte-level or SentencePiece tokenizer in tokenizer.json"
-    )
 
 
 class Vocabulary:
@@ -61,10 +18,14 @@ class Vocabulary:
         tokenizer, self.size = backend.tokenizer, backend.capacity.vocabulary_size
         if not backend.eos_token_ids:
             raise GrammarError("this model's text cannot be constrained: it has no end-of-text token")
-        to_bytes, piece_of = _piece_decoder(tokenizer), tokenizer.original.backend_tokenizer.id_to_token
+        if not tokenizer.token_bytes.known:
+            raise GrammarError(
+                "this model's text cannot be constrained: "
+                "that needs a byte-level or SentencePiece tokenizer in tokenizer.json"
+            )
         special = tokenizer.special_ids | backend.eos_token_ids
         # The rows that pad a model's vocabulary stand for nothing, and so are never allowed.
-        tokens = [SPECIAL + b"<%d>" % id if id in special else to_bytes(piece_of(id) or "") for id in range(self.size)]
+        tokens = [SPECIAL + b"<%d>" % id if id in special else tokenizer.token_bytes.of(id) for id in range(self.size)]
         self.end_id = min(backend.eos_token_ids)
         self.ll_tokenizer: LLTokenizer = build_ll_tokenizer(tokens, self.end_id)
         markers = special - backend.eos_token_ids

@@ -74,12 +74,17 @@ class ScoredToken(Message):
     logprob: float | None  # None for a prompt's first token, which nothing predicts
     special: bool = False
     alternatives: list["ScoredToken"] = field(default_factory=list)
+    data: bytes | None = None  # what it adds to the text, if not `text`: part of a character, or nothing
 
 
 @dataclass
 class PromptScored(Message):
+    """A chunk of the prompt was scored. After a crash the chunks come again, from the first."""
+
     id: int
     tokens: list[ScoredToken]
+    start: int = 0  # the position of the first
+    last: bool = False  # It is the job's last event, since no new token was asked for.
 
 
 @dataclass

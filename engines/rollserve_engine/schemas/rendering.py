@@ -18,6 +18,7 @@ _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, allow_nan=F
 # Legal in JSON, but clients that use `splitlines` would cut a record at them.
 _LINE_SEPARATORS = {chr(code): f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 _SLICE = 1 << 16
+_LIST_SLICE = 256
 
 
 def to_json(value: object) -> str:
@@ -34,9 +35,19 @@ def _escape_separators(text: str) -> str:
     return text
 
 
+def long_json(value: object) -> str:
+    """`to_json`, with lists taken in slices, so that a thread which renders many tokens lets others run in between."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{to_json(key)}: {long_json(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list) and len(value) > _LIST_SLICE:
+        slices = (value[start : start + _LIST_SLICE] for start in range(0, len(value), _LIST_SLICE))
+        return "[" + ", ".join(to_json(items)[1:-1] for items in slices) + "]"
+    return to_json(value)
+
+
 def json_list(items: Iterable[object]) -> str:
-    """Item by item, so that a thread which renders a long list lets others run in between."""
-    return f"[{', '.join(to_json(item) for item in items)}]"
+    """Item by item, for the same reason."""
+    return f"[{', '.join(long_json(item) for item in items)}]"
 
 
 def json_line(value: object) -> str:
@@ -82,7 +93,8 @@ class Renderer:
                 self.outputs[index].tokens.append(event)
                 return self.token(index, event)
             case PromptScored():
-                self.outputs[index].scored_prompt = event.tokens
+                self.outputs[index].scored_prompt[event.start :] = event.tokens
+                return self.no_token(index) if event.last else ""
             case Formatted():
                 return event.text
             case Tokenized():
@@ -97,6 +109,10 @@ class Renderer:
         return CompletionOutput(prompt, len(event.prompt_ids[source]), seed, event.thinking)
 
     def token(self, index: int, token: GeneratedToken) -> str:
+        return ""
+
+    def no_token(self, index: int) -> str:
+        """In place of `token`, for a request that asks for none."""
         return ""
 
     def end(self) -> str:

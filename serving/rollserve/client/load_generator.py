@@ -162,9 +162,11 @@ def parse_stream(sent_at: float, arrivals: Iterable[Arrival], endpoint: Endpoint
     if output and not ended:
         raise ClientError(CUT_OFF)
     # A token may have no text. But some servers also give the role and the finish reason a chunk each.
-    if output and not (usage and usage[1] == len(output)):
-        first, last = output[0][1], output[-1][1]
-        output = output[first.is_empty and first.names_role : -1 if last.is_empty and last.finish_reason else None]
+    tokens = usage[1] if usage else None
+    if output and len(output) != tokens and output[0][1].is_empty and output[0][1].names_role:
+        del output[0]
+    if output and len(output) != tokens and output[-1][1].is_empty and output[-1][1].finish_reason:
+        del output[-1]
     if not output:
         raise ClientError(NO_STREAM)
     return Trace(sent_at, [arrived_at for arrived_at, _ in output], *(usage or (None, len(output))))

@@ -153,6 +153,9 @@ class Dispatcher:
                 self._set_waiting(job)
             case PromptScored() | Formatted() if job := self._jobs.get(message.id):
                 job.request.events.append((job.index, message))
+                if isinstance(message, PromptScored) and message.last:
+                    job.first_token = time.monotonic()
+                    self._finish(job)
             case Tokenized() if request := self._untokenized.get(message.id):
                 self._enqueue(request, message)
             case Failed() if (
@@ -226,16 +229,18 @@ class Dispatcher:
         request.events.append((job.index, token))
         request.wake()
         if token.finish_reason:
-            self._metrics.finished(request.arrived, job.first_token, len(job.generated))
-            self._forget(job)
-            self._changed()
-            if not request.jobs:
-                self.end(request)
-            for sibling in request.jobs:  # It has been waiting for its own request's turn to come round.
-                if not sibling.running:
-                    sibling.queue_timer.restart()
+            self._finish(job)
         elif len(request.events) > MAX_UNREAD_EVENTS * (2 if request.origin else 1):
             self.end(request, SlowReader(f"the client fell more than {MAX_UNREAD_EVENTS} tokens behind"))
+
+    def _finish(self, job: Job) -> None:
+        request = job.request
+        self._metrics.finished(request.arrived, job.first_token, len(job.generated))
+        request.wake()
+        self._forget(job)
+        self._changed()
+        if not request.jobs:
+            self.end(request)
 
     def _set_waiting(self, job: Job) -> None:
         job.running = False

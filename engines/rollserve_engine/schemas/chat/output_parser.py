@@ -18,6 +18,7 @@ class MessageDelta:
     reasoning: str = ""
     content: str = ""
     calls: list[ToolCall] = field(default_factory=list)
+    spans: list[range] = field(default_factory=list)  # where `content` is in all the text that was pushed
 
 
 def _start_of(marker: str, text: str) -> int:
@@ -28,10 +29,15 @@ def _start_of(marker: str, text: str) -> int:
     return next((start for start in starts if marker.startswith(text[start:])), len(text))
 
 
+def _shifted(spans: list[range], offset: int) -> list[range]:
+    return [range(span.start + offset, span.stop + offset) for span in spans]
+
+
 class ReasoningParser:
     def __init__(self, opened: bool) -> None:
         self._state = self._in_reasoning if opened else self._at_start
         self._held = ""
+        self._blank: list[str] = []  # the whitespace with which the text begins, kept apart so that it is read once
 
     def push(self, piece: str, last: bool) -> MessageDelta:
         text, self._held = self._held + piece, ""
@@ -43,10 +49,11 @@ class ReasoningParser:
             self._state = self._in_reasoning
             return self._in_reasoning(start.removeprefix(THINK), last)
         if THINK.startswith(start) and not last:
-            self._held = text
+            self._blank.append(text.removesuffix(start))
+            self._held = start
             return MessageDelta()
         self._state = self._in_content
-        return MessageDelta(content=text)
+        return MessageDelta(content="".join(self._blank) + text)
 
     def _in_reasoning(self, text: str, last: bool) -> MessageDelta:
         reasoning, closed, content = text.partition(END_THINK)
@@ -70,34 +77,44 @@ class ToolCallParser:
 
     def __init__(self, allowed: ToolCalls) -> None:
         self._allowed, self._style = allowed, tool_call_format(allowed.parser)
-        self._held = ""  # whitespace, which is dropped if a call follows, and what may be the start of a marker
+        self._blank: list[str] = []  # whitespace, which is dropped if a call follows
+        self._held = ""  # after that, what may be the start of a marker
         self._buffered: list[str] = []
-        self._no_content_yet = True
+        self._released = 0  # characters, all from the text's start
 
     def push(self, piece: str, last: bool) -> MessageDelta:
-        content = ""
+        start, content = self._released, ""
         if self._buffered:
             self._buffered.append(piece)
         else:
             content = self._release(self._held + piece)
-        if not last:
-            return MessageDelta(content=content)
-        buffered = "".join(self._buffered)
-        calls, rest = read_calls(buffered, self._style, frozenset(tool.name for tool in self._allowed.tools))
+        delta = MessageDelta(content=content, spans=[range(start, self._released)])
+        if last:
+            self._finish(delta)
+        return delta
+
+    def _finish(self, delta: MessageDelta) -> None:
+        held, buffered = "".join(self._blank) + self._held, "".join(self._buffered)
+        calls, spans = read_calls(buffered, self._style, frozenset(tool.name for tool in self._allowed.tools))
+        delta.calls = calls if self._allowed.parallel else calls[:1]
+        rest = "".join(buffered[span.start : span.stop] for span in spans)
         if not calls or rest.strip():
-            content += self._held + rest
-        return MessageDelta(content=content, calls=calls if self._allowed.parallel else calls[:1])
+            offset = self._released + len(held)
+            delta.content += held + rest
+            delta.spans += [range(self._released, offset), *_shifted(spans, offset)]
 
     def _release(self, text: str) -> str:
         style = self._style
-        bare = style.bare and self._no_content_yet and text.lstrip().startswith("{")
+        bare = style.bare and not self._released and text.lstrip().startswith("{")
         start = text.index("{") if bare else _start_of(style.opener, text) if style.opener else len(text)
         content = text[:start].rstrip()
-        if bare or (style.opener and text.startswith(style.opener, start)):
-            self._held, self._buffered = text[len(content) : start], [text[start:]]
-        else:
-            self._held = text[len(content) :]
-        self._no_content_yet &= not content
+        blank, self._held = text[len(content) : start], text[start:]
+        if bare or (style.opener and self._held.startswith(style.opener)):
+            self._held, self._buffered = "", [self._held]
+        if content:
+            content, self._blank = "".join(self._blank) + content, []
+        self._blank.append(blank)
+        self._released += len(content)
         return content
 
 
@@ -108,12 +125,18 @@ class OutputParser:
         self._reasoning = ReasoningParser(output.thinking) if request.parameters.thinks else None
         self._tools = ToolCallParser(request.tool_calls) if request.tool_calls else None
         self._short_ids = request.tool_calls and tool_call_format(request.tool_calls.parser).short_ids
+        self._pushed = self._after_reasoning = 0  # characters
 
     def push(self, piece: str, *, last: bool) -> MessageDelta:
         delta = self._reasoning.push(piece, last) if self._reasoning else MessageDelta(content=piece)
+        self._pushed += len(piece)
+        self._after_reasoning += len(delta.content)
         if self._tools:
             parsed = self._tools.push(delta.content, last)
             delta.content, delta.calls = parsed.content, parsed.calls
+            delta.spans = _shifted(parsed.spans, self._pushed - self._after_reasoning) if parsed.content else []
+        elif delta.content:
+            delta.spans = [range(self._pushed - len(delta.content), self._pushed)]
         return delta
 
     def new_call_id(self, prefix: str) -> str:

@@ -9,6 +9,7 @@ from .formats import ToolCallFormat
 WHITESPACE = re.compile(r"\s*")
 NAME_THEN_ARGUMENTS = re.compile(r"([^\s[{]+)\s*(?:\[ARGS\])?")  # as newer Mistral models write a call
 ARGUMENT_KEYS = ("arguments", "parameters")
+MAX_MALFORMED = 64  # Each of json's errors counts the lines before it, so giving up keeps the work linear.
 
 
 class ToolCall(NamedTuple):
@@ -97,9 +98,11 @@ def _checked(name: object, arguments: object, source: str) -> ToolCall:
     return ToolCall(name, source)
 
 
-def read_calls(text: str, style: ToolCallFormat, names: frozenset[str]) -> tuple[list[ToolCall], str]:
-    """The calls in a text that starts at the first marker, and the remaining text, which keeps malformed calls."""
-    calls, rest, at = [], [], 0
+def read_calls(text: str, style: ToolCallFormat, names: frozenset[str]) -> tuple[list[ToolCall], list[range]]:
+    """The calls in a text that starts at the first marker, and where the rest is, which keeps malformed calls."""
+    calls: list[ToolCall] = []
+    rest: list[range] = []
+    at = 0
     while at < len(text):
         reader = CallScanner(text, at)
         try:
@@ -108,10 +111,10 @@ def read_calls(text: str, style: ToolCallFormat, names: frozenset[str]) -> tuple
                 raise ValueError(text)
         except (ValueError, RecursionError):
             following = text.find(style.opener, reader.at + (reader.at == at)) if style.opener else -1
-            end = following if following >= 0 else len(text)
-            rest.append(text[at:end])
+            end = following if following >= 0 and len(rest) < MAX_MALFORMED else len(text)
+            rest.append(range(at, end))
             at = end
         else:
             calls += found
             at = reader.at
-    return calls, "".join(rest)
+    return calls, rest

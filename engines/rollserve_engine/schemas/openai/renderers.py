@@ -1,13 +1,13 @@
 """OpenAI's responses to completions and chats. The worker also shows them to DJL's async output formatters."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
-from itertools import accumulate
 
-from ...protocol.generate import GeneratedToken, ScoredToken
-from ..chat.output_parser import OutputParser
-from ..rendering import Document, Renderer, json_line, json_list, server_sent_event, to_json
+from ...protocol.generate import GeneratedToken
+from ..chat.output_parser import MessageDelta, OutputParser
+from ..rendering import Document, Renderer, json_line, json_list, long_json, server_sent_event, to_json
 from ..request import GenerationRequest
+from .logprobs import AlignedToken, TokenAligner, align_prompt, chat_logprobs, completion_logprobs
 
 FINISH_REASONS = {None: None, "length": "length", "eos_token": "stop", "stop_sequence": "stop"}
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -20,6 +20,7 @@ class ResponseMetadata:
     id: str
     created: int
     model: str
+    system_fingerprint: str | None = None
 
 
 def error_document(status: int, message: str, code: str | None = None, parameter: str | None = None) -> Document:
@@ -27,16 +28,8 @@ def error_document(status: int, message: str, code: str | None = None, parameter
     return {"error": {"message": message, "type": kind, "param": parameter, "code": code}}
 
 
-def _logprobs(tokens: list[ScoredToken], offset: int) -> Document:
-    return {
-        "tokens": [token.text for token in tokens],
-        "token_logprobs": [token.logprob for token in tokens],
-        "top_logprobs": [
-            None if token.logprob is None else {top.text: top.logprob for top in [*reversed(token.alternatives), token]}
-            for token in tokens
-        ],
-        "text_offset": list(accumulate((len(token.text) for token in tokens[:-1]), initial=offset)),
-    }
+def _finish_reason(tokens: list[GeneratedToken]) -> str | None:
+    return FINISH_REASONS[tokens[-1].finish_reason] if tokens else "length"
 
 
 class CompletionRenderer(Renderer):
@@ -45,19 +38,29 @@ class CompletionRenderer(Renderer):
     def __init__(self, request: GenerationRequest, metadata: ResponseMetadata, *, echo: bool = False) -> None:
         super().__init__(request)
         self._echo = echo
-        self._head = {"id": metadata.id, "object": self.kind, "created": metadata.created, "model": metadata.model}
-        self._offsets = [0] * request.outputs
+        self._head = {"id": metadata.id, "object": self.kind, **asdict(metadata)}
+        self._scores = request.parameters.alternatives is not None
+        self._aligners = [TokenAligner() for _ in range(request.outputs) if self._scores]
+        self._lengths = [0] * request.outputs  # of the texts so far, kept only for the aligners
 
     def _choice(self, index: int, tokens: list[GeneratedToken], *, first: bool) -> Document:
-        output, echoed = self.outputs[index], first and self._echo
-        text = (output.prompt if echoed else "") + "".join([token.text for token in tokens])
-        logprobs = None
-        if self.request.parameters.alternatives is not None:
-            scored = (output.scored_prompt if echoed else []) + [token.scored for token in tokens if token.scored]
-            logprobs = _logprobs(scored, self._offsets[index])
-            self._offsets[index] += sum(len(token.text) for token in scored)
-        reason = FINISH_REASONS[tokens[-1].finish_reason]
-        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+        output, echoed, reason = self.outputs[index], first and self._echo, _finish_reason(tokens)
+        prompt, text, logprobs = output.prompt if echoed else "", "".join([token.text for token in tokens]), None
+        if self._scores:
+            aligned: list[AlignedToken] = []
+            if echoed:
+                prompt, aligned = align_prompt(output.scored_prompt, prompt)
+                self._aligners[index] = TokenAligner(len(prompt))
+            logprobs = completion_logprobs(aligned + self._align(index, tokens, [self._next_span(index, text)]))
+        return {"index": index, "text": prompt + text, "logprobs": logprobs, "finish_reason": reason}
+
+    def _next_span(self, index: int, text: str) -> range:
+        self._lengths[index] += len(text)
+        return range(self._lengths[index] - len(text), self._lengths[index])
+
+    def _align(self, index: int, tokens: list[GeneratedToken], spans: list[range]) -> list[AlignedToken]:
+        scored = [token.scored for token in tokens if token.scored]
+        return self._aligners[index].push(scored, spans, last=_finish_reason(tokens) is not None)
 
     def _usage(self) -> Document:
         prompt = sum(output.prompt_length for output in self.outputs[:: self.request.copies])
@@ -97,8 +100,16 @@ class CompletionStreamRenderer(CompletionRenderer):
         return f"{before}[", f"]{after}"
 
     def token(self, index: int, token: GeneratedToken) -> str:
+        if len(self.outputs[index].tokens) == 1:
+            return self._first_chunks(index, [token])
         before, after = self._around_choice
-        return before + to_json(self._choice(index, [token], first=len(self.outputs[index].tokens) == 1)) + after
+        return before + to_json(self._choice(index, [token], first=False)) + after
+
+    def no_token(self, index: int) -> str:
+        return self._first_chunks(index, [])
+
+    def _first_chunks(self, index: int, tokens: list[GeneratedToken]) -> str:
+        return long_json(self._choice(index, tokens, first=True)).join(self._around_choice)
 
     def end(self) -> str:
         usage = self._frame({**self._head, "choices": [], "usage": self._usage()}) if self._include_usage else ""
@@ -106,10 +117,6 @@ class CompletionStreamRenderer(CompletionRenderer):
 
     def failure(self, code: int, message: str) -> str:
         return self._frame(error_document(500 if code == 424 else code, message)) + self._done
-
-
-def _scored(token: ScoredToken) -> Document:
-    return {"token": token.text, "logprob": token.logprob, "bytes": list(token.text.encode())}
 
 
 class ChatRenderer(CompletionRenderer):
@@ -121,8 +128,7 @@ class ChatRenderer(CompletionRenderer):
         needed = self.request.tool_calls or self.request.parameters.thinks
         return [OutputParser(self.request, output) for output in self.outputs] if needed else []
 
-    def _parse(self, parser: OutputParser, text: str, last: bool) -> Document:
-        delta = parser.push(text, last=last)
+    def _message(self, delta: MessageDelta, parser: OutputParser) -> Document:
         message: Document = {"content": delta.content or (None if delta.calls else "")}
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning
@@ -135,18 +141,25 @@ class ChatRenderer(CompletionRenderer):
         return message
 
     def _choice(self, index: int, tokens: list[GeneratedToken], *, first: bool) -> Document:
-        text, reason = "".join(token.text for token in tokens), FINISH_REASONS[tokens[-1].finish_reason]
+        text, reason, delta = "".join([token.text for token in tokens]), _finish_reason(tokens), None
         message = {"role": "assistant", "content": text} if first else {"content": text}
         if self._parsers:
-            message |= self._parse(self._parsers[index], text, reason is not None)
-            reason = "tool_calls" if reason == "stop" and "tool_calls" in message else reason
+            delta = self._parsers[index].push(text, last=reason is not None)
+            message |= self._message(delta, self._parsers[index])
+            reason = "tool_calls" if reason == "stop" and delta.calls else reason
         logprobs = None
-        if self.request.parameters.alternatives is not None:
-            scored = [token.scored for token in tokens if token.scored]
-            logprobs = {"content": [_scored(t) | {"top_logprobs": list(map(_scored, t.alternatives))} for t in scored]}
+        if self._scores:
+            spans = delta.spans if delta else [self._next_span(index, text)]
+            logprobs = chat_logprobs(self._align(index, tokens, spans))
         key = "delta" if self.streams else "message"
         return {"index": index, key: message, "logprobs": logprobs, "finish_reason": reason}
 
 
 class ChatStreamRenderer(ChatRenderer, CompletionStreamRenderer):
     kind = "chat.completion.chunk"
+
+    def _first_chunks(self, index: int, tokens: list[GeneratedToken]) -> str:
+        """The role has a chunk of its own. It waits for the first token, so that an earlier error gets a status."""
+        role = {"index": index, "delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        choices = role, self._choice(index, tokens, first=False)
+        return "".join(to_json(choice).join(self._around_choice) for choice in choices)

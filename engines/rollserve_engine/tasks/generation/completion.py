@@ -4,8 +4,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ...generation.detokenizer import Detokenizer, StopStrings
+from ...generation.detokenizer import Detokenizer
 from ...generation.sampler import Sampler
+from ...generation.stop_strings import StopStrings
 from ...generation.tokenizer import Tokenizer
 from ...protocol.sampling_params import SamplingParams
 from .options import GenerationOptions
@@ -45,7 +46,7 @@ class CompletionState:
             is_last = self._count >= parameters.max_new_tokens
         piece = (self._detokenizer.push(token_id) if shown else "") + (self._detokenizer.flush() if is_last else "")
         may_stop = self._count > parameters.min_tokens
-        self.text += self._stops.push(piece, may_stop=may_stop)
+        self.text += self._stops.push(piece, may_stop=may_stop, skipped=self._detokenizer.skipped_text(token_id))
         if (
             is_last
             or self._stops.matched

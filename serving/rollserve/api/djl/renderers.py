@@ -4,7 +4,15 @@ from dataclasses import dataclass
 
 from rollserve_engine.protocol.generate import GeneratedToken, ScoredToken
 from rollserve_engine.schemas import rendering
-from rollserve_engine.schemas.rendering import CompletionOutput, Document, Renderer, json_line, json_list, to_json
+from rollserve_engine.schemas.rendering import (
+    CompletionOutput,
+    Document,
+    Renderer,
+    json_line,
+    json_list,
+    long_json,
+    to_json,
+)
 from rollserve_engine.schemas.request import GenerationRequest
 
 
@@ -58,7 +66,7 @@ class DjlRenderer(Renderer):
 class JsonRenderer(DjlRenderer):
     def end(self) -> str:
         results = [self._result(output, with_tokens=True) for output in self.outputs]
-        return json_list(results) if len(results) > 1 or self._options.tgi_compat else to_json(results[0])
+        return json_list(results) if len(results) > 1 or self._options.tgi_compat else long_json(results[0])
 
 
 class JsonStreamRenderer(DjlRenderer):
@@ -73,7 +81,7 @@ class JsonStreamRenderer(DjlRenderer):
         return "[" + opening if self._options.tgi_compat else opening
 
     def _close(self, members: Document) -> str:
-        closing = '", ' + to_json(members)[1:] if members else '"}'
+        closing = '", ' + long_json(members)[1:] if members else '"}'
         return closing + "]" if self._options.tgi_compat else closing
 
     def end(self) -> str:

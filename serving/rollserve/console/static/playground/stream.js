@@ -36,7 +36,7 @@ export async function* generate({ path, body }, signal) {
     yield {
       text: chunk.choices ? (choice?.text ?? choice?.delta?.content) : `${data}\n`,
       reasoning: choice?.delta?.reasoning_content,
-      isToken: Boolean(choice),
+      isToken: Boolean(choice) && !(choice.delta?.role && !choice.delta.content), // The role comes alone.
       finish: choice?.finish_reason,
       tokens: chunk.usage?.completion_tokens,
     };

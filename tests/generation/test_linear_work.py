@@ -1,0 +1,66 @@
+"""The work for a token does not grow with the text before it. Work is counted, not timed."""
+
+import sys
+
+import pytest
+
+from rollserve_engine.generation.detokenizer import MAX_PENDING_TOKENS, Detokenizer
+from rollserve_engine.generation.stop_strings import StopStrings
+from rollserve_engine.generation.tokenizer import Tokenizer
+from rollserve_engine.protocol.sampling_params import Tool, ToolCalls
+from rollserve_engine.schemas.chat.output_parser import ReasoningParser, ToolCallParser
+from tests.support.parrot import SmallTokenizer
+from tests.support.scripted import ByteTokenizer
+
+
+def characters_read(action):
+    """The lengths of the strings on which it calls a method, one for each call."""
+    lengths = []
+
+    def note(frame, event, function):
+        if event == "c_call" and isinstance(text := getattr(function, "__self__", None), str):
+            lengths.append(len(text))
+
+    sys.setprofile(note)
+    try:
+        action()
+    finally:
+        sys.setprofile(None)
+    return lengths
+
+
+@pytest.mark.parametrize("near", ["a" * 999 + "b", "a" * 500 + "b" + "a" * 499, "ab" + "a" * 998])
+def test_stop_strings_that_nearly_match_take_a_few_comparisons_for_a_character(near):
+    stops, released = StopStrings([near, near + "c"], include_match=False), []
+    calls = characters_read(lambda: released.extend(stops.push("a") for _ in range(2000)))
+    assert len(calls) < 2000 * 2 * 8
+    assert "".join(released) + stops.push(near[near.index("b") :]) == "a" * (2000 - near.index("b"))
+    assert stops.matched
+
+
+@pytest.mark.parametrize("original", [SmallTokenizer, ByteTokenizer])
+def test_broken_bytes_without_end_are_not_decoded_again_and_again(original):
+    tokenizer, sizes = Tokenizer(original()), []
+    broken, decode = tokenizer.encode("龘")[-1], tokenizer.decode
+    tokenizer.decode = lambda ids: sizes.append(len(ids)) or decode(ids)
+    text = Detokenizer(tokenizer, [], skip_special_tokens=True)
+    pieces = [text.push(id) for id in [broken] * 500 + tokenizer.encode("龘a")]
+    assert "".join(pieces) + text.flush() == "\ufffd" * 500 + "龘a"
+    assert max(sizes) < 2 * MAX_PENDING_TOKENS
+
+
+@pytest.mark.parametrize("make", [lambda: ReasoningParser(False), lambda: ToolCallParser(calls("llama3_json"))])
+def test_whitespace_that_a_parser_holds_back_is_read_once(make):
+    parser = make()
+    assert max(characters_read(lambda: [parser.push("\n", False) for _ in range(500)])) < 20
+    assert parser.push("a", True).content == "\n" * 500 + "a"
+
+
+def calls(parser):
+    return ToolCalls([Tool("f", "{}")], parser, parallel=True, optional=True)
+
+
+def test_a_flood_of_malformed_calls_is_content_after_a_few_tries():
+    text, deltas = "<tool_call>{?" * 5000, []
+    assert len(characters_read(lambda: deltas.append(ToolCallParser(calls("hermes")).push(text, True)))) < 2000
+    assert (deltas[0].content, deltas[0].calls) == (text, [])
