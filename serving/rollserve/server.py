@@ -24,6 +24,7 @@ from .models.store import startup_sources
 from .models.watcher import Watcher
 from .replicas.launcher import Launcher
 from .replicas.ray.connection import connect
+from .threads import in_thread
 
 log = logging.getLogger("rollserve")
 
@@ -65,7 +66,9 @@ class Server:
         _return_large_buffers()
         sys.setswitchinterval(SWITCH_INTERVAL)
         gc.freeze()  # Open streams set off full collections, which need not go over all that was imported.
-        launcher = await connect(self._settings.ray_address) if self._settings.ray_address else Launcher()
+        launcher = (
+            await connect(self._settings.ray_address) if self._settings.ray_address else await in_thread(Launcher)
+        )
         self._registry = Registry(ServerContext(self._config, launcher, Metrics(), self._on_model_given_up))
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)

@@ -73,7 +73,6 @@ def diagnose_settings(
         yield from _revision(config, directory)
     yield from _petals(config, handler)
     yield from _speed(config, handler)
-    yield from _lengths(config, handler)
     yield from _parsers(config, handler)
 
 
@@ -156,18 +155,6 @@ def _speed(config: Config, handler: HandlerSource) -> Iterator[Finding]:
     if settings.speculative_draft_model and settings.speculative_length == 0:
         entry = config.sources["speculative_draft_model"]
         yield warning(entry.origin, f"{entry.key} has no effect while option.speculative_length is 0", "remove one")
-
-
-def _lengths(config: Config, handler: HandlerSource) -> Iterator[Finding]:
-    settings = config.settings
-    for name in ("max_input_len", "max_output_len"):
-        if (entry := config.sources.get(name)) and not handler.mentions(name):
-            if settings.max_input_len and settings.max_output_len and not settings.max_model_len:
-                total = settings.max_input_len + settings.max_output_len
-                problem = f"{entry.key} is no limit by itself: a prompt and its output may have {total} tokens together"
-            else:
-                problem = f"{entry.key} has no effect: prompt and output are limited only together"
-            yield warning(entry.origin, problem, "set that limit with option.max_model_len, and remove this key")
 
 
 def _parsers(config: Config, handler: HandlerSource) -> Iterator[Finding]:

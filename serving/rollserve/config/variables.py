@@ -24,7 +24,6 @@ TGI_ONLY = {"MAX_TOTAL_TOKENS": "OPTION_MAX_MODEL_LEN", "NUM_SHARD": "OPTION_TEN
 PORT_VARIABLE, PAYLOAD_VARIABLE = "SAGEMAKER_BIND_TO_PORT", "SAGEMAKER_MAX_PAYLOAD_IN_MB"
 UNREAD = {
     "SAGEMAKER_HEALTH_CHECK_OVERRIDE": ("/ping fails when a model has no worker, not when it has too few", "remove it"),
-    "MAX_NETTY_BUFFER_SIZE": ("a handler's output has no limit", "remove it"),
     "NO_OMP_NUM_THREADS": ("the workers divide the cores", "set OPTION_THREADS to choose otherwise"),
     "SAGEMAKER_TRUSTED_CHANNELS": ("secure mode trusts every channel that is not named as untrusted", "remove it"),
 }

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from functools import partial
-from pathlib import Path
 
 from rollserve_engine.protocol.control import LoadProgress
 
@@ -29,6 +28,7 @@ from ..replicas.pool import Pool
 from ..replicas.worker import WorkerState
 from ..routing.request import check_queue_size
 from ..routing.router import Router
+from ..threads import in_thread
 from ..urls import hide_credentials
 from .adapters import AdapterRegistry, Registration, registrations_at_startup
 from .bounds import Bounds, bounded
@@ -60,12 +60,23 @@ class ServerContext:
     metrics: Metrics
     gave_up: Callable[[], object]
 
+    async def planner_for(self, source: Source) -> Planner | None:
+        """Reads the settings in a thread, since a store may be on a slow mount. None if they are still packed."""
+        if source.packed:
+            return None
+        return await in_thread(partial(Planner, source, source.directory, self.config, self.launcher.machine()))
+
 
 class Model:
     def __init__(
-        self, source: Source, origin: Origin, context: ServerContext, scaled: Mapping[Device, Bounds] | None = None
+        self,
+        source: Source,
+        origin: Origin,
+        context: ServerContext,
+        scaled: Mapping[Device, Bounds] | None = None,
+        planner: Planner | None = None,
     ) -> None:
-        """Reads the settings if they are at hand; raises ConfigError if they cannot be used."""
+        """Raises ConfigError if the settings cannot be used. Without a `planner` it reads them itself, blocking."""
         self.source, self.origin, self._context = source, origin, context
         self.name, self.version = source.name, source.version
         self.title = source.title
@@ -89,10 +100,9 @@ class Model:
             refuse_errors(provisional.findings)
             self._set_up(provisional.settings, [])
         else:
-            self._configure(source.directory)
+            self._configure(planner or Planner(source, source.directory, context.config, context.launcher.machine()))
 
-    def _configure(self, directory: Path | None) -> None:
-        planner = Planner(self.source, directory, self._context.config, self._context.launcher.machine())
+    def _configure(self, planner: Planner) -> None:
         refuse_errors(planner.plan.findings)
         self._planner, settings = planner, planner.plan.config.settings
         for line in planner.plan.config.in_force():
@@ -259,9 +269,13 @@ class Model:
         directory = await self._load_thread.run(
             partial(retrieve, location, self.settings, permit=permit), self.settings.model_loading_timeout
         )
-        provisional = self.pool
+        provisional, machine = self.pool, self._context.launcher.machine()
         try:
-            self._configure(directory)
+            planner = await self._load_thread.run(
+                lambda _: Planner(self.source, directory, self._context.config, machine),
+                self.settings.model_loading_timeout,
+            )
+            self._configure(planner)
         except ConfigError as error:
             # Its file is best known by where it came from.
             origin = self.source.url.partition("?")[0].rstrip("/")

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..artifacts.locations import Source
 from ..errors import BadRequest, Conflict, ModelNotFound, ServingError, Unavailable
+from ..planning.planner import Planner
 from .model import Model, Origin, ServerContext
 
 log = logging.getLogger("rollserve.model")
@@ -61,13 +62,13 @@ class Registry:
         names = sorted({model.name for model in self._models.values()})
         return f"the models are: {', '.join(names[:20])}" if names else "no model is loaded"
 
-    def add(self, source: Source, origin: Origin) -> Model:
+    def add(self, source: Source, origin: Origin, planner: Planner | None = None) -> Model:
         """Register a model, which the caller then loads. Requests for it wait meanwhile."""
         if self.stopping:
             raise Unavailable(STOPPING)
         if existing := self._models.get((source.name, source.version)):
             raise Conflict(f"the model {existing.title!r} is already registered, from {existing.source.url}")
-        model = self._models[source.name, source.version] = Model(source, origin, self.context)
+        model = self._models[source.name, source.version] = Model(source, origin, self.context, planner=planner)
         return model
 
     def in_background(self, work: Coroutine[Any, Any, None]) -> None:
@@ -93,9 +94,10 @@ class Registry:
 
     async def replace(self, old: Model) -> None:
         """Load the model afresh beside the old one, and only then switch. If that fails, the old one serves on."""
+        planner = await self.context.planner_for(old.source)
         if self.stopping:
             raise Unavailable(STOPPING)
-        new = Model(old.source, old.origin, self.context, scaled := old.scaled)
+        new = Model(old.source, old.origin, self.context, scaled := old.scaled, planner)
         self._unlisted.add(new)
         try:
             await new.load()

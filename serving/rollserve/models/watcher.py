@@ -110,7 +110,7 @@ class Watcher:
                 log.info("%s now serves with its new files", model.title)
             else:
                 log.info("%s is new", source.path)
-                await registry.add(source, Origin.WATCH).load()
+                await registry.add(source, Origin.WATCH, await registry.context.planner_for(source)).load()
         except (ConfigError, ServingError) as error:
             self._explain(source, model, error)
         finally:

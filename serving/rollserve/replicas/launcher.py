@@ -13,6 +13,7 @@ from ..errors import LoadFailed, OutOfMemory, Shortage
 from ..planning.placement import Device, Gpu, Machine, ParallelConfig, WorkerGroup, find_gpus, plan_parallelism
 from ..planning.spec import ModelSpec
 from .engine_config import engine_config
+from .gpu_memory import GpuMemory
 from .process import Exited, Process, WorkerProcess, log_output, rank_variables
 from .worker import Worker, WorkerListener, WorkerState
 
@@ -22,7 +23,8 @@ SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM, errno.ENOBU
 def require_memory(device: Device, need: int, parts: str, free: int, reserved: int, workers: int = 1) -> None:
     if workers * need + reserved > free:
         each = f"each of {workers} workers needs" if workers > 1 else "a worker needs"
-        kept = f", of which reserved_memory_mb keeps {reserved // MB}" if reserved else ""
+        key = "gpu.reserved_memory_mb" if device.gpus else "reserved_memory_mb"
+        kept = f", of which {key} keeps {reserved // MB}" if reserved else ""
         raise OutOfMemory(
             f"not enough memory on {device}: {each} about {need // MB} MB ({parts}), but {free // MB} MB are "
             f"free{kept}. Use a smaller model, a 16-bit option.dtype, a lower option.kv_cache_tokens or fewer "
@@ -37,6 +39,7 @@ class Launcher:
     # The groups of all models: their caches fill later, from the same free memory.
     groups_by_model: list[list[WorkerGroup]] = field(default_factory=list)
     promised: dict[Worker, int] = field(default_factory=dict)
+    gpu_memory: GpuMemory = field(default_factory=GpuMemory)
 
     def machine(self) -> Machine:
         return Machine(self.cores, len(self.gpus))
@@ -54,13 +57,18 @@ class Launcher:
             if worker.ready:
                 worker.set_threads(threads)
 
+    def needs_gpu_memory(self, device: Device) -> bool:
+        """Whether `gpu_memory` must be up to date before `check_memory` or `start`."""
+        return bool(device.gpus)
+
     def check_memory(self, spec: ModelSpec, device: Device, workers: int = 1) -> int:
         """The bytes that one worker will take on the device, if there is room for that many of them."""
         settings = spec.settings
         need, parts = spec.memory.needs(settings, self.parallelism(spec, device).ranks, bool(device.gpus))
         self.promised = {worker: size for worker, size in self.promised.items() if worker.state is WorkerState.LOADING}
         if (free := self.free_bytes(device)) is not None:
-            require_memory(device, need, parts, free, 0 if device.gpus else settings.reserved_memory_mb * MB, workers)
+            reserved = settings.gpu_reserved_memory_mb if device.gpus else settings.reserved_memory_mb
+            require_memory(device, need, parts, free, reserved * MB, workers)
         return need
 
     def free_bytes(self, device: Device) -> int | None:
@@ -68,7 +76,7 @@ class Launcher:
         promised = sum(size for worker, size in self.promised.items() if worker.device == device)
         if not device.gpus:
             return max(0, available_memory() - promised)
-        free = [dict(find_gpus()).get(self.gpus[index].uuid) for index in device.gpus]
+        free = [self.gpu_memory.free_bytes.get(self.gpus[index].uuid) for index in device.gpus]
         return None if None in free else max(0, sum(filter(None, free)) - promised)
 
     def start(self, spec: ModelSpec, device: Device, workers: int, listener: WorkerListener) -> Worker:

@@ -122,7 +122,12 @@ class Pool:
         if (reason := self.closed or self.failure) and (self.stopped or not admitted):
             raise Unavailable(f"model {self.name} is not available: {reason}")
 
+    async def _measure_memory(self, groups: list[WorkerGroup]) -> None:
+        if any(self._launcher.needs_gpu_memory(group.device) for group in groups):
+            await self._launcher.gpu_memory.update()
+
     async def start(self, spec: ModelSpec) -> None:
+        await self._measure_memory(self.groups)
         for group in self.groups:
             self._launcher.check_memory(spec, group.device, max(1, group.min_workers))
         self._spec = spec
@@ -130,6 +135,7 @@ class Pool:
 
     async def rescale(self, groups: list[WorkerGroup]) -> None:
         """If the workers that this calls for cannot start, the old bounds hold."""
+        await self._measure_memory(groups)
         before = list(self.groups)
         for group in groups:
             missing = group.min_workers - sum(worker.device == group.device for worker in self.workers)
@@ -243,6 +249,8 @@ class Pool:
         for device in changes.start:
             if self.stopped or time.monotonic() < self._failures.no_start_before:
                 break
+            if self._launcher.needs_gpu_memory(device) and not self._launcher.gpu_memory.poll():
+                continue  # until a later tick
             try:
                 worker = self._launcher.start(spec, device, on_cpu, self)
             except LoadFailed as error:
@@ -261,6 +269,7 @@ class Pool:
         sizes = f"; context of {ready.max_length} tokens, cache of {ready.cache_tokens}" if ready.max_length else ""
         log.info("%s is ready: %s, %d thread(s)%s", worker.name, ready.description, worker.threads, sizes)
         self._has_served = True
+        self._launcher.gpu_memory.invalidate()
         self._send_adapters(worker)
         self._queue.on_worker_ready(worker)
         self.schedule_reconcile()
@@ -273,6 +282,7 @@ class Pool:
 
     def on_worker_exit(self, worker: Worker, fault: str | None) -> None:
         self.workers.remove(worker)
+        self._launcher.gpu_memory.invalidate()
         self._queue.on_worker_exit(worker, fault)
         self.schedule_reconcile()
         if fault is None or self.stopped:

@@ -240,6 +240,10 @@ class Invoker:
             case Yielding():
                 invocation.batch.yields = True
                 self._changed()
+            case Reply(body=bytes(data)) if error := self._size_error(data):
+                self._finish(invocation, error)
+            case ReplyChunk() if error := self._size_error(message.data):
+                self.end(invocation, error)
             case ReplyChunk():
                 assert invocation.worker
                 # The streams of one dynamic batch take turns, and so do interleaved calls.
@@ -259,6 +263,11 @@ class Invoker:
                 invocation.head = message
                 self._finish(invocation)
         return True
+
+    def _size_error(self, data: bytes) -> ServingError | None:
+        if (limit := self._settings.max_output_size) and len(data) > limit:
+            return GenerationFailed(f"the handler returned {len(data)} bytes, but option.max_output_size is {limit}")
+        return None
 
     def _on_read_timeout(self, invocation: Invocation) -> None:
         if invocation.unconsumed > STREAM_WINDOW:  # It is the client that is slow, and another timer bounds that.

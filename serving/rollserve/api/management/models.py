@@ -90,7 +90,8 @@ class ManagementApi:
             # A missing GPU is an error here. Only one that a properties file names falls back on the CPU.
             if listing := value_in(parameters, "device", value_types.DEVICES):
                 choose_devices(listing, len(self._registry.context.launcher.gpus), 1)
-            model = self._registry.add(self._source(parameters), Origin.API)
+            source = await asyncio.to_thread(self._source, parameters)
+            model = self._registry.add(source, Origin.API, await self._registry.context.planner_for(source))
         except ConfigError as error:
             raise BadRequest(str(error)) from error
         if not synchronous:

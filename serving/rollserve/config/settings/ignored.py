@@ -77,16 +77,10 @@ MODEL_KEYS = (
         "a worker uses the devices that it is given",
         "choose them with load_on_devices, or spread the model with option.tensor_parallel_degree",
     ),
-    IgnoredKeys(
-        "gpu.required_memory_mb gpu.reserved_memory_mb",
-        "there are no separate amounts for GPUs",
-        "write it without `gpu.`",
-    ),
     IgnoredKeys("parallel_loading", "workers always load side by side", harmless=ON),
     IgnoredKeys("low_cpu_mem_usage load_format", "weights are always memory-mapped", harmless=f"{ON} auto"),
     IgnoredKeys("enable_venv", "a requirements.txt always gets an environment of its own", harmless=ON),
     IgnoredKeys("use_passive_workers", "every rank gets every request", harmless=OFF),
-    IgnoredKeys("max_output_size", "a handler's output has no limit"),
     IgnoredKeys("translatorFactory translator batchifier application", "it is for Java engines"),
     IgnoredKeys(
         "nc.* neuron_* enable_mixed_precision_accumulation load_split_model fuse_qkv attention_layout "
@@ -107,7 +101,11 @@ SERVER_KEYS = (
     IgnoredKeys("number_of_netty_threads use_native_io io_ratio plugin_folder features", "it is for DJL's Java server"),
     IgnoredKeys("cluster_address", "it is for DJL's own clusters", "set ray_address to use several machines"),
     IgnoredKeys("error_rate_model timeout_http_code", "DJL ignores it too"),
-    IgnoredKeys("model_url_pattern", "an inference request never loads a model", "load models with POST /models"),
+    IgnoredKeys(
+        "model_url_pattern",
+        "an inference request never loads a model, whatever its URL",
+        "load models with POST /models",
+    ),
     IgnoredKeys("prometheus", "metrics are always served", harmless=ON),
 )
 

@@ -182,10 +182,10 @@ class ModelSettings:
     )
     """Tokens in a prompt and its output together; `32k` is 32,000 and `32K` is 32,768. Unset, `auto` or `-1`: the
     model's limit."""
-    max_input_len: int | None = setting("option.max_input_len", POSITIVE, None, scope=Scope.LOADING)
-    """With `max_output_len`: their sum is the default of `max_model_len`."""
-    max_output_len: int | None = setting("option.max_output_len", POSITIVE, None, scope=Scope.LOADING)
-    """See `max_input_len`. Neither is a limit by itself."""
+    max_input_len: int | None = setting("option.max_input_len", POSITIVE, None, scope=Scope.ROLLING)
+    """Tokens in a prompt. With `max_output_len`, their sum is the default of `max_model_len`."""
+    max_output_len: int | None = setting("option.max_output_len", POSITIVE, None, scope=Scope.ROLLING)
+    """Tokens in an output. A longer one ends there, with the finish reason `length`."""
     prefix_caching: bool = setting(
         "option.enable_prefix_caching", BOOLEAN, True, aliases=("enable_kv_cache_reuse",), scope=Scope.ROLLING
     )
@@ -273,6 +273,14 @@ class ModelSettings:
     """What a worker needs, in place of our estimate."""
     reserved_memory_mb: int = setting("reserved_memory_mb", COUNT, 500, server_wide=True)
     """Memory that a load must leave free."""
+    gpu_required_memory_mb: int | None = setting("gpu.required_memory_mb", COUNT, None)
+    """Beats `required_memory_mb` on a GPU."""
+    gpu_reserved_memory_mb: int = setting("gpu.reserved_memory_mb", COUNT, 0)
+    """A GPU's memory that a load must leave free."""
+    max_output_size: int | None = setting(
+        "option.max_output_size", POSITIVE, None, variables=("MAX_NETTY_BUFFER_SIZE",)
+    )
+    """Bytes in a handler's reply, or in one piece of its stream. Unset: no limit."""
 
     model_loading_timeout: float = setting(
         "option.model_loading_timeout",

@@ -71,7 +71,8 @@ class Assignment:
             free = max(0, available_memory() - self.promised_bytes)
             require_memory(Device(), need, parts, free, settings.reserved_memory_mb * MB)
         elif (sizes := [gpu.free_bytes for gpu in find_gpus()]) and None not in sizes:
-            require_memory(Device(tuple(range(self.gpus))), need, parts, sum(filter(None, sizes)), 0)
+            free, reserved = sum(filter(None, sizes)), settings.gpu_reserved_memory_mb * MB
+            require_memory(Device(tuple(range(self.gpus))), need, parts, free, reserved)
 
     def for_this_node(self, config: EngineConfig, local: ModelSpec) -> EngineConfig:
         device, *split_over = [f"cuda:{index}" for index in range(self.gpus)] or ["cpu"]

@@ -49,6 +49,9 @@ class RayLauncher(Launcher):
             elif processes:
                 worker.threads = max(process.threads for process in processes)
 
+    def needs_gpu_memory(self, device: Device) -> bool:
+        return False
+
     def free_bytes(self, device: Device) -> None:
         """Each node checks its own."""
 
