@@ -1,6 +1,7 @@
 import pytest
 
 from rollserve_engine.metadata.architectures import (
+    eos_ids,
     flat_unsupported_reason,
     fused_unsupported_reason,
     rope_length_cap,
@@ -86,3 +87,11 @@ def test_cgroup_v1_in_a_container_that_sees_only_its_own_group(tmp_path):
 
 def test_a_machine_without_cgroups_has_no_such_limits(tmp_path):
     assert (cgroup_memory_left(tmp_path), cgroup_cores(tmp_path)) == (None, None)
+
+
+@pytest.mark.parametrize(
+    ("configured", "tokenizers", "ids"),
+    [(4, 6, [4, 6]), ([4, 6], 6, [4, 6]), (None, 6, [6]), ([4], None, [4]), ([50256], 6, [6]), (4, 10, [4])],
+)
+def test_the_tokenizers_eos_ends_a_text_as_the_configs_do(configured, tokenizers, ids):
+    assert eos_ids(configured, tokenizers, vocabulary_size=10) == ids

@@ -50,7 +50,7 @@ class FormatterSession(ABC):
         self._sequence = self.output.sequences[0]
 
     def score_prompt(self, tokens: list[ScoredToken]) -> None:
-        self.output.prompt_tokens_details = list(map(_token, tokens))
+        self.output.prompt_tokens_details += map(_token, tokens)
 
     def push(self, token: GeneratedToken) -> str:
         sequence = self._sequence
@@ -145,7 +145,7 @@ class OpenAiResponseSession(FormatterSession):
         super().__init__(*arguments)
         reply, kind = self._reply, "chatcmpl" if self._reply.is_chat else "cmpl"
         metadata = openai.ResponseMetadata(
-            f"{kind}-{self.output.input.client_request_id}", int(time.time()), reply.model
+            f"{kind}-{self.output.input.client_request_id}", int(time.time()), reply.model, reply.system_fingerprint
         )
         request = GenerationRequest([""], SamplingParams(1, thinks=reply.thinks), tool_calls=reply.tool_calls)
         self._renderer: openai.CompletionRenderer

@@ -63,9 +63,12 @@ def read_size(config: Config, *names: str) -> int:
 
 
 def eos_ids(configured: int | list[int] | None, tokenizer_eos: int | None, vocabulary_size: int) -> list[int]:
-    """The config's end-of-text ids, else the tokenizer's. One that the model cannot produce is a common leftover."""
-    eos = tokenizer_eos if configured is None else configured
-    return [id for id in (eos if isinstance(eos, list) else [eos]) if id is not None and 0 <= id < vocabulary_size]
+    """The config's end-of-text ids and the tokenizer's, since a chat model may end its turn with either.
+
+    One that the model cannot produce is a common leftover.
+    """
+    ids = [*(configured if isinstance(configured, list) else [configured]), tokenizer_eos]
+    return [id for id in dict.fromkeys(ids) if id is not None and 0 <= id < vocabulary_size]
 
 
 def unsupported_reason(config: Config) -> str | None:

@@ -24,6 +24,7 @@ class ReplyFormat(Message):
     tool_calls: ToolCalls | None = None
     thinks: bool = False
     thinking: bool = False  # as in `Tokenized`; the worker sets it
+    system_fingerprint: str | None = None
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """The base of every response format: a `Renderer` turns a request's events into the text to send."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,12 +50,12 @@ def json_list(items: Iterable[object]) -> str:
     return f"[{', '.join(long_json(item) for item in items)}]"
 
 
-def json_line(value: object) -> str:
-    return to_json(value) + "\n"
+def json_line(value: object, encode: Callable[[object], str] = to_json) -> str:
+    return encode(value) + "\n"
 
 
-def server_sent_event(value: object) -> str:
-    return f"data: {to_json(value)}\n\n"
+def server_sent_event(value: object, encode: Callable[[object], str] = to_json) -> str:
+    return f"data: {encode(value)}\n\n"
 
 
 @dataclass

@@ -90,6 +90,8 @@ def formatted_reply(
     if strict:
         _refuse_unformatted(renderer, document, formats_openai)
     request, stream = renderer.request, document.get("stream")
+    if not request.parameters.max_new_tokens:
+        raise InvalidInput("`max_tokens` must be at least 1, since the model has an output formatter", "max_tokens")
     stream = (document.get("parameters") or {}).get("stream") if stream is None else stream
     options = document.get("stream_options")
     reply = ReplyFormat(
@@ -100,6 +102,7 @@ def formatted_reply(
         model=str(document.get("model") or "lmi"),
         tool_calls=request.tool_calls,
         thinks=request.parameters.thinks,
+        system_fingerprint=renderer.metadata.system_fingerprint if isinstance(renderer, CompletionRenderer) else None,
     )
     streams = renderer.streams if strict else stream is not False
     return PassthroughRenderer(request, content_type or renderer.content_type, streams), reply

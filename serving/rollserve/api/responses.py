@@ -26,6 +26,7 @@ log = logging.getLogger("rollserve.http")
 MAX_IGNORED_FIELDS = 16
 MAX_NAME_LENGTH = 64
 LONG_PROMPTS = 200_000  # characters, which a response may echo
+MANY_SCORES = 256  # tokens, each of which a response may list with its log-probabilities
 
 Parser = Callable[[object], Renderer]  # from a body's JSON to the renderer, which holds the `GenerationRequest`
 AsyncParser = Callable[[object, int], Awaitable[Renderer]]  # also takes the body's size
@@ -53,6 +54,8 @@ class GenerationResponse(ModelResponse):
             self.headers["x-ignored-fields"] = ", ".join(quote(name, errors="replace") for name in ignored)
             for name in ignored:
                 _warn_once(name)
+        request = renderer.request
+        self._echoes_much = request.characters > (MANY_SCORES if request.parameters.score_prompt else LONG_PROMPTS)
         self._dispatcher = router.dispatcher
         self._request = router.submit(renderer.request, origin, admitted=admitted)
 
@@ -67,8 +70,11 @@ class GenerationResponse(ModelResponse):
             pieces = [renderer.feed(index, event) for index, event in events] if events else [renderer.end()]
             return "".join(pieces).encode()
 
+        # The last line of DJL's stream repeats the alternatives of all its tokens.
+        ends = not events or (request.parameters.alternatives and getattr(events[-1][1], "finish_reason", None))
+        is_long = self._echoes_much or (ends and renderer.token_count > MANY_SCORES)
         whole_texts = not events and not renderer.streams and request.outputs > 1
-        return await asyncio.to_thread(render) if whole_texts or request.characters > LONG_PROMPTS else render()
+        return await asyncio.to_thread(render) if is_long or whole_texts else render()
 
     async def chunks(self) -> AsyncGenerator[bytes]:
         renderer, started = self._renderer, False

@@ -37,7 +37,7 @@ class CompletionRenderer(Renderer):
 
     def __init__(self, request: GenerationRequest, metadata: ResponseMetadata, *, echo: bool = False) -> None:
         super().__init__(request)
-        self._echo = echo
+        self.metadata, self._echo = metadata, echo
         self._head = {"id": metadata.id, "object": self.kind, **asdict(metadata)}
         self._scores = request.parameters.alternatives is not None
         self._aligners = [TokenAligner() for _ in range(request.outputs) if self._scores]

@@ -108,7 +108,7 @@ class JsonLinesRenderer(DjlRenderer):
     frame = staticmethod(json_line)
 
     def token(self, index: int, token: GeneratedToken) -> str:
-        return self.frame(self._record(index, token))
+        return self.frame(self._record(index, token), long_json if token.finish_reason else to_json)
 
     def _record(self, index: int, token: GeneratedToken) -> Document:
         texts = [""] * len(self.outputs)
