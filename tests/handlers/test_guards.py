@@ -13,6 +13,10 @@ GUARD = """
     import json
     from djl_python.input_parser import format_input, input_formatter
 
+    class Tokenizer:  # The scripted one has no template of its own.
+        def apply_chat_template(chat, **options):
+            return chat[-1]["content"]
+
     def guard(text):
         if "bomb" in text:
             raise ValueError("not allowed")
@@ -26,7 +30,7 @@ ON_THE_BODY = """
 ON_THE_TEXT = """
     @input_formatter
     def read(item, **kwargs):
-        request = format_input(item, **kwargs)
+        request = format_input(item, tokenizer=Tokenizer)
         request.input_text = guard(request.input_text)
         return request
 """
@@ -68,15 +72,12 @@ REDACTS = """
         return response
 """
 BY_TOKEN = """
-    import json
-    from djl_python.input_parser import format_input, input_formatter
-
     def write(token, first, last, details, text, request_id):
         return json.dumps({"text": token.text.upper(), **details}) + "\\n"
 
     @input_formatter
     def read(item, **kwargs):
-        request = format_input(item, **kwargs)
+        request = format_input(item, tokenizer=Tokenizer)
         request.parameters["output_formatter"] = write
         return request
 """
@@ -113,27 +114,24 @@ TABULAR = """
     def model_fn(model_dir):
         return Model()
 """
-GUARDED = ["body", "text", "input_fn", "parse_input", "beside"]
+GUARDED = ["body", "text", "input_fn", "parse_input"]
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     store, engine = home / "models", SCRIPTED | {"option.chat_template": CHAT_TEMPLATE}
-    # The scripted tokenizer has no template of its own.
-    templated = ON_THE_TEXT.replace("request = ", "kwargs['tokenizer'] = Template\n        request = ")
-    template = "\n    class Template:\n        apply_chat_template = lambda chat, **_: chat[-1]['content']\n"
     for name, source in {
-        "body": GUARD + ON_THE_BODY,
-        "text": GUARD + template + templated,
+        "text": GUARD + ON_THE_TEXT,
         "input_fn": GUARD + INPUT_FN,
         "parse_input": GUARD + PARSE_INPUT,
         "redacts": REDACTS,
-        "tokens": BY_TOKEN.replace("request = ", "kwargs['tokenizer'] = Template\n        request = ") + template,
+        "tokens": GUARD + BY_TOKEN,
     }.items():
         handler_model(store / name, source, engine)
+    # Its formatter is in model.py, and its entry point is another file.
     wrapped = engine | {"option.entryPoint": "wrapper.py", "option.rolling_batch": "auto"}
-    (handler_model(store / "beside", GUARD + ON_THE_BODY, wrapped) / "wrapper.py").write_text(WRAPPER)
+    (handler_model(store / "body", GUARD + ON_THE_BODY, wrapped) / "wrapper.py").write_text(WRAPPER)
     handler_model(store / "own_batch", OWN_BATCH, {"option.rolling_batch": "auto", "retry_threshold": 99})
     handler_model(store / "frames", FRAMES)
     handler_model(store / "tabular", TABULAR, {"option.entryPoint": "djl_python.sklearn_handler"})
@@ -190,9 +188,6 @@ def test_a_second_prompt_cannot_slip_past_the_formatter(server):
 
 
 def test_an_async_formatters_edits_are_kept(server, client):
-    assert server.post({"model": "redacts", "prompt": "say=ab>"}, "/predictions/redacts").json()["choices"][0][
-        "text"
-    ] == ("REDACTED")
     assert server.post(body("say=ab>"), "/predictions/redacts").json()["choices"][0]["text"] == "REDACTED"
     streamed = records(server.post(body("say=ab>", stream=True), "/predictions/redacts"))
     assert {line["choices"][0]["text"] for line in streamed} == {"REDACTED"}

@@ -66,7 +66,7 @@ def test_an_import_that_may_not_fail_the_load_is_let_through(read, source, doubt
 
 def test_all_that_djl_python_has_passes(read):
     modules = ["djl_python", *(one.name for one in pkgutil.walk_packages(djl_python.__path__, "djl_python."))]
-    names = [(module, name) for module in modules for name in dir(import_module(module)) if not name.startswith("_")]
+    names = [(module, name) for module in modules for name in dir(import_module(module)) if name[0].isalpha()]
     assert len(names) > 50
     assert read("\n".join(f"from {module} import {name}" for module, name in names) + HANDLE).doubtful_imports == ()
 
@@ -83,6 +83,14 @@ def test_a_rolling_batch_of_the_handlers_own_is_refused(read):
 def test_the_tensorrt_service_rolls_unless_it_is_told_not_to(read, asked, mode):
     code = read("from djl_python.tensorrt_llm import TRTLLMService" + HANDLE)
     assert plan_mode(ModelSettings(rolling_batch=asked), code, {}).mode is mode
+
+
+def test_a_service_with_an_output_formatter_rolls_so_that_it_is_called(read):
+    source = "from djl_python.huggingface import HuggingFaceService" + HANDLE
+    assert plan_mode(ModelSettings(), read(source), {}).mode is Mode.PLAIN
+    assert (
+        plan_mode(ModelSettings(), read(source + "@output_formatter\ndef hide(output): ..."), {}).mode is Mode.ROLLING
+    )
 
 
 def test_the_scikit_learn_entry_point_needs_a_model_fn(read):

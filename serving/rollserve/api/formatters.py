@@ -55,13 +55,11 @@ async def parse_reformatted(
     if not (translated and wanted == "messages"):
         return await parse(body), body
     prompt = body.pop("prompt")
-    text = checked_text(
-        "the input formatter's text", prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
-    )
-    renderer = await parse(body | {"messages": [{"role": "user", "content": text}]})
-    renderer.request = replace(
-        renderer.request, prompts=[text]
-    )  # The formatter has applied the template, or wants none.
+    is_one = isinstance(prompt, list) and len(prompt) == 1
+    text = checked_text("the input formatter's text", prompt[0] if is_one else prompt)
+    renderer = parse(body | {"messages": [{"role": "user", "content": text}]})
+    # The formatter has applied the chat template, or wants none.
+    renderer.request = replace(renderer.request, prompts=[text])
     return renderer, body
 
 

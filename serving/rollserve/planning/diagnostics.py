@@ -154,6 +154,11 @@ def _unused_code(config: ModelConfig, plan: HandlerPlan) -> Iterator[Finding]:
     elif plan.mode is not Mode.ROLLING and not plan.has_own_handler and handler.mentions("@output_formatter"):
         problem = f"its output formatter is for rolling mode, and is never called, since {_why(config, plan)}"
         yield warning(str(Path(plan.code.entry).absolute()), problem, "shape the reply in a `handle` of your own")
+    elif plan.mode is not Mode.ROLLING and plan.code.uses_service and handler.mentions("@output_formatter"):
+        problem = f"the built-in service calls an output formatter in rolling mode only, and this is {plan.mode} mode"
+        yield warning(
+            str(Path(plan.code.entry).absolute()), problem, "set option.rolling_batch=auto, or call it yourself"
+        )
     elif not plan.code.handles and handler.mentions("def output_fn"):
         problem = (
             "its output_fn IS NEVER CALLED: that needs a model_fn or a predict_fn, and the built-in handler answers"

@@ -32,7 +32,7 @@ class UserCode:
     uses_service: bool = False  # it, or a file beside it, imports a built-in service
     adapter_functions: frozenset[str] = frozenset()  # that it is seen to have
     loads_model: bool = False  # it has a `model_fn`, or the like
-    needs_rolling: bool = False  # the service that it imports has no other mode
+    needs_rolling: bool = False  # its service has no other mode, or its output formatter would not be called
     doubtful_imports: tuple[MissingImport, ...] = ()  # They fail if they are ever reached.
 
 
@@ -110,6 +110,7 @@ def _read(file: Path, settings: ModelSettings, directory: Path) -> UserCode:
     sources = [other.read_bytes() for other in file.parent.glob("*.py") if other.is_file()]
     uses_service = any(map(SERVICES.search, sources))
     handles = bool(names & {settings.handler, *MODEL_FUNCTIONS})
+    formats_output = "output_formatter" in names or settings.output_formatter in names
     is_called = settings.handler in names and not (settings.entry_point or "").startswith(PACKAGE)
     if is_called and settings.rolling_batch not in (None, "disable") and not (is_async or uses_service):
         _refuse_own_rolling_batch(file)
@@ -120,7 +121,7 @@ def _read(file: Path, settings: ModelSettings, directory: Path) -> UserCode:
         uses_service,
         ADAPTER_FUNCTIONS & names,
         loads_model=bool(names & MODEL_LOADERS),
-        needs_rolling=any(map(ROLLING_SERVICES.search, sources)),
+        needs_rolling=any(map(ROLLING_SERVICES.search, sources)) or (is_called and formats_output),
         doubtful_imports=_check_imports(file, directory),
     )
 
