@@ -21,6 +21,8 @@ class MemoryEstimate:
 
     def needs(self, settings: ModelSettings, ranks: int = 1, on_gpu: bool = False) -> tuple[int, str]:
         """The bytes that one worker needs, and what they are for."""
+        if on_gpu and settings.gpu_required_memory_mb:
+            return settings.gpu_required_memory_mb * MB, "gpu.required_memory_mb"
         if settings.required_memory_mb:
             return settings.required_memory_mb * MB, "required_memory_mb"
         size = ASKED_BYTES.get(settings.dtype, 4 if self.plain and not on_gpu else self.bytes_per_weight)

@@ -4,6 +4,7 @@ import logging
 import time
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from rollserve_engine.protocol.base import Message
@@ -68,6 +69,9 @@ class Dispatcher:
 
     def submit(self, body: GenerationRequest, origin: Call | None = None) -> Request:
         check_queue_size(self._unplaced() + body.outputs - self._free_slots(), self._settings, "prompt(s)")
+        if limit := self._settings.max_output_len:
+            length = min(body.parameters.max_new_tokens, limit)
+            body = replace(body, parameters=replace(body.parameters, max_new_tokens=length, max_tokens_given=True))
         request = Request(next(ids), body, origin)
         self._untokenized[request.id] = request
         self.requests[request.id] = request
@@ -191,6 +195,11 @@ class Dispatcher:
             self.end(request, GenerationFailed(message))
 
     def _enqueue(self, request: Request, tokenized: Tokenized) -> None:
+        longest, limit = max(map(len, tokenized.prompt_ids)), self._settings.max_input_len
+        if limit and longest > limit:
+            problem = f"a prompt has {longest} tokens, but option.max_input_len is {limit}; shorten it"
+            self.end(request, InvalidInput(problem))
+            return
         del self._untokenized[request.id]
         request.queue_timer.stop()
         request.events.append((0, tokenized))
