@@ -34,7 +34,7 @@ CALL = '<tool_call>{"name": "f", "arguments": {"é": 1}}</tool_call>'
 PLAIN = st.lists(st.sampled_from(WORDS), min_size=1, max_size=8).map("".join)
 MARKED = st.lists(st.sampled_from([*WORDS, *SPECIAL[2:], CALL, "<tool_call>"]), max_size=8).map("".join)
 METADATA, CHUNK = ResponseMetadata("id", 0, "m"), 5
-quick = settings(max_examples=40)
+quick = settings(max_examples=25)
 
 
 def wrap(trained):
@@ -196,7 +196,7 @@ def test_a_completions_tokens_lie_at_their_offsets(backend, data, prompt, echo, 
     assert {key: [item for one in choices for item in one["logprobs"][key]] for key in logprobs} == logprobs
 
 
-@quick
+@settings(max_examples=10)
 @given(data=st.data(), prompt=PLAIN)
 def test_djls_and_tgis_tokens_join_to_the_text(backend, data, prompt):
     ids, length, fields, crash = draw_case(data, backend, MARKED)

@@ -5,12 +5,17 @@ import sys
 import pytest
 
 from rollserve_engine.generation.detokenizer import MAX_PENDING_TOKENS, Detokenizer
+from rollserve_engine.generation.engine import Engine
+from rollserve_engine.generation.scheduler import MAX_SCORED_CHUNK
 from rollserve_engine.generation.stop_strings import StopStrings
 from rollserve_engine.generation.tokenizer import Tokenizer
-from rollserve_engine.protocol.sampling_params import Tool, ToolCalls
+from rollserve_engine.protocol.config import EngineConfig
+from rollserve_engine.protocol.generate import Generate, GeneratedToken, PromptScored
+from rollserve_engine.protocol.sampling_params import SamplingParams, Tool, ToolCalls
 from rollserve_engine.schemas.chat.output_parser import ReasoningParser, ToolCallParser
+from tests.support.in_process import run_steps
 from tests.support.parrot import SmallTokenizer
-from tests.support.scripted import ByteTokenizer
+from tests.support.scripted import ByteTokenizer, ScriptedBackend
 
 
 def characters_read(action):
@@ -64,3 +69,17 @@ def test_a_flood_of_malformed_calls_is_content_after_a_few_tries():
     text, deltas = "<tool_call>{?" * 5000, []
     assert len(characters_read(lambda: deltas.append(ToolCallParser(calls("hermes")).push(text, True)))) < 2000
     assert (deltas[0].content, deltas[0].calls) == (text, [])
+
+
+def test_a_long_prompt_is_scored_in_small_steps_that_a_stream_shares():
+    engine = Engine(ScriptedBackend(EngineConfig("", max_batch_size=2, threads=1)), 2)
+    engine.add(Generate(1, list(b"a>"), SamplingParams(100)))
+    engine.add(Generate(2, list(b"a>" + b"b" * 2000), SamplingParams(0, alternatives=5, score_prompt=True)))
+    scored = 0
+    while 2 in engine.jobs:
+        events = run_steps(engine, 1)
+        count = sum(len(event.tokens) for event in events if isinstance(event, PromptScored))
+        assert 0 < count <= MAX_SCORED_CHUNK + 1
+        assert [event.id for event in events if isinstance(event, GeneratedToken)] == [1]
+        scored += count
+    assert scored == 2002
