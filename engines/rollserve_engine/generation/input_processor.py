@@ -1,107 +1,100 @@
 """Tokenizes and checks a request before it may queue, so that nothing in it can fail a shared step."""
 
-import json
-from contextlib import suppress
-
-from ..protocol.generate import ChatPrompt, Tokenize, Tokenized
-from ..protocol.sampling_params import SamplingParams
+from ..protocol.generate import ChatPrompt, FieldNames, Prompt, Tokenize, Tokenized
+from ..protocol.sampling_params import TRUNCATE_TO_FIT, SamplingParams
 from .backend import Backend, Capacity
-from .tokenizer import Tokenizer
-
-TRUNCATION_MARGIN = 64  # tokens, since cutting a text alters the tokens next to the cut
+from .chat_template import RenderedChat, TemplateError
+from .truncation import characters_holding, encode_end, keep_end
 
 
 class InvalidPrompt(Exception):
     pass
 
 
+class PromptTooLong(InvalidPrompt):
+    pass
+
+
 def tokenize_request(request: Tokenize, backend: Backend) -> Tokenized:
-    parameters, tokenizer, capacity = request.parameters, backend.tokenizer, backend.capacity
+    parameters, capacity = request.parameters, backend.capacity
     _check_ids("stop_token_ids", parameters.stop_token_ids, capacity)
     _check_ids("logit_bias", [entry.token_id for entry in parameters.logit_bias], capacity)
-    check_length = _check_encoder_decoder_length if capacity.encodes_prompt else _check_length
+    if capacity.encodes_prompt:
+        _check_encoder_decoder(parameters, request.names, capacity)
     answer = Tokenized(request.id, [], [])
     for index, prompt in enumerate(request.prompts):
         name = f"prompt {index}" if len(request.prompts) > 1 else "the prompt"
-        if isinstance(prompt, ChatPrompt):  # A template writes its own special tokens.
-            ids = _encode(name, _render_chat(prompt, tokenizer), parameters, backend, add_special_tokens=False)
-        elif isinstance(prompt, str):
-            ids = _encode(name, prompt, parameters, backend, add_special_tokens=True)
-        else:
-            ids = prompt
-        if parameters.truncate:
-            ids = ids[-parameters.truncate :]
-        if not ids:
-            raise InvalidPrompt(f"{name} has no tokens")
-        check_length(name, len(ids), parameters, capacity.max_length)
-        _check_ids(name, ids, capacity)
+        ids = _tokenize(name, prompt, request, backend)
         answer.prompt_ids.append(ids)
-        answer.prompt_texts.append(tokenizer.decode(ids) if isinstance(prompt, list) else None)
+        answer.prompt_texts.append(backend.tokenizer.decode(ids) if isinstance(prompt, list) else None)
     return answer
 
 
-def _render_chat(chat: ChatPrompt, tokenizer: Tokenizer) -> str:
-    if not tokenizer.has_chat_template:
-        raise InvalidPrompt(
-            "this model has no chat template: give it one with option.chat_template, or send plain text"
-        )
-    arguments = json.loads(chat.document)
+def _tokenize(name: str, prompt: Prompt, request: Tokenize, backend: Backend) -> list[int]:
+    special = request.parameters.add_special_tokens
+    if not isinstance(prompt, ChatPrompt):
+        return _encode(name, prompt, request, backend, add_special_tokens=special is not False)
     try:
-        text = tokenizer.apply_chat_template(**arguments)
-    except Exception as error:  # Templates raise to say what is wrong with a conversation.
-        raise InvalidPrompt(f"the chat template cannot render these messages: {error}") from error
-    text_without_tools = None
-    if arguments.pop("tools", None):
-        with suppress(Exception):  # A template that fails without them does not ignore them.
-            text_without_tools = tokenizer.apply_chat_template(**arguments)
-    if text == text_without_tools:
-        raise InvalidPrompt(
-            "this model's chat template ignores `tools`, so the model would not hear of them: "
-            "give it one that describes them with option.chat_template, or use `response_format`"
+        chat = RenderedChat(prompt.document, backend.tokenizer)
+        # A template writes its own special tokens.
+        ids = _encode(name, chat.text, request, backend, add_special_tokens=bool(special)) if chat.text else []
+        chat.check(prompt.required)  # It renders again, so a chat that is too long is refused first.
+    except TemplateError as error:
+        raise InvalidPrompt(str(error)) from error
+    if not ids:
+        raise InvalidPrompt(f"{name} has no tokens")
+    return ids
+
+
+def _encode(
+    name: str, prompt: str | list[int], request: Tokenize, backend: Backend, *, add_special_tokens: bool
+) -> list[int]:
+    parameters, tokenizer, capacity = request.parameters, backend.tokenizer, backend.capacity
+    # An encoder-decoder's prompt and output each have the whole length.
+    room = capacity.max_length - (0 if capacity.encodes_prompt else min(parameters.max_new_tokens, 1))
+    reserved = parameters.max_new_tokens if parameters.must_fit and not capacity.encodes_prompt else 0
+    kept = parameters.truncate
+    if kept == TRUNCATE_TO_FIT:
+        kept = max(1, min(room, capacity.max_length - reserved))
+
+    if isinstance(prompt, list):
+        ids = keep_end(prompt, kept, tokenizer) if kept else prompt
+    elif kept and kept <= room:
+        ids = encode_end(prompt, kept, tokenizer, add_special_tokens=add_special_tokens)
+    elif characters_holding(room, prompt, tokenizer.encode):
+        raise _too_long(f"{name} has more than {room} tokens", request, capacity)
+    else:
+        ids = tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
+
+    if not ids:
+        raise InvalidPrompt(f"{name} has no tokens")
+    if len(ids) > room:
+        raise _too_long(f"{name} has {len(ids)} tokens", request, capacity)
+    if len(ids) + reserved > capacity.max_length:
+        raise PromptTooLong(
+            f"{name} has {len(ids)} tokens and {reserved} more were asked for, "
+            f"but the model's context holds {capacity.max_length}; shorten it, or lower `{request.names.max_tokens}`"
         )
-    return text
+    _check_ids(name, ids, capacity)
+    return ids
 
 
-def _encode(name: str, text: str, parameters: SamplingParams, backend: Backend, add_special_tokens: bool) -> list[int]:
-    # Tokenizing megabytes takes seconds and gigabytes, and a text this long cannot fit anyway.
-    max_length, longest_token = backend.capacity.max_length, backend.tokenizer.longest_token
-    if len(text) > max_length * longest_token and not parameters.truncate:
-        raise InvalidPrompt(
-            f"{name} has {len(text)} characters, which is at least {len(text) // longest_token} tokens, "
-            f"but the model's context holds {max_length}; shorten it, or set `truncate`"
-        )
-    if parameters.truncate:
-        text = text[-(min(parameters.truncate, max_length) + TRUNCATION_MARGIN) * longest_token :]
-    return backend.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+def _too_long(size: str, request: Tokenize, capacity: Capacity) -> PromptTooLong:
+    length = capacity.max_length
+    limit = f"encoder takes {length}" if capacity.encodes_prompt else f"context holds {length}, output included"
+    verb = "lower" if request.parameters.truncate else "set"
+    return PromptTooLong(f"{size}, but the model's {limit}; shorten it, or {verb} `{request.names.truncate}`")
 
 
-def _check_length(name: str, length: int, parameters: SamplingParams, max_length: int) -> None:
-    if length + min(parameters.max_new_tokens, 1) > max_length:
-        raise InvalidPrompt(
-            f"{name} has {length} tokens, but the model's context holds {max_length}, output included; "
-            "shorten it, or set `truncate`"
-        )
-    if parameters.must_fit and length + parameters.max_new_tokens > max_length:
-        raise InvalidPrompt(
-            f"{name} has {length} tokens and {parameters.max_new_tokens} more were asked for, "
-            f"but the model's context holds {max_length}"
-        )
-
-
-def _check_encoder_decoder_length(name: str, length: int, parameters: SamplingParams, max_length: int) -> None:
-    """An encoder-decoder's prompt and output each have the whole length."""
+def _check_encoder_decoder(parameters: SamplingParams, names: FieldNames, capacity: Capacity) -> None:
     if parameters.score_prompt:
         raise InvalidPrompt(
-            "an encoder-decoder does not predict its prompt, so it cannot score it; "
-            "leave out `decoder_input_details`, or `echo` with `logprobs`"
+            f"an encoder-decoder does not predict its prompt, so it cannot score it; leave out `{names.score_prompt}`"
         )
-    if length > max_length:
+    if parameters.must_fit and parameters.max_new_tokens > capacity.max_length:
         raise InvalidPrompt(
-            f"{name} has {length} tokens, but the model's encoder takes {max_length}; shorten it, or set `truncate`"
-        )
-    if parameters.must_fit and parameters.max_new_tokens > max_length:
-        raise InvalidPrompt(
-            f"{parameters.max_new_tokens} tokens were asked for, but the model's decoder holds {max_length}"
+            f"{parameters.max_new_tokens} tokens were asked for, but the model's decoder holds {capacity.max_length}; "
+            f"lower `{names.max_tokens}`"
         )
 
 

@@ -1,12 +1,15 @@
 """A transformers tokenizer, cut down to what generation needs and safe to call from several threads."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 from .token_bytes import TokenBytes
 
 
 class Tokenizer:
+    content_format: str | None = None  # of a chat's messages. None: whichever the template reads
+
     def __init__(self, tokenizer: Any) -> None:
         self.original = tokenizer
         self._chat_template: str | None = None
@@ -21,6 +24,14 @@ class Tokenizer:
         )
         self.added_ids = {str(token): id for id, token in added.items()}
         self.longest_token: int = max(map(len, tokenizer.get_vocab()))
+
+    @cached_property
+    def start_ids(self) -> list[int]:
+        """The special tokens that open a prompt, whether this tokenizer adds them or a chat template does."""
+        plain, whole = self.encode("a", add_special_tokens=False), self.encode("a")
+        added = next((whole[:at] for at in range(len(whole)) if whole[at : at + len(plain)] == plain), [])
+        bos = getattr(self.original, "bos_token_id", None)
+        return added or ([] if bos is None else [bos])
 
     @property
     def has_chat_template(self) -> bool:

@@ -78,5 +78,6 @@ class EngineConfig(Message):
     gpu_memory_utilization: float = 0.9
     prefix_caching: bool = True
     extra: dict[str, Any] = field(default_factory=dict)  # every `option.` key, for a back end of the user's own
+    chat_template_content_format: str | None = None
 
     most_adapters = property(lambda self: self.max_cpu_loras)  # its released name, which users' back ends may read

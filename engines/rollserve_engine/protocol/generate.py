@@ -15,6 +15,7 @@ class ChatPrompt(Message):
     """A prompt that the model's chat template renders."""
 
     document: str  # JSON: the arguments of `apply_chat_template`
+    required: list[str] = field(default_factory=list)  # the request's fields among them, which the template must read
 
     def __len__(self) -> int:
         return len(self.document)
@@ -24,12 +25,22 @@ Prompt = str | list[int] | ChatPrompt
 
 
 @dataclass
+class FieldNames(Message):
+    """What the request's API calls the fields that an error may point to."""
+
+    max_tokens: str = "max_new_tokens"
+    truncate: str = "truncate"
+    score_prompt: str = "decoder_input_details"
+
+
+@dataclass
 class Tokenize(Message):
     """Check a request's prompts. It takes no batch slot, so a bad request hears at once however busy the worker is."""
 
     id: int
     prompts: list[Prompt]
     parameters: SamplingParams
+    names: FieldNames = field(default_factory=FieldNames)
 
 
 @dataclass
@@ -108,6 +119,7 @@ class Failed(Message):
     message: str
     bad_request: bool = False
     passing: bool = False  # transient: the back end is unavailable for now, and the request may be sent again
+    too_long: bool = False  # a bad request, whose prompt does not fit in the context
 
 
 @dataclass

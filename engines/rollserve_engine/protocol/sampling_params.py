@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 
 from .base import Message
 
+TRUNCATE_TO_FIT = -1  # as `truncate`: keep as much as the context has room for
+
 
 @dataclass
 class TokenBias(Message):
@@ -78,3 +80,4 @@ class SamplingParams(Message):
     no_repeat_ngram_size: int | None = None
     max_tokens_given: bool = True  # If not, `max_new_tokens` is an API's default, and a model's own comes before it.
     min_tokens_given: bool = True
+    add_special_tokens: bool | None = None  # None: to a text, but not to a chat

@@ -11,7 +11,7 @@ import torch
 from ..generation.backend import Backend
 from ..generation.engine import Engine
 from ..generation.guide import GrammarError
-from ..generation.input_processor import InvalidPrompt, tokenize_request
+from ..generation.input_processor import InvalidPrompt, PromptTooLong, tokenize_request
 from ..grammars.compiler import GrammarCompiler, opens_thinking
 from ..protocol.base import Message
 from ..protocol.config import EngineConfig
@@ -39,7 +39,7 @@ def _tokenize(request: Tokenize, backend: Backend, grammars: GrammarCompiler) ->
             grammars.check(request.parameters, answer.prompt_ids[0])
         return answer
     except (InvalidPrompt, GrammarError) as error:
-        return Failed(request.id, str(error), bad_request=True)
+        return Failed(request.id, str(error), bad_request=True, too_long=isinstance(error, PromptTooLong))
     except Exception as error:
         log.exception("Tokenizing failed")
         return Failed(request.id, f"tokenizing failed: {error}")

@@ -57,6 +57,7 @@ def start_backend(channel: Channel, config: EngineConfig) -> "Backend":
         backend = load()
         if config.chat_template:
             backend.tokenizer.use_chat_template(config.chat_template)
+        backend.tokenizer.content_format = config.chat_template_content_format
     except LoadError as error:
         raise StartupError(str(error)) from error
     return backend
