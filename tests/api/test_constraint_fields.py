@@ -95,11 +95,11 @@ def test_a_keyword_that_json_schema_lacks_is_named_but_a_property_is_no_keyword(
         ({"tools": [tool('a"b')]}, "name` must be"),
         ({"tools": [{"type": "web_search"}]}, "must be function"),
         ({"tools": [tool()], "tool_choice": tool("g")}, "not among `tools`"),
-        ({"tools": [tool()], "tool_choice": "f"}, "none, auto, required"),
+        ({"tools": [tool()], "tool_choice": "g"}, "not among `tools`"),
         ({"tool_choice": "required"}, "there are no `tools`"),
         ({"tools": [tool(parameters=NULL, strict=True)]}, "the schema of an object"),
-        ({"messages": earlier("{")}, r"messages\[0\].tool_calls\[0\].function.arguments` is not valid JSON"),
-        ({"messages": earlier("[]")}, "must be a JSON object"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, r"tool_calls\[0\].function` must be a JSON object"),
+        ({"messages": [{"role": "assistant", "tool_calls": "f"}]}, "must be a list of at most 512"),
     ],
 )
 def test_a_bad_field_is_named(fields, cause):

@@ -104,9 +104,9 @@ def test_list_inputs_share_the_clients_seed_but_not_ours():
     ("field", "value"),
     [
         *[("inputs", value) for value in (None, "", [], 5, ["a", 5], "\ud800")],
-        *[("max_new_tokens", value) for value in (0, -1, 1.5, True, "many", 1e400, 10**400)],
+        *[("max_new_tokens", value) for value in (0, -2, 1.5, True, "many", 1e400, 10**400)],
         *[("temperature", -1), ("temperature", "nan"), ("top_p", 1.1), ("repetition_penalty", 0), ("seed", "x")],
-        *[("stop", value) for value in ([""], [1], ["a"] * 65, "a" * 1025)],
+        *[("stop", value) for value in ([None], [1], ["a"] * 65, "a" * 1025)],
         *[("details", "yes"), ("truncate", 0), ("stop_token_ids", ["1"]), ("output_formatter", "xml")],
         *[("num_beams", 4), ("n", 2), ("grammar", {"type": "json"}), ("top_n_tokens", 21)],
     ],

@@ -134,7 +134,7 @@ CHAIN = {"$ref": "#/$defs/0", "$defs": {n: {"$ref": f"#/$defs/{n + 1}"} for n in
     ("fields", "cause"),
     [
         ({"guided_json": {"type": "integer", "minimum": 3, "maximum": 2}}, r"Unsatisfiable.*maximum \(2\)$"),
-        ({"guided_json": {"type": "string", "format": "colour"}}, "Unknown format: colour$"),
+        ({"guided_json": {"$ref": "#/x", "x": {"format": "colour"}}}, "Unknown format: colour$"),
         ({"guided_json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "use `anyOf`$"),
         ({"guided_json": {"$ref": "#/$defs/lost"}}, "lost"),
         ({"guided_json": {"$ref": "#/x/a", "x": {"a": {"not": {}}}}}, "not supported.*not"),

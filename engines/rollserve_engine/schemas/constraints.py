@@ -22,7 +22,7 @@ def read_constraint(*places: Fields) -> Constraint | None:
 def _given(fields: Fields) -> Iterator[tuple[str, str, object]]:
     """The name, the kind and the value of each constraint."""
     for name in ("response_format", "grammar"):
-        if fields.find(name)[1] is not None:
+        if fields.find(name)[1] not in (None, {}, []):
             yield from _typed(name, fields.nested(name), fields.ignored)
     nested = fields.nested("structured_outputs")
     nested.find("disable_any_whitespace", "disable_fallback")  # Both ask for what is done anyway.

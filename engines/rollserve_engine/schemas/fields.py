@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from .request import MAX_CHARACTERS, InvalidRequest
+from .request import InvalidRequest, check_characters
 
 LARGEST_INTEGER = 2**64
 
@@ -19,8 +19,7 @@ def show(value: object) -> str:
 def checked_text(name: str, value: object) -> str:
     if not isinstance(value, str) or not value:
         raise InvalidRequest(f"`{name}` must be a non-empty string, not {show(value)}", name)
-    if len(value) > MAX_CHARACTERS:
-        raise InvalidRequest(f"`{name}` has {len(value)} characters; the limit is {MAX_CHARACTERS}", name)
+    check_characters(name, len(value))
     try:
         value.encode()
     except UnicodeEncodeError as error:
@@ -64,8 +63,9 @@ class Fields:
         return name, self._values.get(name)
 
     def nested(self, name: str) -> "Fields":
+        """PHP and Lua write an empty object as an empty list."""
         value = self.find(name)[1]
-        return Fields(f"`{name}`", {} if value is None else value)
+        return Fields(f"`{name}`", {} if value in (None, []) else value)
 
     def unread(self) -> list[str]:
         """The fields that had no effect. Those that are null or false are left out: clients send many."""
@@ -94,9 +94,12 @@ class Fields:
             raise InvalidRequest(f"`{name}` has {len(entries)} entries; the limit is {limit}", name)
         return [checked_ids(name, entry) if isinstance(entry, list) else checked_text(name, entry) for entry in entries]
 
-    def integer(self, *names: str, minimum: float = -math.inf, maximum: float = math.inf) -> int | None:
+    def integer(
+        self, *names: str, minimum: float = -math.inf, maximum: float = math.inf, unset: int | None = None
+    ) -> int | None:
+        """`unset` is a value that counts as absent."""
         name, value = self.find(*names)
-        if value is None:
+        if value in (None, unset):
             return None
         number = _as_number(value)
         if number is None or number != int(number) or not minimum <= number <= maximum:
@@ -115,12 +118,11 @@ class Fields:
             raise InvalidRequest(f"`{name}` must be a number{allowed}, not {show(value)}", name)
         return float(number)
 
-    def refuse(self, *names: str, unless: object = None) -> None:
+    def refuse(self, *names: str) -> None:
         """For a feature that we lack and whose absence would change the output."""
         for name in names:
-            value = self.find(name)[1]
-            if value and unless not in (value, _as_number(value) or value):
-                raise InvalidRequest(f"`{name}` is not supported" + (f" above {unless}" if unless == 1 else ""), name)
+            if self.find(name)[1]:
+                raise InvalidRequest(f"`{name}` is not supported", name)
 
 
 def _range(minimum: float, maximum: float) -> str:

@@ -29,20 +29,30 @@ UNSUPPORTED = {
     *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
     *("$dynamicRef", "$recursiveRef"),
 }
+FORMATS = {"date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uri", "uuid"}
+# pydantic's UUID1 to UUID8, which reject any other version.
+UUID_PATTERNS = {
+    f"uuid{version}": f"^[0-9a-f]{{8}}-[0-9a-f]{{4}}-{version}[0-9a-f]{{3}}-[89ab][0-9a-f]{{3}}-[0-9a-f]{{12}}$"
+    for version in range(1, 9)
+}
 
 
 def read_schema(name: str, value: object, ignored: list[str]) -> str:
-    """The schema as JSON. Keywords that JSON Schema does not have are added to `ignored`."""
+    """The schema as JSON, less what constrains nothing. Unknown keywords and formats are added to `ignored`."""
     try:
-        schema = json.loads(_bounded(name, value)) if isinstance(value, str) else value
-        text = json.dumps({} if schema is True else schema, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
-        json.loads(_bounded(name, text), parse_int=partial(_check_exact, name))
+        given = json.loads(_bounded(name, value)) if isinstance(value, str) else value
+        text = _to_json({} if given is True else given)
+        schema = json.loads(_bounded(name, text), parse_int=partial(_exact, name))  # a copy, which may be changed
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"`{name}` is not valid JSON: {error}", name) from None
-    if not text.startswith("{"):
+    if not isinstance(schema, dict):
         raise InvalidRequest(f"`{name}` must be a JSON schema, which is an object, not {show(schema)}", name)
-    ignored += dict.fromkeys(f"{name}.{keyword}" for keyword in _unknown_keywords(name, schema, "#", 0))
-    return text
+    ignored += dict.fromkeys(f"{name}.{keyword}" for keyword in _simplify(name, schema, "#", 0))
+    return _to_json(schema)
+
+
+def _to_json(schema: object) -> str:
+    return json.dumps(schema, ensure_ascii=False, separators=(",", ":"), allow_nan=False)
 
 
 def _bounded(name: str, text: str) -> str:
@@ -51,16 +61,64 @@ def _bounded(name: str, text: str) -> str:
     return checked_text(name, text)
 
 
-def _check_exact(name: str, digits: str) -> None:
+def _exact(name: str, digits: str) -> int:
     """llguidance holds every number as a float."""
     if float(digits) != int(digits):
         raise InvalidRequest(f"`{name}` holds {digits[:60]}, which is too large to be enforced exactly", name)
+    return int(digits)
 
 
-def _unknown_keywords(name: str, schema: Any, place: str, depth: int) -> Iterator[str]:
+def _allows_all(schema: object, *always_true: tuple[str, object]) -> bool:
+    return schema is True or (
+        isinstance(schema, dict) and all(item[0] in ANNOTATIONS or item in always_true for item in schema.items())
+    )
+
+
+def _constrains_nothing(keyword: str, schema: dict[str, Any]) -> bool:
+    """For the keywords that cannot be enforced. Schema generators write many of them at their defaults."""
+    value = schema[keyword]
+    match keyword:
+        case "uniqueItems":
+            return value is False or schema.get("maxItems") in (0, 1)
+        case "not":
+            return value is False
+        case "propertyNames":
+            return _allows_all(value, ("type", "string"), ("minLength", 0))
+        case "unevaluatedItems" | "unevaluatedProperties":
+            return _allows_all(value)
+        case "if" | "then" | "else":
+            return "if" not in schema or all(_allows_all(schema.get(branch, True)) for branch in ("then", "else"))
+        case "contains" | "minContains" | "maxContains":
+            return "contains" not in schema or (schema.get("minContains") == 0 and "maxContains" not in schema)
+        case "dependencies" | "dependentRequired" | "dependentSchemas":
+            return isinstance(value, dict) and all(one == [] or _allows_all(one) for one in value.values())
+    return False
+
+
+def _simplify_format(schema: dict[str, Any]) -> Iterator[str]:
+    """In JSON Schema a format that the validator does not know is an annotation."""
+    name = schema.get("format")
+    if not isinstance(name, str) or name in FORMATS:
+        return
+    del schema["format"]
+    if name not in UUID_PATTERNS:
+        yield "format"
+    elif "pattern" in schema:
+        schema["format"] = "uuid"
+    else:
+        schema["pattern"] = UUID_PATTERNS[name]
+
+
+def _simplify(name: str, schema: Any, place: str, depth: int) -> Iterator[str]:
+    """Checks the schema and changes it in place. Gives the keywords that have no effect."""
     if depth > MAX_SCHEMA_DEPTH:
         raise InvalidRequest(f"`{name}` is nested more than {MAX_SCHEMA_DEPTH} deep, which is the limit", name)
-    for keyword, value in schema.items() if isinstance(schema, dict) else ():
+    if not isinstance(schema, dict):
+        return
+    for keyword in [keyword for keyword in schema if _constrains_nothing(keyword, schema)]:
+        del schema[keyword]
+    yield from _simplify_format(schema)
+    for keyword, value in schema.items():
         if keyword in UNSUPPORTED:
             raise InvalidRequest(f"`{name}` has `{keyword}` at {show(place)}, which cannot be enforced", name)
         if keyword == "$ref" and not (isinstance(value, str) and value.startswith("#")):
@@ -72,7 +130,7 @@ def _unknown_keywords(name: str, schema: Any, place: str, depth: int) -> Iterato
                 f"`{name}` mixes two drafts at {show(place)}: after `prefixItems`, use one schema in `items`", name
             )
         for path, inner in _parts(keyword, value):
-            yield from _unknown_keywords(name, inner, f"{place[-200:]}/{path}", depth + 1)
+            yield from _simplify(name, inner, f"{place[-200:]}/{path}", depth + 1)
         known = any(keyword in group for group in (ENFORCED, HOLD_SCHEMAS, NAME_SCHEMAS, ANNOTATIONS))
         if not known or (keyword == "required" and not isinstance(value, list)):  # Draft 3 had a flag.
             yield keyword

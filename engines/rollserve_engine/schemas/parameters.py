@@ -1,6 +1,6 @@
 """The sampling parameters that have the same names in every API."""
 
-from ..protocol.sampling_params import SamplingParams, TokenBias
+from ..protocol.sampling_params import TRUNCATE_TO_FIT, SamplingParams, TokenBias
 from .fields import Fields, checked_ids, checked_text
 from .request import InvalidRequest
 
@@ -8,6 +8,8 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_ALTERNATIVES = 20
 MAX_BIASES = 1024
+MAX_NGRAM_SIZE = 32
+NO_LENGTH = -1  # what clients of llama.cpp and LM Studio send when they have no `max_tokens` to give
 
 
 def read_parameters(
@@ -37,9 +39,25 @@ def read_parameters(
         stop_token_ids=stop_token_ids,
         include_stop=bool(fields.flag("include_stop_str_in_output")),
         skip_special_tokens=fields.flag("skip_special_tokens") is not False,
-        truncate=fields.integer("truncate", "truncate_prompt_tokens", minimum=1),
+        truncate=fields.integer("truncate", "truncate_prompt_tokens", minimum=1, unset=TRUNCATE_TO_FIT),
+        add_special_tokens=fields.flag("add_special_tokens"),
     )
     return parameters, seed is not None
+
+
+def read_rolling_parameters(
+    fields: Fields, max_new_tokens: int, temperature: float, fallback_seed: int
+) -> tuple[SamplingParams, bool]:
+    """Also takes those of transformers' parameters that plain mode reads for itself, and vLLM's truncation to fit."""
+    parameters, seed_given = read_parameters(fields, max_new_tokens, temperature, fallback_seed)
+    if fields.find("truncate", "truncate_prompt_tokens")[1] == TRUNCATE_TO_FIT:
+        parameters.truncate = TRUNCATE_TO_FIT
+    parameters.no_repeat_ngram_size = fields.integer("no_repeat_ngram_size", minimum=0, maximum=MAX_NGRAM_SIZE)
+    if (eos := fields.find("eos_token_id")[1]) is not None:
+        ids = checked_ids("eos_token_id", eos if isinstance(eos, list) else [eos])
+        _check_count("eos_token_id", len(ids), MAX_STOPS)
+        parameters.stop_token_ids = parameters.stop_token_ids + ids
+    return parameters, seed_given
 
 
 def _check_count(name: str, count: int, limit: int) -> None:
@@ -49,10 +67,11 @@ def _check_count(name: str, count: int, limit: int) -> None:
 
 def _read_stops(fields: Fields) -> list[str]:
     stops = []
-    for name in ("stop_sequences", "stop"):
+    for name in ("stop_sequences", "stop", "stop_sequence", "stop_strings"):
         value = fields.find(name)[1]
-        entries = value if isinstance(value, list) else [] if value is None else [value]
+        entries = value if isinstance(value, list) else [] if value in (None, {}) else [value]
         _check_count(name, len(entries), MAX_STOPS)
+        entries = [entry for entry in entries if entry != ""]  # as a form's empty box is sent
         for entry in entries:
             if len(checked_text(name, entry)) > MAX_STOP_LENGTH:
                 raise InvalidRequest(f"`{name}` has {len(entry)} characters; the limit is {MAX_STOP_LENGTH}", name)

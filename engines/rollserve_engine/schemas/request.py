@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from ..protocol.generate import Prompt
+from ..protocol.generate import FieldNames, Prompt
 from ..protocol.sampling_params import LoraRequest, SamplingParams, ToolCalls
 
 MAX_INPUTS = 256
@@ -17,6 +17,15 @@ class InvalidRequest(Exception):
         self.parameter = parameter
 
 
+class TooManyCharacters(InvalidRequest):
+    pass
+
+
+def check_characters(name: str, count: int) -> None:
+    if count > MAX_CHARACTERS:
+        raise TooManyCharacters(f"`{name}` has at least {count} characters; the limit is {MAX_CHARACTERS}", name)
+
+
 @dataclass
 class GenerationRequest:
     prompts: list[Prompt]
@@ -26,6 +35,7 @@ class GenerationRequest:
     ignored: list[str] = field(default_factory=list)  # fields that have no effect
     adapters: list[LoraRequest | None] = field(default_factory=list)  # one for each prompt, or empty
     tool_calls: ToolCalls | None = None  # those that a chat's output may hold
+    names: FieldNames = field(default_factory=FieldNames)
 
     def __post_init__(self) -> None:
         if self.outputs > MAX_INPUTS:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ...protocol.generate import ChatPrompt
+from ...protocol.generate import ChatPrompt, FieldNames
 from ...protocol.sampling_params import Constraint, SamplingParams, Tool, ToolCalls
 from ..fields import Fields, checked_text, show
 from ..json_schema import ANY_OBJECT, MAX_SCHEMA_CHARACTERS, read_schema
@@ -40,9 +40,11 @@ class ChatRequest:
     tool_name: str | None = None  # With `required`: the one tool to call.
     parallel_tool_calls: bool = True
     template_variables: Document = field(default_factory=dict)
+    required_variables: list[str] = field(default_factory=list)  # those that the template must not ignore
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     ignored: list[str] = field(default_factory=list)  # fields that have no effect
+    names: FieldNames = field(default_factory=FieldNames)
 
 
 def to_generation_request(chat: ChatRequest, parsers: ParserSettings) -> GenerationRequest:
@@ -57,15 +59,13 @@ def to_generation_request(chat: ChatRequest, parsers: ParserSettings) -> Generat
     if parsers.thinks:
         parameters.thinks, parameters.markers = True, [*parameters.markers, THINK, END_THINK]
     prompt = _prompt(chat, with_tools=bool(calls))
-    return GenerationRequest([prompt], parameters, chat.seed_given, chat.n, ignored, tool_calls=calls)
+    return GenerationRequest([prompt], parameters, chat.seed_given, chat.n, ignored, tool_calls=calls, names=chat.names)
 
 
 def _prompt(chat: ChatRequest, with_tools: bool) -> ChatPrompt:
     """The arguments of `apply_chat_template`. A model that must call no tool is shown none."""
     variables = chat.template_variables
-    if not isinstance(variables, dict) or any(
-        key in RESERVED_VARIABLES or key.startswith("return_") for key in variables
-    ):
+    if any(key in RESERVED_VARIABLES or key.startswith("return_") for key in variables):
         raise InvalidRequest(
             "`chat_template_kwargs` must be an object of the template's variables", "chat_template_kwargs"
         )
@@ -77,13 +77,13 @@ def _prompt(chat: ChatRequest, with_tools: bool) -> ChatPrompt:
         **({"tools": chat.tools} if with_tools else {}),
     }
     try:
-        return ChatPrompt(checked_text("messages", json.dumps(arguments, ensure_ascii=False)))
+        return ChatPrompt(checked_text("messages", json.dumps(arguments, ensure_ascii=False)), chat.required_variables)
     except RecursionError:
         raise InvalidRequest("the arguments of a call in `messages` are nested too deeply", "messages") from None
 
 
 def read_function(name: str, value: object) -> tuple[str, Fields]:
-    """The name and fields in `{"type": "function", "function": {...}}`: a tool, a tool choice or a tool call."""
+    """The name and fields in `{"type": "function", "function": {...}}`: a tool or a tool choice."""
     fields = Fields(f"`{name}`", value)
     if (kind := fields.find("type")[1]) not in (None, "function"):
         raise InvalidRequest(f"`{name}.type` must be function, not {show(kind)}", name)
@@ -96,14 +96,18 @@ def read_function(name: str, value: object) -> tuple[str, Fields]:
     return called, function
 
 
-def _callable_functions(chat: ChatRequest, parsers: ParserSettings) -> dict[str, Fields]:
-    """The functions that the model may call, by name."""
-    tools, name = chat.tools, chat.tool_name
+def read_functions(tools: object) -> dict[str, Fields]:
     if not isinstance(tools, list) or len(tools) > MAX_TOOLS:
         raise InvalidRequest(f"`tools` must be a list of at most {MAX_TOOLS}, not {show(tools)}", "tools")
     functions = dict(read_function(f"tools[{index}]", tool) for index, tool in enumerate(tools))
     if len(functions) < len(tools):
         raise InvalidRequest("two of `tools` have the same name", "tools")
+    return functions
+
+
+def _callable_functions(chat: ChatRequest, parsers: ParserSettings) -> dict[str, Fields]:
+    """The functions that the model may call, by name."""
+    tools, name, functions = chat.tools, chat.tool_name, read_functions(chat.tools)
     if name and name not in functions:
         raise InvalidRequest(f"`tool_choice` names {show(name)}, which is not among `tools`", "tool_choice")
     if chat.tool_choice == "required" and not tools:

@@ -5,13 +5,14 @@ from functools import partial
 
 from starlette.requests import Request
 
-from rollserve_engine.protocol.generate import Prompt
+from rollserve_engine.protocol.generate import FieldNames, Prompt
 from rollserve_engine.schemas.body import decode_body
 from rollserve_engine.schemas.constraints import read_constraint
 from rollserve_engine.schemas.fields import Fields, checked_text, show
-from rollserve_engine.schemas.parameters import MAX_ALTERNATIVES, read_parameters
+from rollserve_engine.schemas.parameters import MAX_ALTERNATIVES, NO_LENGTH, read_rolling_parameters
 from rollserve_engine.schemas.rendering import OUTPUT_FORMATTERS, Renderer
 from rollserve_engine.schemas.request import GenerationRequest, InvalidRequest
+from rollserve_engine.schemas.unsupported import refuse_misplaced, refuse_unread
 
 from ...config.settings.model import ModelSettings
 from ...config.settings.server import ServerSettings
@@ -27,7 +28,7 @@ from ..selection import ADAPTER_FIELD
 from .renderers import BY_FORMATTER, JsonRenderer, ResponseOptions
 
 DEFAULT_MAX_NEW_TOKENS = 30
-MAX_NGRAM_SIZE = 32
+LENGTHS = ("max_new_tokens", "max_tokens", "max_completion_tokens")
 MODEL_FIELDS = ("model_name", "model_version")  # of a query or a form
 
 
@@ -64,16 +65,25 @@ def read_generation_request(body: Fields, fallback_seed: int, default_length: in
     body.refuse("adapters")
     prompts = _read_inputs(body)
     fields = body.nested("parameters")
-    fields.refuse("n", "best_of", "num_beams", "num_return_sequences", unless=1)
     fields.refuse("adapter_id")
-    length = fields.integer("max_new_tokens", "max_tokens", minimum=1)
-    parameters, seed_given = read_parameters(fields, length or default_length, _read_temperature(fields), fallback_seed)
+    length = fields.integer(*LENGTHS, minimum=1, unset=NO_LENGTH)
+    parameters, seed_given = read_rolling_parameters(
+        fields, length or default_length, _read_temperature(fields), fallback_seed
+    )
     parameters.max_tokens_given = length is not None
-    parameters.no_repeat_ngram_size = fields.integer("no_repeat_ngram_size", minimum=0, maximum=MAX_NGRAM_SIZE)
     parameters.constraint = read_constraint(fields, body)
     parameters.alternatives = fields.integer("top_n_tokens", minimum=0, maximum=MAX_ALTERNATIVES) or None
     parameters.score_prompt = bool(fields.flag("decoder_input_details"))
-    return GenerationRequest(prompts, parameters, seed_given), fields
+    names = FieldNames(fields.find(*LENGTHS)[0], fields.find("truncate", "truncate_prompt_tokens")[0])
+    return GenerationRequest(prompts, parameters, seed_given, names=names), fields
+
+
+def ignored_fields(body: Fields, parameters: Fields) -> list[str]:
+    """Once all else is read: the fields that have no effect. Raises for one that should have had."""
+    refuse_misplaced(body, "in `parameters`")
+    for fields in (body, parameters):
+        refuse_unread(fields, parameters.find(*LENGTHS)[0])
+    return body.unread() + parameters.unread()
 
 
 def parse(document: object, accept: str, model: FormatSettings, fallback_seed: int) -> Renderer:
@@ -92,7 +102,7 @@ def parse(document: object, accept: str, model: FormatSettings, fallback_seed: i
     outer, inner = body.flag("stream"), fields.flag("stream")
     stream = choose_stream(formatter, inner if outer is None else outer, accept, model)
 
-    request.ignored = body.unread() + fields.unread()
+    request.ignored = ignored_fields(body, fields)
     # Several texts cannot grow side by side in one document.
     if stream is None or (stream in ("json", "none") and len(request.prompts) > 1):
         return JsonRenderer(request, options)

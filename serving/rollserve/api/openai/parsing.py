@@ -1,29 +1,30 @@
 """Reads OpenAI's completion and chat requests."""
 
-import json
 import secrets
 import time
 from typing import Any, get_args
 
-from rollserve_engine.protocol.generate import Prompt
+from rollserve_engine.protocol.generate import FieldNames, Prompt
 from rollserve_engine.protocol.sampling_params import SamplingParams
 from rollserve_engine.schemas.chat import request as chat
 from rollserve_engine.schemas.chat.formats import ParserSettings
 from rollserve_engine.schemas.constraints import read_constraint
-from rollserve_engine.schemas.fields import Fields, checked_text, show
+from rollserve_engine.schemas.fields import Fields, show
 from rollserve_engine.schemas.openai import renderers
 from rollserve_engine.schemas.openai.renderers import ResponseMetadata
-from rollserve_engine.schemas.parameters import MAX_ALTERNATIVES, read_parameters
-from rollserve_engine.schemas.rendering import Document, Renderer
+from rollserve_engine.schemas.parameters import MAX_ALTERNATIVES, NO_LENGTH, read_rolling_parameters
+from rollserve_engine.schemas.rendering import Renderer
 from rollserve_engine.schemas.request import MAX_INPUTS, GenerationRequest, InvalidRequest
+from rollserve_engine.schemas.unsupported import refuse_misplaced, refuse_unread
 
 from ...models.model import Model
 from ..inference import new_seed, parser_settings
 from ..selection import served_names
+from .messages import read_messages
 
 DEFAULT_MAX_TOKENS = 16
-MAX_ARGUMENT_VALUES = 100_000  # so that parsing a tool call's arguments is brief
-ROLES = ("system", "developer", "user", "assistant", "tool", "function")
+LENGTHS = ("max_completion_tokens", "max_tokens", "max_new_tokens")
+NO_BEARING = ("model", "user", "safety_identifier", "store", "metadata", "service_tier")
 
 
 def parse_openai(model: Model, document: object, *, is_chat: bool, json_lines: bool = False) -> Renderer:
@@ -36,29 +37,54 @@ def parse_openai(model: Model, document: object, *, is_chat: bool, json_lines: b
 
 def _read_sampling(body: Fields, max_tokens: int | None, default: int, seed: int) -> tuple[SamplingParams, bool]:
     temperature = body.number("temperature", 1.0, maximum=2)
-    parameters, seed_given = read_parameters(body, max_tokens or default, temperature, seed)
+    if body.flag("do_sample") is False:
+        temperature = 0.0
+    parameters, seed_given = read_rolling_parameters(body, max_tokens or default, temperature, seed)
     parameters.must_fit, parameters.constraint = max_tokens is not None, read_constraint(body)
     parameters.max_tokens_given = max_tokens is not None
     return parameters, seed_given
 
 
-def parse_completion(document: object, metadata: ResponseMetadata, seed: int, *, json_lines: bool = False) -> Renderer:
-    body = Fields("the body", document)
-    body.find("model", "user")
-    body.refuse("suffix", "use_beam_search")
-    prompts: list[Prompt] = [*body.prompts("prompt")]
+def _read_copies(body: Fields) -> int:
     copies = body.integer("n", minimum=1, maximum=MAX_INPUTS) or 1
     if body.integer("best_of", minimum=1) not in (None, copies):
         raise InvalidRequest("`best_of` is supported only when it equals `n`", "best_of")
+    return copies
 
-    max_tokens = body.integer("max_tokens", minimum=1)
+
+def _read_stream(body: Fields) -> tuple[bool, bool]:
+    """Whether to stream, and whether to end with the usage."""
+    options = body.nested("stream_options")
+    usage = bool(options.flag("include_usage"))
+    body.ignored += [f"stream_options.{name}" for name in options.unread()]
+    return bool(body.flag("stream")), usage
+
+
+def _finish(body: Fields) -> tuple[list[str], FieldNames]:
+    """Once all else is read: the fields that have no effect, and the names for errors to use."""
+    body.find(*NO_BEARING)
+    length = next((name for name in LENGTHS if body.find(name)[1] is not None), "max_tokens")
+    if "parameters" in body.unread():
+        refuse_misplaced(nested := body.nested("parameters"), "beside `messages` or `prompt`, not in `parameters`")
+        refuse_unread(nested, length)
+        body.ignored += [f"parameters.{name}" for name in nested.unread()]
+    refuse_unread(body, length)
+    return body.unread(), FieldNames(length, body.find("truncate_prompt_tokens", "truncate")[0], "echo")
+
+
+def parse_completion(document: object, metadata: ResponseMetadata, seed: int, *, json_lines: bool = False) -> Renderer:
+    body = Fields("the body", document)
+    prompts: list[Prompt] = [*body.prompts("prompt")]
+    copies = _read_copies(body)
+    max_tokens = body.integer(*LENGTHS, minimum=1, unset=NO_LENGTH)
     parameters, seed_given = _read_sampling(body, max_tokens, DEFAULT_MAX_TOKENS, seed)
     parameters.alternatives = body.integer("logprobs", minimum=0, maximum=MAX_ALTERNATIVES)
     echo = bool(body.flag("echo"))
     parameters.score_prompt = echo and parameters.alternatives is not None
-    stream, usage = body.flag("stream"), bool(body.nested("stream_options").flag("include_usage"))
+    stream, usage = _read_stream(body)
 
-    request = GenerationRequest(prompts, parameters, seed_given, copies, body.unread())
+    ignored, names = _finish(body)
+    request = GenerationRequest(prompts, parameters, seed_given, copies, ignored, names=names)
     if stream:
         return renderers.CompletionStreamRenderer(
             request, metadata, echo=echo, include_usage=usage, json_lines=json_lines
@@ -70,102 +96,77 @@ def parse_chat(
     document: object, metadata: ResponseMetadata, seed: int, parsers: ParserSettings, *, json_lines: bool = False
 ) -> Renderer:
     body = Fields("the body", document)
-    stream, usage = body.flag("stream"), bool(body.nested("stream_options").flag("include_usage"))
-    request = chat.to_generation_request(_read_chat(body, seed), parsers)
+    stream, usage = _read_stream(body)
+    request = chat.to_generation_request(_read_chat(body, seed, parsers.thinks), parsers)
     if stream:
         return renderers.ChatStreamRenderer(request, metadata, include_usage=usage, json_lines=json_lines)
     return renderers.ChatRenderer(request, metadata)
 
 
-def _read_chat(body: Fields, seed: int) -> chat.ChatRequest:
-    body.find("model", "user", "store", "metadata", "service_tier")
-    body.refuse("functions", "audio", "chat_template", "use_beam_search")
-    messages = _read_messages(body)
-    max_tokens = body.integer("max_completion_tokens", "max_tokens", minimum=1)
+def _read_chat(body: Fields, seed: int, thinks: bool) -> chat.ChatRequest:
+    messages = read_messages(body)
+    max_tokens = body.integer(*LENGTHS, minimum=1, unset=NO_LENGTH)
     parameters, seed_given = _read_sampling(body, max_tokens, chat.REST_OF_CONTEXT, seed)
     top_logprobs = body.integer("top_logprobs", minimum=0, maximum=MAX_ALTERNATIVES)
     if body.flag("logprobs"):
         parameters.alternatives = top_logprobs or 0
     elif top_logprobs:
         raise InvalidRequest("`top_logprobs` needs `logprobs` to be true", "top_logprobs")
-    choice, tool_name = _read_tool_choice(body)
-    return chat.ChatRequest(
+    request = chat.ChatRequest(
         messages,
         parameters,
         seed_given,
-        n=body.integer("n", minimum=1, maximum=MAX_INPUTS) or 1,
+        n=_read_copies(body),
         tools=body.find("tools")[1] or [],
-        tool_choice=choice,
-        tool_name=tool_name,
         parallel_tool_calls=body.flag("parallel_tool_calls") is not False,
-        template_variables=body.find("chat_template_kwargs")[1] or {},
         add_generation_prompt=body.flag("add_generation_prompt") is not False,
         continue_final_message=bool(body.flag("continue_final_message")),
-        ignored=body.unread(),  # last, when all the others have been read
     )
+    _read_tool_choice(body, request)
+    _read_template_variables(body, request, thinks)
+    if body.flag("include_reasoning") is False and thinks:
+        raise InvalidRequest("`include_reasoning` cannot be false", "include_reasoning")
+    request.ignored, request.names = _finish(body)
+    return request
 
 
-def _read_tool_choice(body: Fields) -> tuple[chat.ToolChoice, str | None]:
+def _read_template_variables(body: Fields, request: chat.ChatRequest, thinks: bool) -> None:
+    """As in vLLM, `documents` and `reasoning_effort` are for the chat template."""
+    given, variables = body.find("chat_template_kwargs")[1] or {}, request.template_variables
+    if not isinstance(given, dict):
+        raise InvalidRequest(f"`chat_template_kwargs` must be an object, not {show(given)}", "chat_template_kwargs")
+    if documents := body.find("documents")[1]:
+        variables["documents"] = documents
+        request.required_variables.append("documents")
+    if effort := body.text("reasoning_effort"):
+        variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        if effort != "none" or thinks:  # A model that never thinks has nothing to turn off.
+            request.required_variables.append("reasoning_effort")
+    variables |= given
+
+
+def _read_tool_choice(body: Fields, request: chat.ChatRequest) -> None:
     choice: Any = body.find("tool_choice")[1] or "auto"
-    if isinstance(choice, dict):
-        return "required", chat.read_function("tool_choice", choice)[0]
     if choice in get_args(chat.ToolChoice):
-        return choice, None
-    raise InvalidRequest(f"`tool_choice` must be none, auto, required or a function, not {show(choice)}", "tool_choice")
+        request.tool_choice = choice
+    elif isinstance(choice, str):  # TGI takes a tool's bare name.
+        request.tool_choice, request.tool_name = "required", choice
+    elif isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        _allow_tools(Fields("`tool_choice.allowed_tools`", choice.get("allowed_tools")), request)
+    else:
+        request.tool_choice, request.tool_name = "required", chat.read_function("tool_choice", choice)[0]
 
 
-def _read_messages(body: Fields) -> list[Document]:
-    messages = body.find("messages")[1]
-    if not isinstance(messages, list) or not 0 < len(messages) <= chat.MAX_MESSAGES:
-        example = '[{"role": "user", "content": "Hello"}]'
-        raise InvalidRequest(f"`messages` must be a list of 1 to {chat.MAX_MESSAGES}, such as {example}", "messages")
-    return [_read_message(f"messages[{index}]", message) for index, message in enumerate(messages)]
-
-
-def _read_message(name: str, value: object) -> Document:
-    fields = Fields(f"`{name}`", value)
-    role = fields.find("role")[1]
-    if role not in ROLES:
-        raise InvalidRequest(f"`{name}.role` must be one of {', '.join(ROLES)}, not {show(role)}", "messages")
-    content, calls = fields.find("content")[1], fields.find("tool_calls")[1]
-    if content is None and not calls:
-        raise InvalidRequest(f"`{name}` has no `content`", "messages")
-    extras = {key: text for key in ("name", "tool_call_id", "reasoning_content") if (text := fields.find(key)[1])}
-    message = {"role": "system" if role == "developer" else role, "content": _read_content(f"{name}.content", content)}
-    return message | extras | ({"tool_calls": _read_tool_calls(f"{name}.tool_calls", calls)} if calls else {})
-
-
-def _read_content(name: str, content: object) -> str:
-    if isinstance(content, list):
-        parts = [Fields(f"`{name}[{index}]`", part) for index, part in enumerate(content)]
-        if others := [kind for part in parts if (kind := part.text("type")) != "text"]:
-            raise InvalidRequest(f"`{name}` has a part of type {show(others[0])}; only text is supported", name)
-        return "\n".join(_read_content(name, part.find("text")[1]) for part in parts)
-    return "" if content in ("", None) else checked_text(name, content)
-
-
-def _read_tool_calls(name: str, calls: object) -> list[Document]:
-    """OpenAI's arguments are JSON in a string, and templates want the object."""
-    if not isinstance(calls, list) or len(calls) > chat.MAX_TOOLS:
-        raise InvalidRequest(f"`{name}` must be a list of at most {chat.MAX_TOOLS}, not {show(calls)}", "messages")
-    read = []
-    for index, call in enumerate(calls):
-        called, function = chat.read_function(f"{name}[{index}]", call)
-        arguments = _read_arguments(f"{name}[{index}].function.arguments", function.find("arguments")[1] or {})
-        read.append(call | {"type": "function", "function": {"name": called, "arguments": arguments}})
-    return read
-
-
-def _read_arguments(name: str, value: object) -> Document:
-    if isinstance(value, str):
-        if value.count(",") + value.count("[") + value.count("{") > MAX_ARGUMENT_VALUES:
-            raise InvalidRequest(
-                f"`{name}` holds more than {MAX_ARGUMENT_VALUES} values, which is the limit", "messages"
-            )
-        try:
-            value = json.loads(value, strict=False)
-        except (ValueError, RecursionError) as error:
-            raise InvalidRequest(f"`{name}` is not valid JSON: {error}", "messages") from None
-    if not isinstance(value, dict):
-        raise InvalidRequest(f"`{name}` must be a JSON object, not {show(value)}", "messages")
-    return value
+def _allow_tools(allowed: Fields, request: chat.ChatRequest) -> None:
+    """The model is shown only the tools that it may call."""
+    mode, listed = allowed.find("mode")[1], allowed.find("tools")[1]
+    if mode not in ("auto", "required") or not isinstance(listed, list):
+        raise InvalidRequest(
+            "`tool_choice.allowed_tools` needs `tools`, and a `mode` of auto or required", "tool_choice"
+        )
+    wanted = {chat.read_function("tool_choice.allowed_tools.tools", tool)[0] for tool in listed}
+    names = list(chat.read_functions(request.tools))
+    if unknown := wanted.difference(names):
+        raise InvalidRequest(f"`tool_choice` names {show(min(unknown))}, which is not among `tools`", "tool_choice")
+    request.tool_choice = mode
+    request.tools = [tool for name, tool in zip(names, request.tools, strict=True) if name in wanted]
