@@ -240,7 +240,7 @@ components:
       $ref: "#/components/schemas/Sampling"
       properties:
         model: {type: string}
-        max_tokens: {type: integer, minimum: 1}
+        max_tokens: {type: integer, minimum: 0, description: A chat needs at least 1.}
         n: {type: integer, minimum: 1, maximum: 256}
         stream: {type: boolean}
         stream_options: {type: object, properties: {include_usage: {type: boolean}}}

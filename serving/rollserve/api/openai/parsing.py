@@ -1,7 +1,10 @@
 """Reads OpenAI's completion and chat requests."""
 
+import hashlib
 import secrets
 import time
+from functools import lru_cache
+from importlib.metadata import version
 from typing import Any, get_args
 
 from rollserve_engine.protocol.generate import FieldNames, Prompt
@@ -29,17 +32,26 @@ NO_BEARING = ("model", "user", "safety_identifier", "store", "metadata", "servic
 
 def parse_openai(model: Model, document: object, *, is_chat: bool, json_lines: bool = False) -> Renderer:
     name = Fields("the body", document).text("model") or served_names(model)[0]
-    metadata = ResponseMetadata(f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}", int(time.time()), name)
+    id, settings = f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}", model.settings
+    fingerprint = _fingerprint(model.title, settings.model_id, settings.revision, settings.dtype, settings.quantize)
+    metadata = ResponseMetadata(id, int(time.time()), name, fingerprint)
     if is_chat:
         return parse_chat(document, metadata, new_seed(), parser_settings(model.settings), json_lines=json_lines)
     return parse_completion(document, metadata, new_seed(), json_lines=json_lines)
+
+
+@lru_cache
+def _fingerprint(*settings: str | None) -> str:
+    """It changes with the release, and with the settings under which a seed would give another text."""
+    return "fp_" + hashlib.blake2b(repr((version("rollserve"), *settings)).encode(), digest_size=5).hexdigest()
 
 
 def _read_sampling(body: Fields, max_tokens: int | None, default: int, seed: int) -> tuple[SamplingParams, bool]:
     temperature = body.number("temperature", 1.0, maximum=2)
     if body.flag("do_sample") is False:
         temperature = 0.0
-    parameters, seed_given = read_rolling_parameters(body, max_tokens or default, temperature, seed)
+    length = default if max_tokens is None else max_tokens
+    parameters, seed_given = read_rolling_parameters(body, length, temperature, seed)
     parameters.must_fit, parameters.constraint = max_tokens is not None, read_constraint(body)
     parameters.max_tokens_given = max_tokens is not None
     return parameters, seed_given
@@ -76,7 +88,7 @@ def parse_completion(document: object, metadata: ResponseMetadata, seed: int, *,
     body = Fields("the body", document)
     prompts: list[Prompt] = [*body.prompts("prompt")]
     copies = _read_copies(body)
-    max_tokens = body.integer(*LENGTHS, minimum=1, unset=NO_LENGTH)
+    max_tokens = body.integer(*LENGTHS, minimum=0, unset=NO_LENGTH)
     parameters, seed_given = _read_sampling(body, max_tokens, DEFAULT_MAX_TOKENS, seed)
     parameters.alternatives = body.integer("logprobs", minimum=0, maximum=MAX_ALTERNATIVES)
     echo = bool(body.flag("echo"))

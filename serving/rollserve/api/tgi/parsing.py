@@ -4,7 +4,7 @@ from rollserve_engine.protocol.generate import GeneratedToken
 from rollserve_engine.protocol.sampling_params import SamplingParams
 from rollserve_engine.schemas.chat.request import REST_OF_CONTEXT
 from rollserve_engine.schemas.fields import Fields
-from rollserve_engine.schemas.rendering import Document, Renderer, to_json
+from rollserve_engine.schemas.rendering import Document, Renderer, long_json
 from rollserve_engine.schemas.request import InvalidRequest
 
 from ..djl.parsing import ignored_fields, read_generation_request
@@ -19,7 +19,7 @@ def error_document(status: int, message: str) -> Document:
 
 class TgiRenderer(JsonRenderer):
     def end(self) -> str:
-        return to_json(self._result(self.outputs[0], with_tokens=True))
+        return long_json(self._result(self.outputs[0], with_tokens=True))
 
 
 class TgiStreamRenderer(SseRenderer):
