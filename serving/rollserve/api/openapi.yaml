@@ -179,6 +179,7 @@ components:
         repetition_penalty: {type: number, exclusiveMinimum: 0}
         presence_penalty: {type: number, minimum: -2, maximum: 2}
         frequency_penalty: {type: number, minimum: -2, maximum: 2}
+        add_special_tokens: {type: boolean}
         logit_bias: {type: object, additionalProperties: {type: number, minimum: -100, maximum: 100}}
         seed: {type: integer}
         stop: {type: [string, array], items: {type: string}, maxItems: 64}
@@ -261,13 +262,15 @@ components:
               tool_call_id: {type: string}
               reasoning_content: {type: string}
         tools: {type: array, items: {$ref: "#/components/schemas/Tool"}, maxItems: 512}
-        tool_choice: {anyOf: [{enum: [none, auto, required]}, {$ref: "#/components/schemas/Tool"}], default: auto}
+        tool_choice: {anyOf: [{type: string, description: "none, auto, required or a name"}, {type: object}], default: auto}
         parallel_tool_calls: {type: boolean, default: true}
         max_completion_tokens: {type: integer, minimum: 1}
         logprobs: {type: boolean}
         top_logprobs: {type: integer, minimum: 0, maximum: 20}
         add_generation_prompt: {type: boolean, default: true}
         continue_final_message: {type: boolean}
+        documents: {type: array, items: {type: object}}
+        reasoning_effort: {type: string}
         chat_template_kwargs: {type: object}
       examples: [{messages: [{role: user, content: Hello}], max_completion_tokens: 8}]
     CompletionRequest:

@@ -51,6 +51,7 @@ def engine_config(
         swarm=swarm if settings.names_petals else None,
         handling=_handling(spec),
         chat_template=spec.chat_template,
+        chat_template_content_format=settings.chat_template_content_format,
         deepspeed=parallelism.deepspeed,
         rank=rank,
         ranks=parallelism.ranks,

@@ -105,6 +105,13 @@ class ModelSettings:
     """Scale embeddings to length 1. Unset: as the checkpoint says."""
     chat_template: str | None = setting("option.chat_template", CODE, None, scope=Scope.ROLLING)
     """A Jinja template, or its file, in place of the tokenizer's own."""
+    chat_template_content_format: str | None = setting(
+        "option.chat_template_content_format",
+        value_types.choice("string", "openai", auto=None),
+        None,
+        scope=Scope.ROLLING,
+    )
+    """Gives the template each message's content as a string, or as a list of parts. Unset: whichever it reads."""
     tool_call_parser: str | None = setting("option.tool_call_parser", LOWER_CASE, None, scope=Scope.ROLLING)
     """How the model writes [tool calls](structured-output.md#tools)."""
     enable_auto_tool_choice: bool = setting("option.enable_auto_tool_choice", BOOLEAN, True, scope=Scope.ROLLING)
