@@ -70,7 +70,7 @@ def _headline(results: RunRecords) -> str:
                 rows.append(
                     [short_name(model), workload, *rates, labels(results)[peer], ratio, f"{limit:.0f}" if limit else ""]
                 )
-    header = ["ModelRecord", "Workload", "rollserve", "Fastest peer", "Which", "Ratio", "Limit"]
+    header = ["Model", "Workload", "rollserve", "Fastest peer", "Which", "Ratio", "Limit"]
     return _table("Output tokens/s", header, rows, "With 16-bit weights and speculation off.")
 
 
@@ -104,7 +104,7 @@ def _failures(results: RunRecords) -> str:
         [short_name(one.model), names.get(one.contender, one.contender or f"the part `{one.part}`"), _reason(one)]
         for one in results.all(Failure)
     ]
-    return _table("What did not run", ["ModelRecord", "What", "Why"], rows)
+    return _table("What did not run", ["Model", "What", "Why"], rows)
 
 
 def _reason(failure: Failure) -> str:
@@ -131,7 +131,7 @@ def _throughput(results: RunRecords) -> str:
         for model, name in _measured(results, labels(results), WORKLOADS)
     ]
     note = "Tokens/s: the median and the range of the rounds. A figure with no range is from one round."
-    return _table("Every contender", ["ModelRecord", "Contender", *WORKLOADS], rows, note)
+    return _table("Every contender", ["Model", "Contender", *WORKLOADS], rows, note)
 
 
 def _latency(results: RunRecords) -> str:
@@ -148,7 +148,7 @@ def _latency(results: RunRecords) -> str:
         ]
         for model, name in _measured(results, labels(results), ["mixed"])
     ]
-    header = ["ModelRecord", "Contender", "First token, ms: p50 / p90", "Gap, ms: p50 / p99", "Memory, MB"]
+    header = ["Model", "Contender", "First token, ms: p50 / p90", "Gap, ms: p50 / p99", "Memory, MB"]
     note = "Memory is the peak resident set of all of a contender's processes in the first round, after the warm-up."
     return _table("Latency and memory on mixed", header, rows, note)
 
@@ -164,7 +164,7 @@ def _speculation(results: RunRecords) -> str:
         for model, name in _measured(results, _SPECULATION, [EDITING])
     ]
     note = "Tokens/s for one client, and the gain in each pair. The limit is for one token a step, so this can pass it."
-    return _table("Speculation", ["ModelRecord", "Speculation", "Editing", "Chat"], rows, note)
+    return _table("Speculation", ["Model", "Speculation", "Editing", "Chat"], rows, note)
 
 
 def _growth(results: RunRecords) -> str:
@@ -200,7 +200,7 @@ def _ranks(results: RunRecords) -> str:
         ]
         for model, name in _measured(results, RANKS, RANK_WORKLOADS)
     ]
-    return _table("DeepSpeed", ["ModelRecord", "Ranks", "Memory of each, MB", *RANK_WORKLOADS], rows)
+    return _table("DeepSpeed", ["Model", "Ranks", "Memory of each, MB", *RANK_WORKLOADS], rows)
 
 
 def _setups(results: RunRecords) -> str:

@@ -108,6 +108,10 @@ class QueueFull(Unavailable):
     type, status_setting = "WlmCapacityException", "throttle_error_http_code"
 
 
+class TooManyPrompts(QueueFull):
+    """One request has more than would fit an empty queue, so waiting cannot help."""
+
+
 class QueueTimeout(Unavailable):
     pass
 

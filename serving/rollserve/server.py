@@ -12,6 +12,7 @@ import sys
 from collections.abc import Sequence
 
 from .app import Apis
+from .artifacts.adapters import clear_stale_copies
 from .config.properties import ConfigError, refuse_errors
 from .config.server import ServerConfig
 from .console.routes import console_url
@@ -74,6 +75,7 @@ class Server:
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         try:
             self._bind()
+            self._registry.in_background(in_thread(clear_stale_copies))
             watcher = Watcher(self._store, self._registry) if self._watch else None
             starting = asyncio.create_task(self._start(self._register_startup_models(), watcher))
             status = await self._exit

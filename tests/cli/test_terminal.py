@@ -87,13 +87,14 @@ class Terminal:
         os.close(self._ours)
 
 
-def test_chat_waits_for_a_load_and_names_a_missing_template(server):
+def test_chat_waits_for_a_load_and_continues_the_text_if_there_is_no_template(server):
     wait_until(lambda: "gate" in server.client.get("/ping").text, "the load to reach its gate")
     with contextlib.closing(Terminal("chat", server.url, "-k", "-m", "bare")) as terminal:
         terminal.expect("Waiting for bare to load: waiting at the gate")
         (server.home / "gate").touch()
-        terminal.type("hello")
-        terminal.expect("has no chat template")
+        terminal.type("say=onward>")
+        terminal.expect("has no chat template, so it continues your text")
+        terminal.expect("onward")
         terminal.type("/exit")
         assert terminal.process.wait(TIMEOUT) == 0
 
@@ -140,7 +141,7 @@ def test_a_failure_in_mid_answer_keeps_the_text_and_fails(server):
     ("options", "key", "message"),
     [
         ([], KEY, "--insecure accepts"),
-        (["-k"], None, "ROLLSERVE_API_KEY"),
+        (["-k"], None, "SERVING_API_KEY"),
         (["-k"], KEY, "choose a model with --model: bare, m"),
         (["-k", "-m", "absent"], KEY, "absent"),
     ],
@@ -219,10 +220,25 @@ def test_bench_refuses_bad_lengths(lengths):
 
 def test_status_needs_the_certificate_accepted_and_the_key(server, monkeypatch):
     assert "certificate verify failed" in run("status", server.url).stderr
-    assert f"{server.url} answered 401" in run("status", server.url, "-k").stderr
+    assert f"{server.url} answered 401" in run("status", server.url, "-k", key=None).stderr
     monkeypatch.setenv("SERVING_MANAGEMENT_API_KEY", KEY)
     described = json.loads(run("status", server.url, "-k", "--json").stdout)
     assert sorted(version["workflowName"] for version in described) == ["bare", "m"]
+
+
+@pytest.mark.parametrize("variable", ["SERVING_API_KEY", "ROLLSERVE_API_KEY"])
+def test_one_variable_gives_every_command_its_key(server, monkeypatch, variable):
+    monkeypatch.setenv(variable, KEY)
+    for command in (["status"], ["chat", "-m", "m"], ["bench", "-m", "m", "-n", "1", "--new-tokens", "2"]):
+        result = CliRunner().invoke(rollserve, [*command, server.url, "-k"], "say=yes>")
+        assert result.exit_code == 0, result.output
+
+
+def test_status_takes_an_address_as_chat_does(start):
+    server = start(model={"minWorkers": 0}).ready()
+    for address in (server.url.removeprefix("http://"), f"{server.url}/v1/"):
+        header, row = run("status", address).stdout.splitlines()
+        assert (header.split()[0], row.split()[0]) == ("Model", "m")
 
 
 def test_status_reaches_a_unix_socket(tmp_path):

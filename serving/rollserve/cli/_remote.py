@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from ..client.endpoint import Endpoint
 
 POLL_SECONDS = 0.2
+CLIENT_KEY_VARIABLE = "ROLLSERVE_API_KEY"  # A server does not read it.
+KEY_VARIABLES = [CLIENT_KEY_VARIABLE, "SERVING_API_KEY"]  # The first that is set counts.
 _CONTROLS = {code: f"\\x{code:02x}" for code in (*range(0x20), *range(0x7F, 0xA0))}
 _ESCAPES = _CONTROLS | {ord("\n"): "\n", ord("\t"): "\t", ord("\r"): ""}
 
@@ -25,7 +27,7 @@ def escape_controls(text: str) -> str:
 def server_options(command: Callable[..., Any]) -> Callable[..., Any]:
     options = [
         click.option("-m", "--model", metavar="NAME", help="Default: the server's only model."),
-        click.option("--api-key", envvar="ROLLSERVE_API_KEY", metavar="KEY", help="Default: $ROLLSERVE_API_KEY."),
+        click.option("--api-key", envvar=KEY_VARIABLES, metavar="KEY", help="Default: $SERVING_API_KEY."),
         click.option("-k", "--insecure", is_flag=True, help="Accept a self-signed certificate."),
     ]
     for option in reversed(options):

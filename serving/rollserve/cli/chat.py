@@ -34,7 +34,7 @@ def chat(url: str, model: str | None, api_key: str | None, insecure: bool, syste
 
     given = {name: value for name, value in sampling.items() if value is not None}
     with connected(url, model, api_key, insecure) as (endpoint, model):
-        conversation = Conversation(endpoint, model, system, given)
+        conversation = Conversation(endpoint, model, system, given, lambda notice: click.echo(notice, err=True))
         if sys.stdin.isatty():
             click.echo(escape_controls(f"{model} at {endpoint.url}. {KEYS}"), err=True)
             _converse(conversation)

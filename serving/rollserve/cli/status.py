@@ -11,8 +11,9 @@ import click
 from ..config.properties import ConfigError
 from ..config.server import load_server_config
 from ..config.settings import value_types
+from ._remote import CLIENT_KEY_VARIABLE
 
-COLUMNS = ("ModelRecord", "Status", "Queue", "Device", "Worker", "PID", "State", "Jobs", "Cache")
+COLUMNS = ("Model", "Status", "Queue", "Device", "Worker", "PID", "State", "Jobs", "Cache")
 
 
 class Client:
@@ -50,6 +51,14 @@ class Client:
         return [version for name in names for version in self.get(f"/models/{quote(name, safe='')}?details=true")]
 
 
+def _address(text: str) -> value_types.Address:
+    """As `chat` takes it too: the scheme may be missing, and `/v1` may follow."""
+    if not text.startswith("unix:"):
+        text = (text if "://" in text else f"http://{text}").rstrip("/").removesuffix("/v1")
+    address: value_types.Address = value_types.ADDRESS.parse(text)
+    return address
+
+
 def _rows(version: Any) -> list[list[str]]:
     model = version["models"][0]
     title = ":".join(filter(None, [model["modelName"], version.get("version")]))
@@ -72,23 +81,26 @@ def _rows(version: Any) -> list[list[str]]:
 @click.command()
 @click.argument("address", required=False)
 @click.option("-f", "--config-file", type=Path, metavar="FILE", help="The server's settings, for its address and key.")
+@click.option("--api-key", metavar="KEY", help="Default: the settings' key, such as $SERVING_API_KEY.")
 @click.option("-k", "--insecure", is_flag=True, help="Accept a self-signed certificate.")
 @click.option("--json", "as_json", is_flag=True, help="Print the management API's descriptions.")
-def status(address: str | None, config_file: Path | None, insecure: bool, as_json: bool) -> None:
-    """Show a running server's models and workers. The key comes from the settings or SERVING_MANAGEMENT_API_KEY."""
+def status(address: str | None, config_file: Path | None, api_key: str | None, insecure: bool, as_json: bool) -> None:
+    """Show a running server's models and workers.
+
+    ADDRESS is a URL, host:port or unix:/path. By default it comes from the server's settings.
+    """
     from rich.console import Console
     from rich.table import Table
 
     try:
         settings = load_server_config(config_file, [], os.environ).settings
-        place = (
-            value_types.ADDRESS.parse(address) if address else settings.management_address or settings.inference_address
-        )
+        place = _address(address) if address else settings.management_address or settings.inference_address
     except ConfigError as error:
         raise click.ClickException(str(error)) from error
     except ValueError:
         raise click.ClickException(f"the address must be {value_types.ADDRESS.expected}, not {address!r}") from None
-    versions = Client(place, settings.management_api_key or settings.api_key, insecure).describe_all()
+    key = api_key or settings.management_api_key or settings.api_key or os.environ.get(CLIENT_KEY_VARIABLE)
+    versions = Client(place, key, insecure).describe_all()
     if as_json:
         click.echo(json.dumps(versions, indent=2))
         return

@@ -69,7 +69,7 @@ class HttpClient:
             reason = self.reason(json.loads(text))
         except ValueError:
             reason = self.reason(text)
-        hint = "; give a key with --api-key or ROLLSERVE_API_KEY" if status == 401 and not self._key else ""
+        hint = "; give a key with --api-key or SERVING_API_KEY" if status == 401 and not self._key else ""
         return ClientError(f"the server answered {status}: {reason or 'no reason given'}{hint}", status)
 
     def reason(self, error: object) -> str:

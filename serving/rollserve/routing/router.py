@@ -8,7 +8,7 @@ from rollserve_engine.protocol.invoke import Call, Part
 from rollserve_engine.schemas.request import GenerationRequest
 
 from ..config.settings.model import ModelSettings
-from ..errors import ServingError
+from ..errors import ServingError, TooManyPrompts
 from ..metrics import ModelMetrics
 from ..planning.mode import Mode
 from ..planning.spec import ModelSpec
@@ -38,6 +38,12 @@ class Router:
     def submit(self, body: GenerationRequest, origin: Call | None = None, *, admitted: bool = False) -> Request:
         """`admitted`: it is a later part of a request that is `held_open`."""
         self.pool.admit(admitted)
+        room = self.pool.settings.job_queue_size + self.slots * max(1, len(self.pool.workers))
+        if body.outputs > room:
+            raise TooManyPrompts(
+                f"the request has {body.outputs} prompts, but the queue and the batch together hold {room} "
+                "(job_queue_size, option.max_rolling_batch_size); split it"
+            )
         return self.dispatcher.submit(body, origin)
 
     def invoke(self, properties: dict[str, str], parts: list[Part], *, strict: bool, admitted: bool) -> Invocation:

@@ -15,7 +15,7 @@ from rollserve_engine.schemas.body import decode_text, read_lines
 from rollserve_engine.schemas.rendering import json_line
 from rollserve_engine.schemas.request import InvalidRequest
 
-from ...errors import InvalidInput, QueueFull, QueueTimeout, ServingError
+from ...errors import InvalidInput, QueueFull, QueueTimeout, ServingError, TooManyPrompts
 from ...http.body import JSON, Body
 from ...http.bounded_json import INLINE_BYTES, parse_json
 from ...http.context import RequestContext
@@ -97,7 +97,11 @@ async def _run_line(model: Model, inference: InferenceRequest, line: bytes) -> L
                 async with aclosing(response.chunks()) as chunks:
                     data = b"".join([chunk async for chunk in chunks])
                 break
+            except TooManyPrompts:
+                raise
             except (QueueFull, QueueTimeout):  # A batch has no deadline, so it waits for room.
+                if not model.pool.workers:  # A refused request starts none, and this one may need its slots.
+                    await model.pool.any_worker()
                 await asyncio.sleep(FULL_QUEUE_PAUSE)
         if context.error is None:
             content_type = dict(response.raw_headers).get(b"content-type", b"").decode(errors="replace")

@@ -29,6 +29,7 @@ def batch(
     """
     import uvloop
 
+    from .requests import RequestsFile
     from .results import ResultsFile
     from .run import choose_source, run_batch
 
@@ -39,8 +40,9 @@ def batch(
         config = load_server_config(config_file, flags, os.environ)
         start_logging(config)
         source = choose_source(config, model)
-        results = ResultsFile(output, requests, source.url, overwrite)
-        exit_status = uvloop.new_event_loop().run_until_complete(run_batch(config, source, requests, results))
+        file = RequestsFile(requests)
+        results = ResultsFile(output, file, source.url, overwrite)
+        exit_status = uvloop.new_event_loop().run_until_complete(run_batch(config, source, file, results))
     except (ConfigError, OSError) as error:
         raise click.ClickException(str(error)) from error
     logging.shutdown()

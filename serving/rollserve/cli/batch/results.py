@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 from ...config.properties import ConfigError
+from .requests import RequestsFile
 
 FORMAT_VERSION = 1
 FAILURE = re.compile(rb'\{"code": [45]\d\d, "error": "')
@@ -16,12 +17,14 @@ FAILURE = re.compile(rb'\{"code": [45]\d\d, "error": "')
 class ResultsFile:
     """While a run is unfinished, a file beside its output says which input and model it belongs to."""
 
-    def __init__(self, path: Path, requests: Path, model: str, overwrite: bool) -> None:
-        if path.exists() and (path.samefile(requests) or not path.is_file()):
+    def __init__(self, path: Path, requests: RequestsFile, model: str, overwrite: bool) -> None:
+        if path.exists() and (path.samefile(requests.path) or not path.is_file()):
             raise ConfigError(f"the output {path} must be a regular file, and not the input")
-        with requests.open("rb") as file:
+        with requests.path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         identity = {"version": FORMAT_VERSION, "input_sha256": digest, "model": model}
+        if requests.is_indented:  # Version 0.1.0 took each of its lines for a request, so its count is not ours.
+            identity["indented"] = True
         self._marker = path.with_name(f"{path.name}.resume")
         self._file = path.open("a+b")
         try:

@@ -6,12 +6,9 @@ import signal
 import time
 from contextlib import aclosing
 from itertools import islice
-from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
-from rollserve_engine.schemas.body import read_lines
 
 from ...api.djl.batch_transform import run_lines
 from ...api.inference import InferenceRequest
@@ -26,6 +23,7 @@ from ...models.model import Model, Origin, ServerContext
 from ...models.store import locate, startup_sources
 from ...replicas.launcher import Launcher
 from ...replicas.ray.connection import connect
+from .requests import RequestsFile
 from .results import ResultsFile
 
 log = logging.getLogger("rollserve.batch")
@@ -44,14 +42,15 @@ def choose_source(config: ServerConfig, wanted: str | None) -> Source:
     return sources[0]
 
 
-async def _run_requests(model: Model, requests: Path, results: ResultsFile) -> None:
-    total, tokens = sum(1 for _ in read_lines(requests.open("rb"))), 0
+async def _run_requests(model: Model, requests: RequestsFile, results: ResultsFile) -> None:
     await model.load()
+    own_handler = (await model.spec()).plan.has_own_handler
+    total, tokens = sum(1 for _ in requests.lines(own_handler)), 0
     results.begin()
     if results.done:
         log.info("Resuming after %d of %d request(s)", results.done, total)
     inference = InferenceRequest(Body(b""), RequestContext("batch"), {"accept": "application/json"})
-    lines = islice(read_lines(requests.open("rb")), results.done, None)
+    lines = islice(requests.lines(own_handler), results.done, None)
     console, started = Console(stderr=True), time.monotonic()
     columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}"))
     with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
@@ -67,7 +66,7 @@ async def _run_requests(model: Model, requests: Path, results: ResultsFile) -> N
                     logged_at = now
 
 
-async def run_batch(config: ServerConfig, source: Source, requests: Path, results: ResultsFile) -> int:
+async def run_batch(config: ServerConfig, source: Source, requests: RequestsFile, results: ResultsFile) -> int:
     """The exit status."""
     launcher = await connect(config.settings.ray_address) if config.settings.ray_address else Launcher()
     model = Model(source, Origin.STARTUP, ServerContext(config, launcher, Metrics(), lambda: None))
