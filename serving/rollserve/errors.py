@@ -70,6 +70,10 @@ class InvalidInput(ClientFault):
         self.parameter = parameter
 
 
+class ContextLengthExceeded(InvalidInput):
+    pass
+
+
 class SlowReader(ClientFault):
     status = 408
 

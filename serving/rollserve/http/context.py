@@ -14,10 +14,10 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rollserve_engine.schemas.request import InvalidRequest
+from rollserve_engine.schemas.request import InvalidRequest, TooManyCharacters
 
 from ..config.settings.server import ServerSettings
-from ..errors import ClientLeft, InvalidInput, ServingError, Unavailable
+from ..errors import ClientLeft, ContextLengthExceeded, InvalidInput, ServingError, Unavailable
 from ..metrics import Metrics
 from .error_rates import ErrorRates
 
@@ -132,6 +132,8 @@ def as_serving_error(error: BaseException, request_id: str) -> ServingError:
     match error:
         case ServingError():
             return error
+        case TooManyCharacters():
+            return ContextLengthExceeded(str(error), error.parameter)
         case InvalidRequest():
             return InvalidInput(str(error), error.parameter)
         case ClientDisconnect():

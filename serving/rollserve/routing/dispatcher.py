@@ -24,7 +24,16 @@ from rollserve_engine.protocol.invoke import Call
 from rollserve_engine.schemas.request import GenerationRequest
 
 from ..config.settings.model import ModelSettings
-from ..errors import ChunkTimeout, GenerationFailed, InvalidInput, QueueTimeout, ServingError, SlowReader, Unavailable
+from ..errors import (
+    ChunkTimeout,
+    ContextLengthExceeded,
+    GenerationFailed,
+    InvalidInput,
+    QueueTimeout,
+    ServingError,
+    SlowReader,
+    Unavailable,
+)
 from ..metrics import ModelMetrics
 from ..replicas.worker import Worker, WorkerState
 from ..timers import Clock, Deadline
@@ -133,7 +142,8 @@ class Dispatcher:
             if free:
                 request.worker = min(free, key=lambda worker: worker.in_flight)
                 request.worker.tokenizing[request.id] = long
-                request.worker.send(Tokenize(request.id, request.body.prompts, request.body.parameters))
+                body = request.body
+                request.worker.send(Tokenize(request.id, body.prompts, body.parameters, body.names))
 
     def _has_room(self, worker: Worker) -> bool:
         if len(worker.jobs) == 1 and self._jobs[next(iter(worker.jobs))].crashes >= ISOLATE_AFTER_CRASHES:
@@ -166,7 +176,7 @@ class Dispatcher:
                 failed := self._jobs[message.id].request if message.id in self._jobs else self.requests.get(message.id)
             ):
                 kind = InvalidInput if message.bad_request else Unavailable if message.passing else GenerationFailed
-                self.end(failed, kind(message.message))
+                self.end(failed, (ContextLengthExceeded if message.too_long else kind)(message.message))
 
     def recover(self, worker: Worker) -> None:
         """Take back what a dead worker held. Its jobs go to the front of the queue, in their old order."""

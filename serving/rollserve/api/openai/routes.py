@@ -11,7 +11,7 @@ from starlette.routing import Route
 from rollserve_engine.schemas.openai.renderers import error_document
 from rollserve_engine.schemas.rendering import Document
 
-from ...errors import GenerationFailed, InvalidInput, ModelNotFound, ServingError
+from ...errors import ContextLengthExceeded, GenerationFailed, InvalidInput, ModelNotFound, ServingError
 from ...http.responses import compact_json_response, json_response
 from ..dialect import Dialect
 from ..inference import generate, submit
@@ -19,6 +19,7 @@ from ..selection import choose_model, served_names
 from .parsing import parse_openai
 
 EMBEDDING_TASKS = ("text-embedding", "feature-extraction")
+ERROR_CODES = {ModelNotFound: "model_not_found", ContextLengthExceeded: "context_length_exceeded"}
 STARTED = int(time.time())
 
 
@@ -37,7 +38,7 @@ class OpenAiApi(Dialect):
     @staticmethod
     def render_error(error: ServingError, status: int, message: str) -> Response:
         status = 400 if isinstance(error, InvalidInput) else 500 if isinstance(error, GenerationFailed) else status
-        code = "model_not_found" if isinstance(error, ModelNotFound) else None
+        code = next((code for kind, code in ERROR_CODES.items() if isinstance(error, kind)), None)
         return compact_json_response(error_document(status, message, code, getattr(error, "parameter", None)), status)
 
     async def complete(self, request: Request) -> Response:
