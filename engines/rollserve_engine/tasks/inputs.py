@@ -1,14 +1,17 @@
 """Reads a task's request, and bounds what it may ask."""
 
 from collections.abc import Collection
+from functools import partial
 from typing import Any
 
+from ..generation.truncation import characters_holding
 from ..schemas.constraints import read_constraint
 from ..schemas.fields import Fields, checked_text, show
 from ..schemas.request import MAX_CHARACTERS, InvalidRequest
 
 MAX_ENTRIES = 2048  # of `inputs`, unless a task allows fewer
 MAX_TEXT = 1_000_000  # characters; tokenizing more takes seconds and gigabytes
+SHORTEN = "shorten it, or set `truncation` to true"
 MAX_WORD = 1000  # characters of a label or the like
 # `batch_size` cannot change a result here, nor can `padding` where a task lets it pass.
 # LiteLLM leaves its own setting in every request.
@@ -57,15 +60,24 @@ def check_characters(count: int) -> None:
         raise InvalidRequest(f"the request gives the model {count} characters to read; the limit is {MAX_CHARACTERS}")
 
 
-def check_length(
-    name: str, count: int, limit: int, remedy: str = "shorten it, or set `truncation` to true", bound: str = ""
-) -> None:
+def check_length(name: str, count: int, limit: int, remedy: str = SHORTEN, bound: str = "") -> None:
     """Of an input, in tokens. `bound` puts the limit in other words."""
     if count == 0:
         raise InvalidRequest(f"`{name}` has no tokens", name)
     if count > limit:
         bound = bound or f"the model reads at most {limit}"
         raise InvalidRequest(f"`{name}` has {count} tokens, but {bound}; {remedy}", name)
+
+
+def clip_text(name: str, text: str, tokenizer: Any, limit: int, side: str | None, bound: str = "") -> str:
+    """Spares the tokenizer most of a text that is far past the limit. With no `side` to truncate, it is refused."""
+    size = characters_holding(limit, text, partial(tokenizer.encode, verbose=False), from_end=side == "left")
+    if size is None:
+        return text
+    if side is None:
+        bound = bound or f"the model reads at most {limit}"
+        raise InvalidRequest(f"`{name}` has more than {limit} tokens, but {bound}; {SHORTEN}", name)
+    return text[-size:] if side == "left" else text[:size]
 
 
 def check_token_ids(name: str, ids: list[int], size: int) -> None:

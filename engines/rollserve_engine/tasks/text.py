@@ -10,7 +10,7 @@ from ..schemas.fields import Fields
 from ..schemas.request import InvalidRequest
 from .checkpoint import TaskCheckpoint
 from .forward import BATCH_TOKENS, ForwardTask, SharedForward, Tensors
-from .inputs import check_length, read_choice, read_truncation, reject_unread
+from .inputs import check_length, clip_text, read_choice, read_truncation, reject_unread
 
 DEFAULT_MAX_LENGTH = 4096  # for a model with no limit of its own; attention's memory grows with the square of it
 PROBE_TEXT = "The quick brown fox"
@@ -86,6 +86,9 @@ class TextTask(ForwardTask):
     ) -> Tensors:
         truncation = {"truncation": strategy, "max_length": length.limit} if length.truncate else {}
         self.tokenizer.truncation_side = length.side or self.truncation_side
+        if pair is None:
+            side = self.tokenizer.truncation_side if length.truncate else None
+            text = clip_text(name, text, self.tokenizer, length.limit, side)
         encoding = self.tokenizer(text, pair, add_special_tokens=length.add_special_tokens, verbose=False, **truncation)
         check_length(name, len(encoding["input_ids"]), length.limit)
         return as_tensors(encoding)

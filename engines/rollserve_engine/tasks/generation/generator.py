@@ -20,7 +20,7 @@ from ...generation.tokenizer import Tokenizer
 from ...metadata.architectures import eos_ids, rope_length_cap
 from ...schemas.request import InvalidRequest
 from ..forward import agree
-from ..inputs import check_length, truncate_ids
+from ..inputs import check_length, clip_text, truncate_ids
 from ..progress import report_progress
 from ..text import DEFAULT_MAX_LENGTH, PROBE_TEXT, position_limit
 from .completion import CompletionState, TokenizedPrompt
@@ -146,6 +146,10 @@ class BatchGenerator:
 
     def _encode(self, name: str, text: str, options: GenerationOptions, truncate: bool) -> list[int]:
         room = self._context if self.is_encoder_decoder else self._context - 1
+        bound = f"the model's context holds {self._context}{'' if self.is_encoder_decoder else ', output included'}"
+        keeps_end = 0 < (options.parameters.truncate or 0) <= room
+        side = self._tokenizer.truncation_side if truncate else "left" if keeps_end else None
+        text = clip_text(name, text, self._tokenizer, room, side, bound)
         encode = functools.partial(self._tokenizer.encode, text, add_special_tokens=options.add_special_tokens)
         if truncate:
             kept = room if self.is_encoder_decoder else room - min(options.parameters.max_new_tokens - 1, room // 2)
@@ -154,7 +158,6 @@ class BatchGenerator:
             ids = encode(verbose=False)
         if options.parameters.truncate:
             ids = truncate_ids(ids, options.parameters.truncate, "left", self._tokenizer.all_special_ids)
-        bound = f"the model's context holds {self._context}{'' if self.is_encoder_decoder else ', output included'}"
         check_length(name, len(ids), room, bound=bound)
         return list(ids)
 
