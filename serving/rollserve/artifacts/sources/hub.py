@@ -144,9 +144,9 @@ def _explain(model_id: str, revision: str | None, error: Exception) -> LoadFaile
 
 def _retry_after(error: BaseException | None) -> float | None:
     """The seconds that a 429 asks for; 0 if it does not say. None for any other failure."""
-    while error and not isinstance(error, errors.HfHubHTTPError):
-        error = error.__cause__
-    if error is None or error.response.status_code != 429:
+    if not isinstance(error, errors.HfHubHTTPError):
+        return _retry_after(error.__cause__) if error else None
+    if error.response.status_code != 429:
         return None
     headers: Mapping[str, str] = error.response.headers
     if (asked := headers.get("retry-after", "").strip()).isdecimal():
