@@ -57,7 +57,7 @@ async def parse_reformatted(
     prompt = body.pop("prompt")
     is_one = isinstance(prompt, list) and len(prompt) == 1
     text = checked_text("the input formatter's text", prompt[0] if is_one else prompt)
-    renderer = parse(body | {"messages": [{"role": "user", "content": text}]})
+    renderer = await parse(body | {"messages": [{"role": "user", "content": text}]})
     # The formatter has applied the chat template, or wants none.
     renderer.request = replace(renderer.request, prompts=[text])
     return renderer, body
