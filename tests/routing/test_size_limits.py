@@ -1,5 +1,7 @@
 """DJL's limits on a prompt, an output and a handler's reply."""
 
+from rollserve_engine.generation.defaults import GenerationDefaults
+from rollserve_engine.protocol.sampling_params import SamplingParams
 from tests.support.server import body, handler_model, scripted_model
 
 HANDLER = """
@@ -13,6 +15,11 @@ HANDLER = """
             return Output().add_stream_content(iter([text]), output_formatter=None)
         return Output().add(text)
 """
+
+
+def test_a_models_own_default_length_stays_within_the_limit():
+    asked = [SamplingParams(30, max_tokens_given=False, max_tokens_limit=limit) for limit in (None, 50, 200)]
+    assert [GenerationDefaults(140).apply(one).max_new_tokens for one in asked] == [140, 50, 140]
 
 
 def test_each_limit_holds_by_itself(start, tmp_path):

@@ -25,7 +25,8 @@ class GenerationDefaults:
 
     def apply(self, parameters: SamplingParams) -> SamplingParams:
         if self.max_new_tokens and not parameters.max_tokens_given:
-            parameters = replace(parameters, max_new_tokens=self.max_new_tokens)
+            length = min(self.max_new_tokens, parameters.max_tokens_limit or self.max_new_tokens)
+            parameters = replace(parameters, max_new_tokens=length)
         if parameters.constraint:  # It alone decides what may repeat, and where the text may end.
             return parameters
         if self.min_tokens and not (parameters.min_tokens_given or parameters.stop_token_ids):

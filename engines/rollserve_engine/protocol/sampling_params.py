@@ -80,4 +80,5 @@ class SamplingParams(Message):
     no_repeat_ngram_size: int | None = None
     max_tokens_given: bool = True  # If not, `max_new_tokens` is an API's default, and a model's own comes before it.
     min_tokens_given: bool = True
+    max_tokens_limit: int | None = None  # `option.max_output_len`, which bounds a model's own default too
     add_special_tokens: bool | None = None  # None: to a text, but not to a chat

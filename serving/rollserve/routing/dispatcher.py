@@ -80,7 +80,7 @@ class Dispatcher:
         check_queue_size(self._unplaced() + body.outputs - self._free_slots(), self._settings, "prompt(s)")
         if limit := self._settings.max_output_len:
             length = min(body.parameters.max_new_tokens, limit)
-            body = replace(body, parameters=replace(body.parameters, max_new_tokens=length, max_tokens_given=True))
+            body = replace(body, parameters=replace(body.parameters, max_new_tokens=length, max_tokens_limit=limit))
         request = Request(next(ids), body, origin)
         self._untokenized[request.id] = request
         self.requests[request.id] = request
