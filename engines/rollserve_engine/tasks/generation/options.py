@@ -7,7 +7,7 @@ from typing import Any
 
 from ...protocol.sampling_params import SamplingParams
 from ...schemas.fields import Fields, checked_ids
-from ...schemas.parameters import read_parameters
+from ...schemas.parameters import NO_LENGTH, read_parameters
 from ...schemas.request import MAX_INPUTS, InvalidRequest
 from ..inputs import check_count, check_token_ids
 
@@ -68,7 +68,8 @@ def read_options(
     fields = Fields("`parameters`", values)
     fields.find(*NO_EFFECT)
 
-    new_tokens, max_length = fields.integer(*LENGTHS[:2], minimum=1), fields.integer("max_length", minimum=1)
+    new_tokens = fields.integer(*LENGTHS[:2], minimum=1, unset=NO_LENGTH)
+    max_length = fields.integer("max_length", minimum=1)
     temperature = fields.number("temperature", 1.0)
     parameters, seed_given = read_parameters(
         fields,
