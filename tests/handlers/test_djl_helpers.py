@@ -1,6 +1,7 @@
 """The helpers of `djl_python` that handlers and their tests call, and the built-in service with no server."""
 
 import asyncio
+import json
 from types import SimpleNamespace
 
 import numpy
@@ -13,7 +14,11 @@ from djl_python.huggingface import HuggingFaceService
 from djl_python.input_parser import parse_adapters
 from djl_python.request_io import TextInput
 from rollserve_engine.handlers.context import context
+from rollserve_engine.handlers.output_formatting import session_factory
 from rollserve_engine.handlers.replies import is_rolling_step, reply_of, split
+from rollserve_engine.protocol.generate import GeneratedToken
+from rollserve_engine.protocol.invoke import ReplyFormat
+from rollserve_engine.protocol.sampling_params import Tool, ToolCalls
 
 
 def test_csv_both_ways():
@@ -91,3 +96,35 @@ def test_an_embeddings_request_is_guarded_and_keeps_its_schema(monkeypatch):
     service._task = SimpleNamespace(stream=lambda _: None, run=lambda requests: [one.document for one in requests])
     assert embed("cat") == {"model": "m", "encoding_format": "base64", "input": "CAT"}
     assert "not allowed" in embed("bomb")["error"]
+
+
+def formatted(formatter, reply, text):
+    session = session_factory(formatter, async_style=False)(TextInput(), reply, [0])
+    return session.push(GeneratedToken(0, 0, text, 0.0, finish_reason="eos_token"))
+
+
+def test_a_formatter_is_shown_a_chats_reasoning_and_tool_calls_apart():
+    def redact(response):
+        message = response.choices[0].message
+        message.reasoning_content, message.tool_calls[0].function.arguments = message.reasoning_content.upper(), "{}"
+        return response
+
+    calls = ToolCalls([Tool("f", "{}")], "hermes", parallel=True, optional=True)
+    reply = ReplyFormat(is_chat=True, tool_calls=calls, thinks=True, thinking=True)
+    text = 'hm</think><tool_call>{"name": "f", "arguments": {"a": 1}}</tool_call>'
+    message = json.loads(formatted(redact, reply, text))["choices"][0]["message"]
+    assert (message["reasoning_content"], message["tool_calls"][0]["function"]) == (
+        "HM",
+        {"name": "f", "arguments": "{}"},
+    )
+
+
+@pytest.mark.parametrize(
+    ("result", "event"),
+    [("data: x\n", "data: x\n\n"), ("x\ny", "data: x\ndata: y\n\n"), ({"a": 1}, 'data: {"a": 1}\n\n'), ("", "")],
+)
+def test_what_a_formatter_makes_of_an_event_is_still_an_event(result, event):
+    def replace(chunk):
+        return result if "choices" in chunk else chunk
+
+    assert formatted(replace, ReplyFormat(streams=True, events=True), "a") == event + "data: [DONE]\n\n"
