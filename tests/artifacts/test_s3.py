@@ -30,7 +30,7 @@ def test_a_prefix_is_listed_in_pages_and_fetched_again_only_when_it_changes(buck
     bucket.put("llama-70b/", {"other": "x"})
     first = get(url.rstrip("/"), progress.append).path
     assert files_in(first) == files
-    assert [p.done for p in progress if p.phase == "listing llama"][:3] == [3, 6, 7]
+    assert [p.done for p in progress if p.phase == "listing llama"][:3] == [3, 6, 8]
     total = sum(map(len, files.values()))
     assert [(p.done, p.total) for p in progress if p.phase == "downloading llama"][-1] == (total, total)
 

@@ -92,7 +92,7 @@ def test_a_copy_that_has_lost_a_file_is_fetched_again(site):
         (lambda e: e.answer(200, {"ETag": "1"}, PACKED[:-1]), "damaged or cut off"),
         (lambda e: e.answer(206, {"Content-Length": 1}, b"P"), "answered 206"),
         (lambda e: e.answer(200, {"Content-Length": 1 << 60}), "MB free; see download_dir"),
-        (lambda e: e.wfile.write(b"nonsense\r\n"), "cannot download"),
+        (lambda e: e.wfile.write(b"nonsense\r\n\r\n"), "cannot download"),
         (None, "answered 404"),
         (redirect("/m.zip?secret"), "more than 10 times"),
         (redirect("file:///m.zip"), "which is not https"),

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.checkpoints import SMOLLM2, from_hub
+from tests.support.origins import write_sparse_weights
 from tests.support.server import TIMEOUT, body, handler_model, records, text_of, wait_until
 
 from .container import run_to_end, serving
@@ -230,10 +231,7 @@ def test_a_handler_s_life(engine, tmp_path):
 
 def test_a_multi_model_endpoint(engine, files, tmp_path):
     huge = shutil.copytree(files / "model", tmp_path / "huge", ignore=shutil.ignore_patterns("*.safetensors"))
-    with (huge / "model.safetensors").open("wb") as weights:
-        size = 4 * 10**12
-        header = f'{{"w": {{"dtype": "F32", "shape": [1, {size // 4}], "data_offsets": [0, {size}]}}}}'.encode()
-        weights.truncate(weights.write(len(header).to_bytes(8, "little") + header) + size)  # sparse
+    write_sparse_weights(huge / "model.safetensors", 4 * 10**12)
     name, url, huge_url = "3f786850e387550fdab836ed7e6dc881", "/opt/ml/models/3f78/model", "/opt/ml/models/89e6/model"
     launch = Launch(("serve",), {"SAGEMAKER_MULTI_MODEL": "true"}, {url: files / "model", huge_url: huge}, user=0)
     with serving(engine, launch, tmp_path) as container:

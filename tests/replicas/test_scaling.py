@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from rollserve_engine.metadata.machine import usable_cores
 from tests.support.checkpoints import SERVED, save_tiny
+from tests.support.origins import write_sparse_weights
 from tests.support.scripted import expected_text, prompt
 from tests.support.server import TIMEOUT, is_gone, text_of, wait_until, write_properties
 
@@ -67,8 +68,7 @@ def test_a_scale_up_that_cannot_start_leaves_the_model_serving(start, tmp_path):
 
 def test_a_model_too_large_for_memory_is_refused_with_both_numbers(start, tmp_path):
     directory = save_tiny(write_properties(tmp_path / "models/m/serving.properties", {}), *SERVED["llama"])
-    with (directory / "model.safetensors").open("r+b") as weights:
-        weights.truncate(4 * 10**12)  # sparse
+    write_sparse_weights(directory / "model.safetensors", 4 * 10**12)
     server = start(settings={"load_models": "NONE"}).ready()
     reply = server.client.post("/models", params={"url": "models/m"})
     assert (reply.status_code, reply.json()["type"]) == (507, "WlmOutOfMemoryException")

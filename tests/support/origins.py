@@ -18,6 +18,13 @@ def safetensors(note=""):
     return len(header).to_bytes(8, "little").decode() + header
 
 
+def write_sparse_weights(file, size):
+    """A whole safetensors file with one matrix of this many bytes, which takes no room on disk."""
+    header = json.dumps({"w": {"dtype": "F32", "shape": [1, size // 4], "data_offsets": [0, size]}}).encode()
+    with file.open("wb") as weights:
+        weights.truncate(weights.write(len(header).to_bytes(8, "little") + header) + size)
+
+
 # It passes `rollserve check`, though no worker could load it.
 CHECKPOINT = {"config.json": '{"model_type": "llama"}', "model.safetensors": safetensors(), "tokenizer.json": "{}"}
 
