@@ -10,22 +10,29 @@ class _Matcher:
         self.stop = stop
         self.held = 0  # how many characters of the output its partial match covers
         self._partial = ""
-        self._shown = b""  # a byte for each character of `_partial`: 0 if it is of a skipped special token
+        self._skipped: list[int] = []  # the places in `_partial` of skipped special tokens' characters
 
     def push(self, piece: str, shown: bool, may_stop: bool) -> tuple[int, int] | None:
         """A match's end and start, counted back from the output's end."""
-        stop = self.stop
-        if not self._partial and stop[0] not in piece:
+        stop, text = self.stop, self._partial + piece
+        if stop[0] not in text:
             return None
-        text, mask = self._partial + piece, self._shown + (b"\1" if shown else b"\0") * len(piece)
-        if may_stop and (start := text.find(stop)) >= 0:
-            return mask.count(1, start + len(stop)), mask.count(1, start)
+        if not shown:
+            self._skipped += range(len(self._partial), len(text))
+        if may_stop and len(text) >= len(stop) and (start := text.find(stop)) >= 0:
+            return self._shown_from(start + len(stop), text), self._shown_from(start, text)
         start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
         while start >= 0 and not stop.startswith(text[start:]):
             start = text.find(stop[0], start + 1)
-        self._partial, self._shown = (text[start:], mask[start:]) if start >= 0 else ("", b"")
-        self.held = self._shown.count(1)
+        start = len(text) if start < 0 else start
+        if start and self._skipped:
+            self._skipped = [place - start for place in self._skipped if place >= start]
+        self._partial = text[start:]
+        self.held = len(self._partial) - len(self._skipped)
         return None
+
+    def _shown_from(self, start: int, text: str) -> int:
+        return len(text) - start - sum(place >= start for place in self._skipped)
 
 
 class StopStrings:

@@ -141,7 +141,7 @@ class ChatRenderer(CompletionRenderer):
         return message
 
     def _choice(self, index: int, tokens: list[GeneratedToken], *, first: bool) -> Document:
-        text, reason, delta = "".join([token.text for token in tokens]), _finish_reason(tokens), None
+        text, reason = "".join([token.text for token in tokens]), FINISH_REASONS[tokens[-1].finish_reason]
         message = {"role": "assistant", "content": text} if first else {"content": text}
         if self._parsers:
             delta = self._parsers[index].push(text, last=reason is not None)
@@ -149,7 +149,7 @@ class ChatRenderer(CompletionRenderer):
             reason = "tool_calls" if reason == "stop" and delta.calls else reason
         logprobs = None
         if self._scores:
-            spans = delta.spans if delta else [self._next_span(index, text)]
+            spans = delta.spans if self._parsers else [self._next_span(index, text)]
             logprobs = chat_logprobs(self._align(index, tokens, spans))
         key = "delta" if self.streams else "message"
         return {"index": index, key: message, "logprobs": logprobs, "finish_reason": reason}
