@@ -21,6 +21,7 @@ class Detokenizer:
     ) -> None:
         """`markers` are never skipped."""
         self._decode, self._partial_bytes = tokenizer.decode, tokenizer.token_bytes.partial
+        self._decode_token = tokenizer.decode_token
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         if markers:
             self._skipped -= {tokenizer.added_ids.get(marker) for marker in markers}
@@ -35,7 +36,7 @@ class Detokenizer:
         return next((tail for tail in tails if REPLACEMENT not in self._decode(tail)), ids[-1:])
 
     def _set_context(self, ids: list[int]) -> None:
-        self._context, self._context_text = ids, self._decode(ids)
+        self._context, self._context_text = ids, self._decode_token(ids[0]) if len(ids) == 1 else self._decode(ids)
 
     def _text_of(self, ids: list[int]) -> str:
         text = self._decode(self._context + ids)
@@ -89,4 +90,4 @@ class Detokenizer:
 
     def skipped_text(self, token_id: int) -> str:
         """The text of a special token that `push` leaves out. Empty for any other token."""
-        return self._decode([token_id]) if token_id in self._skipped else ""
+        return self._decode_token(token_id) if token_id in self._skipped else ""

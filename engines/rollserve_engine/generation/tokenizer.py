@@ -1,10 +1,12 @@
 """A transformers tokenizer, cut down to what generation needs and safe to call from several threads."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from .token_bytes import TokenBytes
+
+CACHED_TOKENS = 1 << 14
 
 
 class Tokenizer:
@@ -18,6 +20,7 @@ class Tokenizer:
             self._fast.no_truncation()
             self._fast.no_padding()
         self.token_bytes = TokenBytes(self._fast)
+        self.decode_token = lru_cache(CACHED_TOKENS)(lambda token_id: self.decode([token_id]))
         added = tokenizer.added_tokens_decoder
         self.special_ids = frozenset(
             {*tokenizer.all_special_ids, *(id for id, token in added.items() if token.special)}
