@@ -37,7 +37,8 @@ def known_types() -> frozenset[str]:
 def types_for(table: str) -> frozenset[str]:
     """The keys of `MODEL_FOR_<table>_MAPPING_NAMES`. Empty if they cannot be read."""
     found = re.search(rf"^MODEL_FOR_{table}_MAPPING_NAMES = .*?^\)", _source("modeling_auto"), re.MULTILINE | re.DOTALL)
-    return frozenset(re.findall(r'\(\s*"([\w.-]+)",', found[0])) if found else frozenset()
+    # A value may be a tuple too, of classes such as DeiTForImageClassification.
+    return frozenset(re.findall(r'\(\s*"(?!\w+For[A-Z])([\w.-]+)",', found[0])) if found else frozenset()
 
 
 def _is_encoder(config: Config) -> bool:
