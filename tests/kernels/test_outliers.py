@@ -87,7 +87,7 @@ def test_only_uneven_columns_stay_float_and_the_worst_come_first():
     weight = weights(300) * torch.logspace(-3, 3, 300)[:, None]
     weight[:, 40:50] = weight[::7] = 0
     assert len(find_float_columns([weight])) == 0
-    weight[:, 100:200] /= 20
+    weight[:, 100:200] /= 40
     weight[:, 300] /= 5000
     columns = find_float_columns([weight])
     assert (len(columns), columns[0]) == (max_float_columns(INPUTS), 300)

@@ -34,6 +34,7 @@ TOLERANCE = {torch.float32: 0.01, torch.float16: 0.15, torch.bfloat16: 0.15}
 INT8_TOLERANCE = 0.3  # A wrong runner deviates by about 1.
 # On a CPU, what rounding may do to any one position: no more than transformers' own forward in bfloat16 does.
 POSITION_TOLERANCE = 0.01
+INT8_POSITION_TOLERANCE = 0.2
 EXPERTS_POSITION_TOLERANCE = 0.05  # In a near tie, the least rounding sends a token to another expert.
 
 
@@ -134,7 +135,7 @@ class Loader:
         if self._device.type != "cpu":
             return math.inf  # There the arithmetic is the checkpoint's own, as in transformers.
         if self.int8:
-            return INT8_TOLERANCE
+            return INT8_POSITION_TOLERANCE
         return EXPERTS_POSITION_TOLERANCE if self.probe.has_experts else POSITION_TOLERANCE
 
     def _open(self, dtype: torch.dtype | None) -> Any:

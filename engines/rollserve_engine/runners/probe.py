@@ -77,11 +77,11 @@ class Deviation(NamedTuple):
     """Both are shares of the expected logits' spread."""
 
     overall: float  # tells a wrong runner from a right one
-    worst: float  # at any one position, which shows rounding that only a few tokens suffer from
+    worst: float  # at any one position of the text, which shows rounding that only a few tokens suffer from
 
 
-def _prompts(vocabulary: int, tokenizer: Any) -> list[list[int]]:
-    """`TEXT`, and random ids after the token that begins a text. Random ids fill whatever the tokenizer does not."""
+def _beginnings(vocabulary: int, tokenizer: Any) -> list[list[int]]:
+    """Of the two prompts: `TEXT`, and the token that begins any text."""
     text, first = [], []
     if tokenizer is not None:
         try:
@@ -90,20 +90,22 @@ def _prompts(vocabulary: int, tokenizer: Any) -> list[list[int]]:
             log.info("The check at load uses random tokens, since the tokenizer cannot encode English: %s", error)
         # Some models leave padding out when they count positions.
         first = [] if tokenizer.bos_token_id in (None, tokenizer.pad_token_id) else [tokenizer.bos_token_id]
-    rng = random.Random(0)
-    filler = [[rng.randrange(vocabulary) for _ in range(LENGTH)] for _ in range(2)]
-    known = [[token for token in start if token < vocabulary][:LENGTH] for start in (text, first)]
-    return [start + rest[len(start) :] for start, rest in zip(known, filler, strict=True)]
+    return [[token for token in tokens if token < vocabulary][:LENGTH] for tokens in (text, first)]
 
 
 class Probe:
-    """Two prompts, and the logits that transformers' own forward gives them in float32."""
+    """Two prompts, of text and of random ids, and the logits that transformers' own forward gives them in float32."""
 
     def __init__(self, model: Any, weight_dtype: torch.dtype, report: Report, tokenizer: Any = None) -> None:
         vocabulary = len(model.get_input_embeddings().weight)
         if model.config.is_encoder_decoder:  # Its two sides may have a vocabulary each.
             vocabulary = min(vocabulary, len(model.get_output_embeddings().weight))
-        self.prompts = _prompts(vocabulary, tokenizer)
+        rng, beginnings = random.Random(0), _beginnings(vocabulary, tokenizer)
+        self.prompts = [
+            start + [rng.randrange(vocabulary) for _ in range(LENGTH)][len(start) :] for start in beginnings
+        ]
+        # After random ids a trained model is so unsteady that their worst position says nothing about real text.
+        self._is_text = torch.arange(LENGTH) < torch.tensor([[len(start)] for start in beginnings])
         found = find_matrices(model)
         self.has_experts = any(module.get_parameter(name).dim() == 3 for module, name, _ in found)
         matrices = {id(module.get_parameter(name)) for module, name, _ in found}
@@ -141,23 +143,24 @@ class Probe:
         """The runner's deviation, with the prompts fed in chunks and their blocks out of order."""
         runner.attach(runner.kernels.cache(runner.cache_shapes, 2 * BLOCKS_EACH))
         block_tables = [list(range(first, 2 * BLOCKS_EACH, 2))[::-1] for first in range(2)]
-        done, logits, expected = [0, 0], [], []
+        done, logits = [0, 0], torch.empty_like(self.expected)
         for lengths in STEPS:
             chunks = [
                 Chunk(index, self.prompts[index][done[index] :][:length], done[index], block_tables[index], length)
                 for index, length in enumerate(lengths)
             ]
-            logits.append(runner.forward(flatten(chunks, runner.kernels.device)).float().cpu())
-            expected += [self.expected[chunk.id, chunk.start :][: len(chunk.tokens)] for chunk in chunks]
+            rows = runner.forward(flatten(chunks, runner.kernels.device))
+            for chunk, own in zip(chunks, rows.split(lengths), strict=True):
+                logits[chunk.id, chunk.start :][: len(own)] = own
             done = [before + length for before, length in zip(done, lengths, strict=True)]
-        return _measure(torch.cat(logits), torch.cat(expected))
+        squares = _squared_errors(logits, self.expected)
+        return Deviation(math.sqrt(squares.mean()), math.sqrt(squares.where(self._is_text, 0).max()))
 
 
-def _measure(logits: Tensor, expected: Tensor) -> Deviation:
-    """Infinite for NaN. A constant added to a row does not count."""
-    squares = ((logits - expected).var(-1) / expected.var(-1).mean()).nan_to_num(math.inf, math.inf)
-    return Deviation(math.sqrt(squares.mean()), math.sqrt(squares.max()))
+def _squared_errors(logits: Tensor, expected: Tensor) -> Tensor:
+    return ((logits - expected).var(-1) / expected.var(-1).mean()).nan_to_num(math.inf, math.inf)
 
 
 def deviation(logits: Tensor, expected: Tensor) -> float:
-    return _measure(logits, expected).overall
+    """As a share of the expected logits' spread; infinite for NaN. A constant added to a row does not count."""
+    return math.sqrt(_squared_errors(logits, expected).mean())

@@ -128,7 +128,7 @@ class Value:
     __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", reflected=True)
     __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", reflected=True)
     __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")
-    __and__, __lshift__ = _arithmetic("and_"), _arithmetic("shl")
+    __and__, __or__, __lshift__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("shl")
     __xor__, __rshift__ = _arithmetic("xor"), _arithmetic("lshr")
     __lt__, __le__, __gt__, __ge__ = _comparison("<"), _comparison("<="), _comparison(">"), _comparison(">=")
     equals, differs = _comparison("=="), _comparison("!=")
@@ -175,6 +175,9 @@ class Pointer:
 
     def to(self, element: ir.Type) -> Pointer:
         return Pointer(self.code, self.node, element)
+
+    def where(self, condition: Value, otherwise: Pointer) -> Pointer:
+        return Pointer(self.code, self.code.builder.select(condition.node, self.node, otherwise.node), self.element)
 
     def follow(self, element: ir.Type) -> Pointer:
         """The pointer that is stored here."""

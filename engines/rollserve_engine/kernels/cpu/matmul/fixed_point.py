@@ -80,24 +80,26 @@ def _sum_tile(
         segment.set(segment + 1)
 
 
-def _finish_row(task: KernelBody, operands: Operands, panel: Pointer, row: Value, sums: Pointer) -> None:
-    """Add the products of the row's `FloatInputs` to its integer `sums`, scale them, and write them."""
-    lanes, floats, columns = task.target.lanes, FloatInputs(task, row), task.integer("float_column_count")
-    totals = [Variable((sums + half * lanes).load(lanes)) for half in range(2)]
-    with task.loop(columns, floats.count) as entry:
-        word, place = floats.index(entry) // operands.per_word, floats.index(entry) % operands.per_word
-        for half, total in enumerate(totals):
-            vector = operands.load_weights(panel + (word * 2 + half) * (lanes * operands.vector_bytes), lanes)
-            weights = operands.weights_of_input(task, vector, place).convert("sitofp", F32)
-            total.set(weights.fma(floats.value(entry), total))
-    for half, total in enumerate(totals):
-        scales, bias = ((task.pointer(name) + (task.column * 2 + half) * lanes) for name in ("scales", "bias"))
-        total.set(total.fma(scales.load(lanes), bias.load(lanes)))
+def _add_float_inputs(
+    task: KernelBody, operands: Operands, panel: Pointer, floats: FloatInputs, totals: list[Variable]
+) -> None:
+    """Add to one row's two vectors what was left out of its integer sums."""
+    lanes, columns = task.target.lanes, task.integer("float_column_count")
     with task.loop(0, columns) as entry:
         float_weights = task.pointer("float_weights") + (task.column * columns + entry) * (2 * lanes)
         for half, total in enumerate(totals):
             total.set((float_weights + half * lanes).load(lanes).fma(floats.value(entry), total))
-    write_row(task, row, totals[0], totals[1])
+    with task.loop(columns, floats.count) as entry:
+        word, place = floats.index(entry) // operands.per_word, floats.index(entry) % operands.per_word
+        for half, total in enumerate(totals):
+            vector = operands.load_weights(panel + (word * 2 + half) * (lanes * operands.vector_bytes), lanes)
+            integers = operands.weights_of_input(task, vector, place).convert("sitofp", F32)
+            total.set((integers * _of_outputs(task, "scales", half)).fma(floats.value(entry), total))
+
+
+def _of_outputs(task: KernelBody, name: str, half: int) -> Value:
+    """One of the panel's two vectors of scales, or of biases."""
+    return (task.pointer(name) + (task.column * 2 + half) * task.target.lanes).load(task.target.lanes)
 
 
 def _product(task: KernelBody, operands: Operands) -> None:
@@ -113,8 +115,13 @@ def _product(task: KernelBody, operands: Operands) -> None:
         prefetch_from = panel + (words * step + tile * prefetch_step * words).where(tiles > 1, near)
         for height in task.each_case(bottom - top, range(1, max_height + 1)):
             _sum_tile(task, operands, top, height, PanelCursor(panel, prefetch_from, prefetch_step), results)
+        scales, bias = ([_of_outputs(task, name, half) for half in range(2)] for name in ("scales", "bias"))
         with task.loop(0, bottom - top) as row:
-            _finish_row(task, operands, panel, top + row, results + row * (2 * lanes))
+            sums, floats = results + row * (2 * lanes), FloatInputs(task, top + row)
+            totals = [Variable((sums + half * lanes).load(lanes).fma(scales[half], bias[half])) for half in range(2)]
+            with task.when(floats.count > 0):
+                _add_float_inputs(task, operands, panel, floats, totals)
+            write_row(task, top + row, totals[0], totals[1])
 
 
 class FixedPointLinear(PanelLinear):
@@ -148,8 +155,8 @@ class FixedPointLinear(PanelLinear):
             for rows, kept in zip(part.split(at_once), unquantized[index].split(at_once), strict=True):
                 floats[: len(rows), : self.inputs] = rows.to(self._dtype) if self._dtype.is_floating_point else rows
                 if len(columns):
-                    kept.copy_(floats[: len(rows), columns])
-                    floats.index_fill_(1, columns, 0)
+                    torch.index_select(floats[: len(rows)], 1, columns, out=kept)
+                    floats[: len(rows)].index_fill_(1, columns, 0)
                 op = rounding.bind(Grid(Rows(len(rows)), lanes), first=first, place=place, **arguments)
                 self._team.program([op])()
                 consumed(rows)
@@ -167,7 +174,7 @@ class FixedPointLinear(PanelLinear):
     def _bind(self, x: Tensor, grid: Grid, shared: dict[str, Any]) -> NativeOp:
         operands, length = self._operands, segment_length(self.inputs, self._operands)
         scratch = self._shared_scratch(-(-self.inputs // length), len(x), slot_words(operands))
-        floats = self._shared_scratch(len(x), FloatInputs.words(self.inputs))
+        floats = self._shared_scratch(FloatInputs.words(self.inputs), len(x))
         scratch_arguments: dict[str, Any] = {"scratch": scratch, "segment_stride": scratch.stride(0)}
         scratch_arguments |= {"float_inputs": floats, "float_inputs_stride": floats.stride(0)}
         scratch_arguments |= {"float_columns": self._float_columns, "float_column_count": len(self._float_columns)}

@@ -17,15 +17,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..jit.code import I32, I64, Pointer, Value, Variable
+from ..jit.code import F32, I32, I64, Pointer, Value, Variable
 from ..jit.compiler import KernelBody
 from ..jit.maths import magnitude
 
-OUTLIER_RATIO = 32  # to the row's mean magnitude. In real models, one row in five or so has such a value.
-COLUMN_RATIO = 8  # to the median column, either way. Real matrices have about one such column.
+OUTLIER_RATIO = 64  # to the row's mean magnitude. In real models, about one row in twenty has such a value.
+COLUMN_RATIO = 16  # to the median column, either way. Most real matrices have no such column.
 # Columns are judged in a few bands of outputs, since one matrix may hold the queries, the keys and the values.
 BANDS, SAMPLED_PER_BAND = 4, 16
 SAMPLED_INPUTS = 32  # These give a row's usual size.
+VECTORS_AT_ONCE = 4  # One sum alone would wait on itself.
 SMALLEST_NORMAL = 2.0**-126  # A limit below this is too coarse to bound the number of outliers.
 
 
@@ -61,56 +62,68 @@ def _outlier_ratio(inputs: int) -> float:
 class FloatInputs:
     """A row's activations that stay float32: those of the float columns in their order, and then its outliers.
 
-    They are stored as a count, followed by pairs of an input's index and its value.
+    Its words are a count, and then pairs of an input's index and its value. They are laid out [word][row], so that
+    rows that have none cost the product one cache line between them.
     """
 
     def __init__(self, task: KernelBody, row: Value) -> None:
-        self._words = task.pointer("float_inputs") + row * task.integer("float_inputs_stride")
+        self._first, self._stride = task.pointer("float_inputs", I32) + row, task.integer("float_inputs_stride")
 
     @staticmethod
     def words(inputs: int) -> int:
         """No more than one value in `n` can exceed `n` times the mean."""
         return 1 + 2 * (max_float_columns(inputs) + math.ceil(inputs / _outlier_ratio(inputs)))
 
+    def _word(self, entry: Value, offset: int) -> Pointer:
+        return self._first + (entry * 2 + offset) * self._stride
+
     @property
     def count(self) -> Value:
-        return self._words.to(I32)[0].convert("sext", I64)
+        return self._first[0].convert("sext", I64)
 
     def index(self, entry: Value) -> Value:
-        return self._words.to(I32)[entry * 2 + 1].convert("sext", I64)
+        return self._word(entry, 1)[0].convert("sext", I64)
 
     def value(self, entry: Value) -> Value:
-        return self._words[entry * 2 + 2]
+        return self._word(entry, 2).to(F32)[0]
 
     def clear(self) -> None:
-        self._words.to(I32)[0] = 0
+        self._first[0] = 0
 
     def take(self, x: Pointer, index: Value) -> None:
         """Move `x[index]` here, leaving zero."""
         entry = self.count
-        self._words.to(I32)[entry * 2 + 1], self._words[entry * 2 + 2] = index.convert("trunc", I32), x[index]
-        self._words.to(I32)[0], x[index] = (entry + 1).convert("trunc", I32), 0.0
+        self._word(entry, 1)[0], self._word(entry, 2).to(F32)[0] = index.convert("trunc", I32), x[index]
+        self._first[0], x[index] = (entry + 1).convert("trunc", I32), 0.0
 
 
-def split_row(task: KernelBody, x: Pointer, row: Value, inputs: int) -> Pointer:
-    """Fill the row's `FloatInputs`, and give a copy of `x` that has zeros in their places."""
-    lanes, rest, floats = task.target.lanes, task.stack(inputs), FloatInputs(task, row)
-    for offset, count in task.each_vector(inputs, lanes):
-        (rest + offset).store((x + offset).load(count))
-    floats.clear()
-    with task.loop(0, task.integer("float_column_count")) as column:
-        floats.take(rest, task.pointer("float_columns", I64)[column])
-
+def _outlier_limit(task: KernelBody, x: Pointer, inputs: int) -> tuple[Value, Value]:
+    """The magnitude above which a value is an outlier, and whether there is one."""
+    lanes = task.target.lanes * VECTORS_AT_ONCE
     total, highest = (Variable(task.floats(0.0, lanes)) for _ in range(2))
     for offset, count in task.each_vector(inputs, lanes):
-        sizes = magnitude((rest + offset).load(count)).pad(lanes, 0.0)
+        sizes = magnitude((x + offset).load(count)).pad(lanes, 0.0)
         total.set(total + sizes)
         highest.set(highest.at_least(sizes))
     # Nothing exceeds a limit that is infinite or NaN, so such a value stays, and spoils every output as it should.
     limit = (total.reduce(Value.__add__) * (_outlier_ratio(inputs) / inputs)).at_least(SMALLEST_NORMAL)
-    with task.when((highest > limit).any()):
+    return limit, highest.reduce(Value.at_least) > limit
+
+
+def split_row(task: KernelBody, x: Pointer, row: Value, inputs: int) -> Pointer:
+    """Fill the row's `FloatInputs`, and give the row with zeros in their places: `x` itself, if it has none."""
+    lanes, rest, floats = task.target.lanes, task.stack(inputs), FloatInputs(task, row)
+    columns = task.integer("float_column_count")
+    floats.clear()
+    with task.when((columns > 0) | _outlier_limit(task, x, inputs)[1]):
         for offset, count in task.each_vector(inputs, lanes):
-            found = (magnitude((rest + offset).load(count)).pad(lanes, 0.0) > limit).any()
-            with task.when(found), task.loop(offset, offset + count) as at, task.when(magnitude(rest[at]) > limit):
-                floats.take(rest, at)
-    return rest
+            (rest + offset).store((x + offset).load(count))
+        with task.loop(0, columns) as column:
+            floats.take(rest, task.pointer("float_columns", I64)[column])
+        limit, has_outliers = _outlier_limit(task, rest, inputs)
+        with task.when(has_outliers):
+            for offset, count in task.each_vector(inputs, lanes):
+                found = (magnitude((rest + offset).load(count)).pad(lanes, 0.0) > limit).any()
+                with task.when(found), task.loop(offset, offset + count) as at, task.when(magnitude(rest[at]) > limit):
+                    floats.take(rest, at)
+    return rest.where(floats.count > 0, x)
