@@ -18,7 +18,7 @@ TOKEN = "hf_secret"
 
 class Hub(Site):
     def publish(self, repository, files, revision="main", private=False):
-        commit = hashlib.sha1(f"{repository}{revision}".encode()).hexdigest()
+        commit = hashlib.sha1(f"{repository}{revision}{files}".encode()).hexdigest()
         siblings = [{"rfilename": name, "size": len(text)} for name, text in files.items()]
         about = json.dumps({"id": repository, "sha": commit, "siblings": siblings})
         tree = [
@@ -189,3 +189,15 @@ print(json.dumps([(one.done, one.total) for one in seen if one.unit == "bytes"])
     done, totals = zip(*json.loads(output), strict=True)
     size = sum(map(len, files.values()))
     assert (list(done), done[-1], set(totals)) == (sorted(done), size, {size})
+
+
+def test_a_fault_in_the_cached_copy_does_not_hide_a_corrected_commit(server, hub):
+    def adapter(base):
+        config = json.dumps({"base_model_name_or_path": base})
+        return {"adapter_config.json": config, "adapter_model.safetensors": safetensors()}
+
+    hub.publish("org/its-base", CHECKPOINT)
+    hub.publish("org/corrected", adapter("/home/author/base"))
+    assert "/home/author/base" in load(server, "org/corrected")
+    hub.publish("org/corrected", adapter("org/its-base"))
+    assert load(server, "org/corrected") is None

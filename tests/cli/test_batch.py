@@ -92,3 +92,16 @@ def test_mistakes_are_named(tmp_path, flags, error):
     write_requests(tmp_path, [{"n": 1}])
     log, status = finish(launch(tmp_path, *flags))
     assert (status, error in log) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("folder", "flags", "variable", "value"),
+    [("models/m", [], "SAGEMAKER_MULTI_MODEL", "true"), ("m", ["-m", "./m"], "HF_MODEL_ID", "/no/such/model")],
+)
+def test_a_containers_variables_do_not_hide_the_model(tmp_path, monkeypatch, folder, flags, variable, value):
+    monkeypatch.setenv(variable, value)
+    handler_model(tmp_path / folder, DOUBLES)
+    write_requests(tmp_path, [{"n": 2}])
+    log, status = finish(launch(tmp_path, *flags))
+    assert status == 0, log
+    assert results(tmp_path) == [{"n": 4}]

@@ -19,8 +19,9 @@ WHISPER = json.dumps({"model_type": "whisper"})
 PROPERTIES = "serving.properties"
 
 
-def planner(directory):
-    return Planner(locate(str(directory), directory), directory, load_server_config(None, [], {}), Machine(2, 0))
+def planner(directory, **variables):
+    server = load_server_config(None, [], variables)
+    return Planner(locate(str(directory), directory), directory, server, Machine(2, 0))
 
 
 @pytest.mark.parametrize(
@@ -72,3 +73,26 @@ def test_prepare_downloads_where_serve_will_look(tmp_path):
     command = [sys.executable, "-m", "rollserve", "prepare", "m.zip", "-f", "server.properties"]
     output = subprocess.check_output(command, cwd=tmp_path, text=True, timeout=TIMEOUT)
     assert f"files:  {tmp_path / 'elsewhere'}/" in output
+
+
+@pytest.mark.parametrize("line", ["option.chat_template=/mounted/later.jinja", "option.entryPoint=installed.later"])
+def test_prepare_only_warns_of_what_an_image_may_get_later(tmp_path, line):
+    write_files(tmp_path / "m", CHECKPOINT | {PROPERTIES: line})
+    command = [sys.executable, "-m", "rollserve", "prepare", "m"]
+    done = subprocess.run(command, cwd=tmp_path, text=True, timeout=TIMEOUT, capture_output=True, check=True)
+    assert line.partition("=")[2] in done.stderr
+
+
+def test_on_ray_a_module_may_be_on_the_workers_alone(tmp_path):
+    write_files(tmp_path, {PROPERTIES: "option.entryPoint=installed.there"})
+    spec = planner(tmp_path, SERVING_RAY_ADDRESS="127.0.0.1:6379").prepare(lambda progress: None)
+    assert spec.plan.code.entry == "installed.there"
+
+
+@pytest.mark.parametrize("key", ["chat_template", "entryPoint"])
+def test_check_prints_no_credentials(tmp_path, key):
+    write_files(tmp_path, CHECKPOINT | {PROPERTIES: f"option.{key}=https://me:hunter2@127.0.0.1/h.py?sig=hunter2"})
+    command = [sys.executable, "-m", "rollserve", "check", "--json", str(tmp_path)]
+    output = subprocess.run(command, text=True, timeout=TIMEOUT, capture_output=True, check=False).stdout
+    assert "127.0.0.1/h.py" in output
+    assert "hunter2" not in output

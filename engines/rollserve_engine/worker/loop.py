@@ -67,7 +67,7 @@ def serve(
             channel.inbox.put(message)
 
     def apply(message: Message) -> None:
-        # In this order, since an adapter stays in memory only for a job that starts at once.
+        # The grammar is awaited first, then the adapter, which could be evicted while its job waited.
         if guided.take(message) or (adapters and adapters.take(message)):
             return
         match message:

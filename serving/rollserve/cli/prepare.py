@@ -48,11 +48,14 @@ def prepare(models: tuple[str, ...], config_file: Path | None) -> None:
             report = ProgressPrinter(source.name)
             # The files are the same for any machine, and an image is often built on one without the GPUs.
             planner = Planner(source, fetch_directory(source, server, report), server, Machine(cores=1, gpus=0))
-            spec = planner.prepare(report)
+            spec = planner.prepare(report, ahead_of_time=True)
         except (ConfigError, LoadFailed, OSError) as error:
             click.echo(f"{source.name}: {error}", err=True)
             failed.append(source.name)
         else:
+            for finding in planner.plan.findings:
+                if finding.origin in map(planner.plan.config.origin, ("entry_point", "chat_template")):
+                    click.echo(f"Warning: {finding}", err=True)
             click.echo(f"{source.name} is prepared")
             click.echo(f"  files:  {spec.path}\n  python: {spec.interpreter.executable}")
     if failed:

@@ -120,11 +120,16 @@ def listed_entries(server: ServerConfig) -> list[str]:
     return re.findall(r"[^,\s]+", server.settings.load_models)
 
 
-def startup_sources(server: ServerConfig, entries: Sequence[str] = ()) -> tuple[list[Source], list[Finding]]:
-    """The models that the server starts with. `entries` are read in place of `load_models`."""
+def startup_sources(
+    server: ServerConfig, entries: Sequence[str] = (), *, on_demand: bool = True
+) -> tuple[list[Source], list[Finding]]:
+    """The models that the server starts with. `entries` are read in place of `load_models`.
+
+    `on_demand`: in multi-model mode, leave the store to SageMaker, which registers each model itself.
+    """
     entries, store = entries or listed_entries(server), server.home / server.settings.model_store
     keyword, hub_model = ",".join(entries).upper(), os.environ.get("HF_MODEL_ID")
-    on_demand = server.settings.sagemaker_multi_model  # SageMaker registers each model itself.
+    on_demand = on_demand and server.settings.sagemaker_multi_model
     sources: list[Source] = []
     findings: list[Finding] = []
     if keyword not in ("ALL", "NONE"):

@@ -43,7 +43,7 @@ from .placement import (
     plan_parallelism,
     raise_maxima,
 )
-from .spec import ModelSpec, read_chat_template
+from .spec import ModelSpec, check_chat_template, read_chat_template
 
 # Stands in for a config.json that is not on disk: a decoder that any number of ranks can share.
 ASSUMED_CONFIG: Config = {"model_type": "llama", "num_attention_heads": sys.maxsize}
@@ -90,6 +90,7 @@ class Planner:
         """
         self._name, self._directory, self._server, self._machine = source.title, directory, server, machine
         self._missing = Level.WARNING if file else Level.ERROR
+        self._missing_for_now = self._missing  # of what no fetch needs: a chat template's file, or a handler's module
         self._config = config = read_settings(source, directory, server, file)
         self.plan = ModelPlan(config, [*config.findings, *raise_maxima(config, source.overrides)])
         self._settings, self._unpacked = config.settings, source.packed is not None
@@ -113,15 +114,20 @@ class Planner:
         self.plan.findings = in_order(self.plan.findings)
         return self.plan
 
-    def prepare(self, report: Report) -> ModelSpec:
-        """Blocks while it downloads and builds. Raises LoadFailed with the errors that `check` finds, or a fetch's."""
+    def prepare(self, report: Report, *, ahead_of_time: bool = False) -> ModelSpec:
+        """Blocks while it downloads and builds. Raises LoadFailed with the errors that `check` finds, or a fetch's.
+
+        `ahead_of_time`, as when an image is built, a file may still be mounted or a module installed before the load.
+        """
+        if ahead_of_time:
+            self._missing_for_now = Level.WARNING
         self._check_untrusted_files()
         self._raise_errors()
         self._settings = with_local_entry_point(self._settings, report)
         if self._settings.entry_point != self._config.settings.entry_point:  # It was a URL, and can only now be read.
             self._config.handler = read_handler(self._settings.entry_point, self._directory)
         with self._recording("correct the handler"):
-            code = self._inspect()
+            code = self._inspect(will_fetch=True)
             if has_error(self.plan.findings):
                 self._decide(code)  # for the rest of the errors
         self._raise_errors()
@@ -182,12 +188,12 @@ class Planner:
             origin = problem.origin or self._config.origin(problem.setting or setting)
             self.plan.findings.append(Finding(level, origin, problem.problem, problem.fix or fix))
 
-    def _inspect(self) -> UserCode | None:
+    def _inspect(self, *, will_fetch: bool = False) -> UserCode | None:
         """Looks at all that the settings name on this machine. Raises ConfigError if the handler is not Python."""
         settings, directory = self._settings, self._directory
         # Code that cannot be read here is taken for a handler.
         code, is_here = UserCode(settings.entry_point or "", handles=True, uses_service=True), False
-        with self._recording("correct it", "entry_point", self._level_for(settings.entry_point)):
+        with self._recording("correct it", "entry_point", self._entry_point_level()):
             if not entry_point_is_url(settings):
                 check_entry_point(settings, directory)
                 is_here = True
@@ -197,25 +203,37 @@ class Planner:
 
             with self._recording("correct it, or remove it", "python_executable", self._missing):
                 find_executable(settings.python_executable, directory)
-        with self._recording("correct it, or remove it", "chat_template", self._missing):
+        with self._recording("correct it, or remove it", "chat_template", self._missing_for_now):
             self._chat_template = read_chat_template(settings, directory)
+        with self._recording("correct it, or remove it", "chat_template"):
+            check_chat_template(self._chat_template)
         if settings.names_petals and settings.initial_peers:  # Without peers, there is a finding already.
             with self._recording("correct it", "engine"):
                 petals.check_settings(settings, plan_mode(settings, found, {}))
-        self._inspect_checkpoint(settings.names_petals or needs_checkpoint(settings, found))
+        self._inspect_checkpoint(settings.names_petals or needs_checkpoint(settings, found), will_fetch)
         return found
+
+    def _entry_point_level(self) -> Level:
+        entry = self._settings.entry_point or ""
+        if scheme_of(entry) or entry.endswith(".py"):
+            return self._level_for(entry)
+        # On Ray, a module may be installed on the workers' nodes alone.
+        return Level.WARNING if self._server.settings.ray_address else self._missing_for_now
 
     def _level_for(self, value: str | None) -> Level:
         """A URL is wrong wherever the settings lie."""
         return Level.ERROR if scheme_of(value or "") else self._missing
 
-    def _inspect_checkpoint(self, needed: bool) -> None:
+    def _inspect_checkpoint(self, needed: bool, will_fetch: bool) -> None:
         seen, settings = Preview(None), self._settings
         if "model_id" not in self._config.refused:
             needs = petals.weights_of(range(0)) if settings.names_petals else None
             seen = preview(settings, self._directory, needs, for_handler=not needed)
-        if self._server.settings.offline and seen.kind is LocationKind.HUB and not seen.path:
-            seen = seen._replace(problem=offline_error(seen.where))
+        if seen.kind is LocationKind.HUB:
+            if self._server.settings.offline and not seen.path:
+                seen = seen._replace(problem=offline_error(seen.where))
+            elif will_fetch:  # The cached copy may be old or partial, so the fetch has the last word.
+                seen = seen._replace(problem=None)
         self.plan.checkpoint = seen if needed or seen.problem else None
         if seen.problem:
             level = self._level_for(settings.model_id)
@@ -270,7 +288,7 @@ class Planner:
         """Whether the back end or the task takes a checkpoint with this config.json."""
         settings = self._settings
         handling = plan_mode(settings, code, config or {}, path)
-        builtin_task = settings.task and handling.task and not settings.backend_class
+        builtin_task = settings.task and handling.task and not (settings.backend_class or settings.names_petals)
         if builtin_task and (reason := task_unsupported_reason(handling.task, {})):
             guess = closest(settings.task or "", TASKS)
             fix = f"did you mean {guess}?" if guess else "name one of them, or write a model.py that does the task"

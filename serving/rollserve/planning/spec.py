@@ -11,6 +11,7 @@ from ..config.secure_mode import SecureMode
 from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed
 from ..text import decode_file
+from ..urls import hide_credentials
 from .memory import MemoryEstimate
 from .mode import HandlerPlan, Mode
 
@@ -50,16 +51,18 @@ class ModelSpec:
 
 def read_chat_template(settings: ModelSettings, directory: Path | None) -> str | None:
     template = settings.chat_template
+    if template is None or "{{" in template or "{%" in template:
+        return template
+    try:
+        return decode_file(((directory or Path.cwd()) / template).read_bytes()).replace("\r\n", "\n")
+    except (OSError, ValueError) as error:
+        why = f"{hide_credentials(template)!r}: {getattr(error, 'strerror', error)}"
+        raise LoadFailed(f"option.chat_template is no Jinja template, and no file that can be read: {why}") from None
+
+
+def check_chat_template(template: str | None) -> None:
     if template is None:
-        return None
-    if "{{" not in template and "{%" not in template:
-        file = (directory or Path.cwd()) / template
-        try:
-            template = decode_file(file.read_bytes()).replace("\r\n", "\n")
-        except (OSError, ValueError) as error:
-            raise LoadFailed(
-                f"option.chat_template is no Jinja template, and no file that can be read: {error}"
-            ) from None
+        return
     import jinja2
 
     try:
@@ -68,4 +71,3 @@ def read_chat_template(settings: ModelSettings, directory: Path | None) -> str |
         jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
     except jinja2.TemplateSyntaxError as error:
         raise LoadFailed(f"option.chat_template, line {error.lineno}: {error.message}") from None
-    return template

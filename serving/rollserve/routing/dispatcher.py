@@ -45,7 +45,7 @@ log = logging.getLogger("rollserve.queue")
 MAX_UNREAD_EVENTS = 4096
 # A job whose worker dies this many times with no token in between runs alone. One more crash, and it fails.
 ISOLATE_AFTER_CRASHES = 2
-# What one worker is given to tokenize at a time. The rest waits here, where a client that leaves takes its work along.
+# Limits on a worker's Tokenize messages in flight. The rest stay queued here, where a disconnect can still drop them.
 MAX_TOKENIZING, MAX_TOKENIZING_LONG = 64, 2
 LONG_PROMPTS = 50_000  # characters
 

@@ -33,7 +33,11 @@ LOG_INTERVAL = 10  # where there is no terminal to draw a bar on
 
 
 def choose_source(config: ServerConfig, wanted: str | None) -> Source:
-    sources, _ = startup_sources(config, ["ALL"])
+    sources: list[Source] = []
+    if (config.home / config.settings.model_store).is_dir() or not wanted:
+        sources, findings = startup_sources(config, ["ALL"], on_demand=False)
+        for finding in findings if sources or not wanted else ():
+            log.log(finding.level, "%s", finding)
     if wanted:
         return next((source for source in sources if source.name == wanted), None) or locate(wanted, config.home)
     if len(sources) != 1:

@@ -14,6 +14,7 @@ from ...config.findings import Finding
 from ...config.resolve import Resolved
 from ...planning.placement import Machine
 from ...planning.planner import ModelPlan
+from ...urls import hide_credentials
 from .discovery import CheckResult
 
 Document = dict[str, Any]
@@ -64,7 +65,7 @@ def _model(source: Source, plan: ModelPlan | None, with_defaults: bool) -> Docum
         "backend": plan and plan.backend,
         "mode": handling and handling.mode,
         "task": handling and handling.task,
-        "handler": handling.code.entry if handling and handling.code else None,
+        "handler": hide_credentials(handling.code.entry) if handling and handling.code else None,
         "checkpoint": {
             "kind": checkpoint.kind,
             "where": checkpoint.where or None,

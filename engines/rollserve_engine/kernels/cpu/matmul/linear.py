@@ -46,8 +46,7 @@ def _write_output(task: KernelBody, out: Pointer, values: Value, remaining: Valu
 
 
 def tiles_of(task: KernelBody) -> Iterator[tuple[Value, Value, Value, Value]]:
-    """The tile's number, their count, and its first and end row. A last tile of one row would take as long as one of
-    four, so they are of near-equal height."""
+    """Yields (index, tile count, first row, end row). Rows are split evenly: one row costs as much as four."""
     rows, max_height = task.stop - task.start, task.target.accumulators // 2
     tiles = (rows + (max_height - 1)) // max_height
     with task.loop(0, tiles) as tile:
