@@ -33,9 +33,7 @@ def prepare(url, base):
     ("text", "environ", "said"),
     [
         ("apikey=hunter2", {}, r"did you mean api_key\?"),
-        ("api_key=", {}, "api_key has no value"),
         ("managment_address=http://127.0.0.1:1", {}, r"did you mean management_address\?"),
-        ("", {"SERVING_API_KEY": ""}, "it is empty"),
         ("", {"SERVING_MANAGEMENT_APIKEY": "hunter2"}, r"did you mean SERVING_MANAGEMENT_API_KEY\?"),
         ("", {"SAGEMAKER_MAX_REQUEST_SIZ": "1"}, r"did you mean SAGEMAKER_MAX_REQUEST_SIZE\?"),
         ("", {"SAGEMAKER_SECUREMODE": "true"}, r"did you mean SAGEMAKER_SECURE_MODE\?"),
@@ -48,6 +46,14 @@ def test_a_slip_stops_the_start(tmp_path, text, environ, said):
     with pytest.raises(ConfigError, match=said) as refusal:
         load_server_config(tmp_path / "config.properties", [], environ)
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(("text", "environ"), [("api_key=", {}), ("", {"SERVING_API_KEY": ""})])
+def test_an_empty_key_counts_as_unset_with_a_warning(tmp_path, text, environ):
+    (tmp_path / "config.properties").write_text(text)
+    server = load_server_config(tmp_path / "config.properties", [], environ)
+    assert server.settings.api_key is None
+    assert [finding.level for finding in server.findings] == [Level.WARNING]
 
 
 def test_a_key_in_a_models_file_does_not_leave_the_server_open(load):

@@ -30,7 +30,7 @@ def pair(request):
 
 def test_each_row_gets_its_own_adapters_addition(pair):
     kernels, low_rank = pair
-    widths = {part.site: part.outputs for part in PARTS}
+    widths = {part.target: part.outputs for part in PARTS}
     adapters = [
         {site: Factors(torch.randn(INPUTS, rank), torch.randn(rank, widths[site])) for site, rank in ranks.items()}
         for ranks in RANKS

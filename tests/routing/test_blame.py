@@ -20,7 +20,9 @@ HANDLER = "def handle(inputs): pass"
 def new_worker(workers):
     sent = []
     workers[:] = [
-        SimpleNamespace(id=1, state=WorkerState.READY, jobs=set(), tokenizing={}, load=0, send=sent.append, sent=sent)
+        SimpleNamespace(
+            id=1, state=WorkerState.READY, jobs=set(), tokenizing={}, in_flight=0, send=sent.append, sent=sent
+        )
     ]
     return workers[0]
 

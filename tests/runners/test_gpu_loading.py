@@ -77,7 +77,7 @@ def test_without_a_compiler_the_torch_kernels_serve(tmp_path, triton, monkeypatc
     def fail(self):
         raise RuntimeError("Failed to find C compiler")
 
-    monkeypatch.setattr(triton, "try_out", fail)
+    monkeypatch.setattr(triton, "check_launch", fail)
     assert "Triton" not in load_and_compare(tmp_path, "llama")
     assert "Triton does not run here" in caplog.text
     assert "Failed to find C compiler" in caplog.text

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from .findings import Finding, Level, error, in_order, note, warning
+from .findings import Finding, Level, in_order, note, warning
 from .properties import Entry
 from .settings.table import attribute, fold, rows
 from .values import BadValue, parse, read_text, show_value
@@ -113,8 +113,7 @@ class Resolver(Generic[Settings]):
             row, earlier = self._rows.get(name), last.get(name)
             if row and not read_text(row, entry, self._directory)[0]:
                 problem = f"{entry.key} has no value, so it has no effect"
-                say = error if row.safeguard else warning
-                self._findings.append(say(entry.origin, problem, "give it one, or remove it"))
+                self._findings.append(warning(entry.origin, problem, "give it one, or remove it"))
                 continue
             if row and earlier and fold(earlier.key) == fold(row.key) != fold(entry.key):
                 problem = (

@@ -91,7 +91,7 @@ def ineffective_variables(environ: Environment) -> Iterator[Finding]:
     safeguards |= {PAYLOAD_VARIABLE, *secure_mode.VARIABLES}
     for row in table:
         if row.safeguard and row.secret and environ.get(name := f"SERVING_{row.key.upper()}") == "":
-            yield error(f"${name}", "it is empty, so it would guard nothing", "give it a value, or unset it")
+            yield warning(f"${name}", "it is empty, so it guards nothing", "give it a value, or unset it")
     for name in sorted(name for name, value in environ.items() if value):
         problem = "this variable has no effect"
         if name in UNREAD:

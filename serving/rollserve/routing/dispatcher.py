@@ -208,7 +208,7 @@ class Dispatcher:
         longest, limit = max(map(len, tokenized.prompt_ids)), self._settings.max_input_len
         if limit and longest > limit:
             problem = f"a prompt has {longest} tokens, but option.max_input_len is {limit}; shorten it"
-            self.end(request, InvalidInput(problem))
+            self.end(request, ContextLengthExceeded(problem))
             return
         del self._untokenized[request.id]
         request.queue_timer.stop()

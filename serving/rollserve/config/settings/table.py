@@ -28,7 +28,7 @@ class Setting:
     overrides: tuple[str, ...] = ()  # SageMaker's variables, which beat the file; the first wins
     server_wide: bool = False  # a model's key that config.properties may give a default for
     secret: bool = False
-    safeguard: bool = False  # to misspell it, misplace it or leave it empty is an error, since that would leave it off
+    safeguard: bool = False  # to misspell or misplace it is an error, since that would leave it off
     scope: Scope | None = None
     refines: str | None = None  # the general key that this one overrides, unless that was set in a stronger layer
     bare_only: bool = False  # with `option.` before it, it is another key
