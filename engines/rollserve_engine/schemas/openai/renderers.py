@@ -95,7 +95,7 @@ class CompletionStreamRenderer(CompletionRenderer):
     @cached_property
     def _around_choice(self) -> tuple[str, str]:
         """The JSON before and after the choice, serialized once for all chunks."""
-        chunk = {**self._head, "choices": [], **({"usage": None} if self._include_usage else {})}
+        chunk: Document = {**self._head, "choices": [], **({"usage": None} if self._include_usage else {})}
         before, _, after = self._frame(chunk).rpartition("[]")
         return f"{before}[", f"]{after}"
 
