@@ -1,6 +1,11 @@
 """Reads the text files that people save."""
 
+import logging
+
 from bs4 import UnicodeDammit
+
+# It warns of replaced characters in an empty file. With Latin-1 among the encodings, none is ever replaced.
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)
 
 
 def decode_file(data: bytes) -> str:

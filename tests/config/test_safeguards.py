@@ -49,11 +49,12 @@ def test_a_slip_stops_the_start(tmp_path, text, environ, said):
 
 
 @pytest.mark.parametrize(("text", "environ"), [("api_key=", {}), ("", {"SERVING_API_KEY": ""})])
-def test_an_empty_key_counts_as_unset_with_a_warning(tmp_path, text, environ):
+def test_an_empty_key_counts_as_unset_with_a_warning(tmp_path, caplog, text, environ):
     (tmp_path / "config.properties").write_text(text)
     server = load_server_config(tmp_path / "config.properties", [], environ)
     assert server.settings.api_key is None
-    assert [finding.level for finding in server.findings] == [Level.WARNING]
+    assert [finding.level for finding in server.resolved.findings] == [Level.WARNING]
+    assert "decoded" not in caplog.text
 
 
 def test_a_key_in_a_models_file_does_not_leave_the_server_open(load):
