@@ -257,3 +257,11 @@ def test_the_status_command(server):
     assert json.loads(status(server.url, "--json").stdout)[0]["workflowName"] == "m"
     absent = status(f"unix:{server.home}/none")
     assert (absent.returncode, "no rollserve answers" in absent.stderr) == (1, True)
+
+
+def test_a_prefix_is_shared_only_under_the_same_cache_salt(start):
+    server, hits = start(model={}).ready(), []
+    for salt in ("", "a", "b", "a"):
+        assert server.client.post("/invocations", json=body("x" * 40, 1, cache_salt=salt)).status_code == 200
+        hits.append(server.metric("prefix_hit_tokens_total") > 0)
+    assert hits == [False, False, False, True]

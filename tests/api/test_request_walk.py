@@ -113,7 +113,7 @@ ON_ROUTE = {
 REFUSED = names(
     "audio functions function_call modalities moderation verbosity web_search_options suffix best_of",
     "use_beam_search truncation_side allowed_token_ids prompt_logprobs logprob_token_ids bad_words prompt_embeds",
-    "return_tokens_as_token_ids return_token_ids return_prompt_text cache_salt kv_transfer_params ec_transfer_params",
+    "return_tokens_as_token_ids return_token_ids return_prompt_text kv_transfer_params ec_transfer_params",
     "vllm_xargs repetition_detection thinking_token_budget watermarking logits_processors guided_grammar",
     "guided_whitespace_pattern chat_template include_reasoning watermark tool_prompt max_length num_beams",
     "num_return_sequences bad_words_ids suppress_tokens penalty_alpha",

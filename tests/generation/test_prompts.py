@@ -60,14 +60,14 @@ def model(template=STRINGS, length=1000, content_format=None, **capacity):
     return SimpleNamespace(tokenizer=tokenizer, capacity=Capacity(1, 1, length, 1, 257, **capacity))
 
 
-def seen(backend, **body):
+def seen(backend, reasoning_parser=None, **body):
     """The text that the model is given."""
     if "inputs" in body:
         request = djl.parse({"inputs": body.pop("inputs"), "parameters": body}, "", djl.FormatSettings(), 0).request
     elif "prompt" in body:
         request = openai.parse_completion(body, METADATA, 0).request
     else:
-        request = openai.parse_chat(body, METADATA, 0, ParserSettings("hermes")).request
+        request = openai.parse_chat(body, METADATA, 0, ParserSettings("hermes", True, reasoning_parser)).request
     (message,) = FrameReader().feed(encode([Tokenize(0, request.prompts, request.parameters, request.names)]))
     return backend.tokenizer.decode(tokenize_request(message, backend).prompt_ids[0])
 
@@ -150,7 +150,11 @@ def test_a_conversation_goes_on_whatever_an_earlier_call_held(shown, arguments, 
 def test_a_field_for_the_template_is_read_or_refused(fields, shown, expected):
     assert seen(model(STRINGS + shown), messages=said(user="u"), **fields) == f"<s>[user]u{expected}"
     with pytest.raises(InvalidPrompt, match=f"ignores `{next(iter(fields))}`"):
-        seen(model(), messages=said(user="u"), **fields)
+        seen(model(), "qwen3", messages=said(user="u"), **fields)
+
+
+def test_a_model_that_never_thinks_takes_any_reasoning_effort():
+    assert seen(model(), messages=said(user="u"), reasoning_effort="high") == "<s>[user]u"
 
 
 def test_special_tokens_are_added_as_asked():

@@ -20,7 +20,7 @@ class RequestState:
         """`guide` must already have consumed `request.replay`."""
         self.parameters = parameters = backend.generation_defaults.apply(request.parameters)
         self._min_before_stop = request.parameters.min_tokens  # A model's own minimum holds back no stop string.
-        self.sequence = Sequence(request.id, list(request.prompt_ids))
+        self.sequence = Sequence(request.id, list(request.prompt_ids), cache_salt=parameters.cache_salt)
         self.sequence.needs_all_logits = parameters.score_prompt and not request.replay
         self.sequence.adapter = parameters.adapter.id if parameters.adapter else 0
         self.guide, self._backend = guide, backend

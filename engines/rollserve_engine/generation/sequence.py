@@ -6,6 +6,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=16).digest()
+
+
 @dataclass(eq=False)
 class Sequence:
     id: int
@@ -17,6 +21,7 @@ class Sequence:
     in_flight: int = 0  # how many more a back end is working on
     blocks: list[int] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
+    cache_salt: str = ""
 
     @property
     def pending(self) -> int:
@@ -24,10 +29,12 @@ class Sequence:
 
     def extend_hashes(self, block_size: int) -> None:
         """Hash each newly full block with all before it. A collision would give one client another's context."""
-        hashes, adapter = self.block_hashes, self.adapter.to_bytes(8, "big")  # An adapter changes every key and value.
+        hashes = self.block_hashes
         for start in range(len(hashes) * block_size, len(self.tokens) - block_size + 1, block_size):
             content = array("q", self.tokens[start : start + block_size]).tobytes()
-            hashes.append(hashlib.blake2b((hashes[-1] if hashes else adapter) + content, digest_size=16).digest())
+            # An adapter changes every key and value.
+            parent = hashes[-1] if hashes else _digest(f"{self.adapter} {self.cache_salt!a}".encode())
+            hashes.append(_digest(parent + content))
 
 
 class Chunk(NamedTuple):

@@ -82,3 +82,4 @@ class SamplingParams(Message):
     min_tokens_given: bool = True
     max_tokens_limit: int | None = None  # `option.max_output_len`, which bounds a model's own default too
     add_special_tokens: bool | None = None  # None: to a text, but not to a chat
+    cache_salt: str = ""  # The prefix cache is shared only among requests with the same one.

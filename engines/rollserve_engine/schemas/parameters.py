@@ -41,6 +41,7 @@ def read_parameters(
         skip_special_tokens=fields.flag("skip_special_tokens") is not False,
         truncate=fields.integer("truncate", "truncate_prompt_tokens", minimum=1, unset=TRUNCATE_TO_FIT),
         add_special_tokens=fields.flag("add_special_tokens"),
+        cache_salt=checked_text("cache_salt", salt) if (salt := fields.find("cache_salt")[1]) else "",
     )
     return parameters, seed is not None
 

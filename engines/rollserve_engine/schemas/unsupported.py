@@ -24,7 +24,7 @@ NO_OP_VALUES: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids", "return_prompt_text"), ()),
     **dict.fromkeys(("allowed_token_ids", "bad_words", "documents", "logits_processors", "logprob_token_ids"), ([],)),
     **dict.fromkeys(("kv_transfer_params", "ec_transfer_params", "repetition_detection", "vllm_xargs"), ({},)),
-    **dict.fromkeys(("cache_salt", "chat_template"), ("",)),
+    "chat_template": ("",),
     "thinking_token_budget": (-1,),
     "truncation_side": ("left",),
     # TGI

@@ -180,6 +180,7 @@ components:
         presence_penalty: {type: number, minimum: -2, maximum: 2}
         frequency_penalty: {type: number, minimum: -2, maximum: 2}
         add_special_tokens: {type: boolean}
+        cache_salt: {type: string}
         logit_bias: {type: object, additionalProperties: {type: number, minimum: -100, maximum: 100}}
         seed: {type: integer}
         stop: {type: [string, array], items: {type: string}, maxItems: 64}

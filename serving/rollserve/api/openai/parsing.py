@@ -152,7 +152,7 @@ def _read_template_variables(body: Fields, request: chat.ChatRequest, thinks: bo
         request.required_variables.append("documents")
     if effort := body.text("reasoning_effort"):
         variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        if effort != "none" or thinks:  # A model that never thinks has nothing to turn off.
+        if thinks:  # Clients send it to any model, and it cannot bear on one that never thinks.
             request.required_variables.append("reasoning_effort")
     variables |= given
 
