@@ -177,8 +177,8 @@ def test_summary_gives_the_first_best_token_and_flags_unusable_rows(target):
     logits = torch.randn(6, 1003) * 10
     logits[1, [700, 19, 1002]] = 99
     logits[2, 1002], logits[3, :900], logits[4, 5], logits[5, 1001] = 99, -math.inf, math.nan, math.inf
-    tokens, logprobs = CpuKernels(torch.float32, 2, target).summarize(logits)
-    expected_tokens, expected_logprobs = REFERENCE.summarize(logits)
+    tokens, logprobs = CpuKernels(torch.float32, 2, target).argmax_with_logprob(logits)
+    expected_tokens, expected_logprobs = REFERENCE.argmax_with_logprob(logits)
     assert tokens[:4] == expected_tokens[:4]
     assert tokens[1:3] == [19, 1002]
     assert logprobs == pytest.approx(expected_logprobs, abs=1e-5, nan_ok=True)

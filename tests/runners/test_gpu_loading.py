@@ -65,7 +65,7 @@ def test_steps_padded_to_recorded_sizes_give_the_tokens_of_transformers(tmp_path
     monkeypatch.setattr("rollserve_engine.kernels.cuda.cache.Recorder", lambda device: record)
     with torch.inference_mode():
         runner.attach(cache)
-        runner.record_steps(4)
+        runner.capture_cuda_graphs(4)
     prompts = [[5, 6, 7], [8], [9, 10]]
     events = run_staggered(Engine(backend, 4), prompts, 6)
     assert {(4, 4, 0), (16, 4, 4)} <= set(replayed)

@@ -11,7 +11,7 @@ from .sampler import Choice, log_probabilities
 
 log = logging.getLogger(__name__)
 
-Due = Sequence[tuple[RequestState, Result]]
+RowsToSample = Sequence[tuple[RequestState, Result]]
 
 
 def choose_tokens(
@@ -22,7 +22,7 @@ def choose_tokens(
     The token is the same whether the device, the CPU kernel or torch finds it.
     """
     choices: dict[int, Choice | Exception] = {}
-    due = []
+    to_sample = []
     for result in results:
         job = jobs[result.id]
         if result.logits is None or result.error is not None or job.sequence.in_flight != job.sequence.pending:
@@ -30,17 +30,17 @@ def choose_tokens(
         if (best := _usable_best(job, result)) and job.sampler.takes_the_best:
             choices[result.id] = Choice(*best)
         else:
-            due.append((job, result))
-    if not due:
+            to_sample.append((job, result))
+    if not to_sample:
         return choices
     try:
-        choices |= _on_device(due) if backend.samples_on_device else _with_kernel(due, backend)
+        choices |= _on_device(to_sample) if backend.samples_on_device else _with_kernel(to_sample, backend)
     except Exception:
         log.exception("Sampling the batch failed")
-    for job, result in due:
+    for job, result in to_sample:
         if result.id not in choices:
             try:
-                choices[result.id] = _alone(job, result)
+                choices[result.id] = _sample_one(job, result)
             except Exception as error:
                 choices[result.id] = error
     return choices
@@ -52,20 +52,20 @@ def _usable_best(job: RequestState, result: Result) -> tuple[int, float] | None:
     return best if best and job.parameters.alternatives is None and not math.isnan(best[1]) else None
 
 
-def _on_device(due: Due) -> dict[int, Choice]:
+def _on_device(to_sample: RowsToSample) -> dict[int, Choice]:
     rows = {
         result.id: (result.logits, state)
-        for job, result in due
+        for job, result in to_sample
         if result.logits is not None and (state := job.sampler.state)
     }
     return {id: choice for id, choice in zip(rows, sample_batch(list(rows.values())), strict=True) if choice}
 
 
-def _with_kernel(due: Due, backend: Backend) -> dict[int, Choice]:
+def _with_kernel(to_sample: RowsToSample, backend: Backend) -> dict[int, Choice]:
     """One call for all the rows that the kernel can sample unaided, which its threads share."""
     rows = [
         (result.id, best[1], job.sampler.kernel_request(result.logits))
-        for job, result in due
+        for job, result in to_sample
         if result.logits is not None
         and job.sampler.kernel_suffices
         and not job.sequence.needs_all_logits
@@ -77,7 +77,7 @@ def _with_kernel(due: Due, backend: Backend) -> dict[int, Choice]:
     return {id: Choice(token, best + gap) for (id, best, _), (token, gap) in zip(rows, sampled, strict=True)}
 
 
-def _alone(job: RequestState, result: Result) -> Choice:
+def _sample_one(job: RequestState, result: Result) -> Choice:
     assert result.logits is not None
     row = result.logits[-1]
     if best := _usable_best(job, result):

@@ -171,5 +171,5 @@ class Kernels(ABC, Generic[Op]):
         """A function that runs the operations in order. Any Python function may stand among them."""
 
     @abstractmethod
-    def summarize(self, logits: Tensor) -> tuple[list[int], list[float]]:
+    def argmax_with_logprob(self, logits: Tensor) -> tuple[list[int], list[float]]:
         """Each row's argmax and that token's log-probability, which is NaN if the row is not usable."""

@@ -181,5 +181,5 @@ class TorchKernels(Kernels[TorchOp]):
     def program(self, ops: Sequence[TorchOp]) -> Callable[[], None]:
         return in_order(ops)
 
-    def summarize(self, logits: Tensor) -> tuple[list[int], list[float]]:
+    def argmax_with_logprob(self, logits: Tensor) -> tuple[list[int], list[float]]:
         return logits.argmax(-1).tolist(), logits.float().log_softmax(-1).amax(-1).tolist()

@@ -62,7 +62,7 @@ def prepare(
         return False
     report(LoadProgress("recording CUDA graphs"))
     try:
-        runner.record_steps(config.max_batch_size)
+        runner.capture_cuda_graphs(config.max_batch_size)
         if (error := _run_trial_steps(runner, probe)) > tolerance:
             raise LoadError(f"their logits differ from transformers' by {error:.1%}")
     except Exception as error:

@@ -33,7 +33,7 @@ class InferenceRequest:
     context: RequestContext
     properties: dict[str, str] = field(default_factory=dict)  # the headers, as a handler gets them
     query: Sequence[tuple[str, str]] = ()
-    admitted: bool = False  # It is one line of a batch that has passed admission already.
+    allow_while_draining: bool = False  # It is one line of a batch that has passed admission already.
     adapter_as_model: str | None = None  # the adapter that the body's `model` field names
 
     @property
@@ -96,15 +96,19 @@ async def submit(model: Model, inference: InferenceRequest, parse: Parser, *, st
     if inference.adapter and not (model.adapters or plan.has_own_handler):
         raise InvalidInput(model.why_no_adapters)
     parse_body = partial(_parse_with_adapters, model, inference, plan, parse)
-    if not plan.invokes:
+    if not plan.calls_handler:
         renderer = await parse_body(await inference.body.document(), len(inference.body.data))
-        return GenerationResponse(model.router, renderer, inference.context, admitted=inference.admitted)
+        return GenerationResponse(
+            model.router, renderer, inference.context, allow_while_draining=inference.allow_while_draining
+        )
     cased = {name.lower(): name for name in _custom_attributes(inference.properties)}
     properties = {cased.get(name, name): value for name, value in inference.properties.items()}
     properties["requestId"] = inference.context.id
     if inference.body.content_type:
         properties["content-type"] = inference.body.content_type
-    invocation = model.router.invoke(properties, inference.parts, strict=strict, admitted=inference.admitted)
+    invocation = model.router.invoke(
+        properties, inference.parts, strict=strict, allow_while_draining=inference.allow_while_draining
+    )
     return HandlerResponse(model.router, invocation, parse_body, inference.context, inference.body)
 
 

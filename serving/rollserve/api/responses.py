@@ -43,9 +43,9 @@ class GenerationResponse(ModelResponse):
         router: Router,
         renderer: Renderer,
         context: RequestContext,
-        origin: Call | None = None,
+        formatter_call: Call | None = None,
         *,
-        admitted: bool = False,
+        allow_while_draining: bool = False,
     ) -> None:
         super().__init__(context)
         self._renderer, self.streams = renderer, renderer.streams
@@ -57,7 +57,7 @@ class GenerationResponse(ModelResponse):
         request = renderer.request
         self._echoes_much = request.characters > (MANY_SCORES if request.parameters.score_prompt else LONG_PROMPTS)
         self._dispatcher = router.dispatcher
-        self._request = router.submit(renderer.request, origin, admitted=admitted)
+        self._request = router.submit(renderer.request, formatter_call, allow_while_draining=allow_while_draining)
 
     def cancel(self, error: ServingError) -> None:
         self._dispatcher.end(self._request, error)
@@ -143,19 +143,21 @@ class HandlerResponse(ModelResponse):
             return self._parse(document, len(head.body))
 
         document: Any = await parse_json(head.body)
-        strict, origin = self._invocation.call.strict, head.origin
+        strict, formatter_call = self._invocation.call.strict, head.origin
         if strict and head.reformatted:
             renderer, document = await parse_reformatted(parse, await self._asked.document(), document)
         else:
             renderer = await parse(document)
         if self._cancelled:
             raise self._cancelled
-        if origin:
+        if formatter_call:
             renderer, reply_format = formatted_reply(
                 renderer, document, head.headers.get("content-type"), strict=strict, formats_openai=head.formats_openai
             )
-            origin = replace(origin, reply_format=reply_format)
-        self._generation = generation = GenerationResponse(self._router, renderer, self.context, origin, admitted=True)
+            formatter_call = replace(formatter_call, reply_format=reply_format)
+        self._generation = generation = GenerationResponse(
+            self._router, renderer, self.context, formatter_call, allow_while_draining=True
+        )
         self.raw_headers = list(dict(generation.raw_headers + _raw(head.headers)).items())
         self.streams = generation.streams
         return generation

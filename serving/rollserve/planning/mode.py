@@ -29,7 +29,7 @@ class HandlerPlan:
         return self.code is not None and self.code.handles
 
     @property
-    def invokes(self) -> bool:
+    def calls_handler(self) -> bool:
         """Requests reach the worker as they came. In rolling mode it may then hand them back for the engine."""
         return self.mode is not Mode.ROLLING or self.code is not None
 

@@ -14,7 +14,7 @@ LONGEST_LOAD = 3600  # that one rank waits for another
 def _handling(spec: ModelSpec) -> HandlerConfig | None:
     settings, plan = spec.settings, spec.plan
     formatter = None if settings.output_formatter in OUTPUT_FORMATTERS else settings.output_formatter
-    if not (plan.invokes or formatter):
+    if not (plan.calls_handler or formatter):
         return None
     return HandlerConfig(
         mode=plan.mode,

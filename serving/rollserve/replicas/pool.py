@@ -118,8 +118,8 @@ class Pool:
         if self._start_error and not self.ready_count():
             raise self._start_error
 
-    def admit(self, admitted: bool = False) -> None:
-        if (reason := self.closed or self.failure) and (self.stopped or not admitted):
+    def admit(self, allow_while_draining: bool = False) -> None:
+        if (reason := self.closed or self.failure) and (self.stopped or not allow_while_draining):
             raise Unavailable(f"model {self.name} is not available: {reason}")
 
     async def _measure_memory(self, groups: list[WorkerGroup]) -> None:

@@ -68,7 +68,7 @@ class Dispatcher:
         return max(0, self._unplaced() - self._free_slots())
 
     def _unplaced(self) -> int:
-        return len(self._queue) + sum(request.body.outputs for request in self._untokenized.values())
+        return len(self._queue) + sum(request.generation.outputs for request in self._untokenized.values())
 
     def _free_slots(self) -> int:
         return sum(self._settings.max_rolling_batch_size - len(worker.jobs) for worker in self._ready_workers())
@@ -76,12 +76,14 @@ class Dispatcher:
     def _ready_workers(self) -> list[Worker]:
         return [worker for worker in self._workers if worker.state is WorkerState.READY]
 
-    def submit(self, body: GenerationRequest, origin: Call | None = None) -> Request:
-        check_queue_size(self._unplaced() + body.outputs - self._free_slots(), self._settings, "prompt(s)")
+    def submit(self, generation: GenerationRequest, formatter_call: Call | None = None) -> Request:
+        check_queue_size(self._unplaced() + generation.outputs - self._free_slots(), self._settings, "prompt(s)")
         if limit := self._settings.max_output_len:
-            length = min(body.parameters.max_new_tokens, limit)
-            body = replace(body, parameters=replace(body.parameters, max_new_tokens=length, max_tokens_limit=limit))
-        request = Request(next(ids), body, origin)
+            length = min(generation.parameters.max_new_tokens, limit)
+            generation = replace(
+                generation, parameters=replace(generation.parameters, max_new_tokens=length, max_tokens_limit=limit)
+            )
+        request = Request(next(ids), generation, formatter_call)
         self._untokenized[request.id] = request
         self.requests[request.id] = request
         request.queue_timer = self._wait_deadline(request)
@@ -121,7 +123,9 @@ class Dispatcher:
                 job.worker = worker
                 worker.jobs.add(job.id)
                 worker.send(
-                    Generate(job.id, job.prompt_ids, job.parameters, job.generated, job.request.origin, job.logprobs)
+                    Generate(
+                        job.id, job.prompt_ids, job.parameters, job.generated, job.request.formatter_call, job.logprobs
+                    )
                 )
                 placed.append(job.id)
             # An isolated job has its worker to itself, or keeps others from it until it is empty.
@@ -137,13 +141,13 @@ class Dispatcher:
             free = [worker for worker in workers if len(worker.tokenizing) < MAX_TOKENIZING]
             if not free:
                 break
-            if long := request.body.characters > LONG_PROMPTS:
+            if long := request.generation.characters > LONG_PROMPTS:
                 free = [worker for worker in free if sum(worker.tokenizing.values()) < MAX_TOKENIZING_LONG]
             if free:
                 request.worker = min(free, key=lambda worker: worker.in_flight)
                 request.worker.tokenizing[request.id] = long
-                body = request.body
-                request.worker.send(Tokenize(request.id, body.prompts, body.parameters, body.names))
+                generation = request.generation
+                request.worker.send(Tokenize(request.id, generation.prompts, generation.parameters, generation.names))
 
     def _has_room(self, worker: Worker) -> bool:
         if len(worker.jobs) == 1 and self._jobs[next(iter(worker.jobs))].crashes >= ISOLATE_AFTER_CRASHES:
@@ -181,7 +185,7 @@ class Dispatcher:
     def recover(self, worker: Worker) -> None:
         """Take back what a dead worker held. Its jobs go to the front of the queue, in their old order."""
         jobs = [self._jobs[job_id] for job_id in sorted(worker.jobs, reverse=True)]
-        explained = any(job.crashes for job in jobs)
+        has_suspect_job = any(job.crashes for job in jobs)
         for job in jobs:
             if job.request.ended:
                 continue
@@ -194,7 +198,7 @@ class Dispatcher:
             self._fail_if_repeated(job.request, job.crashes)
         for request in [self.requests[id] for id in worker.tokenizing if id in self.requests]:
             request.worker = None
-            request.crashes += not explained
+            request.crashes += not has_suspect_job
             request.queue_timer.restart()
             self._fail_if_repeated(request, request.crashes)
 
@@ -213,9 +217,15 @@ class Dispatcher:
         del self._untokenized[request.id]
         request.queue_timer.stop()
         request.events.append((0, tokenized))
-        body = request.body
-        for index in range(body.outputs):
-            job = Job(next(ids), request, index, tokenized.prompt_ids[index // body.copies], body.parameters_for(index))
+        generation = request.generation
+        for index in range(generation.outputs):
+            job = Job(
+                next(ids),
+                request,
+                index,
+                tokenized.prompt_ids[index // generation.copies],
+                generation.parameters_for(index),
+            )
             job.queue_timer = self._wait_deadline(request)
             job.read_timer = Deadline(self._settings.effective_read_timeout, partial(self._on_read_timeout, job))
             job.queue_timer.restart()
@@ -241,7 +251,7 @@ class Dispatcher:
             job.first_token = time.monotonic()
             self._metrics.time_to_first_token.observe(job.first_token - request.arrived)
         job.generated.append(token.token_id)
-        if request.origin:
+        if request.formatter_call:
             job.logprobs.append(token.logprob)
         self._metrics.tokens += 1
         job.read_timer.restart()
@@ -249,7 +259,7 @@ class Dispatcher:
         request.wake()
         if token.finish_reason:
             self._finish(job)
-        elif len(request.events) > MAX_UNREAD_EVENTS * (2 if request.origin else 1):
+        elif len(request.events) > MAX_UNREAD_EVENTS * (2 if request.formatter_call else 1):
             self.end(request, SlowReader(f"the client fell more than {MAX_UNREAD_EVENTS} tokens behind"))
 
     def _finish(self, job: Job) -> None:

@@ -29,8 +29,8 @@ class Request:
     """A generation request. It ends exactly once: with its last token, or with one error."""
 
     id: int
-    body: GenerationRequest
-    origin: Call | None = None  # given when the user's output formatter is to see the tokens
+    generation: GenerationRequest
+    formatter_call: Call | None = None  # given when the user's output formatter is to see the tokens
     queue_timer: Deadline = field(init=False)  # for a worker to tokenize it
     worker: Worker | None = None  # the one that is tokenizing it
     crashes: int = 0

@@ -35,19 +35,23 @@ class Router:
         self.invoker.mode, self.invoker.built_in = spec.plan.mode, spec.plan.code is None
         await self.pool.start(spec)
 
-    def submit(self, body: GenerationRequest, origin: Call | None = None, *, admitted: bool = False) -> Request:
-        """`admitted`: it is a later part of a request that is `held_open`."""
-        self.pool.admit(admitted)
+    def submit(
+        self, generation: GenerationRequest, formatter_call: Call | None = None, *, allow_while_draining: bool = False
+    ) -> Request:
+        """`allow_while_draining`: it is a later part of a request that is `held_open`."""
+        self.pool.admit(allow_while_draining)
         room = self.pool.settings.job_queue_size + self.slots * max(1, len(self.pool.workers))
-        if body.outputs > room:
+        if generation.outputs > room:
             raise TooManyPrompts(
-                f"the request has {body.outputs} prompts, but the queue and the batch together hold {room} "
+                f"the request has {generation.outputs} prompts, but the queue and the batch together hold {room} "
                 "(job_queue_size, option.max_rolling_batch_size); split it"
             )
-        return self.dispatcher.submit(body, origin)
+        return self.dispatcher.submit(generation, formatter_call)
 
-    def invoke(self, properties: dict[str, str], parts: list[Part], *, strict: bool, admitted: bool) -> Invocation:
-        self.pool.admit(admitted)
+    def invoke(
+        self, properties: dict[str, str], parts: list[Part], *, strict: bool, allow_while_draining: bool
+    ) -> Invocation:
+        self.pool.admit(allow_while_draining)
         return self.invoker.submit(properties, parts, strict)
 
     @contextmanager

@@ -201,7 +201,7 @@ class HuggingFaceBackend(Backend):
         logits = self.runner.forward(flatten(chunks, kernels.device))
         best: Sequence[tuple[int, float] | None] = [None] * len(logits)
         if len(logits) and not self.samples_on_device:
-            best = list(zip(*kernels.summarize(logits), strict=True))
+            best = list(zip(*kernels.argmax_with_logprob(logits), strict=True))
         results, end = [], 0
         for chunk in chunks:
             start, end = end, end + chunk.logit_count

@@ -100,10 +100,10 @@ class CpuKernels(Kernels[NativeOp]):
                 native = []
         return in_order([*parts, self._team.program(native)])
 
-    def summarize(self, logits: Tensor) -> tuple[list[int], list[float]]:
+    def argmax_with_logprob(self, logits: Tensor) -> tuple[list[int], list[float]]:
         rows, width = logits.shape
         tokens, totals = torch.empty(rows, dtype=torch.int64), torch.empty(rows)
-        op = kernel(rowwise.summarize, self._target, width).bind(
+        op = kernel(rowwise.argmax_with_logprob, self._target, width).bind(
             Grid(Rows(rows), 1), logits=logits, stride=logits.stride(0), tokens=tokens, totals=totals
         )
         self._team.program([op])()

@@ -64,7 +64,7 @@ def transpose(task: KernelBody, outer: int, inner: int, width: int) -> None:
             (out + offset).store((x + offset).load(count))
 
 
-def summarize(task: KernelBody, width: int) -> None:
+def argmax_with_logprob(task: KernelBody, width: int) -> None:
     """Each row's argmax (the first, among equals), and the sum of exp(logit - max)."""
     lanes = task.target.lanes
     with task.loop(task.start, task.stop) as row:

@@ -59,7 +59,7 @@ class RotaryEmbedding:
 
 class LayerOps(NamedTuple):
     before_attention: list[Any]
-    rule: AttentionConfig
+    attention: AttentionConfig
     after_attention: list[Any]
 
 
@@ -171,12 +171,12 @@ class FusedRunner(PagedRunner):
         ops = []
         for index, layer in enumerate(self._layers):
             ops += layer.before_attention
-            ops += cache.attend(index, self._q, self._k, self._v, attended, layer.rule)
+            ops += cache.attend(index, self._q, self._k, self._v, attended, layer.attention)
             ops += layer.after_attention
         self._cache = cache
         self._run_layers: Callable[[], None] = self.kernels.program([*ops, self._final_norm])
 
-    def record_steps(self, max_sequences: int) -> None:
+    def capture_cuda_graphs(self, max_sequences: int) -> None:
         """Capture the layers as CUDA graphs, if the cache supports that. `attach` undoes this."""
         self._run_layers = self._cache.record(self._run_layers, self._rows, len(self._residual), max_sequences)
 

@@ -90,7 +90,7 @@ async def _run_line(model: Model, inference: InferenceRequest, line: bytes) -> L
         document = await parse_json(line)
         if isinstance(document, dict) and not (await model.spec()).plan.has_own_handler:
             line = _unstreamed(document)
-        one = replace(inference, body=Body(line), context=context, admitted=True)
+        one = replace(inference, body=Body(line), context=context, allow_while_draining=True)
         while True:
             try:
                 response = await submit_any(model, one)
