@@ -39,7 +39,7 @@ WaitDeadline = Callable[[Callable[[ServingError], None], str], Deadline]
 
 
 @dataclass(eq=False)
-class Batch:
+class CallBatch:
     """The calls that a worker was sent together."""
 
     size: int  # of the largest body
@@ -56,7 +56,7 @@ class Invocation:
     worker: Worker | None = None
     pinned_to: Worker | None = None  # the only worker that may make it
     size: int = field(init=False)  # of the body, which is all that the front end knows of the cost
-    batch: Batch = field(init=False)  # once it has a worker
+    batch: CallBatch = field(init=False)  # once it has a worker
     streaming: bool = False
     head: Reply | Delegated | None = None
     pieces: list[bytes] = field(default_factory=list)
@@ -205,7 +205,7 @@ class Invoker:
 
     def _start(self, batch: list[Invocation], worker: Worker) -> None:
         worker.send_call(Invoke([invocation.call for invocation in batch]))
-        sent = Batch(max(invocation.size for invocation in batch))
+        sent = CallBatch(max(invocation.size for invocation in batch))
         for invocation in batch:
             self._queue.pop(invocation.call.id, None)
             invocation.batch = sent
