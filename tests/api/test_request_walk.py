@@ -39,8 +39,8 @@ repetition_detection thinking_token_budget stream_interval watermarking logits_p
 guided_choice guided_grammar guided_whitespace_pattern guided_decoding_backend best_of echo prompt_embeds"""
 VLLM_CHAT = """add_generation_prompt continue_final_message documents chat_template chat_template_kwargs
 media_io_kwargs mm_processor_kwargs include_reasoning return_prompt_text"""
-TRANSFORMERS = """do_sample max_new_tokens max_length num_beams num_return_sequences no_repeat_ngram_size bad_words_ids
-eos_token_id stop_strings suppress_tokens penalty_alpha early_stopping pad_token_id use_cache"""
+TRANSFORMERS = """do_sample max_new_tokens num_beams num_return_sequences no_repeat_ngram_size
+eos_token_id stop_strings early_stopping pad_token_id use_cache"""
 
 
 def names(*sources):
@@ -71,7 +71,7 @@ NO_BEARING = names(
 # A value that asks for something. Any other field is tried with `true`, which has to be refused or change the request.
 ASKING = {
     **dict.fromkeys(("n", "best_of", "seed", "top_k", "truncate", "truncate_prompt_tokens", "top_n_tokens"), 2),
-    **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_new_tokens", "min_tokens", "max_length"), 2),
+    **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_new_tokens", "min_tokens"), 2),
     **dict.fromkeys(("num_beams", "num_return_sequences", "no_repeat_ngram_size", "top_logprobs", "eos_token_id"), 2),
     **dict.fromkeys(("temperature", "top_p", "min_p", "typical_p", "penalty_alpha"), 0.5),
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "repetition_penalty"), 0.5),
@@ -115,8 +115,8 @@ REFUSED = names(
     "use_beam_search truncation_side allowed_token_ids prompt_logprobs logprob_token_ids bad_words prompt_embeds",
     "return_tokens_as_token_ids return_token_ids return_prompt_text kv_transfer_params ec_transfer_params",
     "vllm_xargs repetition_detection thinking_token_budget watermarking logits_processors guided_grammar",
-    "guided_whitespace_pattern chat_template include_reasoning watermark tool_prompt max_length num_beams",
-    "num_return_sequences bad_words_ids suppress_tokens penalty_alpha",
+    "guided_whitespace_pattern chat_template include_reasoning watermark tool_prompt num_beams",
+    "num_return_sequences",
     "adapter_id",  # by the parser: on a model with adapters it is taken out first
 )
 REFUSED_ON = {"chat": {"echo"}, "completions": set(), "invocations": {"n", "echo"}, "generate": {"n", "echo"}}
@@ -170,15 +170,17 @@ def test_a_value_that_asks_for_nothing_is_absent(route, fields):
     assert meaning(route, fields) == meaning(route, {})
 
 
-def test_a_parameter_at_the_wrong_level_is_refused():
-    with pytest.raises(InvalidRequest, match="`temperature` belongs in `parameters`"):
-        djl.parse({"inputs": "x", "temperature": 0.5}, "", djl.FormatSettings(), 0)
-    with pytest.raises(InvalidRequest, match="`max_new_tokens` belongs beside `messages`"):
-        ROUTES["chat"]({"parameters": {"max_new_tokens": 2}})
+def test_a_parameter_at_the_wrong_level_is_named_as_ignored():
+    assert djl.parse({"inputs": "x", "temperature": 0.5}, "", djl.FormatSettings(), 0).request.ignored == [
+        "temperature"
+    ]
+    assert ROUTES["chat"]({"parameters": {"max_new_tokens": 2}}).request.ignored == ["parameters"]
 
 
-def test_max_length_yields_to_the_other_length():
-    assert ROUTES["invocations"]({"max_length": 9, "max_new_tokens": 2}).request.ignored == ["max_length"]
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("name", ["max_length", "max_time", "bad_words_ids", "suppress_tokens", "penalty_alpha"])
+def test_transformers_other_options_are_named_as_ignored(route, name):
+    assert ROUTES[route]({name: 9}).request.ignored == [name]
 
 
 def test_every_kind_of_tool_choice():

@@ -57,6 +57,11 @@ def test_an_empty_key_counts_as_unset_with_a_warning(tmp_path, caplog, text, env
     assert "decoded" not in caplog.text
 
 
+def test_a_near_miss_beside_the_real_setting_is_only_a_warning():
+    server = load_server_config(None, [], {"SERVING_MANAGEMENT_API_KEY": "k", "SERVING_MANAGEMENT_API_KEY_FILE": "f"})
+    assert [finding.level for finding in server.resolved.findings] == [Level.WARNING]
+
+
 def test_a_key_in_a_models_file_does_not_leave_the_server_open(load):
     with pytest.raises(ConfigError, match="set SERVING_API_KEY"):
         load("option.api_key=hunter2")

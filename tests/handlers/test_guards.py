@@ -5,6 +5,7 @@ import json
 import openai
 import pytest
 
+from rollserve_engine.handlers.input_formatting import without_second_bos
 from tests.support.scripted import CHAT_TEMPLATE
 from tests.support.server import SCRIPTED, Server, body, handler_model, records
 
@@ -12,10 +13,6 @@ from tests.support.server import SCRIPTED, Server, body, handler_model, records
 GUARD = """
     import json
     from djl_python.input_parser import format_input, input_formatter
-
-    class Tokenizer:  # The scripted one has no template of its own.
-        def apply_chat_template(chat, **options):
-            return chat[-1]["content"]
 
     def guard(text):
         if "bomb" in text:
@@ -30,7 +27,7 @@ ON_THE_BODY = """
 ON_THE_TEXT = """
     @input_formatter
     def read(item, **kwargs):
-        request = format_input(item, tokenizer=Tokenizer)
+        request = format_input(item, **kwargs)
         request.input_text = guard(request.input_text)
         return request
 """
@@ -77,11 +74,21 @@ BY_TOKEN = """
 
     @input_formatter
     def read(item, **kwargs):
-        request = format_input(item, tokenizer=Tokenizer)
+        request = format_input(item, **kwargs)
         request.parameters["output_formatter"] = write
         return request
 """
 # It is written so that its source does not give it away.
+EXTENDS = PARSE_INPUT.replace(
+    """asked = inputs.get_as_json()
+            text = asked.get("inputs") or asked.get("prompt") or asked["messages"][-1]["content"]""",
+    "(text,), *_ = super().parse_input(inputs)",
+)
+DROPS = """
+    @input_formatter
+    def read(payload: dict):
+        return {"inputs": payload.get("inputs") or payload["prompt"]}
+"""
 OWN_BATCH = """
     from djl_python import Output
 
@@ -114,7 +121,7 @@ TABULAR = """
     def model_fn(model_dir):
         return Model()
 """
-GUARDED = ["body", "text", "input_fn", "parse_input"]
+GUARDED = ["body", "text", "input_fn", "parse_input", "extends"]
 
 
 @pytest.fixture(scope="module")
@@ -125,10 +132,13 @@ def server(tmp_path_factory):
         "text": GUARD + ON_THE_TEXT,
         "input_fn": GUARD + INPUT_FN,
         "parse_input": GUARD + PARSE_INPUT,
+        "drops": GUARD + DROPS,
         "redacts": REDACTS,
         "tokens": GUARD + BY_TOKEN,
     }.items():
         handler_model(store / name, source, engine)
+    parts = {"option.chat_template": "{% for part in messages[-1].content %}{{ part.text }}{% endfor %}"}
+    handler_model(store / "extends", GUARD + EXTENDS, engine | parts)
     # Its formatter is in model.py, and its entry point is another file.
     wrapped = engine | {"option.entryPoint": "wrapper.py", "option.rolling_batch": "auto"}
     (handler_model(store / "body", GUARD + ON_THE_BODY, wrapped) / "wrapper.py").write_text(WRAPPER)
@@ -240,3 +250,15 @@ def test_frames_are_unwrapped_and_an_async_handler_need_not_expect_the_warm_up_c
 
 def test_the_scikit_learn_entry_point_is_served_through_model_fn(server):
     assert server.post({"inputs": [1, 2]}, "/predictions/tabular").json() == {"predictions": [3]}
+
+
+def test_the_clients_length_holds_behind_an_input_formatter(server):
+    reply = server.post(body("say=abcdef>", 2), "/generate?model_name=drops")
+    assert reply.json()["generated_text"] == "ab"
+    reply = server.post({"model": "drops", "prompt": "say=abcdef>", "max_new_tokens": 3}, "/v1/completions")
+    assert reply.json()["choices"][0]["text"] == "abc"
+
+
+def test_a_rendered_chat_gets_no_second_bos():
+    assert without_second_bos({"inputs": ["<s>a"]}, "<s>")["parameters"] == {"add_special_tokens": False}
+    assert without_second_bos({"inputs": "a"}, "<s>") == {"inputs": "a"}

@@ -69,3 +69,13 @@ def test_a_models_files_are_read_in_a_thread(tmp_path, monkeypatch):
 
     asyncio.run(scenario())
     assert [thread is threading.main_thread() for thread in threads] == [False, False]
+
+
+def test_a_failed_reading_of_the_gpus_leaves_their_memory_unknown(monkeypatch):
+    def fail():
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(gpu_memory, "find_gpus", fail)
+    memory = gpu_memory.GpuMemory()
+    asyncio.run(memory.update())
+    assert (memory.poll(), memory.free_bytes) == (True, {})

@@ -93,6 +93,19 @@ def test_a_service_with_an_output_formatter_rolls_so_that_it_is_called(read):
     )
 
 
+@pytest.mark.parametrize(
+    ("formatter", "settings"),
+    [("", {}), ("@output_formatter\n", {"batch_size": 2}), ("@output_formatter\n", {"task": "fill-mask"})],
+)
+def test_a_plain_service_stays_plain(read, formatter, settings):
+    source = f"from djl_python.huggingface import HuggingFaceService{HANDLE}{formatter}def output_formatter(x): ..."
+    assert plan_mode(ModelSettings(**settings), read(source), {}).mode is Mode.PLAIN
+
+
+def test_a_stream_of_pieces_is_no_rolling_batch(read):
+    assert read("def pieces():\n yield {'data': token(), 'last': done()}" + HANDLE, rolling_batch="auto").handles
+
+
 def test_the_scikit_learn_entry_point_needs_a_model_fn(read):
     with pytest.raises(ConfigError, match=r"scikit-learn models.*model_fn"):
         read("def predict_fn(rows, model): ...", entry_point="djl_python.sklearn_handler")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..generation.tokenizer import Tokenizer
 from .djl.outputs import Output
 from .djl.request_io import TextInput
 
@@ -28,6 +29,7 @@ class WorkerContext:
     input_formatter: Callable[..., Any] | None = None
     output_formatter: Callable[..., Any] | None = None
     start_engine: Callable[[Mapping[str, Any]], Any] | None = None  # in rolling mode; it gives the tokenizer
+    tokenizer: Tokenizer | None = None  # the engine's, which knows `option.chat_template`
     service: Any = None  # the service that started the engine
 
 

@@ -5,6 +5,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from ..generation.chat_template import RenderedChat
+from ..generation.tokenizer import Tokenizer
 from ..schemas.body import PROMPT_FIELDS
 from ..schemas.request import InvalidRequest
 from .djl.inputs import Input
@@ -65,6 +67,27 @@ def format_input(formatter: Callable[..., Any], inputs: Input, **kwargs: Any) ->
         raise TypeError(f"the input formatter must return a TextInput or a dict, not {type(result).__name__}")
     _refuse_two_prompts(result, inputs)
     return result, text_input_of(result)
+
+
+def render_chat(tokenizer: Tokenizer, messages: list[dict[str, Any]], **options: Any) -> str:
+    """As a chat that meets no formatter is rendered: by the model's template, in the form that it reads."""
+
+    def text_of(content: Any) -> str:
+        return "".join(part["text"] for part in content) if isinstance(content, list) else content or ""
+
+    messages = [message | {"content": text_of(message.get("content"))} for message in messages]
+    chat = RenderedChat(json.dumps(options | {"messages": messages}), tokenizer)
+    chat.check(())
+    return chat.text
+
+
+def without_second_bos(document: dict[str, Any], bos: str | None) -> dict[str, Any]:
+    """For a chat that a formatter has rendered, with a template that writes the BOS."""
+    text = document.get("inputs")
+    text = text[0] if isinstance(text, list) and len(text) == 1 else text
+    if not (bos and isinstance(text, str) and text.startswith(bos)):
+        return document
+    return document | {"parameters": {"add_special_tokens": False, **(document.get("parameters") or {})}}
 
 
 def _refuse_two_prompts(result: dict[str, Any], inputs: Input) -> None:

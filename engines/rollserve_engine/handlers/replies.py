@@ -99,7 +99,8 @@ def is_rolling_step(output: Output, *, in_json: bool) -> bool:
         fields: Any = part.fields if isinstance(part, Frame) else None
         if fields is None and in_json and BATCH_PREFIX.match(key or "") and b'"last"' in as_bytes(part):
             fields = lenient_json(part)
-        if isinstance(fields, dict) and "data" in fields and str(fields.get("last")).lower() == "false":
+        is_step = isinstance(fields, dict) and isinstance(fields.get("data"), str)  # not a page of results
+        if is_step and str(fields.get("last")).lower() == "false":
             return True
     return False
 

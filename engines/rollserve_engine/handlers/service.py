@@ -13,6 +13,7 @@ from ..schemas.rendering import OUTPUT_FORMATTERS
 from ..schemas.request import InvalidRequest
 from .context import DelegatedOutput, context
 from .djl.codecs import decode, encode
+from .djl.input_parser import parse_text_inputs_params
 from .djl.inputs import Input
 from .djl.outputs import BatchOutput, Output, compact_json
 from .djl.request_io import TextInput
@@ -23,7 +24,9 @@ from .input_formatting import (
     format_input,
     from_parse_input,
     lenient_json,
+    render_chat,
     text_input_of,
+    without_second_bos,
 )
 
 log = logging.getLogger(__name__)
@@ -131,8 +134,11 @@ class HuggingFaceService:
     def parse_input(self, inputs: Input, tokenizer: Any = None, output_formatter: Any = None) -> tuple[Any, ...]:
         """Only for subclasses to extend: `reformat` calls it only where it has been overridden."""
         document = (self._format_input(inputs) or [self._decode(inputs)])[0]
-        texts = document["inputs"] if isinstance(document["inputs"], list) else [document["inputs"]]
-        return texts, [len(texts)], [document.get("parameters") or {}], {}, [inputs]
+        if "input" in document:  # OpenAI's embeddings
+            document = {"inputs": document["input"]} | document
+        parse_text_inputs_params(request := TextInput(), inputs, document, **self._formatter_options())
+        texts = request.input_text if isinstance(request.input_text, list) else [request.input_text]
+        return texts, [len(texts)], [request.parameters], {}, [inputs]
 
     def reformat(self, inputs: Input) -> tuple[Any, TextInput] | None:
         """The body that the user's own code makes of a request, if there is such code. Every route comes here."""
@@ -147,7 +153,12 @@ class HuggingFaceService:
                 raise
             # OpenAI's clients would take a server's error for a passing one, and send the request again.
             raise InvalidRequest(f"the model's input formatter refused the request: {describe(error)}") from error
-        return reformatted and self._take_output_formatter(*reformatted)
+        if reformatted is None:
+            return None
+        document, request = reformatted
+        if inputs.strict and self.rolling_batch:
+            document = without_second_bos(document, getattr(self.tokenizer, "bos_token", None))
+        return self._take_output_formatter(document, request)
 
     def _format_input(self, inputs: Input) -> tuple[Any, TextInput] | None:
         formatter = context.input_formatter
@@ -160,6 +171,7 @@ class HuggingFaceService:
             "is_rolling_batch": bool(self.rolling_batch),
             "model_config": getattr(self.model, "config", None),
             "rolling_batch": self.rolling_batch,
+            "render_chat": context.tokenizer and partial(render_chat, context.tokenizer),
             **dict.fromkeys(("peft_config", "adapter_registry", "output_formatter")),
         }
 

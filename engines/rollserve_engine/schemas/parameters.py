@@ -9,6 +9,7 @@ MAX_STOP_LENGTH = 1024
 MAX_ALTERNATIVES = 20
 MAX_BIASES = 1024
 MAX_NGRAM_SIZE = 32
+LENGTH_FIELDS = ("max_new_tokens", "max_tokens", "max_completion_tokens")  # The first that is given wins.
 NO_LENGTH = -1  # what clients of llama.cpp and LM Studio send when they have no `max_tokens` to give
 
 

@@ -1,4 +1,4 @@
-"""Fields of OpenAI, vLLM, TGI and transformers that bear on the answer, and so are never merely ignored.
+"""Fields of OpenAI, vLLM and TGI that bear on the answer, and so are never merely ignored.
 
 A parser reads what its route honours, and then calls `refuse_unread`. To support a field, read it.
 """
@@ -12,7 +12,7 @@ NO_OP_VALUES: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("audio", "moderation", "web_search_options"), ()),
     **dict.fromkeys(("functions", "tools"), ([],)),
     **dict.fromkeys(("function_call", "tool_choice"), ("none", "auto")),
-    **dict.fromkeys(("n", "best_of"), (1, "1")),
+    **dict.fromkeys(("n", "best_of", "num_beams", "num_return_sequences"), (0, 1, "1")),
     "echo": (),
     "modalities": (["text"], []),
     "reasoning_effort": ("none",),
@@ -28,41 +28,12 @@ NO_OP_VALUES: dict[str, tuple[object, ...]] = {
     "thinking_token_budget": (-1,),
     "truncation_side": ("left",),
     # TGI
-    **dict.fromkeys(("watermark", "decoder_input_details", "return_full_text"), ()),
+    "watermark": (),
     **dict.fromkeys(("guideline", "tool_prompt"), ("",)),
-    "top_n_tokens": (0,),
-    # transformers
-    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "guidance_scale"), (1, "1")),
-    **dict.fromkeys(("encoder_no_repeat_ngram_size", "penalty_alpha"), (0,)),
-    **dict.fromkeys(("epsilon_cutoff", "eta_cutoff"), (0,)),
-    **dict.fromkeys(("bad_words_ids", "force_words_ids", "suppress_tokens", "begin_suppress_tokens"), ([],)),
-    **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"), ()),
-    **dict.fromkeys(("max_length", "max_time"), ()),
-    "encoder_repetition_penalty": (1,),
-    "sequence_bias": ([], {}),
-}
-SAMPLING_PARAMETERS = {
-    *("max_new_tokens", "max_tokens", "max_completion_tokens", "min_tokens", "min_new_tokens", "min_length"),
-    *("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "logit_bias"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
-    *("stop", "stop_sequences", "stop_token_ids", "eos_token_id", "ignore_eos", "ignore_eos_token"),
-    *("include_stop_str_in_output", "truncate", "truncate_prompt_tokens"),
-    *("return_full_text", "decoder_input_details", "top_n_tokens"),
 }
 
 
-def refuse_unread(fields: Fields, length_field: str) -> None:
-    """`length_field` is the route's name for the most tokens to generate."""
+def refuse_unread(fields: Fields) -> None:
     for name in fields.unread():
-        if name == "max_length" and fields.find(length_field)[1] is not None:
-            continue  # As in transformers, the other wins.
         if name in NO_OP_VALUES and fields.find(name)[1] not in NO_OP_VALUES[name]:
-            hint = f"; set `{length_field}`" if name == "max_length" else " above 1" * ("1" in NO_OP_VALUES[name])
-            raise InvalidRequest(f"`{name}` is not supported{hint}", name)
-
-
-def refuse_misplaced(fields: Fields, place: str) -> None:
-    """For sampling parameters at the wrong level of a body. `place` says where they go."""
-    for name in fields.unread():
-        if name in SAMPLING_PARAMETERS:
-            raise InvalidRequest(f"`{name}` belongs {place}", name)
+            raise InvalidRequest(f"`{name}` is not supported" + " above 1" * ("1" in NO_OP_VALUES[name]), name)

@@ -52,7 +52,6 @@ class TextTask(ForwardTask):
         self.model = checkpoint.open_for_task(name, auto_class, unused)
         self.max_length: int = min(self.tokenizer.model_max_length, position_limit(self.model) or DEFAULT_MAX_LENGTH)
         self.tokenizer.model_max_length = self.max_length
-        self.truncation_side: str = self.tokenizer.truncation_side
         self.forward = SharedForward(self.model, outputs, per_token, batch_tokens)
         whole = LengthLimit(self.max_length, truncate=True)
         self.forward.probe(*(self.encode("probe", whole, text) for text in (PROBE_TEXT, f"{PROBE_TEXT} jumps. " * 4)))
@@ -85,11 +84,14 @@ class TextTask(ForwardTask):
         self, name: str, length: LengthLimit, text: str, pair: str | None = None, strategy: str = "longest_first"
     ) -> Tensors:
         truncation = {"truncation": strategy, "max_length": length.limit} if length.truncate else {}
-        self.tokenizer.truncation_side = length.side or self.truncation_side
-        if pair is None:
-            side = self.tokenizer.truncation_side if length.truncate else None
-            text = clip_text(name, text, self.tokenizer, length.limit, side)
-        encoding = self.tokenizer(text, pair, add_special_tokens=length.add_special_tokens, verbose=False, **truncation)
+        tokenizer, usual_side = self.tokenizer, self.tokenizer.truncation_side  # A handler may have set that.
+        tokenizer.truncation_side = side = length.side or usual_side
+        try:
+            if pair is None:
+                text = clip_text(name, text, tokenizer, length.limit, side if length.truncate else None)
+            encoding = tokenizer(text, pair, add_special_tokens=length.add_special_tokens, verbose=False, **truncation)
+        finally:
+            tokenizer.truncation_side = usual_side
         check_length(name, len(encoding["input_ids"]), length.limit)
         return as_tensors(encoding)
 

@@ -8,12 +8,12 @@ from rollserve_engine.protocol.invoke import ReplyFormat
 from rollserve_engine.schemas.body import PROMPT_FIELDS
 from rollserve_engine.schemas.fields import checked_text
 from rollserve_engine.schemas.openai.renderers import ChatRenderer, CompletionRenderer
+from rollserve_engine.schemas.parameters import LENGTH_FIELDS
 from rollserve_engine.schemas.rendering import Document, PassthroughRenderer, Renderer
 
 from ..errors import InvalidInput
 
 FRAMING = ("stream", "stream_options")
-LENGTHS = ("max_tokens", "max_completion_tokens")
 DJL_ONLY = ("details", "decoder_input_details", "return_full_text", "output_formatter")  # They shape DJL's reply.
 
 
@@ -30,6 +30,12 @@ def _as_completion(document: Document) -> Document:
     if length is not None:
         fields["max_tokens"] = length
     return fields | {"prompt": document["inputs"], "adapters": document.get("adapters")}
+
+
+def _with_length(fields: Any, asked: Any) -> Any:
+    if not (isinstance(fields, dict) and isinstance(asked, dict)) or fields.keys() & set(LENGTH_FIELDS):
+        return fields
+    return fields | {name: asked[name] for name in LENGTH_FIELDS if name in asked}
 
 
 async def parse_reformatted(
@@ -50,8 +56,11 @@ async def parse_reformatted(
         document = _as_completion(document)
     body = {name: value for name, value in document.items() if name not in FRAMING}
     # What the formatter says nothing about is dropped, as in DJL, but for the client's bound on the length.
-    kept = [*FRAMING, *({"model"} - body.keys()), *(() if body.keys() & set(LENGTHS) else LENGTHS)]
-    body |= {name: asked[name] for name in kept if name in asked}
+    body |= {name: asked[name] for name in [*FRAMING, *({"model"} - body.keys())] if name in asked}
+    if "inputs" in body:
+        body["parameters"] = _with_length(body.get("parameters") or {}, asked.get("parameters"))
+    else:
+        body = _with_length(body, asked)
     if not (translated and wanted == "messages"):
         return await parse(body), body
     prompt = body.pop("prompt")

@@ -4,7 +4,7 @@ Strongest first: SageMaker's variables, SERVING_* variables, flags, config.prope
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -80,7 +80,8 @@ def examine_server_config(
         _apply_flags(resolved, host, port)
     if environ.get(PORT_VARIABLE):
         _apply_sagemaker_port(resolved, environ[PORT_VARIABLE].strip(), port)
-    resolved.findings += [*findings, *map(_unknown, resolved.unknown.values()), *_unused_tls(resolved)]
+    resolved.findings += [*findings, *(_unknown(entry, resolved.sources) for entry in resolved.unknown.values())]
+    resolved.findings += _unused_tls(resolved)
     resolved.findings += variables.ineffective_variables(environ)
     secure_mode, refusals = read_secure_mode(environ, resolved, home)
     resolved.findings += refusals
@@ -109,7 +110,7 @@ def _java_options(environ: Environment, findings: list[Finding]) -> list[Layer]:
     return layers
 
 
-def _unknown(entry: Entry) -> Finding:
+def _unknown(entry: Entry, given: Container[str]) -> Finding:
     if row := ignored.find(entry.key, ignored.SERVER_KEYS):
         return row.finding(entry)
     if attribute(ModelSettings, entry.key) or ignored.find(entry.key, ignored.MODEL_KEYS):
@@ -117,7 +118,8 @@ def _unknown(entry: Entry) -> Finding:
         return warning(entry.origin, f"{entry.key} has no effect: it is a model's key", fix)
     defaults = [row.key for row in rows(ModelSettings).values() if row.server_wide]
     guess = suggest_key(entry, ServerSettings, defaults)
-    say = error if variables.is_safeguard((guess or "").removeprefix("SERVING_")) else warning
+    meant = (guess or "").removeprefix("SERVING_")
+    say = error if variables.is_safeguard(meant) and attribute(ServerSettings, meant) not in given else warning
     return say(entry.origin, *unknown_key_message(entry, guess))
 
 

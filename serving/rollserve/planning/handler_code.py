@@ -78,7 +78,9 @@ def _is_rolling_step(node: ast.AST) -> bool:
 
 def _refuse_own_rolling_batch(file: Path) -> None:
     """A worker refuses the ones that cannot be told here, when it sees their first unfinished reply."""
-    if step := next(filter(_is_rolling_step, ast.walk(ast.parse(file.read_bytes()))), None):
+    nodes = list(ast.walk(ast.parse(file.read_bytes())))
+    streamed = {part for node in nodes if isinstance(node, ast.Yield) for part in ast.walk(node)}
+    if step := next((node for node in nodes if node not in streamed and _is_rolling_step(node)), None):
         raise ConfigError(
             "the handler runs a rolling batch of its own, which is not supported",
             "return each request's whole reply or a stream, or leave the batch to HuggingFaceService",
@@ -110,7 +112,8 @@ def _read(file: Path, settings: ModelSettings, directory: Path) -> UserCode:
     sources = [other.read_bytes() for other in file.parent.glob("*.py") if other.is_file()]
     uses_service = any(map(SERVICES.search, sources))
     handles = bool(names & {settings.handler, *MODEL_FUNCTIONS})
-    formats_output = "output_formatter" in names or settings.output_formatter in names
+    marks = {ast.unparse(mark) for node in nodes for mark in getattr(node, "decorator_list", ())}
+    formats_output = settings.output_formatter in names or any(mark.endswith("output_formatter") for mark in marks)
     is_called = settings.handler in names and not (settings.entry_point or "").startswith(PACKAGE)
     if is_called and settings.rolling_batch not in (None, "disable") and not (is_async or uses_service):
         _refuse_own_rolling_batch(file)
@@ -121,7 +124,7 @@ def _read(file: Path, settings: ModelSettings, directory: Path) -> UserCode:
         uses_service,
         ADAPTER_FUNCTIONS & names,
         loads_model=bool(names & MODEL_LOADERS),
-        needs_rolling=any(map(ROLLING_SERVICES.search, sources)) or (is_called and formats_output),
+        needs_rolling=bool(ROLLING_SERVICES.search(file.read_bytes())) or (is_called and formats_output),
         doubtful_imports=_check_imports(file, directory),
     )
 

@@ -39,7 +39,10 @@ def _asks_for_rolling(settings: ModelSettings) -> bool:
 
 
 def _delegates(settings: ModelSettings, code: UserCode) -> bool:
-    rolling = _asks_for_rolling(settings) or (code.needs_rolling and settings.rolling_batch is None)
+    may_roll = (
+        settings.rolling_batch is None and settings.batch_size == 1 and settings.task in (None, *GENERATION_TASKS)
+    )
+    rolling = _asks_for_rolling(settings) or (code.needs_rolling and may_roll)
     return rolling and code.uses_service and not code.is_async
 
 

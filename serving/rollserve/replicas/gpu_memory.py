@@ -24,7 +24,7 @@ class GpuMemory:
         """Whether `free_bytes` is up to date. If it is not, a reading is under way."""
         reading = self._reading
         if reading is None or (reading.done() and time.monotonic() - reading.result().finished_at > MAX_AGE):
-            self._reading = reading = asyncio.create_task(in_thread(_read))
+            self._reading = reading = asyncio.create_task(_read())
         if reading.done():
             self.free_bytes = reading.result().free_bytes
         return reading.done()
@@ -39,5 +39,9 @@ class GpuMemory:
         self._reading = None
 
 
-def _read() -> Reading:
-    return Reading(dict(find_gpus()), time.monotonic())
+async def _read() -> Reading:
+    try:
+        free_bytes = dict(await in_thread(find_gpus))
+    except (OSError, RuntimeError):  # The machine is short of threads or descriptors, for now.
+        free_bytes = {}
+    return Reading(free_bytes, time.monotonic())

@@ -1,5 +1,6 @@
 """DJL's default parsing, which an input formatter calls for the requests or the fields that it leaves alone."""
 
+from functools import partial
 from typing import Any
 
 from .codecs import decode
@@ -7,8 +8,12 @@ from .inputs import Input
 from .request_io import TextInput
 
 SAGEMAKER_ADAPTER_IDENTIFIER_HEADER = "X-Amzn-SageMaker-Adapter-Identifier"
+TEMPLATE_ARGUMENTS = ("tools", "documents", "add_generation_prompt", "continue_final_message")
 # Fields of OpenAI's requests that are no generation parameters.
-NOT_PARAMETERS = ("messages", "prompt", "tools", "model", "user", "stream_options", "adapter", "adapters")
+NOT_PARAMETERS = (
+    *("messages", "prompt", "model", "user", "stream_options", "adapter", "adapters", "chat_template_kwargs"),
+    *TEMPLATE_ARGUMENTS,
+)
 
 
 def format_input(input_item: Input, **kwargs: Any) -> TextInput:
@@ -24,13 +29,16 @@ def parse_text_inputs_params(
     if "inputs" in input_map or not input_map.keys() & {"messages", "prompt"}:
         request_input.input_text, request_input.parameters = parse_lmi_default_request_rolling_batch(input_map)
         return
-    if "messages" in input_map:
-        request_input.input_text = kwargs["tokenizer"].apply_chat_template(
-            input_map["messages"], tools=input_map.get("tools"), tokenize=False, add_generation_prompt=True
-        )
-    else:
-        request_input.input_text = input_map["prompt"]
     request_input.parameters = {key: value for key, value in input_map.items() if key not in NOT_PARAMETERS}
+    if "messages" not in input_map:
+        request_input.input_text = input_map["prompt"]
+        return
+    options = {"add_generation_prompt": not input_map.get("continue_final_message")}
+    options |= {key: input_map[key] for key in TEMPLATE_ARGUMENTS if input_map.get(key) is not None}
+    options |= input_map.get("chat_template_kwargs") or {}
+    render = kwargs.get("render_chat") or partial(kwargs["tokenizer"].apply_chat_template, tokenize=False)
+    request_input.input_text = render(input_map["messages"], **options)
+    request_input.parameters.setdefault("add_special_tokens", False)  # A template writes its own.
 
 
 def parse_lmi_default_request_rolling_batch(payload: Any) -> tuple[Any, dict[str, Any]]:

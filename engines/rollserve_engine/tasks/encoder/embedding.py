@@ -116,7 +116,8 @@ class Embedding(TextTask):
     def _from_ids(self, name: str, ids: list[int], options: EmbeddingOptions) -> Tensors:
         length = options.length
         if options.truncates_ids:
-            ids = truncate_ids(ids, length.limit, length.side or self.truncation_side, self.tokenizer.all_special_ids)
+            side = length.side or self.tokenizer.truncation_side
+            ids = truncate_ids(ids, length.limit, side, self.tokenizer.all_special_ids)
         check_length(name, len(ids), length.limit)
         fields = {"input_ids": ids, "attention_mask": [1] * len(ids), "token_type_ids": [0] * len(ids)}
         return as_tensors({name: fields[name] for name in fields if name in self.tokenizer.model_input_names})

@@ -86,7 +86,7 @@ class BatchGenerator:
         self._shared_context = min(self._context, rope_length_cap(model.config.to_dict()) or self._context)
         self._pad_id = tokenizer.pad_token_id if tokenizer.pad_token_id in range(self.vocabulary) else 0
         self._pads = True
-        self._may_yield = False
+        self.may_yield = False
 
     def probe(self) -> None:
         """Find out whether padding, or another generation between two steps, changes this model's scores.
@@ -112,8 +112,8 @@ class BatchGenerator:
         alone = second_scores(lambda: None)
         with suppress(RuntimeError, IndexError):
             interrupted = second_scores(lambda: self._generate([short[::-1]], max_new_tokens=2))
-            self._may_yield = agree(alone, interrupted, self._model.dtype)
-        if not self._may_yield:
+            self.may_yield = agree(alone, interrupted, self._model.dtype)
+        if not self.may_yield:
             log.info("This model keeps a generation's state in itself, so requests wait for a long one to end")
 
     def prompts(
@@ -186,7 +186,7 @@ class BatchGenerator:
             )
 
     def _report_progress(self) -> None:
-        report_progress(self._may_yield)
+        report_progress(self.may_yield)
 
     def stream(self, prompts: Sequence[TokenizedPrompt], first: list[str] | None = None) -> Iterator[list[str]]:
         """Each step's new text for each prompt, after `first`. A thread generates while the reader waits."""

@@ -67,7 +67,8 @@ class GenerationTask(BatchingTask[PromptBatch]):
         work = PromptBatch([], [])
         for index, (name, text) in enumerate(read_texts(entries).items()):
             if index:
-                report_progress(may_yield=not self._languages)  # Another request would change the source language.
+                # Another request would change the source language.
+                report_progress(self._generator.may_yield and not self._languages)
             prompts = self._generator.prompts(name, self._prefix + checked_text(name, text), options, index, truncate)
             work.prompts.extend(prompts)
             work.echoes.extend([text if echo else ""] * len(prompts))

@@ -56,6 +56,7 @@ class EngineStarter:
                 path = snapshot_download(path, revision=properties.get("revision"))
             adapter = properties.get("adapter_path")
             self.backend = start_backend(self._channel, replace(self._config, model_path=path, adapter_path=adapter))
+        context.tokenizer = self.backend.tokenizer
         return self.backend.tokenizer.original
 
 

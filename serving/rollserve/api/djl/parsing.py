@@ -9,10 +9,10 @@ from rollserve_engine.protocol.generate import FieldNames, Prompt
 from rollserve_engine.schemas.body import decode_body
 from rollserve_engine.schemas.constraints import read_constraint
 from rollserve_engine.schemas.fields import Fields, checked_text, show
-from rollserve_engine.schemas.parameters import MAX_ALTERNATIVES, NO_LENGTH, read_rolling_parameters
+from rollserve_engine.schemas.parameters import LENGTH_FIELDS, MAX_ALTERNATIVES, NO_LENGTH, read_rolling_parameters
 from rollserve_engine.schemas.rendering import OUTPUT_FORMATTERS, Renderer
 from rollserve_engine.schemas.request import GenerationRequest, InvalidRequest
-from rollserve_engine.schemas.unsupported import refuse_misplaced, refuse_unread
+from rollserve_engine.schemas.unsupported import refuse_unread
 
 from ...config.settings.model import ModelSettings
 from ...config.settings.server import ServerSettings
@@ -28,7 +28,6 @@ from ..selection import ADAPTER_FIELD
 from .renderers import BY_FORMATTER, JsonRenderer, ResponseOptions
 
 DEFAULT_MAX_NEW_TOKENS = 30
-LENGTHS = ("max_new_tokens", "max_tokens", "max_completion_tokens")
 MODEL_FIELDS = ("model_name", "model_version")  # of a query or a form
 
 
@@ -66,7 +65,7 @@ def read_generation_request(body: Fields, fallback_seed: int, default_length: in
     prompts = _read_inputs(body)
     fields = body.nested("parameters")
     fields.refuse("adapter_id")
-    length = fields.integer(*LENGTHS, minimum=1, unset=NO_LENGTH)
+    length = fields.integer(*LENGTH_FIELDS, minimum=1, unset=NO_LENGTH)
     parameters, seed_given = read_rolling_parameters(
         fields, length or default_length, _read_temperature(fields), fallback_seed
     )
@@ -74,15 +73,13 @@ def read_generation_request(body: Fields, fallback_seed: int, default_length: in
     parameters.constraint = read_constraint(fields, body)
     parameters.alternatives = fields.integer("top_n_tokens", minimum=0, maximum=MAX_ALTERNATIVES) or None
     parameters.score_prompt = bool(fields.flag("decoder_input_details"))
-    names = FieldNames(fields.find(*LENGTHS)[0], fields.find("truncate", "truncate_prompt_tokens")[0])
+    names = FieldNames(fields.find(*LENGTH_FIELDS)[0], fields.find("truncate", "truncate_prompt_tokens")[0])
     return GenerationRequest(prompts, parameters, seed_given, names=names), fields
 
 
 def ignored_fields(body: Fields, parameters: Fields) -> list[str]:
     """Once all else is read: the fields that have no effect. Raises for one that should have had."""
-    refuse_misplaced(body, "in `parameters`")
-    for fields in (body, parameters):
-        refuse_unread(fields, parameters.find(*LENGTHS)[0])
+    refuse_unread(parameters)
     return body.unread() + parameters.unread()
 
 

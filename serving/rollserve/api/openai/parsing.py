@@ -15,10 +15,10 @@ from rollserve_engine.schemas.constraints import read_constraint
 from rollserve_engine.schemas.fields import Fields, show
 from rollserve_engine.schemas.openai import renderers
 from rollserve_engine.schemas.openai.renderers import ResponseMetadata
-from rollserve_engine.schemas.parameters import MAX_ALTERNATIVES, NO_LENGTH, read_rolling_parameters
+from rollserve_engine.schemas.parameters import LENGTH_FIELDS, MAX_ALTERNATIVES, NO_LENGTH, read_rolling_parameters
 from rollserve_engine.schemas.rendering import Renderer
 from rollserve_engine.schemas.request import MAX_INPUTS, GenerationRequest, InvalidRequest
-from rollserve_engine.schemas.unsupported import refuse_misplaced, refuse_unread
+from rollserve_engine.schemas.unsupported import refuse_unread
 
 from ...models.model import Model
 from ..inference import new_seed, parser_settings
@@ -26,7 +26,7 @@ from ..selection import served_names
 from .messages import read_messages
 
 DEFAULT_MAX_TOKENS = 16
-LENGTHS = ("max_completion_tokens", "max_tokens", "max_new_tokens")
+LENGTHS = LENGTH_FIELDS[::-1]  # OpenAI's own names win.
 NO_BEARING = ("model", "user", "safety_identifier", "store", "metadata", "service_tier")
 
 
@@ -76,11 +76,7 @@ def _finish(body: Fields) -> tuple[list[str], FieldNames]:
     """Once all else is read: the fields that have no effect, and the names for errors to use."""
     body.find(*NO_BEARING)
     length = next((name for name in LENGTHS if body.find(name)[1] is not None), "max_tokens")
-    if "parameters" in body.unread():
-        refuse_misplaced(nested := body.nested("parameters"), "beside `messages` or `prompt`, not in `parameters`")
-        refuse_unread(nested, length)
-        body.ignored += [f"parameters.{name}" for name in nested.unread()]
-    refuse_unread(body, length)
+    refuse_unread(body)
     return body.unread(), FieldNames(length, body.find("truncate_prompt_tokens", "truncate")[0], "echo")
 
 

@@ -97,7 +97,7 @@ class ModelSettings:
     """The function to call in the entry point."""
     task: str | None = setting("option.task", TASK, None)
     """The built-in [task](tasks.md). Unset: by the architecture. vLLM's `generate`, `score` and so on work too."""
-    convert: str | None = setting("option.convert", CONVERSIONS, None)
+    convert: str | None = setting("option.convert", CONVERSIONS, None, scope=Scope.LOADING)
     """vLLM's way to name the task. `option.task` wins."""
     pooling: str | None = setting("option.pooling", TEXT, None, scope=Scope.EMBEDDING)
     """How an [embedding](tasks.md) is made of the tokens' vectors. Unset: as the checkpoint says."""
@@ -284,10 +284,8 @@ class ModelSettings:
     """Beats `required_memory_mb` on a GPU."""
     gpu_reserved_memory_mb: int = setting("gpu.reserved_memory_mb", COUNT, 0)
     """A GPU's memory that a load must leave free."""
-    max_output_size: int | None = setting(
-        "option.max_output_size", POSITIVE, None, variables=("MAX_NETTY_BUFFER_SIZE",)
-    )
-    """Bytes in a handler's reply, or in one piece of its stream. Unset: no limit."""
+    max_output_size: int | None = setting("option.max_output_size", COUNT, None, variables=("MAX_NETTY_BUFFER_SIZE",))
+    """Bytes in a handler's reply, or in one piece of its stream. Unset, or 0: no limit."""
 
     model_loading_timeout: float = setting(
         "option.model_loading_timeout",
