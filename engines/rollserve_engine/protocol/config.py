@@ -79,5 +79,7 @@ class EngineConfig(Message):
     prefix_caching: bool = True
     extra: dict[str, Any] = field(default_factory=dict)  # every `option.` key, for a back end of the user's own
     chat_template_content_format: str | None = None
+    int4: bool = False
+    int8_cache: bool = False
 
     most_adapters = property(lambda self: self.max_cpu_loras)  # its released name, which users' back ends may read

@@ -1,10 +1,7 @@
 """Opens a transformers checkpoint and its PEFT adapter, for the runners and for the built-in tasks."""
 
-import ctypes
 import json
-import mmap
 import os
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +10,6 @@ import torch
 import transformers
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError
-from torch import Tensor
 
 from ..generation.backend import LoadError
 from ..metadata import lora
@@ -140,16 +136,3 @@ class Checkpoint:
         except OSError as error:
             raise LoadError(f"cannot read {error.filename}: {error.strerror}") from error
         return STORED_DTYPES.get(stored or "", "auto")
-
-
-def drop_pages(weight: Tensor) -> None:
-    """Give back the memory of a weight that has been packed; it must not be read again.
-
-    Freeing the tensor is not enough, since one mapping of the file lives as long as any tensor in it.
-    """
-    if sys.platform != "linux" or weight.device.type != "cpu" or not weight.is_contiguous():
-        return
-    start = weight.data_ptr() + -weight.data_ptr() % mmap.PAGESIZE
-    length = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if length > 0:
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)

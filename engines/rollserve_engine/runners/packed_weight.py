@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from ..generation.backend import Report
 from ..kernels.interface import Kernels, Linear
 from ..protocol.control import LoadProgress
-from .checkpoint import drop_pages
+from ..weights.mapping import drop_pages
 from .tensor_parallel import pack_layer
 
 MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.interface import Kernels, Linear, Rows
-from .checkpoint import drop_pages
+from ..weights.mapping import drop_pages
 
 
 class TensorParallelGroup:

@@ -11,8 +11,8 @@ from ...generation.backend import Report
 from ...kernels.interface import AttentionConfig, CacheShape, Kernels, Linear, PagedCache, Rows
 from ...metadata.architectures import EXACT_GELU, GATED_TYPES, activation, fused_unsupported_reason
 from ...protocol.control import LoadProgress
+from ...weights.mapping import drop_pages
 from ..base import Batch, PagedRunner
-from ..checkpoint import drop_pages
 from ..tensor_parallel import pack_layer
 from .architectures import architecture_of
 

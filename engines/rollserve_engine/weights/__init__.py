@@ -1,0 +1,1 @@
+"""Sources of weights: a reader for each format of checkpoint, and the quantizers."""
