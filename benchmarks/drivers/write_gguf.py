@@ -65,7 +65,7 @@ def write(folder: str, file: str, precision: str) -> None:
         # llama.cpp takes norms, biases and learned positions only in float32.
         kind = gguf.GGMLQuantizationType[precision.upper() if weight.dim() == 2 and "wpe" not in name else "F32"]
         values = gguf.quantize(rearrange(name, weight.detach(), config).float().contiguous().numpy(), kind)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), values, raw_dtype=kind)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")) or name, values, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

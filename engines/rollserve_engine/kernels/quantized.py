@@ -31,7 +31,7 @@ class QuantizedRows:
         scheme, inputs = self.scheme, self.codes.shape[1]
         codes = torch.nn.functional.pad(self.codes, (0, rest)) if (rest := -inputs % scheme.group) else self.codes
         values = torch.tensor(scheme.table, dtype=torch.float32)[codes.int()] if scheme.table else codes.float()
-        values = values.unflatten(1, (-1, scheme.group))
+        values = values.reshape(len(values), -1, scheme.group)
         if self.zero_points is not None:
             values.sub_(self.zero_points[..., None].float())
         elif scheme.zero_point:
@@ -39,7 +39,7 @@ class QuantizedRows:
         values.mul_(self._per_group(self.scales, self.scale_multipliers))
         if self.minimums is not None:
             values.add_(self._per_group(self.minimums, self.minimum_multipliers))
-        return values.flatten(1)[:, :inputs]
+        return values.flatten(1).narrow(1, 0, inputs)
 
 
 class MatrixSource(ABC):
