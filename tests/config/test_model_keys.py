@@ -120,9 +120,6 @@ def test_what_a_handler_is_given(load):
         ("option.model id=a", {}, "did you mean option.model_id"),
         ("option.max-model-len=9", {}, "did you mean option.max_model_len"),
         ("option.paged_attention=false", {}, "option.paged_attention has no effect"),
-        ("option.quantize=awq", {}, "quantize=awq is served as int8"),
-        ("option.load_in_4bit=TRUE", {}, "load_in_4bit=TRUE is served as int8"),
-        ("option.dtype=fp8", {}, "dtype=fp8 is served as int8"),
         ("option.max_loras=4", {}, "max_loras has no effect: any number"),
         ("option.tool_call_parser=pythonic", {}, "IS NOT APPLIED: .* no such parser.* hermes"),
         ("option.enable_auto_tool_choice=true", {}, "IS NOT APPLIED: no parser is named"),
@@ -147,7 +144,6 @@ def test_what_a_handler_is_given(load):
         ("", {"PREDICT_TIMEOUT": "5"}, "OPTION_PREDICT_TIMEOUT"),
         ("", {"MAX_MODEL_LEN": "5"}, "has no effect.* OPTION_MAX_MODEL_LEN"),
         ("", {"BATCH_SIZE": "5"}, "has no effect.* SERVING_BATCH_SIZE"),
-        ("", {"HF_MODEL_QUANTIZE": "awq"}, r"\$HF_MODEL_QUANTIZE: .* served as int8"),
         ("", {"ARGS_DTYPE": "fp16"}, "reaches only a handler.* OPTION_DTYPE"),
     ],
 )
@@ -270,9 +266,20 @@ def test_every_variable_of_the_sagemaker_sdks_djlmodel():
     ("text", "scheme"),
     [
         *((text, "int8") for text in ("quantize=smoothquant", "quantization=INT8", "load_in_8bit=true", "dtype=int8")),
-        *((text, None) for text in ("quantize=none", "load_in_8bit=false", "dtype=fp16")),
+        *((text, "int8") for text in ("quantize=fp8", "dtype=fp8", "quantize=bitsandbytes")),
+        *((f"quantize={name}", "int4") for name in ("int4", "AWQ", "gptq", "bitsandbytes4", "gptq_marlin")),
+        *((text, "int4") for text in ("load_in_4bit=TRUE", "dtype=int4")),
+        *((text, None) for text in ("quantize=none", "quantization=gguf", "load_in_8bit=false", "dtype=fp16")),
     ],
 )
-def test_every_way_to_ask_for_int8(load, text, scheme):
+def test_every_way_to_ask_for_quantization(load, text, scheme):
     config = load(f"option.{text}")
-    assert (config.settings.quantize, config.warnings) == (scheme, [])
+    assert (config.settings.rounds_to, config.warnings) == (scheme, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "notes"), [("auto", "auto", 0), ("INT8", "int8", 0), ("fp8_e5m2", "int8", 1), ("Q8_0", "int8", 1)]
+)
+def test_every_way_to_name_the_caches_precision(load, name, dtype, notes):
+    config = load(f"option.kv_cache_dtype={name}")
+    assert (config.settings.kv_cache_dtype, [one.level for one in config.findings]) == (dtype, [Level.NOTE] * notes)

@@ -14,7 +14,7 @@ from .properties import Entry
 from .resolve import Resolved
 from .settings import ignored
 from .settings.entry_points import SUBSTITUTED
-from .settings.model import ModelSettings
+from .settings.model import OTHER_EIGHT_BIT_CACHES, ModelSettings
 from .settings.server import ServerSettings
 from .settings.table import Scope, attribute, bare, fold, rows
 from .settings.value_types import closest
@@ -72,7 +72,7 @@ def diagnose_settings(
     if not handler.mentions("revision"):
         yield from _revision(config, directory)
     yield from _petals(config, handler)
-    yield from _speed(config, handler)
+    yield from _speculation(config)
     yield from _parsers(config, handler)
 
 
@@ -102,6 +102,8 @@ def _substitutions(config: Config) -> Iterator[Finding]:
         notes["rolling_batch"] = "is served by rollserve's own rolling batcher"
     if settings.pipeline_parallel_degree > 1:
         notes["pipeline_parallel_degree"] = "multiplies option.tensor_parallel_degree; there is no pipeline"
+    if "kv_cache_dtype" in config.sources and config.sources["kv_cache_dtype"].value.lower() in OTHER_EIGHT_BIT_CACHES:
+        notes["kv_cache_dtype"] = "is served as int8, with a scale for each token's key and value in each head"
     for name, text in notes.items():
         yield note(config.sources[name].origin, f"{as_written(config.sources[name])} {text}")
     if engine := SUBSTITUTED.get(settings.entry_point or ""):
@@ -134,6 +136,7 @@ def _petals(config: Config, handler: HandlerSource) -> Iterator[Finding]:
         "prefix_caching",
         "gpu_memory_utilization",
         "quantize",
+        "kv_cache_dtype",
         "speculative_length",
         "speculative_draft_model",
     )
@@ -145,13 +148,8 @@ def _petals(config: Config, handler: HandlerSource) -> Iterator[Finding]:
         yield error(entry.origin, f"{as_written(entry)} needs option.initial_peers", fix)
 
 
-def _speed(config: Config, handler: HandlerSource) -> Iterator[Finding]:
+def _speculation(config: Config) -> Iterator[Finding]:
     settings = config.settings
-    if settings.quantize not in (None, "int8") and not handler.mentions(
-        bare((entry := config.sources["quantize"]).key)
-    ):
-        problem = f"{as_written(entry)} is served as int8, the only quantization that rollserve has"
-        yield warning(entry.origin, problem, "write option.quantize=int8, and name a checkpoint that is not quantized")
     if settings.speculative_draft_model and settings.speculative_length == 0:
         entry = config.sources["speculative_draft_model"]
         yield warning(entry.origin, f"{entry.key} has no effect while option.speculative_length is 0", "remove one")

@@ -114,6 +114,9 @@ def placement_warnings(config: Resolved[ModelSettings], groups: list[WorkerGroup
     if settings.quantize and "gpu" in kinds:
         problem = "option.quantize IS NOT APPLIED on a GPU: the weights need their full memory there"
         yield warning(config.origin("quantize"), problem, fix)
+    if settings.kv_cache_dtype == "int8" and "gpu" in kinds:
+        problem = "option.kv_cache_dtype IS NOT APPLIED on a GPU: the cache has the weights' precision there"
+        yield warning(config.origin("kv_cache_dtype"), problem, fix)
     for group in groups:
         if (asked := _min_workers(settings, group.device)) > group.min_workers:
             problem = f"minWorkers is lowered from {asked} to maxWorkers, {group.max_workers}, on {group.device}"

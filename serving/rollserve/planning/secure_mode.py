@@ -17,7 +17,7 @@ from ..config.settings.table import attribute, fold
 from ..config.values import show_value
 from ..errors import LoadFailed
 
-# DJL's list, without `option.`, and then three keys that only size or schedule the work. Their aliases count too.
+# DJL's list, without `option.`, and then keys that only size or schedule the work. Their aliases count too.
 LISTED = """
     engine mpi_mode entrypoint pythonexecutable model_id revision task trust_remote_code dtype quantize load_in_8bit
     job_queue_size max_idle_time batch_size max_batch_delay minworkers maxworkers load_on_devices parallel_loading
@@ -34,7 +34,7 @@ LISTED = """
     rotary_base rotary_dim rotary_scaling_type rotary_scaling_factor logits_dtype trtllm_checkpoint_path load_by_shard
     smoothquant_alpha smoothquant_per_token smoothquant_per_channel awq_format awq_calib_size q_format calib_size
     calib_batch_size use_fp8_context_fmha
-    threads kv_cache_tokens async_mode
+    threads kv_cache_tokens kv_cache_dtype load_in_4bit async_mode
 """
 ALLOWED_KEYS = frozenset(attribute(ModelSettings, key) or key for key in LISTED.split())
 ALLOWED_INTERPRETERS = ("/usr/bin/python3", "/opt/djl/vllm_venv/bin/python", sys.executable)

@@ -1,5 +1,6 @@
 """The first message to a worker's process: what it is to load."""
 
+from rollserve_engine.metadata.architectures import stored_quantization
 from rollserve_engine.protocol.config import EngineConfig, HandlerConfig, SwarmConfig
 from rollserve_engine.schemas.rendering import OUTPUT_FORMATTERS
 
@@ -40,6 +41,7 @@ def engine_config(
     gpus = [f"cuda:{index}" for index in range(len(device.gpus))]
     timeouts = settings.connect_timeout, settings.request_timeout, settings.route_timeout
     swarm = SwarmConfig(list(settings.initial_peers), settings.dht_prefix, *timeouts)
+    rounds_to = None if gpus or stored_quantization(spec.config) else settings.rounds_to
     return EngineConfig(
         model_path=str(spec.path),
         adapter_path=str(spec.adapter) if spec.adapter else None,
@@ -59,7 +61,9 @@ def engine_config(
         device=gpus[rank] if gpus else "cpu",
         split_over=[] if parallelism.ranks > 1 or parallelism.deepspeed else gpus[1:],
         dtype=settings.dtype,
-        int8=bool(settings.quantize) and not gpus,
+        int8=rounds_to == "int8",
+        int4=rounds_to == "int4",
+        int8_cache=settings.kv_cache_dtype == "int8" and not gpus,
         draft_path=str(spec.draft) if spec.draft else None,
         speculative_length=settings.speculative_length,
         lora=settings.enable_lora,

@@ -33,7 +33,8 @@ NO_BEARING = ("model", "user", "safety_identifier", "store", "metadata", "servic
 def parse_openai(model: Model, document: object, *, is_chat: bool, json_lines: bool = False) -> Renderer:
     name = Fields("the body", document).text("model") or served_names(model)[0]
     id, settings = f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}", model.settings
-    fingerprint = _fingerprint(model.title, settings.model_id, settings.revision, settings.dtype, settings.quantize)
+    precision = settings.dtype, settings.rounds_to, settings.kv_cache_dtype
+    fingerprint = _fingerprint(model.title, settings.model_id, settings.revision, *precision)
     metadata = ResponseMetadata(id, int(time.time()), name, fingerprint)
     if is_chat:
         return parse_chat(document, metadata, new_seed(), parser_settings(model.settings), json_lines=json_lines)

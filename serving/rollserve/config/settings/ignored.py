@@ -27,7 +27,7 @@ class IgnoredKeys:
 
 
 MODEL_KEYS = (
-    IgnoredKeys("smoothquant_* awq_* calib_* quant_format", "int8 is the only quantization, and has nothing to tune"),
+    IgnoredKeys("smoothquant_* awq_* calib_* quant_format", "int4 and int8 have nothing to tune"),
     IgnoredKeys(
         "max_loras", "any number of adapters may share a batch", "bound their memory with option.max_cpu_loras"
     ),
@@ -67,8 +67,8 @@ MODEL_KEYS = (
     IgnoredKeys("paged_attention enable_chunked_prefill", "paging and chunking cannot be turned off", harmless=ON),
     IgnoredKeys("block_size tokens_per_block", "the cache's block size is fixed"),
     IgnoredKeys(
-        "kv_cache_free_gpu_mem_fraction kv_cache_dtype swap_space cpu_offload_gb cpu_offload_gb_per_gpu",
-        "the cache lies on the model's device, in a precision that follows the weights",
+        "kv_cache_free_gpu_mem_fraction swap_space cpu_offload_gb cpu_offload_gb_per_gpu",
+        "the cache lies on the model's device",
         "size it with option.gpu_memory_utilization or option.kv_cache_tokens",
         "auto",
     ),
@@ -78,7 +78,11 @@ MODEL_KEYS = (
         "choose them with load_on_devices, or spread the model with option.tensor_parallel_degree",
     ),
     IgnoredKeys("parallel_loading", "workers always load side by side", harmless=ON),
-    IgnoredKeys("low_cpu_mem_usage load_format", "weights are always memory-mapped", harmless=f"{ON} auto"),
+    IgnoredKeys(
+        "low_cpu_mem_usage load_format",
+        "weights are always memory-mapped, and their files tell their format",
+        harmless=f"{ON} auto gguf bitsandbytes",
+    ),
     IgnoredKeys("enable_venv", "a requirements.txt always gets an environment of its own", harmless=ON),
     IgnoredKeys("use_passive_workers", "every rank gets every request", harmless=OFF),
     IgnoredKeys("translatorFactory translator batchifier application", "it is for Java engines"),

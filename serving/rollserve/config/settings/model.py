@@ -36,16 +36,23 @@ DTYPES = value_types.choice(
     **dict.fromkeys(QUANTIZED_DTYPES, "auto"),
 )
 EIGHT_BIT = ("bitsandbytes", "bitsandbytes8", "dynamic_int8", "static_int8", "smoothquant", "eetq", "w8a8", "true")
-# Schemes that we lack. They ask for small weights, and int8 is the nearest.
-OTHER_SCHEMES = (
-    *("awq", "awq_marlin", "gptq", "gptq_marlin", "marlin", "squeezellm", "deepspeedfp", "compressed-tensors"),
-    *("bitsandbytes4", "bitsandbytes-nf4", "bitsandbytes-fp4", "int4", "fp8"),
-)
+# The names of other programs' schemes, and what each makes of weights that are not quantized yet.
+OTHER_SCHEMES = {
+    **dict.fromkeys(("awq", "awq_marlin", "gptq", "gptq_marlin", "marlin", "squeezellm"), "int4"),
+    **dict.fromkeys(("bitsandbytes4", "bitsandbytes-nf4", "bitsandbytes-fp4"), "int4"),
+    **dict.fromkeys(("fp8", "deepspeedfp", "compressed-tensors"), "int8"),
+}
 QUANTIZE = value_types.mapped(
     dict.fromkeys(("int8", *EIGHT_BIT), "int8")
-    | {name: name for name in OTHER_SCHEMES}
-    | dict.fromkeys(("none", "false", "off")),
-    "int8, none, or one of DJL's names such as bitsandbytes8 or awq",
+    | {name: name for name in ("int4", *OTHER_SCHEMES)}
+    | dict.fromkeys(("none", "false", "off", "gguf")),  # For vLLM, `gguf` only says what the file is.
+    "int4, int8, none, or one of DJL's names such as bitsandbytes8 or awq",
+)
+OTHER_EIGHT_BIT_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2", "q8_0")  # vLLM's and llama.cpp's
+CACHE_DTYPES = value_types.choice(
+    *("auto", "int8"),
+    **dict.fromkeys(OTHER_EIGHT_BIT_CACHES, "int8"),
+    **dict.fromkeys(("f16", "fp16", "float16", "bf16", "bfloat16"), "auto"),
 )
 TASK = value_types.ValueType("the name of a task", lambda text: TASK_ALIASES.get(text.lower(), text.lower()))
 VLLM_RUNNERS = ("generate", "pooling")  # They name a kind of task, not a runner of ours.
@@ -132,11 +139,12 @@ class ModelSettings:
         variables=("HF_MODEL_QUANTIZE",),
         scope=Scope.ROLLING,
     )
-    """`int8` [rounds the weights](models.md#int8) at load, on a CPU. DJL's other names give the same."""
+    """`int4` or `int8` [rounds the weights](quantization.md) at load, on a CPU. `awq`, `gptq` and DJL's other 4-bit
+    names give `int4`; `fp8` and its 8-bit names give `int8`. A quantized checkpoint is served as it is stored."""
     load_in_8bit: bool = setting("option.load_in_8bit", BOOLEAN, False, scope=Scope.ROLLING)
     """Older for `int8`."""
     load_in_4bit: bool = setting("option.load_in_4bit", BOOLEAN, False, scope=Scope.ROLLING)
-    """Also gives `int8`."""
+    """Older for `int4`."""
     enforce_eager: bool = setting("option.enforce_eager", BOOLEAN, True)
     """`false` records [CUDA graphs](gpus.md)."""
     enable_lora: bool = setting("option.enable_lora", BOOLEAN, False)
@@ -199,6 +207,8 @@ class ModelSettings:
     """Reuse the cache of a prompt's beginning across requests."""
     kv_cache_tokens: int | None = setting("option.kv_cache_tokens", TOKENS, None, scope=Scope.ROLLING)
     """Each worker's cache, in tokens. Unset: sized from free memory."""
+    kv_cache_dtype: str = setting("option.kv_cache_dtype", CACHE_DTYPES, "auto", scope=Scope.ROLLING)
+    """`int8` nearly halves the cache, on a CPU. vLLM's `fp8` names and llama.cpp's `q8_0` give the same."""
     gpu_memory_utilization: float = setting(
         "option.gpu_memory_utilization",
         value_types.FRACTION,
@@ -323,6 +333,11 @@ class ModelSettings:
             "max" if self.engine in ("MPI", "DeepSpeed", "FasterTransformer") else 1
         )
         return degree * self.pipeline_parallel_degree if isinstance(degree, int) else degree
+
+    @property
+    def rounds_to(self) -> str | None:
+        """`int4` or `int8`: what `quantize` makes of weights that are not quantized yet."""
+        return OTHER_SCHEMES.get(self.quantize or "", self.quantize)
 
     @property
     def names_deepspeed(self) -> bool:
