@@ -58,7 +58,7 @@ class LazyTensor(Tensor):
         """With `stack`, the source holds that many matrices, one after another."""
         return cls([Run(source, 0, source.shape[0])], dtype, stack)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyTensor({tuple(self.shape)}, {self.dtype})"
 
     def dequantized(self, dtype: torch.dtype | None = None) -> Tensor:
