@@ -232,9 +232,9 @@ def test_a_hub_id_or_a_url_in_place_of_a_path(check, tmp_path):
 
 def test_a_name_that_says_the_weights_are_quantized(check, tmp_path):
     (only,) = said(check("no/such-7B-AWQ"))
-    assert re.match(r"None: warning: by its name, .*\(awq\), .* not served yet", only)
+    assert re.match(r"None: warning: by its name, .*\(awq\), .* not served", only)
     document = check(model(tmp_path / "m", "option.model_id=no/such-7B-GPTQ\noption.quantize=gptq"))
-    assert re.match(r"1: error: by its name, .*\(gptq\), .* not served yet", said(document)[0])
+    assert re.match(r"1: error: by its name, .*\(gptq\), .* not served", said(document)[0])
 
 
 @pytest.mark.parametrize("path", ["m/w.gguf", "m", "named", "https://127.0.0.1:1/w.GGUF?a=b", "remote"])

@@ -17,7 +17,7 @@ LLAMA = {"model_type": "llama", "hidden_act": "silu", "rope_parameters": {"rope_
     [
         ({"model_type": "whisper", "is_encoder_decoder": True}, "sound"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "does not generate text"),
-        (LLAMA | {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        (LLAMA | {"quantization_config": {"quant_method": "exl2"}}, "exl2"),
     ],
 )
 def test_an_unsupported_checkpoint_is_told_why(config, reason):

@@ -149,10 +149,10 @@ BROKEN = {
     "a head that there is not": ([add({"serving.properties": "option.task=fill-mask"})], "cannot do fill-mask"),
     "untrusted code": ([OWN_CODE], "option.trust_remote_code=true"),
     "lost code": ([OWN_CODE, add({"serving.properties": "option.trust_remote_code=true"})], "lacks code.py"),
-    "AWQ": ([configure(quantization_config={"quant_method": "awq"})], "quantized (awq), and such checkpoints are not"),
+    "AQLM": ([configure(quantization_config={"quant_method": "aqlm"})], "quantized (aqlm), in a form that is not"),
     "GPTQ in plain mode": (
         [configure(quantization_config={"quant_method": "gptq", "bits": 4}), add(PLAIN)],
-        "quantized (gptq), and such checkpoints are not served yet",
+        "quantized (gptq), in a form that is not served",
     ),
     "GPTQ that does not say so": ([rewrite(WEIGHTS, pack_as_gptq)], "quantized (GPTQ or AWQ)"),
     "AutoGPTQ's files": (

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from .quantization.config import QuantizationError, find_quantization
+
 Config = Mapping[str, Any]
 
 # The fields of a config that do not bear on a forward at all.
@@ -73,8 +75,10 @@ def eos_ids(configured: int | list[int] | None, tokenizer_eos: int | None, vocab
 
 def unsupported_reason(config: Config) -> str | None:
     """Why no runner can serve this model, if that is so."""
-    if method := stored_quantization(config):
-        return quantized_reason(method)
+    try:
+        find_quantization(config)
+    except QuantizationError as error:
+        return str(error)
     reason = _unsupported_feature(config)
     if reason is None:
         return None
@@ -92,19 +96,6 @@ def _unsupported_feature(config: Config) -> str | None:
     if not any(name.endswith(suffixes) for name in names):
         return f"{names[0]} does not generate text, and only text generation is served"
     return None
-
-
-def stored_quantization(config: Config) -> str | None:
-    """The method by which the checkpoint's weights were quantized, if they were."""
-    for part in (config, config.get("text_config") or {}):
-        if found := part.get("quantization_config"):
-            is_bitsandbytes = found.get("load_in_4bit") or found.get("load_in_8bit")
-            return str(found.get("quant_method") or ("bitsandbytes" if is_bitsandbytes else "unnamed method")).lower()
-    return None
-
-
-def quantized_reason(method: str) -> str:
-    return f"its weights are stored quantized ({method}), and such checkpoints are not served yet"
 
 
 def flat_unsupported_reason(config: Config) -> str | None:

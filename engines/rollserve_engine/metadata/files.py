@@ -5,10 +5,14 @@ import math
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from .architectures import Config
+from .quantization.config import Quantization, QuantizationError
+from .quantization.contents import Contents, sort_tensors
+from .quantization.stored import StoredTensor
 
 INDEX = ".index.json"
 # In the order in which transformers looks for them.
@@ -84,9 +88,29 @@ def read_header(file: Path) -> Header:
 
 
 def stored_dtype(files: Iterable[Path]) -> str | None:
-    """Of most of the matrices' values, as safetensors spells it. config.json often says otherwise."""
+    """Of most of the dense matrices' values, as safetensors spells it. config.json often says otherwise."""
     values: Counter[str] = Counter()
     for tensor in (tensor for file in files for tensor in read_header(file).values()):
-        if len(tensor["shape"]) == 2:
+        if len(tensor["shape"]) == 2 and not tensor["dtype"].startswith(("I", "U", "F8")):
             values[tensor["dtype"]] += math.prod(tensor["shape"])
     return values.most_common(1)[0][0] if values else None
+
+
+def read_contents(files: Iterable[Path], quantization: Quantization) -> Contents:
+    """What a quantized checkpoint holds. Raises QuantizationError or DamagedFile for what would fail at load."""
+    tensors = {}
+    for file in files:
+        if file.suffix != ".safetensors":
+            problem = f"{file} is a pickle, and quantized weights are read only from safetensors files"
+            raise QuantizationError(problem, "save the checkpoint as safetensors")
+        for name, entry in read_header(file).items():
+            start, stop = entry["data_offsets"]
+            read = partial(_read_tensor, file, start, stop)
+            tensors[name] = StoredTensor(entry["dtype"], tuple(entry["shape"]), stop - start, read)
+    return sort_tensors(tensors, quantization)
+
+
+def _read_tensor(file: Path, start: int, stop: int) -> bytes:
+    with file.open("rb") as content:
+        content.seek(8 + int.from_bytes(content.read(8), "little") + start)
+        return content.read(stop - start)

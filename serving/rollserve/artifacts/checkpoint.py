@@ -7,7 +7,7 @@ from fnmatch import filter as matching
 from pathlib import Path
 from typing import Any
 
-from rollserve_engine.metadata.architectures import Config, quantized_reason
+from rollserve_engine.metadata.architectures import Config
 from rollserve_engine.metadata.files import (
     INDEX,
     WEIGHT_FILES,
@@ -17,6 +17,7 @@ from rollserve_engine.metadata.files import (
     weights_entry,
 )
 from rollserve_engine.metadata.lora import WEIGHT_FILES as ADAPTER_FILES
+from rollserve_engine.metadata.quantization.config import quantized_reason
 
 from ..errors import LoadFailed
 from .locations import GGUF_FIX, GGUF_REASON

@@ -8,9 +8,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from rollserve_engine.metadata import lora
-from rollserve_engine.metadata.architectures import Config, quantized_reason, stored_quantization
+from rollserve_engine.metadata.architectures import Config
 from rollserve_engine.metadata.auto_classes import model_type_unsupported_reason
 from rollserve_engine.metadata.files import INDEX, DamagedFile, read_header, refuse_lfs_pointer, weights_entry
+from rollserve_engine.metadata.quantization.config import quantized_reason, stored_quantization
 
 from ..artifacts.checkpoint import ADAPTER_CONFIG, CONFIG, COPY_ALL, UNQUANTIZED, read_config, refuse_dangling_link
 from ..artifacts.fetch import Files

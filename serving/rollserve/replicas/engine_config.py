@@ -1,6 +1,6 @@
 """The first message to a worker's process: what it is to load."""
 
-from rollserve_engine.metadata.architectures import stored_quantization
+from rollserve_engine.metadata.quantization.config import stored_quantization
 from rollserve_engine.protocol.config import EngineConfig, HandlerConfig, SwarmConfig
 from rollserve_engine.schemas.rendering import OUTPUT_FORMATTERS
 
