@@ -14,6 +14,8 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from ..metadata.roles import Role
+
 BLOCK_SIZE = 16
 
 Op = TypeVar("Op")
@@ -139,7 +141,13 @@ class Kernels(ABC, Generic[Op]):
 
     @abstractmethod
     def pack(
-        self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = no_op
+        self,
+        weights: Sequence[Tensor],
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        role: Role = Role.OTHER,
+        consumed: Consumed = no_op,
     ) -> Linear[Op]:
         """Stack [outputs, inputs] matrices into one product. Gated, its halves give `silu(first) * second`."""
 

@@ -6,7 +6,7 @@ dequantized weight.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -61,6 +61,15 @@ class LazyTensor(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyTensor({tuple(self.shape)}, {self.dtype})"
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        """A copy is made to be changed, so it is dense."""
+        dense = self.dequantized()
+        return torch.nn.Parameter(dense, self.requires_grad) if isinstance(self, torch.nn.Parameter) else dense
+
+    def as_dtype(self, dtype: torch.dtype) -> "LazyTensor":
+        """`to` would dequantize it."""
+        return LazyTensor(self.runs, dtype, self.shape[:-2], self.transposed)
+
     def dequantized(self, dtype: torch.dtype | None = None) -> Tensor:
         out = torch.empty(sum(run.rows for run in self.runs), self.runs[0].source.shape[1], dtype=dtype or self.dtype)
         pieces = [piece for run in self.runs for piece in run.pieces()]
@@ -111,6 +120,15 @@ class LazyTensor(Tensor):
         with torch.inference_mode(False):  # The result may count as a view.
             args, kwargs = tree_map_only(cls, cls.dequantized, (args, kwargs))
             return function(*args, **kwargs)
+
+
+def is_quantized(weight: Tensor) -> bool:
+    return isinstance(weight, LazyTensor) and any(run.source.scheme for run in weight.runs)
+
+
+def identity(weight: Tensor) -> Hashable:
+    """Equal for tied weights, for as long as both live."""
+    return weight.runs if isinstance(weight, LazyTensor) else weight.data_ptr()
 
 
 # Each of these gives None where its result cannot be lazy.
@@ -180,6 +198,20 @@ def _embedding(x: LazyTensor, ids: Tensor, *_: Any) -> Tensor | None:
     return rows.dequantized().view(*ids.shape, -1)
 
 
+def _index(x: LazyTensor, indices: Sequence[Tensor | None]) -> Tensor | None:
+    ids = indices[0]
+    takes_rows = x.dim() == 2 and len(indices) == 1 and ids is not None and ids.dtype == torch.int64
+    return _embedding(x, ids.where(ids >= 0, ids + len(x))) if takes_rows and ids is not None else None
+
+
+def _equal(x: Tensor, other: Tensor) -> bool | None:
+    """transformers compares an embedding with its head before it ties them."""
+    if x.dim() != 2 or x.shape != other.shape or any(getattr(each, "transposed", False) for each in (x, other)):
+        return None
+    step = max(1, READ_AT_ONCE // x.shape[1])
+    return all(bool((ours == theirs).all()) for ours, theirs in zip(x.split(step), other.split(step), strict=True))
+
+
 _LAZY_OPERATIONS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((aten.detach.default, aten.alias.default, aten.clone.default), _same),
     **dict.fromkeys((aten.t.default, aten.transpose.int), _transpose),
@@ -191,4 +223,6 @@ _LAZY_OPERATIONS: dict[Any, Callable[..., Any]] = {
     aten.cat.default: _cat,
     aten.stack.default: _stack,
     aten.embedding.default: _embedding,
+    aten.index.Tensor: _index,
+    aten.equal.default: _equal,
 }

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..metadata.roles import Role
 from .interface import (
     BLOCK_SIZE,
     AttentionConfig,
@@ -141,7 +142,13 @@ class TorchKernels(Kernels[TorchOp]):
         self.description = f"torch kernels on {device}"
 
     def pack(
-        self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = no_op
+        self,
+        weights: Sequence[Tensor],
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        role: Role = Role.OTHER,
+        consumed: Consumed = no_op,
     ) -> TorchLinear:
         weight = torch.cat([part.to(self.device, self.dtype) for part in weights])
         for part in weights:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..metadata.roles import Role
 from .interface import AttentionConfig, CacheShape, Consumed, PagedCache, Span, no_op
 from .reference import TorchCache, TorchKernels, TorchLinear, TorchOp
 
@@ -58,7 +59,13 @@ class SplitKernels(TorchKernels):
         return self._devices
 
     def pack(
-        self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = no_op
+        self,
+        weights: Sequence[Tensor],
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        role: Role = Role.OTHER,
+        consumed: Consumed = no_op,
     ) -> TorchLinear:
         """Runners pack in the order of the layers."""
         device = self._devices[min(self._packed * len(self._devices) // self._total_weights, len(self._devices) - 1)]

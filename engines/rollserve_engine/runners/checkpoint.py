@@ -1,7 +1,12 @@
 """Opens a transformers checkpoint and its PEFT adapter, for the runners and for the built-in tasks."""
 
+import copy
 import json
 import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +15,36 @@ import torch
 import transformers
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError
+from torch import Tensor
 
 from ..generation.backend import LoadError
+from ..kernels.lazy_tensor import LazyTensor, is_quantized
 from ..metadata import lora
 from ..metadata.architectures import VISION_LANGUAGE_TYPES, unsupported_reason
 from ..metadata.auto_classes import model_type_unsupported_reason
-from ..metadata.files import DamagedFile, stored_dtype, weight_files
+from ..metadata.files import INDEX, DamagedFile, shards_in, stored_dtype, weight_files, weights_entry
+from ..metadata.quantization.config import Quantization, QuantizationError, find_quantization
+from ..weights.dense import all_lazy, can_be_mapped, read_tensors
+from .matrices import dequantize, find_matrices, widen
 
 STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 TOKENIZER_FILES = ("tokenizer.json", "[!.]*.model", "vocab.json", "vocab.txt")
+FEW_WEIGHTS = 0.01  # as a share of all
+
+
+@contextmanager
+def _reading_weights() -> Iterator[None]:
+    try:
+        yield
+    except (DamagedFile, QuantizationError) as error:
+        raise LoadError(f"{error}; {error.fix}") from error
+    except OSError as error:
+        raise LoadError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
 class Checkpoint:
+    """Another format overrides `__init__`, `quantization`, `weights`, `generation_config` and `open_tokenizer`."""
+
     def __init__(
         self, location: str, trust_remote_code: bool, adapter_path: str | None = None, revision: str | None = None
     ) -> None:
@@ -41,6 +64,51 @@ class Checkpoint:
             if is_adapter:
                 self._location, self._revision = self.adapter.base_model()
         self.config = self.from_pretrained("config.json", transformers.AutoConfig)
+
+    @cached_property
+    def quantization(self) -> str | None:
+        """The name of the weights' format, unless transformers reads them as they are. `weights` then reads them."""
+        return self._stored_quantization.method.value if self._stored_quantization else None
+
+    @cached_property
+    def _stored_quantization(self) -> Quantization | None:
+        with _reading_weights():
+            return find_quantization(self.config.to_dict(), Path(self._location))
+
+    def weights(self) -> Mapping[str, Tensor]:
+        """By their names in the files. Dense ones are mapped, and each quantized matrix is a `LazyTensor`."""
+        with _reading_weights():
+            files = self._weight_files()
+            if self._stored_quantization is None:
+                return read_tensors(files)
+            if not all(map(can_be_mapped, files)):
+                raise LoadError(f"{files[0]} is in the format of torch before 1.6; save it as safetensors")
+            raise LoadError(f"its weights are stored quantized ({self.quantization}), and there is no reader for them")
+
+    def _weight_files(self) -> list[Path]:
+        entry = weights_entry(self.config.to_dict(), lambda name: self.file(name) is not None)
+        names = shards_in(self._required(entry)) if entry and entry.endswith(INDEX) else [entry or "model.safetensors"]
+        return [self._required(name) for name in names]
+
+    def _required(self, name: str) -> Path:
+        if (file := self.file(name)) is None:
+            raise LoadError(f"cannot read the weights in {self._location}: it has no {name}")
+        return file
+
+    def matrix_dtype(self) -> torch.dtype:
+        """Of most of the dense matrices' values. If there are few of them, what widens quantized ones closely."""
+        matrices = [weight for weight in self.weights().values() if weight.dim() > 1 and weight.is_floating_point()]
+        values: Counter[torch.dtype] = Counter()
+        for matrix in matrices:
+            if not (is_quantized(matrix)):
+                values[matrix.dtype] += matrix.numel()
+        enough = values.total() > FEW_WEIGHTS * sum(matrix.numel() for matrix in matrices)
+        return values.most_common(1)[0][0] if enough else torch.float16
+
+    def generation_config(self) -> Any:
+        if self.file("generation_config.json") is None:
+            return transformers.GenerationConfig.from_model_config(self.config)
+        return self.from_pretrained("generation_config.json", transformers.GenerationConfig)
 
     def file(self, name: str) -> Path | None:
         if Path(self._location).is_dir():
@@ -64,8 +132,13 @@ class Checkpoint:
         """`what` names the part in an error. `directory` is read in place of the checkpoint."""
         location, revision = (directory, None) if directory else (self._location, self._revision)
         options |= {"revision": revision, "trust_remote_code": self._trust_remote_code}
-        try:
+        with self._explained(what, location):
             return auto_class.from_pretrained(location, **options)
+
+    @contextmanager
+    def _explained(self, what: str, location: str) -> Iterator[None]:
+        try:
+            yield
         except (OSError, ValueError, ImportError, SafetensorError) as error:
             if "trust_remote_code" in str(error):
                 advice = "allow that with option.trust_remote_code=true"
@@ -91,10 +164,43 @@ class Checkpoint:
 
     def open_model(self, auto_class: Any, unused: tuple[str, ...] = (), hint: str = "", **options: Any) -> Any:
         """The base model, without the adapter. Weights whose names begin with one of `unused` may be absent."""
+        if self.quantization:
+            dtype, device_map = options.pop("dtype", "auto"), options.pop("device_map", "cpu")
+            if device_map == "auto":
+                raise LoadError("a quantized checkpoint cannot be spread over several GPUs in plain mode")
+            model = self._open_lazily(auto_class, unused, hint, **options)
+            widen(model, self.matrix_dtype() if dtype == "auto" else dtype, "for transformers' own forward")
+            return model.to(device_map)
         if Path(self._location, lora.CONFIG_FILE).is_file():
             # transformers would apply an adapter that lies beside the weights, or fail on a merged one's leftover.
             options["adapter_kwargs"] = {"subfolder": os.devnull}
         model, found = self.from_pretrained("the weights", auto_class, output_loading_info=True, **options)
+        return self._if_complete(model, found, unused, hint)
+
+    def _open_lazily(self, auto_class: Any, unused: tuple[str, ...] = (), hint: str = "", **options: Any) -> Any:
+        """A float32 model whose matrices are all lazy. transformers renames and stacks them as it would the files'."""
+        config = copy.deepcopy(options.pop("config", self.config))
+        for part in (config, config.get_text_config()):
+            for field in ("quantization_config", "compression_config"):
+                vars(part).pop(field, None)  # transformers would ask for the format's own runtime.
+        weights = all_lazy(self.weights())
+        options |= {"state_dict": weights, "dtype": torch.float32, "generation_config": self.generation_config()}
+        with self._explained("the weights", self._location):
+            with torch.device("meta"):  # An auto class takes no state dict, but it tells which class does.
+                chosen = {key: value for key, value in options.items() if key.endswith("_implementation")}
+                empty = auto_class.from_config(config, trust_remote_code=self._trust_remote_code, **chosen)
+            options |= {"config": empty.config, "output_loading_info": True, "ignore_mismatched_sizes": True}
+            model, found = type(empty).from_pretrained(None, **options)
+        model.name_or_path = model.config.name_or_path = self._location  # PEFT would look for "None" on the hub.
+        packed = {id(matrix.weight) for matrix in find_matrices(model)}
+        dequantize(model, None, [weight for weight in model.parameters() if id(weight) not in packed])
+        for name, table in model.named_buffers():
+            if isinstance(table, LazyTensor):
+                path, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(path), attribute, table.dequantized())
+        return self._if_complete(model, found, unused, hint)
+
+    def _if_complete(self, model: Any, found: Mapping[str, Any], unused: tuple[str, ...], hint: str) -> Any:
         absent = {*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])}
         absent.difference_update(self.adapter.shapes if self.adapter else ())  # It may bring the head.
         if missing := sorted(name for name in absent if not name.startswith(unused)):
@@ -118,21 +224,18 @@ class Checkpoint:
             return transformers.AutoModelForImageTextToText
         return transformers.AutoModelForCausalLM
 
-    def open_for_runner(self, dtype: torch.dtype | None = None) -> Any:
-        """The weights stay memory-mapped until they are packed, unless `dtype` is not the one in the files."""
-        return self.open_model(
-            self.generating_class(),
-            dtype=dtype or self._stored_dtype(),
-            attn_implementation="eager",
-            experts_implementation="eager",
-        )
+    def open_for_runner(self, dtype: torch.dtype | None = None, *, lazily: bool = False) -> Any:
+        """The weights stay memory-mapped until they are packed, unless `dtype` is not the one in the files.
+
+        A quantized checkpoint is always opened lazily, and then `dtype` does not count.
+        """
+        options: dict[str, Any] = {"attn_implementation": "eager", "experts_implementation": "eager"}
+        if lazily or self.quantization:
+            return self._open_lazily(self.generating_class(), **options)
+        return self.open_model(self.generating_class(), dtype=dtype or self._stored_dtype(), **options)
 
     def _stored_dtype(self) -> torch.dtype | str:
         """What the files hold. config.json may say otherwise, and following it would copy and round every weight."""
-        try:
+        with _reading_weights():
             stored = stored_dtype(weight_files(Path(self._location), self.config.to_dict()))
-        except DamagedFile as error:
-            raise LoadError(f"{error}; {error.fix}") from error
-        except OSError as error:
-            raise LoadError(f"cannot read {error.filename}: {error.strerror}") from error
         return STORED_DTYPES.get(stored or "", "auto")

@@ -8,19 +8,24 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..generation.backend import LoadError, Report
 from ..kernels.interface import Kernels
+from ..kernels.lazy_tensor import LazyTensor, is_quantized
 from ..kernels.reference import TorchKernels
 from ..kernels.split import SplitKernels
+from ..metadata.roles import Role, layer_of
 from ..protocol.config import EngineConfig
 from ..protocol.control import LoadProgress
+from ..weights.dense import as_lazy
 from . import flat, gpu
 from .base import DTYPES, PagedRunner, Runner
 from .checkpoint import Checkpoint
 from .fallback import calibration
 from .fallback.runner import FallbackRunner
 from .fused import runner as fused
+from .matrices import find_matrices, log_dequantized, replace_weights, widen
 from .packed_weight import pack_in_place
 from .probe import STEPS, Deviation, Probe, deviation
 from .tensor_parallel import TensorParallelGroup
@@ -32,6 +37,7 @@ Build = Callable[[Any, Kernels[Any], int, Report], PagedRunner]
 # The deviation that rounding explains, by the precision of the arithmetic.
 TOLERANCE = {torch.float32: 0.01, torch.float16: 0.15, torch.bfloat16: 0.15}
 INT8_TOLERANCE = 0.3  # A wrong runner deviates by about 1.
+QUANTIZED_TOLERANCE = 0.15  # The reference has the same weights. Rounding the activations to 8 bits costs 1 to 3%.
 # On a CPU, what rounding may do to any one position: no more than transformers' own forward in bfloat16 does.
 POSITION_TOLERANCE = 0.01
 INT8_POSITION_TOLERANCE = 0.2
@@ -79,6 +85,11 @@ def _cause(error: Exception) -> str:
     return str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
 
 
+def _code_bits(model: Any) -> list[int]:
+    runs = (run for weight in model.parameters() if isinstance(weight, LazyTensor) for run in weight.runs)
+    return sorted({run.source.scheme.bits for run in runs if run.source.scheme})
+
+
 class Loader:
     def __init__(
         self,
@@ -96,14 +107,17 @@ class Loader:
         report(LoadProgress("opening the weights"))
         # An adapter is merged in the precision that the model is opened in.
         self._open_as = torch.float32 if self._adapter and config.dtype == "fp32" else None
-        model = checkpoint.open_for_runner(self._open_as)
+        self._keeps_codes = device.type == "cpu" and not config.split_over and not config.deepspeed
+        self._int4 = config.int4 and self._keeps_codes
+        self._lazy = self._int4 or checkpoint.quantization is not None
+        model = checkpoint.open_for_runner(self._open_as, lazily=self._lazy)
         self.generation_config, self.parameters = model.generation_config, int(model.num_parameters())
-        stored = model.get_input_embeddings().weight.dtype
+        stored = checkpoint.matrix_dtype() if self._lazy else model.get_input_embeddings().weight.dtype
         self.weight_dtype = choose_dtype(config.dtype, stored, device)
         try:
             self._record_reference(model)
         except RuntimeError as error:
-            if stored == torch.float32:
+            if stored == torch.float32 or self._lazy:
                 raise
             log.info("The model's own forward does not mix precisions (%s); checking against a float32 copy", error)
             self._record_reference(checkpoint.open_for_runner(torch.float32))
@@ -111,37 +125,83 @@ class Loader:
 
     def _record_reference(self, model: Any) -> None:
         """Merge the adapter, and record the logits that a runner must match."""
-        unmerged = None
         if self._adapter:
             self._report(LoadProgress("merging the adapter"))
+            size = self._adapter.dequantize_targets(model, self.weight_dtype)
+            log_dequantized(size if self._checkpoint.quantization else 0, "where the adapter is merged into them")
             wrapped = self._adapter.attach(model)
             unmerged = Probe(model, self.weight_dtype, self._report, self._tokenizer)
             model = self._adapter.merge(wrapped)
-        self._model = model
-        self._unsupported_reasons = {"fused": fused.unsupported_reason(model), "flat": flat.unsupported_reason(model)}
-        self.probe = Probe(model, self.weight_dtype, self._report, self._tokenizer)
-        if unmerged:
+            self.probe = Probe(model, self.weight_dtype, self._report, self._tokenizer)
             error = deviation(self.probe.expected, unmerged.expected)
             if error > TOLERANCE[self.weight_dtype]:
                 hint = _rounding_hint(self.weight_dtype)
                 raise LoadError(f"merging the adapter changes its logits by {error:.1%}{hint}")
             log.info("The merged adapter's logits are within %.3f%% of PEFT's", error * 100)
+        self._model = self._quantized(model)
+        self._code_bits = _code_bits(model)
+        self._unsupported_reasons = {"fused": fused.unsupported_reason(model), "flat": flat.unsupported_reason(model)}
+        if self._int4 or not self._adapter:
+            self.probe = Probe(model, self.weight_dtype, self._report, self._tokenizer)
+
+    def _quantized(self, model: Any) -> Any:
+        """Apply `option.quantize=int4` to each dense matrix. Nothing is read before a forward or a runner needs it."""
+        if not self._int4:
+            return model
+        matrices = {matrix.name: matrix for matrix in find_matrices(model)}
+
+        def replacement(name: str, weight: Tensor) -> Tensor:
+            if name not in matrices or is_quantized(weight):
+                return weight
+            matrix, lazy = matrices[name], as_lazy(weight)
+            stack = [lazy] if lazy.dim() == 2 else list(lazy)
+            parts = [
+                self._quantize(one.T if matrix.transposed else one, name, matrix.role, layer_of(name)) for one in stack
+            ]
+            whole = parts[0] if lazy.dim() == 2 else torch.stack(parts)
+            return whole.transpose(-1, -2) if matrix.transposed else whole
+
+        replace_weights(model, replacement)
+        return model
+
+    def _quantize(self, matrix: Tensor, name: str, role: Role, layer: int | None) -> Tensor:
+        """`matrix` is a dense `LazyTensor`, [outputs, inputs]. Reading its rows leaves nothing resident."""
+        return matrix
+
+    def describe_weights(self) -> str:
+        """As they are held."""
+        dense = str(torch.int8 if self.int8 else self.weight_dtype).removeprefix("torch.")
+        origin = self._checkpoint.quantization
+        if not (self._code_bits and self._keeps_codes):
+            return f"{dense} weights" + (f" (dequantized from {origin})" if self._code_bits else "")
+        *narrower, widest = map(str, self._code_bits)
+        bits = f"{', '.join(narrower)} and {widest}" if narrower else widest
+        return f"{bits}-bit weights ({origin or 'int4'})"
+
+    @property
+    def _rounds_activations(self) -> bool:
+        return self.int8 or (bool(self._code_bits) and self._device.type == "cpu")
 
     def _tolerance(self, kernels: Kernels[Any]) -> float:
-        return INT8_TOLERANCE if self.int8 else TOLERANCE[kernels.dtype]
+        if self.int8:
+            return INT8_TOLERANCE
+        return QUANTIZED_TOLERANCE if self._code_bits else TOLERANCE[kernels.dtype]
 
     @property
     def _position_tolerance(self) -> float:
         if self._device.type != "cpu":
             return math.inf  # There the arithmetic is the checkpoint's own, as in transformers.
-        if self.int8:
+        if self._rounds_activations:
             return INT8_POSITION_TOLERANCE
         return EXPERTS_POSITION_TOLERANCE if self.probe.has_experts else POSITION_TOLERANCE
 
     def _open(self, dtype: torch.dtype | None) -> Any:
         self._report(LoadProgress("opening the weights"))
-        model = self._checkpoint.open_for_runner(dtype)
-        return self._adapter.merge(self._adapter.attach(model)) if self._adapter else model
+        model = self._checkpoint.open_for_runner(dtype, lazily=self._lazy)
+        if self._adapter:
+            self._adapter.dequantize_targets(model, self.weight_dtype)
+            model = self._adapter.merge(self._adapter.attach(model))
+        return self._quantized(model)
 
     def _take_model(self) -> Any:
         """Packing frees a model's weights, so the next runner must open it again."""
@@ -191,7 +251,11 @@ class Loader:
             gc.collect()
             self.weight_dtype, self.int8 = torch.float32, False
         self._model = None
-        model = self._open(self.weight_dtype).to(self._device)
+        model = self._open(self.weight_dtype)
+        if self._lazy:
+            self._keeps_codes = False
+            widen(model, self.weight_dtype, "for the fallback runner")
+        model = model.to(self._device)
         return self._calibrate(model, TorchKernels(self._device, self.weight_dtype), max_rows)
 
     def _pack_model(self) -> tuple[Any, Kernels[Any]]:
@@ -243,6 +307,8 @@ class Loader:
     def _build_and_check(self, build: Build, max_rows: int, *, fastest: bool) -> Runner:
         """`fastest` takes the Triton kernels on a GPU, and fixed-point products on a CPU."""
         model = self._take_model()
+        if self._lazy and self._config.deepspeed:
+            widen(model, self.weight_dtype, "for DeepSpeed to shard them")
         self._tp_group.shard(model)
         if fastest and self._triton:
             kernels = gpu.triton_kernels(self._device, self.weight_dtype)
@@ -262,8 +328,8 @@ class Loader:
         kernels = runner.kernels
         tolerance, position_tolerance = self._tolerance(kernels), self._position_tolerance
         error = self._measure(runner)
-        # With int8 weights, a position's error is not the cache's.
-        is_off = error.overall > tolerance or (error.worst > position_tolerance and not self.int8)
+        # With 8-bit activations, a position's error is not the cache's.
+        is_off = error.overall > tolerance or (error.worst > position_tolerance and not self._rounds_activations)
         if is_off and kernels.cache_dtype != kernels.dtype:
             log.info("With a 16-bit cache this model's logits move by up to %.1f%%; trying float32", error.worst * 100)
             kernels.cache_dtype = kernels.dtype
@@ -275,9 +341,11 @@ class Loader:
             )
         if error.worst > position_tolerance:
             reason = f"at one position its logits differ from transformers' by {error.worst:.1%}"
-            if can_step_down:
+            if can_step_down and not self._rounds_activations:
                 raise LoadError(f"{reason} (allowed: {position_tolerance:.1%})")
-            advice = "; serve it without option.quantize to avoid that" if self.int8 else hint
+            advice = (
+                "; serve it without option.quantize to avoid that" if self.int8 else "" if self._code_bits else hint
+            )
             log.warning("The %s runner is inexact on some tokens of this model: %s%s", runner.name, reason, advice)
         shares = (share * 100 for share in error)
         log.info("The %s runner's logits are within %.3f%% of transformers' (%.3f%% at worst)", runner.name, *shares)

@@ -1,17 +1,18 @@
 """Puts packed weights inside an unmodified transformers model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from transformers.pytorch_utils import Conv1D
 
 from ..generation.backend import Report
 from ..kernels.interface import Kernels, Linear
+from ..kernels.lazy_tensor import identity
 from ..protocol.control import LoadProgress
 from ..weights.mapping import drop_pages
+from .matrices import Matrix, find_matrices
 from .tensor_parallel import pack_layer
 
 MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -79,41 +80,25 @@ class PackedStack(list[PackedWeight]):
         return torch.stack([x @ weight for x, weight in zip(*args, strict=True)])
 
 
-def find_matrices(model: nn.Module) -> list[tuple[nn.Module, str, bool]]:
-    """Each weight that is worth packing: its module, its name, and whether it is stored [inputs, outputs]."""
-    found: list[tuple[nn.Module, str, bool]] = []
-    for module in model.modules():
-        if isinstance(module, nn.Linear | nn.Embedding | Conv1D):
-            found.append((module, "weight", isinstance(module, Conv1D)))
-        elif hasattr(module, "is_transposed"):  # transformers' mark on a stack of experts
-            stacks = [name for name, weight in module.named_parameters(recurse=False) if weight.dim() == 3]
-            found += [(module, name, bool(module.is_transposed)) for name in stacks]
-        elif type(module).__name__ == "Llama4TextExperts":
-            found += [(module, name, True) for name, _ in module.named_parameters(recurse=False)]
-    return found
-
-
 def pack_in_place(model: nn.Module, kernels: Kernels[Any], report: Report) -> None:
-    def pack(module: nn.Module, matrix: Tensor, transposed: bool) -> PackedWeight:
-        linear = pack_layer(kernels, module, [matrix.T if transposed else matrix])
-        drop_pages(matrix)
-        return PackedWeight(linear, kernels, transposed)
+    def pack(matrix: Matrix, weight: Tensor) -> PackedWeight:
+        linear = pack_layer(kernels, matrix.module, [weight.T if matrix.transposed else weight], role=matrix.role)
+        drop_pages(weight)
+        return PackedWeight(linear, kernels, matrix.transposed)
 
     matrices = find_matrices(model)
     # Tied weights are packed once. The originals stay referenced, so that no address is reused.
-    packed: dict[int, tuple[Tensor, PackedWeight | PackedStack]] = {}
-    for index, (module, name, transposed) in enumerate(matrices):
+    packed: dict[Hashable, tuple[Tensor, PackedWeight | PackedStack]] = {}
+    for index, matrix in enumerate(matrices):
         report(LoadProgress("packing weights", index, len(matrices), "matrices"))
-        weight = module.get_parameter(name)
-        if weight.data_ptr() not in packed:
+        weight = matrix.weight
+        if identity(weight) not in packed:
             replacement = (
-                pack(module, weight, transposed)
-                if weight.dim() == 2
-                else PackedStack(pack(module, part, transposed) for part in weight)
+                pack(matrix, weight) if weight.dim() == 2 else PackedStack(pack(matrix, one) for one in weight)
             )
-            packed[weight.data_ptr()] = (weight, replacement)
-        delattr(module, name)
-        vars(module)[name] = packed[weight.data_ptr()][1]
+            packed[identity(weight)] = (weight, replacement)
+        delattr(matrix.module, matrix.attribute)
+        vars(matrix.module)[matrix.attribute] = packed[identity(weight)][1]
     _move_unpacked(model, kernels)
 
 

@@ -8,11 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import peft
+import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
 
 from ..generation.backend import LoadError
+from ..kernels.lazy_tensor import identity
 from ..metadata.lora import CONFIG_FILE, WEIGHT_FILES, WEIGHT_PREFIX
+from .matrices import dequantize
 
 GENERATING_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")
 LONGEST_CAUSE = 400  # characters; PEFT lists every key that it misses
@@ -57,6 +60,14 @@ class PeftAdapter:
             cause = " ".join(str(error).split())[:LONGEST_CAUSE] or type(error).__name__
             raise LoadError(f"the {self._kind} adapter in {self.location} {what}: {cause}") from error
 
+    def dequantize_targets(self, model: Any, dtype: torch.dtype) -> int:
+        """Only dense weights can be merged into, or replaced. Returns the bytes that this took."""
+        modules = {
+            ".".join(parts[:end]) for key in self.shapes for parts in [key.split(".")] for end in range(len(parts))
+        }
+        weights = model.named_parameters(remove_duplicate=False)
+        return dequantize(model, dtype, [weight for name, weight in weights if name.rpartition(".")[0] in modules])
+
     def attach(self, model: Any, unused: tuple[str, ...] = ()) -> Any:
         """Put the adapter's layers into the model, and return PEFT's wrapper.
 
@@ -86,14 +97,15 @@ class PeftAdapter:
                 return
 
     def merge(self, wrapped: Any) -> Any:
+        # PEFT may have renamed some targets, such as experts, which `dequantize_targets` then missed.
+        layers = [layer.get_base_layer() for layer in wrapped.modules() if isinstance(layer, BaseTunerLayer)]
+        dequantize(wrapped, None, [weight for layer in layers for weight in layer.parameters(recurse=False)])
         # Merging into a tied matrix would change its other use too.
-        uses = Counter(weight.data_ptr() for _, weight in wrapped.named_parameters(remove_duplicate=False))
-        for layer in wrapped.modules():
-            if isinstance(layer, BaseTunerLayer):
-                base = layer.get_base_layer()
-                if isinstance(base, nn.Linear | nn.Embedding) and uses[base.weight.data_ptr()] > 1:
-                    uses[base.weight.data_ptr()] -= 1
-                    base.weight = nn.Parameter(base.weight.clone(), requires_grad=False)
+        uses = Counter(identity(weight) for _, weight in wrapped.named_parameters(remove_duplicate=False))
+        for base in layers:
+            if isinstance(base, nn.Linear | nn.Embedding) and uses[identity(base.weight)] > 1:
+                uses[identity(base.weight)] -= 1
+                base.weight = nn.Parameter(base.weight.clone(), requires_grad=False)
         with self._explained("cannot be merged"), warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="(?s).*tie_word_embeddings")
             return wrapped.merge_and_unload().eval().requires_grad_(False)

@@ -14,9 +14,11 @@ from torch.overrides import TorchFunctionMode
 from ..generation.backend import Report
 from ..generation.sequence import Chunk
 from ..kernels.interface import BLOCK_SIZE
+from ..kernels.lazy_tensor import LazyTensor, is_quantized
 from ..protocol.control import LoadProgress
 from .base import PagedRunner, decoder_start, flatten
-from .packed_weight import MATMULS, find_matrices
+from .matrices import find_matrices
+from .packed_weight import MATMULS
 
 log = logging.getLogger(__name__)
 
@@ -32,19 +34,24 @@ UPCAST_ELEMENTS = 1 << 19
 
 
 class Upcasting(TorchFunctionMode):
-    """Float32 arithmetic over 16-bit matrices, a slice at a time, so that no weight is ever held twice."""
+    """Float32 arithmetic over 16-bit or quantized matrices, a slice at a time, so that no weight is ever held twice."""
 
     def __init__(self, matrices: set[int], rounded_to: torch.dtype) -> None:
         super().__init__()
         self._matrices, self._rounded_to = matrices, rounded_to
         self._scratch = torch.empty(0)
 
+    def _held_as(self, weight: Tensor) -> torch.dtype:
+        """Codes are not rounded again."""
+        return torch.float32 if is_quantized(weight) else self._rounded_to
+
     def _upcast(self, weight: Tensor) -> Tensor:
-        return weight.to(self._rounded_to).float()
+        dtype = self._held_as(weight)
+        return (weight.dequantized(dtype) if isinstance(weight, LazyTensor) else weight.to(dtype)).float()
 
     def _upcast_to_scratch(self, rows: Tensor) -> Tensor:
         """Valid until the next call: new memory is slow to touch, and leaves holes in the heap."""
-        return self._scratch.resize_(rows.shape).copy_(rows.to(self._rounded_to))
+        return self._scratch.resize_(rows.shape).copy_(rows.to(self._held_as(rows)))
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -53,7 +60,7 @@ class Upcasting(TorchFunctionMode):
         if function == Tensor.dtype.__get__ and id(args[0]) in self._matrices:  # type: ignore[attr-defined]
             return torch.float32  # T5 and Mamba round their activations to a weight's type.
         if function is functional.embedding:
-            return self._upcast(function(*args, **kwargs))
+            return function(*args, **kwargs).to(self._held_as(args[1])).float()
         if function is functional.linear:
             args += tuple(kwargs.pop(name) for name in ("input", "weight") if name in kwargs)
         if function is functional.linear and self._is_matrix(args[1]):
@@ -70,6 +77,8 @@ class Upcasting(TorchFunctionMode):
         return function(*args, **kwargs)
 
     def _is_matrix(self, weight: Tensor) -> bool:
+        if isinstance(weight, LazyTensor):
+            return True
         return id(weight if weight._base is None else weight._base) in self._matrices or weight.itemsize == 2
 
 
@@ -107,8 +116,8 @@ class Probe:
         # After random ids a trained model is so unsteady that their worst position says nothing about real text.
         self._is_text = torch.arange(LENGTH) < torch.tensor([[len(start)] for start in beginnings])
         found = find_matrices(model)
-        self.has_experts = any(module.get_parameter(name).dim() == 3 for module, name, _ in found)
-        matrices = {id(module.get_parameter(name)) for module, name, _ in found}
+        self.has_experts = any(matrix.weight.dim() == 3 for matrix in found)
+        matrices = {id(matrix.weight) for matrix in found}
         for tensor in (*model.parameters(), *model.buffers()):
             if id(tensor) not in matrices and tensor.is_floating_point():
                 tensor.data = tensor.data.float()
@@ -119,7 +128,7 @@ class Probe:
 
             return hook
 
-        hooks = [module.register_forward_hook(count(index)) for index, (module, _, _) in enumerate(found)]
+        hooks = [matrix.module.register_forward_hook(count(index)) for index, matrix in enumerate(found)]
         with Upcasting(matrices, weight_dtype):
             self.expected = self._transformers_logits(model).float()
         for hook in hooks:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.interface import Kernels, Linear, Rows
+from ..metadata.roles import Role
 from ..weights.mapping import drop_pages
 
 
@@ -52,11 +53,17 @@ class RowParallelLinear(Linear[Any]):
 
 
 def pack_layer(
-    kernels: Kernels[Any], layer: nn.Module, weights: Sequence[Tensor], bias: Tensor | None = None, gated: bool = False
+    kernels: Kernels[Any],
+    layer: nn.Module,
+    weights: Sequence[Tensor],
+    bias: Tensor | None = None,
+    gated: bool = False,
+    *,
+    role: Role,
 ) -> Linear[Any]:
     """Pack the weights of `layer`, or of several that share its input, and free the originals."""
     pack = getattr(layer, "packer", kernels.pack)  # LoRA sets its own: see `LoraLayers`.
     if not isinstance(layer, RowParallelShard):
-        return pack(weights, bias, gated=gated, consumed=drop_pages)
+        return pack(weights, bias, gated=gated, role=role, consumed=drop_pages)
     bias = None if bias is None else bias.to(kernels.device, kernels.dtype, copy=True)
-    return RowParallelLinear(pack(weights, consumed=drop_pages), layer, bias)
+    return RowParallelLinear(pack(weights, role=role, consumed=drop_pages), layer, bias)

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..generation.backend import LoadError
 from ..metadata.tasks import PEFT_TASKS, SENTENCE_MODULES, infer_task
-from ..runners.checkpoint import Checkpoint
+from ..runners.open_checkpoint import open_checkpoint
 from .settings import Settings
 
 # These two heads have the same names and shapes, so transformers loads one as the other and does not warn.
@@ -15,15 +15,17 @@ LOOKALIKES = {
 CLASSIFIER_WEIGHTS = {"classifier.weight", "classifier.out_proj.weight", "score.weight"}
 
 
-class TaskCheckpoint(Checkpoint):
+class TaskCheckpoint:
     def __init__(self, settings: Settings) -> None:
-        super().__init__(settings.model_id, settings.trust_remote_code, settings.adapter_path, settings.revision)
-        self.settings = settings
+        self.files = open_checkpoint(
+            settings.model_id, settings.trust_remote_code, settings.adapter_path, settings.revision
+        )
+        self.settings, self.config, self.adapter = settings, self.files.config, self.files.adapter
 
     def default_task(self) -> str | None:
         if self.adapter and (task := PEFT_TASKS.get(self.adapter.config.task_type)):
             return task
-        modules = self.file(SENTENCE_MODULES)
+        modules = self.files.file(SENTENCE_MODULES)
         return infer_task(self.config.to_dict(), modules.parent if modules else None)
 
     def open_for_task(self, task: str, auto_class: Any, unused: tuple[str, ...] = ()) -> Any:
@@ -37,7 +39,7 @@ class TaskCheckpoint(Checkpoint):
         for name, shape in self.adapter.shapes.items() if self.adapter else ():
             if name in CLASSIFIER_WEIGHTS and self.config.num_labels != shape[0]:
                 self.config.num_labels = shape[0]
-        model = self.open_model(
+        model = self.files.open_model(
             auto_class,
             unused,
             f", which {task} needs{hint}",

@@ -48,7 +48,7 @@ class TextTask(ForwardTask):
         unused: tuple[str, ...] = (),
     ) -> None:
         self.name = name
-        self.tokenizer = checkpoint.open_tokenizer()
+        self.tokenizer = checkpoint.files.open_tokenizer()
         self.model = checkpoint.open_for_task(name, auto_class, unused)
         self.max_length: int = min(self.tokenizer.model_max_length, position_limit(self.model) or DEFAULT_MAX_LENGTH)
         self.tokenizer.model_max_length = self.max_length

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import sys
+from pathlib import Path
 
 from torch import Tensor
 
@@ -20,3 +21,10 @@ def drop_pages(weight: Tensor) -> None:
     length = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
     if length > 0:
         ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+
+
+def mapped_addresses() -> list[range]:
+    """Where files are mapped in this process. Empty where `drop_pages` does nothing."""
+    maps = Path("/proc/self/maps")
+    entries = [line.split() for line in maps.read_bytes().splitlines()] if maps.exists() else []
+    return [range(*(int(end, 16) for end in entry[0].split(b"-"))) for entry in entries if entry[4] != b"0"]

@@ -11,6 +11,7 @@ import torch
 from torch import distributed, nn
 
 from ...generation.backend import LoadError
+from ...kernels.lazy_tensor import identity
 from ...runners.tensor_parallel import RowParallelShard, TensorParallelGroup
 from .group import RankGroup
 
@@ -41,7 +42,7 @@ class AutoTensorParallel(TensorParallelGroup):
 
         head, world = model.get_output_embeddings(), distributed.group.WORLD
         # Every rank needs the whole embedding; sharding a tied head would only add a copy.
-        tied = head.weight.data_ptr() == model.get_input_embeddings().weight.data_ptr()
+        tied = identity(head.weight) == identity(model.get_input_embeddings().weight)
         if tied:
             model.set_output_embeddings(nn.Identity())
         # DeepSpeed would cast every weight and RoPE's frequencies to one type. Packing sets the precision instead.

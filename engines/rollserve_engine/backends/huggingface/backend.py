@@ -21,9 +21,9 @@ from ...protocol.config import EngineConfig
 from ...protocol.control import LoadProgress
 from ...runners import gpu
 from ...runners.base import PagedRunner, Runner, flatten
-from ...runners.checkpoint import Checkpoint
 from ...runners.fallback.runner import FallbackRunner
 from ...runners.loader import TOLERANCE, Loader, open_device
+from ...runners.open_checkpoint import open_checkpoint
 from ...runners.tensor_parallel import TensorParallelGroup
 from .cache_size import size_cache
 
@@ -80,7 +80,7 @@ class HuggingFaceBackend(Backend):
         torch.set_num_threads(config.threads)
         report(LoadProgress("reading the tokenizer"))
         device = open_device(config.device)
-        checkpoint = Checkpoint(config.model_path, config.trust_remote_code, config.adapter_path)
+        checkpoint = open_checkpoint(config.model_path, config.trust_remote_code, config.adapter_path)
         checkpoint.check_runners_can_serve()
         tokenizer = checkpoint.open_tokenizer()
         self.tokenizer = Tokenizer(tokenizer)
@@ -117,8 +117,7 @@ class HuggingFaceBackend(Backend):
         if self.capacity.encodes_prompt:
             self.generation_defaults = GenerationDefaults.of_encoder_decoder(loader.generation_config)
         _log_unapplied(loader.generation_config, ENCODER_DECODER_APPLIES if self.capacity.encodes_prompt else ())
-        weights = torch.int8 if loader.int8 else loader.weight_dtype
-        precisions = f"{weights} weights, {runner.kernels.cache_dtype} cache".replace("torch.", "")
+        precisions = f"{loader.describe_weights()}, {runner.kernels.cache_dtype} cache".replace("torch.", "")
         unbatched = " (unbatched)" if isinstance(runner, FallbackRunner) and not runner.batches else ""
         features = f"{tp_group.description}{runner.name} runner{unbatched}, {runner.kernels.description}"
         features += ", CUDA graphs" if graphs else ""

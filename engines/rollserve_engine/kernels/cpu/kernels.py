@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from ...metadata.roles import Role
 from ..interface import CacheShape, Consumed, Kernels, Rows, in_order, no_op
 from . import rowwise
 from .attention import CpuCache, dense_heads
@@ -34,7 +35,7 @@ class CpuKernels(Kernels[NativeOp]):
         self._arena = Arena()
         half = torch.float16 if self._target.converts_float16 else torch.float32
         self._weight_dtype = half if weight_dtype == torch.float16 else weight_dtype
-        self._product = FixedPointLinear if fixed_point or weight_dtype == torch.int8 else PackedLinear
+        self._fixed_point = fixed_point or weight_dtype == torch.int8
         self.device, self.dtype = torch.device("cpu"), torch.float32
         self.cache_dtype = torch.float32 if weight_dtype == torch.float32 else half
         self.description = f"{self._target.lanes * 32}-bit {self._target.cpu} kernels"
@@ -52,13 +53,23 @@ class CpuKernels(Kernels[NativeOp]):
         return self._arena.zeros(rows, (-(-width // per_line) | 1) * per_line, dtype=self.dtype)[:, :width]
 
     def pack(
-        self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = no_op
+        self,
+        weights: Sequence[Tensor],
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        role: Role = Role.OTHER,
+        consumed: Consumed = no_op,
     ) -> PanelLinear:
         if gated and len(weights) == 1:
             weights = weights[0].chunk(2)
         outputs = len(weights[0]) if gated else sum(len(part) for part in weights)
         inputs, resources = weights[0].shape[1], (self._target, self._team, self._arena)
-        linear = self._product(inputs, outputs, gated, self._weight_dtype, *resources)
+        linear: PanelLinear
+        if self._fixed_point:
+            linear = FixedPointLinear(inputs, outputs, gated, self._weight_dtype, *resources, role)
+        else:
+            linear = PackedLinear(inputs, outputs, gated, self._weight_dtype, *resources)
         linear.fill(weights, bias, consumed)
         return linear
 

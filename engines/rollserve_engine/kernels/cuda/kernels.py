@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...metadata.roles import Role
 from ..interface import CacheShape, Consumed, Rows, no_op
 from ..reference import TorchKernels, TorchLinear, TorchOp
 from . import rowwise
@@ -49,7 +50,13 @@ class TritonKernels(TorchKernels):
         self.program([self.rms_norm(x, x[0, 0], 1.0, x, Rows(1))])()
 
     def pack(
-        self, weights: Sequence[Tensor], bias: Tensor | None = None, *, gated: bool = False, consumed: Consumed = no_op
+        self,
+        weights: Sequence[Tensor],
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        role: Role = Role.OTHER,
+        consumed: Consumed = no_op,
     ) -> TorchLinear:
         linear = super().pack(weights, bias, gated=gated, consumed=consumed)
         return DirectLinear(linear.weight, linear.bias, gated)

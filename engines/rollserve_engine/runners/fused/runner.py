@@ -9,7 +9,9 @@ from transformers.pytorch_utils import Conv1D
 
 from ...generation.backend import Report
 from ...kernels.interface import AttentionConfig, CacheShape, Kernels, Linear, PagedCache, Rows
+from ...kernels.lazy_tensor import identity
 from ...metadata.architectures import EXACT_GELU, GATED_TYPES, activation, fused_unsupported_reason
+from ...metadata.roles import Role
 from ...protocol.control import LoadProgress
 from ...weights.mapping import drop_pages
 from ..base import Batch, PagedRunner
@@ -87,8 +89,8 @@ class FusedRunner(PagedRunner):
             self._layers.append(self._record_layer(layer))
         self._final_norm = self._norm_residual(decoder.get_submodule(architecture.final_norm))
         head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
-        self._head = self._pack(head)
-        tied = head.weight.data_ptr() == embedding.weight.data_ptr()
+        self._head = self._pack(head, role=Role.HEAD)
+        tied = identity(head.weight) == identity(embedding.weight)
         self._embedding = self._head if tied else self._pack(embedding)
 
     def _allocate(self, layer: Any, max_rows: int) -> CacheShape:
@@ -109,10 +111,10 @@ class FusedRunner(PagedRunner):
         self._rotated = all_heads[:, : heads + kv_heads]
         return CacheShape(kv_heads, width, width)
 
-    def _pack(self, *modules: Any, gated: bool = False) -> Linear[Any]:
+    def _pack(self, *modules: Any, gated: bool = False, role: Role = Role.OTHER) -> Linear[Any]:
         biases = [bias for module in modules if (bias := getattr(module, "bias", None)) is not None]
         bias = torch.cat(biases) if biases else None
-        linear = pack_layer(self.kernels, modules[0], [_matrix(module) for module in modules], bias, gated)
+        linear = pack_layer(self.kernels, modules[0], [_matrix(module) for module in modules], bias, gated, role=role)
         for module in modules:
             drop_pages(module.weight)  # Packing cannot free a transposed weight row by row.
         return linear

@@ -1,6 +1,6 @@
 """Wraps each `Linear` that a runner packs, so that it adds each row's adapter. The runner is unchanged."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from ...kernels.interface import Consumed, Kernels, Linear, Rows, no_op
+from ...kernels.lazy_tensor import identity
 from ...kernels.low_rank import Factors, LowRank, StackedMatrix, TorchLowRank
 from ...kernels.reference import TorchKernels
 from ...metadata.lora import HIGHEST_RANK
+from ...metadata.roles import Role
 from .targets import TargetModule
 
 
@@ -96,7 +98,7 @@ class LoraLayers:
         self.head = next((target.number for target in targets.values() if target.is_head), None)
         self.scratch = cache(kernels.buffer)  # Layers run one at a time, so they share it.
         # Known by address, since a tied matrix is packed once for both its uses.
-        addresses = {name: model.get_submodule(name).weight.data_ptr() for name in targets}
+        addresses = {name: identity(model.get_submodule(name).weight) for name in targets}
         products = {addresses[name]: target.number for name, target in targets.items() if not target.is_embedding}
         embedding = next((addresses[name] for name, target in targets.items() if target.is_embedding), None)
         for module in model.modules():
@@ -104,22 +106,23 @@ class LoraLayers:
 
     def _pack(
         self,
-        products: Mapping[int, int],
-        embedding: int | None,
+        products: Mapping[Hashable, int],
+        embedding: Hashable,
         weights: Sequence[Tensor],
         bias: Tensor | None = None,
         *,
         gated: bool = False,
+        role: Role,
         consumed: Consumed = no_op,
     ) -> Linear[Any]:
-        parts, first, embeds = [], 0, weights[0].data_ptr() == embedding
+        parts, first, embeds = [], 0, identity(weights[0]) == embedding
         for weight in weights:
-            if weight.data_ptr() in products:
-                parts.append(StackedMatrix(products[weight.data_ptr()], first, len(weight)))
+            if identity(weight) in products:
+                parts.append(StackedMatrix(products[identity(weight)], first, len(weight)))
             first += len(weight)
         if not (parts or embeds):
-            return self.kernels.pack(weights, bias, gated=gated, consumed=consumed)
-        return LoraLinear(self.kernels.pack(weights, bias, consumed=consumed), self, parts, gated, embeds)
+            return self.kernels.pack(weights, bias, gated=gated, role=role, consumed=consumed)
+        return LoraLinear(self.kernels.pack(weights, bias, role=role, consumed=consumed), self, parts, gated, embeds)
 
     def hold(self, id: int, factors: Mapping[str, Factors]) -> LoadedAdapter:
         products, embedding = {}, None

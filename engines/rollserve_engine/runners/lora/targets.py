@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ...kernels.lazy_tensor import identity
+
 FINGERPRINT_ELEMENTS = 1 << 20
 
 
@@ -41,11 +43,11 @@ def _sees_every_row(name: str, module: nn.Module) -> bool:
 def find_targets(model: Any) -> dict[str, TargetModule]:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     products = {name: module for name, module in model.named_modules() if _sees_every_row(name, module)}
-    uses = Counter(module.weight.data_ptr() for module in products.values())
+    uses = Counter(identity(module.weight) for module in products.values())
     plain_embedding = type(embedding) is nn.Embedding or hasattr(embedding, "embed_scale")
     targets: dict[str, TargetModule] = {}
     for name, module in model.named_modules():
-        if plain_embedding if module is embedding else name in products and uses[module.weight.data_ptr()] == 1:
+        if plain_embedding if module is embedding else name in products and uses[identity(module.weight)] == 1:
             fingerprint = fingerprint_of(module.weight) if module in (embedding, head) else None
             targets[name] = TargetModule(
                 len(targets), *shape_of(module), module is embedding, module is head, fingerprint

@@ -26,7 +26,7 @@ DATA_URL = re.compile(r"\Adata:[^,]{0,100};base64,")
 class ImageClassification(ForwardTask):
     def __init__(self, name: str, checkpoint: TaskCheckpoint) -> None:
         self.name, self.tokenizer = name, None
-        processor = checkpoint.from_pretrained("preprocessor_config.json", transformers.AutoImageProcessor)
+        processor = checkpoint.files.from_pretrained("preprocessor_config.json", transformers.AutoImageProcessor)
         self.model = checkpoint.open_for_task(name, transformers.AutoModelForImageClassification)
         self._pipeline = pipeline_for(transformers.ImageClassificationPipeline, self.model, image_processor=processor)
         self.forward = SharedForward(self.model, ("logits",), per_token=False)

@@ -44,7 +44,7 @@ class SentenceModules:
         self._modes = ["lasttoken" if decoder and getattr(checkpoint.config, "is_causal", True) else "mean"]
         self._pools_prompt = True
         self._layers: list[Callable[[Tensor], Tensor]] = []
-        for module in checkpoint.read_json(SENTENCE_MODULES) or ():
+        for module in checkpoint.files.read_json(SENTENCE_MODULES) or ():
             self._add(module["type"], module["path"])
         if checkpoint.settings.pooling:
             self._modes = [DJL_NAMES.get(checkpoint.settings.pooling, checkpoint.settings.pooling)]
@@ -57,10 +57,10 @@ class SentenceModules:
         if checkpoint.settings.normalize is not None:
             self.normalizes = checkpoint.settings.normalize
 
-        text = checkpoint.read_json("sentence_bert_config.json") or {}
+        text = checkpoint.files.read_json("sentence_bert_config.json") or {}
         self.max_length: int | None = text.get("max_seq_length")
         self.lower_case = bool(text.get("do_lower_case"))
-        model = checkpoint.read_json("config_sentence_transformers.json") or {}
+        model = checkpoint.files.read_json("config_sentence_transformers.json") or {}
         self.prompts: dict[str, str] = model.get("prompts") or {}
         self.default_prompt: str | None = model.get("default_prompt_name")
         self.dimensions: int | None = model.get("truncate_dim")
@@ -90,7 +90,7 @@ class SentenceModules:
 
     def _config(self, folder: str) -> Any:
         name = str(PurePosixPath(folder, "config.json"))
-        if (config := self._checkpoint.read_json(name)) is None:
+        if (config := self._checkpoint.files.read_json(name)) is None:
             raise LoadError(f"{SENTENCE_MODULES} needs {name}, which is missing: copy the model's folders too")
         return config
 
@@ -108,9 +108,9 @@ class SentenceModules:
         activation = getattr(nn, name.rpartition(".")[2], None) if name.startswith("torch.nn.") else None
         if activation is None:
             raise LoadError(f"the activation {name} of {folder} is not one of torch.nn")
-        if file := self._checkpoint.file(f"{folder}/model.safetensors"):
+        if file := self._checkpoint.files.file(f"{folder}/model.safetensors"):
             weights = load_file(file)
-        elif file := self._checkpoint.file(f"{folder}/pytorch_model.bin"):
+        elif file := self._checkpoint.files.file(f"{folder}/pytorch_model.bin"):
             weights = torch.load(file, map_location="cpu", weights_only=True)
         else:
             raise LoadError(f"{SENTENCE_MODULES} needs {folder}/model.safetensors, which is missing")

@@ -32,8 +32,8 @@ class GenerationTask(BatchingTask[PromptBatch]):
         is_encoder_decoder = checkpoint.config.is_encoder_decoder
         if task_family(name) in RESULT_KEYS and not is_encoder_decoder:
             raise LoadError(f"{name} needs an encoder-decoder; for this model use option.task=text-generation")
-        self.tokenizer = checkpoint.open_tokenizer()
-        self.model = checkpoint.open_for_task(name, checkpoint.generating_class())
+        self.tokenizer = checkpoint.files.open_tokenizer()
+        self.model = checkpoint.open_for_task(name, checkpoint.files.generating_class())
         self._generator = BatchGenerator(self.model, self.tokenizer, self._settings.stop_patterns)
         self._generator.probe()
         preset = _preset(name, checkpoint.config)

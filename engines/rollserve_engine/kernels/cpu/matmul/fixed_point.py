@@ -12,6 +12,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
+from ....metadata.roles import Role
 from ...interface import Consumed, Rows, no_op
 from ..jit.code import F32, I8, I32, Pointer, Value, Variable
 from ..jit.compiler import Grid, KernelBody, NativeOp, kernel
@@ -36,7 +37,6 @@ from .quantize import (
 ROWS_PER_TASK = 8
 PREFETCH_BYTES, PREFETCH_BYTES_PER_ROW = 2560, 512
 QUANTIZED_AT_ONCE = 1 << 18
-MIN_HEAD_OUTPUTS = 30_000
 
 # Products of one shape never run at once, so they share their scratch.
 _scratch: WeakValueDictionary[tuple[object, ...], Tensor] = WeakValueDictionary()
@@ -126,11 +126,19 @@ def _product(task: KernelBody, operands: Operands) -> None:
 
 class FixedPointLinear(PanelLinear):
     def __init__(
-        self, inputs: int, outputs: int, gated: bool, dtype: torch.dtype, target: Target, team: ThreadTeam, arena: Arena
+        self,
+        inputs: int,
+        outputs: int,
+        gated: bool,
+        dtype: torch.dtype,
+        target: Target,
+        team: ThreadTeam,
+        arena: Arena,
+        role: Role,
     ) -> None:
         super().__init__(inputs, outputs, gated, target, team)
         # An output head reads the model's most uneven activations, and no later layer averages its errors out.
-        is_head = dtype == torch.int8 and outputs >= MIN_HEAD_OUTPUTS
+        is_head = dtype == torch.int8 and role == Role.HEAD
         self._operands = operands = Operands(dtype, torch.int16) if is_head else Operands.fastest(dtype, target)
         self._dtype = dtype
         self._words = -(-inputs // INPUTS_AT_ONCE) * INPUTS_AT_ONCE // operands.per_word
