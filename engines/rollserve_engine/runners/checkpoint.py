@@ -33,7 +33,7 @@ FEW_WEIGHTS = 0.01  # as a share of all
 
 
 @contextmanager
-def _reading_weights() -> Iterator[None]:
+def reading_weights() -> Iterator[None]:
     try:
         yield
     except (DamagedFile, QuantizationError) as error:
@@ -72,12 +72,12 @@ class Checkpoint:
 
     @cached_property
     def _stored_quantization(self) -> Quantization | None:
-        with _reading_weights():
+        with reading_weights():
             return find_quantization(self.config.to_dict(), Path(self._location))
 
     def weights(self) -> Mapping[str, Tensor]:
         """By their names in the files. Dense ones are mapped, and each quantized matrix is a `LazyTensor`."""
-        with _reading_weights():
+        with reading_weights():
             files = self._weight_files()
             if self._stored_quantization is None:
                 return read_tensors(files)
@@ -146,11 +146,14 @@ class Checkpoint:
             first_line = str(error).strip().partition("\n")[0]
             raise LoadError(f"cannot read {what} in {location}: {first_line}") from error
 
+    def _adapter_with_tokenizer(self) -> str | None:
+        if self.adapter and any(any(Path(self.adapter.location).glob(name)) for name in TOKENIZER_FILES):
+            return self.adapter.location
+        return None
+
     def open_tokenizer(self) -> Any:
         """An adapter's own comes first, since it may have added tokens."""
-        own = None
-        if self.adapter and any(any(Path(self.adapter.location).glob(name)) for name in TOKENIZER_FILES):
-            own = self.adapter.location
+        own = self._adapter_with_tokenizer()
         tokenizer = self.from_pretrained("the tokenizer", transformers.AutoTokenizer, own, config=self.config)
         # With no tokenizer files, transformers builds an empty one and does not warn.
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
@@ -236,6 +239,6 @@ class Checkpoint:
 
     def _stored_dtype(self) -> torch.dtype | str:
         """What the files hold. config.json may say otherwise, and following it would copy and round every weight."""
-        with _reading_weights():
+        with reading_weights():
             stored = stored_dtype(weight_files(Path(self._location), self.config.to_dict()))
         return STORED_DTYPES.get(stored or "", "auto")

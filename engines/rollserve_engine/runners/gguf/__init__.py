@@ -1,0 +1,1 @@
+"""A GGUF file as a checkpoint, with the tokenizer that it holds."""

@@ -1,0 +1,1 @@
+"""The weights of a GGUF file. Start at `reader.read_weights`."""
