@@ -10,7 +10,7 @@ from functools import partial
 
 import pytest
 
-from tests.support.origins import CHECKPOINT, Site, files_in, safetensors
+from tests.support.origins import CHECKPOINT, Site, files_in, gguf_parts, safetensors
 from tests.support.server import TIMEOUT, Server, write_properties
 
 TOKEN = "hf_secret"
@@ -22,7 +22,7 @@ class Hub(Site):
         siblings = [{"rfilename": name, "size": len(text)} for name, text in files.items()]
         about = json.dumps({"id": repository, "sha": commit, "siblings": siblings})
         tree = [
-            {"type": "file", "path": name, "size": len(text), "oid": hashlib.sha1(text.encode()).hexdigest()}
+            {"type": "file", "path": name, "size": len(text), "oid": hashlib.sha1(repr(text).encode()).hexdigest()}
             for name, text in files.items()
         ]
         api = f"/api/models/{repository}"
@@ -62,6 +62,7 @@ def server(tmp_path_factory, hub):
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "HF_HUB_DISABLE_XET": "1",
         "SERVING_MIN_WORKERS": "0",
+        "SERVING_ALLOWED_MODEL_URLS": "org/allowed-GGUF",
     }
     with Server(home, variables=variables) as server:
         yield server.ready()
@@ -136,8 +137,8 @@ def test_the_index_says_which_files_are_the_weights(server, hub):
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
-        ({"m.Q4_K_M.gguf": "GGUF"}, "GGUF files are not served yet"),
-        ({"config.json": CHECKPOINT["config.json"], "m.gguf": "GGUF"}, "GGUF files are not served yet"),
+        (dict.fromkeys(("m.Q8_0.gguf", "m.Q2_K.gguf"), "GGUF"), "org/refused-2:TAG, with one of Q2_K, Q8_0"),
+        ({"m-00001-of-00002.gguf": "GGUF"}, "lacks its part m-00002-of-00002.gguf"),
         (CHECKPOINT | {"config.json": '{"model_type": "next_year"}'}, "does not know the model_type 'next_year'"),
     ],
 )
@@ -146,6 +147,45 @@ def test_what_cannot_be_served_is_refused_before_its_weights_come(server, hub, f
     hub.requests.clear()
     assert cause in load(server, name)
     assert not [path for path, _ in hub.requests if path.endswith((".gguf", ".safetensors"))]
+
+
+def downloaded(hub):
+    return sorted({path.split("/", 5)[5] for path, _ in hub.requests if "/resolve/" in path})
+
+
+def test_a_tag_brings_one_gguf_model_which_then_loads_without_the_hub(server, hub):
+    split = gguf_parts("Q8_0/m-Q8_0.gguf", parts=2)
+    others = dict.fromkeys(("mmproj-Q8_0.gguf", "m-Q2_K.gguf", "config.json"), "{}")
+    snapshot = hub.publish("org/m-GGUF", split | gguf_parts("m-Q4_K_M.gguf") | others)
+    for model_id, wanted in {"org/m-GGUF:q8_0": [*split], "org/m-GGUF": ["m-Q4_K_M.gguf"]}.items():
+        hub.requests.clear()
+        assert (load(server, model_id), downloaded(hub)) == (None, wanted)
+    assert "no GGUF files for the tag Q3; write org/m-GGUF:TAG, with one of Q8_0, Q2_K" in load(server, "org/m-GGUF:Q3")
+    assert "Petals cannot run a GGUF" in load(server, "org/m-GGUF:Q2_K", rolling_batch="petals", initial_peers="public")
+
+    hub.pages.clear()
+    assert load(server, "org/m-GGUF:Q8_0") is load(server, "org/m-GGUF") is None
+    assert "the cached copy is incomplete, and lacks m-Q2_K.gguf" in load(server, "org/m-GGUF:Q2_K")
+    command = [sys.executable, "-m", "rollserve", "check", "org/m-GGUF:Q8_0"]
+    variables = {"HF_HUB_CACHE": str(server.home / "hub"), "HF_ENDPOINT": hub.url, "SERVING_OFFLINE": "true"}
+    assert b"(llama; GGUF, Q4_0)" in subprocess.check_output(command, env=variables, cwd=server.home, timeout=TIMEOUT)
+    (server.home / "hub" / snapshot / max(split)).unlink()
+    assert f"lacks {max(split)}" in load(server, "org/m-GGUF:Q8_0")
+
+
+def test_without_a_tag_safetensors_come_before_gguf_files(server, hub):
+    wanted = CHECKPOINT | {"quantize_config.json": "{}", "quant_config.json": "{}"}
+    hub.publish("org/both", wanted | gguf_parts("m.Q4_K_M.gguf"))
+    for model_id, names in {"org/both:Q4_K_M": ["m.Q4_K_M.gguf"], "org/both": sorted(wanted)}.items():
+        hub.requests.clear()
+        assert (load(server, model_id), downloaded(hub)) == (None, names)
+
+
+def test_an_allowed_repository_is_allowed_with_any_tag(server, hub):
+    hub.publish("org/allowed-GGUF", gguf_parts("m.Q8_0.gguf"))
+    assert server.client.post("/models", params={"url": "org/allowed-GGUF:Q8_0"}).status_code == 200
+    assert server.client.delete("/models/org_allowed_GGUF_Q8_0").status_code == 200
+    assert server.client.post("/models", params={"url": "org/other:allowed-GGUF"}).status_code == 403
 
 
 def limit(hub, path, retry_after):

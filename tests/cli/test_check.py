@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 
 from rollserve.cli import rollserve
-from tests.support.origins import CHECKPOINT, write_files
+from tests.support.origins import CHECKPOINT, gguf_parts, write_files, write_sparse_weights
 from tests.support.server import OUTSIDE_SETTINGS, REPOSITORY, TIMEOUT, scripted_model
 
 SIZES = {"num_attention_heads": 8, "hidden_size": 64, "num_hidden_layers": 2}
@@ -72,8 +72,9 @@ def test_the_text(run, tmp_path):
         "my_llm  file:/store/my llm/\n"
         "  back end:   deepspeed\n"
         "  mode:       rolling, text-generation\n"
-        "  checkpoint: store/my llm (llama)\n"
+        "  checkpoint: store/my llm (llama; float32)\n"
         "  workers:    1 to 2 (of 2 ranks) on each of gpu0+gpu1, gpu2+gpu3\n"
+        "  memory:     1002 MB a worker on a GPU: 0 of weights, 2 of cache for 2048 tokens, 1000 to run\n"
         "  settings:\n"
         "    engine=Python                    store/my llm/serving.properties:1\n"
         "    option.max_rolling_batch_size=4  $OPTION_MAX_NUM_SEQS\n"
@@ -87,9 +88,7 @@ def test_the_text(run, tmp_path):
 
 
 def test_every_finding_is_shown_with_its_file_and_line(check, tmp_path):
-    text = (
-        "option.rolling_batch=lmi - dist\nx=C:\\users\noption.model_id={{id}}\noption.quantize=awq\nload_on_devices=3"
-    )
+    text = "option.rolling_batch=lmi - dist\nx=C:\\users\noption.model_id={{id}}\noption.pooled=mean\nload_on_devices=3"
     document = check(model(tmp_path / "m", text), gpus=1)
     assert not document["ok"]
     assert [(f["line"], f["level"]) for f in findings(document)] == [
@@ -150,7 +149,7 @@ def test_the_back_end_and_the_mode(check, tmp_path, text, config, code, expected
         ("engine=Python", None, None, "None: error: no model is named"),
         ("option.model_id=/no/such", None, None, "1: error: .* no directory '/no/such'"),
         ("option.model_id=djl://ai.djl/a", None, HANDLER, "1: error: .* Java model zoo"),
-        ("", LLAMA | {"quantization_config": {"quant_method": "awq"}}, None, r"None: error: .*quantized \(awq\)"),
+        ("", LLAMA | {"quantization_config": {"quant_method": "hqq"}}, None, r"None: error: .*quantized \(hqq\)"),
         ("", LLAMA | {"architectures": [7]}, None, "None: error: a field of config.json has the wrong type"),
         ("engine=Petals\noption.initial_peers=host:1", LLAMA, None, "2: error: option.initial_peers"),
         ("option.chat_template={% for %}", LLAMA, None, "1: error: option.chat_template, line 1"),
@@ -224,6 +223,7 @@ def test_a_hub_id_or_a_url_in_place_of_a_path(check, tmp_path):
         "where": "no/such",
         "modelType": None,
         "seen": False,
+        "format": None,
     }
     assert "not on this machine" in said(check("s3://bucket/key"))[0]
     (tmp_path / "no").mkdir()
@@ -231,19 +231,33 @@ def test_a_hub_id_or_a_url_in_place_of_a_path(check, tmp_path):
 
 
 def test_a_name_that_says_the_weights_are_quantized(check, tmp_path):
-    (only,) = said(check("no/such-7B-AWQ"))
-    assert re.match(r"None: warning: by its name, .*\(awq\), .* not served", only)
-    document = check(model(tmp_path / "m", "option.model_id=no/such-7B-GPTQ\noption.quantize=gptq"))
-    assert re.match(r"1: error: by its name, .*\(gptq\), .* not served", said(document)[0])
+    (only,) = said(check("no/such-7B-exl2"))
+    assert re.match(r"None: warning: by its name, .*\(exl2\), .* not served", only)
+    assert said(check(model(tmp_path / "m", "option.model_id=no/such-7B-GPTQ\noption.quantize=gptq"))) == []
+    assert said(check("no/such-GGUF:Q4_K_M")) == []
 
 
-@pytest.mark.parametrize("path", ["m/w.gguf", "m", "named", "https://127.0.0.1:1/w.GGUF?a=b", "remote"])
-def test_a_gguf_file_is_called_one(check, tmp_path, path):
-    write_files(tmp_path, {"m/w.gguf": b"GGUF\3\0\0\0\xff"})
+@pytest.mark.parametrize("path", ["m/w.gguf", "m", "named"])
+def test_a_gguf_model_is_given_its_format_and_its_memory(check, run, tmp_path, path):
+    write_files(tmp_path / "m", gguf_parts("w.gguf"))
     model(tmp_path / "named", "option.model_id=../m/w.gguf")
-    model(tmp_path / "remote", "option.model_id=s3://bucket/w.gguf")
-    (only,) = said(check(path))
-    assert re.match(r"\w+: error: .*GGUF files are not served yet; name the transformers checkpoint", only)
+    (found,) = check(path)["models"]
+    (memory,) = found["memory"]
+    matrices, norms = 256 * (7 * 256 + 4), 3 * 256
+    assert (found["checkpoint"]["format"], found["findings"], memory["widened"]) == ("GGUF, Q4_0", [], False)
+    assert (memory["weightBytes"], memory["cacheBytes"]) == (matrices * 18 // 32 + 2 * norms, 2048 * 2 * 256 * 2)
+    assert "502 MB a worker on the CPU: 0 of weights, 2 of cache for 2048 tokens, 500 to run" in run(path).stdout
+
+    on_gpu = check(path, gpus=2)
+    (memory,) = on_gpu["models"][0]["memory"]
+    assert (memory["weightBytes"], memory["widened"]) == (2 * (matrices + norms), True)
+    assert "on a GPU its quantized weights (GGUF, Q4_0) are widened" in findings(on_gpu)[0]["problem"]
+
+
+def test_a_model_that_is_too_large_for_this_machine_is_a_warning(check, tmp_path):
+    write_sparse_weights(model(tmp_path / "m", config=LLAMA) / "model.safetensors", 4 * 10**12)
+    (only,) = said(check("m"))
+    assert re.match(r"None: warning: .* would be refused: .* no setting would make it fit, not even .*=int4", only)
 
 
 def test_a_file_of_weights_stands_for_its_directory(check, tmp_path):

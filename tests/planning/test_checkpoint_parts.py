@@ -10,9 +10,9 @@ import pytest
 from rollserve.config.server import load_server_config
 from rollserve.models.adapters import registrations_at_startup
 from rollserve.models.store import locate
-from rollserve.planning.memory import PROCESS_BYTES
-from rollserve.planning.placement import Machine
+from rollserve.planning.placement import Device, Machine, ParallelConfig
 from rollserve.planning.planner import Planner
+from rollserve_engine.metadata.quantization.scheme import INT4_BITS_PER_WEIGHT
 from tests.artifacts.conftest import aws, bucket, cache, moto_url  # noqa: F401
 from tests.support.origins import CHECKPOINT, safetensors, write_files, zip_of
 from tests.support.server import wait_until
@@ -52,6 +52,9 @@ def test_check_sees_the_adapters_in_a_model_id(tmp_path):
     [
         ("", False, 2),
         ("option.quantize=int8", False, 1),
+        ("option.quantize=awq", False, INT4_BITS_PER_WEIGHT / 8),
+        ("option.quantize=int4", True, 2),
+        ("option.dtype=fp32", False, 4),
         ("option.rolling_batch=disable", False, 4),
         ("option.rolling_batch=disable\noption.quantize=int8", False, 4),
         ("option.rolling_batch=disable\noption.dtype=bf16", False, 2),
@@ -67,8 +70,8 @@ def test_memory_is_estimated_for_the_precision_that_is_loaded(tmp_path, lines, o
         tmp_path, CHECKPOINT | {"config.json": config, "model.safetensors": weights, "serving.properties": lines}
     )
     spec = planner(tmp_path).prepare(lambda progress: None)
-    need, _ = spec.memory.needs(spec.settings, on_gpu=on_gpu)
-    assert need - PROCESS_BYTES == pytest.approx(bytes_per_weight * count, abs=1000)
+    need = spec.memory.footprint(spec.settings, Device((0,) * on_gpu), ParallelConfig())
+    assert need.weights == pytest.approx(bytes_per_weight * count, abs=1000)
 
 
 def test_a_start_clears_the_copies_of_killed_servers_and_no_others(start, tmp_path, cache):  # noqa: F811

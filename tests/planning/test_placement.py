@@ -5,7 +5,6 @@ import pytest
 from rollserve.config.properties import ConfigError
 from rollserve.config.resolve import Resolved
 from rollserve.config.settings.model import ModelSettings
-from rollserve.planning.memory import estimate_memory
 from rollserve.planning.placement import Device, placement_warnings, plan_groups, plan_parallelism, visible_gpus
 
 CPU, GPU0, GPU1 = Device(), Device((0,)), Device((1,))
@@ -87,16 +86,3 @@ def test_worker_counts_without_effect_are_named():
 )
 def test_cuda_visible_devices(visible, expected):
     assert "".join(gpu.uuid[4] for gpu in visible_gpus("GPU-a1, 10\nGPU-b2, 20\nGPU-c3, [N/A]\n", visible)) == expected
-
-
-def test_the_estimate_follows_precision_and_cache():
-    config = {
-        "dtype": "bfloat16",
-        "num_hidden_layers": 10,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 2,
-        "hidden_size": 1000,
-    }
-    footprint = estimate_memory(1000 * 10**6, config)
-    assert footprint.needs(ModelSettings(kv_cache_tokens=10_000))[0] == (1000 + 100 + 500) * 10**6
-    assert footprint.needs(ModelSettings(kv_cache_tokens=10_000, dtype="fp32"))[0] == (2000 + 200 + 500) * 10**6

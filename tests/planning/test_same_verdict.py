@@ -137,7 +137,7 @@ BROKEN = {
     "a shard outside": ([shard("../w.safetensors")], "names weights outside itself"),
     "a variant alone": ([rename(WEIGHTS, "model.fp16.safetensors")], "transformers reads no file of that name"),
     "Mistral's format": ([rename(WEIGHTS, "consolidated.safetensors")], "Mistral's or Meta's own format"),
-    "GGUF": ([rename(WEIGHTS, "m.gguf")], "GGUF files are not served yet"),
+    "GGUF": ([rename(WEIGHTS, "m.gguf")], "m.gguf is not a GGUF file"),
     "lost transformers_weights": ([configure(transformers_weights="w.safetensors")], "lacks w.safetensors"),
     "no tokenizer": ([remove("tokenizer*")], "has no tokenizer"),
     "only a tokenizer's options": ([remove("tokenizer.json")], "has no tokenizer"),
@@ -150,14 +150,11 @@ BROKEN = {
     "untrusted code": ([OWN_CODE], "option.trust_remote_code=true"),
     "lost code": ([OWN_CODE, add({"serving.properties": "option.trust_remote_code=true"})], "lacks code.py"),
     "AQLM": ([configure(quantization_config={"quant_method": "aqlm"})], "quantized (aqlm), in a form that is not"),
-    "GPTQ in plain mode": (
-        [configure(quantization_config={"quant_method": "gptq", "bits": 4}), add(PLAIN)],
-        "quantized (gptq), in a form that is not served",
-    ),
+    "EXL2 in plain mode": ([configure(quantization_config={"quant_method": "exl2"}), add(PLAIN)], "quantized (exl2)"),
     "GPTQ that does not say so": ([rewrite(WEIGHTS, pack_as_gptq)], "quantized (GPTQ or AWQ)"),
     "AutoGPTQ's files": (
         [rename(WEIGHTS, "gptq_model-4bit.safetensors"), add({"quantize_config.json": "{}"})],
-        "quantized (gptq)",
+        "rename it to model.safetensors",
     ),
     "images only": ([configure(model_type="blip-2", architectures=None)], "whose text model is not served yet"),
 }

@@ -4,9 +4,11 @@ import hashlib
 import io
 import json
 import tarfile
+import tempfile
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from tests.support.server import SCRIPTED
@@ -27,6 +29,30 @@ def write_sparse_weights(file, size):
 
 # It passes `rollserve check`, though no worker could load it.
 CHECKPOINT = {"config.json": '{"model_type": "llama"}', "model.safetensors": safetensors(), "tokenizer.json": "{}"}
+
+
+def gguf_parts(name, parts=1, kind="Q4_0", template=None):
+    """The content of each part by its name, for a Llama of one layer that is 256 wide and has only zeros."""
+    import gguf
+    import numpy as np
+
+    from tests.support.gguf_files import write
+
+    stored = gguf.GGMLQuantizationType[kind]
+    block, block_bytes = gguf.GGML_QUANT_SIZES[stored]
+    sizes = {"block_count": 1, "context_length": 64, "embedding_length": 256, "feed_forward_length": 256}
+    sizes |= {"attention.head_count": 4, "attention.layer_norm_rms_epsilon": 1e-5}
+    keys = {"general.architecture": "llama", **{f"llama.{key}": value for key, value in sizes.items()}}
+    keys |= {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": [*"abcd"], "tokenizer.chat_template": template}
+    layer = ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down")
+    rows = {"token_embd": 4} | {f"blk.0.{module}": 256 for module in layer}
+    tensors = {module: (stored, np.zeros((n, 256 // block * block_bytes), np.uint8)) for module, n in rows.items()}
+    tensors |= dict.fromkeys(("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"), np.zeros(256, np.float32))
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, name)).parent.mkdir(exist_ok=True)
+        each = -(-len(tensors) // parts) if parts > 1 else 0
+        write(file, keys, {f"{module}.weight": one for module, one in tensors.items()}, split_max_tensors=each)
+        return {str(part.relative_to(folder)): part.read_bytes() for part in sorted(file.parent.iterdir())}
 
 
 def _bytes(content):

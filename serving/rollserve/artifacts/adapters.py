@@ -37,7 +37,7 @@ CHUNK = 1 << 20
 IN_HUB_CACHE = re.compile(r"models--[^/]+--([^/]+)/snapshots/")
 FORMATTER = re.compile(rb"^@[\w.]*\b(in|out)put_formatter\b", re.MULTILINE)
 # QLoRA trains on a quantized copy, whose adapters are meant for the original too.
-VARIANT_TAGS = re.compile(r"^meta-|-(unsloth|bnb|[48]bit|fp8|fp16|bf16|awq|gptq|int[48]|hf)(?=-|$)")
+VARIANT_TAGS = re.compile(r"^meta-|-(unsloth|bnb|[48]bit|fp8|fp16|bf16|awq|gptq|int[48]|hf|gguf)(?=-|$)")
 
 _ids = count(1)
 _leases: list[BinaryIO] = []

@@ -1,4 +1,4 @@
-"""The files of a transformers or PEFT checkpoint, and whether they are all there."""
+"""The files of a transformers, PEFT or GGUF checkpoint, and whether they are all there."""
 
 import json
 import os
@@ -16,11 +16,12 @@ from rollserve_engine.metadata.files import (
     shards_in,
     weights_entry,
 )
+from rollserve_engine.metadata.gguf.model import GgufModel, read_model
+from rollserve_engine.metadata.gguf.names import part_names
 from rollserve_engine.metadata.lora import WEIGHT_FILES as ADAPTER_FILES
-from rollserve_engine.metadata.quantization.config import quantized_reason
 
 from ..errors import LoadFailed
-from .locations import GGUF_FIX, GGUF_REASON
+from .gguf_choice import listed, models_among
 
 ConfigCheck = Callable[[Config], None]  # raises LoadFailed for a config.json that cannot be served
 WeightFilter = Callable[[str], bool]  # whether the weight of this name will be read
@@ -32,9 +33,6 @@ CONVERT = "name the checkpoint in transformers' format"
 UNQUANTIZED = "name the unquantized checkpoint"
 # What may lie there instead of weights that transformers reads, by the first pattern that a name matches.
 OTHER_WEIGHTS = {
-    "*.gguf": (GGUF_REASON, GGUF_FIX),
-    "quantize_config.json": (quantized_reason("gptq"), UNQUANTIZED),
-    "quant_config.json": (quantized_reason("awq"), UNQUANTIZED),
     "consolidated*.*": ("its weights are in Mistral's or Meta's own format", CONVERT),
     "*-of-*.safetensors": (f"its shards have no {WEIGHT_FILES[1]}", COPY_ALL),
     "*-of-*.bin": (f"its shards have no {WEIGHT_FILES[3]}", COPY_ALL),
@@ -78,6 +76,33 @@ def has_weights(directory: Path) -> bool:
     if not (directory / CONFIG).is_file():
         return False
     return bool(weights_entry(read_config(directory / CONFIG), lambda name: (directory / name).is_file()))
+
+
+def gguf_in(directory: Path) -> Path | None:
+    """The GGUF model that a directory stands for. Weights that transformers reads come first."""
+    models = models_among(os.listdir(directory))
+    if not models or has_weights(directory):
+        return None
+    if len(models) > 1:
+        problem = f"{directory} has {len(models)} GGUF models: {listed(models)}"
+        raise LoadFailed(problem, "name one of the files, as the model or as its option.model_id")
+    return directory / models[0]
+
+
+def read_gguf(file: Path) -> GgufModel:
+    parts = [file.with_name(name) for name in part_names(file.name)]
+    for part in parts:
+        refuse_dangling_link(part)
+    try:
+        return read_model(next(filter(Path.is_file, parts), file))  # Any part tells which others are missing.
+    except DamagedFile as error:
+        raise LoadFailed(str(error), error.fix) from error
+    except OSError as error:
+        raise LoadFailed(f"cannot read {error.filename}: {error.strerror}", "let the server's user read it") from error
+
+
+def gguf_in_a_swarm() -> LoadFailed:
+    return LoadFailed("Petals cannot run a GGUF model", UNQUANTIZED)
 
 
 def shards_of(index: Path, needs: WeightFilter | None) -> list[str]:

@@ -2,10 +2,14 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from rollserve_engine.metadata.gguf.model import GgufModel
+from rollserve_engine.metadata.gguf.names import is_gguf
 
 from ..config.properties import ConfigError
 from ..config.settings.model import ModelSettings
@@ -14,8 +18,8 @@ from . import checkpoint
 from .cache import Report, digest, version_of
 from .checkpoint import ADAPTER_CONFIG, CONFIG, ConfigCheck, WeightFilter
 from .downloads import current_downloads
-from .locations import Location, LocationKind, classify, is_archive, is_gguf, refuse_gguf, scheme_of
-from .model_directory import checkpoint_in, hub_snapshot, innermost, only_archive
+from .locations import Location, LocationKind, classify, is_archive, scheme_of, split_tag
+from .model_directory import cache_folder, checkpoint_in, hub_snapshot, innermost, only_archive
 
 # The load's own timer says what stalled. A socket's comes later, and only frees the thread and its lock.
 SOCKET_GRACE = 2
@@ -64,6 +68,8 @@ def retrieve(
         from .sources import web
 
         keep_as, timeout = location.name if untouched else None, settings.model_loading_timeout + SOCKET_GRACE
+        if is_gguf(location.name):
+            return web.download_gguf(location, current_downloads(), report, timeout, permit)
         folder = web.download(location, keep_as, current_downloads(), report, timeout, permit)
     return folder if untouched else innermost(folder)
 
@@ -91,11 +97,12 @@ BASE_KEY = "base_model_name_or_path"
 
 
 class Files(NamedTuple):
-    path: Path
+    path: Path  # a directory, or the first part of a GGUF file
     weight_bytes: int
     config: dict[str, Any]
     adapter: Path | None = None  # a PEFT checkpoint, of which `path` holds the base
     weights: tuple[Path, ...] = ()
+    gguf: GgufModel | None = None
 
 
 class Preview(NamedTuple):
@@ -108,13 +115,12 @@ class Preview(NamedTuple):
     adapter: bool = False  # whether it is a PEFT checkpoint
     problem: LoadFailed | None = None  # what `fetch` would raise
     files: Files | None = None  # what it would return, if they are all on disk
+    cached: Files | None = None  # of a hub id whose weights are in the cache; its other files may not be
 
 
 def _classify(key: str, text: str, revision: str | None, *bases: Path | None) -> Location:
     try:
         location = classify(text, *filter(None, bases), Path.cwd())
-        if location.is_remote:
-            refuse_gguf(location)
     except ConfigError as error:
         raise LoadFailed(f"{key}: {error.problem}", error.fix) from None
     if location.kind is not LocationKind.DIRECTORY:
@@ -147,7 +153,7 @@ def _base(adapter: Path, config: dict[str, Any], directory: Path | None) -> Loca
 def _bring(
     location: Location, settings: ModelSettings, report: Report, check: ConfigCheck, needs: WeightFilter | None
 ) -> Path:
-    if location.kind is LocationKind.DIRECTORY:
+    if location.kind in (LocationKind.DIRECTORY, LocationKind.GGUF):
         return location.path
     if location.kind is not LocationKind.HUB:
         return retrieve(location, settings, report)
@@ -172,6 +178,9 @@ def fetch(
     if (adapter_config := checkpoint.adapter_in(path)) is not None:
         adapter, location = path, _base(path, adapter_config, directory)
         path = _bring(location, replace(settings, revision=adapter_config.get("revision")), report, check, needs)
+    if files := _gguf_files(path, adapter, needs):
+        check(files.config)
+        return files
     config = _read_config(settings, location, path, is_base=bool(adapter))
     check(config)
     return _files(path, config, adapter, needs)
@@ -182,17 +191,31 @@ def _files(path: Path, config: dict[str, Any], adapter: Path | None, needs: Weig
     return Files(path, sum(file.stat().st_size for file in weights), config, adapter, weights)
 
 
+def _gguf_files(path: Path, adapter: Path | None, needs: WeightFilter | None) -> Files | None:
+    """None unless the path is a GGUF file, or a directory that stands for one."""
+    file = checkpoint.gguf_in(path) if path.is_dir() else path
+    if file is None:
+        return None
+    if needs:
+        raise checkpoint.gguf_in_a_swarm()
+    model = checkpoint.read_gguf(file)
+    size = sum(part.stat().st_size for part in model.files)
+    return Files(model.files[0], size, dict(model.config), adapter, tuple(model.files), model)
+
+
 def _read_config(settings: ModelSettings, location: Location, path: Path, *, is_base: bool) -> dict[str, Any]:
     if (path / CONFIG).is_file():
         return checkpoint.read_config(path / CONFIG)
     checkpoint.refuse_dangling_link(path / CONFIG)
     names = os.listdir(path)
-    if "params.json" in names or any(map(is_gguf, names)):  # Other formats need no config.json.
+    if "params.json" in names:  # Other formats need no config.json.
         checkpoint.refuse_other_weights(names, f"{location} has no {CONFIG}")
     if is_base:
         raise LoadFailed(f"{location} has no {CONFIG}: it is the adapter's base")
     if settings.model_id:
-        raise LoadFailed(f"{location} has no {CONFIG}", "name the directory of a transformers checkpoint")
+        raise LoadFailed(
+            f"{location} has no {CONFIG}", "name a GGUF file, or the directory of a transformers checkpoint"
+        )
     raise LoadFailed(
         f"no model is named, and {location} has no {CONFIG} and no model.py with a handler",
         "set option.model_id, or put a checkpoint or a handler there",
@@ -200,7 +223,7 @@ def _read_config(settings: ModelSettings, location: Location, path: Path, *, is_
 
 
 def _handler_location(settings: ModelSettings, directory: Path | None) -> Location | None:
-    """None for a hub id, or for any text that is unknown to us: a handler makes of those what it will."""
+    """None for a hub id, a local file, or any text that is unknown to us: a handler makes of those what it will."""
     text = settings.model_id
     try:
         location = classify(text, directory or Path.cwd()) if text else None
@@ -208,7 +231,7 @@ def _handler_location(settings: ModelSettings, directory: Path | None) -> Locati
         if text and (scheme_of(text) in ("s3", "http", "https", "djl") or (is_archive(text) and not scheme_of(text))):
             raise LoadFailed(f"option.model_id: {error.problem}", error.fix) from None
         return None
-    return location if location and location.kind is not LocationKind.HUB else None
+    return location if location and location.kind not in (LocationKind.HUB, LocationKind.GGUF) else None
 
 
 def fetch_for_handler(settings: ModelSettings, directory: Path | None, report: Report) -> Files:
@@ -231,10 +254,17 @@ def fetch_copy(settings: ModelSettings, original: Path, report: Report, *, for_h
 
 def _on_disk(location: Location, revision: str | None) -> Path | None:
     if location.kind is not LocationKind.HUB:
-        return location.path if location.kind is LocationKind.DIRECTORY else None
-    from huggingface_hub.constants import HF_HUB_CACHE  # Unlike the client, this is quick to import.
+        return location.path if location.kind in (LocationKind.DIRECTORY, LocationKind.GGUF) else None
+    snapshot = hub_snapshot(cache_folder(location.address), revision)
+    if snapshot and any(is_gguf(file.name) for file in snapshot.rglob("*")):
+        from .sources.hub import cached_gguf
 
-    return hub_snapshot(Path(HF_HUB_CACHE, "models--" + location.address.replace("/", "--")), revision)
+        try:
+            if parts := cached_gguf(location.address, snapshot):
+                return parts[0] if all(map(Path.is_file, parts)) else None
+        except LoadFailed:  # The hub may have more by now.
+            return None
+    return None if split_tag(location.address)[1] else snapshot
 
 
 def preview(
@@ -255,12 +285,18 @@ def preview(
             seen, adapter_config = seen._replace(adapter=True), checkpoint.read_config(path / ADAPTER_CONFIG)
             location = _base(path, adapter_config, directory)
             path = _on_disk(location, adapter_config.get("revision"))
+        adapter = seen.path if seen.adapter else None
+        if path and (files := _gguf_files(path, adapter, needs)):
+            return seen._replace(config=files.config, files=None if from_hub and adapter else files)
         is_whole = location.kind is LocationKind.DIRECTORY and not (from_hub and location.path == seen.path)
         if path and (is_whole or (path / CONFIG).is_file()):
             seen = seen._replace(config=_read_config(settings, location, path, is_base=seen.adapter))
         if path and is_whole:
-            files = _files(path, seen.config or {}, seen.path if seen.adapter else None, needs)
-            seen = seen._replace(files=None if from_hub else files)
+            files = _files(path, seen.config or {}, adapter, needs)
+            seen = seen._replace(cached=files) if from_hub else seen._replace(files=files)
+        elif path and seen.config:
+            with suppress(LoadFailed):
+                seen = seen._replace(cached=_files(path, seen.config, adapter, needs))
     except LoadFailed as error:
         return seen._replace(problem=error)
     except (OSError, ValueError) as error:

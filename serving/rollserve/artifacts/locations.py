@@ -7,21 +7,26 @@ from enum import StrEnum
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
+from rollserve_engine.metadata.gguf.header import MAGIC
+from rollserve_engine.metadata.gguf.names import is_gguf, stem
+
 from ..config.properties import ConfigError, Entry
 from ..urls import hide_credentials, origin
 
 ARCHIVES = (".zip", ".mar", ".tar", ".tar.gz", ".tgz")
 HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+TAGGED_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*):(\w[\w./+-]*)", re.ASCII)  # The tag chooses a GGUF file.
+# Other programs' ways to name a GGUF file on the hub.
+OTHER_HUB_NAME = re.compile(r"(?:(?:hf|huggingface)\.co/(.+)|(\w[\w.-]*/\w[\w.-]*)/(.+\.gguf))", re.IGNORECASE)
 SCHEME = re.compile(r"([a-zA-Z][\w+.-]*)://")
 BUCKET = re.compile(r"[a-zA-Z0-9][\w.-]{1,254}", re.ASCII)
-ALTERNATIVES = "give a directory, an archive, a hub id, s3:// or http(s)://"
-GGUF_REASON = "GGUF files are not served yet"
-GGUF_FIX = "name the transformers checkpoint that it was made from"
+ALTERNATIVES = "give a directory, an archive, a GGUF file, a hub id, s3:// or http(s)://"
 
 
 class LocationKind(StrEnum):
     DIRECTORY = "directory"
     ARCHIVE = "archive"
+    GGUF = "GGUF file"
     HUB = "hub id"
     S3 = "s3"
     URL = "URL"
@@ -56,16 +61,27 @@ def is_archive(name: str) -> bool:
     return name.lower().endswith(ARCHIVES)
 
 
-def is_gguf(name: str) -> bool:
-    return name.lower().endswith(".gguf")
+def is_gguf_file(path: Path) -> bool:
+    """By its name, or else by its first bytes: Ollama names its files by their digests."""
+    if is_gguf(path.name) or not path.is_file():
+        return is_gguf(path.name) and os.path.lexists(path) and not path.is_dir()
+    with path.open("rb") as content:
+        return content.read(len(MAGIC)) == MAGIC
 
 
-def refuse_gguf(location: Location) -> None:
-    if is_gguf(location.name):
-        raise ConfigError(f"{location}: {GGUF_REASON}", GGUF_FIX)
+def is_hub_id(text: str) -> bool:
+    """`models/llm.gguf` is far more often a mistyped path than a repository."""
+    return bool(TAGGED_HUB_ID.fullmatch(text) or (HUB_ID.fullmatch(text) and not is_gguf(text)))
+
+
+def split_tag(hub_id: str) -> tuple[str, str | None]:
+    repository, _, tag = hub_id.partition(":")
+    return repository, tag or None
 
 
 def without_suffix(name: str) -> str:
+    if is_gguf(name):
+        return stem(name) or name
     return next((name[: -len(suffix)] or name for suffix in ARCHIVES if name.lower().endswith(suffix)), name)
 
 
@@ -120,31 +136,34 @@ def classify(text: str, *bases: Path) -> Location:
                 return Location(LocationKind.DIRECTORY, str(path.resolve() if path.name in ("", "..") else path))
             if path.is_file() and is_archive(path.name):
                 return Location(LocationKind.ARCHIVE, str(path))
+            if is_gguf_file(path):
+                return Location(LocationKind.GGUF, str(path))
         except OSError as error:
             raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     if file := next(filter(os.path.isfile, paths), None):
-        if is_gguf(file.name):
-            raise ConfigError(f"{file}: {GGUF_REASON}", GGUF_FIX)
-        raise ConfigError(
-            f"{file} is a file, and no archive ({', '.join(ARCHIVES)})", "give the directory that holds it"
-        )
+        problem = f"{file} is a file, and no archive ({', '.join(ARCHIVES)}) or GGUF file"
+        raise ConfigError(problem, "give the directory that holds it")
     if is_archive(text):
         raise ConfigError(f"there is no archive {paths[0]}")
-    if HUB_ID.fullmatch(text):
+    if is_hub_id(text):
         return Location(LocationKind.HUB, text)
     under = "" if os.path.isabs(text) or text.startswith("file:") else f" in {bases[0]}"
-    raise ConfigError(f"there is no directory {hide_credentials(text)!r}{under}, and it is not a hub id")
+    other, what = OTHER_HUB_NAME.fullmatch(text), "file" if is_gguf(text) else "directory"
+    meant = ":".join(filter(None, other.groups())) if other else ""
+    fix = f"for the hub's model, write {meant}" if is_hub_id(meant) else None
+    raise ConfigError(f"there is no {what} {hide_credentials(text)!r}{under}, and it is not a hub id", fix)
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
     url: str  # for showing: it holds no credentials
-    directory: Path | None  # none for a bare hub id, and where it is `packed`
+    directory: Path | None  # none for a bare hub id or GGUF file, and where it is `packed`
     version: str | None = None
     overrides: tuple[Entry, ...] = ()
     packed: Location | None = None  # an archive, an S3 prefix or a URL, which becomes the directory once it is fetched
     variable: str | None = None  # that named it
+    file: Path | None = None  # a bare GGUF file
 
     @property
     def title(self) -> str:
@@ -152,5 +171,7 @@ class Source:
 
     @property
     def path(self) -> Path | None:
-        """The directory or the archive, if it is on this machine."""
-        return self.packed.path if self.packed and self.packed.kind is LocationKind.ARCHIVE else self.directory
+        """The directory, the archive or the file, if it is on this machine."""
+        if self.packed and self.packed.kind is LocationKind.ARCHIVE:
+            return self.packed.path
+        return self.directory or self.file

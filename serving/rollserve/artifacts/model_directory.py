@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..config.model import PROPERTIES
 from .checkpoint import ADAPTER_CONFIG, CONFIG
-from .locations import is_archive
+from .locations import is_archive, split_tag
 
 MODEL_FILES = (PROPERTIES, CONFIG, ADAPTER_CONFIG, "model.py")
 LITTER = (".*", "__macosx", "lost+found", "thumbs.db", "desktop.ini")
@@ -27,6 +27,13 @@ def entries_of(directory: Path) -> list[Path]:
 
 def is_model(directory: Path) -> bool:
     return any((directory / name).is_file() for name in MODEL_FILES)
+
+
+def cache_folder(hub_id: str) -> Path:
+    """A repository's folder in the hub's cache."""
+    from huggingface_hub.constants import HF_HUB_CACHE  # Unlike the client, this is quick to import.
+
+    return Path(HF_HUB_CACHE, "models--" + split_tag(hub_id)[0].replace("/", "--"))
 
 
 def hub_snapshot(repository: Path, revision: str | None = None) -> Path | None:

@@ -18,7 +18,7 @@ from ._terminal import ProgressPrinter, show_warnings
 def prepare(models: tuple[str, ...], config_file: Path | None) -> None:
     """Download weights and build environments ahead of time.
 
-    Each DIR is a model's directory, a store of them, or a hub id, an archive or a URL.
+    Each DIR is a model's directory, a store of them, or a hub id, an archive, a GGUF file or a URL.
     """
     from ..config.server import load_server_config
     from ..models.store import locate, scan_store

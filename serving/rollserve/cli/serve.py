@@ -23,7 +23,7 @@ from ._terminal import start_logging
     "--models",
     multiple=True,
     metavar="URL...",
-    help="Directories, archives, hub ids or URLs to serve in place of the store's.",
+    help="Directories, archives, GGUF files, hub ids or URLs to serve in place of the store's.",
 )
 @click.option("--host", help="Default: 127.0.0.1.")
 @click.option("--port", type=click.IntRange(0, 65535), help="Default: 8080. 0 picks a free one.")

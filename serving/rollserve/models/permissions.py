@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from ..artifacts.locations import HUB_ID, Source, classify, local_path, scheme_of
+from ..artifacts.locations import Source, classify, is_hub_id, local_path, scheme_of, split_tag
 from ..config.server import ServerConfig
 from ..errors import BadRequest, Forbidden, InvalidInput, ModelNotFound
 from ..urls import is_under
@@ -52,7 +52,8 @@ def allowed_source(url: str, config: ServerConfig) -> Source:
     inside = path is not None and any(map(path.resolve().is_relative_to, _roots(config)))
     if inside and path and path.exists():
         return locate(url, config.home)
-    if HUB_ID.fullmatch(url) and any(fnmatchcase(url, pattern) for pattern in settings.allowed_model_urls):
+    names = (url, split_tag(url)[0])  # To allow a repository is to allow each of its files.
+    if is_hub_id(url) and any(fnmatchcase(name, pattern) for name in names for pattern in settings.allowed_model_urls):
         return from_hub(url)
     if inside:
         raise ModelNotFound(f"there is nothing at {path}")

@@ -6,17 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..artifacts.locations import (
-    GGUF_REASON,
-    Location,
-    LocationKind,
-    Source,
-    classify,
-    is_archive,
-    is_gguf,
-    refuse_gguf,
-    without_suffix,
-)
+from rollserve_engine.metadata.gguf.names import is_gguf
+
+from ..artifacts.gguf_choice import first_part, listed, models_among
+from ..artifacts.locations import Location, LocationKind, Source, classify, is_archive, without_suffix
 from ..artifacts.model_directory import checkpoint_in, entries_of, hub_snapshot, innermost, is_model, only_archive
 from ..config.findings import Finding, error, warning
 from ..config.model import PROPERTIES
@@ -29,7 +22,6 @@ def model_name(text: str) -> str:
 
 
 def _from_packed(location: Location) -> Source:
-    refuse_gguf(location)
     url = str(location) if location.is_remote else f"file:{location.path}"
     return Source(model_name(without_suffix(location.name)), url, None, packed=location)
 
@@ -47,12 +39,25 @@ def _from_directory(directory: Path) -> Source:
     return Source(model_name(name), f"file:{files}/", files)
 
 
+def _naming(model_id: str) -> tuple[Entry]:
+    return (Entry("option.model_id", model_id, "the model's URL"),)
+
+
 def from_hub(hub_id: str) -> Source:
-    return Source(model_name(hub_id), hub_id, None, overrides=(Entry("option.model_id", hub_id, "the model's URL"),))
+    return Source(model_name(without_suffix(hub_id)), hub_id, None, overrides=_naming(hub_id))
+
+
+def _from_gguf(file: Path) -> Source:
+    """Nothing beside the file applies to it: it may lie among any downloads."""
+    file = file.absolute()
+    name, first = model_name(without_suffix(file.name)), file.with_name(first_part(file.name))
+    return Source(name, f"file:{first}", None, overrides=_naming(str(file)), file=first)
 
 
 def locate(url: str, base: Path) -> Source:
     location = classify(url, base)
+    if location.kind is LocationKind.GGUF:
+        return _from_gguf(location.path)
     if location.kind is not LocationKind.DIRECTORY:
         return from_hub(url) if location.kind is LocationKind.HUB else _from_packed(location)
     try:
@@ -78,34 +83,50 @@ def scan_store(store: Path) -> tuple[list[Source], list[Finding]]:
     """The store's models, and a warning for each entry that looks as if it was meant to be one."""
 
     def skipped(problem: str) -> Finding:
-        return warning(str(store), problem, f"a model's directory needs a {PROPERTIES}, a config.json or a model.py")
+        return warning(
+            str(store),
+            problem,
+            f"a model's directory needs a {PROPERTIES}, a config.json, a model.py or one GGUF model",
+        )
 
     if store.is_file() and is_archive(store.name):
         return [_from_archive(store)], []
+    if store.is_file() and is_gguf(store.name):
+        return [_from_gguf(store)], []
     if not store.is_dir():
         return [], [skipped(f"the model store {store} {'is not a directory' if store.exists() else 'does not exist'}")]
     if is_model(store) or hub_snapshot(store):
         return [_from_directory(store)], []
     sources, problems = [], []
-    for entry in entries_of(store):
+    entries = entries_of(store)
+    for entry in entries:
         try:
             if entry.is_dir():
                 source = _from_directory(entry)
-                if source.directory is None or is_model(source.directory):
+                files = models_among(os.listdir(source.directory)) if source.directory else []
+                if source.directory is None or is_model(source.directory) or len(files) == 1:
                     sources.append(source)
+                elif files:
+                    problems.append(f"{entry} is skipped: no option.model_id chooses among {listed(files)}")
                 else:
                     problems.append(f"{entry} is skipped: it has no {PROPERTIES} and no config.json")
             elif is_archive(entry.name) and entry.is_file():
                 sources.append(_from_archive(entry))
-            elif is_gguf(entry.name):
-                problems.append(f"{entry} is skipped: {GGUF_REASON}")
         except OSError as failure:
             problems.append(f"{entry} is skipped: {failure.strerror}")
     # People unpack an archive where it lies.
     unpacked = {source.name: source.directory for source in sources if source.directory}
     twins = [source for source in sources if source.packed and source.name in unpacked]
     problems += [f"{twin.path} is skipped: {unpacked[twin.name]} has the same name" for twin in twins]
-    return [source for source in sources if source not in twins], list(map(skipped, problems))
+    sources = [source for source in sources if source not in twins]
+    taken = {source.name: source.path for source in sources}
+    for name in models_among(entry.name for entry in entries if os.path.isfile(entry)):
+        if (source := _from_gguf(store / name)).name in taken:
+            problems.append(f"{source.path} is skipped: {taken[source.name]} has the same name")
+        else:
+            sources.append(source)
+            taken[source.name] = source.path
+    return sources, list(map(skipped, problems))
 
 
 def name_clashes(sources: list[Source]) -> Iterator[Finding]:
@@ -145,11 +166,16 @@ def startup_sources(
         except ConfigError as failure:
             raise ConfigError(f"$HF_MODEL_ID: {failure}") from None
         # On SageMaker it often names /opt/ml/model, which is the store too.
-        if not (extra.path and any(source.path == extra.path for source in sources)):
+        places = [place for source in sources for place in (source.path, source.file and source.file.parent)]
+        if not (extra.path and extra.path in places):
             if sources:
                 problem = "this adds a model to the others, so /invocations needs a model_name"
                 findings.append(warning("$HF_MODEL_ID", problem, "to name a model's weights, set OPTION_MODEL_ID"))
             sources.append(extra)
     if not (sources or on_demand):
-        findings.append(warning(str(store), "there are no models", "put a model directory there, or name one with -m"))
+        findings.append(
+            warning(
+                str(store), "there are no models", "put a model's directory or a GGUF file there, or name one with -m"
+            )
+        )
     return sources, [*findings, *name_clashes(sources)]

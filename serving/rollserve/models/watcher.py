@@ -8,6 +8,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from rollserve_engine.metadata.gguf.names import part_names
+
 from ..artifacts.locations import Source
 from ..config.findings import Finding
 from ..config.properties import ConfigError
@@ -27,10 +29,11 @@ Fingerprint = frozenset[tuple[str, int, int]]
 def fingerprint(path: Path) -> Fingerprint:
     """Polled, since change notifications do not cross network mounts or container volumes."""
     files = set()
-    with contextlib.suppress(OSError):
-        if path.is_file():  # an archive
-            status = path.stat()
-            files.add((str(path), status.st_size, status.st_mtime_ns))
+    for file in (path.parent / name for name in part_names(path.name)):
+        with contextlib.suppress(OSError):
+            if file.is_file():  # an archive, or a part of a GGUF file
+                status = file.stat()
+                files.add((str(file), status.st_size, status.st_mtime_ns))
     for folder, subfolders, names in os.walk(path):
         subfolders[:] = [name for name in subfolders if not name.startswith(".") and name != "__pycache__"]
         for name in names:

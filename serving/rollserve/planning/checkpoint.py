@@ -11,29 +11,37 @@ from rollserve_engine.metadata import lora
 from rollserve_engine.metadata.architectures import Config
 from rollserve_engine.metadata.auto_classes import model_type_unsupported_reason
 from rollserve_engine.metadata.files import INDEX, DamagedFile, read_header, refuse_lfs_pointer, weights_entry
-from rollserve_engine.metadata.quantization.config import quantized_reason, stored_quantization
+from rollserve_engine.metadata.quantization.config import (
+    OTHER_CHECKPOINT,
+    QuantizationError,
+    find_quantization,
+    quantized_reason,
+    stored_quantization,
+)
 
 from ..artifacts.checkpoint import ADAPTER_CONFIG, CONFIG, COPY_ALL, UNQUANTIZED, read_config, refuse_dangling_link
 from ..artifacts.fetch import Files
-from ..config.findings import Finding, Level, warning
+from ..config.findings import Finding, warning
 from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed
 from .mode import HandlerPlan
+from .weights import StoredWeights, describe_weights
 
 TOKENIZER, TOKENIZER_CONFIG, GENERATION_CONFIG = "tokenizer.json", "tokenizer_config.json", "generation_config.json"
 VOCABULARY = re.compile(r"^tokenizer\.|vocab|tekken|tiktoken|\.(model|spm|tokenizer)$")
 READS_BYTES = re.compile(r"byt5|myt5|canine|perceiver", re.IGNORECASE)  # These tokenizers have no vocabulary.
 # The tensors of quantized checkpoints whose config.json does not say so.
 PACKED_TENSORS = {".qweight": "GPTQ or AWQ", ".weight_packed": "compressed-tensors", ".biases": "MLX"}
-# In plain mode transformers reads the weights itself, which for these methods takes one of these packages.
+# In plain mode transformers reads the weights that we cannot, which for these methods takes one of these packages.
 QUANTIZER_PACKAGES = {
     "gptq": ("gptqmodel", "auto_gptq"),
     "awq": ("gptqmodel", "awq"),
     "compressed-tensors": ("compressed_tensors",),
-    **{name: (name,) for name in ("aqlm", "bitsandbytes", "hqq", "torchao")},
+    "quanto": ("optimum",),
+    **{name: (name,) for name in ("aqlm", "hqq", "torchao", "vptq")},
 }
-# How people name a repository of quantized weights.
-QUANTIZED_NAME = re.compile(r"[-_.](gptq|awq|gguf|exl2|bnb)([-_.]|$)", re.IGNORECASE)
+# How people name a repository of quantized weights that are not read.
+QUANTIZED_NAME = re.compile(r"[-_.](exl2|exl3|aqlm|hqq)([-_.]|$)", re.IGNORECASE)
 TAIL_BYTES = 256
 
 
@@ -48,9 +56,11 @@ def check_config(config: Config, settings: ModelSettings, plan: HandlerPlan, dir
     has_code = bool(config.get("auto_map"))
     if not _runs_stock_transformers(settings, plan, directory):
         return
-    method = stored_quantization(config)
-    if method in QUANTIZER_PACKAGES and not any(map(find_spec, QUANTIZER_PACKAGES[method])):
-        raise LoadFailed(quantized_reason(method), UNQUANTIZED)
+    try:
+        find_quantization(config)
+    except QuantizationError as error:
+        if not any(map(find_spec, QUANTIZER_PACKAGES.get(stored_quantization(config) or "", ()))):
+            raise LoadFailed(str(error), error.fix) from error
     if has_code and settings.trust_remote_code:
         return
     if reason := model_type_unsupported_reason(config, plan.task):
@@ -62,17 +72,20 @@ def check_config(config: Config, settings: ModelSettings, plan: HandlerPlan, dir
 def guess_from_name(
     settings: ModelSettings, plan: HandlerPlan, directory: Path | None, origin: str
 ) -> Iterator[Finding]:
-    """For a checkpoint that is not on disk. It is an error where `option.quantize` names the same method."""
+    """For a checkpoint that is not on disk."""
     found = QUANTIZED_NAME.search((settings.model_id or "").partition("?")[0].rstrip("/").rpartition("/")[2])
     if found and _runs_stock_transformers(settings, plan, directory):
-        method = found[1].lower()
-        level = Level.ERROR if (settings.quantize or "").startswith(method) else Level.WARNING
-        yield Finding(level, origin, f"by its name, {quantized_reason(method)}", UNQUANTIZED)
+        yield warning(origin, f"by its name, {quantized_reason(found[1].lower())}", OTHER_CHECKPOINT)
 
 
-def check_files(files: Files, settings: ModelSettings, plan: HandlerPlan) -> None:
+def check_files(files: Files, settings: ModelSettings, plan: HandlerPlan) -> StoredWeights:
     try:
-        _check_weights(files, settings)
+        if files.adapter:
+            read_header(next(filter(Path.is_file, (files.adapter / name for name in lora.WEIGHT_FILES))))
+            _check_json(files.adapter / ADAPTER_CONFIG)
+        if files.gguf:  # It was checked when it was read, and the files beside it do not count.
+            return describe_weights(files)
+        weights = _check_weights(files, settings)
         if not settings.names_petals:  # Its worker reads these with our own code.
             _check_json(files.path / CONFIG)
             _check_index(files)
@@ -80,14 +93,17 @@ def check_files(files: Files, settings: ModelSettings, plan: HandlerPlan) -> Non
             _check_code(files)
         if plan.task != "image-classification":
             _check_tokenizer(files, settings)
-    except DamagedFile as error:
+    except (DamagedFile, QuantizationError) as error:
         raise LoadFailed(str(error), error.fix) from error
     except OSError as error:
         raise LoadFailed(f"cannot read {error.filename}: {error.strerror}", "let the server's user read it") from error
+    return weights
 
 
 def file_warnings(files: Files) -> Iterator[Finding]:
     """transformers passes over a generation_config.json that it cannot read, and with it the model's end tokens."""
+    if files.gguf:
+        return
     file = files.path / GENERATION_CONFIG
     try:
         refuse_dangling_link(file)
@@ -97,16 +113,18 @@ def file_warnings(files: Files) -> Iterator[Finding]:
         yield warning(str(file), problem, getattr(error, "fix", COPY_ALL))
 
 
-def _check_weights(files: Files, settings: ModelSettings) -> None:
+def _check_weights(files: Files, settings: ModelSettings) -> StoredWeights:
     names = [name for file in files.weights for name in read_header(file)]
+    weights = describe_weights(files)
+    if weights.quantized and settings.names_petals:
+        raise LoadFailed(f"Petals cannot run quantized weights ({weights.format})", UNQUANTIZED)
     runs_own_code = settings.trust_remote_code and files.config.get("auto_map")
-    if not (runs_own_code or stored_quantization(files.config)):
+    if not (runs_own_code or weights.quantized or stored_quantization(files.config)):
         for suffix, method in PACKED_TENSORS.items():
             if any(name.endswith(suffix) for name in names):
-                raise LoadFailed(quantized_reason(method), UNQUANTIZED)
-    if files.adapter:
-        read_header(next(filter(Path.is_file, (files.adapter / name for name in lora.WEIGHT_FILES))))
-        _check_json(files.adapter / ADAPTER_CONFIG)
+                problem = f"its weights are stored quantized ({method}), but its {CONFIG} has no quantization_config"
+                raise LoadFailed(problem, f"{COPY_ALL}, or name another")
+    return weights
 
 
 def _check_index(files: Files) -> None:

@@ -13,7 +13,7 @@ from ..artifacts.checkpoint import ConfigCheck, WeightFilter
 from ..artifacts.fetch import Files, fetch
 from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed
-from .memory import MemoryEstimate
+from .memory import MemoryEstimate, unknown_weights
 from .mode import HandlerPlan, Mode
 
 TOKENIZER_FILES = (".json", ".txt", ".model", ".tiktoken", ".jinja", ".py")
@@ -55,7 +55,7 @@ def fetch_blocks(
 
 def client_memory(config: Config) -> MemoryEstimate:
     """The embeddings and the head, in float32."""
-    return MemoryEstimate(file_bytes=2 * config.get("vocab_size", 0) * petals.width(config) * 4)
+    return unknown_weights(2 * config.get("vocab_size", 0) * petals.width(config) * 4)
 
 
 def export_tokenizer(settings: ModelSettings, checkpoint: Path, report: Report) -> Path:

@@ -23,6 +23,7 @@ OTHER_MACHINE = "run it on the machine that it is meant for, which `rollserve ch
 class Machine(NamedTuple):
     cores: int
     gpus: int
+    free_bytes: int | None = None  # of its own memory, if `check` is to compare that
 
 
 class Device(NamedTuple):
@@ -111,12 +112,6 @@ def placement_warnings(config: Resolved[ModelSettings], groups: list[WorkerGroup
     if "gpu" not in kinds and {*settings.load_on_devices.split(";")} - {"*", "cpu", "-1"}:
         problem = "load_on_devices has no effect: this machine has no GPU, so the model runs on the CPU"
         yield warning(config.origin("load_on_devices"), problem, fix)
-    if settings.quantize and "gpu" in kinds:
-        problem = "option.quantize IS NOT APPLIED on a GPU: the weights need their full memory there"
-        yield warning(config.origin("quantize"), problem, fix)
-    if settings.kv_cache_dtype == "int8" and "gpu" in kinds:
-        problem = "option.kv_cache_dtype IS NOT APPLIED on a GPU: the cache has the weights' precision there"
-        yield warning(config.origin("kv_cache_dtype"), problem, fix)
     for group in groups:
         if (asked := _min_workers(settings, group.device)) > group.min_workers:
             problem = f"minWorkers is lowered from {asked} to maxWorkers, {group.max_workers}, on {group.device}"

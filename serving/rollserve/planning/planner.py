@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from rollserve_engine.metadata.architectures import Config, unsupported_reason
-from rollserve_engine.metadata.files import stored_dtype
 from rollserve_engine.metadata.petals import petals_unsupported_reason
 from rollserve_engine.metadata.tasks import TASKS, task_unsupported_reason
 
@@ -26,12 +25,12 @@ from ..config.handler_source import read_handler
 from ..config.model import ModelConfig, examine_model_config
 from ..config.server import ServerConfig
 from ..config.settings.value_types import closest
-from ..errors import LoadFailed, Problem
+from ..errors import LoadFailed, OutOfMemory, Problem
 from . import petals, preparation, secure_mode
 from .checkpoint import check_config, check_files, file_warnings, guess_from_name
 from .diagnostics import diagnose
 from .handler_code import UserCode, check_entry_point, find_code
-from .memory import estimate_memory
+from .memory import MemoryEstimate, estimate_memory, require_memory
 from .mode import HandlerPlan, Mode, needs_checkpoint, plan_mode
 from .placement import (
     OTHER_MACHINE,
@@ -43,7 +42,9 @@ from .placement import (
     plan_parallelism,
     raise_maxima,
 )
-from .spec import ModelSpec, check_chat_template, read_chat_template
+from .precision import diagnose_precision
+from .spec import ModelSpec, check_chat_template, named_directory, read_chat_template
+from .weights import describe_weights
 
 # Stands in for a config.json that is not on disk: a decoder that any number of ranks can share.
 ASSUMED_CONFIG: Config = {"model_type": "llama", "num_attention_heads": sys.maxsize}
@@ -57,6 +58,7 @@ class ModelPlan:
     checkpoint: Preview | None = None  # None if it needs none
     handling: HandlerPlan | None = None  # None if an error hides it
     parallelism: list[ParallelConfig] = field(default_factory=list)  # for each group
+    memory: MemoryEstimate | None = None  # None unless the checkpoint's weights are on disk
 
     @property
     def backend(self) -> str | None:
@@ -111,6 +113,7 @@ class Planner:
         if not (self._config.unreadable or self._config.refused.keys() & {"engine", "entry_point", "backend_class"}):
             with self._recording("correct the handler"):
                 self._decide(self._inspect())
+            self._check_memory()
         self.plan.findings = in_order(self.plan.findings)
         return self.plan
 
@@ -140,13 +143,12 @@ class Planner:
         self._decide(code, files)
         self._raise_errors()
         assert self.plan.handling
-        is_task = bool(files.weights) and self.plan.handling.mode is Mode.PLAIN
         spec = ModelSpec(
             self._name,
             self._settings,
             self._directory,
             files.path,
-            estimate_memory(files.weight_bytes, files.config, stored_dtype(files.weights), plain=is_task),
+            self.plan.memory or MemoryEstimate(),
             files.config,
             files.adapter,
             chat_template=self._chat_template,
@@ -169,11 +171,13 @@ class Planner:
             for folder in startup_adapters(directory, seen.path) if settings.enable_lora else ():
                 findings += secure_mode.check_adapter(mode, folder)
         findings += secure_mode.check_checkpoint(mode, seen.path)
+        findings += secure_mode.check_gguf(mode, seen.files and seen.files.path, directory if self._unpacked else None)
         if seen.path and seen.adapter:
             findings += secure_mode.check_adapter(mode, seen.path)
         if settings.speculative_draft_model:
             draft = replace(settings, model_id=settings.speculative_draft_model, revision=None)
-            findings += secure_mode.check_checkpoint(mode, preview(draft, directory).path)
+            seen = preview(draft, directory)
+            findings += secure_mode.check_checkpoint(mode, seen.files.path if seen.files else seen.path)
 
     def _raise_errors(self) -> None:
         if has_error(self.plan.findings):
@@ -263,8 +267,10 @@ class Planner:
         if plan.checkpoint and not plan.checkpoint.problem:
             self._check_files(files or plan.checkpoint.files, config, handling)
         named = (files.adapter or files.path) if files else plan.checkpoint and plan.checkpoint.path
+        named = named and named_directory(named, settings)
         plan.findings += diagnose(self._config, handling, self._directory, named if plan.checkpoint else None)
         for group, parallel in zip(plan.groups, plan.parallelism, strict=True):
+            plan.findings += diagnose_precision(self._config, handling, plan.memory, group.device, parallel)
             if parallel.warning:
                 origin = self._config.origin(
                     "tensor_parallel_degree", "pipeline_parallel_degree", "engine", "entry_point"
@@ -273,16 +279,41 @@ class Planner:
                 plan.findings.append(warning(origin, parallel.warning, fix))
         if preparation.uses_draft_model(settings, handling):
             with self._recording("name another, or remove it", "speculative_draft_model", self._missing):
-                preparation.check_draft_model(settings, self._directory)
+                draft = preparation.check_draft_model(settings, self._directory)
+                plan.memory = plan.memory and replace(plan.memory, draft=draft)
+
+    def _check_memory(self) -> None:
+        """A warning, since the model may be meant for another machine, or for a time when more is free."""
+        plan, free = self.plan, self._machine.free_bytes
+        if plan.memory is None or free is None or self._server.settings.ray_address:
+            return
+        for group, parallel in zip(plan.groups, plan.parallelism, strict=True):
+            try:
+                if not group.device.gpus:
+                    require_memory(plan.memory, self._settings, group.device, parallel, free, max(1, group.min_workers))
+            except OutOfMemory as refusal:
+                problem = f"on this machine now, its load would be refused: {refusal.problem}"
+                plan.findings.append(Finding(Level.WARNING, self._config.origin("model_id"), problem, refusal.fix))
 
     def _check_files(self, files: Files | None, config: Config | None, handling: HandlerPlan) -> None:
+        """And estimates their memory."""
+        plan, weights = self.plan, None
         if config is None:
-            origin = self._config.origin("model_id")
-            self.plan.findings += guess_from_name(self._settings, handling, self._directory, origin)
-        elif files and not has_error(self.plan.findings):  # Secure mode may have refused them.
+            plan.findings += guess_from_name(self._settings, handling, self._directory, self._config.origin("model_id"))
+            return
+        if has_error(plan.findings):  # Secure mode may have refused them.
+            return
+        if files:
             with self._recording(COPY_ALL, "model_id", self._missing):
-                check_files(files, self._settings, handling)
-            self.plan.findings += file_warnings(files)
+                weights = check_files(files, self._settings, handling)
+            plan.findings += file_warnings(files)
+        elif plan.checkpoint and plan.checkpoint.cached:
+            with suppress(ValueError, OSError):  # A fetch may mend it.
+                weights = describe_weights(plan.checkpoint.cached)
+        if self._settings.names_petals:
+            plan.memory = petals.client_memory(config)
+        elif weights:
+            plan.memory = estimate_memory(weights, config, plain=handling.mode is Mode.PLAIN)
 
     def _check_architecture(self, code: UserCode | None, config: Config | None, path: Path | None = None) -> bool:
         """Whether the back end or the task takes a checkpoint with this config.json."""

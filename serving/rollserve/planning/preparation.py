@@ -20,9 +20,10 @@ from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed
 from . import checkpoint, petals, secure_mode
 from .handler_code import UserCode
-from .memory import MemoryEstimate
+from .memory import MemoryEstimate, unknown_weights
 from .mode import HandlerPlan, Mode, needs_checkpoint
 from .spec import ModelSpec
+from .weights import StoredWeights
 
 MEMORY_PER_FILE_BYTE = 1.2  # DJL's rule
 
@@ -56,13 +57,12 @@ def complete(spec: ModelSpec, server: ServerConfig, report: Report) -> ModelSpec
     settings, memory = spec.settings, spec.memory
     if settings.names_petals:
         settings = replace(settings, dht_prefix=petals.prefix_of(settings, spec.directory, spec.config))
-        memory = petals.client_memory(spec.config)
     # A handler is told where a local archive's contents are. For a URL the worker does that, as nodes differ.
     if settings.model_id and not scheme_of(settings.model_id) and is_archive(settings.model_id):
         settings = replace(settings, given=settings.given | {"model_id": str(spec.adapter or spec.path)})
     # SageMaker unloads a model only after a 507, so a handler's own weights must count too.
-    if server.settings.sagemaker_multi_model and spec.directory and not memory.file_bytes:
-        memory = MemoryEstimate(int(sum(sizes_in(spec.path).values()) * MEMORY_PER_FILE_BYTE))
+    if server.settings.sagemaker_multi_model and spec.directory and memory == MemoryEstimate():
+        memory = unknown_weights(int(sum(sizes_in(spec.path).values()) * MEMORY_PER_FILE_BYTE))
     return with_local_parts(replace(spec, settings=settings, memory=memory), report)
 
 
@@ -82,9 +82,10 @@ def with_local_parts(spec: ModelSpec, report: Report) -> ModelSpec:
         return spec
     with _draft_settings(settings) as draft:
         files = fetch(draft, spec.directory, report, _check_draft_config)
+        weights = checkpoint.check_files(files, draft, HandlerPlan())
     if spec.secure_mode:
         secure_mode.enforce(secure_mode.check_checkpoint(spec.secure_mode, files.path))
-    return replace(spec, draft=files.path, memory=replace(spec.memory, draft_bytes=files.weight_bytes))
+    return replace(spec, draft=files.path, memory=replace(spec.memory, draft=weights))
 
 
 def _check_fetched(spec: ModelSpec) -> None:
@@ -105,14 +106,13 @@ def uses_draft_model(settings: ModelSettings, plan: HandlerPlan) -> bool:
     return runs_here and bool(settings.speculative_draft_model) and settings.speculative_length != 0
 
 
-def check_draft_model(settings: ModelSettings, directory: Path | None) -> None:
+def check_draft_model(settings: ModelSettings, directory: Path | None) -> StoredWeights:
     """As far as its files are on disk."""
     with _draft_settings(settings) as draft:
         if (seen := preview(draft, directory)).problem:
             raise seen.problem
         _check_draft_config(seen.config or {})
-        if seen.files:
-            checkpoint.check_files(seen.files, draft, HandlerPlan())
+        return checkpoint.check_files(seen.files, draft, HandlerPlan()) if seen.files else StoredWeights()
 
 
 @contextmanager

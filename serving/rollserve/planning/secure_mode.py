@@ -3,11 +3,12 @@
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from ..artifacts.adapters import IN_HUB_CACHE
 from ..artifacts.cache import version_of
-from ..artifacts.checkpoint import read_config
+from ..artifacts.checkpoint import read_config, read_gguf
 from ..config.findings import Finding, error, in_order
 from ..config.model import ModelConfig
 from ..config.secure_mode import Control, SecureMode
@@ -86,8 +87,27 @@ def check_adapter(mode: SecureMode, folder: Path) -> Iterator[Finding]:
 
 def check_checkpoint(mode: SecureMode, path: Path | None) -> Iterator[Finding]:
     """What was downloaded or unpacked came through no channel that SageMaker vouches for."""
-    if path and (version_of(real := path.resolve()) or IN_HUB_CACHE.search(f"{real}/")):
+    if path and path.is_file():
+        yield from check_gguf(mode, path)
+    elif path and _was_fetched(path):
         yield from scan(mode.controls, path)
+
+
+def _was_fetched(path: Path) -> bool:
+    return bool(version_of(real := path.resolve()) or IN_HUB_CACHE.search(f"{real}/"))
+
+
+def check_gguf(mode: SecureMode, file: Path | None, unpacked: Path | None = None) -> Iterator[Finding]:
+    """Its chat template lies inside it. Only a file that is to be served is read, and not all those of a channel."""
+    if not (file and file.is_file() and Control.CHAT_TEMPLATE in mode.controls):
+        return
+    places = [place.resolve() for place in (*mode.channels, unpacked) if place]
+    is_inside = any(folder.resolve().is_relative_to(place) for folder in (file, file.parent) for place in places)
+    if is_inside or _was_fetched(file.parent) or _was_fetched(file):
+        with suppress(LoadFailed):  # Then the load is refused for that.
+            if read_gguf(file).vocabulary.chat_templates:
+                fix = "remove it with the gguf package's gguf-new-metadata, or put the file in a trusted channel"
+                yield Control.CHAT_TEMPLATE.refusal(file.absolute(), "the chat template inside this file", fix)
 
 
 def check_channels(mode: SecureMode) -> Iterator[Finding]:

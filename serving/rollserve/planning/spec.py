@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from rollserve_engine.metadata.architectures import Config
+from rollserve_engine.metadata.gguf.names import is_gguf
 
 from ..artifacts.environments.python import Interpreter
 from ..config.secure_mode import SecureMode
@@ -21,7 +22,7 @@ class ModelSpec:
     name: str
     settings: ModelSettings
     directory: Path | None  # the model's own; none for a bare hub id
-    path: Path  # where the checkpoint is
+    path: Path  # where the checkpoint is: a directory, or the first part of a GGUF file
     memory: MemoryEstimate
     config: Config  # its config.json
     adapter: Path | None = None  # a PEFT checkpoint, of which `path` holds the base
@@ -33,9 +34,15 @@ class ModelSpec:
     offline: bool = False
 
     @property
+    def folder(self) -> Path:
+        return self.path.parent if self.path.is_file() else self.path
+
+    @property
     def named_directory(self) -> Path | None:
         """What `option.model_id` came to. A handler's hub id comes to nothing: `path` is then only where it runs."""
-        return self.adapter or (self.path if self.config or self.path != Path.cwd() else None)
+        if not self.config and self.path == Path.cwd():
+            return self.adapter
+        return self.adapter or named_directory(self.path, self.settings)
 
     @property
     def takes_adapters(self) -> bool:
@@ -47,6 +54,14 @@ class ModelSpec:
         usual = {} if self.settings.trust_remote_code or self.plan.code else {"HF_HUB_OFFLINE": "1"}
         enforced = {"HF_HUB_OFFLINE": "1", "PIP_NO_INDEX": "1"} if self.offline else {}
         return usual | self.interpreter.variables_with(self.settings.env or {}) | enforced
+
+
+def named_directory(path: Path, settings: ModelSettings) -> Path | None:
+    """Of a checkpoint. A GGUF file that is named by itself has none: it may lie among any others."""
+    if not path.is_file():
+        return path
+    model_id = settings.model_id or ""
+    return None if is_gguf(model_id) or model_id.endswith(path.name) else path.parent
 
 
 def read_chat_template(settings: ModelSettings, directory: Path | None) -> str | None:

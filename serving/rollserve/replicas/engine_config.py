@@ -1,6 +1,5 @@
 """The first message to a worker's process: what it is to load."""
 
-from rollserve_engine.metadata.quantization.config import stored_quantization
 from rollserve_engine.protocol.config import EngineConfig, HandlerConfig, SwarmConfig
 from rollserve_engine.schemas.rendering import OUTPUT_FORMATTERS
 
@@ -22,7 +21,7 @@ def _handling(spec: ModelSpec) -> HandlerConfig | None:
         entry=plan.code.entry if plan.code else None,
         function=settings.handler if plan.has_own_handler else None,
         falls_through=plan.has_own_handler and falls_through(settings),
-        directory=str((spec.directory or spec.path).absolute()),
+        directory=str((spec.directory or spec.folder).absolute()),
         properties=settings.given,
         has_checkpoint=needs_checkpoint(settings, plan.code),
         output_formatter=formatter,
@@ -41,7 +40,7 @@ def engine_config(
     gpus = [f"cuda:{index}" for index in range(len(device.gpus))]
     timeouts = settings.connect_timeout, settings.request_timeout, settings.route_timeout
     swarm = SwarmConfig(list(settings.initial_peers), settings.dht_prefix, *timeouts)
-    rounds_to = None if gpus or stored_quantization(spec.config) else settings.rounds_to
+    rounds_to = spec.memory.rounds_to(settings, device, parallelism)
     return EngineConfig(
         model_path=str(spec.path),
         adapter_path=str(spec.adapter) if spec.adapter else None,
@@ -63,7 +62,7 @@ def engine_config(
         dtype=settings.dtype,
         int8=rounds_to == "int8",
         int4=rounds_to == "int4",
-        int8_cache=settings.kv_cache_dtype == "int8" and not gpus,
+        int8_cache=spec.memory.has_int8_cache(settings, device),
         draft_path=str(spec.draft) if spec.draft else None,
         speculative_length=settings.speculative_length,
         lora=settings.enable_lora,

@@ -8,8 +8,8 @@ from functools import partial
 from rollserve_engine.metadata.machine import available_memory, usable_cores
 
 from ..config.settings.model import ModelSettings
-from ..config.settings.value_types import MB
-from ..errors import LoadFailed, OutOfMemory, Shortage
+from ..errors import LoadFailed, Shortage
+from ..planning.memory import require_memory
 from ..planning.placement import Device, Gpu, Machine, ParallelConfig, WorkerGroup, find_gpus, plan_parallelism
 from ..planning.spec import ModelSpec
 from .engine_config import engine_config
@@ -18,18 +18,6 @@ from .process import Exited, Process, WorkerProcess, log_output, rank_variables
 from .worker import Worker, WorkerListener, WorkerState
 
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM, errno.ENOBUFS)
-
-
-def require_memory(device: Device, need: int, parts: str, free: int, reserved: int, workers: int = 1) -> None:
-    if workers * need + reserved > free:
-        each = f"each of {workers} workers needs" if workers > 1 else "a worker needs"
-        key = "gpu.reserved_memory_mb" if device.gpus else "reserved_memory_mb"
-        kept = f", of which {key} keeps {reserved // MB}" if reserved else ""
-        raise OutOfMemory(
-            f"not enough memory on {device}: {each} about {need // MB} MB ({parts}), but {free // MB} MB are "
-            f"free{kept}. Use a smaller model, a 16-bit option.dtype, a lower option.kv_cache_tokens or fewer "
-            "workers, or correct the estimate with required_memory_mb"
-        )
 
 
 @dataclass
@@ -63,13 +51,11 @@ class Launcher:
 
     def check_memory(self, spec: ModelSpec, device: Device, workers: int = 1) -> int:
         """The bytes that one worker will take on the device, if there is room for that many of them."""
-        settings = spec.settings
-        need, parts = spec.memory.needs(settings, self.parallelism(spec, device).ranks, bool(device.gpus))
+        parallel = self.parallelism(spec, device)
         self.promised = {worker: size for worker, size in self.promised.items() if worker.state is WorkerState.LOADING}
         if (free := self.free_bytes(device)) is not None:
-            reserved = settings.gpu_reserved_memory_mb if device.gpus else settings.reserved_memory_mb
-            require_memory(device, need, parts, free, reserved * MB, workers)
-        return need
+            require_memory(spec.memory, spec.settings, device, parallel, free, workers)
+        return spec.memory.footprint(spec.settings, device, parallel).total
 
     def free_bytes(self, device: Device) -> int | None:
         """Less what the workers that are still loading will take."""

@@ -107,7 +107,7 @@ class ManagementApi:
     def _source(self, parameters: dict[str, str]) -> Source:
         url = parameters.get("url")
         if not url:
-            raise BadRequest("`url` is required: a model's directory, archive, hub id or URL")
+            raise BadRequest("`url` is required: a model's directory, archive, GGUF file, hub id or URL")
         try:
             source = allowed_source(url, self._config)
         except (ValueError, OSError, RuntimeError) as error:  # a NUL, a name too long, a loop of links

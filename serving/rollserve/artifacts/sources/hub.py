@@ -20,16 +20,18 @@ from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-d
 from tqdm import tqdm
 
 from rollserve_engine.metadata.files import INDEX, weights_entry
+from rollserve_engine.metadata.gguf.names import part_names
 from rollserve_engine.metadata.lora import WEIGHT_FILES as ADAPTER_FILES
 from rollserve_engine.protocol.control import LoadProgress
 
 from ...config.settings.model import ModelSettings
 from ...errors import LoadFailed
-from .. import checkpoint
+from .. import checkpoint, gguf_choice
 from ..cache import Report
 from ..checkpoint import ADAPTER_CONFIG, CONFIG, ConfigCheck, WeightFilter
 from ..downloads import current_downloads, offline_error
-from ..locations import is_gguf
+from ..locations import split_tag
+from ..model_directory import cache_folder, hub_snapshot
 
 log = logging.getLogger("rollserve.load")
 
@@ -104,29 +106,57 @@ def _module_folders(file: Path) -> list[str]:
         raise LoadFailed(f"cannot read {file}: it must list modules, each with a path") from error
 
 
+def _cached_listing(repository: str, snapshot: Path) -> list[str]:
+    try:
+        return [file.path for file in hub.get_cached_repo_tree(repository, revision=snapshot.name)]
+    except errors.CachedRepoTreeNotFoundError:  # Another program filled the cache, or we had only just begun.
+        return []
+
+
+def _gguf_parts(model_id: str, files: list[str]) -> list[str]:
+    """Empty if the id means a transformers or PEFT checkpoint, which comes first unless there is a tag."""
+    repository, tag = split_tag(model_id)
+    has_others = any("/" not in name and name.endswith((".safetensors", ".bin", INDEX)) for name in files)
+    if not tag and ((has_others and {CONFIG, ADAPTER_CONFIG} & {*files}) or not gguf_choice.models_among(files)):
+        return []
+    return part_names(gguf_choice.choose(repository, files, tag))
+
+
+def cached_gguf(model_id: str, snapshot: Path) -> list[Path]:
+    """Where the parts of the GGUF model that the id means would lie, if it means one."""
+    listing = _cached_listing(split_tag(model_id)[0], snapshot)
+    present = (str(file.relative_to(snapshot)) for file in snapshot.rglob("*"))
+    return [snapshot / name for name in _gguf_parts(model_id, listing or list(present))]
+
+
 def _cached_copy(model_id: str, settings: ModelSettings, needs: WeightFilter | None, failure: LoadFailed) -> Path:
     """Raises `failure` unless the cache has a whole copy."""
-    revision = settings.revision
-    found = (hub.try_to_load_from_cache(model_id, name, revision=revision) for name in (CONFIG, ADAPTER_CONFIG))
-    snapshot = next((Path(file).parent for file in found if isinstance(file, str)), None)
+    snapshot = hub_snapshot(cache_folder(model_id), settings.revision)
     if snapshot is None:
         raise failure
     try:
-        files = [file.path for file in hub.get_cached_repo_tree(model_id, revision=snapshot.name)]
-    except errors.CachedRepoTreeNotFoundError:  # Another program filled the cache, or we had only just begun.
-        files = []
+        parts = cached_gguf(model_id, snapshot)
+    except LoadFailed as error:
+        raise LoadFailed(f"{failure}; in the cache, {error}") from None
+    if not (parts or (snapshot / CONFIG).is_file() or (snapshot / ADAPTER_CONFIG).is_file()):
+        raise failure
 
     def get(name: str) -> Path:
         if not (snapshot / name).is_file():
             raise LoadFailed(f"{failure}; the cached copy is incomplete, and lacks {name}")
         return snapshot / name
 
-    for name in filter(ESSENTIAL.search, _choose(files, get, settings.trust_remote_code, needs)):
-        get(name)
-    if not checkpoint.has_weights(snapshot) and not any((snapshot / name).is_file() for name in ADAPTER_FILES):
-        raise LoadFailed(f"{failure}; the cached copy is incomplete, and lacks its weights")
+    if parts:
+        for part in parts:
+            get(str(part.relative_to(snapshot)))
+    else:
+        wanted = _choose(_cached_listing(model_id, snapshot), get, settings.trust_remote_code, needs)
+        for name in filter(ESSENTIAL.search, wanted):
+            get(name)
+        if not checkpoint.has_weights(snapshot) and not any((snapshot / name).is_file() for name in ADAPTER_FILES):
+            raise LoadFailed(f"{failure}; the cached copy is incomplete, and lacks its weights")
     log.warning("Using the cached copy, since the hub gave none: %s", failure)
-    return snapshot
+    return parts[0] if parts else snapshot
 
 
 def _explain(model_id: str, revision: str | None, error: Exception) -> LoadFailed:
@@ -168,6 +198,7 @@ def _wait(seconds: float, report: Report) -> None:
 def download(
     model_id: str, settings: ModelSettings, report: Report, judge: ConfigCheck, needs: WeightFilter | None
 ) -> Path:
+    """The snapshot, or a GGUF file in it."""
     if current_downloads().offline:
         return _cached_copy(model_id, settings, needs, offline_error(model_id))
     progress = DownloadProgress(f"downloading {model_id}", report)
@@ -186,19 +217,25 @@ def _download_once(
     model_id: str, settings: ModelSettings, progress: DownloadProgress, judge: ConfigCheck, needs: WeightFilter | None
 ) -> Path:
     revision, token = settings.revision, (settings.env or {}).get("HF_TOKEN")  # None: the client finds its own
+    repository = split_tag(model_id)[0]
     try:
-        listing = hub.model_info(model_id, revision=revision, token=token, timeout=LISTING_TIMEOUT, files_metadata=True)
+        about = hub.model_info(repository, revision=revision, token=token, timeout=LISTING_TIMEOUT, files_metadata=True)
     except Exception as error:  # The client's HTTP library, and so its errors, differ between its releases.
         try:
-            return _cached_copy(model_id, settings, needs, _explain(model_id, revision, error))
+            return _cached_copy(model_id, settings, needs, _explain(repository, revision, error))
         except LoadFailed as failure:
             raise failure from error
 
-    sizes = {file.rfilename: file.size or 0 for file in listing.siblings or ()}
+    sizes = {file.rfilename: file.size or 0 for file in about.siblings or ()}
     files = list(sizes)
-    if CONFIG not in files and ADAPTER_CONFIG not in files:
+    parts = _gguf_parts(model_id, files)
+    if parts and needs:
+        raise checkpoint.gguf_in_a_swarm()
+    if missing := [name for name in parts if name not in sizes]:
+        raise LoadFailed(f"{model_id} is split, and lacks its part {missing[0]}", "name another file")
+    if not (parts or CONFIG in files or ADAPTER_CONFIG in files):
         problem = f"{model_id} has no {CONFIG}"
-        if "params.json" in files or any(map(is_gguf, files)):
+        if "params.json" in files:
             checkpoint.refuse_other_weights(files, problem)
         raise LoadFailed(f"{problem}, so it is not a transformers checkpoint")
     unseen = DownloadProgress("", lambda progress: None).bar()
@@ -206,21 +243,24 @@ def _download_once(
     def get(name: str) -> Path:
         return Path(hub.hf_hub_download(model_id, name, revision=revision, token=token, tqdm_class=unseen))
 
+    def get_all(wanted: list[str], revision: str | None, snapshot: Path) -> Path:
+        cached = sum(sizes[name] for name in wanted if (snapshot / name).is_file())
+        bar, patterns = progress.bar(cached, sum(sizes[name] for name in wanted)), list(map(glob.escape, wanted))
+        return Path(
+            hub.snapshot_download(repository, revision=revision, token=token, allow_patterns=patterns, tqdm_class=bar)
+        )
+
     try:
+        if parts:  # By branch, so that the cache records the branch's commit for a load without the hub.
+            return get_all(parts, revision, cache_folder(repository) / "snapshots" / str(about.sha)) / parts[0]
         first = get(ADAPTER_CONFIG if ADAPTER_CONFIG in files else CONFIG)
         if first.name == CONFIG:  # An unsupported model is refused before its weights are fetched.
             judge(config := checkpoint.read_config(first))
             if not weights_entry(config, files.__contains__):
                 checkpoint.refuse_other_weights(files, f"{model_id} has no weights that transformers reads")
-        wanted = _choose(files, get, settings.trust_remote_code, needs)
-        cached = sum(sizes[name] for name in wanted if (first.parent / name).is_file())
-        bar = progress.bar(cached, sum(sizes[name] for name in wanted))
         # By commit: given a branch that it cannot look up, the client returns whatever part of it is in the cache.
-        commit, patterns = first.parent.name, [glob.escape(name) for name in wanted]
-        return Path(
-            hub.snapshot_download(model_id, revision=commit, token=token, allow_patterns=patterns, tqdm_class=bar)
-        )
+        return get_all(_choose(files, get, settings.trust_remote_code, needs), first.parent.name, first.parent)
     except LoadFailed:
         raise
     except Exception as error:
-        raise _explain(model_id, revision, error) from error
+        raise _explain(repository, revision, error) from error

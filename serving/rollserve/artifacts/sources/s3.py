@@ -12,6 +12,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 from s3transfer.exceptions import RetriesExceededError, S3DownloadFailedError  # type: ignore[import-untyped]
 
+from rollserve_engine.metadata.gguf.names import is_gguf, part_names
 from rollserve_engine.protocol.control import LoadProgress
 
 from ...errors import LoadFailed, NothingThere
@@ -52,8 +53,9 @@ class Prefix:
         )
 
     def objects(self) -> list[Object]:
-        """An archive's name is tried as a key first, which needs no permission to list."""
-        searches = (self._named, self._below) if is_archive(self._key) else (self._below, self._named)
+        """The name of an archive or a GGUF file is tried as a key first, which needs no permission to list."""
+        is_file = is_archive(self._key) or is_gguf(self._key)
+        searches = (self._named, self._below) if is_file else (self._below, self._named)
         if found := searches[0]() or searches[1]():
             return found
         raise NothingThere(f"there is nothing at {self._location}")
@@ -61,13 +63,18 @@ class Prefix:
     def _named(self) -> list[Object]:
         if not self._key or self._key.endswith("/"):
             return []
-        try:
-            head = self.client.head_object(Bucket=self._bucket, Key=self._key)
-        except ClientError as error:
-            if _code(error) in NOT_FOUND:
-                return []
-            raise
-        return [Object(self._location.name, self._key, head["ContentLength"], head["ETag"])]
+        found = []
+        for key in part_names(self._key):
+            try:
+                head = self.client.head_object(Bucket=self._bucket, Key=key)
+            except ClientError as error:
+                if _code(error) not in NOT_FOUND:
+                    raise
+                if key == self._key:
+                    return []
+                raise NothingThere(f"{self._location} is split, and there is no part {key}") from error
+            found.append(Object(PurePosixPath(key).name, key, head["ContentLength"], head["ETag"]))
+        return found
 
     def _below(self) -> list[Object]:
         prefix = self._key and self._key.removesuffix("/") + "/"  # `llama` must not match `llama-70b`

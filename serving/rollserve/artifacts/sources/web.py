@@ -1,17 +1,19 @@
-"""Downloads one file over http(s)."""
+"""Downloads one file over http(s), or the parts of a split one."""
 
 import hashlib
 import logging
 import re
 import ssl
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import quote, unquote, urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
+from rollserve_engine.metadata.gguf.names import part_names
 from rollserve_engine.protocol.control import LoadProgress
 
 from ...errors import LoadFailed, NotAllowed, NothingThere
@@ -78,6 +80,16 @@ def _follow(location: Location, timeout: float, permit: Permit | None, connectio
     raise LoadFailed(f"{location} redirects more than {MAX_REDIRECTS} times")
 
 
+@contextmanager
+def _opened(location: Location, timeout: float, permit: Permit | None) -> Iterator[httpx.Response]:
+    with ExitStack() as connections:
+        try:
+            reply = _follow(location, timeout, permit, connections)
+        except NETWORK_ERRORS as error:
+            raise LoadFailed(f"cannot download {location}: {error}") from error
+        yield reply
+
+
 def _length(reply: httpx.Response) -> int | None:
     length = None if "transfer-encoding" in reply.headers else reply.headers.get("content-length")
     return int(length) if length else None
@@ -120,11 +132,7 @@ def download(
     with downloads.lock(location.name, (_identity(location.address), keep_as), report) as entry:
         report(LoadProgress(f"asking for {location.name}"))
         file = entry.scratch / "download"
-        with ExitStack() as connections:
-            try:
-                reply = _follow(location, timeout, permit, connections)
-            except NETWORK_ERRORS as error:
-                raise LoadFailed(f"cannot download {location}: {error}") from error
+        with _opened(location, timeout, permit) as reply:
             version = _version(reply)
             if version and (found := entry.find(version)):
                 return found
@@ -140,3 +148,41 @@ def download(
                 unpack(file, folder, location.name, downloads, report)
 
         return entry.build(version or content, fill)
+
+
+def _parts(location: Location) -> list[Location]:
+    url = urlsplit(location.address)
+    return [replace(location, address=url._replace(path=path).geturl()) for path in part_names(url.path)]
+
+
+def download_gguf(
+    location: Location, downloads: Downloads, report: Report, timeout: float, permit: Permit | None = None
+) -> Path:
+    """A directory with the file, or with all the parts of a split one."""
+    parts = _parts(location)
+    if len(parts) == 1:
+        return download(location, location.name, downloads, report, timeout, permit)
+    downloads.check_online(location)
+    with downloads.lock(parts[0].name, [_identity(part.address) for part in parts], report) as entry:
+        versions, contents, size = [], [], 0
+        for part in parts:
+            if permit and not permit(part.address):
+                raise NotAllowed(f"{location} is split, and its part {part} is not in allowed_model_urls")
+            report(LoadProgress(f"asking for {part.name}"))
+            with _opened(part, timeout, permit) as reply:
+                versions.append(_version(reply))
+                size += _length(reply) or 0
+        if all(versions) and (found := entry.find(digest(versions))):
+            return found
+        downloads.check_room(location, size)
+        for number, (part, version) in enumerate(zip(parts, versions, strict=True)):
+            with _opened(part, timeout, permit) as reply:
+                if _version(reply) != version:
+                    raise LoadFailed(f"{part} changed while it was downloaded; load it again once it is complete")
+                contents.append(_save(reply, part, entry.scratch / str(number), downloads, report))
+
+        def fill(folder: Path) -> None:
+            for number, part in enumerate(parts):
+                (entry.scratch / str(number)).rename(inside(folder, part.name, part))
+
+        return entry.build(digest(versions if all(versions) else contents), fill)

@@ -14,9 +14,7 @@ from .._terminal import start_logging
 @click.command()
 @click.argument("requests", metavar="IN.jsonl", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("-o", "--output", required=True, type=Path, metavar="OUT.jsonl", help="Gets a line for each request.")
-@click.option(
-    "-m", "--model", metavar="URL", help="A directory, a hub id, or a name in the store. Default: its only one."
-)
+@click.option("-m", "--model", metavar="URL", help="A path, a hub id, or a name in the store. Default: its only one.")
 @click.option("-s", "--model-store", type=Path, metavar="DIR", help="As for `serve`.")
 @click.option("-f", "--config-file", type=Path, metavar="FILE", help="As for `serve`.")
 @click.option("--overwrite", is_flag=True, help="Start again, whatever the output holds.")

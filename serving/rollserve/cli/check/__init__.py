@@ -21,10 +21,11 @@ SERVER_FILE = "config.properties"
 def check(target: str | None, config_file: Path | None, gpus: int | None, with_defaults: bool, as_json: bool) -> int:
     """Show how models would be served, and what is wrong with their settings.
 
-    PATH is a properties file, a model's directory or archive, a store, or a hub id. Without it, the models are those
-    that `serve` would start with. Nothing is downloaded, loaded or run. The exit status is 1 if there is an error.
+    PATH is a properties file, a model's directory, archive or GGUF file, a store, or a hub id. Without it, the models
+    are those that `serve` would start with. Nothing is downloaded, loaded or run. The exit status is 1 if there is an
+    error.
     """
-    from rollserve_engine.metadata.machine import usable_cores
+    from rollserve_engine.metadata.machine import available_memory, usable_cores
 
     from ...config.server import examine_server_config
     from ...planning.placement import Machine, find_gpus
@@ -36,7 +37,7 @@ def check(target: str | None, config_file: Path | None, gpus: int | None, with_d
     if isinstance(path, Path) and path.name.lower() == SERVER_FILE:
         path, config_file = None, path
     server = examine_server_config(config_file, [], os.environ)
-    machine = Machine(usable_cores(), len(find_gpus()) if gpus is None else gpus)
+    machine = Machine(usable_cores(), len(find_gpus()) if gpus is None else gpus, available_memory())
     result = check_path(path, server, machine)
     document = as_document(result, machine, with_defaults)
     if as_json:

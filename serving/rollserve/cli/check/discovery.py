@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...artifacts.downloads import Downloads
-from ...artifacts.locations import HUB_ID, LocationKind, Source, is_archive, is_gguf, scheme_of
+from ...artifacts.locations import LocationKind, Source, is_archive, is_gguf_file, is_hub_id, scheme_of
 from ...artifacts.model_directory import MODEL_FILES, innermost
 from ...config.findings import Finding, error, has_error, in_order, note
 from ...config.properties import ConfigError
@@ -39,7 +39,7 @@ def is_remote(text: str) -> bool:
     """A URL, or `owner/name`. Where there is a folder `owner`, that is more likely a mistyped path."""
     owner, slash, name = text.partition("/")
     is_file = is_archive(name) or name.endswith(".properties")
-    return bool(scheme_of(text) or (slash and HUB_ID.fullmatch(text) and not is_file and not os.path.lexists(owner)))
+    return bool(scheme_of(text) or (slash and is_hub_id(text) and not is_file and not os.path.lexists(owner)))
 
 
 def check_path(path: Path | str | None, server: ServerConfig, machine: Machine) -> CheckResult:
@@ -68,7 +68,7 @@ def _sources_at(path: Path | str, server: ServerConfig) -> tuple[list[Source], l
             sources, findings = [Source(model_name(path.name), f"file:{path}/", path)], []
     elif not path.exists():
         raise FileNotFoundError(0, "there is no such file or directory")
-    elif is_archive(path.name) or is_gguf(path.name):
+    elif is_archive(path.name) or is_gguf_file(path):
         sources = [locate(str(path), Path())]
     else:
         file = None if path.name in MODEL_FILES or path.suffix in CHECKPOINT_SUFFIXES else path

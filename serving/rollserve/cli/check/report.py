@@ -12,6 +12,7 @@ import click
 from ...artifacts.locations import Source
 from ...config.findings import Finding
 from ...config.resolve import Resolved
+from ...config.settings.value_types import MB
 from ...planning.placement import Machine
 from ...planning.planner import ModelPlan
 from ...urls import hide_credentials
@@ -26,7 +27,7 @@ WIDEST_COLUMN = 60
 def as_document(result: CheckResult, machine: Machine, with_defaults: bool) -> Document:
     return {
         "ok": result.ok,
-        "machine": machine._asdict(),
+        "machine": {"cores": machine.cores, "gpus": machine.gpus},
         "settings": _settings(result.server.resolved, with_defaults),
         "findings": list(map(_finding, result.findings)),
         "models": [_model(source, plan, with_defaults) for source, plan in result.models],
@@ -71,6 +72,7 @@ def _model(source: Source, plan: ModelPlan | None, with_defaults: bool) -> Docum
             "where": checkpoint.where or None,
             "modelType": checkpoint.config and checkpoint.config.get("model_type"),
             "seen": checkpoint.config is not None,
+            "format": (plan.memory.weights.format or None) if plan and plan.memory else None,
         }
         if checkpoint
         else None,
@@ -78,10 +80,32 @@ def _model(source: Source, plan: ModelPlan | None, with_defaults: bool) -> Docum
             {"device": str(group.device), "min": group.min_workers, "max": group.max_workers, "ranks": parallel.ranks}
             for group, parallel in (zip(plan.groups, plan.parallelism, strict=False) if plan else ())
         ],
+        "memory": list(_memory(plan)) if plan else [],
         "settings": _settings(config, with_defaults) if config else [],
         "handlerKeys": [{"key": entry.key, "origin": entry.origin} for entry in private],
         "findings": list(map(_finding, plan.findings if plan else ())),
     }
+
+
+def _memory(plan: ModelPlan) -> Iterator[Document]:
+    """Of one worker, on each kind of device."""
+    settings, memory = plan.config.settings, plan.memory
+    pairs = zip(plan.groups, plan.parallelism, strict=False)
+    for kind, (device, parallel) in {group.device.kind: (group.device, ranks) for group, ranks in pairs}.items():
+        if memory:
+            need, stored = memory.footprint(settings, device, parallel), memory.weights
+            yield {
+                "device": kind,
+                "totalBytes": need.total,
+                "weightBytes": need.weights,
+                "cacheBytes": need.cache,
+                "cacheTokens": need.cache_tokens,
+                "processBytes": need.process,
+                "statedBy": need.stated and need.stated[0],
+                "roundedTo": memory.rounds_to(settings, device, parallel),
+                "widened": bool(stored.widened or (stored.quantized and memory.dequantizes(device, parallel))),
+                "cacheDtype": "int8" if memory.has_int8_cache(settings, device) else "auto",
+            }
 
 
 def as_text(document: Document) -> str:
@@ -110,6 +134,7 @@ def _model_lines(model: Document) -> Iterator[str]:
         "handler": model["handler"],
         "checkpoint": model["mode"] and model["checkpoint"] and _checkpoint(model["checkpoint"]),
         "workers": _workers(model["workers"]),
+        "memory": "; ".join(map(_footprint, model["memory"])),
     }
     yield from (f"  {name + ':':12}{_safe(fact)}" for name, fact in facts.items() if fact)
     yield from _details(model)
@@ -117,8 +142,19 @@ def _model_lines(model: Document) -> Iterator[str]:
 
 def _checkpoint(checkpoint: Document) -> str:
     if checkpoint["seen"]:
-        return f"{checkpoint['where']} ({checkpoint['modelType'] or 'no model_type'})"
-    return f"{checkpoint['where'] or 'unknown'} (no config.json on disk: taken for a model that fits these settings)"
+        about = "; ".join(filter(None, (checkpoint["modelType"] or "no model_type", checkpoint["format"])))
+        return f"{checkpoint['where']} ({about})"
+    return f"{checkpoint['where'] or 'unknown'} (not on disk: taken for a model that fits these settings)"
+
+
+def _footprint(memory: Document) -> str:
+    total, weights, cache, process = (memory[f"{part}Bytes"] // MB for part in ("total", "weight", "cache", "process"))
+    each = f"{total} MB a worker on {'a GPU' if memory['device'] == 'gpu' else 'the CPU'}"
+    if memory["statedBy"]:
+        return f"{each}, as {memory['statedBy']} says"
+    how = f"{memory['roundedTo'] or ''}{'widened' * memory['widened']} weights".lstrip()
+    tokens = f"{'int8 ' * (memory['cacheDtype'] == 'int8')}cache for {memory['cacheTokens']} tokens"
+    return f"{each}: {weights} of {how}, {cache} of {tokens}, {process} to run"
 
 
 def _workers(groups: list[Document]) -> str:

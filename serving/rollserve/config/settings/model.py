@@ -89,7 +89,8 @@ class ModelSettings:
     mpi_mode: bool = setting("option.mpi_mode", BOOLEAN, False)
     """Turns `engine=Python` into `engine=MPI`."""
     model_id: str | None = setting("option.model_id", MODEL_ID, None, aliases=("s3url",))
-    """A hub id, a directory, an archive or [a URL](sources.md). Unset: the weights lie in the model directory."""
+    """A hub id, a directory, an archive, a [GGUF file](sources.md#gguf-files) or [a URL](sources.md). Unset: the
+    weights lie in the model directory."""
     revision: str | None = setting("option.revision", TEXT, None)
     """The hub branch, tag or commit."""
     trust_remote_code: bool = setting(

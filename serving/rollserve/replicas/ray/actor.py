@@ -91,7 +91,8 @@ class Relay:
             await in_thread(assignment.check_memory)
             # Ray has set CUDA_VISIBLE_DEVICES, if it granted any GPU.
             variables = ({} if assignment.gpus else {"CUDA_VISIBLE_DEVICES": ""}) | spec.variables
-            variables |= rank_variables(assignment.rank, 0, assignment.ranks)  # Each actor sees its own GPU alone.
+            # Each actor sees its own GPU alone.
+            variables |= rank_variables(assignment.rank, 0, assignment.parallel.ranks)
             self._process = WorkerProcess(spec.interpreter.executable, write, variables, exited.set_result)
         except Exception as error:
             reason = str(error) if isinstance(error, ServingError) else f"{type(error).__name__}: {error}"

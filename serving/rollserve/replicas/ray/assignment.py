@@ -3,33 +3,36 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from rollserve_engine.metadata.gguf.names import is_gguf
 from rollserve_engine.metadata.machine import available_memory
 from rollserve_engine.protocol.config import EngineConfig
 
 from ...artifacts.cache import Report
 from ...artifacts.downloads import current_downloads, use_downloads
 from ...artifacts.fetch import Files, fetch, fetch_copy
-from ...config.settings.value_types import MB
+from ...artifacts.locations import is_hub_id
+from ...artifacts.model_directory import cache_folder
 from ...errors import LoadFailed
 from ...planning import secure_mode
+from ...planning.memory import require_memory
 from ...planning.mode import needs_checkpoint
 from ...planning.petals import fetch_blocks
-from ...planning.placement import Device, find_gpus
+from ...planning.placement import Device, ParallelConfig, find_gpus
 from ...planning.preparation import with_local_parts
 from ...planning.spec import ModelSpec
-from ..launcher import require_memory
 
 
 def _require(path: Path) -> None:
-    if not path.is_dir():
-        raise LoadFailed(f"there is no directory {path}: mount or copy it to that path on every node, or use a hub id")
+    if not path.exists():
+        what = "file" if is_gguf(path.name) else "directory"
+        raise LoadFailed(f"there is no {what} {path}: mount or copy it to that path on every node, or use a hub id")
 
 
 @dataclass(frozen=True)
 class Assignment:
     spec: ModelSpec
     rank: int
-    ranks: int
+    parallel: ParallelConfig
     gpus: int  # that this process sees
     host: str
     threads: int
@@ -55,24 +58,19 @@ class Assignment:
         if files := fetch_copy(settings, path, report, for_handler=for_handler):
             return files
         bring = fetch_blocks if settings.names_petals else fetch
-        if settings.model_id and path.parent.match(f"models--{settings.model_id.replace('/', '--')}/snapshots"):
-            return bring(replace(settings, revision=path.name), None, report, lambda config: None)
+        for snapshot in (path, *path.parents) if is_hub_id(settings.model_id or "") else ():
+            if snapshot.parent.match(f"{cache_folder(settings.model_id or '').name}/snapshots"):
+                return bring(replace(settings, revision=snapshot.name), None, report, lambda config: None)
         _require(path)
         if for_handler:
             return Files(path, 0, {})
         return bring(replace(settings, model_id=str(path)), self.spec.directory, report, lambda config: None)
 
     def check_memory(self) -> None:
-        settings = self.spec.settings
-        need, parts = self.spec.memory.needs(settings, self.ranks, bool(self.gpus))
-        if self.ranks > 1:
-            need, parts = need // self.ranks, f"one rank's share of {parts}"
-        if not self.gpus:
-            free = max(0, available_memory() - self.promised_bytes)
-            require_memory(Device(), need, parts, free, settings.reserved_memory_mb * MB)
-        elif (sizes := [gpu.free_bytes for gpu in find_gpus()]) and None not in sizes:
-            free, reserved = sum(filter(None, sizes)), settings.gpu_reserved_memory_mb * MB
-            require_memory(Device(tuple(range(self.gpus))), need, parts, free, reserved)
+        sizes = [gpu.free_bytes for gpu in find_gpus()] if self.gpus else [available_memory() - self.promised_bytes]
+        if sizes and None not in sizes:
+            free, device = max(0, sum(filter(None, sizes))), Device(tuple(range(self.gpus)))
+            require_memory(self.spec.memory, self.spec.settings, device, self.parallel, free, one_rank=True)
 
     def for_this_node(self, config: EngineConfig, local: ModelSpec) -> EngineConfig:
         device, *split_over = [f"cuda:{index}" for index in range(self.gpus)] or ["cpu"]

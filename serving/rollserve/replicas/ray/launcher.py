@@ -97,4 +97,5 @@ class RayLauncher(Launcher):
             neighbours = max(len(beside) + 1, math.ceil(neighbours * ranks / max(1, hosts)))
         directory, adapter = (path and path.absolute() for path in (spec.directory, spec.adapter))
         portable = replace(spec, path=spec.path.absolute(), directory=directory, adapter=adapter)
-        return Assignment(portable, process.rank, ranks, gpus, node.address, process.threads, 1 / neighbours, promised)
+        parallel, share = self.parallelism(spec, device)._replace(ranks=ranks), 1 / neighbours
+        return Assignment(portable, process.rank, parallel, gpus, node.address, process.threads, share, promised)
