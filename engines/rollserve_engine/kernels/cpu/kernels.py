@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ...metadata.roles import Role
-from ..interface import CacheShape, Consumed, Kernels, Rows, in_order, no_op
+from ..interface import CacheShape, Consumed, Kernels, Linear, Rows, in_order, no_op
 from . import rowwise
 from .attention import CpuCache, dense_heads
 from .jit.compiler import Grid, Kernel, NativeOp, kernel
 from .jit.target import Target, host_target
 from .jit.threads import ThreadTeam
 from .matmul.fixed_point import FixedPointLinear
+from .matmul.groups.linear import GroupLinear
 from .matmul.linear import PackedLinear, PanelLinear
+from .matmul.stacked import StackedLinear, split_by_format
 from .memory import CACHE_LINE, Arena
 from .sampling import NativeSampler
 
@@ -60,13 +63,22 @@ class CpuKernels(Kernels[NativeOp]):
         gated: bool = False,
         role: Role = Role.OTHER,
         consumed: Consumed = no_op,
-    ) -> PanelLinear:
+    ) -> Linear[NativeOp]:
         if gated and len(weights) == 1:
             weights = weights[0].chunk(2)
+        formats = split_by_format(weights)
+        if len(formats) > 1:
+            sizes = [sum(map(len, parts)) for _, parts in formats]
+            biases = [None] * len(sizes) if bias is None else bias.split(sizes)
+            pack = partial(self.pack, role=role, consumed=consumed)
+            own = [pack(parts, part) for (_, parts), part in zip(formats, biases, strict=True)]
+            return StackedLinear(own, gated, self._target)
         outputs = len(weights[0]) if gated else sum(len(part) for part in weights)
         inputs, resources = weights[0].shape[1], (self._target, self._team, self._arena)
         linear: PanelLinear
-        if self._fixed_point:
+        if quantized := formats[0][0]:
+            linear = GroupLinear(outputs, gated, quantized, *resources)
+        elif self._fixed_point:
             linear = FixedPointLinear(inputs, outputs, gated, self._weight_dtype, *resources, role)
         else:
             linear = PackedLinear(inputs, outputs, gated, self._weight_dtype, *resources)

@@ -3,6 +3,8 @@
 import contextlib
 import math
 import mmap
+from collections.abc import Hashable
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -10,6 +12,8 @@ from torch import Tensor
 HUGE_PAGE = 2 << 20
 ARENA_BYTES = 64 << 20
 CACHE_LINE = 64
+
+_scratch: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
 
 
 def reserve(size: int) -> Tensor:
@@ -21,6 +25,13 @@ def reserve(size: int) -> Tensor:
     data = torch.frombuffer(region, dtype=torch.uint8)
     start = -data.data_ptr() % HUGE_PAGE
     return data[start : start + size]
+
+
+def shared_scratch(use: Hashable, *shape: int) -> Tensor:
+    """Operations never run at once, so those with the same `use` share their scratch."""
+    if (scratch := _scratch.get((use, shape))) is None:
+        scratch = _scratch[use, shape] = torch.zeros(shape)
+    return scratch
 
 
 class Arena:

@@ -6,7 +6,7 @@ Python's own loops and conditions run while a kernel is written: they unroll and
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -76,7 +76,10 @@ class Value:
 
     def every_other(self, first: int) -> Value:
         assert self.lanes
-        order = ir.Constant(shaped(I32, self.lanes // 2), list(range(first, self.lanes, 2)))
+        return self.shuffle(range(first, self.lanes, 2))
+
+    def shuffle(self, lanes: Sequence[int]) -> Value:
+        order = ir.Constant(shaped(I32, len(lanes)), list(lanes))
         return Value(self.code, self.code.builder.shuffle_vector(self.node, self.node, order))
 
     def any(self) -> Value:

@@ -1,5 +1,6 @@
 """The instructions that multiply small integers, and add each 32-bit word's products to that word's sum."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +19,7 @@ PAIR_INSTRUCTIONS = {
 QUAD_INSTRUCTIONS = {(16, "avx512vnni"): "llvm.x86.avx512.vpdpbusd.512", (8, "avxvnni"): "llvm.x86.avx512.vpdpbusd.256"}
 # Without those, these add two products of bytes into each half of a word.
 SHORT_INSTRUCTIONS = {(16, "avx512bw"): "llvm.x86.avx512.pmaddubs.w.512", (8, "avx2"): "llvm.x86.avx2.pmadd.ub.sw"}
+SHUFFLE_INSTRUCTIONS = {(16, "avx512bw"): "llvm.x86.avx512.pshuf.b.512", (8, "avx2"): "llvm.x86.avx2.pshuf.b"}
 ZERO_POINT = 128  # Products of bytes want one side without a sign, so weights are stored this much higher.
 
 
@@ -30,6 +32,19 @@ def _call(task: KernelBody, instructions: dict[tuple[int, str], str], element: i
     name = _available(instructions, task.target)
     assert name
     return task.call(name, shaped(element, task.target.lanes * 32 // element.width), *(one.node for one in operands))
+
+
+def look_up(task: KernelBody, table: Sequence[int], words: Value) -> Value:
+    """Replace each byte of `words` by that entry of a table of 16 bytes."""
+    lanes = task.target.lanes
+    codes = words.reinterpret(I8, 4 * lanes)
+    if _available(SHUFFLE_INSTRUCTIONS, task.target):  # It looks in each 16 bytes of the table by themselves.
+        repeated = Value(task, ir.Constant(shaped(I8, 4 * lanes), list(table) * (lanes // 4)))
+        return _call(task, SHUFFLE_INSTRUCTIONS, I8, repeated, codes).reinterpret(I32, lanes)
+    entries = codes
+    for code, entry in enumerate(table):
+        entries = task.value(entry, I8).where(codes.equals(code), entries)
+    return entries.reinterpret(I32, lanes)
 
 
 def integers_are_faster(target: Target) -> bool:

@@ -7,7 +7,6 @@ multiplied in float32 (`outliers`). Panels are laid out [panel][word of inputs][
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -18,7 +17,7 @@ from ..jit.code import F32, I8, I32, Pointer, Value, Variable
 from ..jit.compiler import Grid, KernelBody, NativeOp, kernel
 from ..jit.target import Target
 from ..jit.threads import ThreadTeam
-from ..memory import CACHE_LINE, Arena, reserve
+from ..memory import CACHE_LINE, Arena, reserve, shared_scratch
 from .dot_products import ZERO_POINT, Operands
 from .linear import PanelLinear, tiles_of, write_row
 from .outliers import FloatInputs, find_float_columns
@@ -37,9 +36,6 @@ from .quantize import (
 ROWS_PER_TASK = 8
 PREFETCH_BYTES, PREFETCH_BYTES_PER_ROW = 2560, 512
 QUANTIZED_AT_ONCE = 1 << 18
-
-# Products of one shape never run at once, so they share their scratch.
-_scratch: WeakValueDictionary[tuple[object, ...], Tensor] = WeakValueDictionary()
 
 
 class PanelCursor(NamedTuple):
@@ -108,7 +104,7 @@ def _product(task: KernelBody, operands: Operands) -> None:
     panel = task.pointer("weights", I8) + task.column * words * step
     results = task.stack(max_height * 2 * lanes)
 
-    for tile, tiles, top, bottom in tiles_of(task):
+    for tile, tiles, top, bottom in tiles_of(task, max_height):
         # With several tiles, each prefetches its part of the next panel while it computes on this one.
         prefetch_step = (tiles + (step - 1)) // tiles
         near = (bottom - top) * PREFETCH_BYTES_PER_ROW + PREFETCH_BYTES  # A taller tile has fewer loads under way.
@@ -173,16 +169,10 @@ class FixedPointLinear(PanelLinear):
         if len(columns):
             self._place(unquantized, self._float_weights.permute(0, 2, 3, 1), no_op)
 
-    def _shared_scratch(self, *shape: int) -> Tensor:
-        key = self.inputs, self._operands, shape
-        if (scratch := _scratch.get(key)) is None:
-            scratch = _scratch[key] = torch.zeros(shape)
-        return scratch
-
     def _bind(self, x: Tensor, grid: Grid, shared: dict[str, Any]) -> NativeOp:
         operands, length = self._operands, segment_length(self.inputs, self._operands)
-        scratch = self._shared_scratch(-(-self.inputs // length), len(x), slot_words(operands))
-        floats = self._shared_scratch(FloatInputs.words(self.inputs), len(x))
+        scratch = shared_scratch((self.inputs, operands), -(-self.inputs // length), len(x), slot_words(operands))
+        floats = shared_scratch(FloatInputs, FloatInputs.words(self.inputs), len(x))
         scratch_arguments: dict[str, Any] = {"scratch": scratch, "segment_stride": scratch.stride(0)}
         scratch_arguments |= {"float_inputs": floats, "float_inputs_stride": floats.stride(0)}
         scratch_arguments |= {"float_columns": self._float_columns, "float_column_count": len(self._float_columns)}

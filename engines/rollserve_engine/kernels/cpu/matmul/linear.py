@@ -45,9 +45,9 @@ def _write_output(task: KernelBody, out: Pointer, values: Value, remaining: Valu
         out[lane] = out[lane].where(accumulate > 0, 0.0) + values.lane(lane)
 
 
-def tiles_of(task: KernelBody) -> Iterator[tuple[Value, Value, Value, Value]]:
+def tiles_of(task: KernelBody, max_height: int) -> Iterator[tuple[Value, Value, Value, Value]]:
     """Yields (index, tile count, first row, end row). Rows are split evenly: one row costs as much as four."""
-    rows, max_height = task.stop - task.start, task.target.accumulators // 2
+    rows = task.stop - task.start
     tiles = (rows + (max_height - 1)) // max_height
     with task.loop(0, tiles) as tile:
         yield tile, tiles, task.start + rows * tile // tiles, task.start + rows * (tile + 1) // tiles
@@ -72,7 +72,7 @@ def _product(task: KernelBody, dtype: torch.dtype) -> None:
     bias = task.pointer("bias") + task.column * (2 * lanes)
     results = task.stack(max_height * 2 * lanes)
 
-    for tile, tiles, top, bottom in tiles_of(task):
+    for tile, tiles, top, bottom in tiles_of(task, max_height):
         x = task.pointer("x") + top * x_stride
         # With several tiles, each prefetches its part of the next panel while it computes on this one.
         prefetch_step = (tiles + (2 * lanes - 1)) // tiles

@@ -31,12 +31,11 @@ def slot_words(operands: Operands) -> int:
     return HEADER_WORDS + MAX_SEGMENT[operands.activation] // operands.per_word
 
 
-def _max(a: Value, b: Value) -> Value:
-    """NaN if either is."""
+def max_or_nan(a: Value, b: Value) -> Value:
     return a.at_least(b) + b * 0.0
 
 
-def _sums_by_half(task: KernelBody, values: Value) -> tuple[Value, Value]:
+def sums_by_half(task: KernelBody, values: Value) -> tuple[Value, Value]:
     """Of the lanes that go to a word's low half, and of those that go to its high one."""
     assert values.lanes
     is_high = (task.iota(values.lanes) & 2) > 0
@@ -62,9 +61,9 @@ def _activation_scale(task: KernelBody, x: Pointer, length: int, operands: Opera
     if operands.activation == torch.int16:
         return _sqrt(task, squares.reduce(Value.__add__)) / ACTIVATION_NORM
     if operands.short_sums:
-        norm = _sqrt(task, _max(*_sums_by_half(task, squares)))
+        norm = _sqrt(task, max_or_nan(*sums_by_half(task, squares)))
         return (norm / SHORT_ACTIVATION_NORM).at_least(highest.reduce(Value.at_least) / LARGEST_INT8)
-    return squares.fma(0.0, highest).reduce(_max) / LARGEST_INT8
+    return squares.fma(0.0, highest).reduce(max_or_nan) / LARGEST_INT8
 
 
 def _quantize_segment(task: KernelBody, x: Pointer, slot: Pointer, length: int, operands: Operands) -> None:
@@ -78,7 +77,7 @@ def _quantize_segment(task: KernelBody, x: Pointer, slot: Pointer, length: int, 
         (integers + offset).store(short := rounded.convert("trunc", integers.element))
         total.set(total + short.convert("sext", I32).pad(lanes, 0))
     if operands.short_sums:
-        low, high = (half * -ZERO_POINT for half in _sums_by_half(task, total))
+        low, high = (half * -ZERO_POINT for half in sums_by_half(task, total))
         slot.to(I32)[FIRST_SUM] = (low & 0xFFFF) + (high << 16)
     elif operands.weight == torch.uint8:
         slot.to(I32)[FIRST_SUM] = total.reduce(Value.__add__) * -ZERO_POINT
@@ -105,8 +104,8 @@ def _weight_scale(task: KernelBody, row: Pointer, operands: Operands) -> Value:
             values = (row + offset).load(INPUTS_AT_ONCE)
             squares.set(values.fma(values, squares))
             highest.set(highest.at_least(values.at_least(0.0 - values)))
-        total = _max(*_sums_by_half(task, squares)) if operands.short_sums else squares.reduce(Value.__add__)
-        longest.set(_max(longest, total))
+        total = max_or_nan(*sums_by_half(task, squares)) if operands.short_sums else squares.reduce(Value.__add__)
+        longest.set(max_or_nan(longest, total))
     largest, norm, nan_or_zero = highest.reduce(Value.at_least), _sqrt(task, longest), longest * 0.0
     if operands.weight != torch.int16:
         min_scale = (norm / SHORT_WEIGHT_NORM).at_least(SMALLEST_SCALE) if operands.short_sums else SMALLEST_SCALE
