@@ -1,7 +1,7 @@
 """Rounds activations to 8 bits for the product with quantized weights.
 
-Each segment of a row has a slot of scratch, and the slots are laid out [segment][row]. A slot holds the segment's scale;
-for each group, the word from which its sums start and the sum of its activations; and then the activations.
+Each segment of a row has a slot of scratch, and the slots are laid out [segment][row]. A slot holds the segment's
+scale; for each group, the word from which its sums start and the sum of its activations; and then the activations.
 """
 
 import torch

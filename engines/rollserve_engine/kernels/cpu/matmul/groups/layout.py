@@ -2,8 +2,8 @@
 
 A panel is a run of blocks, one for each float scale. A block starts with its scales, and the bytes of its groups. Then
 come its codes, in chunks of 16 inputs. In a chunk, each lane of a vector has a word for 4 inputs of one output. The low
-halves of its bytes are for the panel's first vector of outputs, and the high halves for the second. Codes of 5 or 6 bits
-have their other bits in one or two more vectors, and those of 8 bits have whole bytes.
+halves of its bytes are for the panel's first vector of outputs, and the high halves for the second. Codes of 5 or 6
+bits have their other bits in one or two more vectors, and those of 8 bits have whole bytes.
 """
 
 import math

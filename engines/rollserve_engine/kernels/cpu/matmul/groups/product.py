@@ -125,8 +125,8 @@ def _weights_of_input(task: KernelBody, layout: Layout, panel: Pointer, index: V
             (words + (2 * word + half) * lanes).store(codes)
     weights = []
     for half in range(2):
-        word = (words + (index % CHUNK // 4 * 2 + half) * lanes).load(lanes)
-        weights.append(group.dequantize(half, (word >> (index % 4 * 8).convert("trunc", I32)) & 0xFF))
+        codes = (words + (index % CHUNK // 4 * 2 + half) * lanes).load(lanes)
+        weights.append(group.dequantize(half, (codes >> (index % 4 * 8).convert("trunc", I32)) & 0xFF))
     return weights
 
 
@@ -144,8 +144,8 @@ def product(task: KernelBody, layout: Layout) -> None:
         for height in task.each_case(bottom - top, range(1, max_height + 1)):
             _multiply_tile(task, layout, tile, height)
         with task.loop(0, bottom - top) as row:
-            sums = [(totals + (2 * row + half) * lanes).load(lanes) for half in range(2)]
-            sums = [Variable(sums[half] + (bias + (2 * task.column + half) * lanes).load(lanes)) for half in range(2)]
+            products, biases = totals + row * (2 * lanes), bias + task.column * (2 * lanes)
+            sums = [Variable((products + at).load(lanes) + (biases + at).load(lanes)) for at in (0, lanes)]
             outliers = FloatInputs(task, top + row)
             with task.loop(0, outliers.count) as entry:
                 for weight, total in zip(
