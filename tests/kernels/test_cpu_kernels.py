@@ -155,12 +155,26 @@ def random_sequences(shape, group):
         (CacheShape(1, 7, 80), 8, AttentionConfig(1.0, window=40, softcap=2.0, sinks=torch.linspace(-3, 3, 8))),
     ],
 )
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 5e-3)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 5e-3), (torch.int8, 6e-2)])
 def test_paged_attention(target, shape, group, rule, dtype, tolerance):
-    sequences, kernels = random_sequences(shape, group), CpuKernels(dtype, 3, target)
+    sequences, kernels = random_sequences(shape, group), CpuKernels(torch.float32, 3, target)
+    kernels.cache_dtype = torch.float32 if dtype == torch.float16 and not target.converts_float16 else dtype
     chunked = attend_in_steps(kernels, shape, rule, sequences, [1, 1, 2, 7, 40])
     assert_close(chunked, attend_in_steps(REFERENCE, shape, rule, sequences, [1, 5, 33]), atol=tolerance, rtol=0)
     assert_close(chunked, attend_in_steps(kernels, shape, rule, sequences, [999]), atol=0, rtol=0)
+
+
+def test_an_8_bit_cache_scales_each_token_by_itself_and_a_bad_one_spoils_only_what_follows():
+    shape, kernels = CacheShape(2, 64, 64), CpuKernels(torch.float32, 2)
+    kernels.cache_dtype = torch.int8
+    q, k, v = random_sequences(shape, 1)[3]
+    v *= torch.logspace(-12, 12, len(v))[:, None, None]
+    (expected,) = attend_in_steps(REFERENCE, shape, AttentionConfig(0.125), [(q, k, v)], [999])
+    v[100, 0, 5] = math.inf
+    (ours,) = attend_in_steps(kernels, shape, AttentionConfig(0.125), [(q, k, v)], [999])
+    assert ((ours - expected).norm(dim=2) / expected.norm(dim=2))[:100].max() < 0.03
+    assert ours[100:, 0].isnan().all()
+    assert ours[100:, 1].isfinite().all()
 
 
 def test_the_reference_is_ordinary_causal_attention():

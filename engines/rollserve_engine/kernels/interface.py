@@ -54,6 +54,14 @@ class CacheShape(NamedTuple):
     def elements(self) -> int:
         return self.heads * (self.key_width + self.value_width)
 
+    @staticmethod
+    def vector_bytes(width: int, dtype: torch.dtype) -> int:
+        """Of one head's key or value. In 8 bits it has a float32 scale too."""
+        return width + 4 if dtype == torch.int8 else width * dtype.itemsize
+
+    def bytes(self, dtype: torch.dtype) -> int:
+        return self.heads * (self.vector_bytes(self.key_width, dtype) + self.vector_bytes(self.value_width, dtype))
+
 
 @dataclass(frozen=True)
 class AttentionConfig:

@@ -88,7 +88,7 @@ class PagedRunner(Runner):
         """Use this cache from now on."""
 
     def cache_bytes(self) -> CacheBytes:
-        return CacheBytes(sum(shape.elements for shape in self.cache_shapes) * self.kernels.cache_dtype.itemsize)
+        return CacheBytes(sum(shape.bytes(self.kernels.cache_dtype) for shape in self.cache_shapes))
 
     def set_threads(self, threads: int) -> None:
         self.kernels.set_threads(threads)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...metadata.roles import Role
 from ..interface import CacheShape, Consumed, Kernels, Linear, Rows, in_order, no_op
 from . import rowwise
-from .attention import CpuCache, dense_heads
+from .attention.cache import CpuCache, dense_heads
 from .jit.compiler import Grid, Kernel, NativeOp, kernel
 from .jit.target import Target, host_target
 from .jit.threads import ThreadTeam

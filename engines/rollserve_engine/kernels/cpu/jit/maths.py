@@ -5,10 +5,10 @@ import math
 import torch
 from llvmlite import ir
 
-from .code import F16, F32, I16, I32, Pointer, Value
+from .code import F16, F32, I8, I16, I32, Pointer, Value
 
 FLOAT16_MAX = 65504.0
-STORAGE = {torch.float32: F32, torch.float16: F16, torch.bfloat16: I16}
+STORAGE = {torch.float32: F32, torch.float16: F16, torch.bfloat16: I16, torch.int8: I8}
 
 # Adding this pushes a float's fraction out of the mantissa, leaving the nearest integer in its low bits.
 ROUNDING_BIAS = 1.5 * 2**23
@@ -61,6 +61,8 @@ def tanh_gelu(x: Value) -> Value:
 
 def load_floats(source: Pointer, lanes: int) -> Value:
     values = source.load(lanes)
+    if source.element == I8:
+        return values.convert("sext", I32).convert("sitofp", F32)
     return values.convert("fpext", F32) if source.element == F16 else values
 
 
