@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .architectures import Config
-from .quantization.config import Quantization, QuantizationError
+from .quantization.config import Quantization
 from .quantization.contents import Contents, sort_tensors
 from .quantization.stored import StoredTensor
 
@@ -97,12 +97,9 @@ def stored_dtype(files: Iterable[Path]) -> str | None:
 
 
 def read_contents(files: Iterable[Path], quantization: Quantization) -> Contents:
-    """What a quantized checkpoint holds. Raises QuantizationError or DamagedFile for what would fail at load."""
+    """Raises QuantizationError or DamagedFile for what would fail at load. A pickle looks empty, as its header does."""
     tensors = {}
     for file in files:
-        if file.suffix != ".safetensors":
-            problem = f"{file} is a pickle, and quantized weights are read only from safetensors files"
-            raise QuantizationError(problem, "save the checkpoint as safetensors")
         for name, entry in read_header(file).items():
             start, stop = entry["data_offsets"]
             read = partial(_read_tensor, file, start, stop)

@@ -24,6 +24,7 @@ from ..metadata.architectures import VISION_LANGUAGE_TYPES, unsupported_reason
 from ..metadata.auto_classes import model_type_unsupported_reason
 from ..metadata.files import INDEX, DamagedFile, shards_in, stored_dtype, weight_files, weights_entry
 from ..metadata.quantization.config import Quantization, QuantizationError, find_quantization
+from ..weights.decoding import decode
 from ..weights.dense import all_lazy, can_be_mapped, read_tensors
 from .matrices import dequantize, find_matrices, widen
 
@@ -83,7 +84,7 @@ class Checkpoint:
                 return read_tensors(files)
             if not all(map(can_be_mapped, files)):
                 raise LoadError(f"{files[0]} is in the format of torch before 1.6; save it as safetensors")
-            raise LoadError(f"its weights are stored quantized ({self.quantization}), and there is no reader for them")
+            return decode(read_tensors(files), self._stored_quantization)
 
     def _weight_files(self) -> list[Path]:
         entry = weights_entry(self.config.to_dict(), lambda name: self.file(name) is not None)

@@ -5,10 +5,10 @@ import math
 import struct
 
 from .config import Quantization
-from .scheme import CODE_BITS, WIDENED, Scheme
+from .scheme import CODE_BITS, Scheme
 from .stored import FLOAT8S, FLOATS, SMALL_BYTES, Layout, Parts, StoredMatrix, StoredTensor
 
-WORD = 32  # bits
+WORD = 32  # bits; so as many values fill a whole number of words, at any width
 INTEGERS = {"I32": "i", "I64": "q"}  # as `struct` spells them
 LARGEST_BYTE = 127
 FLOAT4_DOUBLED = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # E2M1's values, times two
@@ -121,9 +121,8 @@ def bitsandbytes_int8(parts: Parts, _: Quantization) -> StoredMatrix:
         stored = parts.take("format", "weight_format", ["U8", *INTEGERS])
         if stored.values != 1 or any(stored.read()):
             raise parts.error("format", "says that the weights are tiled for a GPU")
-    return _matrix(
-        parts, Layout.INT8, (outputs, inputs), 8, Scheme(8, inputs, WIDENED.zero_point, scale_dtype="float32")
-    )
+    scheme = Scheme(8, inputs, LARGEST_BYTE + 1, scale_dtype="float32")
+    return _matrix(parts, Layout.BITSANDBYTES_INT8, (outputs, inputs), 8, scheme)
 
 
 def bitsandbytes_4bit(parts: Parts, _: Quantization) -> StoredMatrix:

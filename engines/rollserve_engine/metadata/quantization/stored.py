@@ -32,6 +32,7 @@ class Layout(Enum):
     INT8 = auto()
     FLOAT8 = auto()
     FLOAT4 = auto()  # MXFP4 and NVFP4
+    BITSANDBYTES_INT8 = auto()
     BITSANDBYTES_4BIT = auto()
 
 
