@@ -59,18 +59,22 @@ def test_two_ranks_give_the_tokens_of_one_process(start, tmp_path, name):
 
 
 @pytest.mark.slow
-def test_every_shardable_architecture_agrees_with_transformers(tmp_path):
+@pytest.mark.parametrize("kind", ["dense", "quantized"])
+def test_every_shardable_architecture_agrees_with_transformers(tmp_path, kind):
     """In one pair of processes, since importing takes far longer than loading. A load makes the comparison."""
-    names = [name for name, (kind, shape) in SERVED.items() if max_ranks({"model_type": kind, "n_head": 2, **shape})]
+    names = [
+        name for name, (family, shape) in SERVED.items() if max_ranks({"model_type": family, "n_head": 2, **shape})
+    ]
     assert {SERVED[name][0] for name in names} == SHARDABLE_TYPES
-    directories = [save_tiny(tmp_path / name, *SERVED[name]) for name in names]
+    directories = [save_tiny(tmp_path / f"{name}-{kind}", *SERVED[name]) for name in names]
     command = [sys.executable, "-m", "tests.support.ranks", tmp_path / "store"]
     ranks = [
         subprocess.Popen([*command, rank, *directories], cwd=REPOSITORY, stdout=subprocess.PIPE, text=True)
         for rank in "01"
     ]
     try:
-        runners = [re.findall(r"DeepSpeed on 2 rank\(s\), (\w+) runner", rank.communicate()[0]) for rank in ranks]
+        pattern = rf"DeepSpeed on 2 rank\(s\), (\w+) runner.* {'float32' if kind == 'dense' else '8-bit'} weights"
+        runners = [re.findall(pattern, rank.communicate()[0]) for rank in ranks]
     finally:
         for rank in ranks:
             rank.kill()

@@ -1,6 +1,7 @@
 """A lazy tensor is the dequantized weight to every operation, and stays lazy through those that take whole rows."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
@@ -24,6 +25,8 @@ STAY_LAZY = {
 DEQUANTIZE = {
     "columns": lambda a, b: a[:, 5:9],
     "one row": lambda a, b: a[3],
+    "some rows": lambda a, b: a[torch.tensor([7, -1, 0])],
+    "deep copy": lambda a, b: copy.deepcopy(a).add_(1),
     "every other row": lambda a, b: a[::2],
     "other type": lambda a, b: a.double(),
     "product": lambda a, b: functional.linear(torch.ones(2, 40), a),
@@ -47,6 +50,11 @@ def test_an_operation_sees_the_dequantized_weight(name, mode):
         result = operation(a, b)
         assert isinstance(result, LazyTensor) == (name in STAY_LAZY)
         assert torch.equal(result + 0, operation(a.dequantized(), b.dequantized()))
+
+
+def test_it_equals_only_the_same_values():
+    assert torch.equal(lazy(0)[0], lazy(0)[0].dequantized())
+    assert not torch.equal(lazy(0)[0], lazy(1)[0])
 
 
 def test_it_cannot_be_changed_in_place():

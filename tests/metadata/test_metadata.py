@@ -3,10 +3,10 @@ import pytest
 from rollserve_engine.metadata.architectures import (
     eos_ids,
     flat_unsupported_reason,
-    fused_unsupported_reason,
     rope_length_cap,
     unsupported_reason,
 )
+from rollserve_engine.metadata.description import fused_unsupported_reason
 from rollserve_engine.metadata.machine import cgroup_cores, cgroup_memory_left
 
 LLAMA = {"model_type": "llama", "hidden_act": "silu", "rope_parameters": {"rope_type": "default"}}

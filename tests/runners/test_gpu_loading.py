@@ -53,10 +53,10 @@ def test_steps_padded_to_recorded_sizes_give_the_tokens_of_transformers(tmp_path
 
     def record(run):
         """Like a graph, it keeps the sizes and the addresses that it was recorded with."""
-        frozen = (cache._extent, cache._plan, runner._rows.value)
+        frozen = (cache._extent, cache._plan, runner._program.rows.value)
 
         def replay():
-            cache._extent, cache._plan, runner._rows.value = frozen
+            cache._extent, cache._plan, runner._program.rows.value = frozen
             replayed.append(cache._extent)
             run()
 

@@ -13,7 +13,7 @@ from rollserve_engine.generation.engine import Engine
 from rollserve_engine.kernels.split import SplitKernels
 from rollserve_engine.protocol.generate import Failed, Generate, GeneratedToken, Preempted
 from rollserve_engine.protocol.sampling_params import SamplingParams
-from rollserve_engine.runners.fused import runner as fused
+from rollserve_engine.runners import loader
 from tests.support import checkpoints
 from tests.support.checkpoints import (
     FUSED,
@@ -117,7 +117,7 @@ def test_precision_follows_the_files_and_not_the_config(tmp_path, stored, asked,
 
 def test_a_wrong_fused_runner_steps_down_to_the_flat_one(tmp_path, monkeypatch, caplog):
     model = transformers_model(save_tiny(tmp_path, *SERVED["llama_gelu"]))
-    monkeypatch.setattr(fused, "unsupported_reason", lambda model: None)  # as if the table had missed the activation
+    monkeypatch.setattr(loader, "fused_unsupported_reason", lambda config: None)  # as if it had missed the activation
     with caplog.at_level(logging.WARNING):
         backend = load(tmp_path)
     assert backend.runner.name == "flat"

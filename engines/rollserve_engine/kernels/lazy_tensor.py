@@ -165,7 +165,10 @@ def _split(x: LazyTensor, sizes: int | Sequence[int], dim: int = 0) -> list[Tens
     return [x.narrow(dim, sum(sizes[:index]), size) for index, size in enumerate(sizes)]
 
 
-def _select(x: LazyTensor, dim: int, index: int) -> LazyTensor | None:
+def _select(x: LazyTensor, dim: int, index: int) -> Tensor | None:
+    if x.dim() == 2 and dim == 0:
+        with torch.inference_mode(False):  # The result counts as a view.
+            return _embedding(x, torch.tensor(index % len(x)))
     return x._like(x._matrix(index % len(x)), ()) if x.dim() == 3 and dim == 0 else None
 
 

@@ -7,43 +7,6 @@ from .quantization.config import QuantizationError, find_quantization
 
 Config = Mapping[str, Any]
 
-# The fields of a config that do not bear on a forward at all.
-_IRRELEVANT_FIELDS = frozenset(
-    {
-        *("bos_token_id", "eos_token_id", "initializer_range", "model_type", "pad_token_id", "pretraining_tp"),
-        *("attention_dropout", "classifier_dropout", "embedding_dropout", "hidden_dropout", "residual_dropout"),
-        *("attn_pdrop", "embd_pdrop", "resid_pdrop", "is_decoder", "use_cache"),
-        *("summary_activation", "summary_first_dropout", "summary_proj_to_labels", "summary_type", "summary_use_proj"),
-        *("attention_softmax_in_fp32", "reorder_and_upcast_attn", "scale_attention_softmax_in_fp32"),
-    }
-)
-_ROTARY_FIELDS = {
-    *("hidden_act", "hidden_size", "intermediate_size", "max_position_embeddings", "num_attention_heads"),
-    *("num_hidden_layers", "num_key_value_heads", "rope_parameters", "tie_word_embeddings", "vocab_size"),
-}
-_LLAMA_FIELDS = _ROTARY_FIELDS | {
-    *("attention_bias", "head_dim", "layer_types", "max_window_layers", "mlp_bias", "rms_norm_eps"),
-    *("sliding_window", "use_sliding_window"),
-}
-_GPT_FIELDS = {
-    *("activation_function", "add_cross_attention", "layer_norm_epsilon", "n_embd", "n_head", "n_inner", "n_layer"),
-    *("n_positions", "scale_attn_weights", "tie_word_embeddings", "vocab_size"),
-}
-# The architectures of the fused forward, and the fields that it honours for each.
-FUSED_FIELDS = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), _LLAMA_FIELDS),
-    "phi3": _ROTARY_FIELDS | {"original_max_position_embeddings", "rms_norm_eps", "sliding_window"},
-    "phi": _ROTARY_FIELDS | {"layer_norm_eps", "qk_layernorm"},
-    "starcoder2": _ROTARY_FIELDS | {"norm_epsilon", "sliding_window", "use_bias"},
-    "gpt_neox": _ROTARY_FIELDS | {"attention_bias", "layer_norm_eps", "use_parallel_residual"},
-    "gpt2": _GPT_FIELDS | {"scale_attn_by_inverse_layer_idx"},
-    "gpt_bigcode": _GPT_FIELDS | {"multi_query"},
-}
-GATED_TYPES = frozenset({"llama", "mistral", "qwen2", "qwen3", "phi3"})
-EXACT_GELU = "gelu"
-GELUS = frozenset({EXACT_GELU, "gelu_new", "gelu_fast", "gelu_pytorch_tanh"})
-FUSED_ROPE_TYPES = frozenset({"default", "linear", "llama3", "yarn", "dynamic", "longrope"})
-
 PAGED_LAYER_TYPES = frozenset({"full_attention", "sliding_attention"})
 GENERATING_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "EncoderDecoderModel")
 OTHER_INPUTS = {
@@ -110,24 +73,6 @@ def flat_unsupported_reason(config: Config) -> str | None:
 def padded_length_cap(config: Config) -> int | None:
     """Past this length Llama 4 scales its attention by the width of the batch's cache, which no short probe shows."""
     return config["floor_scale"] - 1 if config.get("attn_temperature_tuning") and "floor_scale" in config else None
-
-
-def activation(config: Config) -> str | None:
-    return config.get("hidden_act") or config.get("activation_function")
-
-
-def fused_unsupported_reason(config: Config) -> str | None:
-    """Why the fused runner declines. `config` holds the fields that the architecture's own config class declares."""
-    kind = config["model_type"]
-    if kind not in FUSED_FIELDS:
-        return f"it knows only {', '.join(FUSED_FIELDS)}"
-    if unknown := sorted(config.keys() - FUSED_FIELDS[kind] - _IRRELEVANT_FIELDS):
-        return f"it does not know the config field {unknown[0]!r}"
-    if activation(config) not in ({"silu"} if kind in GATED_TYPES else GELUS):
-        return f"the activation is {activation(config)!r}"
-    if (rope := config.get("rope_parameters")) and rope.get("rope_type") not in FUSED_ROPE_TYPES:
-        return f"it does not know the RoPE parameters {rope}"
-    return None
 
 
 def rope_length_cap(config: Config) -> int | None:

@@ -7,8 +7,9 @@ from transformers import AttentionInterface, activations
 
 from ..generation.backend import LoadError, Report
 from ..generation.sequence import Chunk
-from ..kernels.interface import AttentionConfig, CacheShape, Kernels, PagedCache, Rows
+from ..kernels.interface import AttentionConfig, CacheShape, PagedCache, Rows
 from ..metadata.architectures import flat_unsupported_reason
+from ..modeling.packing import Packer
 from .base import Batch, PagedRunner, flatten
 from .packed_weight import pack_in_place
 
@@ -47,10 +48,10 @@ AttentionInterface.register(ATTENTION_NAME, _paged_attention)
 class FlatRunner(PagedRunner):
     name = "flat"
 
-    def __init__(self, model: Any, kernels: Kernels[Any], max_rows: int, report: Report) -> None:
-        self.kernels = kernels
+    def __init__(self, model: Any, packer: Packer, report: Report) -> None:
+        self.kernels = kernels = packer.kernels
         self._model = model
-        pack_in_place(model, kernels, report)
+        pack_in_place(model, packer, report)
         model.set_attn_implementation(ATTENTION_NAME)
         for module in model.modules():
             if type(module) in TANH_GELUS:

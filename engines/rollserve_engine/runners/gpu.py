@@ -12,7 +12,7 @@ from ..kernels.reference import TorchCache
 from ..protocol.config import EngineConfig
 from ..protocol.control import LoadProgress
 from .base import PagedRunner, flatten
-from .fused.runner import FusedRunner
+from .fused import FusedRunner
 from .probe import Probe, deviation
 from .tensor_parallel import TensorParallelGroup
 

@@ -3,7 +3,7 @@
 import gc
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -12,27 +12,27 @@ from torch import Tensor
 
 from ..generation.backend import LoadError, Report
 from ..kernels.interface import Kernels
-from ..kernels.lazy_tensor import LazyTensor, is_quantized
+from ..kernels.lazy_tensor import LazyTensor
 from ..kernels.reference import TorchKernels
 from ..kernels.split import SplitKernels
-from ..metadata.roles import Role, layer_of
+from ..metadata.description import describe, fused_unsupported_reason
+from ..metadata.roles import Role
+from ..modeling.packing import Packer
 from ..protocol.config import EngineConfig
 from ..protocol.control import LoadProgress
-from ..weights.dense import as_lazy
+from ..weights.dense import all_lazy
 from . import flat, gpu
 from .base import DTYPES, PagedRunner, Runner
 from .checkpoint import Checkpoint
 from .fallback import calibration
 from .fallback.runner import FallbackRunner
-from .fused import runner as fused
-from .matrices import find_matrices, log_dequantized, replace_weights, widen
+from .fused import FusedRunner
+from .matrices import code_bits, log_dequantized, replace_dense_matrices, widen
 from .packed_weight import pack_in_place
 from .probe import STEPS, Deviation, Probe, deviation
-from .tensor_parallel import TensorParallelGroup
+from .tensor_parallel import RowParallelPacker, RowParallelShard, TensorParallelGroup
 
 log = logging.getLogger(__name__)
-
-Build = Callable[[Any, Kernels[Any], int, Report], PagedRunner]
 
 # The deviation that rounding explains, by the precision of the arithmetic.
 TOLERANCE = {torch.float32: 0.01, torch.float16: 0.15, torch.bfloat16: 0.15}
@@ -85,9 +85,11 @@ def _cause(error: Exception) -> str:
     return str(error) if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
 
 
-def _code_bits(model: Any) -> list[int]:
-    runs = (run for weight in model.parameters() if isinstance(weight, LazyTensor) for run in weight.runs)
-    return sorted({run.source.scheme.bits for run in runs if run.source.scheme})
+def _fused_unsupported_reason(model: Any) -> str | None:
+    if not type(model).__module__.startswith("transformers.models."):
+        return "the model runs code of its own"
+    declared = vars(type(model.config)).get("__annotations__", {}).keys() | {"model_type"}
+    return fused_unsupported_reason({name: getattr(model.config, name, None) for name in declared})
 
 
 class Loader:
@@ -107,12 +109,13 @@ class Loader:
         report(LoadProgress("opening the weights"))
         # An adapter is merged in the precision that the model is opened in.
         self._open_as = torch.float32 if self._adapter and config.dtype == "fp32" else None
-        self._keeps_codes = device.type == "cpu" and not config.split_over and not config.deepspeed
+        self._keeps_codes = device.type == "cpu" and not config.split_over
         self._int4 = config.int4 and self._keeps_codes
         self._lazy = self._int4 or checkpoint.quantization is not None
         model = checkpoint.open_for_runner(self._open_as, lazily=self._lazy)
         self.generation_config, self.parameters = model.generation_config, int(model.num_parameters())
-        stored = checkpoint.matrix_dtype() if self._lazy else model.get_input_embeddings().weight.dtype
+        self._vector_dtype = model.get_input_embeddings().weight.dtype
+        stored = checkpoint.matrix_dtype() if self._lazy else self._vector_dtype
         self.weight_dtype = choose_dtype(config.dtype, stored, device)
         try:
             self._record_reference(model)
@@ -122,6 +125,9 @@ class Loader:
             log.info("The model's own forward does not mix precisions (%s); checking against a float32 copy", error)
             self._record_reference(checkpoint.open_for_runner(torch.float32))
             self._model = None
+        if self._code_bits and not self._keeps_codes:
+            size = self.parameters * self.weight_dtype.itemsize // config.ranks
+            log_dequantized(size, "since only the CPU kernels multiply codes")
 
     def _record_reference(self, model: Any) -> None:
         """Merge the adapter, and record the logits that a runner must match."""
@@ -139,32 +145,18 @@ class Loader:
                 raise LoadError(f"merging the adapter changes its logits by {error:.1%}{hint}")
             log.info("The merged adapter's logits are within %.3f%% of PEFT's", error * 100)
         self._model = self._quantized(model)
-        self._code_bits = _code_bits(model)
-        self._unsupported_reasons = {"fused": fused.unsupported_reason(model), "flat": flat.unsupported_reason(model)}
+        self._code_bits = code_bits(model)
+        self._unsupported_reasons = {"fused": _fused_unsupported_reason(model), "flat": flat.unsupported_reason(model)}
         if self._int4 or not self._adapter:
             self.probe = Probe(model, self.weight_dtype, self._report, self._tokenizer)
 
     def _quantized(self, model: Any) -> Any:
         """Apply `option.quantize=int4` to each dense matrix. Nothing is read before a forward or a runner needs it."""
-        if not self._int4:
-            return model
-        matrices = {matrix.name: matrix for matrix in find_matrices(model)}
-
-        def replacement(name: str, weight: Tensor) -> Tensor:
-            if name not in matrices or is_quantized(weight):
-                return weight
-            matrix, lazy = matrices[name], as_lazy(weight)
-            stack = [lazy] if lazy.dim() == 2 else list(lazy)
-            parts = [
-                self._quantize(one.T if matrix.transposed else one, name, matrix.role, layer_of(name)) for one in stack
-            ]
-            whole = parts[0] if lazy.dim() == 2 else torch.stack(parts)
-            return whole.transpose(-1, -2) if matrix.transposed else whole
-
-        replace_weights(model, replacement)
+        if self._int4:
+            replace_dense_matrices(model, self._quantize)
         return model
 
-    def _quantize(self, matrix: Tensor, name: str, role: Role, layer: int | None) -> Tensor:
+    def _quantize(self, matrix: LazyTensor, name: str, role: Role, layer: int | None) -> Tensor:
         """`matrix` is a dense `LazyTensor`, [outputs, inputs]. Reading its rows leaves nothing resident."""
         return matrix
 
@@ -176,7 +168,7 @@ class Loader:
             return f"{dense} weights" + (f" (dequantized from {origin})" if self._code_bits else "")
         *narrower, widest = map(str, self._code_bits)
         bits = f"{', '.join(narrower)} and {widest}" if narrower else widest
-        return f"{bits}-bit weights ({origin or 'int4'})"
+        return f"{bits}-bit weights ({', '.join(filter(None, (origin, 'int4' if self._int4 else None)))})"
 
     @property
     def _rounds_activations(self) -> bool:
@@ -212,22 +204,22 @@ class Loader:
         max_rows = max(max_rows, *map(sum, STEPS))
         wanted, single_rank = self._config.runner, self._config.ranks == 1
         reason = None
-        for build in (fused.FusedRunner, flat.FlatRunner):
-            if wanted not in ("auto", build.name):
+        for name in (FusedRunner.name, flat.FlatRunner.name):
+            if wanted not in ("auto", name):
                 continue
-            reason = self._unsupported_reasons[build.name]
+            reason = self._unsupported_reasons[name]
             if reason is None:
                 try:
-                    return self._build_on_best_kernels(build, max_rows)
+                    return self._build_on_best_kernels(name, max_rows)
                 except Exception as error:
                     if not (single_rank or isinstance(error, LoadError)):
                         raise  # The other ranks may not have failed, so we cannot try the next runner together.
                     reason = _cause(error)
-                    log.warning("The %s runner is disabled: %s", build.name, reason)
+                    log.warning("The %s runner is disabled: %s", name, reason)
                 gc.collect()  # A runner and its model refer to each other.
-            elif build.name == "flat":
+            elif name == "flat":
                 log.info("The flat runner cannot serve this model: %s", reason)
-            if wanted == build.name:
+            if wanted == name:
                 raise LoadError(f"option.runner={wanted} cannot serve this model: {reason}")
         if not single_rank:
             reason = reason or "option.runner=fallback"
@@ -260,8 +252,8 @@ class Loader:
 
     def _pack_model(self) -> tuple[Any, Kernels[Any]]:
         model = self._take_model()
-        kernels = make_kernels(self._device, self.weight_dtype, self._config, model.num_parameters())
-        pack_in_place(model, kernels, self._report)
+        kernels = make_kernels(self._device, self.weight_dtype, self._config, self.parameters)
+        pack_in_place(model, Packer(kernels), self._report)
         return model, kernels
 
     def _calibrate(self, model: Any, kernels: Kernels[Any], max_rows: int) -> FallbackRunner:
@@ -286,17 +278,17 @@ class Loader:
 
         return not self._tp_group.all_reduce_max(not integers_are_faster(host_target()))
 
-    def _build_on_best_kernels(self, build: Build, max_rows: int) -> Runner:
+    def _build_on_best_kernels(self, name: str, max_rows: int) -> Runner:
         if not (self._triton or self._fixed_point):
-            return self._build_and_check(build, max_rows, fastest=False)
+            return self._build_and_check(name, max_rows, fastest=False)
         try:
-            return self._build_and_check(build, max_rows, fastest=True)
+            return self._build_and_check(name, max_rows, fastest=True)
         except Exception as error:
             if self._config.ranks > 1 and not isinstance(error, LoadError):
                 raise
             reason = _cause(error)
         gc.collect()
-        runner = self._build_and_check(build, max_rows, fastest=False)
+        runner = self._build_and_check(name, max_rows, fastest=False)
         # Only now is it clear that the kernels were at fault, and not the runner.
         if self._triton:
             gpu.warn_triton_disabled(reason)
@@ -304,21 +296,40 @@ class Loader:
             log.warning("Fixed point is disabled, and float32 is slower on batches: %s", reason)
         return runner
 
-    def _build_and_check(self, build: Build, max_rows: int, *, fastest: bool) -> Runner:
+    def _build_and_check(self, name: str, max_rows: int, *, fastest: bool) -> Runner:
         """`fastest` takes the Triton kernels on a GPU, and fixed-point products on a CPU."""
-        model = self._take_model()
-        if self._lazy and self._config.deepspeed:
-            widen(model, self.weight_dtype, "for DeepSpeed to shard them")
-        self._tp_group.shard(model)
         if fastest and self._triton:
             kernels = gpu.triton_kernels(self._device, self.weight_dtype)
         else:
-            weights = model.num_parameters()
-            kernels = make_kernels(self._device, self.weight_dtype, self._config, weights, fixed_point=fastest)
-        runner = build(model, kernels, max_rows, self._report)
+            kernels = make_kernels(self._device, self.weight_dtype, self._config, self.parameters, fixed_point=fastest)
+        runner = self._build(name, Packer(kernels), max_rows)
         self._report(LoadProgress("compiling and checking kernels"))
         self._check(runner, can_step_down=fastest)
         return runner
+
+    def _build(self, name: str, packer: Packer, max_rows: int) -> PagedRunner:
+        if name == FusedRunner.name and not (self._adapter or self._int4 or self._tp_group.shards):
+            weights = self._stored_weights()
+        else:
+            model = self._take_model()
+            packer = RowParallelPacker(packer, self._shard(model))
+            if name == flat.FlatRunner.name:
+                return flat.FlatRunner(model, packer, self._report)
+            weights = model.state_dict()
+        return FusedRunner(describe(self._checkpoint.config.to_dict()), weights, packer, max_rows, self._report)
+
+    def _stored_weights(self) -> Mapping[str, Tensor]:
+        self._model = None
+        gc.collect()  # The pages that its forward has read go with its mapping.
+        weights = self._checkpoint.weights()
+        # As in the reference forward, a norm or a bias that is stored wider than the matrices is rounded.
+        return {
+            name: weight.to(self._vector_dtype) if weight.dim() == 1 else weight
+            for name, weight in (all_lazy(weights) if self._lazy else weights).items()
+        }
+
+    def _shard(self, model: Any) -> dict[str, RowParallelShard]:
+        return self._tp_group.shard(model)
 
     def _measure(self, runner: PagedRunner) -> Deviation:
         return Deviation(*map(self._tp_group.all_reduce_max, self.probe.error(runner)))

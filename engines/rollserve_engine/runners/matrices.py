@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..kernels.lazy_tensor import LazyTensor, identity
-from ..metadata.roles import Role, role_of
+from ..kernels.lazy_tensor import LazyTensor, identity, is_quantized
+from ..metadata.roles import Role, layer_of, role_of
+from ..weights.dense import as_lazy
+from ..weights.views import by_rows
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +62,35 @@ def replace_weights(model: nn.Module, replacement: Callable[[str, Tensor], Tenso
             replaced[id(weight)] = weight, new if new is weight else nn.Parameter(new, requires_grad=False)
         path, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(path), attribute, replaced[id(weight)][1])
+
+
+def replace_dense_matrices(
+    model: nn.Module, replacement: Callable[[LazyTensor, str, Role, int | None], Tensor]
+) -> None:
+    """`replacement` gets each as a lazy [outputs, inputs] matrix, with its name, its role and its layer's index.
+
+    Experts come one by one, and a tied matrix comes once.
+    """
+    matrices = {matrix.name: matrix for matrix in find_matrices(model)}
+
+    def replace_one(matrix: Matrix, weight: Tensor) -> Tensor:
+        if weight.dim() == 3:
+            return torch.stack([replace_one(matrix, expert) for expert in weight])
+        oriented = weight.T if matrix.transposed else weight
+        assert isinstance(oriented, LazyTensor)
+        new = replacement(by_rows(oriented), matrix.name, matrix.role, layer_of(matrix.name))
+        return new.T if matrix.transposed else new
+
+    def replace(name: str, weight: Tensor) -> Tensor:
+        return weight if name not in matrices or is_quantized(weight) else replace_one(matrices[name], as_lazy(weight))
+
+    replace_weights(model, replace)
+
+
+def code_bits(model: nn.Module) -> list[int]:
+    """The widths of the codes that its quantized matrices have."""
+    runs = (run for weight in model.parameters() if isinstance(weight, LazyTensor) for run in weight.runs)
+    return sorted({run.source.scheme.bits for run in runs if run.source.scheme})
 
 
 def dequantize(model: nn.Module, dtype: torch.dtype | None, only: Collection[Tensor] | None = None) -> int:

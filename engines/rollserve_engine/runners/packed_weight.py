@@ -10,10 +10,9 @@ from torch.nn import functional
 from ..generation.backend import Report
 from ..kernels.interface import Kernels, Linear
 from ..kernels.lazy_tensor import identity
+from ..modeling.packing import NamedMatrix, Packer
 from ..protocol.control import LoadProgress
-from ..weights.mapping import drop_pages
 from .matrices import Matrix, find_matrices
-from .tensor_parallel import pack_layer
 
 MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
@@ -80,26 +79,23 @@ class PackedStack(list[PackedWeight]):
         return torch.stack([x @ weight for x, weight in zip(*args, strict=True)])
 
 
-def pack_in_place(model: nn.Module, kernels: Kernels[Any], report: Report) -> None:
-    def pack(matrix: Matrix, weight: Tensor) -> PackedWeight:
-        linear = pack_layer(kernels, matrix.module, [weight.T if matrix.transposed else weight], role=matrix.role)
-        drop_pages(weight)
-        return PackedWeight(linear, kernels, matrix.transposed)
+def pack_in_place(model: nn.Module, packer: Packer, report: Report) -> None:
+    def pack(uses: list[Matrix], weight: Tensor) -> PackedWeight:
+        first = uses[0]
+        matrix = NamedMatrix([use.name for use in uses], weight.T if first.transposed else weight)
+        return PackedWeight(packer.pack([matrix], first.role), packer.kernels, first.transposed)
 
-    matrices = find_matrices(model)
-    # Tied weights are packed once. The originals stay referenced, so that no address is reused.
-    packed: dict[Hashable, tuple[Tensor, PackedWeight | PackedStack]] = {}
-    for index, matrix in enumerate(matrices):
-        report(LoadProgress("packing weights", index, len(matrices), "matrices"))
-        weight = matrix.weight
-        if identity(weight) not in packed:
-            replacement = (
-                pack(matrix, weight) if weight.dim() == 2 else PackedStack(pack(matrix, one) for one in weight)
-            )
-            packed[identity(weight)] = (weight, replacement)
-        delattr(matrix.module, matrix.attribute)
-        vars(matrix.module)[matrix.attribute] = packed[identity(weight)][1]
-    _move_unpacked(model, kernels)
+    tied: dict[Hashable, list[Matrix]] = {}
+    for matrix in find_matrices(model):
+        tied.setdefault(identity(matrix.weight), []).append(matrix)
+    for index, uses in enumerate(tied.values()):
+        report(LoadProgress("packing weights", index, len(tied), "matrices"))
+        weight = uses[0].weight
+        packed = pack(uses, weight) if weight.dim() == 2 else PackedStack(pack(uses, one) for one in weight)
+        for use in uses:
+            delattr(use.module, use.attribute)
+            vars(use.module)[use.attribute] = packed
+    _move_unpacked(model, packer.kernels)
 
 
 def _move_unpacked(model: nn.Module, kernels: Kernels[Any]) -> None:

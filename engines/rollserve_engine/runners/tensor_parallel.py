@@ -1,23 +1,32 @@
 """What the loader and the runners need of tensor parallelism, where each rank holds a shard of the weights."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..kernels.interface import Kernels, Linear, Rows
+from ..kernels.interface import Linear, Rows
 from ..metadata.roles import Role
-from ..weights.mapping import drop_pages
+from ..modeling.packing import NamedMatrix, Packer
+
+
+class RowParallelShard(NamedTuple):
+    """Some of a layer's input columns. The ranks' products are summed before the bias is added."""
+
+    all_reduce: Callable[[Tensor], Tensor]
+    columns: slice  # of the input that the layer is given
 
 
 class TensorParallelGroup:
     """The default is a group of one rank, which holds the whole model."""
 
     description = ""
+    shards = False
 
-    def shard(self, model: Any) -> None:
-        """Leave this rank's shard of the weights in the model, as `nn.Linear` and `RowParallelShard` layers."""
+    def shard(self, model: Any) -> dict[str, RowParallelShard]:
+        """Leave this rank's shard of the weights in the model. Returns the row-parallel ones by their names."""
+        return {}
 
     def all_reduce_max(self, value: float) -> float:
         """The maximum over the ranks, so that all decide alike."""
@@ -28,17 +37,9 @@ class TensorParallelGroup:
         return torch.zeros_like(counts)
 
 
-class RowParallelShard(nn.Linear):
-    """Marks a shard of a layer's input columns. The ranks' products are summed before the bias is added."""
-
-    def __init__(self, all_reduce: Callable[[Tensor], Tensor], columns: slice) -> None:
-        super().__init__(1, 1, device="meta")
-        self.all_reduce, self.columns = all_reduce, columns
-
-
 class RowParallelLinear(Linear[Any]):
-    def __init__(self, part: Linear[Any], layer: RowParallelShard, bias: Tensor | None) -> None:
-        self._part, self._all_reduce, self._columns, self._bias = part, layer.all_reduce, layer.columns, bias
+    def __init__(self, part: Linear[Any], shard: RowParallelShard, bias: Tensor | None) -> None:
+        self._part, self._all_reduce, self._columns, self._bias = part, shard.all_reduce, shard.columns, bias
         self.inputs, self.outputs = part.inputs, part.outputs
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -52,18 +53,18 @@ class RowParallelLinear(Linear[Any]):
         raise TypeError("no rank holds whole rows of a row-parallel layer")
 
 
-def pack_layer(
-    kernels: Kernels[Any],
-    layer: nn.Module,
-    weights: Sequence[Tensor],
-    bias: Tensor | None = None,
-    gated: bool = False,
-    *,
-    role: Role,
-) -> Linear[Any]:
-    """Pack the weights of `layer`, or of several that share its input, and free the originals."""
-    pack = getattr(layer, "packer", kernels.pack)  # LoRA sets its own: see `LoraLayers`.
-    if not isinstance(layer, RowParallelShard):
-        return pack(weights, bias, gated=gated, role=role, consumed=drop_pages)
-    bias = None if bias is None else bias.to(kernels.device, kernels.dtype, copy=True)
-    return RowParallelLinear(pack(weights, role=role, consumed=drop_pages), layer, bias)
+class RowParallelPacker(Packer):
+    def __init__(self, inner: Packer, shards: Mapping[str, RowParallelShard]) -> None:
+        super().__init__(inner.kernels)
+        self._inner, self._shards = inner, shards
+
+    def pack(
+        self, parts: Sequence[NamedMatrix], role: Role, bias: Tensor | None = None, *, gated: bool = False
+    ) -> Linear[Any]:
+        if (shard := self._shards.get(parts[0].names[0])) is None:
+            return self._inner.pack(parts, role, bias, gated=gated)
+        bias = None if bias is None else bias.to(self.kernels.device, self.kernels.dtype, copy=True)
+        return RowParallelLinear(self._inner.pack(parts, role), shard, bias)
+
+    def keep_logit_rows(self) -> None:
+        self._inner.keep_logit_rows()

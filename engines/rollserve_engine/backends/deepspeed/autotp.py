@@ -14,9 +14,12 @@ from ...generation.backend import LoadError
 from ...kernels.lazy_tensor import identity
 from ...runners.tensor_parallel import RowParallelShard, TensorParallelGroup
 from .group import RankGroup
+from .lazy_weights import stand_ins
 
 
 class AutoTensorParallel(TensorParallelGroup):
+    shards = True
+
     def __init__(self, group: RankGroup, device: torch.device) -> None:
         self._group = group
         self.description = f"DeepSpeed on {group.size} rank(s), "
@@ -37,7 +40,12 @@ class AutoTensorParallel(TensorParallelGroup):
         by_rank[self._group.rank] = counts
         return self._group.all_reduce(by_rank)[: self._group.rank].sum(0)
 
-    def shard(self, model: Any) -> None:
+    def shard(self, model: Any) -> dict[str, RowParallelShard]:
+        with stand_ins(model):
+            self._run_autotp(model)
+            return self._make_layers_plain(model)
+
+    def _run_autotp(self, model: Any) -> None:
         import deepspeed
 
         head, world = model.get_output_embeddings(), distributed.group.WORLD
@@ -63,22 +71,23 @@ class AutoTensorParallel(TensorParallelGroup):
         del model.float
         if tied:
             model.set_output_embeddings(head)
-        for name, module in list(model.named_modules()):
-            if type(module).__module__.startswith("deepspeed."):
-                model.set_submodule(name, self._plain(module))
 
-    def _plain(self, layer: Any) -> nn.Linear:
+    def _make_layers_plain(self, model: Any) -> dict[str, RowParallelShard]:
         from deepspeed.module_inject import layers
 
-        if isinstance(layer, layers.LinearAllreduce):
-            linear: nn.Linear = RowParallelShard(self._group.all_reduce, self._input_columns(layer))
-        elif isinstance(layer, layers.LinearLayer) and not layer.gather_output:
+        row_parallel = {}
+        for name, layer in list(model.named_modules()):
+            if not type(layer).__module__.startswith("deepspeed."):
+                continue
+            if isinstance(layer, layers.LinearAllreduce):
+                row_parallel[f"{name}.weight"] = RowParallelShard(self._group.all_reduce, self._input_columns(layer))
+            elif not isinstance(layer, layers.LinearLayer) or layer.gather_output:
+                raise LoadError(f"AutoTP made a layer that we cannot run: {type(layer).__name__}")
             linear = nn.Linear(1, 1, device="meta")
-        else:
-            raise LoadError(f"AutoTP made a layer that we cannot run: {type(layer).__name__}")
-        linear.weight, linear.bias = layer.weight, layer.bias
-        linear.out_features, linear.in_features = layer.weight.shape
-        return linear
+            linear.weight, linear.bias = layer.weight, layer.bias
+            linear.out_features, linear.in_features = layer.weight.shape
+            model.set_submodule(name, linear)
+        return row_parallel
 
     def _input_columns(self, layer: Any) -> slice:
         """The head is given all of the hidden state; the other row-parallel layers only this rank's part."""

@@ -1,19 +1,19 @@
 """Wraps each `Linear` that a runner packs, so that it adds each row's adapter. The runner is unchanged."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...kernels.interface import Consumed, Kernels, Linear, Rows, no_op
-from ...kernels.lazy_tensor import identity
+from ...kernels.interface import Kernels, Linear, Rows
 from ...kernels.low_rank import Factors, LowRank, StackedMatrix, TorchLowRank
 from ...kernels.reference import TorchKernels
 from ...metadata.lora import HIGHEST_RANK
 from ...metadata.roles import Role
+from ...modeling.packing import NamedMatrix, Packer
 from .targets import TargetModule
 
 
@@ -37,11 +37,12 @@ class LoraMapping:
 
             self.low_rank = CpuLowRank(max_rows, HIGHEST_RANK)
         self.groups: dict[LoadedAdapter, list[int]] = {}
+        self.runs: Sequence[tuple[LoadedAdapter | None, int]] = ()
         self._rows = 0
 
     def choose(self, runs: Sequence[tuple[LoadedAdapter | None, int]]) -> None:
         """`runs` gives the adapter and the number of rows of each chunk, in order."""
-        self.groups, self._rows = {}, 0
+        self.runs, self.groups, self._rows = runs, {}, 0
         for adapter, count in runs:
             if adapter and count:
                 self.groups.setdefault(adapter, []).extend(range(self._rows, self._rows + count))
@@ -89,40 +90,31 @@ class LoraLinear(Linear[Any]):
         return out
 
 
-class LoraLayers:
-    """Sets a `packer` on the model's modules, so it must be made before a runner packs them."""
-
-    def __init__(self, model: Any, targets: Mapping[str, TargetModule], kernels: Kernels[Any], max_rows: int) -> None:
-        self.kernels, self._targets = kernels, targets
+class LoraLayers(Packer):
+    def __init__(self, targets: Mapping[str, TargetModule], kernels: Kernels[Any], max_rows: int) -> None:
+        super().__init__(kernels)
+        self._targets = targets
         self.token_rows, self.logit_rows = LoraMapping(kernels, max_rows), LoraMapping(kernels, max_rows)
         self.head = next((target.number for target in targets.values() if target.is_head), None)
         self.scratch = cache(kernels.buffer)  # Layers run one at a time, so they share it.
-        # Known by address, since a tied matrix is packed once for both its uses.
-        addresses = {name: identity(model.get_submodule(name).weight) for name in targets}
-        products = {addresses[name]: target.number for name, target in targets.items() if not target.is_embedding}
-        embedding = next((addresses[name] for name, target in targets.items() if target.is_embedding), None)
-        for module in model.modules():
-            module.packer = partial(self._pack, products, embedding)
 
-    def _pack(
-        self,
-        products: Mapping[Hashable, int],
-        embedding: Hashable,
-        weights: Sequence[Tensor],
-        bias: Tensor | None = None,
-        *,
-        gated: bool = False,
-        role: Role,
-        consumed: Consumed = no_op,
+    def pack(
+        self, parts: Sequence[NamedMatrix], role: Role, bias: Tensor | None = None, *, gated: bool = False
     ) -> Linear[Any]:
-        parts, first, embeds = [], 0, identity(weights[0]) == embedding
-        for weight in weights:
-            if identity(weight) in products:
-                parts.append(StackedMatrix(products[identity(weight)], first, len(weight)))
+        stacked, first, embeds = [], 0, False
+        for names, weight in parts:
+            for target in filter(None, (self._targets.get(name.removesuffix(".weight")) for name in names)):
+                if target.is_embedding:
+                    embeds = True
+                else:
+                    stacked.append(StackedMatrix(target.number, first, len(weight)))
             first += len(weight)
-        if not (parts or embeds):
-            return self.kernels.pack(weights, bias, gated=gated, role=role, consumed=consumed)
-        return LoraLinear(self.kernels.pack(weights, bias, role=role, consumed=consumed), self, parts, gated, embeds)
+        if not (stacked or embeds):
+            return super().pack(parts, role, bias, gated=gated)
+        return LoraLinear(super().pack(parts, role, bias), self, stacked, gated, embeds)
+
+    def keep_logit_rows(self) -> None:
+        self.token_rows.choose(self.logit_rows.runs)
 
     def hold(self, id: int, factors: Mapping[str, Factors]) -> LoadedAdapter:
         products, embedding = {}, None

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...generation.backend import LoadError, Report
-from ...kernels.interface import Kernels
+from ...generation.backend import LoadError
 from ...kernels.low_rank import Factors
+from ...modeling.packing import Packer
 from ...protocol.control import LoadProgress
 from ..base import Runner
-from ..loader import Build, Loader
+from ..loader import Loader
 from ..probe import Probe
+from ..tensor_parallel import RowParallelShard
 from .layers import LoraLayers
 from .runner import LoraRunner
 from .targets import TargetModule, find_targets, shape_of
@@ -57,20 +58,25 @@ class LoraLoader(Loader):
         for hook in hooks:
             hook.remove()
 
-    def _build_and_check(self, build: Build, max_rows: int, *, fastest: bool) -> Runner:
-        runner = super()._build_and_check(partial(self._build_with_lora, build), max_rows, fastest=fastest)
+    def _build_and_check(self, name: str, max_rows: int, *, fastest: bool) -> Runner:
+        runner = super()._build_and_check(name, max_rows, fastest=fastest)
         assert isinstance(runner, LoraRunner)
         self._report(LoadProgress("checking a trial adapter"))
         self.lora_unsupported_reason = self._check_trial_adapter(runner)
         return runner
 
-    def _build_with_lora(
-        self, build: Build, model: Any, kernels: Kernels[Any], rows: int, report: Report
-    ) -> LoraRunner:
-        layers, shards = LoraLayers(model, self._targets, kernels, rows), self._shards(model)
-        return LoraRunner(build(model, kernels, rows, report), layers, self._targets, shards)
+    def _build(self, name: str, packer: Packer, max_rows: int) -> LoraRunner:
+        layers = LoraLayers(self._targets, packer.kernels, max_rows)
+        self._shards = dict.fromkeys(self._targets, (slice(None), slice(None)))
+        inner = super()._build(name, layers, max_rows)
+        return LoraRunner(inner, layers, self._targets, self._shards)
 
-    def _shards(self, model: Any) -> dict[str, tuple[slice, slice]]:
+    def _shard(self, model: Any) -> dict[str, RowParallelShard]:
+        row_parallel = super()._shard(model)
+        self._shards = self._find_shards(model)
+        return row_parallel
+
+    def _find_shards(self, model: Any) -> dict[str, tuple[slice, slice]]:
         """Assumes that each rank's shard of a matrix follows the previous rank's. The trial adapter checks that."""
         own = torch.tensor([shape_of(model.get_submodule(name)) for name in self._targets])
         whole = torch.tensor([(target.inputs, target.outputs) for target in self._targets.values()])

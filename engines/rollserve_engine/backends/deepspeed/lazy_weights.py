@@ -1,0 +1,34 @@
+"""Lets AutoTP shard lazy weights, which it would otherwise read whole, on every rank."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from ...kernels.lazy_tensor import LazyTensor
+from ...runners.matrices import replace_weights
+from ...weights.views import take_columns, take_rows
+
+
+@contextmanager
+def stand_ins(model: nn.Module) -> Iterator[None]:
+    """Meanwhile each lazy matrix is one that holds `row + column`, and so tells afterwards what was cut out of it."""
+    originals: dict[str, LazyTensor] = {}
+
+    def stand_in(name: str, weight: Tensor) -> Tensor:
+        if not isinstance(weight, LazyTensor) or weight.dim() != 2:
+            return weight
+        originals[name] = weight
+        return torch.arange(sum(weight.shape), dtype=torch.float32).as_strided(weight.shape, (1, 1))
+
+    def shard(name: str, cut: Tensor) -> Tensor:
+        if (whole := originals.get(name)) is None:
+            return cut
+        if cut.shape[1] == whole.shape[1]:
+            return take_rows(whole, cut[:, 0].long())
+        return take_columns(whole, cut[0].long())
+
+    replace_weights(model, stand_in)
+    yield
+    replace_weights(model, shard)

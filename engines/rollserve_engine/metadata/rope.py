@@ -1,0 +1,86 @@
+"""Each type of RoPE that the fused runner knows, reduced to a divisor for each frequency and an amplitude."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Parameters = Mapping[str, Any]
+Scaling = tuple[list[float], float]  # the divisors and the amplitude
+
+
+@dataclass(frozen=True)
+class Rope:
+    """From one position to the next, pair `i` of a head turns by `base ** (-i / pairs) / divisors[i]`."""
+
+    base: float
+    divisors: tuple[float, ...]  # If there are fewer than a head has pairs, the rest of it does not turn.
+    amplitude: float = 1.0  # of the cosines and the sines
+
+
+def _blend(factor: float, kept: float) -> float:
+    """The divisor of a frequency of which the share `kept` is unscaled, and the rest divided by `factor`."""
+    kept = min(max(kept, 0), 1)
+    return 1 / (kept + (1 - kept) / factor)
+
+
+def _unscaled(parameters: Parameters, pairs: int) -> Scaling:
+    return [1.0] * pairs, 1.0
+
+
+def _linear(parameters: Parameters, pairs: int) -> Scaling:
+    return [parameters["factor"]] * pairs, 1.0
+
+
+def _llama3(parameters: Parameters, pairs: int) -> Scaling:
+    """Pairs that turn often within the original context are left alone."""
+    few, many = parameters["low_freq_factor"], parameters["high_freq_factor"]
+    fastest = parameters["original_max_position_embeddings"] / math.tau
+    turns = [fastest * parameters["rope_theta"] ** (-pair / pairs) for pair in range(pairs)]
+    kept = [(count - few) / (many - few) if many > few else float(count >= few) for count in turns]
+    return [_blend(parameters["factor"], share) for share in kept], 1.0
+
+
+def _yarn(parameters: Parameters, pairs: int) -> Scaling:
+    factor, length = parameters["factor"], parameters["original_max_position_embeddings"]
+
+    def pair_with(turns: float) -> float:
+        return pairs * math.log(length / (turns * math.tau), parameters["rope_theta"])
+
+    def amplitude(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    first, last = pair_with(parameters.get("beta_fast") or 32), pair_with(parameters.get("beta_slow") or 1)
+    if parameters.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    divisors = [_blend(factor, 1 - (pair - first) / (last - first or 0.001)) for pair in range(pairs)]
+    own, shared = parameters.get("mscale"), parameters.get("mscale_all_dim")
+    usual = amplitude(own) / amplitude(shared) if own and shared else amplitude(1)
+    return divisors, parameters.get("attention_factor", usual)
+
+
+def _longrope(parameters: Parameters, pairs: int) -> Scaling:
+    growth = math.log(max(parameters["factor"], 1), parameters["original_max_position_embeddings"])
+    return parameters["short_factor"], parameters.get("attention_factor", math.sqrt(1 + growth))
+
+
+# `dynamic` and `longrope` change past the original context, where `rope_length_cap` ends a sequence.
+SCALINGS: dict[str, Callable[[Parameters, int], Scaling]] = {
+    "default": _unscaled,
+    "dynamic": _unscaled,
+    "linear": _linear,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}
+
+
+def read_rope(config: Mapping[str, Any], width: int) -> Rope:
+    """For the first `width` values of each head."""
+    parameters = {name: value for name, value in config["rope_parameters"].items() if value is not None}
+    context, original = config["max_position_embeddings"], "original_max_position_embeddings"
+    parameters[original] = config.get(original) or parameters.get(original, context)
+    parameters.setdefault("factor", context / parameters[original])
+    divisors, amplitude = SCALINGS[parameters["rope_type"]](parameters, width // 2)
+    return Rope(parameters["rope_theta"], tuple(divisors), amplitude)

@@ -1,0 +1,17 @@
+"""A file for each family of decoders, and the table of them by `model_type`."""
+
+from .gpt2 import GPT2, GPT_BIGCODE
+from .gpt_neox import GPT_NEOX
+from .llama import LLAMA
+from .phi import PHI, PHI3
+from .starcoder2 import STARCODER2
+
+FAMILIES = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), LLAMA),
+    "phi": PHI,
+    "phi3": PHI3,
+    "starcoder2": STARCODER2,
+    "gpt_neox": GPT_NEOX,
+    "gpt2": GPT2,
+    "gpt_bigcode": GPT_BIGCODE,
+}

@@ -1,0 +1,31 @@
+"""The usual layer: attention and an MLP, each after a norm, and each added to the residual."""
+
+from dataclasses import dataclass, field
+
+from ...metadata.description import Layer
+from ..program import Scope
+from .attention import SelfAttention
+from .mlp import Mlp
+from .norm import normed_residual
+
+
+@dataclass(frozen=True)
+class PreNormBlock:
+    """Its parts and the names of its norms. The defaults are Llama's."""
+
+    attention: SelfAttention = field(default_factory=SelfAttention)
+    mlp: Mlp = field(default_factory=Mlp)
+    attention_norm: str = "input_layernorm"
+    mlp_norm: str | None = "post_attention_layernorm"  # None if the MLP shares the attention's
+
+    def __call__(self, scope: Scope, layer: Layer) -> None:
+        normed = normed_residual(scope / self.attention_norm, layer.norm)
+        attended = self.attention.attend(scope, layer, normed)
+        if not layer.parallel:
+            self.attention.add_output(scope, attended)
+        if self.mlp_norm:
+            normed = normed_residual(scope / self.mlp_norm, layer.norm)
+        intermediate = self.mlp.activate(scope, layer, normed)
+        if layer.parallel:
+            self.attention.add_output(scope, attended)
+        self.mlp.add_output(scope, intermediate)

@@ -1,0 +1,84 @@
+"""What layers record into: kernel calls, each bound once to buffers that all layers share."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..generation.backend import LoadError
+from ..kernels.interface import AttentionConfig, CacheShape, Linear, Rows
+from ..metadata.roles import Role
+from ..metadata.rope import Rope
+from .packing import NamedMatrix, Packer
+from .rotary_tables import RotaryTables
+
+
+class Attend(NamedTuple):
+    """Stands among the kernel calls for those of a cache, which comes later. The tensors are [rows, heads, width]."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
+    config: AttentionConfig
+
+    @property
+    def cache_shape(self) -> CacheShape:
+        return CacheShape(self.k.shape[1], self.k.shape[2], self.v.shape[2])
+
+
+class Program:
+    """A step fills the first rows of `residual`, sets `rows`, and runs `ops`."""
+
+    def __init__(self, packer: Packer, hidden_size: int, max_rows: int) -> None:
+        self.packer, self.kernels, self.max_rows = packer, packer.kernels, max_rows
+        self.rows = Rows(0)
+        self.ops: list[Any] = []
+        self.rotary_tables: dict[Rope, RotaryTables] = {}
+        self._buffers: dict[tuple[str, int], Tensor] = {}
+        self.residual, self.normed = self.buffer("residual", hidden_size), self.buffer("normed", hidden_size)
+
+    def buffer(self, use: str, width: int) -> Tensor:
+        if (use, width) not in self._buffers:
+            self._buffers[use, width] = self.kernels.buffer(self.max_rows, width)
+        return self._buffers[use, width]
+
+
+@dataclass(frozen=True)
+class Scope:
+    """One module's weights, and the program that it records into. `scope / "mlp"` is a module inside it."""
+
+    program: Program
+    weights: Mapping[str, Tensor]
+    path: str = ""
+    transposed: bool = False  # Its matrices are stored [inputs, outputs].
+
+    def __truediv__(self, name: str | int) -> "Scope":
+        return replace(self, path=f"{self.path}{name}.")
+
+    def tensor(self, name: str) -> Tensor:
+        if self.path + name not in self.weights:
+            raise LoadError(f"the checkpoint lacks {self.path}{name}")
+        return self.weights[self.path + name]
+
+    @property
+    def matrix(self) -> NamedMatrix:
+        weight = self.tensor("weight")
+        return NamedMatrix([f"{self.path}weight"], weight.T if self.transposed else weight)
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.weights.get(f"{self.path}bias")
+
+    def pack(self, names: Sequence[str], role: Role, *, gated: bool = False) -> Linear[Any]:
+        """One product for these linear layers, which share their input."""
+        parts, bias = [self / name for name in names], None
+        if any(part.bias is not None for part in parts):
+            bias = torch.cat([torch.zeros(len(one.matrix.weight)) if one.bias is None else one.bias for one in parts])
+        return self.program.packer.pack([part.matrix for part in parts], role, bias, gated=gated)
+
+    def add_to_residual(self, name: str, role: Role, x: Tensor) -> None:
+        program = self.program
+        program.ops.append(self.pack([name], role).multiply(x, program.residual, program.rows, accumulate=True))

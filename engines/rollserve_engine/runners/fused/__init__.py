@@ -1,1 +1,0 @@
-"""The fast path: a decoder's layers, recorded once as a program of kernels."""
