@@ -20,7 +20,9 @@ from rollserve_engine.generation.backend import LoadError
 from rollserve_engine.metadata import auto_classes
 from rollserve_engine.metadata.architectures import VISION_LANGUAGE_TYPES
 from rollserve_engine.runners.checkpoint import Checkpoint
+from rollserve_engine.runners.open_checkpoint import open_checkpoint
 from rollserve_engine.tasks import catalog
+from tests.support import gguf_files
 from tests.support.checkpoints import GROUPED, SERVED, SHAPE, VOCABULARY, byte_level_tokenizer, rope, save_tiny
 from tests.support.in_process import load, logits_of
 from tests.support.origins import write_files
@@ -100,6 +102,16 @@ def into_hub_cache(directory):
         (directory / "snapshots/abc123" / file.name).symlink_to(f"../../blobs/{number}")
 
 
+def add_gguf(name="m.gguf", keys=None, without=None, **options):
+    def change(directory):
+        model = transformers.AutoModelForCausalLM.from_pretrained(directory)
+        own_keys, tensors = gguf_files.convert(model.requires_grad_(False))
+        tensors.pop(without, None)
+        gguf_files.write(directory / name, own_keys | (keys or {}), tensors, **options)
+
+    return change
+
+
 def with_mark(data):
     return codecs.BOM_UTF8 + data
 
@@ -107,7 +119,14 @@ def with_mark(data):
 AS_PICKLE = shard("pytorch_model.bin", index=None, save=torch.save)
 TWO_SHARDS = shard("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors")
 OWN_CODE = configure(model_type="mine", auto_map={"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"})
+ONLY_GGUF = remove("*[!fF]")
+SPLIT = add_gguf(split_max_tensors=8)
 GOOD = {
+    "a GGUF file in capitals": [add_gguf("M.GGUF"), ONLY_GGUF, add({"._M.GGUF": APPLE_DOUBLE, "mmproj.gguf": ""})],
+    "a split GGUF file beside another model's config": [SPLIT, remove(WEIGHTS), configure(model_type="bert")],
+    "a GGUF file in the hub's cache": [add_gguf(), ONLY_GGUF, into_hub_cache],
+    "a GGUF file that is named": [add_gguf(), add({WEIGHTS: POINTER, "serving.properties": "option.model_id=m.gguf"})],
+    "a leftover of AutoGPTQ": [add({"quantize_config.json": '{"bits": 4}'})],
     "files from macOS": [add({f"._{name}": APPLE_DOUBLE for name in (WEIGHTS, CONFIG, "tokenizer.json")})],
     "dangling links": [dangle("old.safetensors"), dangle("model-1.safetensors"), dangle("pytorch_model.bin")],
     "leftovers": [add(dict.fromkeys(("consolidated.safetensors", "pytorch_model.bin", "m.gguf", INDEX), POINTER))],
@@ -137,7 +156,13 @@ BROKEN = {
     "a shard outside": ([shard("../w.safetensors")], "names weights outside itself"),
     "a variant alone": ([rename(WEIGHTS, "model.fp16.safetensors")], "transformers reads no file of that name"),
     "Mistral's format": ([rename(WEIGHTS, "consolidated.safetensors")], "Mistral's or Meta's own format"),
-    "GGUF": ([rename(WEIGHTS, "m.gguf")], "m.gguf is not a GGUF file"),
+    "a false GGUF file": ([rename(WEIGHTS, "m.gguf")], "m.gguf is not a GGUF file"),
+    "a GGUF file in LFS": ([ONLY_GGUF, add({"m.gguf": POINTER})], "m.gguf is a Git LFS pointer"),
+    "a dangling GGUF file": ([ONLY_GGUF, dangle("m.gguf")], "is a link to ../../blobs/4d7a, which does not exist"),
+    "a cut GGUF file": ([add_gguf(), ONLY_GGUF, rewrite("m.gguf", lambda data: data[:-64])], "and its header says"),
+    "a lost part": ([SPLIT, ONLY_GGUF, remove("m-00002*")], "m-00002-of-00003.gguf is missing"),
+    "a lost tensor": ([add_gguf(without="blk.1.ffn_up.weight"), ONLY_GGUF], "lacks the tensor blk.1.ffn_up.weight"),
+    "a GGUF file of next year": ([add_gguf(keys={"general.architecture": "next"}), ONLY_GGUF], "architecture 'next'"),
     "lost transformers_weights": ([configure(transformers_weights="w.safetensors")], "lacks w.safetensors"),
     "no tokenizer": ([remove("tokenizer*")], "has no tokenizer"),
     "only a tokenizer's options": ([remove("tokenizer.json")], "has no tokenizer"),
@@ -180,7 +205,7 @@ def test_what_check_passes_is_loaded_with_the_right_weights(directory, expected,
         change(directory)
     assert errors(directory) == []
     spec = planner(directory).prepare(lambda progress: None)
-    checkpoint = Checkpoint(str(spec.path), trust_remote_code=False)  # as the back end opens it
+    checkpoint = open_checkpoint(str(spec.path), trust_remote_code=False)  # as the back end opens it
     checkpoint.check_runners_can_serve()
     assert checkpoint.open_tokenizer().encode("the dog") == byte_level_tokenizer().encode("the dog")
     torch.testing.assert_close(checkpoint.open_for_runner()(torch.tensor([IDS])).logits[0], expected, atol=1e-3, rtol=0)
@@ -197,7 +222,7 @@ def test_what_check_refuses_a_worker_could_not_load(directory, case):
         planner(directory).prepare(lambda progress: None)
     assert str(refusal.value) == error
 
-    settings = planner(directory).plan.config.settings
+    settings, directory = planner(directory).plan.config.settings, min(directory.glob("*.gguf"), default=directory)
     with pytest.raises((LoadError, KeyError, RuntimeError)):  # noqa: PT012 - whichever the settings lead to
         if settings.task or settings.rolling_batch == "disable":
             catalog.load({"model_id": directory, "task": settings.task})

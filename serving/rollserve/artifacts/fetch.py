@@ -286,7 +286,8 @@ def preview(
             location = _base(path, adapter_config, directory)
             path = _on_disk(location, adapter_config.get("revision"))
         adapter = seen.path if seen.adapter else None
-        if path and (files := _gguf_files(path, adapter, needs)):
+        is_snapshot = location.kind is LocationKind.HUB and path and path.is_dir()  # It may have other tags' files.
+        if path and not is_snapshot and (files := _gguf_files(path, adapter, needs)):
             return seen._replace(config=files.config, files=None if from_hub and adapter else files)
         is_whole = location.kind is LocationKind.DIRECTORY and not (from_hub and location.path == seen.path)
         if path and (is_whole or (path / CONFIG).is_file()):

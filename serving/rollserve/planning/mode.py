@@ -7,6 +7,7 @@ from pathlib import Path
 from rollserve_engine.metadata.architectures import Config
 from rollserve_engine.metadata.tasks import GENERATION_TASKS, infer_task, resolve_task
 
+from ..artifacts.gguf_choice import models_among
 from ..config.settings.entry_points import PACKAGE, TABULAR
 from ..config.settings.model import ModelSettings
 from .handler_code import UserCode
@@ -56,13 +57,17 @@ def async_style(settings: ModelSettings) -> bool:
     return settings.async_mode or (settings.entry_point or "").endswith("_async_service")
 
 
+def _holds_checkpoint(folder: Path) -> bool:
+    return (folder / "config.json").is_file() or len(models_among(file.name for file in folder.glob("*"))) == 1
+
+
 def needs_checkpoint(settings: ModelSettings, code: UserCode | None) -> bool:
     """A user's own handler finds its own weights, unless it leaves the configured model to the engine."""
     if settings.backend_class:
         return False
     if code is None or not code.handles or falls_through(settings):
         return True
-    return _delegates(settings, code) and bool(settings.model_id or Path(code.entry).with_name("config.json").is_file())
+    return _delegates(settings, code) and bool(settings.model_id or _holds_checkpoint(Path(code.entry).parent))
 
 
 def plan_mode(

@@ -49,7 +49,7 @@ class EngineStarter:
             if self.too_late:
                 raise HandlerError(TOO_LATE)
             path = str(properties.get("model_id") or self._config.model_path)
-            if not Path(path).is_dir() and not self._config.backend_class:
+            if not Path(path).exists() and not self._config.backend_class:
                 from huggingface_hub import snapshot_download
 
                 self._channel.send([LoadProgress(f"downloading {path}")])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...artifacts.downloads import Downloads
-from ...artifacts.locations import LocationKind, Source, is_archive, is_gguf_file, is_hub_id, scheme_of
+from ...artifacts.locations import OTHER_HUB_NAME, LocationKind, Source, is_archive, is_gguf_file, is_hub_id, scheme_of
 from ...artifacts.model_directory import MODEL_FILES, innermost
 from ...config.findings import Finding, error, has_error, in_order, note
 from ...config.properties import ConfigError
@@ -39,7 +39,8 @@ def is_remote(text: str) -> bool:
     """A URL, or `owner/name`. Where there is a folder `owner`, that is more likely a mistyped path."""
     owner, slash, name = text.partition("/")
     is_file = is_archive(name) or name.endswith(".properties")
-    return bool(scheme_of(text) or (slash and is_hub_id(text) and not is_file and not os.path.lexists(owner)))
+    is_on_hub = is_hub_id(text) or OTHER_HUB_NAME.fullmatch(text)
+    return bool(scheme_of(text) or (slash and is_on_hub and not is_file and not os.path.lexists(owner)))
 
 
 def check_path(path: Path | str | None, server: ServerConfig, machine: Machine) -> CheckResult:

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from ...artifacts.locations import Source
+from ...artifacts.locations import LocationKind, Source
 from ...config.findings import Finding
 from ...config.resolve import Resolved
 from ...config.settings.value_types import MB
@@ -144,6 +144,8 @@ def _checkpoint(checkpoint: Document) -> str:
     if checkpoint["seen"]:
         about = "; ".join(filter(None, (checkpoint["modelType"] or "no model_type", checkpoint["format"])))
         return f"{checkpoint['where']} ({about})"
+    if checkpoint["kind"] in (LocationKind.DIRECTORY, LocationKind.GGUF):  # An error says why it cannot be read.
+        return str(checkpoint["where"])
     return f"{checkpoint['where'] or 'unknown'} (not on disk: taken for a model that fits these settings)"
 
 
