@@ -1,10 +1,12 @@
-"""A GGUF model from each place that one can be in, but the hub. No worker starts."""
+"""A GGUF model from each place that one can be in, but the hub. Only the last test starts a worker."""
 
 import contextvars
 
 import pytest
+from click.testing import CliRunner
 
 from rollserve.artifacts.gguf_choice import choose
+from rollserve.cli import rollserve
 from rollserve.config.properties import ConfigError
 from rollserve.config.server import load_server_config
 from rollserve.errors import LoadFailed
@@ -13,6 +15,8 @@ from rollserve.planning.placement import Machine, ParallelConfig
 from rollserve.planning.planner import Planner
 from rollserve.planning.preparation import fetch_directory
 from rollserve.replicas.ray.assignment import Assignment
+from tests.support import gguf_files
+from tests.support.checkpoints import byte_level_tokenizer
 from tests.support.origins import CHECKPOINT, gguf_parts, tar_of, write_files
 from tests.support.server import wait_until
 
@@ -184,3 +188,30 @@ def test_a_server_watches_files_and_registers_only_allowed_ones(start, tmp_path)
     wait_until(lambda: names() == ["big"])
     assert server.client.post("/models", params={"url": f"models/{THIRD}", "model_name": "x"}).status_code == 200
     assert names() == ["big", "x"]
+
+
+SERVICE = """
+from djl_python.huggingface import HuggingFaceService
+
+service = HuggingFaceService()
+
+def handle(inputs):
+    if not service.initialized:
+        service.initialize(inputs.get_properties())
+    return None if inputs.is_empty() else service.inference(inputs)
+"""
+
+
+@pytest.mark.parametrize("given", ["m/tiny.gguf", pytest.param("m", marks=pytest.mark.slow)])
+def test_serve_and_then_chat(start, tmp_path, given):
+    """As a directory, it is served through its handler."""
+    model, tokenizer = gguf_files.tiny_model("llama"), byte_level_tokenizer()
+    write_files(tmp_path / "m", {"model.py": SERVICE, "serving.properties": "option.rolling_batch=auto"})
+    gguf_files.write(tmp_path / "m/tiny.gguf", *gguf_files.convert(model))
+    chat = [{"role": "user", "content": "the dog"}]
+    prompt = tokenizer.apply_chat_template(
+        chat, chat_template=gguf_files.CHAT_TEMPLATE, add_generation_prompt=True, return_tensors="pt"
+    )
+    expected = tokenizer.decode(model.generate(**prompt, max_new_tokens=4)[0, -4:])
+    command = ["chat", start("-m", given).ready().url, "--temperature=0", "--max-tokens=4"]
+    assert CliRunner().invoke(rollserve, command, "the dog").stdout == f"{expected}\n"
