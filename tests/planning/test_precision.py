@@ -12,7 +12,7 @@ from rollserve.planning.planner import Planner
 from rollserve.replicas.engine_config import engine_config
 from tests.support.origins import CHECKPOINT, gguf_parts, write_files
 
-LLAMA = {"model_type": "llama", "num_attention_heads": 4}
+LLAMA = {"model_type": "llama", "num_attention_heads": 4, "hidden_size": 128, "num_hidden_layers": 1}
 
 
 def checkpoint(tensors, **config):
@@ -77,3 +77,13 @@ def test_a_setting_is_applied_or_explained(tmp_path, stored, lines, gpus, told, 
     findings = [f"{finding.level.name} {finding.problem}" for finding in checked.check().findings]
     assert [bool(re.match(said, finding)) for finding in findings] == [True] * bool(said), findings
     assert (set(plan.findings), spec.memory) == (set(checked.plan.findings), checked.plan.memory)
+
+
+@pytest.mark.parametrize(
+    ("stored", "said"),
+    [("AWQ", "its weights are quantized"), ("older AWQ", "cannot run quantized"), ("F16", "cannot run a GGUF model")],
+)
+def test_petals_takes_only_dense_safetensors(tmp_path, stored, said):
+    write_files(tmp_path, FILES[stored]() | {"serving.properties": "engine=Petals\noption.initial_peers=public"})
+    plan = Planner(locate(str(tmp_path), tmp_path), tmp_path, load_server_config(None, [], {}), Machine(2, 0)).check()
+    assert [(finding.level.name, said in finding.problem) for finding in plan.findings] == [("ERROR", True)]

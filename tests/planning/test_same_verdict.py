@@ -236,6 +236,14 @@ def test_a_generation_config_that_transformers_passes_over_is_a_warning(director
     assert (finding.level, "its settings and end tokens are not used" in finding.problem) == (Level.WARNING, True)
 
 
+def test_in_plain_mode_a_models_own_environment_may_read_more_formats(directory):
+    configure(quantization_config={"quant_method": "aqlm"})(directory)
+    assert "quantized (aqlm)" in errors(write_files(directory, PLAIN))[0]
+    assert errors(write_files(directory, {"requirements.txt": "aqlm"})) == []
+    with pytest.raises(LoadError, match="pip install aqlm"):  # So it is transformers that reads it.
+        catalog.load({"model_id": directory})
+
+
 def test_a_models_own_environment_may_know_more_types(directory):
     configure(model_type="next_year")(directory)
     assert errors(write_files(directory, {"requirements.txt": "transformers>=9"})) == []

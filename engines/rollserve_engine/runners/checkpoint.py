@@ -23,7 +23,7 @@ from ..metadata import lora
 from ..metadata.architectures import VISION_LANGUAGE_TYPES, unsupported_reason
 from ..metadata.auto_classes import model_type_unsupported_reason
 from ..metadata.files import INDEX, DamagedFile, shards_in, stored_dtype, weight_files, weights_entry
-from ..metadata.quantization.config import Quantization, QuantizationError, find_quantization
+from ..metadata.quantization.config import Quantization, QuantizationError, find_quantization, stored_quantization
 from ..weights.decoding import decode
 from ..weights.dense import all_lazy, can_be_mapped, read_tensors
 from .matrices import dequantize, find_matrices, widen
@@ -168,7 +168,7 @@ class Checkpoint:
 
     def open_model(self, auto_class: Any, unused: tuple[str, ...] = (), hint: str = "", **options: Any) -> Any:
         """The base model, without the adapter. Weights whose names begin with one of `unused` may be absent."""
-        if self.quantization:
+        if not self._is_left_to_transformers() and self.quantization:
             dtype, device_map = options.pop("dtype", "auto"), options.pop("device_map", "cpu")
             if device_map == "auto":
                 raise LoadError("a quantized checkpoint cannot be spread over several GPUs in plain mode")
@@ -180,6 +180,16 @@ class Checkpoint:
             options["adapter_kwargs"] = {"subfolder": os.devnull}
         model, found = self.from_pretrained("the weights", auto_class, output_loading_info=True, **options)
         return self._if_complete(model, found, unused, hint)
+
+    def _is_left_to_transformers(self) -> bool:
+        """Whether it is quantized by a method that we cannot read, and that transformers can with a further package."""
+        try:
+            find_quantization(config := self.config.to_dict())
+        except QuantizationError:
+            from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+
+            return stored_quantization(config) in AUTO_QUANTIZER_MAPPING
+        return False
 
     def _open_lazily(self, auto_class: Any, unused: tuple[str, ...] = (), hint: str = "", **options: Any) -> Any:
         """A float32 model whose matrices are all lazy. transformers renames and stacks them as it would the files'."""
