@@ -1,11 +1,13 @@
 """Writes a transformers model as a GGUF file, by the rules of llama.cpp's converter and with the gguf package."""
 
+import io
 import json
 import math
 import re
 
 import gguf
 import numpy as np
+import sentencepiece
 import torch
 import transformers
 from gguf import GGMLQuantizationType as Type
@@ -76,7 +78,7 @@ def tiny_configs(width):
         "phi3_longrope": (
             "phi3",
             grouped
-            | {"original_max_position_embeddings": 128}
+            | {"original_max_position_embeddings": 256, "max_position_embeddings": 512}
             | rope("longrope", partial_rotary_factor=0.5, **factors),
         ),
         "starcoder2": ("starcoder2", grouped),
@@ -199,7 +201,7 @@ def convert(model, tokenizer=None, pre="gpt-2"):
     keys = {f"{architecture}.{key}": value for key, value in (own | rope_keys).items()}
     keys |= byte_level_keys(tokenizer or byte_level_tokenizer(), config.vocab_size, pre)
     tensors |= dict(_weights(model, architecture))
-    arrays = {name: tensor.float().contiguous().numpy() for name, tensor in tensors.items()}
+    arrays = {name: tensor.detach().float().contiguous().numpy() for name, tensor in tensors.items()}
     return {"general.architecture": architecture} | keys, arrays
 
 
@@ -235,3 +237,25 @@ def with_vocabulary(file, vocabulary):
     shapes |= dict.fromkeys(("output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"), (32,))
     shapes |= {f"blk.0.{name}": (32, 32) for name in matrices}
     return write(file, keys, {f"{name}.weight": np.ones(shape, np.float32) for name, shape in shapes.items()})
+
+
+def train_sentencepiece(texts, size=VOCABULARY):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(texts),
+        model_writer=model,
+        model_type="bpe",
+        vocab_size=size,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        minloglevel=2,
+    )
+    return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
+def with_tokens(keys, tokens):
+    """Appends `tokens`, which gives the type of each."""
+    added = {"tokens": list(tokens), "token_type": list(map(int, tokens.values())), "scores": [-1000.0] * len(tokens)}
+    return {key: value + added[name] if (name := key.split(".")[-1]) in added else value for key, value in keys.items()}

@@ -36,7 +36,7 @@ def test_each_architecture_keeps_its_logits(tmp_path, name):
     model = tiny_model(name)
     ours = reopened(write(tmp_path / "m.gguf", *convert(model)))
     assert type(ours) is type(model)
-    for ids in (IDS, IDS * 3):  # LongRoPE changes its factors in between.
+    for ids in (IDS, IDS * 5) if "longrope" in name else (IDS,):  # It changes its factors in between.
         torch.testing.assert_close(logits(ours, ids), logits(model, ids), atol=1e-4, rtol=0)
 
 
