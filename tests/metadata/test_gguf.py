@@ -70,6 +70,13 @@ def test_what_a_header_tells(file, model, llama):
         assert found.config[field] == getattr(model.config, field)
 
 
+@pytest.mark.parametrize("pattern", [3, [True, True, False] * 2])
+def test_which_layers_slide(file, pattern):
+    keys, tensors = convert(tiny_model("gemma3"))
+    config = read_model(write(file, keys | {"gemma3.attention.sliding_window_pattern": pattern}, tensors)).config
+    assert config["layer_types"] == ["sliding_attention", "sliding_attention", "full_attention"] * 2
+
+
 def test_it_needs_only_the_standard_library(file, llama):
     code = (
         "import sys, pathlib; from rollserve_engine.metadata.gguf.model import read_model;"

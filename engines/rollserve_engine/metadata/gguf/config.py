@@ -4,13 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 from .contents import Contents
+from .header import BOOLEAN, Array
 from .rope import DEFAULT_BASE, read_rope
 from .shape import Shape
 
 Fields = dict[str, Any]
 
 RMS_EPSILON, EPSILON = ".attention.layer_norm_rms_epsilon", ".attention.layer_norm_epsilon"
-WINDOW = ".attention.sliding_window"
+WINDOW, WINDOW_PATTERN = ".attention.sliding_window", ".attention.sliding_window_pattern"
+OFF_AT_ZERO = (
+    *(WINDOW, ".pooling_type", ".nextn_predict_layers", ".expert_used_count", ".expert_group_count"),
+    *(".expert_group_used_count", ".expert_shared_count", ".expert_shared_feed_forward_length"),
+)
 # Gemma's 27B models scale their queries otherwise than the rest. No key says so: llama.cpp too counts the layers.
 GEMMA2_27B_LAYERS, GEMMA3_27B_LAYERS = 46, 62
 
@@ -121,13 +126,21 @@ def _starcoder(contents: Contents, shape: Shape) -> Fields:
     return _like_gpt2(contents, shape, 1) | {"model_type": "gpt_bigcode", "multi_query": True}
 
 
+def _sliding_layers(contents: Contents, layers: int, period: int) -> list[bool]:
+    """A file lists them, or gives a period whose last layer attends to everything."""
+    if not isinstance(contents.keys.get(contents.architecture + WINDOW_PATTERN), Array):
+        period = contents.size(WINDOW_PATTERN, period)
+        return [(index + 1) % period > 0 for index in range(layers)]
+    if (listed := contents.array(WINDOW_PATTERN, (BOOLEAN,))).count != layers:
+        raise contents.damaged(f"it has {layers} layers, and a sliding window pattern for {listed.count:,}")
+    return listed.read()
+
+
 def _like_gemma(contents: Contents, shape: Shape, window: int, period: int, is_27b: bool) -> Fields:
-    """The last layer of each period attends to everything."""
-    window = contents.integer(WINDOW, window)
-    period = contents.size(".attention.sliding_window_pattern", period) if window else 1
+    window, sliding = contents.integer(WINDOW, window), _sliding_layers(contents, shape.layers, period)
     return _like_llama(contents, shape) | {
         "sliding_window": window or shape.context,
-        "layer_types": ["sliding_attention" if (at + 1) % period else "full_attention" for at in range(shape.layers)],
+        "layer_types": ["sliding_attention" if slides and window else "full_attention" for slides in sliding],
         "query_pre_attn_scalar": shape.width // shape.heads if is_27b else shape.head_width,
     }
 
@@ -168,7 +181,7 @@ ARCHITECTURES: dict[str, Callable[[Contents, Shape], Fields]] = {
 def read_config(contents: Contents, shape: Shape) -> Fields:
     for key in (RMS_EPSILON, EPSILON, ".tensor_data_layout"):  # A file may have the other kind of norm's epsilon too.
         contents.allow(key)
-    for key in (WINDOW, ".expert_used_count", ".expert_group_count", ".expert_group_used_count", ".pooling_type"):
+    for key in OFF_AT_ZERO:
         contents.allow(key, 0)
     contents.allow(".attention.causal", True)
     common = {"vocab_size": shape.vocabulary, "tie_word_embeddings": "output.weight" not in contents.tensors}

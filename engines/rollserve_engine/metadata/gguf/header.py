@@ -20,7 +20,7 @@ VERSIONS = (2, 3)
 DEFAULT_ALIGNMENT = 32
 # The `struct` format of each type of value, by its number.
 SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-STRING, ARRAY = 8, 9
+INTEGERS, FLOAT, BOOLEAN, STRING, ARRAY = (4, 5), 6, 7, 8, 9
 # Several times what the largest models have.
 MAX_HEADER_BYTES = 1 << 28
 MAX_ENTRIES = 1 << 16  # keys, or tensors

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 from .contents import Contents
-from .header import STRING, Array, UnsupportedFile, quoted
+from .header import FLOAT, INTEGERS, STRING, Array, UnsupportedFile, quoted
 from .pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
 
 PREFIX, TEMPLATE = "tokenizer.ggml.", "tokenizer.chat_template"
 BYTE_LEVEL, SENTENCEPIECE = "gpt2", "llama"  # the values of `tokenizer.ggml.model`
-INTEGERS, FLOAT = (4, 5), 6  # types of value
 ROLES = ("bos", "eos", "unknown", "padding", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
