@@ -63,9 +63,11 @@ def test_names():
 
 def test_what_a_header_tells(file, model, llama):
     found = read_model(write(file, llama[0] | {"general.file_type": 2}, llama[1], Type.Q4_0))
-    assert (found.file_type, found.chat_template, found.files) == ("Q4_0", CHAT_TEMPLATE, [file])
+    assert (found.file_type, found.files) == ("Q4_0", [file])
+    assert found.vocabulary.chat_templates == {"default": CHAT_TEMPLATE}
     assert found.parameters == model.num_parameters()
-    assert found.weight_bytes == sum(one.n_bytes for one in gguf.GGUFReader(file).tensors if "rope" not in one.name)
+    held = sum(tensor.type.memory_bytes(tensor.weights) for tensor in found.tensors)
+    assert held == sum(one.n_bytes for one in gguf.GGUFReader(file).tensors if "rope" not in one.name)
     for field in ("model_type", "hidden_size", "num_key_value_heads", "head_dim", "vocab_size", "tie_word_embeddings"):
         assert found.config[field] == getattr(model.config, field)
 

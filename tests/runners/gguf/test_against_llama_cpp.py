@@ -106,6 +106,14 @@ def test_the_tokens_of_sentencepiece(tmp_path, keys):
     assert_same_tokens(file, f"{TEXT}{CHAT} a</s> b<s> c<|endoftext|> d<unk>")
 
 
+def test_runs_of_spaces_that_share_one_score(tmp_path):
+    """As in the vocabularies of Llama 2 and Mistral."""
+    vocabulary = sentencepiece_keys(train_sentencepiece(LINES[:1], 330))
+    vocabulary = with_tokens(vocabulary, {"▁" * length: TokenType.NORMAL for length in range(2, 17)})
+    text = "".join(f"{' ' * length}{word}" for length in range(1, 40) for word in ("world", "\n"))
+    assert_same_tokens(with_vocabulary(tmp_path / "m.gguf", vocabulary), text)
+
+
 @pytest.mark.parametrize(
     "tokens",
     [

@@ -34,25 +34,8 @@ class GgufModel:
     vocabulary: Vocabulary
 
     @property
-    def chat_template(self) -> str | None:
-        return self.vocabulary.chat_templates.get("default")
-
-    @property
     def parameters(self) -> int:
         return sum(tensor.weights for tensor in self.tensors)
-
-    @property
-    def is_quantized(self) -> bool:
-        return any(tensor.type.scheme for tensor in self.tensors)
-
-    @property
-    def weight_bytes(self) -> int:
-        """In memory."""
-        return sum(tensor.type.memory_bytes(tensor.weights) for tensor in self.tensors)
-
-    @property
-    def widened_types(self) -> list[str]:
-        return sorted({tensor.type.name for tensor in self.tensors if tensor.type.is_widened})
 
     @property
     def widening_cost(self) -> str | None:
@@ -62,7 +45,8 @@ class GgufModel:
         stored = sum(tensor.bytes for tensor in widened) / MB
         held = sum(tensor.type.memory_bytes(tensor.weights) for tensor in widened) / MB
         cost = f"they take {held:,.0f} MB in memory, and {stored:,.0f} MB in the file"
-        return f"{', '.join(self.widened_types)} weights have no kernel and are widened to 8 bits: {cost}"
+        types = ", ".join(sorted({tensor.type.name for tensor in widened}))
+        return f"{types} weights have no kernel and are widened to 8 bits: {cost}"
 
 
 def _check_architecture(contents: Contents) -> None:
