@@ -12,7 +12,7 @@ from rollserve.models.adapters import registrations_at_startup
 from rollserve.models.store import locate
 from rollserve.planning.placement import Device, Machine, ParallelConfig
 from rollserve.planning.planner import Planner
-from rollserve_engine.metadata.quantization.scheme import INT4_BITS_PER_WEIGHT
+from rollserve_engine.metadata.quantization import int4
 from tests.artifacts.conftest import aws, bucket, cache, moto_url  # noqa: F401
 from tests.support.origins import CHECKPOINT, safetensors, write_files, zip_of
 from tests.support.server import wait_until
@@ -52,7 +52,7 @@ def test_check_sees_the_adapters_in_a_model_id(tmp_path):
     [
         ("", False, 2),
         ("option.quantize=int8", False, 1),
-        ("option.quantize=awq", False, INT4_BITS_PER_WEIGHT / 8),
+        ("option.quantize=awq", False, int4.BITS_PER_WEIGHT / 8),
         ("option.quantize=int4", True, 2),
         ("option.dtype=fp32", False, 4),
         ("option.rolling_batch=disable", False, 4),

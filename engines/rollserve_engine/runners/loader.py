@@ -16,6 +16,7 @@ from ..kernels.lazy_tensor import LazyTensor
 from ..kernels.reference import TorchKernels
 from ..kernels.split import SplitKernels
 from ..metadata.description import describe, fused_unsupported_reason
+from ..metadata.quantization.int4 import int4_scheme
 from ..metadata.roles import Role
 from ..modeling.packing import Packer
 from ..protocol.config import EngineConfig
@@ -38,6 +39,7 @@ log = logging.getLogger(__name__)
 TOLERANCE = {torch.float32: 0.01, torch.float16: 0.15, torch.bfloat16: 0.15}
 INT8_TOLERANCE = 0.3  # A wrong runner deviates by about 1.
 QUANTIZED_TOLERANCE = 0.15  # The reference has the same weights. Rounding the activations to 8 bits costs 1 to 3%.
+INT8_CACHE_TOLERANCE = 0.1  # on top of the deviation without it
 # On a CPU, what rounding may do to any one position: no more than transformers' own forward in bfloat16 does.
 POSITION_TOLERANCE = 0.01
 INT8_POSITION_TOLERANCE = 0.2
@@ -157,8 +159,10 @@ class Loader:
         return model
 
     def _quantize(self, matrix: LazyTensor, name: str, role: Role, layer: int | None) -> Tensor:
-        """`matrix` is a dense `LazyTensor`, [outputs, inputs]. Reading its rows leaves nothing resident."""
-        return matrix
+        from ..weights.int4 import RoundedMatrix
+
+        scheme = int4_scheme(role, matrix.shape[1])
+        return LazyTensor.of(RoundedMatrix(matrix, scheme, self._config.threads), matrix.dtype) if scheme else matrix
 
     def describe_weights(self) -> str:
         """As they are held."""
@@ -210,7 +214,7 @@ class Loader:
             reason = self._unsupported_reasons[name]
             if reason is None:
                 try:
-                    return self._build_on_best_kernels(name, max_rows)
+                    return self._with_chosen_cache(self._build_on_best_kernels(name, max_rows))
                 except Exception as error:
                     if not (single_rank or isinstance(error, LoadError)):
                         raise  # The other ranks may not have failed, so we cannot try the next runner together.
@@ -224,6 +228,8 @@ class Loader:
         if not single_rank:
             reason = reason or "option.runner=fallback"
             raise LoadError(f"the fallback runner cannot be divided among ranks, and this model needs it: {reason}")
+        if self._config.int8_cache:
+            log.warning("option.kv_cache_dtype is not applied: the fallback runner uses the model's own cache")
         try:
             return self._build_fallback(max_rows)
         except LoadError as failure:
@@ -333,6 +339,20 @@ class Loader:
 
     def _measure(self, runner: PagedRunner) -> Deviation:
         return Deviation(*map(self._tp_group.all_reduce_max, self.probe.error(runner)))
+
+    def _with_chosen_cache(self, runner: Runner) -> Runner:
+        """Some models' keys have a few channels so large that 8 bits leave nothing of the others."""
+        if not (self._config.int8_cache and self._device.type == "cpu" and isinstance(runner, PagedRunner)):
+            return runner
+        kernels, wider, before = runner.kernels, runner.kernels.cache_dtype, self._measure(runner).overall
+        kernels.cache_dtype = torch.int8
+        error = self._measure(runner).overall
+        if error > before + INT8_CACHE_TOLERANCE:
+            kernels.cache_dtype = wider
+            log.warning("option.kv_cache_dtype is not applied: 8 bits move this model's logits by %.0f%%", error * 100)
+        else:
+            log.info("With an 8-bit cache the logits are within %.3f%% of transformers'", error * 100)
+        return runner
 
     def _check(self, runner: PagedRunner, *, can_step_down: bool) -> None:
         """A runner that is off overall is refused. One that is off at some position steps down, or else warns."""

@@ -1,7 +1,6 @@
 """`option.quantize=int4`: rounds a dense matrix as it is read."""
 
 import torch
-from torch import Tensor
 from torch.nn import functional
 
 from ..kernels.cpu.jit.compiler import Grid, kernel
@@ -19,12 +18,9 @@ BLOCKS_PER_TASK = 64
 class RoundedMatrix(MatrixSource):
     scheme: Scheme
 
-    def __init__(self, dense: LazyTensor, scheme: Scheme, importance: Tensor | None, threads: int) -> None:
-        """`importance` says how much an error counts in each input's weights."""
+    def __init__(self, dense: LazyTensor, scheme: Scheme, threads: int) -> None:
         self.shape, self.scheme = (dense.shape[0], dense.shape[1]), scheme
         self._dense, self._team, self._padding = dense, ThreadTeam(threads), -dense.shape[1] % scheme.block
-        importance = torch.ones(self.shape[1]) if importance is None else importance
-        self._importance = functional.pad(importance, (0, self._padding), value=float(importance.min()))
 
     def read(self, start: int, stop: int) -> QuantizedRows:
         scheme, x = self.scheme, self._dense[start:stop].dequantized(torch.float32)
@@ -36,7 +32,7 @@ class RoundedMatrix(MatrixSource):
             fields[f"{name}_multipliers"] = torch.empty(rows, inputs // scheme.group, dtype=torch.int8)
         grid = Grid(Rows(x.numel() // scheme.block), BLOCKS_PER_TASK)
         rounding = kernel(round_weights, host_target(), scheme)
-        self._team.program([rounding.bind(grid, x=x, inputs=inputs, importance=self._importance, **fields)])()
+        self._team.program([rounding.bind(grid, x=x, **fields)])()
         groups = -(-self.shape[1] // scheme.group)
         kept = {"codes": self.shape[1], "scale_multipliers": groups, "minimum_multipliers": groups}
         return QuantizedRows(scheme, **{name: values[:, : kept.get(name)] for name, values in fields.items()})

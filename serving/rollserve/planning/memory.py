@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from rollserve_engine.metadata.architectures import Config, flat_unsupported_reason, read_size
-from rollserve_engine.metadata.quantization.scheme import INT4_BITS_PER_WEIGHT
+from rollserve_engine.metadata.quantization import int4
 
 from ..config.settings.model import ModelSettings
 from ..config.settings.value_types import MB
@@ -19,7 +19,7 @@ MIN_CACHE_TOKENS = 2048
 CACHE_STEP = 256  # tokens; no smaller cache is advised
 SCALE_BYTES = 4  # in an 8-bit cache, for each key and each value of a head
 ASKED_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
-ROUNDED_BYTES = {"int8": 1, "int4": INT4_BITS_PER_WEIGHT / 8}
+ROUNDED_BYTES = {"int8": 1, "int4": int4.BITS_PER_WEIGHT / 8}
 
 
 class Footprint(NamedTuple):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 FLOAT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 CODE_BITS = (4, 5, 6, 8)  # Narrower codes are held in 4 bits.
 GROUP_MULTIPLE = 16
-INT4_BITS_PER_WEIGHT = 4.9  # the most that `option.quantize=int4` takes, on average over a model with its head
 
 
 @dataclass(frozen=True)

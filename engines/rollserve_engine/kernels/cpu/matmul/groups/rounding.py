@@ -16,8 +16,6 @@ from ...jit.maths import ROUNDING_BIAS, magnitude
 from ..quantize import LARGEST_INT8, SMALLEST_SCALE, max_or_nan
 
 TRIES = 16  # on every processor, so that all choose the same codes
-import os
-REFITS = int(os.environ.get("REFITS", 2))
 # In steps of the codes: how far each end of a range is pulled in, or a symmetric range's extreme pushed out.
 ENDS = list(product((-0.3, 0.1, 0.5, 0.9), repeat=2))
 EXTREMES = [-1.6 + 0.17 * index for index in range(TRIES)]
@@ -56,37 +54,26 @@ def _first_fits(task: KernelBody, scheme: Scheme, vectors: list[Value]) -> Fit:
     return Fit(scale, below.fma(scale, low))
 
 
-def _best_fit(task: KernelBody, scheme: Scheme, x: Pointer, importance: Pointer) -> Fit:
-    starts = range(0, scheme.group, TRIES)
-    vectors = [(x + start).load(TRIES) for start in starts]
-    weights, weighted = task.stack(scheme.group), task.stack(scheme.group)
-    rms = task.call("llvm.sqrt.f32", F32, (sum(v * v for v in vectors).reduce(Value.__add__) / float(scheme.group)).node)
-    K = float(os.environ.get("K", 0))
-    for start, vector in zip(starts, vectors, strict=True):
-        (weights + start).store((importance + start).load(TRIES) * ((magnitude(vector) * (K * _inverse(rms))) + 1.0))
-        (weighted + start).store((weights + start).load(TRIES) * vector)
-    total_w, total_wx = (
-        sum((values + start).load(TRIES) for start in starts).reduce(Value.__add__) for values in (weights, weighted)
-    )
-    scale, minimum = (Variable(value) for value in _first_fits(task, scheme, vectors))
-    gain = Variable(task.floats(0.0, TRIES))  # The squared error is a constant less this.
-    with task.loop(0, REFITS):
-        inverse = _inverse(scale)
-        wq, wqq, wqx = (Variable(task.floats(0.0, TRIES)) for _ in range(3))
-        with task.loop(0, scheme.group) as index:
-            q = _steps(scheme, x[index].broadcast(TRIES), inverse, minimum)
-            weighted_q = q * weights[index]
-            wq.set(wq + weighted_q)
-            wqq.set(weighted_q.fma(q, wqq))
-            wqx.set(q.fma(weighted[index], wqx))
-        if scheme.minimums:
-            mean = wq / total_w
-            spread = wqq - mean * wq
-            scale.set(((wqx - mean * total_wx) / spread).where(spread > wqq * 1e-5, scale))
-            minimum.set(total_wx / total_w - scale * mean)
-        else:
-            scale.set((wqx / wqq).where(wqq > 0.0, scale))
-        gain.set(scale.fma(wqx, minimum * total_wx))
+def _best_fit(task: KernelBody, scheme: Scheme, x: Pointer) -> Fit:
+    vectors = [(x + start).load(TRIES) for start in range(0, scheme.group, TRIES)]
+    scale, minimum = _first_fits(task, scheme, vectors)
+    inverse = _inverse(scale)
+    sum_q, sum_qq, sum_qx = (Variable(task.floats(0.0, TRIES)) for _ in range(3))
+    with task.loop(0, scheme.group) as index:
+        q = _steps(scheme, x[index].broadcast(TRIES), inverse, minimum)
+        sum_q.set(sum_q + q)
+        sum_qq.set(q.fma(q, sum_qq))
+        sum_qx.set(q.fma(x[index], sum_qx))
+    # By least squares. The squared error is a constant less `gain`.
+    if scheme.minimums:
+        sum_x, share = sum(vectors[1:], vectors[0]).reduce(Value.__add__), 1 / scheme.group
+        spread = sum_qq - sum_q * sum_q * share
+        scale = ((sum_qx - sum_q * sum_x * share) / spread).where(spread > 0.0, scale)
+        minimum = (sum_x - scale * sum_q) * share
+        gain = scale.fma(sum_qx, minimum * sum_x)
+    else:
+        scale = (sum_qx / sum_qq).where(sum_qq > 0.0, scale)
+        gain = scale * sum_qx
     best = task.iota(TRIES).where(gain.equals(gain.reduce(Value.at_least)), TRIES - 1).reduce(Value.at_most)
     return Fit(scale.lane(best), minimum.lane(best))
 
@@ -105,17 +92,15 @@ def _share(task: KernelBody, values: Value, name: str, block: Value) -> Value:
 
 
 def round_weights(task: KernelBody, scheme: Scheme) -> None:
-    """Its units are the super-blocks of whole rows. An error counts as much as its input's `importance`."""
+    """Its units are the super-blocks of whole rows."""
     groups = scheme.block // scheme.group
     scales, minimums = task.stack(groups), task.stack(groups)
     with task.loop(task.start, task.stop) as block:
         x, codes = task.pointer("x") + block * scheme.block, task.pointer("codes", I8) + block * scheme.block
-        importance = task.pointer("importance") + block * scheme.block % task.integer("inputs")
         with task.loop(0, groups) as group:
-            first = group * scheme.group
-            scales[group], minimums[group] = _best_fit(task, scheme, x + first, importance + first)
+            scales[group], minimums[group] = _best_fit(task, scheme, x + group * scheme.group)
         # A weight that is not a number reaches the scale, and so spoils its output.
-        nan_or_zero = (x.load(scheme.block) * 0.0).reduce(Value.__add__)
+        nan_or_zero = x.load(scheme.block).reduce(Value.__add__) * 0.0
         scales.store(_share(task, scales.load(groups) + nan_or_zero, "scale", block))
         if scheme.minimums:
             minimums.store(_share(task, minimums.load(groups), "minimum", block))
