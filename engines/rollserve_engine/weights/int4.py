@@ -1,5 +1,7 @@
 """`option.quantize=int4`: rounds a dense matrix as it is read."""
 
+from typing import cast
+
 import torch
 from torch.nn import functional
 
@@ -23,7 +25,7 @@ class RoundedMatrix(MatrixSource):
         self._dense, self._team, self._padding = dense, ThreadTeam(threads), -dense.shape[1] % scheme.block
 
     def read(self, start: int, stop: int) -> QuantizedRows:
-        scheme, x = self.scheme, self._dense[start:stop].dequantized(torch.float32)
+        scheme, x = self.scheme, cast(LazyTensor, self._dense[start:stop]).dequantized(torch.float32)
         x = (functional.pad(x, (0, self._padding)) if self._padding else x).contiguous()
         rows, inputs = x.shape
         fields = {"codes": torch.empty(rows, inputs, dtype=torch.uint8)}
