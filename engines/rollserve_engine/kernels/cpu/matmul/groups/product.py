@@ -15,7 +15,7 @@ from ..outliers import FloatInputs
 from .activations import Slot
 from .layout import CHUNK, WIDE_OPERANDS, WORDS, Group, Layout
 
-PREFETCH_BYTES = 4096
+PREFETCH_BYTES = 6144
 EVEN_BYTES = 0x00FF_00FF
 
 
