@@ -99,7 +99,8 @@ def _of_outputs(task: KernelBody, name: str, half: int) -> Value:
 
 
 def _product(task: KernelBody, operands: Operands) -> None:
-    lanes, max_height = task.target.lanes, task.target.accumulators // 2
+    # Taller tiles leave no registers for the float sums, which costs most where segments are short.
+    lanes, max_height = task.target.lanes, min(task.target.accumulators // 2, 6 if operands.per_word == 4 else 8)
     words, step = task.integer("words"), 2 * lanes * operands.vector_bytes
     panel = task.pointer("weights", I8) + task.column * words * step
     results = task.stack(max_height * 2 * lanes)
