@@ -122,6 +122,17 @@ def test_a_draft_model_samples_with_the_requests_own_noise(tiny):
         assert speculated == generate(backend, (), prompts, 60, ignore_eos=True, **parameters)[0]
 
 
+def test_a_model_drafts_for_itself_in_4_bits(tiny):
+    backend, prompts = load(tiny, draft_int4=True, threads=1), [list(range(4, 60))]
+    drafter = backend.drafters[1]
+    assert "(int4)" in drafter.backend.description
+    assert "(int4)" not in backend.description
+    assert drafter.cost < 0.3
+    speculated, status = generate(backend, [drafter], prompts, 60, ignore_eos=True)
+    assert status.accepted_draft_tokens > 0
+    assert speculated == generate(backend, (), prompts, 60, ignore_eos=True)[0]
+
+
 @pytest.mark.slow
 def test_a_served_model_with_a_draft_and_int8(start, tmp_path):
     shape = SERVED["llama"][1]

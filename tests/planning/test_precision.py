@@ -52,6 +52,9 @@ FILES = {
         ("dense", "kv_cache_dtype=int8 rolling_batch=disable", 0, "", "WARNING kv_cache_dtype has no effect"),
         ("dense", "kv_cache_dtype=int8 runner=fallback", 0, "", "WARNING .* the fallback runner keeps"),
         ("T5", "kv_cache_dtype=int8", 0, "", "WARNING .* the fallback runner keeps"),
+        ("dense", "speculative_model_quantization=int4", 0, "draft_int4", ""),
+        ("dense", "speculative_model_quantization=int4", 1, "", "WARNING .* IS NOT APPLIED on a GPU"),
+        ("AWQ", "speculative_model_quantization=int4", 0, "draft_int4", "WARNING .* the model is quantized itself"),
         ("F16", "quantize=int4", 0, "int4", ""),
         ("AWQ", "quantize=awq", 0, "", ""),
         ("older AWQ", "quantize=awq_marlin kv_cache_dtype=int8", 0, "int8_cache", ""),
@@ -73,7 +76,7 @@ def test_a_setting_is_applied_or_explained(tmp_path, stored, lines, gpus, told, 
     )
     spec, plan = loaded.prepare(lambda progress: None), loaded.plan
     config = engine_config(spec, plan.groups[0].device, plan.parallelism[0], 0, 1, 1)
-    assert [name for name in ("int4", "int8", "int8_cache") if getattr(config, name)] == told.split()
+    assert [name for name in ("int4", "int8", "int8_cache", "draft_int4") if getattr(config, name)] == told.split()
     findings = [f"{finding.level.name} {finding.problem}" for finding in checked.check().findings]
     assert [bool(re.match(said, finding)) for finding in findings] == [True] * bool(said), findings
     assert (set(plan.findings), spec.memory) == (set(checked.plan.findings), checked.plan.memory)

@@ -81,5 +81,6 @@ class EngineConfig(Message):
     chat_template_content_format: str | None = None
     int4: bool = False
     int8_cache: bool = False
+    draft_int4: bool = False  # Without a `draft_path`, the draft model is a copy of this one.
 
     most_adapters = property(lambda self: self.max_cpu_loras)  # its released name, which users' back ends may read

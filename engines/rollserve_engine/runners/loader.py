@@ -28,7 +28,7 @@ from .checkpoint import Checkpoint
 from .fallback import calibration
 from .fallback.runner import FallbackRunner
 from .fused import FusedRunner
-from .matrices import code_bits, log_dequantized, replace_dense_matrices, widen
+from .matrices import code_bits, held_bytes, log_dequantized, replace_dense_matrices, widen
 from .packed_weight import pack_in_place
 from .probe import STEPS, Deviation, Probe, deviation
 from .tensor_parallel import RowParallelPacker, RowParallelShard, TensorParallelGroup
@@ -148,6 +148,8 @@ class Loader:
             log.info("The merged adapter's logits are within %.3f%% of PEFT's", error * 100)
         self._model = self._quantized(model)
         self._code_bits = code_bits(model)
+        dense_size = 1 if self.int8 else self.weight_dtype.itemsize
+        self.weight_bytes = held_bytes(model, dense_size) if self._keeps_codes else self.parameters * dense_size
         self._unsupported_reasons = {"fused": _fused_unsupported_reason(model), "flat": flat.unsupported_reason(model)}
         if self._int4 or not self._adapter:
             self.probe = Probe(model, self.weight_dtype, self._report, self._tokenizer)

@@ -93,6 +93,18 @@ def code_bits(model: nn.Module) -> list[int]:
     return sorted({run.source.scheme.bits for run in runs if run.source.scheme})
 
 
+def held_bytes(model: nn.Module, dense_size: int) -> int:
+    """What its weights take when codes are kept, and each of the others takes `dense_size` bytes."""
+
+    def size(weight: Tensor) -> int:
+        if not isinstance(weight, LazyTensor):
+            return weight.numel() * dense_size
+        counts = ((run.source.scheme, run.rows * run.source.shape[1]) for run in weight.runs)
+        return sum(scheme.bytes(count) if scheme else count * dense_size for scheme, count in counts)
+
+    return sum(map(size, model.parameters()))
+
+
 def dequantize(model: nn.Module, dtype: torch.dtype | None, only: Collection[Tensor] | None = None) -> int:
     """Make the model's lazy weights plain tensors. Returns the bytes that they now take."""
     chosen = {id(weight) for weight in (model.parameters() if only is None else only) if isinstance(weight, LazyTensor)}

@@ -139,6 +139,7 @@ def _petals(config: Config, handler: HandlerSource) -> Iterator[Finding]:
         "kv_cache_dtype",
         "speculative_length",
         "speculative_draft_model",
+        "speculative_model_quantization",
     )
     for entry in filter(None, map(config.sources.get, local)):
         yield warning(entry.origin, f"{entry.key} has no effect: the swarm's servers run the blocks", "remove it")
@@ -150,9 +151,10 @@ def _petals(config: Config, handler: HandlerSource) -> Iterator[Finding]:
 
 def _speculation(config: Config) -> Iterator[Finding]:
     settings = config.settings
-    if settings.speculative_draft_model and settings.speculative_length == 0:
-        entry = config.sources["speculative_draft_model"]
-        yield warning(entry.origin, f"{entry.key} has no effect while option.speculative_length is 0", "remove one")
+    for name in ("speculative_draft_model", "speculative_model_quantization"):
+        if getattr(settings, name) and settings.speculative_length == 0:
+            entry = config.sources[name]
+            yield warning(entry.origin, f"{entry.key} has no effect while option.speculative_length is 0", "remove one")
 
 
 def _parsers(config: Config, handler: HandlerSource) -> Iterator[Finding]:

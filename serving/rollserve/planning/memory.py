@@ -69,13 +69,21 @@ class MemoryEstimate:
         is_paged = self.paged and not self.plain and settings.runner != "fallback"
         return settings.kv_cache_dtype == "int8" and is_paged and not device.gpus
 
+    def quantizes_draft(self, settings: ModelSettings, device: Device) -> bool:
+        speculates = self.paged and not self.plain and settings.speculative_length != 0
+        return bool(settings.speculative_model_quantization) and speculates and not device.gpus
+
+    def can_draft_for_itself(self, settings: ModelSettings, device: Device, parallel: ParallelConfig) -> bool:
+        """Whether a 4-bit copy would be any smaller."""
+        return not self.weights.quantized and self.rounds_to(settings, device, parallel) != "int4"
+
     def footprint(self, settings: ModelSettings, device: Device, parallel: ParallelConfig) -> Footprint:
         rounds_to = self.rounds_to(settings, device, parallel)
 
         def float_size(stored: StoredWeights) -> int:
             return ASKED_BYTES.get(settings.dtype, 4 if self.plain and not device.gpus else stored.dense_size)
 
-        def held(stored: StoredWeights) -> int:
+        def held(stored: StoredWeights, rounds_to: str | None) -> int:
             size = float_size(stored)
             codes = stored.quantized * size if self.dequantizes(device, parallel) else stored.quantized_bytes
             return codes + int(stored.dense * ROUNDED_BYTES.get(rounds_to or "", size))
@@ -89,7 +97,11 @@ class MemoryEstimate:
             stated = "gpu.required_memory_mb", settings.gpu_required_memory_mb * MB
         elif settings.required_memory_mb:
             stated = "required_memory_mb", settings.required_memory_mb * MB
-        weights = held(self.weights) + held(self.draft)
+        weights = held(self.weights, rounds_to)
+        if not self.quantizes_draft(settings, device):
+            weights += held(self.draft, rounds_to)
+        elif settings.speculative_draft_model or self.can_draft_for_itself(settings, device, parallel):
+            weights += held(self.draft if settings.speculative_draft_model else self.weights, "int4")
         return Footprint(weights, tokens * self.cache_vectors * vector, tokens, parallel.ranks, stated)
 
 

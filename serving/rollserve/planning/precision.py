@@ -1,4 +1,4 @@
-"""What becomes of `option.quantize` and `option.kv_cache_dtype`, given the checkpoint and the device."""
+"""What becomes of the settings that quantize, given the checkpoint and the device."""
 
 from collections.abc import Iterator
 
@@ -42,6 +42,17 @@ def diagnose_precision(
         return
     if settings.quantize and not config.handler.mentions(bare(config.sources["quantize"].key)):
         yield from _quantize(config, memory.weights if memory else None, device, parallel)
+    if settings.speculative_model_quantization:
+        origin, problem = (
+            config.origin("speculative_model_quantization"),
+            "option.speculative_model_quantization IS NOT APPLIED",
+        )
+        if device.gpus:
+            yield warning(origin, f"{problem} on a GPU", ELSEWHERE)
+        elif memory and not (
+            settings.speculative_draft_model or memory.can_draft_for_itself(settings, device, parallel)
+        ):
+            yield warning(origin, f"{problem}: the model is quantized itself", "remove it, or name a draft model")
     if settings.kv_cache_dtype == "int8":
         origin, problem = config.origin("kv_cache_dtype"), "option.kv_cache_dtype IS NOT APPLIED"
         if device.gpus:

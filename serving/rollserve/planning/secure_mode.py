@@ -35,7 +35,7 @@ LISTED = """
     rotary_base rotary_dim rotary_scaling_type rotary_scaling_factor logits_dtype trtllm_checkpoint_path load_by_shard
     smoothquant_alpha smoothquant_per_token smoothquant_per_channel awq_format awq_calib_size q_format calib_size
     calib_batch_size use_fp8_context_fmha
-    threads kv_cache_tokens kv_cache_dtype load_in_4bit async_mode
+    threads kv_cache_tokens kv_cache_dtype load_in_4bit speculative_model_quantization async_mode
 """
 ALLOWED_KEYS = frozenset(attribute(ModelSettings, key) or key for key in LISTED.split())
 ALLOWED_INTERPRETERS = ("/usr/bin/python3", "/opt/djl/vllm_venv/bin/python", sys.executable)

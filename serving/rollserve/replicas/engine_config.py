@@ -64,6 +64,7 @@ def engine_config(
         int4=rounds_to == "int4",
         int8_cache=spec.memory.has_int8_cache(settings, device),
         draft_path=str(spec.draft) if spec.draft else None,
+        draft_int4=bool(settings.speculative_model_quantization) and not gpus,
         speculative_length=settings.speculative_length,
         lora=settings.enable_lora,
         max_cpu_loras=settings.max_cpu_loras,

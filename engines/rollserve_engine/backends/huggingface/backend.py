@@ -54,7 +54,7 @@ def _log_unapplied(generation_config: Any, applied: Collection[str]) -> None:
 
 def _draft_length(config: EngineConfig, runner: Runner) -> int:
     if not isinstance(runner, PagedRunner):
-        if config.speculative_length or config.draft_path:
+        if config.speculative_length or config.draft_path or config.draft_int4:
             log.warning("Speculation is off: the fallback runner cannot drop rejected draft tokens from its cache")
         return 0
     if config.speculative_length is not None:
@@ -133,11 +133,12 @@ class HuggingFaceBackend(Backend):
         if result.logits is not None:
             self.draw_tokens = runner.kernels.sampler(result.logits.shape[1])
         runner.release(0)
-        self.parameters = loader.parameters
+        self.parameters, self.weight_bytes = loader.parameters, loader.weight_bytes
         if self.capacity.draft_length:
             self.drafters = [PromptLookup()]
-            if config.draft_path is not None and config.rank == 0:
-                self.drafters = [*self.drafters, self._load_draft_model(config, config.draft_path, report)]
+            drafts_for_itself = config.draft_int4 and not (config.int4 or checkpoint.quantization)
+            if (config.draft_path or drafts_for_itself) and config.rank == 0:
+                self.drafters = [*self.drafters, self._load_draft_model(config, report)]
         runner.set_threads(config.threads)
 
     def _offer_adapters(self, loader: Any, runner: Any) -> None:
@@ -146,13 +147,15 @@ class HuggingFaceBackend(Backend):
         else:
             self.adapters = runner
 
-    def _load_draft_model(self, config: EngineConfig, path: str, report: Report) -> DraftModel:
+    def _load_draft_model(self, config: EngineConfig, report: Report) -> DraftModel:
         def report_draft(message: Message) -> None:
             if isinstance(message, LoadProgress):
                 message = replace(message, phase=f"draft model: {message.phase}")
             report(message)
 
-        own = replace(config, model_path=path, adapter_path=None, draft_path=None, speculative_length=0, lora=False)
+        own = replace(config, model_path=config.draft_path, adapter_path=None) if config.draft_path else config
+        own = replace(own, int4=True, int8=False) if config.draft_int4 else own
+        own = replace(own, draft_path=None, draft_int4=False, speculative_length=0, lora=False)
         own = replace(own, ranks=1, split_over=[], runner="auto", cache_tokens=None)
         own = replace(own, max_length=self.capacity.max_length, max_batch_size=DRAFTED_SEQUENCES)
         try:
@@ -163,7 +166,7 @@ class HuggingFaceBackend(Backend):
                 raise LoadError("its tokenizer is not the main model's")
         except LoadError as error:
             raise LoadError(f"option.speculative_draft_model: {error}") from error
-        cost = draft.parameters / self.parameters + DRAFT_CALL_COST
+        cost = draft.weight_bytes / self.weight_bytes + DRAFT_CALL_COST  # Reading the weights bounds a small step.
         log.info("The draft model is %s; one of its tokens costs about %.2f steps", draft.description, cost)
         return DraftModel(draft, cost, self.capacity.vocabulary_size)
 

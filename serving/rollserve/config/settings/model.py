@@ -163,6 +163,10 @@ class ModelSettings:
         "option.speculative_draft_model", TEXT, None, aliases=("speculative_model",), scope=Scope.ROLLING
     )
     """A smaller model with the same tokenizer, to propose draft tokens. It is named as `option.model_id` is."""
+    speculative_model_quantization: str | None = setting(
+        "option.speculative_model_quantization", value_types.choice("int4"), None, scope=Scope.ROLLING
+    )
+    """`int4` quantizes the draft model, on a CPU. If none is named, a 4-bit copy of the model drafts for it."""
 
     rolling_batch: str | None = setting("option.rolling_batch", BATCHERS, None)
     """`disable` is plain mode; other names run the rolling batcher, and `deepspeed` and `petals` select those back
