@@ -49,7 +49,8 @@ def _of_quantized(files: Files, quantization: Quantization, dense_size: int) -> 
     if not contents.matrices:  # Its config is a leftover.
         return None
     widened = [matrix for matrix in contents.matrices if matrix.is_widened]
-    cost = f"have no kernel and are widened to 8 bits: they take {sum(one.bytes for one in widened) // MB} MB in memory"
+    held = sum(matrix.bytes for matrix in widened) // MB
+    cost = f"have no kernel and are widened to 8-bit integers: they take {held} MB in memory"
     return StoredWeights(
         str(quantization),
         contents.dense_weights,
