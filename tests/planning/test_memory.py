@@ -11,10 +11,12 @@ from rollserve.errors import OutOfMemory
 from rollserve.planning.memory import estimate_memory, require_memory
 from rollserve.planning.placement import Device, ParallelConfig
 from rollserve.planning.weights import StoredWeights
+from rollserve_engine.metadata.quantization.scheme import INT4_BITS_PER_WEIGHT
 
 MB, CPU, ONE_RANK = 10**6, Device(), ParallelConfig()
 SHAPE = {"num_hidden_layers": 36, "num_attention_heads": 40, "hidden_size": 5120}
 PYTHIA = estimate_memory(StoredWeights("float16", 12 * 10**9, 2), SHAPE)
+INT4_MB = round(12_000 * INT4_BITS_PER_WEIGHT / 8)
 PACKED = estimate_memory(StoredWeights("AWQ, 4 bits", 10**8, 2, 12 * 10**9, 6400 * MB), SHAPE)
 
 
@@ -48,7 +50,7 @@ def test_24_gb_of_weights_are_admitted_to_a_24_gb_machine_as_int4():
         (PYTHIA, 26_000, {}, r"with option.kv_cache_dtype=int8 \(25278 MB\), or with option.kv_cache_tokens=1280 "),
         (PYTHIA, 30_000, {"dtype": "fp32"}, r"^it would fit with option.dtype=bf16 \(26009 MB\), or with"),
         (PYTHIA, 60_000, {"workers": 3}, "^it would fit with 2 workers, or with option.quantize=int8"),
-        (PYTHIA, 9_400, {}, r"^it would fit with option.quantize=int4 and option.kv_cache_dtype=int8 \(\d+ MB\)$"),
+        (PYTHIA, INT4_MB + 2000, {}, r"fit with option.quantize=int4 and option.kv_cache_dtype=int8 \(\d+ MB\)$"),
         (PYTHIA, 4_000, {}, "^no setting would make it fit, not even option.quantize=int4 and .*tokens=256"),
         (PYTHIA, 22_000, {"device": Device((0,))}, "^no setting would make it fit, not even option.kv_cache_tokens"),
         (PYTHIA, 22_000, {"required_memory_mb": 30_000}, "^lower required_memory_mb"),

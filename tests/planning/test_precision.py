@@ -29,11 +29,13 @@ def checkpoint(tensors, **config):
 DENSE = {"m.weight": ("BF16", 2, 64, 128)}
 AWQ = {"m.qweight": ("I32", 4, 128, 8), "m.qzeros": ("I32", 4, 1, 8), "m.scales": ("F16", 2, 1, 64)}
 FP8 = {"m.weight": ("F8_E4M3", 1, 64, 128), "m.weight_scale": ("F32", 4, 64, 1)}
+SAYS_AWQ = {"quantization_config": {"quant_method": "awq"}}
 FILES = {
     "dense": lambda: checkpoint(DENSE),
     "T5": lambda: checkpoint(DENSE, model_type="t5", is_encoder_decoder=True),
-    "AWQ": lambda: checkpoint(AWQ, quantization_config={"quant_method": "awq"}),
+    "AWQ": lambda: checkpoint(AWQ, **SAYS_AWQ),
     "older AWQ": lambda: checkpoint(AWQ) | {"quant_config.json": '{"w_bit": 4, "q_group_size": 128}'},
+    "pickled AWQ": lambda: checkpoint({}, **SAYS_AWQ, transformers_weights="w.bin") | {"w.bin": "any"},
     "FP8": lambda: checkpoint(FP8, quantization_config={"quant_method": "fp8"}),
     **{kind: lambda kind=kind: gguf_parts("m.gguf", kind=kind) for kind in ("F16", "Q4_0", "Q8_0", "IQ2_XS")},
 }
@@ -58,6 +60,7 @@ FILES = {
         ("F16", "quantize=int4", 0, "int4", ""),
         ("AWQ", "quantize=awq", 0, "", ""),
         ("older AWQ", "quantize=awq_marlin kv_cache_dtype=int8", 0, "int8_cache", ""),
+        ("pickled AWQ", "quantize=awq", 0, "", ""),
         ("AWQ", "quantize=int4", 0, "", ""),
         ("AWQ", "quantize=gptq", 0, "", r"WARNING quantize=gptq IS NOT APPLIED: .* already \(AWQ, 4 bits\)"),
         ("AWQ", "load_in_8bit=true", 0, "", "WARNING load_in_8bit=true IS NOT APPLIED"),

@@ -120,6 +120,7 @@ AS_PICKLE = shard("pytorch_model.bin", index=None, save=torch.save)
 TWO_SHARDS = shard("model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors")
 OWN_CODE = configure(model_type="mine", auto_map={"AutoConfig": "code.Config", "AutoModelForCausalLM": "code.Model"})
 ONLY_GGUF = remove("*[!fF]")
+SAYS_GPTQ = configure(quantization_config={"quant_method": "gptq", "bits": 4})
 SPLIT = add_gguf(split_max_tensors=8)
 GOOD = {
     "a GGUF file in capitals": [add_gguf("M.GGUF"), ONLY_GGUF, add({"._M.GGUF": APPLE_DOUBLE, "mmproj.gguf": ""})],
@@ -176,6 +177,10 @@ BROKEN = {
     "lost code": ([OWN_CODE, add({"serving.properties": "option.trust_remote_code=true"})], "lacks code.py"),
     "AQLM": ([configure(quantization_config={"quant_method": "aqlm"})], "quantized (aqlm), in a form that is not"),
     "EXL2 in plain mode": ([configure(quantization_config={"quant_method": "exl2"}), add(PLAIN)], "quantized (exl2)"),
+    "AWQ for another kernel": ([configure(quantization_config={"quant_method": "awq", "version": "gemv"})], "for gemv"),
+    "MLX": ([configure(quantization={"group_size": 64, "bits": 4})], "quantized (mlx)"),
+    "GPTQ without its scales": ([rewrite(WEIGHTS, pack_as_gptq), SAYS_GPTQ], "down_proj.scales"),
+    "damaged settings of AutoGPTQ": ([add({"quantize_config.json": "{"})], "its quantization config is malformed"),
     "GPTQ that does not say so": ([rewrite(WEIGHTS, pack_as_gptq)], "quantized (GPTQ or AWQ)"),
     "AutoGPTQ's files": (
         [rename(WEIGHTS, "gptq_model-4bit.safetensors"), add({"quantize_config.json": "{}"})],

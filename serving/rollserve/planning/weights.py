@@ -45,6 +45,9 @@ def _of_gguf(model: GgufModel) -> StoredWeights:
 
 
 def _of_quantized(files: Files, quantization: Quantization, dense_size: int) -> StoredWeights | None:
+    if any(file.suffix != ".safetensors" for file in files.weights):  # A pickle tells only its size.
+        count, method = files.weight_bytes * 8 // min(quantization.bits, default=8), quantization.method
+        return StoredWeights(str(quantization), 0, dense_size, count, files.weight_bytes, method, quantization.bits)
     contents = read_contents(files.weights, quantization)
     if not contents.matrices:  # Its config is a leftover.
         return None
