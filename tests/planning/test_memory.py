@@ -11,12 +11,12 @@ from rollserve.errors import OutOfMemory
 from rollserve.planning.memory import estimate_memory, require_memory
 from rollserve.planning.placement import Device, ParallelConfig
 from rollserve.planning.weights import StoredWeights
-from rollserve_engine.metadata.quantization.scheme import INT4_BITS_PER_WEIGHT
+from rollserve_engine.metadata.quantization import int4
 
 MB, CPU, ONE_RANK = 10**6, Device(), ParallelConfig()
 SHAPE = {"num_hidden_layers": 36, "num_attention_heads": 40, "hidden_size": 5120}
 PYTHIA = estimate_memory(StoredWeights("float16", 12 * 10**9, 2), SHAPE)
-INT4_MB = round(12_000 * INT4_BITS_PER_WEIGHT / 8)
+INT4_MB = round(12_000 * int4.BITS_PER_WEIGHT / 8)
 PACKED = estimate_memory(StoredWeights("AWQ, 4 bits", 10**8, 2, 12 * 10**9, 6400 * MB), SHAPE)
 
 
