@@ -13,6 +13,7 @@ from rollserve_engine.generation import guide
 from rollserve_engine.generation.backend import Drafter
 from rollserve_engine.generation.engine import Engine
 from rollserve_engine.generation.guide import GrammarError, Guide
+from rollserve_engine.generation.tokenizer import Tokenizer
 from rollserve_engine.grammars.compiler import GrammarCompiler
 from rollserve_engine.protocol.generate import (
     Cancel,
@@ -216,7 +217,7 @@ def test_other_tokenizers_and_runners(tmp_path, monkeypatch, kind):
 
 
 def test_a_wordpiece_tokenizer_is_refused_by_name(harness, monkeypatch):
-    monkeypatch.setattr(harness.backend.tokenizer, "original", transformers.BertTokenizer())
+    monkeypatch.setattr(harness.backend, "tokenizer", Tokenizer(transformers.BertTokenizer()))
     with pytest.raises(GrammarError, match="byte-level or SentencePiece"):
         GrammarCompiler(harness.backend).guide(harness.request(0, regex("a")))
 

@@ -1,5 +1,6 @@
 """A summarizer that is asked with no parameters writes by its generation_config.json, in either mode."""
 
+import copy
 import json
 
 import pytest
@@ -12,7 +13,7 @@ from rollserve_engine.protocol.generate import Generate
 from rollserve_engine.schemas.fields import Fields
 from rollserve_engine.tasks import TaskRequest
 from tests.support import in_process
-from tests.support.checkpoints import CORPUS, FALLBACK, save_tiny
+from tests.support.checkpoints import CORPUS, FALLBACK, byte_level_tokenizer, save_tiny
 from tests.support.task_checkpoints import ask, load
 
 EOS = 2
@@ -26,7 +27,9 @@ SETTINGS = {"max_length": 142, "min_length": 56, "no_repeat_ngram_size": 3, "num
 
 @pytest.fixture(scope="module")
 def path(tmp_path_factory):
-    path = save_tiny(tmp_path_factory.mktemp("bart"), *FALLBACK["bart"])
+    tokenizer = copy.deepcopy(byte_level_tokenizer())
+    tokenizer.eos_token = tokenizer.convert_ids_to_tokens(EOS)  # Its own end of text counts too.
+    path = save_tiny(tmp_path_factory.mktemp("bart"), *FALLBACK["bart"], tokenizer=tokenizer)
     (path / "generation_config.json").write_text(json.dumps(SETTINGS))
     return path
 

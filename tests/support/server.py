@@ -91,6 +91,8 @@ def has_traceback_of_ours(log):
     """A handler's tracebacks are the user's own. Workers' lines interleave, so each is read after its writer's last."""
     last_lines = {}
     for line in log.splitlines():
+        if " last wrote: " in line:  # a repeat, which may begin anywhere
+            continue
         writer = (found := re.search(r"\S+ worker \d+[^:]*:", line)) and found[0]
         if "Traceback" in line and not re.search(
             "The (handler|output formatter|output's) ", last_lines.get(writer, "")
