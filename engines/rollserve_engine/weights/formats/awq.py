@@ -9,8 +9,8 @@ NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of a word's outputs lies
 
 
 def _unpack_rows(packed: Tensor, start: int, stop: int) -> Tensor:
-    """Words are transposed, since they are eight times fewer than codes."""
-    words = packed[:, start // 8 : -(-stop // 8)].T.contiguous()
+    """Words are transposed, since they are fewer than codes, and only once they lie together in the cache."""
+    words = packed[:, start // 8 : -(-stop // 8)].contiguous().T.contiguous()
     codes = torch.empty(len(words), 8, len(packed), dtype=torch.uint8)
     for output, nibble in enumerate(NIBBLES):
         codes[:, output] = words >> 4 * nibble

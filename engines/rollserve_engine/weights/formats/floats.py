@@ -29,7 +29,7 @@ class Float8(StoredSource):
             scales = scales * 2**8  # the difference between the two exponents' biases
         self.release(start, stop)
         group, inputs = self.scheme.group, self.shape[1]
-        values = functional.pad(bits, (0, -inputs % group)).view(torch.float16).float()
+        values = (functional.pad(bits, (0, rest)) if (rest := -inputs % group) else bits).view(torch.float16).float()
         return values.view(stop - start, -1, group).mul_(scales[..., None]).flatten(1)[:, :inputs]
 
 
