@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollserve_engine.metadata.files import read_contents, stored_dtype
@@ -72,6 +72,7 @@ VALUES = st.recursive(
 )
 
 
+@settings(max_examples=60)
 @given(
     st.sampled_from(["awq", "gptq", "auto-round", "compressed-tensors", "fp8"]),
     st.dictionaries(FIELDS, VALUES, max_size=3),

@@ -82,6 +82,7 @@ def test_the_headers_tell_the_memory(name):
         ("gptq_mixed", UP, Scheme(4, 32, 4)),
         ("gptq_mixed", f"{LAYER}self_attn.k_proj", Scheme(8, 32, 128)),
         ("gptq_mixed", f"{LAYER}self_attn.o_proj", Scheme(4, 64, 8)),
+        ("gptq_desc_act", DOWN, Scheme(4, 64, None)),
         ("gptq_mixed", "lm_head", Scheme(4, 32, 8)),
         ("compressed_packed", f"{LAYER}mlp.gate_proj", WIDENED),
         ("compressed_int8", UP, Scheme(8, 32, 128)),
@@ -104,8 +105,8 @@ def test_a_symmetric_gptq_export_that_names_the_wrong_format_is_read_rightly(tmp
 
 
 def test_groups_of_unequal_size_are_refused(tmp_path):
-    copy_quantized("gptq_desc_act", tmp_path, lambda tensors: tensors[f"{DOWN}.g_idx"].clamp_(max=1))
-    with pytest.raises(QuantizationError, match=r"down_proj\.g_idx does not give groups of 32"):
+    copy_quantized("gptq_desc_act", tmp_path, lambda tensors: tensors[f"{UP}.g_idx"].zero_())
+    with pytest.raises(QuantizationError, match=r"up_proj\.g_idx does not give groups of 32"):
         sources_in(tmp_path)
 
 

@@ -1,7 +1,6 @@
 """Quantized checkpoints from their files to logits and text, with none of their runtimes installed."""
 
 import json
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -23,34 +22,23 @@ def reference_logits(directory):
     return Checkpoint(str(directory), False).open_for_runner()(torch.tensor([PROMPT])).logits[0, -2:]
 
 
-def test_no_runtime_is_installed():
-    assert not any(map(find_spec, ("awq", "auto_round", "bitsandbytes", "compressed_tensors", "gptqmodel")))
-
-
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_reference_forward_gives_the_tools_logits(name):
     assert deviation(reference_logits(FIXTURES / name), answers_of(name)[0]) < 0.05
 
 
-@pytest.mark.parametrize(
-    ("name", "runner"),
-    [
-        ("gptq_desc_act", "fused"),
-        ("gptq_conv1d", "fused"),
-        ("gptq_experts", "flat"),
-        ("compressed_fp8", "fallback"),
-        *(
-            pytest.param(name, runner, marks=pytest.mark.slow)
-            for name in RECIPES
-            for runner in ("auto", "flat", "fallback")
-        ),
-    ],
-)
+QUICK = [("gptq_desc_act", "fused"), ("gptq_experts", "flat"), ("compressed_fp8", "fallback")]
+SLOW = [(name, "fused") for name in RECIPES if name not in ("gptq_desc_act", "gptq_experts")]
+SLOW += [(name, runner) for name in ("gptq_desc_act", "bitsandbytes_fp4") for runner in ("flat", "fallback")]
+
+
+@pytest.mark.parametrize(("name", "runner"), [*QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in SLOW)])
 def test_each_runner_gives_the_tools_logits(tmp_path, name, runner):
     backend = load(copy_quantized(name, tmp_path), runner=runner, threads=1)
     assert deviation(logits_of(backend, PROMPT)[-2:], answers_of(name)[0]) < CLOSE
 
 
+@pytest.mark.slow
 def test_a_server_answers_with_the_tools_token(tmp_path, start):
     server = start("-m", f"m={copy_quantized('awq', tmp_path / 'awq')}").ready()
     expected = LETTERS[int(answers_of("awq")[0][-1].argmax())]

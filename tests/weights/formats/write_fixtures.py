@@ -5,11 +5,12 @@ The tests need none of these tools. To write the fixtures again, on a CPU:
     python -m venv quantizers && . quantizers/bin/activate
     pip install torch==2.13.0
     pip install torch==2.13.0 transformers==5.27.1 auto-round==0.16.1 compressed-tensors==0.21.0 bitsandbytes==0.51.0
-    pip install --no-build-isolation torch==2.13.0 gptqmodel==7.6.0
     pip install --no-build-isolation --no-deps autoawq==0.2.9
     HF_HUB_OFFLINE=1 python tests/weights/formats/write_fixtures.py NAME ...
 
-`compressed_actorder` takes compressed-tensors==0.13.0, since later releases do not write that form.
+Some take other releases, so write them last. `compressed_actorder` takes compressed-tensors==0.13.0, since 0.21 does
+not write that form. `gptq_desc_act` and `gptq_v2` take gptqmodel==6.0.3 (with --no-build-isolation) and
+transformers==5.7.0, without the `kernels` package.
 
 `answers.safetensors` holds the logits of PROMPT, and for each quantized matrix its product with `probe(inputs)`.
 """
@@ -224,13 +225,18 @@ RECIPES = {
         partial(
             auto_round,
             format="auto_gptq",
-            quant_lm_head=True, low_cpu_mem_usage=False, layer_config={"lm_head": {"bits": 4}}
+            quant_lm_head=True,
+            low_cpu_mem_usage=False,
+            layer_config={"lm_head": {"bits": 4}}
             | in_layer(q={"bits": 2}, k={"bits": 8}, o={"group_size": -1}, up={"bits": 3}, v={"bits": 16}),
         ),
     ),
     "gptq_experts": (("qwen3_moe", EXPERTS, F16), partial(auto_round, format="auto_gptq")),
     "gptq_conv1d": (("gpt2", GPT, F16), partial(auto_round, format="auto_gptq")),
-    "gptq_desc_act": (("llama", LLAMA, F16), partial(gptqmodel, bits=4, group_size=32, desc_act=True, sym=False)),
+    "gptq_desc_act": (
+        ("llama", LLAMA, F16),  # In down_proj the last group is short.
+        partial(gptqmodel, group_size=32, desc_act=True, sym=False, dynamic={"+:.*down_proj": {"group_size": 64}}),
+    ),
     "gptq_v2": (("llama", LLAMA, F16), partial(gptqmodel, bits=3, group_size=32, sym=False, format="gptq_v2")),
     "auto_round": (("llama", LLAMA, F16), partial(auto_round, format="auto_round", bits=2, sym=False)),
     "compressed_packed": (

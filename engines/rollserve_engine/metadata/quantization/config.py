@@ -49,7 +49,6 @@ class Quantization:
     symmetric: bool | None = None  # None if the modules differ
     reordered: bool = False  # GPTQ's desc_act
     zero_points_less_one: bool = False  # as GPTQ's first format stores them
-    zero_points_borrow: bool = False  # The ones were subtracted from whole words, so a 0 borrowed from its neighbour.
     activations: bool = False  # The scheme quantizes them too. We do not.
     conv1d: bool = False  # The layers' dense weights are [inputs, outputs].
 
@@ -159,7 +158,6 @@ def _gptq(options: Options) -> Quantization:
         symmetric=_shared(part.get("sym", options.get("sym", True)) for part in parts),
         reordered=all(part.get("desc_act", part is not options) for part in parts),
         zero_points_less_one=layout == "gptq",
-        zero_points_borrow=True,
     )
 
 

@@ -19,7 +19,7 @@ class Gptq(StoredSource):
     def zero_points(self, start: int, stop: int) -> Tensor:
         bits, less_one = self.matrix.bits, self.quantization.zero_points_less_one
         words = self.parts["zero_points"][:, start // WORD * bits : -(-stop // WORD) * bits]
-        if less_one and self.quantization.zero_points_borrow and WORD % bits == 0:
+        if less_one and WORD % bits == 0:  # GPTQModel subtracts from whole words, so a 0 borrows from its neighbour.
             points = unpack(words + sum(1 << at for at in range(0, WORD, bits)), bits)
         else:
             points = unpack(words, bits).add_(int(less_one)).bitwise_and_((1 << bits) - 1)
