@@ -39,6 +39,16 @@ def test_the_reference_forward_is_exact_and_leaves_every_matrix_lazy(tmp_path, n
     assert deviation(probe.expected, dequantized_model(tmp_path)(torch.tensor(probe.prompts)).logits.detach()) < 1e-4
 
 
+def test_kernels_that_take_no_codes_get_dense_weights_and_the_log_gives_the_cost(tmp_path, monkeypatch, caplog):
+    """A model that is split over devices runs on the torch kernels, as on a GPU."""
+    read_as_quantized(monkeypatch)
+    backend = load(save_tiny(tmp_path, *MODELS["llama"]), split_over=["cpu"])
+    assert "fused runner" in backend.description
+    assert "float32 weights (dequantized from widened)" in backend.description
+    assert "only the CPU kernels multiply codes" in caplog.text
+    torch.testing.assert_close(logits_of(backend, IDS), logits(dequantized_model(tmp_path)), atol=1e-3, rtol=0)
+
+
 def test_an_adapter_is_merged_into_its_targets_alone(tmp_path, monkeypatch, caplog):
     read_as_quantized(monkeypatch)
     base = save_tiny(tmp_path / "base", *MODELS["qwen2"])

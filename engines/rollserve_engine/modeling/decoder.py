@@ -10,7 +10,7 @@ from ..generation.backend import Report
 from ..kernels.lazy_tensor import identity
 from ..metadata.description import Description
 from ..metadata.roles import Role
-from ..protocol.control import LoadProgress
+from ..protocol.control import PACKING, LoadProgress
 from ..weights.mapping import drop_pages
 from .families import FAMILIES
 from .families.family import Family
@@ -57,7 +57,7 @@ class Decoder:
         self._positions = decoder.pack([family.positions], Role.EMBEDDING) if family.positions else None
         layers = replace(decoder / family.layers, transposed=family.transposed)
         for index, layer in enumerate(description.layers):
-            report(LoadProgress("packing weights", index, len(description.layers), "layers"))
+            report(LoadProgress(PACKING, index, len(description.layers), "layers"))
             family.layer(layers / index, layer)
         normed_residual(decoder / family.final_norm, description.final_norm)
 

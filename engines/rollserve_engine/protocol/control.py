@@ -22,6 +22,9 @@ class AdapterTable(Message):
     preloaded: list[LoraRequest]
 
 
+PACKING = "packing weights"  # the phase of a load in which its memory grows
+
+
 @dataclass
 class LoadProgress(Message):
     phase: str

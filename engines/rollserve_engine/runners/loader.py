@@ -3,6 +3,7 @@
 import gc
 import logging
 import math
+import weakref
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -327,8 +328,10 @@ class Loader:
         return FusedRunner(describe(self._checkpoint.config.to_dict()), weights, packer, max_rows, self._report)
 
     def _stored_weights(self) -> Mapping[str, Tensor]:
+        model = None if self._model is None else weakref.ref(self._model)
         self._model = None
-        gc.collect()  # The pages that its forward has read go with its mapping.
+        if model and model():  # The pages that its forward has read go only with its mapping.
+            gc.collect()
         weights = self._checkpoint.weights()
         # As in the reference forward, a norm or a bias that is stored wider than the matrices is rounded.
         return {

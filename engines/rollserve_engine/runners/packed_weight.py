@@ -11,7 +11,7 @@ from ..generation.backend import Report
 from ..kernels.interface import Kernels, Linear
 from ..kernels.lazy_tensor import identity
 from ..modeling.packing import NamedMatrix, Packer
-from ..protocol.control import LoadProgress
+from ..protocol.control import PACKING, LoadProgress
 from .matrices import Matrix, find_matrices
 
 MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
@@ -89,7 +89,7 @@ def pack_in_place(model: nn.Module, packer: Packer, report: Report) -> None:
     for matrix in find_matrices(model):
         tied.setdefault(identity(matrix.weight), []).append(matrix)
     for index, uses in enumerate(tied.values()):
-        report(LoadProgress("packing weights", index, len(tied), "matrices"))
+        report(LoadProgress(PACKING, index, len(tied), "matrices"))
         weight = uses[0].weight
         packed = pack(uses, weight) if weight.dim() == 2 else PackedStack(pack(uses, one) for one in weight)
         for use in uses:

@@ -74,11 +74,17 @@ def trim_memory() -> None:
     if platform.libc_ver()[0] != "glibc":
         return
     libc = ctypes.CDLL(None)
-    libc.malloc_trim(0)
     # A step's temporaries are the next one's too, and fresh pages would cost a fault each.
     libc.mallopt(M_MMAP_THRESHOLD, MALLOC_THRESHOLD)
     libc.mallopt(M_TRIM_THRESHOLD, MALLOC_THRESHOLD)
-    _unmap_library_pages(libc)
+    release_unused_pages()
+
+
+def release_unused_pages() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        _unmap_library_pages(libc)
 
 
 def _unmap_library_pages(libc: ctypes.CDLL) -> None:

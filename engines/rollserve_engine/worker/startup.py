@@ -5,11 +5,14 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
+from ..protocol.base import Message
 from ..protocol.config import EngineConfig
-from ..protocol.control import LoadProgress
+from ..protocol.control import PACKING, LoadProgress
 from .channel import Channel
+from .process import release_unused_pages
 
 if TYPE_CHECKING:
     from ..generation.backend import Backend
@@ -37,6 +40,12 @@ def _gc_paused() -> Iterator[None]:
         gc.enable()
 
 
+def _report(channel: Channel, message: Message) -> None:
+    channel.send([message])
+    if isinstance(message, LoadProgress) and (message.phase, message.done) == (PACKING, 0):
+        release_unused_pages()  # What the imports and transformers' forward have touched would add to the peak.
+
+
 def start_backend(channel: Channel, config: EngineConfig) -> "Backend":
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Torch's idle threads would spin on our kernels' cores.
     runs_foreign_code = config.handling or config.backend_class or config.trust_remote_code or config.swarm
@@ -53,7 +62,7 @@ def start_backend(channel: Channel, config: EngineConfig) -> "Backend":
         raise StartupError(f"the worker's environment is incomplete: {error}") from error
     try:
         with _gc_paused():
-            load = import_backend(config, lambda progress: channel.send([progress]))
+            load = import_backend(config, partial(_report, channel))
         backend = load()
         if config.chat_template:
             backend.tokenizer.use_chat_template(config.chat_template)
