@@ -150,8 +150,10 @@ class TorchKernels(Kernels[TorchOp]):
         role: Role = Role.OTHER,
         consumed: Consumed = no_op,
     ) -> TorchLinear:
-        weight = torch.cat([part.to(self.device, self.dtype) for part in weights])
-        for part in weights:
+        sizes = [len(part) for part in weights]
+        weight = torch.empty(sum(sizes), weights[0].shape[1], device=self.device, dtype=self.dtype)
+        for part, rows in zip(weights, weight.split(sizes), strict=True):
+            rows.copy_(part)  # `torch.cat` would leave a lazy weight lazy, to be dequantized in every step.
             consumed(part)
         return TorchLinear(weight, None if bias is None else bias.to(self.device, self.dtype), gated)
 

@@ -39,7 +39,6 @@ log = logging.getLogger(__name__)
 # The deviation that rounding explains, by the precision of the arithmetic.
 TOLERANCE = {torch.float32: 0.01, torch.float16: 0.15, torch.bfloat16: 0.15}
 INT8_TOLERANCE = 0.3  # A wrong runner deviates by about 1.
-QUANTIZED_TOLERANCE = 0.15  # The reference has the same weights. Rounding the activations to 8 bits costs 1 to 3%.
 INT8_CACHE_TOLERANCE = 0.1  # on top of the deviation without it
 # On a CPU, what rounding may do to any one position: no more than transformers' own forward in bfloat16 does.
 POSITION_TOLERANCE = 0.01
@@ -179,12 +178,10 @@ class Loader:
 
     @property
     def _rounds_activations(self) -> bool:
-        return self.int8 or (bool(self._code_bits) and self._device.type == "cpu")
+        return self.int8 or (bool(self._code_bits) and self._keeps_codes)
 
     def _tolerance(self, kernels: Kernels[Any]) -> float:
-        if self.int8:
-            return INT8_TOLERANCE
-        return QUANTIZED_TOLERANCE if self._code_bits else TOLERANCE[kernels.dtype]
+        return INT8_TOLERANCE if self._rounds_activations else TOLERANCE[kernels.dtype]
 
     @property
     def _position_tolerance(self) -> float:

@@ -1,14 +1,17 @@
 """Lets AutoTP shard lazy weights, which it would otherwise read whole, on every rank."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
-from ...kernels.lazy_tensor import LazyTensor
+from ...kernels.lazy_tensor import LazyTensor, is_quantized
 from ...runners.matrices import replace_weights
 from ...weights.views import take_columns, take_rows
+
+log = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -32,3 +35,7 @@ def stand_ins(model: nn.Module) -> Iterator[None]:
     replace_weights(model, stand_in)
     yield
     replace_weights(model, shard)
+    shards = [model.get_parameter(name) for name, whole in originals.items() if is_quantized(whole)]
+    if dense := [weight for weight in shards if not is_quantized(weight)]:
+        millions = sum(weight.numel() for weight in dense) / 1e6
+        log.warning("%d shards of %.0f million weights in all split a group, and are dequantized", len(dense), millions)
