@@ -14,6 +14,7 @@ from click.core import ParameterSource
 
 from benchmarks import machine
 from benchmarks.checkpoint import ModelFolder
+from benchmarks.contenders import four_bit
 from benchmarks.contenders.http_server import RunningServer
 from benchmarks.contenders.registry import LABELS, NAMED_PEER, Prepare, is_peer
 from benchmarks.harness import Run
@@ -27,12 +28,21 @@ from rollserve.client.http import ClientError
 from rollserve.client.workloads import WORKLOADS
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+FOUR_BIT = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 FLAT = "openai-community/gpt2,EleutherAI/pythia-70m"
+_CONTENDERS, _WORKLOADS = [*four_bit.LABELS, *LABELS], WORKLOADS | four_bit.WORKLOADS
+QUICK = {
+    "parts": "limits,4-bit",
+    "contenders": "rollserve-Q4_0,llama.cpp-Q4_0,openvino-int4",
+    "workloads": "single,mixed,prefill",
+    "rounds": 1,
+}
 _FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 _RECORDS = click.Path(exists=True, dir_okay=False, path_type=Path)
 _TARGET_MISSED, _RUN_FAILED = 1, 2
 # A run that changes any of these is not the whole benchmark, so it leaves the docs alone.
-_SCOPE_OPTIONS = ("parts", "models", "flat_models", "reference", "contenders", "peers", "workloads", "rounds")
+_MODEL_OPTIONS = ("models", "flat_models", "four_bit_model", "reference")
+_SCOPE_OPTIONS = ("parts", *_MODEL_OPTIONS, "contenders", "peers", "workloads", "rounds")
 
 
 def _names_from(known: Collection[str] | None) -> Callable[[click.Context, click.Parameter, str], list[str]]:
@@ -58,18 +68,32 @@ def _peer_urls(_context: click.Context, _parameter: click.Parameter, texts: tupl
     return urls
 
 
+def _take_quick_defaults(context: click.Context, _parameter: click.Parameter, quick: bool) -> None:
+    if quick:
+        context.default_map = dict(QUICK)
+
+
 def _connect(url: str, models: list[str], _workspace: Workspace, checkpoint: ModelFolder) -> RunningServer:
     return RunningServer(url, checkpoint, any_name=models == [checkpoint.name])
 
 
 @click.command(context_settings={"show_default": True})
+@click.option(
+    "--quick",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_take_quick_defaults,
+    help="Only the headline: one round on a Q4_0 file. Other options still apply.",
+)
 @click.option("--parts", default=",".join(DEFAULT_PARTS), callback=_names_from(PARTS), help="Also: ranks.")
 @click.option("--models", default=f"{SMALL},{LARGE}", callback=_names_from(None), help="Hub names or local folders.")
 @click.option("--flat-models", default=FLAT, callback=_names_from(None), help="For the part `flat`, without targets.")
+@click.option("--four-bit-model", default=FOUR_BIT, help="For the parts `4-bit` and `divergence`.")
 @click.option("--reference", default=SMALL, help="The one model for generate() and growth; it drafts for the others.")
-@click.option("--contenders", default=",".join(LABELS), callback=_names_from(LABELS), help="For speed and flat.")
+@click.option("--contenders", default=",".join(_CONTENDERS), callback=_names_from(_CONTENDERS))
 @click.option("--peer", "peers", multiple=True, callback=_peer_urls, help="NAME=URL of a running server. Repeatable.")
-@click.option("--workloads", default=",".join(WORKLOADS), callback=_names_from(WORKLOADS), help="For speed and flat.")
+@click.option("--workloads", default=",".join(_WORKLOADS), callback=_names_from(_WORKLOADS))
 @click.option("--rounds", default=3, type=click.IntRange(min=1), help="Turns that each contender takes.")
 @click.option("--flat-rounds", default=1, type=click.IntRange(min=1), help="The same, for flat.")
 @click.option("--workspace", type=_FOLDER, help="For the peers, the logs and the records.  [default: .bench]")
@@ -82,6 +106,7 @@ def main(
     parts: list[str],
     models: list[str],
     flat_models: list[str],
+    four_bit_model: str,
     reference: str,
     contenders: list[str],
     peers: dict[str, str],
@@ -114,9 +139,9 @@ def main(
             named: dict[str, Prepare] = {name: partial(_connect, url, models) for name, url in peers.items()}
             # A named server outlives the run, so its prefix cache may hold the last run's prompts.
             seed = random.randrange(1 << 32) if named else 0
-            chosen = [WORKLOADS[name] for name in workloads]
+            chosen = [_WORKLOADS[name] for name in workloads]
             run = Run(place, results, rounds, [*contenders, *named], chosen, reference, named, seed)
-            run_suite(run, parts, models, flat_models, flat_rounds)
+            run_suite(run, parts, models, flat_models, flat_rounds, four_bit_model)
             click.echo(f"To print this again: python -m benchmarks --render {results.file}", err=True)
         text = tables.render(results)
         click.echo(f"\n{text}")

@@ -85,14 +85,21 @@ class ModelFolder:
         )
 
     @cached_property
-    def _layer_matrices(self) -> list[tuple[str, int]]:
-        """Each one's type and number of weights."""
-        found = []
+    def tensors(self) -> dict[str, tuple[str, list[int]]]:
+        """Each one's type and shape, by its name."""
+        found: dict[str, tuple[str, list[int]]] = {}
         for file in self._weight_files():
             with safe_open(file, framework="np") as tensors:
-                slices = map(tensors.get_slice, filter(_IN_A_LAYER.search, tensors.keys()))
-                found += [(one.get_dtype(), math.prod(one.get_shape())) for one in slices if len(one.get_shape()) == 2]
+                names = tensors.keys()
+                slices = {name: tensors.get_slice(name) for name in names}
+                found |= {name: (one.get_dtype(), one.get_shape()) for name, one in slices.items()}
         return found
+
+    @property
+    def _layer_matrices(self) -> list[tuple[str, int]]:
+        """Each one's type and number of weights."""
+        in_layers = (self.tensors[name] for name in filter(_IN_A_LAYER.search, self.tensors))
+        return [(dtype, math.prod(shape)) for dtype, shape in in_layers if len(shape) == 2]
 
     def _weight_files(self) -> list[Path]:
         return sorted(self.folder.glob("*.safetensors"))

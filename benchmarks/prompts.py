@@ -1,6 +1,7 @@
 """Prompts for a given tokenizer: random words of an exact length, and natural text from Python's documentation."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -45,6 +46,7 @@ QUESTIONS = (
 )
 PASSAGE_WORDS, EDITED_TOKENS = 130, 128
 SCORED_PASSAGES, SCORED_TOKENS = ("assignment", "class", "execmodel"), 256
+COMPARED_PASSAGES, COMPARED_TOKENS = ("objects", "execmodel", "import", "calls"), 512
 
 
 def _requests(checkpoint: ModelFolder, prompts: list[str], new_tokens: int) -> list[BenchRequest]:
@@ -68,6 +70,8 @@ def chat(checkpoint: ModelFolder, new_tokens: int) -> list[BenchRequest]:
     return _requests(checkpoint, [_turn(question) for question in QUESTIONS], new_tokens)
 
 
-def passages_to_score(checkpoint: ModelFolder) -> list[list[int]]:
+def passages_to_score(
+    checkpoint: ModelFolder, names: Sequence[str] = SCORED_PASSAGES, tokens: int = SCORED_TOKENS
+) -> list[list[int]]:
     tokenizer = Tokenizer.from_file(str(checkpoint.tokenizer_file))
-    return [tokenizer.encode(topics[name]).ids[:SCORED_TOKENS] for name in SCORED_PASSAGES]
+    return [tokenizer.encode(topics[name]).ids[:tokens] for name in names]

@@ -111,7 +111,12 @@ class RunRecords:
 
     @property
     def models(self) -> list[ModelRecord]:
-        return list({model.name: model for model in self.all(ModelRecord)}.values())
+        """Each one once. It has the 16-bit targets if any part gave it them."""
+        models: dict[str, ModelRecord] = {}
+        for model in self.all(ModelRecord):
+            if model.has_targets or model.name not in models:
+                models[model.name] = model
+        return list(models.values())
 
     def samples(self, model: str, task: str, contender: str | None = None) -> list[Sample]:
         wanted = (sample for sample in self.all(Sample) if (sample.model, sample.task) == (model, task))

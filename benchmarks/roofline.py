@@ -35,6 +35,12 @@ def work(shape: ModelShape, requests: Sequence[BenchRequest], clients: int, shar
     }
 
 
+def decode_step(shape: ModelShape, context_tokens: int) -> dict[str, float]:
+    """As `work`, for one step of one stream."""
+    products = shape.layer_weights + shape.head_weights + 2 * shape.layers * shape.query_width * context_tokens
+    return {"steps": 1, "operations": 2 * products, "timed_tokens": 1}
+
+
 def limits(results: RunRecords) -> dict[str, float]:
     """The machine's best measured rates. Empty if they were not measured."""
     samples = [sample.figures for sample in results.samples(NO_MODEL, LIMITS)]
@@ -42,13 +48,14 @@ def limits(results: RunRecords) -> dict[str, float]:
 
 
 def min_seconds(job: Mapping[str, float], rates: Mapping[str, float], cache_bytes: int, int8: bool = False) -> float:
-    weight_bytes = job["weights"] * (1 if int8 else 2)
-    arithmetic = max(rates["float32"], rates["int16"], rates["int8"] if int8 else 0)
-    return max(job["steps"] * (weight_bytes - cache_bytes) / rates["read"], job["operations"] / arithmetic)
+    """A job on quantized weights gives its `step_bytes`, and may use int8 arithmetic."""
+    step_bytes = job.get("step_bytes") or job["weights"] * (1 if int8 else 2)
+    arithmetic = max(rates["float32"], rates["int16"], rates["int8"] if int8 or "step_bytes" in job else 0)
+    return max(job["steps"] * (step_bytes - cache_bytes) / rates["read"], job["operations"] / arithmetic)
 
 
 def max_tokens_per_second(results: RunRecords, sample: Sample) -> float | None:
     if not (rates := limits(results)):
         return None
     seconds = min_seconds(sample.figures, rates, results.machine.cache_bytes, int8=sample.contender == INT8)
-    return sample.figures["new_tokens"] / seconds
+    return sample.figures.get("timed_tokens", sample.figures["new_tokens"]) / seconds

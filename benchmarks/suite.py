@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from benchmarks.checkpoint import ModelFolder
+from benchmarks.contenders import four_bit
 from benchmarks.contenders.registry import FLAT, INT8, UNCHUNKED
 from benchmarks.harness import Harness, Run
 from benchmarks.parts import (
@@ -23,9 +24,12 @@ from benchmarks.parts import (
     speed,
     start,
 )
+from benchmarks.parts.four_bit import divergence
+from benchmarks.parts.four_bit import speed as four_bit_speed
 from benchmarks.records import NO_MODEL, Failure, Finished, ModelRecord
 from benchmarks.workspace import BenchmarkError
 from rollserve.client.http import ClientError
+from rollserve.client.workloads import WORKLOADS
 
 # In this order the parts reuse one another's servers, and `start` finds the caches warm.
 _FOR_EACH_MODEL: dict[str, Callable[[Harness], None]] = {
@@ -39,18 +43,29 @@ _FOR_EACH_MODEL: dict[str, Callable[[Harness], None]] = {
     "ranks": ranks.measure,
     "start": start.measure,
 }
-PARTS = ["limits", "front-end", *_FOR_EACH_MODEL, "flat"]
+PARTS = ["limits", four_bit_speed.PART, divergence.PART, "front-end", *_FOR_EACH_MODEL, "flat"]
 DEFAULT_PARTS = [part for part in PARTS if part != "ranks"]
 
 
 def run_suite(
-    run: Run, parts: Collection[str], models: Sequence[str], flat_models: Sequence[str], flat_rounds: int
+    run: Run,
+    parts: Collection[str],
+    models: Sequence[str],
+    flat_models: Sequence[str],
+    flat_rounds: int,
+    four_bit_model: str = NO_MODEL,
 ) -> None:
     def if_chosen(part: str, measure: Callable[[Run], None]) -> None:
         if part in parts:
             _attempt(run, NO_MODEL, part, partial(measure, run))
 
     if_chosen("limits", limits.measure)
+    _at_four_bits(run, parts, four_bit_model)
+    run = replace(
+        run,
+        contenders=[name for name in run.contenders if name not in four_bit.ENTRIES],
+        workloads=[workload for workload in run.workloads if workload.name in WORKLOADS],
+    )
     if_chosen("front-end", front_end.measure)
     if chosen := {part: measure for part, measure in _FOR_EACH_MODEL.items() if part in parts}:
         usual = replace(run, contenders=[name for name in run.contenders if name != FLAT])
@@ -65,6 +80,17 @@ def run_suite(
             _on_model(shorter, model, {speed.PART: speed.measure}, has_targets=False)
     if len(parts) > 1:
         if_chosen("limits", limits.measure)  # Again, in case the machine was slower at the start.
+
+
+def _at_four_bits(run: Run, parts: Collection[str], model: str) -> None:
+    workloads = [workload for workload in run.workloads if workload.name in four_bit.WORKLOADS]
+    chosen: dict[str, Callable[[Harness], None]] = {}
+    if four_bit_speed.PART in parts:
+        chosen |= {four_bit_speed.part_name(one): partial(four_bit_speed.measure, one) for one in workloads}
+    if divergence.PART in parts:
+        chosen[divergence.PART] = divergence.measure
+    if model and chosen and four_bit.ENTRIES.keys() & run.contenders:
+        _on_model(replace(run, workloads=workloads), model, chosen, has_targets=False)
 
 
 def _on_model(run: Run, name: str, parts: dict[str, Callable[[Harness], None]], *, has_targets: bool) -> None:

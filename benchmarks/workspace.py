@@ -43,13 +43,19 @@ class Workspace:
 
     def run(self, step: str, command: Command, env: Mapping[str, str] | None = None) -> None:
         """Run one set-up command, keeping its output in a log named after the step."""
-        log = self.log(step)
+        log, variables = self.log(step), child_environment(env or {})
         with log.open("wb") as output:
             status = subprocess.call(
-                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env={**os.environ, **(env or {})}
+                command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, cwd=REPOSITORY, env=variables
             )
         if status != 0:
             raise BenchmarkError(f"{step} failed with status {status}. {log_tail(log)}")
+
+
+def child_environment(variables: Mapping[str, str]) -> dict[str, str]:
+    # The drivers import from both, and the peers' environment has neither installed.
+    roots = [str(REPOSITORY), str(REPOSITORY / "serving"), os.environ.get("PYTHONPATH")]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, roots)), **variables}
 
 
 def log_tail(log: Path) -> str:

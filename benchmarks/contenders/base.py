@@ -1,6 +1,5 @@
 """What a benchmark needs of a contender: to load a model, answer requests and stop."""
 
-import os
 import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.contenders.processes import process_tree
-from benchmarks.workspace import REPOSITORY, BenchmarkError, Command, log_tail
+from benchmarks.workspace import REPOSITORY, BenchmarkError, Command, child_environment, log_tail
 from rollserve.client.stats import Trace
 from rollserve.client.workloads import BenchRequest
 
@@ -63,8 +62,6 @@ class LaunchedContender(Contender):
         self._process.wait()
 
     def _launch(self, command: Command, variables: Mapping[str, str], *, piped: bool) -> None:
-        # The drivers import from both, and the peers' environment has neither installed.
-        roots = [str(REPOSITORY), str(REPOSITORY / "serving"), os.environ.get("PYTHONPATH")]
         with self.log.open("wb") as log:
             self._process = subprocess.Popen(
                 command,
@@ -72,7 +69,7 @@ class LaunchedContender(Contender):
                 stdout=subprocess.PIPE if piped else log,
                 stderr=log,
                 cwd=REPOSITORY,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, roots)), **variables},
+                env=child_environment(variables),
             )
         self.pid = self._process.pid
 

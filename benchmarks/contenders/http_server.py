@@ -18,7 +18,7 @@ from rollserve.client.workloads import BenchRequest
 
 HOST = "127.0.0.1"
 MODEL_NAME = "bench"
-_LOAD_SECONDS = 600
+LOAD_SECONDS = 600
 _REQUEST_SECONDS = 300
 _POLL_SECONDS = 0.05
 
@@ -36,13 +36,13 @@ class HttpServer(LaunchedContender):
         self.endpoint = Endpoint(f"http://{HOST}:{port}")
         self._launch(self._command(port), {}, piped=False)
 
-    def wait_until_loaded(self) -> Description:
-        deadline = time.monotonic() + _LOAD_SECONDS
+    def wait_until_loaded(self, seconds: float = LOAD_SECONDS) -> Description:
+        deadline = time.monotonic() + seconds
         while not self._is_ready():
             if self._process.poll() is not None:
                 raise self._failure(f"the server exited with status {self._process.returncode} while loading")
             if time.monotonic() > deadline:
-                raise self._failure(f"the server was not ready within {_LOAD_SECONDS} s")
+                raise self._failure(f"the server was not ready within {seconds} s")
             time.sleep(_POLL_SECONDS)
         return self._description
 

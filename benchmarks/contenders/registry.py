@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from benchmarks.checkpoint import ModelFolder
-from benchmarks.contenders import peers, rollserve
+from benchmarks.contenders import four_bit, peers, rollserve
 from benchmarks.contenders.base import Contender
 from benchmarks.contenders.rollserve import NO_SPECULATION
 from benchmarks.records import Failure, RunRecords, Sample
@@ -18,10 +18,10 @@ NAMED_PEER = "peer:"  # Begins the name of a server that the user gave with --pe
 Prepare = Callable[[Workspace, ModelFolder], Contender]
 
 PEERS: dict[str, Prepare] = {
-    "openvino": partial(peers.prepare_openvino, peers.OPENVINO_CHUNKED),
-    UNCHUNKED: partial(peers.prepare_openvino, peers.OPENVINO_UNCHUNKED),
-    "llama.cpp": partial(peers.prepare_llama_cpp, peers.LLAMA_CPP_SPLIT),
-    "llama.cpp-unified": partial(peers.prepare_llama_cpp, peers.LLAMA_CPP_UNIFIED),
+    "openvino": partial(peers.prepare_openvino, "f16", peers.OPENVINO_CHUNKED),
+    UNCHUNKED: partial(peers.prepare_openvino, "f16", peers.OPENVINO_UNCHUNKED),
+    "llama.cpp": partial(peers.prepare_llama_cpp, None, peers.LLAMA_CPP_SPLIT),
+    "llama.cpp-unified": partial(peers.prepare_llama_cpp, None, peers.LLAMA_CPP_UNIFIED),
     GENERATE: peers.prepare_generate,
 }
 OUR_OPTIONS = {
@@ -31,8 +31,10 @@ OUR_OPTIONS = {
     DEFAULTS: [],
     **{name: [NO_SPECULATION, "engine=DeepSpeed", f"option.tensor_parallel_degree={n}"] for name, n in RANKS.items()},
 }
-PREPARE: dict[str, Prepare] = PEERS | {
-    name: partial(rollserve.prepare, name, options) for name, options in OUR_OPTIONS.items()
+PREPARE: dict[str, Prepare] = {
+    **PEERS,
+    **{name: partial(rollserve.prepare, name, options) for name, options in OUR_OPTIONS.items()},
+    **{name: entry.prepare for name, entry in four_bit.ENTRIES.items()},
 }
 
 # The contenders that `speed` and `flat` time, with their names in the tables.
@@ -49,12 +51,14 @@ LABELS = {
 
 
 def is_peer(name: str) -> bool:
+    if entry := four_bit.ENTRIES.get(name):
+        return entry.engine != four_bit.ROLLSERVE
     return name in PEERS or name.startswith(NAMED_PEER)
 
 
 def engine_of(peer: str) -> str:
     """The same for all of an engine's sets of settings."""
-    return peer.partition("-")[0] if peer in PEERS else peer
+    return peer if peer.startswith(NAMED_PEER) else peer.partition("-")[0]
 
 
 def labels(results: RunRecords) -> dict[str, str]:

@@ -5,12 +5,13 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from importlib import metadata
+from pathlib import Path
 
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.checkpoint import ModelFolder
 from benchmarks.contenders.base import Description
-from benchmarks.contenders.http_server import MODEL_NAME, HttpServer
+from benchmarks.contenders.http_server import LOAD_SECONDS, MODEL_NAME, HttpServer
 from benchmarks.workspace import Command, Workspace
 
 # Random words make a model repeat itself, which would flatter speculation.
@@ -28,8 +29,8 @@ class Rollserve(HttpServer):
 
         super().__init__(command, "/ping", Description(_version(), f"over HTTP; {settings}"), workspace.log(name))
 
-    def wait_until_loaded(self) -> Description:
-        description = super().wait_until_loaded()
+    def wait_until_loaded(self, seconds: float = LOAD_SECONDS) -> Description:
+        description = super().wait_until_loaded(seconds)
         groups = json.loads(self.read(f"/models/{MODEL_NAME}"))[0]["models"][0]["workerGroups"]
         return replace(description, backend=groups[0]["workers"][0]["backend"])
 
@@ -41,7 +42,11 @@ class Rollserve(HttpServer):
 def prepare(name: str, options: Sequence[str], workspace: Workspace, checkpoint: ModelFolder) -> Rollserve:
     # The peers' weights are converted to 16 bits too.
     precision = ["option.dtype=fp16"] if checkpoint.is_float32 else []
-    properties = [f"option.model_id={checkpoint.folder}", "option.rolling_batch=auto", *precision, *options]
+    return serving(checkpoint.folder, name, [*precision, *options], workspace)
+
+
+def serving(model: Path, name: str, options: Sequence[str], workspace: Workspace) -> Rollserve:
+    properties = [f"option.model_id={model}", "option.rolling_batch=auto", *options]
     settings = ", ".join(f"`{option}`" for option in options) or "default settings"
     return Rollserve(name, properties, settings, workspace)
 

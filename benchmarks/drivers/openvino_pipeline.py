@@ -1,6 +1,7 @@
 """Drive OpenVINO GenAI's `ContinuousBatchingPipeline` in a closed loop.
 
-Arguments: the exported model's folder, and the scheduler's settings as JSON.
+Arguments: the exported model's folder, the name of its weights' format, and settings as JSON. Those in capitals are
+properties of the device, and the others are the scheduler's.
 """
 
 import itertools
@@ -41,21 +42,22 @@ class RunningRequest:
 
 
 class Pipeline:
-    def __init__(self, folder: str, scheduling: Mapping[str, int]) -> None:
-        scheduler = openvino_genai.SchedulerConfig()
-        for name, value in scheduling.items():
-            setattr(scheduler, name, value)
-        arithmetic = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
-        # The default 8-bit cache is lossy, and was no faster on these workloads.
+    def __init__(self, folder: str, weights: str, settings: Mapping[str, int | str]) -> None:
+        default = openvino.Core().get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+        arithmetic = settings.get("INFERENCE_PRECISION_HINT", default)
+        # The default 8-bit cache is lossy, and is no faster on short contexts.
         cache = "bf16" if arithmetic == "bf16" else "f16"
-        properties = {"KV_CACHE_PRECISION": cache}
+        settings = {"INFERENCE_PRECISION_HINT": arithmetic, "KV_CACHE_PRECISION": cache, **settings}
+        properties = {name: str(value) for name, value in settings.items() if name.isupper()}
+        scheduler = openvino_genai.SchedulerConfig()
+        for name in settings.keys() - properties:
+            setattr(scheduler, name, settings[name])
         self._pipeline = openvino_genai.ContinuousBatchingPipeline(folder, scheduler, "CPU", properties)
         self._tokenizer = self._pipeline.get_tokenizer()
         self._request_ids = itertools.count()
         self.version = metadata.version("openvino-genai")
-        self.settings = (
-            f"`ContinuousBatchingPipeline` in process; f16 weights, {arithmetic} arithmetic (its default on this CPU), "
-            f"{cache} KV cache; " + ", ".join(f"`{name}={value}`" for name, value in scheduling.items())
+        self.settings = f"`ContinuousBatchingPipeline` in process; {weights} weights; " + ", ".join(
+            f"`{name}={value}`" for name, value in settings.items()
         )
 
     def answer(self, requests: Sequence[BenchRequest], clients: int) -> list[Trace]:
@@ -84,4 +86,4 @@ class Pipeline:
 
 
 if __name__ == "__main__":
-    serve(lambda: Pipeline(sys.argv[1], json.loads(sys.argv[2])))
+    serve(lambda: Pipeline(sys.argv[1], sys.argv[2], json.loads(sys.argv[3])))

@@ -1,9 +1,12 @@
 """Write a Llama, GPT-2 or GPT-NeoX checkpoint as GGUF. Arguments: its folder, the file to write, and f16 or bf16.
 
-The file holds no tokenizer, since `llama_cpp_batches` uses the checkpoint's own.
+The file holds the tokenizer and the chat template, if the tokenizer splits text as GPT-2's or SmolLM's does. Any
+other is left out: llama.cpp's driver uses the checkpoint's own.
 """
 
+import json
 import sys
+from pathlib import Path
 from typing import Any
 
 import gguf  # type: ignore[import-not-found, unused-ignore]
@@ -11,10 +14,32 @@ import torch
 import transformers
 
 ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "gpt2": gguf.MODEL_ARCH.GPT2, "gpt_neox": gguf.MODEL_ARCH.GPTNEOX}
+# GGUF's name for each list of pre-tokenizers in tokenizer.json.
+PRE_TOKENIZERS: dict[tuple[str, ...], str] = {("ByteLevel",): "gpt-2", ("Digits", "ByteLevel"): "smollm"}
+
+
+def add_tokenizer(writer: Any, folder: Path, vocabulary_size: int) -> None:
+    tokenizer = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    splitting = tokenizer["pre_tokenizer"] or {"type": ""}
+    pre_tokenizer = PRE_TOKENIZERS.get(tuple(step["type"] for step in splitting.get("pretokenizers", [splitting])))
+    if pre_tokenizer is None or tokenizer["normalizer"] or not tokenizer["model"].get("merges"):
+        writer.add_tokenizer_model("none")
+        return
+    tokens = [(f"[PAD{index}]", gguf.TokenType.UNUSED) for index in range(vocabulary_size)]
+    for text, index in tokenizer["model"]["vocab"].items():
+        tokens[index] = text, gguf.TokenType.NORMAL
+    for added in tokenizer["added_tokens"]:
+        tokens[added["id"]] = added["content"], gguf.TokenType["CONTROL" if added["special"] else "USER_DEFINED"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(pre_tokenizer)
+    writer.add_token_list([text for text, _ in tokens])
+    writer.add_token_types([kind for _, kind in tokens])
+    special = gguf.SpecialVocab(folder, load_merges=True)  # It also holds the merges and the chat template.
+    special.add_special_token.setdefault("bos", False)
+    special.add_to_gguf(writer)
 
 
 def describe(writer: Any, config: Any) -> None:
-    writer.add_tokenizer_model("none")
     writer.add_vocab_size(config.vocab_size)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -33,6 +58,7 @@ def describe(writer: Any, config: Any) -> None:
         writer.add_head_count_kv(config.num_key_value_heads)
         writer.add_key_length(config.head_dim)
         writer.add_value_length(config.head_dim)
+        writer.add_rope_dimension_count(config.head_dim)
         writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     else:
         head_dim = config.hidden_size // config.num_attention_heads
@@ -60,6 +86,7 @@ def write(folder: str, file: str, precision: str) -> None:
     architecture = ARCHITECTURES[config.model_type]
     writer = gguf.GGUFWriter(file, gguf.MODEL_ARCH_NAMES[architecture])
     describe(writer, config)
+    add_tokenizer(writer, Path(folder), config.vocab_size)
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     for name, weight in transformers.AutoModelForCausalLM.from_pretrained(folder).named_parameters():
         # llama.cpp takes norms, biases and learned positions only in float32.

@@ -1,6 +1,6 @@
 """The workloads, on rollserve and its peers in turn."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from benchmarks.contenders.registry import GENERATE, INT8, UNCHUNKED, engine_of, is_peer
 from benchmarks.harness import Harness, rotated
@@ -53,19 +53,34 @@ def _warm_up(harness: Harness, name: str) -> bool:
 
 
 def _run_rounds(harness: Harness, workload: Workload, names: list[str]) -> set[str]:
-    """Returns the contenders that failed."""
+    def time(name: str, number: int) -> None:
+        requests = workload.draw(harness.vocabulary, harness.run.seed + number)
+        harness.time(workload.name, name, number, requests, workload.clients, workload.shared_tokens)
+
+    return take_turns(harness, PART, workload.name, names, time, competitive_peers)
+
+
+def take_turns(
+    harness: Harness,
+    part: str,
+    task: str,
+    names: list[str],
+    time: Callable[[str, int], None],
+    competitive: Callable[[Mapping[str, float]], list[str]],
+) -> set[str]:
+    """Only the `competitive` peers go on after the first round. Returns the contenders that failed."""
     failed = set()
     for number in range(1, harness.run.rounds + 1):
-        requests = workload.draw(harness.vocabulary, harness.run.seed + number)
         for name in rotated(names, number):
             try:
-                harness.time(workload.name, name, number, requests, workload.clients, workload.shared_tokens)
+                time(name, number)
             except BenchmarkError as error:
-                harness.record_failure(name, PART, error)
+                harness.record_failure(name, part, error)
                 failed.add(name)
         names = [name for name in names if name not in failed]
         if number == 1:
-            samples = harness.run.results.samples(harness.checkpoint.name, workload.name)
-            peers = {one.contender: one.figures["tokens_per_second"] for one in samples if is_peer(one.contender)}
-            names = [name for name in names if not is_peer(name) or name in competitive_peers(peers)]
+            samples = harness.run.results.samples(harness.checkpoint.name, task)
+            rates = {one.contender: one.figures["tokens_per_second"] for one in samples if one.contender in names}
+            kept = competitive({name: rate for name, rate in rates.items() if is_peer(name)})
+            names = [name for name in names if not is_peer(name) or name in kept]
     return failed

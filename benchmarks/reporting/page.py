@@ -19,7 +19,7 @@ def publish(folder: Path, results: RunRecords, report: str) -> None:
     before, after = _text_around_results(folder / _PAGE)
     folder.mkdir(parents=True, exist_ok=True)
     if chart.draw(results, folder / _CHART):
-        report = f"![Output tokens per second, by model, workload and contender]({_CHART})\n\n{report}"
+        report = f"![Tokens per second, by model, workload and contender]({_CHART})\n\n{report}"
     (folder / _PAGE).write_text(f"{before}{START}\n\n{report}\n\n{END}{after}", encoding="utf-8")
 
 

@@ -2,32 +2,30 @@
 
 import re
 import statistics
-from collections.abc import Iterable, Sequence
-from pathlib import PurePath
+from collections.abc import Iterable
 
 from benchmarks import roofline
+from benchmarks.contenders.four_bit import LABELS as FOUR_BIT_LABELS
 from benchmarks.contenders.registry import DEFAULTS, DRAFTED, OURS, RANKS, labels
 from benchmarks.parts.front_end import BARE, FRONT_END
 from benchmarks.parts.growth import DIMENSIONS
 from benchmarks.parts.ranks import RANK_MEMORY, RANK_WORKLOADS
 from benchmarks.parts.speculation import CHAT, EDITING
 from benchmarks.records import NO_MODEL, Failure, Finished, MachineRecord, RunRecords, Setup
-from benchmarks.reporting.targets import FRONT_END_TARGET, MEGABYTE, TARGETS, Verdict, fastest_peer, judge
+from benchmarks.reporting import four_bit
+from benchmarks.reporting.markdown import megabytes, rate_cell, short_name, table
+from benchmarks.reporting.targets import FRONT_END_TARGET, TARGETS, fastest_peer, judge
+from benchmarks.reporting.verdicts import MEGABYTE, Verdict
 from rollserve.client.workloads import WORKLOADS
 
 _SPECULATION = {OURS: "Off", DEFAULTS: "Lookup (the default)", DRAFTED: "Lookup and a draft model"}
 _MAX_REASON_LENGTH = 200
 
-Row = Sequence[str]
-
 
 def render(results: RunRecords) -> str:
-    sections = (_summary, _headline, _targets, _failures, _throughput, _latency, _speculation, _growth, _ranks, _setups)
+    sixteen_bit = (_headline, _targets, _throughput, _latency, _speculation, _growth, _ranks)
+    sections = (_summary, _failures, four_bit.render, *sixteen_bit, _setups)
     return "\n\n".join(filter(None, (section(results) for section in sections)))
-
-
-def short_name(model: str) -> str:
-    return PurePath(model).name.removesuffix("-Instruct")
 
 
 def _summary(results: RunRecords) -> str:
@@ -44,20 +42,6 @@ def _summary(results: RunRecords) -> str:
     return text
 
 
-def _rate(results: RunRecords, model: str, task: str, contender: str, *, spread: bool = False) -> str:
-    """The median, perhaps with the range, and its share of the limit."""
-    samples = results.samples(model, task, contender)
-    if not samples:
-        return ""
-    rates = [sample.figures["tokens_per_second"] for sample in samples]
-    text = f"{statistics.median(rates):.0f}"
-    if spread and len(rates) > 1:
-        text += f" ({min(rates):.0f}-{max(rates):.0f})"
-    limits = [roofline.max_tokens_per_second(results, sample) for sample in samples]
-    shares = [rate / limit for rate, limit in zip(rates, limits, strict=True) if limit]
-    return f"{text}, {statistics.median(shares):.0%}" if shares else text
-
-
 def _headline(results: RunRecords) -> str:
     rows = []
     for model in (model.name for model in results.models):
@@ -65,23 +49,18 @@ def _headline(results: RunRecords) -> str:
             peer, ours = fastest_peer(results, model, workload), results.median(model, workload, OURS)
             if peer and ours and (theirs := results.median(model, workload, peer)):
                 limit = roofline.max_tokens_per_second(results, results.samples(model, workload, OURS)[0])
-                rates = [_rate(results, model, workload, name) for name in (OURS, peer)]
+                rates = [rate_cell(results, model, workload, name) for name in (OURS, peer)]
                 ratio = f"**{ours / theirs:.2f}x**"
                 rows.append(
                     [short_name(model), workload, *rates, labels(results)[peer], ratio, f"{limit:.0f}" if limit else ""]
                 )
     header = ["Model", "Workload", "rollserve", "Fastest peer", "Which", "Ratio", "Limit"]
-    return _table("Output tokens/s", header, rows, "With 16-bit weights and speculation off.")
+    return table("Smaller models at 16 bits", header, rows, "Output tokens/s, with speculation off.")
 
 
 def _targets(results: RunRecords) -> str:
     def cell(verdict: Verdict | None) -> str:
-        if verdict is None:
-            return "not measured"
-        # A miss must not be rounded into the goal.
-        ratio, goal = verdict.comparison.ratio, verdict.target.min_ratio or verdict.target.max_ratio
-        decimals = 4 if round(ratio, 2) == goal and not verdict.met else 2
-        return f"{'met' if verdict.met else '**missed**'}: {ratio:.{decimals}f}x ({verdict.figures})"
+        return verdict.text if verdict else "not measured"
 
     verdicts = {(verdict.target, verdict.model): verdict for verdict in judge(results)}
     models = [model.name for model in results.models if model.has_targets]
@@ -95,16 +74,16 @@ def _targets(results: RunRecords) -> str:
         rows.append([FRONT_END_TARGET.text, FRONT_END_TARGET.goal, cell(front_end), *[""] * (len(columns) - 1)])
         ours, bare = (results.median(NO_MODEL, FRONT_END, name, "lines_a_read") for name in (OURS, BARE))
         note = f"In the last row, the client got {ours:.1f} lines a read from rollserve and {bare:.1f} from the route."
-    return _table("Targets", ["Measure", "PerformanceTarget", *columns], rows, note)
+    return table("Targets at 16 bits", ["Measure", "Target", *columns], rows, note)
 
 
 def _failures(results: RunRecords) -> str:
-    names = labels(results)
+    names = FOUR_BIT_LABELS | labels(results)
     rows = [
         [short_name(one.model), names.get(one.contender, one.contender or f"the part `{one.part}`"), _reason(one)]
         for one in results.all(Failure)
     ]
-    return _table("What did not run", ["Model", "What", "Why"], rows)
+    return table("What did not run", ["Model", "What", "Why"], rows)
 
 
 def _reason(failure: Failure) -> str:
@@ -126,45 +105,47 @@ def _throughput(results: RunRecords) -> str:
         [
             short_name(model),
             labels(results)[name],
-            *(_rate(results, model, workload, name, spread=True) for workload in WORKLOADS),
+            *(rate_cell(results, model, workload, name, spread=True) for workload in WORKLOADS),
         ]
         for model, name in _measured(results, labels(results), WORKLOADS)
     ]
     note = "Tokens/s: the median and the range of the rounds. A figure with no range is from one round."
-    return _table("Every contender", ["Model", "Contender", *WORKLOADS], rows, note)
+    return table("Every contender at 16 bits", ["Model", "Contender", *WORKLOADS], rows, note)
 
 
 def _latency(results: RunRecords) -> str:
+    names = FOUR_BIT_LABELS | labels(results)
+
     def milliseconds(model: str, name: str, *figures: str) -> str:
         return " / ".join(f"{(results.median(model, 'mixed', name, figure) or 0) * 1000:.0f}" for figure in figures)
 
     rows = [
         [
             short_name(model),
-            labels(results)[name],
+            names[name],
             milliseconds(model, name, "first_token_p50", "first_token_p90"),
             milliseconds(model, name, "gap_p50", "gap_p99"),
-            _megabytes(peak) if (peak := results.values(model, "mixed", name, "peak_bytes")[0]) else "",
+            megabytes(peak) if (peak := results.values(model, "mixed", name, "peak_bytes")[0]) else "",
         ]
-        for model, name in _measured(results, labels(results), ["mixed"])
+        for model, name in _measured(results, names, ["mixed"])
     ]
     header = ["Model", "Contender", "First token, ms: p50 / p90", "Gap, ms: p50 / p99", "Memory, MB"]
     note = "Memory is the peak resident set of all of a contender's processes in the first round, after the warm-up."
-    return _table("Latency and memory on mixed", header, rows, note)
+    return table("Latency and memory on mixed", header, rows, note)
 
 
 def _speculation(results: RunRecords) -> str:
     def cell(model: str, task: str, name: str) -> str:
         gains = [] if name == OURS else results.paired_ratios(model, task, name, OURS, "tokens_per_second")
         gain = f"; {statistics.median(gains):.2f}x ({min(gains):.2f}-{max(gains):.2f})" if gains else ""
-        return _rate(results, model, task, name) + gain
+        return rate_cell(results, model, task, name) + gain
 
     rows = [
         [short_name(model), _SPECULATION[name], cell(model, EDITING, name), cell(model, CHAT, name)]
         for model, name in _measured(results, _SPECULATION, [EDITING])
     ]
     note = "Tokens/s for one client, and the gain in each pair. The limit is for one token a step, so this can pass it."
-    return _table("Speculation", ["Model", "Speculation", "Editing", "Chat"], rows, note)
+    return table("Speculation", ["Model", "Speculation", "Editing", "Chat"], rows, note)
 
 
 def _growth(results: RunRecords) -> str:
@@ -182,12 +163,12 @@ def _growth(results: RunRecords) -> str:
                     f"{usual['seconds']:.2f} → {large['seconds']:.2f} ({large['seconds'] / usual['seconds']:.1f}x)",
                     f"{large['operations'] / usual['operations']:.1f}x",
                     " → ".join(f"{seconds / job['seconds']:.0%}" for seconds, job in zip(bounds, jobs, strict=False)),
-                    " → ".join(_megabytes(job["added_bytes"]) for job in jobs),
-                    " → ".join(_megabytes(job["cache_bytes"]) for job in jobs),
+                    " → ".join(megabytes(job["added_bytes"]) for job in jobs),
+                    " → ".join(megabytes(job["cache_bytes"]) for job in jobs),
                 ]
             )
     header = ["What grows", "Size", "Time, s", "The job's arithmetic", "Share", "Memory added, MB", "The job's KV, MB"]
-    return _table("Growth", header, rows)
+    return table("Growth", header, rows)
 
 
 def _ranks(results: RunRecords) -> str:
@@ -195,12 +176,12 @@ def _ranks(results: RunRecords) -> str:
         [
             short_name(model),
             str(RANKS[name]),
-            ", ".join(map(_megabytes, results.values(model, RANK_MEMORY, name, "own_bytes"))),
-            *(_rate(results, model, workload, name, spread=True) for workload in RANK_WORKLOADS),
+            ", ".join(map(megabytes, results.values(model, RANK_MEMORY, name, "own_bytes"))),
+            *(rate_cell(results, model, workload, name, spread=True) for workload in RANK_WORKLOADS),
         ]
         for model, name in _measured(results, RANKS, RANK_WORKLOADS)
     ]
-    return _table("DeepSpeed", ["Model", "Ranks", "Memory of each, MB", *RANK_WORKLOADS], rows)
+    return table("DeepSpeed", ["Model", "Ranks", "Memory of each, MB", *RANK_WORKLOADS], rows)
 
 
 def _setups(results: RunRecords) -> str:
@@ -208,23 +189,10 @@ def _setups(results: RunRecords) -> str:
     described = {setup.contender: setup for setup in setups}
     rows = [
         [label, described[name].version, described[name].settings]
-        for name, label in labels(results).items()
+        for name, label in (FOUR_BIT_LABELS | labels(results)).items()
         if name in described
     ]
-    backends = {setup.model: setup.backend for setup in setups if setup.contender == OURS}
-    note = "\n".join(f"- rollserve ran {model} as: {backend}." for model, backend in backends.items())
-    return _table("Contenders", ["Contender", "Version", "Settings"], rows, note, padded=False)
-
-
-def _table(title: str, header: Row, rows: Sequence[Row], note: str = "", *, padded: bool = True) -> str:
-    """Padded, so that it reads as well in a terminal."""
-    if not rows:
-        return ""
-    widths = [max(3, *map(len, column)) if padded else 3 for column in zip(header, *rows, strict=True)]
-    lines = [header, ["-" * width for width in widths], *rows]
-    body = "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
-    return "\n\n".join(filter(None, [f"### {title}", body, note]))
-
-
-def _megabytes(size: float) -> str:
-    return f"{size / MEGABYTE:.0f}"
+    names = {OURS: "rollserve"} | FOUR_BIT_LABELS
+    backends = {(one.model, one.contender): one.backend for one in setups if one.backend and one.contender in names}
+    note = "\n".join(f"- {short_name(model)} on {names[name]}: {text}." for (model, name), text in backends.items())
+    return table("Contenders", ["Contender", "Version", "Settings"], rows, note, padded=False)

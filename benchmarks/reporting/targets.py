@@ -1,10 +1,7 @@
-"""What rollserve has to achieve, and whether a run shows it."""
+"""What rollserve has to achieve at 16 bits, and whether a run shows it."""
 
 import statistics
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from benchmarks.contenders.registry import DEFAULTS, INT8, OURS, is_peer, labels
 from benchmarks.harness import LOAD
@@ -16,68 +13,28 @@ from benchmarks.parts.sampling import SAMPLING
 from benchmarks.parts.speculation import CHAT, EDITING
 from benchmarks.parts.start import SCRIPT, START
 from benchmarks.records import NO_MODEL, ModelRecord, RunRecords
+from benchmarks.reporting import four_bit
+from benchmarks.reporting.verdicts import (
+    MEMORY_ALLOWANCE,
+    Comparison,
+    PerformanceTarget,
+    Verdict,
+    fastest,
+    medians,
+    quotient,
+    speed_ratio,
+)
 
-MEGABYTE = 1_000_000
-_ALLOWANCE = 600 * MEGABYTE
 _LOAD_TIMES_WEIGHTS = 1.2
-_UNITS = {"tokens/s": (1, 0), "ms": (1e-3, 1), "s": (1, 1), "MB": (MEGABYTE, 0), "": (1, 2)}  # size and decimals
-
-
-class Comparison(NamedTuple):
-    ratio: float
-    over: float
-    under: float
-
-
-@dataclass(frozen=True)
-class PerformanceTarget:
-    text: str
-    compare: Callable[[RunRecords, ModelRecord], Comparison | None]
-    unit: str
-    min_ratio: float | None = None
-    max_ratio: float | None = None
-
-    @property
-    def goal(self) -> str:
-        return f"≥ {self.min_ratio:g}x" if self.min_ratio else f"≤ {self.max_ratio:g}x"
-
-
-@dataclass(frozen=True)
-class Verdict:
-    target: PerformanceTarget
-    model: str
-    comparison: Comparison
-
-    @property
-    def met(self) -> bool:
-        ratio = self.comparison.ratio
-        return (self.target.min_ratio or 0) <= ratio <= (self.target.max_ratio or ratio)
-
-    @property
-    def figures(self) -> str:
-        size, decimals = _UNITS[self.target.unit]
-        over, under = (f"{value / size:.{decimals}f}" for value in self.comparison[1:])
-        return f"{over} / {under} {self.target.unit}".strip()
 
 
 def fastest_peer(results: RunRecords, model: str, workload: str) -> str | None:
-    rates = {peer: rate for peer in filter(is_peer, labels(results)) if (rate := results.median(model, workload, peer))}
-    return max(rates, key=rates.__getitem__, default=None)
-
-
-def _quotient(over: float | None, under: float | None) -> Comparison | None:
-    return Comparison(over / under, over, under) if over and under else None
-
-
-def _medians(
-    task: str, over: str, under: str, figure: str, results: RunRecords, model: ModelRecord
-) -> Comparison | None:
-    return _quotient(*(results.median(model.name, task, name, figure) for name in (over, under)))
+    return fastest(results, model, workload, filter(is_peer, labels(results)))
 
 
 def _against_peers(workload: str, results: RunRecords, model: ModelRecord) -> Comparison | None:
     peer = fastest_peer(results, model.name, workload)
-    return _medians(workload, OURS, peer, "tokens_per_second", results, model) if peer else None
+    return medians(workload, OURS, peer, "tokens_per_second", results, model) if peer else None
 
 
 def _paired(
@@ -85,28 +42,24 @@ def _paired(
 ) -> Comparison | None:
     """The median of the pairs' ratios, in which the machine's drift cancels."""
     ratios = results.paired_ratios(model.name, task, over, under, figure)
-    medians = _medians(task, over, under, figure, results, model)
-    return medians._replace(ratio=statistics.median(ratios)) if medians and ratios else None
+    found = medians(task, over, under, figure, results, model)
+    return found._replace(ratio=statistics.median(ratios)) if found and ratios else None
 
 
 def _long_prompt(over: str, under: str, results: RunRecords, model: ModelRecord) -> Comparison | None:
     ratios = [one.figures[over] / one.figures[under] for one in results.samples(model.name, LONG_PROMPT)]
-    medians = _quotient(*(results.median(model.name, LONG_PROMPT, DEFAULTS, figure) for figure in (over, under)))
-    return medians and medians._replace(ratio=statistics.median(ratios))
+    found = quotient(*(results.median(model.name, LONG_PROMPT, DEFAULTS, figure) for figure in (over, under)))
+    return found and found._replace(ratio=statistics.median(ratios))
 
 
 def _memory(results: RunRecords, model: ModelRecord) -> Comparison | None:
     peak, cache = (results.median(model.name, MEMORY, DEFAULTS, figure) for figure in ("peak_bytes", "cache_bytes"))
-    return _quotient(peak, model.weight_bytes + (cache or 0) + _ALLOWANCE)
+    return quotient(peak, model.weight_bytes + (cache or 0) + MEMORY_ALLOWANCE)
 
 
 def _load_memory(results: RunRecords, model: ModelRecord) -> Comparison | None:
     peaks = [peak for name in (OURS, DEFAULTS) for peak in results.values(model.name, LOAD, name, "peak_bytes")]
-    return _quotient(max(peaks, default=None), _LOAD_TIMES_WEIGHTS * model.weight_bytes + _ALLOWANCE)
-
-
-def _speed(task: str, over: str, under: str) -> Callable[[RunRecords, ModelRecord], Comparison | None]:
-    return partial(_medians, task, over, under, "tokens_per_second")
+    return quotient(max(peaks, default=None), _LOAD_TIMES_WEIGHTS * model.weight_bytes + MEMORY_ALLOWANCE)
 
 
 TARGETS = [
@@ -125,10 +78,10 @@ TARGETS = [
         "ms",
         max_ratio=1.03,
     ),
-    PerformanceTarget("int8 on single, against 16 bits", _speed("single", INT8, OURS), "tokens/s", min_ratio=1.3),
-    PerformanceTarget("int8 on mixed, against 16 bits", _speed("mixed", INT8, OURS), "tokens/s", min_ratio=1.2),
+    PerformanceTarget("int8 on single, against 16 bits", speed_ratio("single", INT8, OURS), "tokens/s", min_ratio=1.3),
+    PerformanceTarget("int8 on mixed, against 16 bits", speed_ratio("mixed", INT8, OURS), "tokens/s", min_ratio=1.2),
     PerformanceTarget(
-        "int8's perplexity, against 16 bits", partial(_medians, PERPLEXITY, INT8, OURS, PERPLEXITY), "", max_ratio=1.02
+        "int8's perplexity, against 16 bits", partial(medians, PERPLEXITY, INT8, OURS, PERPLEXITY), "", max_ratio=1.02
     ),
     PerformanceTarget(
         "A 2,000-token prompt among 8 streams: their longest gap, against their median before",
@@ -149,14 +102,14 @@ TARGETS = [
     PerformanceTarget("Memory during a load, against 1.2 x weights + 600 MB", _load_memory, "MB", max_ratio=1),
     PerformanceTarget(
         "Start to first token, against a transformers script",
-        partial(_medians, START, DEFAULTS, SCRIPT, "seconds"),
+        partial(medians, START, DEFAULTS, SCRIPT, "seconds"),
         "s",
         max_ratio=1.5,
     ),
 ]
 FRONT_END_TARGET = PerformanceTarget(
     f"Front end alone on {STREAMS} streams, against a bare route (no model)",
-    _speed(FRONT_END, OURS, BARE),
+    speed_ratio(FRONT_END, OURS, BARE),
     "tokens/s",
     min_ratio=0.8,
 )
@@ -166,4 +119,5 @@ def judge(results: RunRecords) -> list[Verdict]:
     """One verdict for each target and model that the run has the figures for."""
     cases = [(target, model) for target in TARGETS for model in results.models if model.has_targets]
     cases.append((FRONT_END_TARGET, ModelRecord(NO_MODEL, 0, has_targets=True)))
-    return [Verdict(target, model.name, found) for target, model in cases if (found := target.compare(results, model))]
+    verdicts = [Verdict(target, one.name, found) for target, one in cases if (found := target.compare(results, one))]
+    return four_bit.judge(results) + verdicts

@@ -8,7 +8,8 @@ from click.testing import CliRunner
 from benchmarks.__main__ import main
 from benchmarks.records import Failure, Finished, MachineRecord, ModelRecord, RunRecords, Sample
 from benchmarks.reporting import page, tables
-from benchmarks.reporting.targets import FRONT_END_TARGET, MEGABYTE, TARGETS, judge
+from benchmarks.reporting.targets import FRONT_END_TARGET, TARGETS, judge
+from benchmarks.reporting.verdicts import MEGABYTE
 from benchmarks.workspace import BenchmarkError
 
 MODEL, DEFAULTS, RATE = "some/model", "rollserve-defaults", "tokens_per_second"

@@ -1,0 +1,1 @@
+"""llama.cpp, through the C API that llama-cpp-python binds."""
