@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import math
 import weakref
 from collections.abc import Mapping
 from functools import cached_property
@@ -25,25 +24,17 @@ from ..protocol.control import LoadProgress
 from ..weights.dense import all_lazy
 from . import flat, gpu
 from .base import DTYPES, PagedRunner, Runner
+from .checking import TOLERANCE, RunnerCheck, rounding_hint
 from .checkpoint import Checkpoint
 from .fallback import calibration
 from .fallback.runner import FallbackRunner
 from .fused import FusedRunner
 from .matrices import code_bits, held_bytes, log_dequantized, replace_dense_matrices, widen
 from .packed_weight import pack_in_place
-from .probe import STEPS, Deviation, Probe, deviation
+from .probe import STEPS, Probe, deviation
 from .tensor_parallel import RowParallelPacker, RowParallelShard, TensorParallelGroup
 
 log = logging.getLogger(__name__)
-
-# The deviation that rounding explains, by the precision of the arithmetic.
-TOLERANCE = {torch.float32: 0.01, torch.float16: 0.15, torch.bfloat16: 0.15}
-INT8_TOLERANCE = 0.3  # A wrong runner deviates by about 1.
-INT8_CACHE_TOLERANCE = 0.1  # on top of the deviation without it
-# On a CPU, what rounding may do to any one position: no more than transformers' own forward in bfloat16 does.
-POSITION_TOLERANCE = 0.01
-INT8_POSITION_TOLERANCE = 0.2
-EXPERTS_POSITION_TOLERANCE = 0.05  # In a near tie, the least rounding sends a token to another expert.
 
 
 def open_device(name: str) -> torch.device:
@@ -77,10 +68,6 @@ def make_kernels(
     from ..kernels.cpu.kernels import CpuKernels
 
     return CpuKernels(torch.int8 if config.int8 else weight_dtype, config.threads, fixed_point=fixed_point)
-
-
-def _rounding_hint(dtype: torch.dtype) -> str:
-    return "" if dtype == torch.float32 else "; if rounding is the cause, option.dtype=fp32 avoids it"
 
 
 def _cause(error: Exception) -> str:
@@ -143,7 +130,7 @@ class Loader:
             self.probe = Probe(model, self.weight_dtype, self._report, self._tokenizer)
             error = deviation(self.probe.expected, unmerged.expected)
             if error > TOLERANCE[self.weight_dtype]:
-                hint = _rounding_hint(self.weight_dtype)
+                hint = rounding_hint(self.weight_dtype)
                 raise LoadError(f"merging the adapter changes its logits by {error:.1%}{hint}")
             log.info("The merged adapter's logits are within %.3f%% of PEFT's", error * 100)
         self._model = self._quantized(model)
@@ -177,19 +164,9 @@ class Loader:
         return f"{bits}-bit weights ({', '.join(filter(None, (origin, 'int4' if self._int4 else None)))})"
 
     @property
-    def _rounds_activations(self) -> bool:
-        return self.int8 or (bool(self._code_bits) and self._keeps_codes)
-
-    def _tolerance(self, kernels: Kernels[Any]) -> float:
-        return INT8_TOLERANCE if self._rounds_activations else TOLERANCE[kernels.dtype]
-
-    @property
-    def _position_tolerance(self) -> float:
-        if self._device.type != "cpu":
-            return math.inf  # There the arithmetic is the checkpoint's own, as in transformers.
-        if self._rounds_activations:
-            return INT8_POSITION_TOLERANCE
-        return EXPERTS_POSITION_TOLERANCE if self.probe.has_experts else POSITION_TOLERANCE
+    def _check(self) -> RunnerCheck:
+        has_codes = bool(self._code_bits) and self._keeps_codes
+        return RunnerCheck(self.probe, self._tp_group, self._device, self.int8, has_codes)
 
     def _open(self, dtype: torch.dtype | None) -> Any:
         self._report(LoadProgress("opening the weights"))
@@ -214,7 +191,10 @@ class Loader:
             reason = self._unsupported_reasons[name]
             if reason is None:
                 try:
-                    return self._with_chosen_cache(self._build_on_best_kernels(name, max_rows))
+                    runner = self._build_on_best_kernels(name, max_rows)
+                    if self._config.int8_cache and self._device.type == "cpu":
+                        self._check.try_int8_cache(runner)
+                    return runner
                 except Exception as error:
                     if not (single_rank or isinstance(error, LoadError)):
                         raise  # The other ranks may not have failed, so we cannot try the next runner together.
@@ -265,9 +245,9 @@ class Loader:
     def _calibrate(self, model: Any, kernels: Kernels[Any], max_rows: int) -> FallbackRunner:
         runner = FallbackRunner(model, kernels, max_rows)
         try:
-            error = calibration.calibrate(runner, self.probe, self._tolerance(kernels), self._report)
+            error = calibration.calibrate(runner, self.probe, self._check.tolerance(kernels), self._report)
         except LoadError as failure:
-            raise LoadError(f"{failure}{_rounding_hint(kernels.dtype)}") from failure
+            raise LoadError(f"{failure}{rounding_hint(kernels.dtype)}") from failure
         log.info("The fallback runner's logits are within %.3f%% of transformers'", error * 100)
         return runner
 
@@ -284,7 +264,7 @@ class Loader:
 
         return not self._tp_group.all_reduce_max(not integers_are_faster(host_target()))
 
-    def _build_on_best_kernels(self, name: str, max_rows: int) -> Runner:
+    def _build_on_best_kernels(self, name: str, max_rows: int) -> PagedRunner:
         if not (self._triton or self._fixed_point):
             return self._build_and_check(name, max_rows, fastest=False)
         try:
@@ -302,7 +282,7 @@ class Loader:
             log.warning("Fixed point is disabled, and float32 is slower on batches: %s", reason)
         return runner
 
-    def _build_and_check(self, name: str, max_rows: int, *, fastest: bool) -> Runner:
+    def _build_and_check(self, name: str, max_rows: int, *, fastest: bool) -> PagedRunner:
         """`fastest` takes the Triton kernels on a GPU, and fixed-point products on a CPU."""
         if fastest and self._triton:
             kernels = gpu.triton_kernels(self._device, self.weight_dtype)
@@ -310,7 +290,7 @@ class Loader:
             kernels = make_kernels(self._device, self.weight_dtype, self._config, self.parameters, fixed_point=fastest)
         runner = self._build(name, Packer(kernels), max_rows)
         self._report(LoadProgress("compiling and checking kernels"))
-        self._check(runner, can_step_down=fastest)
+        self._check.verify(runner, can_step_down=fastest)
         return runner
 
     def _build(self, name: str, packer: Packer, max_rows: int) -> PagedRunner:
@@ -338,47 +318,3 @@ class Loader:
 
     def _shard(self, model: Any) -> dict[str, RowParallelShard]:
         return self._tp_group.shard(model)
-
-    def _measure(self, runner: PagedRunner) -> Deviation:
-        return Deviation(*map(self._tp_group.all_reduce_max, self.probe.error(runner)))
-
-    def _with_chosen_cache(self, runner: Runner) -> Runner:
-        """Some models' keys have a few channels so large that 8 bits leave nothing of the others."""
-        if not (self._config.int8_cache and self._device.type == "cpu" and isinstance(runner, PagedRunner)):
-            return runner
-        kernels, wider, before = runner.kernels, runner.kernels.cache_dtype, self._measure(runner).overall
-        kernels.cache_dtype = torch.int8
-        error = self._measure(runner).overall
-        if error > before + INT8_CACHE_TOLERANCE:
-            kernels.cache_dtype = wider
-            log.warning("option.kv_cache_dtype is not applied: 8 bits move this model's logits by %.0f%%", error * 100)
-        else:
-            log.info("With an 8-bit cache the logits are within %.3f%% of transformers'", error * 100)
-        return runner
-
-    def _check(self, runner: PagedRunner, *, can_step_down: bool) -> None:
-        """A runner that is off overall is refused. One that is off at some position steps down, or else warns."""
-        kernels = runner.kernels
-        tolerance, position_tolerance = self._tolerance(kernels), self._position_tolerance
-        error = self._measure(runner)
-        # With 8-bit activations, a position's error is not the cache's.
-        is_off = error.overall > tolerance or (error.worst > position_tolerance and not self._rounds_activations)
-        if is_off and kernels.cache_dtype != kernels.dtype:
-            log.info("With a 16-bit cache this model's logits move by up to %.1f%%; trying float32", error.worst * 100)
-            kernels.cache_dtype = kernels.dtype
-            error = self._measure(runner)
-        hint = _rounding_hint(kernels.dtype)
-        if error.overall > tolerance:
-            raise LoadError(
-                f"its logits differ from transformers' by {error.overall:.1%} (allowed: {tolerance:.0%}){hint}"
-            )
-        if error.worst > position_tolerance:
-            reason = f"at one position its logits differ from transformers' by {error.worst:.1%}"
-            if can_step_down and not self._rounds_activations:
-                raise LoadError(f"{reason} (allowed: {position_tolerance:.1%})")
-            advice = (
-                "; serve it without option.quantize to avoid that" if self.int8 else "" if self._code_bits else hint
-            )
-            log.warning("The %s runner is inexact on some tokens of this model: %s%s", runner.name, reason, advice)
-        shares = (share * 100 for share in error)
-        log.info("The %s runner's logits are within %.3f%% of transformers' (%.3f%% at worst)", runner.name, *shares)

@@ -21,8 +21,9 @@ from ...protocol.config import EngineConfig
 from ...protocol.control import LoadProgress
 from ...runners import gpu
 from ...runners.base import PagedRunner, Runner, flatten
+from ...runners.checking import TOLERANCE
 from ...runners.fallback.runner import FallbackRunner
-from ...runners.loader import TOLERANCE, Loader, open_device
+from ...runners.loader import Loader, open_device
 from ...runners.open_checkpoint import open_checkpoint
 from ...runners.tensor_parallel import TensorParallelGroup
 from .cache_size import size_cache

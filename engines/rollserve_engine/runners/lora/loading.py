@@ -10,7 +10,6 @@ from ...generation.backend import LoadError
 from ...kernels.low_rank import Factors
 from ...modeling.packing import Packer
 from ...protocol.control import LoadProgress
-from ..base import Runner
 from ..loader import Loader
 from ..probe import Probe
 from ..tensor_parallel import RowParallelShard
@@ -58,7 +57,7 @@ class LoraLoader(Loader):
         for hook in hooks:
             hook.remove()
 
-    def _build_and_check(self, name: str, max_rows: int, *, fastest: bool) -> Runner:
+    def _build_and_check(self, name: str, max_rows: int, *, fastest: bool) -> LoraRunner:
         runner = super()._build_and_check(name, max_rows, fastest=fastest)
         assert isinstance(runner, LoraRunner)
         self._report(LoadProgress("checking a trial adapter"))
@@ -94,6 +93,6 @@ class LoraLoader(Loader):
             return f"this architecture does not keep a step's rows in order: {failure}"
         finally:
             runner.held.clear()
-        if error > 2 * self._tolerance(runner.kernels):
+        if error > 2 * self._check.tolerance(runner.kernels):
             return f"with a trial adapter the {runner.name} runner's logits differ from transformers' by {error:.0%}"
         return None
