@@ -212,7 +212,8 @@ def test_smollm2_served(start, smollm2):
     chunks = json_lines(chat(stream=True).text.replace("data: [DONE]", ""))
     streamed = "".join(part["delta"].get("content") or "" for chunk in chunks for part in chunk["choices"])
     assert streamed == choice["message"]["content"]
-    assert "Paris" in CliRunner().invoke(rollserve, ["chat", server.url], question, catch_exceptions=False).output
+    arguments = ["chat", server.url, "--temperature", "0", "--max-tokens", "200"]
+    assert streamed in CliRunner().invoke(rollserve, arguments, question, catch_exceptions=False).output
 
     schema = {"properties": {"city": {"enum": ["Paris", "Рим"]}}, "required": ["city"], "additionalProperties": False}
     reply = chat(
