@@ -84,6 +84,7 @@ def run_suite(
 
 def _at_four_bits(run: Run, parts: Collection[str], model: str) -> None:
     workloads = [workload for workload in run.workloads if workload.name in four_bit.WORKLOADS]
+    workloads.sort(key=lambda workload: workload.clients)  # The large caches come last, when few contenders are left.
     chosen: dict[str, Callable[[Harness], None]] = {}
     if four_bit_speed.PART in parts:
         chosen |= {four_bit_speed.part_name(one): partial(four_bit_speed.measure, one) for one in workloads}

@@ -78,15 +78,15 @@ _ENTRIES = [
     Entry(ROLLSERVE, INT4, _EXTREMES, settings={"quantize": "int4"}),
     Entry(ROLLSERVE, AWQ, _EXTREMES),
     Entry(ROLLSERVE, GPTQ, _EXTREMES),
+    Entry(OPENVINO, INT4, _SHORT + _LONG, "", _OPENVINO_FLOAT32 | {"KV_CACHE_PRECISION": "u8"}),
+    Entry(OPENVINO, INT4, ("single", "mixed", *_LONG), "f16 cache", _OPENVINO_FLOAT32),
+    Entry(OPENVINO, INT4, ("mixed", PREFILL.name), "unchunked", OPENVINO_UNCHUNKED | _OPENVINO_INT8),
     Entry(LLAMA_CPP, Q4_0, _SHORT + _LONG, "", LLAMA_CPP_SPLIT),
     Entry(LLAMA_CPP, Q4_0, _EXTREMES, "flash attention", LLAMA_CPP_UNIFIED),
     # Values in q8_0 need flash attention, which on a CPU then loses more than they gain.
     Entry(LLAMA_CPP, Q4_0, _LONG, "q8_0 keys", LLAMA_CPP_SPLIT | {"type_k": _GGML_Q8_0}),
     Entry(LLAMA_CPP, Q4_K_M, _SHORT, "", LLAMA_CPP_SPLIT),
     Entry(LLAMA_CPP, Q4_K_M, _EXTREMES, "flash attention", LLAMA_CPP_UNIFIED),
-    Entry(OPENVINO, INT4, _SHORT + _LONG, "", _OPENVINO_FLOAT32 | {"KV_CACHE_PRECISION": "u8"}),
-    Entry(OPENVINO, INT4, ("single", "mixed", *_LONG), "f16 cache", _OPENVINO_FLOAT32),
-    Entry(OPENVINO, INT4, ("mixed", PREFILL.name), "unchunked", OPENVINO_UNCHUNKED | _OPENVINO_INT8),
 ]
 ENTRIES = {entry.name: entry for entry in _ENTRIES}
 LABELS = {name: entry.label for name, entry in ENTRIES.items()}

@@ -20,6 +20,7 @@ from benchmarks.contenders.four_bit import (
     WORKLOADS,
     ours,
 )
+from benchmarks.contenders.registry import is_peer
 from benchmarks.harness import LOAD
 from benchmarks.parts.four_bit.divergence import DIVERGENCE
 from benchmarks.records import ModelRecord, RunRecords
@@ -175,8 +176,7 @@ def _quality(results: RunRecords, model: str) -> str:
             cell(LOAD, name, "peak_bytes", ".0f", MEGABYTE),
         ]
         for name, label in LABELS.items()
-        if (weights := _weight_bytes(results, model, name))
-        and (ENTRIES[name].engine == ROLLSERVE or not ENTRIES[name].variant)
+        if (weights := _weight_bytes(results, model, name)) and (not is_peer(name) or not ENTRIES[name].variant)
     ]
     header = ["Contender", "Weights, MB", "KL divergence", "Same best token", "Load, s", "Peak in the load, MB"]
     note = "Divergence and best tokens are against the 16-bit model. A load is timed to its first token."

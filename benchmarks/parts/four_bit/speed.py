@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from benchmarks import roofline
 from benchmarks.contenders.four_bit import ENTRIES, GGUF_FILES, LONG_CONTEXT, PREFILL
+from benchmarks.contenders.registry import is_peer
 from benchmarks.harness import Harness
 from benchmarks.parts import speed
 from benchmarks.parts.four_bit.weights import weight_bytes
@@ -23,9 +24,13 @@ def measure(workload: Workload, harness: Harness) -> None:
     chosen = [name for name in ENTRIES if name in harness.run.contenders]
     names = [name for name in chosen if workload.name in ENTRIES[name].workloads]
     later = harness.run.workloads[harness.run.workloads.index(workload) :]
-    # Together they would not fit in memory.
-    harness.stop(*(name for name in chosen if not any(one.name in ENTRIES[name].workloads for one in later)))
+    # Together they would not fit in memory. A peer is quick to load again.
+    needed = [
+        name for name in chosen if not is_peer(name) and any(one.name in ENTRIES[name].workloads for one in later)
+    ]
+    harness.stop(*(name for name in chosen if name not in names + needed))
     names = [name for name in names if _warm_up(harness, workload, name)]
+    rates: dict[str, float] = {}  # of the peers, in the first round
 
     def time(name: str, number: int) -> None:
         requests = _requests(harness, workload, number)
@@ -34,6 +39,9 @@ def measure(workload: Workload, harness: Harness) -> None:
         figures |= {"weight_bytes": size, "step_bytes": size}
         figures |= _own_figures(harness, workload, figures)
         harness.record(workload.name, name, number, figures, traces)
+        if number == 1 and is_peer(name):
+            rates[name] = figures["tokens_per_second"]
+            harness.stop(*rates.keys() - competitive_peers(rates))
 
     speed.take_turns(harness, part_name(workload), workload.name, names, time, competitive_peers)
 
