@@ -278,3 +278,15 @@ def test_the_adapter_cache_reads_beside_the_steps_and_keeps_to_its_limit(llama, 
     assert len(tokens_of(run_steps(engine), 5)) == 2
     cache.evict_and_preload()
     assert not backend.adapters.held
+
+
+def test_under_int4_an_adapters_copy_of_the_embedding_is_compared_with_the_checkpoints(llama):
+    folder = llama[1][2]
+    assert EMBEDDING in safetensors.torch.load_file(folder / WEIGHT_FILES[0])
+    backend = load(llama[0], lora=True, int4=True, threads=1)
+    adapters = [None, held(backend, folder)]
+    engine = Engine(backend, 2)
+    for index, adapter in enumerate(adapters):
+        engine.add(Generate(index, PROMPT, SamplingParams(LENGTH, adapter=adapter, ignore_eos=True, **VARIED)))
+    events = run_steps(engine)
+    assert tokens_of(events, 0) != tokens_of(events, 1)

@@ -133,13 +133,17 @@ class Loader:
                 hint = rounding_hint(self.weight_dtype)
                 raise LoadError(f"merging the adapter changes its logits by {error:.1%}{hint}")
             log.info("The merged adapter's logits are within %.3f%% of PEFT's", error * 100)
+        self._inspect(model)
         self._model = self._quantized(model)
         self._code_bits = code_bits(model)
         dense_size = 1 if self.int8 else self.weight_dtype.itemsize
         self.weight_bytes = held_bytes(model, dense_size) if self._keeps_codes else self.parameters * dense_size
-        self._unsupported_reasons = {"fused": _fused_unsupported_reason(model), "flat": flat.unsupported_reason(model)}
         if self._int4 or not self._adapter:
             self.probe = Probe(model, self.weight_dtype, self._report, self._tokenizer)
+
+    def _inspect(self, model: Any) -> None:
+        """Its weights are not yet rounded by `option.quantize`."""
+        self._unsupported_reasons = {"fused": _fused_unsupported_reason(model), "flat": flat.unsupported_reason(model)}
 
     def _quantized(self, model: Any) -> Any:
         """Apply `option.quantize=int4` to each dense matrix. Nothing is read before a forward or a runner needs it."""

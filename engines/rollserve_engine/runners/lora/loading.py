@@ -41,10 +41,13 @@ def _add_as_peft_does(pair: Factors, module: nn.Module, arguments: tuple[Tensor,
 class LoraLoader(Loader):
     lora_unsupported_reason: str | None = NEEDS_FALLBACK
 
+    def _inspect(self, model: Any) -> None:
+        super()._inspect(model)
+        self._targets = {} if all(self._unsupported_reasons.values()) else find_targets(model)
+
     def _record_reference(self, model: Any) -> None:
         super()._record_reference(model)
         model = self._model
-        self._targets = {} if all(self._unsupported_reasons.values()) else find_targets(model)
         self._trial = {
             name: _trial_factors(target, model.get_submodule(name).weight) for name, target in self._targets.items()
         }
