@@ -283,3 +283,15 @@ def test_every_way_to_ask_for_quantization(load, text, scheme):
 def test_every_way_to_name_the_caches_precision(load, name, dtype, notes):
     config = load(f"option.kv_cache_dtype={name}")
     assert (config.settings.kv_cache_dtype, [one.level for one in config.findings]) == (dtype, [Level.NOTE] * notes)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "default"),
+    [("kv_cache_dtype", "float32", "auto"), ("speculative_model_quantization", "awq", None)],
+)
+def test_another_programs_precision_is_a_warning_and_no_error(load, name, value, default):
+    config = load(f"option.{name}={value}")
+    assert getattr(config.settings, name) == default
+    assert [(one.level, one.problem) for one in config.findings] == [
+        (Level.WARNING, f"option.{name}={value} has no effect")
+    ]

@@ -14,7 +14,7 @@ from .properties import Entry
 from .resolve import Resolved
 from .settings import ignored
 from .settings.entry_points import SUBSTITUTED
-from .settings.model import OTHER_EIGHT_BIT_CACHES, ModelSettings
+from .settings.model import CACHE_DTYPES, DRAFT_QUANTIZE, OTHER_EIGHT_BIT_CACHES, ModelSettings
 from .settings.server import ServerSettings
 from .settings.table import Scope, attribute, bare, fold, rows
 from .settings.value_types import closest
@@ -69,6 +69,7 @@ def diagnose_settings(
             yield warning(entry.origin, problem, f"set OPTION_{entry.key.upper()}" if known else "remove it")
     yield from (f for f in variables.unprefixed(environ, ModelSettings) if f.origin[1:] not in (handler.text or ""))
     yield from _substitutions(config)
+    yield from _foreign_values(config, handler)
     if not handler.mentions("revision"):
         yield from _revision(config, directory)
     yield from _petals(config, handler)
@@ -92,6 +93,15 @@ def _unknown(entry: Entry, handler: HandlerSource) -> Finding:
     if not (handler.name or guess):
         fix += ", or add the model.py that reads it"
     return warning(entry.origin, problem + (f" ({handler.name} does not mention it)" if handler.text else ""), fix)
+
+
+def _foreign_values(config: Config, handler: HandlerSource) -> Iterator[Finding]:
+    for name, ours in (("kv_cache_dtype", CACHE_DTYPES), ("speculative_model_quantization", DRAFT_QUANTIZE)):
+        if (entry := config.sources.get(name)) and not handler.mentions(name):
+            try:
+                ours.parse(entry.value)
+            except ValueError:
+                yield warning(entry.origin, f"{as_written(entry)} has no effect", f"remove it, or give {ours.expected}")
 
 
 def _substitutions(config: Config) -> Iterator[Finding]:

@@ -48,12 +48,13 @@ QUANTIZE = value_types.mapped(
     | dict.fromkeys(("none", "false", "off", "gguf")),  # For vLLM, `gguf` only says what the file is.
     "int4, int8, none, or one of DJL's names such as bitsandbytes8 or awq",
 )
-OTHER_EIGHT_BIT_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2", "q8_0")  # vLLM's and llama.cpp's
+OTHER_EIGHT_BIT_CACHES = ("fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc", "q8_0")  # vLLM's and llama.cpp's
 CACHE_DTYPES = value_types.choice(
     *("auto", "int8"),
     **dict.fromkeys(OTHER_EIGHT_BIT_CACHES, "int8"),
     **dict.fromkeys(("f16", "fp16", "float16", "bf16", "bfloat16"), "auto"),
 )
+DRAFT_QUANTIZE = value_types.choice("int4")
 TASK = value_types.ValueType("the name of a task", lambda text: TASK_ALIASES.get(text.lower(), text.lower()))
 VLLM_RUNNERS = ("generate", "pooling")  # They name a kind of task, not a runner of ours.
 RUNNERS = value_types.choice("auto", "fused", "flat", "fallback", *VLLM_RUNNERS)
@@ -164,7 +165,7 @@ class ModelSettings:
     )
     """A smaller model with the same tokenizer, to propose draft tokens. It is named as `option.model_id` is."""
     speculative_model_quantization: str | None = setting(
-        "option.speculative_model_quantization", value_types.choice("int4"), None, scope=Scope.ROLLING
+        "option.speculative_model_quantization", value_types.or_else(DRAFT_QUANTIZE, None), None, scope=Scope.ROLLING
     )
     """`int4` quantizes the draft model, on a CPU. If none is named, a 4-bit copy of the model drafts for it."""
 
@@ -212,7 +213,9 @@ class ModelSettings:
     """Reuse the cache of a prompt's beginning across requests."""
     kv_cache_tokens: int | None = setting("option.kv_cache_tokens", TOKENS, None, scope=Scope.ROLLING)
     """Each worker's cache, in tokens. Unset: sized from free memory."""
-    kv_cache_dtype: str = setting("option.kv_cache_dtype", CACHE_DTYPES, "auto", scope=Scope.ROLLING)
+    kv_cache_dtype: str = setting(
+        "option.kv_cache_dtype", value_types.or_else(CACHE_DTYPES, "auto"), "auto", scope=Scope.ROLLING
+    )
     """`int8` nearly halves the cache, on a CPU. vLLM's `fp8` names and llama.cpp's `q8_0` give the same."""
     gpu_memory_utilization: float = setting(
         "option.gpu_memory_utilization",

@@ -69,6 +69,18 @@ def mapped(meanings: Mapping[str, Any], expected: str) -> ValueType:
     return ValueType(expected, parse)
 
 
+def or_else(value_type: ValueType, default: Any) -> ValueType:
+    """For a key to which other programs give more values than we have. Such a value does not stop a model."""
+
+    def parse(text: str) -> Any:
+        try:
+            return value_type.parse(text)
+        except ValueError:
+            return default
+
+    return ValueType(value_type.expected, parse)
+
+
 TRUTH = dict.fromkeys(("true", "1", "yes", "on"), True) | dict.fromkeys(("false", "0", "no", "off"), False)
 
 TEXT = ValueType("text", str, free_text=True)
