@@ -56,14 +56,16 @@ class MemoryEstimate:
     plain: bool = False  # A built-in task quantizes nothing, and on a CPU loads float32 unless told otherwise.
     draft: StoredWeights = field(default_factory=StoredWeights)
 
-    def dequantizes(self, device: Device, parallel: ParallelConfig) -> bool:
+    def dequantizes(self, device: Device) -> bool:
         """Whether quantized weights become floats again."""
-        return bool(device.gpus) or self.plain or parallel.deepspeed
+        return bool(device.gpus) or self.plain
 
     def rounds_to(self, settings: ModelSettings, device: Device, parallel: ParallelConfig) -> str | None:
         """`option.quantize`, where it applies."""
-        can_round = not (device.gpus or self.plain or self.weights.quantized)
-        return settings.rounds_to if can_round and not (parallel.deepspeed and settings.rounds_to == "int4") else None
+        if device.gpus or self.plain or self.weights.quantized:
+            return None
+        # A rank's share of a row may end inside one of int4's super-blocks, and would then be held in 16 bits.
+        return "int8" if parallel.deepspeed and settings.rounds_to else settings.rounds_to
 
     def has_int8_cache(self, settings: ModelSettings, device: Device) -> bool:
         is_paged = self.paged and not self.plain and settings.runner != "fallback"
@@ -85,7 +87,7 @@ class MemoryEstimate:
 
         def held(stored: StoredWeights, rounds_to: str | None) -> int:
             size = float_size(stored)
-            codes = stored.quantized * size if self.dequantizes(device, parallel) else stored.quantized_bytes
+            codes = stored.quantized * size if self.dequantizes(device) else stored.quantized_bytes
             return codes + int(stored.dense * ROUNDED_BYTES.get(rounds_to or "", size))
 
         vector = self.head_width * (2 if rounds_to == "int8" else float_size(self.weights))

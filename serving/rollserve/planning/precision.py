@@ -32,8 +32,8 @@ def diagnose_precision(
     settings, origin = config.settings, config.origin("model_id")
     if settings.names_petals:  # There is a finding already for each of these keys, as there is in other modes.
         return
-    if memory and memory.weights.quantized and memory.dequantizes(device, parallel):
-        where = "on a GPU" if device.gpus else "in plain mode" if memory.plain else "under DeepSpeed"
+    if memory and memory.weights.quantized and memory.dequantizes(device):
+        where = "on a GPU" if device.gpus else "in plain mode"
         problem = f"{where} its quantized weights ({memory.weights.format}) are widened to floats, and save no memory"
         yield note(origin, problem)
     elif memory and memory.weights.widened:
@@ -79,7 +79,7 @@ def _quantize(
         problem = "option.quantize IS NOT APPLIED on a GPU: the weights need their full memory there"
         yield warning(entry.origin, problem, ELSEWHERE)
     elif parallel.deepspeed and settings.rounds_to == "int4":
-        problem = f"{as_written(entry)} IS NOT APPLIED: DeepSpeed cannot shard 4-bit weights"
+        problem = f"{as_written(entry)} is served as int8 under DeepSpeed"
         yield warning(entry.origin, problem, "set option.quantize=int8, or serve it without DeepSpeed")
     elif stored and settings.quantize in OTHER_SCHEMES:
         problem = f"{as_written(entry)} is served as {settings.rounds_to}: these {stored.format} weights are rounded"
