@@ -1,11 +1,15 @@
 """A checkpoint with quantized matrices, under each runner."""
 
+from pathlib import Path
+
 import peft
 import pytest
 import torch
 
+from rollserve_engine.generation.backend import LoadError
 from rollserve_engine.kernels.lazy_tensor import LazyTensor, is_quantized
 from rollserve_engine.runners.matrices import find_matrices
+from rollserve_engine.runners.open_checkpoint import open_checkpoint
 from rollserve_engine.runners.probe import Probe, deviation
 from tests.support.checkpoints import FALLBACK, SERVED, auto_class, save_adapter, save_tiny
 from tests.support.in_process import load, logits_of
@@ -76,3 +80,16 @@ def test_plain_mode_gets_a_dense_model_and_logs_the_cost(tmp_path, caplog):
     assert model.lm_head.weight is model.model.embed_tokens.weight
     assert "dequantized for transformers' own forward" in caplog.text
     torch.testing.assert_close(logits(model), logits(dequantized_model(tmp_path)))
+
+
+def test_plain_mode_leaves_a_checkpoint_to_its_formats_own_package_if_that_is_installed(tmp_path, monkeypatch):
+    class Recording:
+        @staticmethod
+        def from_pretrained(location, **options):
+            raise OSError(f"transformers got {Path(location).name}")
+
+    (tmp_path / "awq.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    checkpoint = open_checkpoint(str(Path(__file__).parents[1] / "weights/formats/fixtures/awq"), False)
+    with pytest.raises(LoadError, match="transformers got awq"):
+        checkpoint.open_model(Recording)

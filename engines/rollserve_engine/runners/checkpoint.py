@@ -24,6 +24,7 @@ from ..metadata.architectures import VISION_LANGUAGE_TYPES, unsupported_reason
 from ..metadata.auto_classes import model_type_unsupported_reason
 from ..metadata.files import INDEX, DamagedFile, shards_in, stored_dtype, weight_files, weights_entry
 from ..metadata.quantization.config import Quantization, QuantizationError, find_quantization, stored_quantization
+from ..metadata.quantization.runtimes import RUNTIMES, has_runtime
 from ..weights.decoding import decode
 from ..weights.dense import all_lazy, can_be_mapped, read_tensors
 from .matrices import dequantize, find_matrices, widen
@@ -168,10 +169,10 @@ class Checkpoint:
 
     def open_model(self, auto_class: Any, unused: tuple[str, ...] = (), hint: str = "", **options: Any) -> Any:
         """The base model, without the adapter. Weights whose names begin with one of `unused` may be absent."""
-        if not self._is_left_to_transformers() and self.quantization:
+        if not self._is_left_to_transformers(options.get("device_map", "cpu")) and self.quantization:
             dtype, device_map = options.pop("dtype", "auto"), options.pop("device_map", "cpu")
             if device_map == "auto":
-                raise LoadError("a quantized checkpoint cannot be spread over several GPUs in plain mode")
+                raise LoadError("over several GPUs, plain mode needs the package of this checkpoint's quantization")
             model = self._open_lazily(auto_class, unused, hint, **options)
             widen(model, self.matrix_dtype() if dtype == "auto" else dtype, "for transformers' own forward")
             return model.to(device_map)
@@ -181,15 +182,18 @@ class Checkpoint:
         model, found = self.from_pretrained("the weights", auto_class, output_loading_info=True, **options)
         return self._if_complete(model, found, unused, hint)
 
-    def _is_left_to_transformers(self) -> bool:
-        """Whether it is quantized by a method that we cannot read, and that transformers can with a further package."""
-        try:
-            find_quantization(config := self.config.to_dict())
-        except QuantizationError:
-            from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
+    def _is_left_to_transformers(self, device_map: Any) -> bool:
+        """Whether it is quantized by a method that transformers can keep quantized, or that only it can read."""
+        from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 
-            return stored_quantization(config) in AUTO_QUANTIZER_MAPPING
-        return False
+        method = stored_quantization(config := self.config.to_dict())
+        if has_runtime(method):
+            return True
+        try:
+            find_quantization(config)
+        except QuantizationError:
+            return method in AUTO_QUANTIZER_MAPPING
+        return method in AUTO_QUANTIZER_MAPPING and method not in RUNTIMES and str(device_map) != "cpu"
 
     def _open_lazily(self, auto_class: Any, unused: tuple[str, ...] = (), hint: str = "", **options: Any) -> Any:
         """A float32 model whose matrices are all lazy. transformers renames and stacks them as it would the files'."""

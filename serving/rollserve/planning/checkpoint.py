@@ -4,7 +4,6 @@ import codecs
 import json
 import re
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 
 from rollserve_engine.metadata import lora
@@ -18,6 +17,7 @@ from rollserve_engine.metadata.quantization.config import (
     quantized_reason,
     stored_quantization,
 )
+from rollserve_engine.metadata.quantization.runtimes import has_runtime
 
 from ..artifacts.checkpoint import ADAPTER_CONFIG, CONFIG, COPY_ALL, UNQUANTIZED, read_config, refuse_dangling_link
 from ..artifacts.fetch import Files
@@ -32,14 +32,6 @@ VOCABULARY = re.compile(r"^tokenizer\.|vocab|tekken|tiktoken|\.(model|spm|tokeni
 READS_BYTES = re.compile(r"byt5|myt5|canine|perceiver", re.IGNORECASE)  # These tokenizers have no vocabulary.
 # The tensors of quantized checkpoints whose config.json does not say so.
 PACKED_TENSORS = {".qweight": "GPTQ or AWQ", ".weight_packed": "compressed-tensors", ".biases": "MLX"}
-# In plain mode transformers reads the weights that we cannot, which for these methods takes one of these packages.
-QUANTIZER_PACKAGES = {
-    "gptq": ("gptqmodel", "auto_gptq"),
-    "awq": ("gptqmodel", "awq"),
-    "compressed-tensors": ("compressed_tensors",),
-    "quanto": ("optimum",),
-    **{name: (name,) for name in ("aqlm", "hqq", "torchao", "vptq")},
-}
 # How people name a repository of quantized weights that are not read.
 QUANTIZED_NAME = re.compile(r"[-_.](exl2|exl3|aqlm|hqq)([-_.]|$)", re.IGNORECASE)
 TAIL_BYTES = 256
@@ -59,7 +51,7 @@ def check_config(config: Config, settings: ModelSettings, plan: HandlerPlan, dir
     try:
         find_quantization(config)
     except QuantizationError as error:
-        if not any(map(find_spec, QUANTIZER_PACKAGES.get(stored_quantization(config) or "", ()))):
+        if not has_runtime(stored_quantization(config)):
             raise LoadFailed(str(error), error.fix) from error
     if has_code and settings.trust_remote_code:
         return
