@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import torch, triton
 from triton.backends.compiler import GPUTarget
 from rollserve_engine.kernels.cuda.kernels import TritonKernels
-from rollserve_engine.kernels.interface import AttentionRule, CacheShape, Rows, Span
+from rollserve_engine.kernels.interface import AttentionConfig, CacheShape, Rows, Span
 
 triton.runtime.driver.set_active(SimpleNamespace(
     get_current_target=lambda: GPUTarget("cuda", 86, 32), get_current_device=lambda: 0, get_current_stream=lambda _: 0
@@ -25,9 +25,9 @@ def compile_only(self, *arguments, warmup, **options):
 triton.JITFunction.run = compile_only
 
 for dtype, width, rule in [
-    (torch.bfloat16, 128, AttentionRule(1.0, 5, 2.0, torch.ones(4))),
-    (torch.float16, 256, AttentionRule(1.0)),
-    (torch.float32, 80, AttentionRule(1.0)),
+    (torch.bfloat16, 128, AttentionConfig(1.0, 5, 2.0, torch.ones(4))),
+    (torch.float16, 256, AttentionConfig(1.0)),
+    (torch.float32, 80, AttentionConfig(1.0)),
 ]:
     kernels, rows = TritonKernels(torch.device("cpu"), dtype), Rows(5)
     flat, angles = kernels.buffer(5, 4 * width), torch.ones(5, width // 2)

@@ -80,11 +80,12 @@ def trim_memory() -> None:
     release_unused_pages()
 
 
-def release_unused_pages() -> None:
+def release_unused_pages(*, libraries: bool = True) -> None:
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.malloc_trim(0)
-        _unmap_library_pages(libc)
+        if libraries:
+            _unmap_library_pages(libc)
 
 
 def _unmap_library_pages(libc: ctypes.CDLL) -> None:

@@ -42,8 +42,9 @@ def _gc_paused() -> Iterator[None]:
 
 def _report(channel: Channel, message: Message) -> None:
     channel.send([message])
-    if isinstance(message, LoadProgress) and (message.phase, message.done) == (PACKING, 0):
-        release_unused_pages()  # What the imports and transformers' forward have touched would add to the peak.
+    if isinstance(message, LoadProgress) and message.phase == PACKING:
+        # What the imports and transformers' forward have touched would add to the peak. So would the heap's holes.
+        release_unused_pages(libraries=message.done == 0)
 
 
 def start_backend(channel: Channel, config: EngineConfig) -> "Backend":
