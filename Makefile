@@ -13,7 +13,7 @@ serve-deepspeed: .venv/installed
 	exec $(BIN)/rollserve serve -s examples/deepspeed $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 3 --dist loadfile
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -m slow -n 2 --dist loadfile

@@ -11,6 +11,7 @@ from benchmarks.records import Failure, RunRecords, Sample
 from benchmarks.workspace import Workspace
 
 OURS, INT8, DEFAULTS, DRAFTED = "rollserve", "rollserve-int8", "rollserve-defaults", "rollserve-draft"
+SELF_DRAFTED = "rollserve-own-draft"
 FLAT, UNCHUNKED, GENERATE = "rollserve-flat", "openvino-unchunked", "generate"
 RANKS = {f"rollserve-ranks-{count}": count for count in (1, 2)}
 NAMED_PEER = "peer:"  # Begins the name of a server that the user gave with --peer.

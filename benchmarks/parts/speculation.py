@@ -5,7 +5,7 @@ from functools import partial
 from benchmarks import prompts
 from benchmarks.checkpoint import ModelFolder
 from benchmarks.contenders import rollserve
-from benchmarks.contenders.registry import DEFAULTS, DRAFTED, OURS
+from benchmarks.contenders.registry import DEFAULTS, DRAFTED, OURS, SELF_DRAFTED
 from benchmarks.harness import Harness, running_order
 from benchmarks.workspace import BenchmarkError
 from rollserve.client.workloads import Workload
@@ -17,7 +17,11 @@ _WARM_UP = Workload("warm-up", clients=1, requests=1, own_tokens=(160, 160), new
 
 
 def measure(harness: Harness) -> None:
-    names = [OURS, DEFAULTS] + [DRAFTED] * _load_with_draft(harness)
+    options = {SELF_DRAFTED: "option.speculative_model_quantization=int4"}
+    if not harness.is_reference:
+        options[DRAFTED] = f"option.speculative_draft_model={ModelFolder.fetch(harness.run.reference).folder}"
+    drafted = [name for name, option in options.items() if _load(harness, name, option)]
+    names = [OURS, DEFAULTS, *drafted]
     for name in names:
         harness.contender(name).answer(_WARM_UP.draw(harness.vocabulary, 0), 1)
     passages, questions = prompts.editing(harness.checkpoint), prompts.chat(harness.checkpoint, CHAT_TOKENS)
@@ -27,16 +31,13 @@ def measure(harness: Harness) -> None:
     for number, name in running_order(names, rounds * CHATS_PER_ROUND):
         if name != DRAFTED or number <= rounds:
             harness.time(CHAT, name, number, [questions[(number - 1) % len(questions)]])
-    harness.stop(DRAFTED)
+    harness.stop(*drafted)
 
 
-def _load_with_draft(harness: Harness) -> bool:
-    if harness.is_reference:
-        return False
+def _load(harness: Harness, name: str, option: str) -> bool:
     try:
-        option = f"option.speculative_draft_model={ModelFolder.fetch(harness.run.reference).folder}"
-        harness.contender(DRAFTED, partial(rollserve.prepare, DRAFTED, [option]))
+        harness.contender(name, partial(rollserve.prepare, name, [option]))
     except BenchmarkError as error:
-        harness.record_failure(DRAFTED, PART, error)
+        harness.record_failure(name, PART, error)
         return False
     return True

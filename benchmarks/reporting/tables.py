@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from benchmarks import roofline
 from benchmarks.contenders.four_bit import LABELS as FOUR_BIT_LABELS
-from benchmarks.contenders.registry import DEFAULTS, DRAFTED, OURS, RANKS, labels
+from benchmarks.contenders.registry import DEFAULTS, DRAFTED, OURS, RANKS, SELF_DRAFTED, labels
 from benchmarks.parts.front_end import BARE, FRONT_END
 from benchmarks.parts.growth import DIMENSIONS
 from benchmarks.parts.ranks import RANK_MEMORY, RANK_WORKLOADS
@@ -18,7 +18,12 @@ from benchmarks.reporting.targets import FRONT_END_TARGET, TARGETS, fastest_peer
 from benchmarks.reporting.verdicts import MEGABYTE, Verdict
 from rollserve.client.workloads import WORKLOADS
 
-_SPECULATION = {OURS: "Off", DEFAULTS: "Lookup (the default)", DRAFTED: "Lookup and a draft model"}
+_SPECULATION = {
+    OURS: "Off",
+    DEFAULTS: "Lookup (the default)",
+    DRAFTED: "Lookup and a draft model",
+    SELF_DRAFTED: "Lookup and its own 4-bit copy",
+}
 _MAX_REASON_LENGTH = 200
 
 

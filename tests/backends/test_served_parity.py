@@ -51,10 +51,8 @@ def check_parity(server, path, model=None, shares_prefixes=True):
     assert (server.metric("prefix_hit_tokens_total") > 0) == shares_prefixes
 
 
-@pytest.mark.parametrize(
-    ("model_id", "runner"),
-    [(SMOLLM2, "fused"), (DISTILGPT2, "fused"), pytest.param(DISTILGPT2, "flat", marks=pytest.mark.slow)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("model_id", "runner"), [(SMOLLM2, "fused"), (DISTILGPT2, "fused"), (DISTILGPT2, "flat")])
 def test_models_from_the_hub(start, tmp_path, model_id, runner):
     chosen = {"option.model_id": model_id, "option.runner": runner}
     write_properties(tmp_path / "models/m/serving.properties", CRAMPED | chosen)

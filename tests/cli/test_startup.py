@@ -115,6 +115,7 @@ def test_one_failed_load_does_not_wait_for_the_others(start, tmp_path, gate):
     assert is_gone(pid)
 
 
+@pytest.mark.slow
 def test_the_loading_timeout_bounds_silence_and_names_the_phase(start, gate):
     server = start(model={"option.load_steps": 45, "option.load_gate": gate, "option.model_loading_timeout": 8})
     assert server.process.wait(TIMEOUT) == 1

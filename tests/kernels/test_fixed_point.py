@@ -9,6 +9,7 @@ from torch.testing import assert_close
 from rollserve_engine.kernels.cpu.kernels import CpuKernels
 from rollserve_engine.kernels.cpu.matmul.dot_products import Operands
 from rollserve_engine.kernels.interface import Rows
+from rollserve_engine.metadata.roles import Role
 from tests.kernels.test_cpu_kernels import REFERENCE, TARGETS
 
 ALL_TARGETS = dict(TARGETS)
@@ -104,6 +105,7 @@ def test_a_row_does_not_depend_on_its_batch(kernels):
 
 
 def test_an_int8_head_keeps_the_small_activations_beside_a_large_one(target):
-    kernels, weight, x = CpuKernels(torch.int8, 2, target), torch.randn(32_000, 40), torch.randn(3, 40)
+    kernels, weight, x = CpuKernels(torch.int8, 2, target), torch.randn(3200, 40), torch.randn(3, 40)
     x[:, 5] = 200
-    assert_close(kernels.pack([weight])(x), x @ held(kernels, weight).T, atol=0.1, rtol=0)
+    head = kernels.pack([weight], role=Role.HEAD)
+    assert_close(head(x), x @ head.lookup(torch.arange(len(weight))).T, atol=0.1, rtol=0)

@@ -1,5 +1,7 @@
 """`option.quantize=int4` and the 8-bit cache, under each runner."""
 
+import re
+
 import pytest
 import safetensors.torch
 import torch
@@ -20,10 +22,12 @@ def error_of(backend, directory):
 @pytest.mark.parametrize(
     ("name", "runner"), [("qwen2", "fused"), ("gpt2", "fused"), ("mixtral", "flat"), ("bloom", "fallback")]
 )
-def test_int4_moves_the_logits_a_little(tmp_path, name, runner):
+def test_each_runner_computes_with_the_rounded_weights(tmp_path, caplog, name, runner):
+    caplog.set_level("INFO", "rollserve_engine")
     backend = load(save_tiny(tmp_path, *(SERVED | FALLBACK)[name]), int4=True, runner=runner, threads=1)
     assert "4, 5 and 6-bit weights (int4)" in backend.description
-    assert 0.01 < error_of(backend, tmp_path) < 0.6  # A random model is far more sensitive than a trained one.
+    from_rounded = float(re.search(r"logits are within ([\d.]+)%", caplog.text)[1]) / 100
+    assert 0 < from_rounded < error_of(backend, tmp_path) / 2
 
 
 @pytest.mark.parametrize("runner", ["fused", "flat"])

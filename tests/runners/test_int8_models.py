@@ -27,14 +27,15 @@ def test_logits_move_a_little(tmp_path, name, runner):
 
 
 @pytest.mark.slow
-def test_the_perplexity_of_smollm2_stays_within_two_percent():
+@pytest.mark.parametrize(("precision", "limit"), [("int8", 1.02), ("int4", 1.2)])
+def test_the_perplexity_of_smollm2_rises_little(precision, limit):
     from pydoc_data.topics import topics
 
     directory = checkpoints.from_hub(checkpoints.SMOLLM2)
     tokenizer, losses = transformers.AutoTokenizer.from_pretrained(directory), []
     texts = [tokenizer.encode(topics[name])[:256] for name in ("assignment", "class", "execmodel")]
-    for int8 in (False, True):
-        backend = load(directory, int8=int8)
+    for quantized in (False, True):
+        backend = load(directory, **{precision: quantized})
         each = [torch.nn.functional.cross_entropy(logits_of(backend, ids)[:-1], torch.tensor(ids[1:])) for ids in texts]
         losses.append(torch.stack(each).mean())
-    assert (losses[1] - losses[0]).exp() < 1.02
+    assert (losses[1] - losses[0]).exp() < limit

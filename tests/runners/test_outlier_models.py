@@ -97,7 +97,7 @@ def _fixed_point_on_any_processor(monkeypatch):
 @pytest.fixture
 def _no_float_columns(monkeypatch):
     monkeypatch.setattr(f"{MATMUL}.outliers.max_float_columns", lambda inputs: 0)
-    monkeypatch.setattr(f"{MATMUL}.fixed_point._scratch", {})
+    monkeypatch.setattr("rollserve_engine.kernels.cpu.memory._scratch", {})
 
 
 CASES = [
