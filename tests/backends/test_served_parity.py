@@ -47,6 +47,9 @@ def check_parity(server, path, model=None, shares_prefixes=True):
         assert stream.records[-1]["generated_text"] == tokenizer.decode(
             tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
+    # On a busy machine the streams may have run one after another. The prompts of one request start together.
+    together = {"prompt": PROMPTS, "max_tokens": LENGTH, "ignore_eos": True, "truncate_prompt_tokens": 20}
+    assert server.post(together, "/v1/completions").json()["usage"]["completion_tokens"] == LENGTH * len(PROMPTS)
     assert server.metric("preemptions_total") > 0
     assert (server.metric("prefix_hit_tokens_total") > 0) == shares_prefixes
 

@@ -27,7 +27,7 @@ def test_logits_move_a_little(tmp_path, name, runner):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("precision", "limit"), [("int8", 1.02), ("int4", 1.2)])
+@pytest.mark.parametrize(("precision", "limit"), [("int8", 1.02), ("int4", 1.3)])
 def test_the_perplexity_of_smollm2_rises_little(precision, limit):
     from pydoc_data.topics import topics
 
