@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rollserve.api.djl import parsing as djl
 from rollserve.api.openai import parsing as openai
 from rollserve.api.tgi import parsing as tgi
-from rollserve_engine.schemas.chat.formats import ParserSettings
+from rollserve_engine.schemas.chat.parser_settings import ParserSettings
 from rollserve_engine.schemas.openai.renderers import ResponseMetadata
 from rollserve_engine.schemas.request import InvalidRequest
 from rollserve_engine.tasks.inputs import open_body
@@ -89,7 +89,7 @@ def test_a_keyword_that_json_schema_lacks_is_named_but_a_property_is_no_keyword(
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "cannot both apply"),
         ({"response_format": {"type": "json_schema", "json_schema": {"name": "n"}}}, "needs `json_schema.schema`"),
         ({"response_format": {"type": "structural_tag"}}, "must be json_schema"),
-        ({"tools": [tool()], "parsers": ParserSettings()}, "needs option.tool_call_parser"),
+        ({"tools": [tool()], "parsers": ParserSettings()}, "set option.tool_call_parser"),
         ({"tools": [tool()], "parsers": ParserSettings("hermes", False)}, "enable_auto_tool_choice is false"),
         ({"tools": [tool(), tool()]}, "the same name"),
         ({"tools": [tool('a"b')]}, "name` must be"),

@@ -9,7 +9,7 @@ import pytest
 from rollserve.api import inference
 from rollserve.api.openai.parsing import parse_chat
 from rollserve.http.bounded_json import INLINE_BYTES
-from rollserve_engine.schemas.chat.formats import ParserSettings
+from rollserve_engine.schemas.chat.parser_settings import ParserSettings
 from rollserve_engine.schemas.openai.renderers import ResponseMetadata
 from rollserve_engine.schemas.request import TooManyCharacters
 from tests.support.scripted import prompt

@@ -23,7 +23,7 @@ from rollserve_engine.generation.sampler import Choice
 from rollserve_engine.generation.tokenizer import Tokenizer
 from rollserve_engine.protocol.frames import FrameReader, encode
 from rollserve_engine.protocol.generate import Failed, Generate, GeneratedToken, Tokenized
-from rollserve_engine.schemas.chat.formats import ParserSettings
+from rollserve_engine.schemas.chat.parser_settings import ParserSettings
 from rollserve_engine.schemas.openai.renderers import ResponseMetadata
 from tests.support.scripted import ByteTokenizer
 

@@ -15,7 +15,7 @@ from openai.types import chat, completion_create_params
 from rollserve.api.djl import parsing as djl
 from rollserve.api.openai import parsing as openai
 from rollserve.api.tgi import parsing as tgi
-from rollserve_engine.schemas.chat.formats import ParserSettings
+from rollserve_engine.schemas.chat.parser_settings import ParserSettings
 from rollserve_engine.schemas.chat.request import REST_OF_CONTEXT
 from rollserve_engine.schemas.openai.renderers import ResponseMetadata
 from rollserve_engine.schemas.request import InvalidRequest
@@ -115,7 +115,7 @@ REFUSED = names(
     "use_beam_search truncation_side allowed_token_ids prompt_logprobs logprob_token_ids bad_words prompt_embeds",
     "return_tokens_as_token_ids return_token_ids return_prompt_text kv_transfer_params ec_transfer_params",
     "vllm_xargs repetition_detection thinking_token_budget watermarking logits_processors guided_grammar",
-    "guided_whitespace_pattern chat_template include_reasoning watermark tool_prompt num_beams",
+    "guided_whitespace_pattern chat_template watermark tool_prompt num_beams",
     "num_return_sequences",
     "adapter_id",  # by the parser: on a model with adapters it is taken out first
 )

@@ -143,14 +143,25 @@ def test_a_constrained_stream_outlives_its_worker(server):
     assert all(is_gone(helper.pid) for helper in helpers)
 
 
-# Hermes' way, for a model whose own template knows no tools.
-TEMPLATE = """<|im_start|>system
-You are a helpful assistant.{% if tools %} Call these functions as {"name": ..., "arguments": ...} in <tool_call> tags:
-{{ tools | tojson }}{% endif %}<|im_end|>
-{% for message in messages %}<|im_start|>{{ message.role }}
-{{ message.content }}{% for call in message.tool_calls or () %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>
-{% endfor %}<|im_start|>assistant
-"""  # noqa: E501
+def test_the_template_alone_chooses_the_parsers_and_a_streamed_call_outlives_its_worker(start, tmp_path):
+    template = (
+        "{# <tool_call> <function= <parameter= <think> #}"
+        "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    )
+    model = {"option.backend_class": "tests.support.parrot:ParrotBackend", "option.chat_template": template}
+    write_properties(tmp_path / "models/m/serving.properties", model)
+    server, city = start().ready(), "Llanfair " * 20
+    call = f"<tool_call>\n<function=weather>\n<parameter=city>\n{city}\n</parameter>\n</function>\n</tool_call>"
+    request = {"messages": user(f"slowly «<think>Hm</think>{call}»"), "tools": [WEATHER], "reasoning_effort": "low"}
+    buffered = server.post(request, CHAT)
+    assert buffered.headers.get("x-ignored-fields") == "reasoning_effort", buffered.text
+    worker = worker_of(server)
+    with client_of(server).chat.completions.stream(model="m", **request) as events:
+        next(one for one in events if one.type == "tool_calls.function.arguments.delta" and "Llan" in one.arguments)
+        worker.kill()
+        message = events.until_done().current_completion_snapshot.choices[0].message
+    assert (message.reasoning_content, json.loads(message.tool_calls[0].function.arguments)) == ("Hm", {"city": city})
+    assert server.metric("resumptions_total") == 1
 
 
 @pytest.mark.slow
@@ -158,15 +169,13 @@ def test_smollm2_keeps_to_two_hundred_schemas_and_calls_a_tool(start, tmp_path):
     from tests.support.checkpoints import SMOLLM2, from_hub
 
     model = {"option.model_id": from_hub(SMOLLM2), "option.max_model_len": 512}
-    write_properties(tmp_path / "models/stock/serving.properties", model)
-    own = model | {"option.chat_template": "tools.jinja", "option.tool_call_parser": "hermes"}
-    (write_properties(tmp_path / "models/m/serving.properties", own) / "tools.jinja").write_text(TEMPLATE)
+    write_properties(tmp_path / "models/m/serving.properties", model)
     client = client_of(start().ready())
 
     def sample(schema):
         wanted = {"type": "json_schema", "json_schema": {"name": "example", "schema": schema}}
         options = {"response_format": wanted, "n": 11, "max_tokens": 64, "seed": 0}
-        reply = client.chat.completions.create(model="stock", messages=user("Give an example in JSON."), **options)
+        reply = client.chat.completions.create(model="m", messages=user("Give an example in JSON."), **options)
         return [(choice.message.content, schema) for choice in reply.choices if choice.finish_reason == "stop"]
 
     with ThreadPoolExecutor(4) as threads:
@@ -176,8 +185,6 @@ def test_smollm2_keeps_to_two_hundred_schemas_and_calls_a_tool(start, tmp_path):
     assert len(whole) >= 200
 
     request = {"messages": user("What is the weather in Oslo?"), "tools": [WEATHER], "temperature": 0}
-    with pytest.raises(openai.BadRequestError, match="ignores `tools`"):
-        client.chat.completions.create(model="stock", tool_choice="required", **request)
     for stream in (False, True):
         first = answer(client, stream, tool_choice="required", parallel_tool_calls=False, **request)
         (call,) = first.message.tool_calls

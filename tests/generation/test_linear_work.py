@@ -12,7 +12,9 @@ from rollserve_engine.generation.tokenizer import Tokenizer
 from rollserve_engine.protocol.config import EngineConfig
 from rollserve_engine.protocol.generate import Generate, GeneratedToken, PromptScored
 from rollserve_engine.protocol.sampling_params import SamplingParams, Tool, ToolCalls
-from rollserve_engine.schemas.chat.output_parser import ReasoningParser, ToolCallParser
+from rollserve_engine.schemas.chat.output_parser import OutputParser
+from rollserve_engine.schemas.rendering import CompletionOutput
+from rollserve_engine.schemas.request import GenerationRequest
 from tests.support.in_process import run_steps
 from tests.support.parrot import SmallTokenizer
 from tests.support.scripted import ByteTokenizer, ScriptedBackend
@@ -54,21 +56,43 @@ def test_broken_bytes_without_end_are_not_decoded_again_and_again(original):
     assert max(sizes) < 2 * MAX_PENDING_TOKENS
 
 
-@pytest.mark.parametrize("make", [lambda: ReasoningParser(False), lambda: ToolCallParser(calls("llama3_json"))])
-def test_whitespace_that_a_parser_holds_back_is_read_once(make):
-    parser = make()
-    assert max(characters_read(lambda: [parser.push("\n", False) for _ in range(500)])) < 20
-    assert parser.push("a", True).content == "\n" * 500 + "a"
+def parser_for(name, thinks=False):
+    calls = ToolCalls([Tool("f", "{}", ["a"])], name, parallel=True, optional=True)
+    request = GenerationRequest([""], SamplingParams(1, thinks=thinks), tool_calls=calls)
+    return OutputParser(request, CompletionOutput("", 0, 0))
 
 
-def calls(parser):
-    return ToolCalls([Tool("f", "{}")], parser, parallel=True, optional=True)
+@pytest.mark.parametrize("thinks", [False, True])
+def test_whitespace_that_a_parser_holds_back_is_read_once(thinks):
+    parser = parser_for("llama3_json", thinks)
+    assert max(characters_read(lambda: [parser.push("\n", last=False) for _ in range(500)])) < 20
+    assert parser.push("a", last=True).content == "\n" * 500 + "a"
 
 
-def test_a_flood_of_malformed_calls_is_content_after_a_few_tries():
-    text, deltas = "<tool_call>{?" * 5000, []
-    assert len(characters_read(lambda: deltas.append(ToolCallParser(calls("hermes")).push(text, True)))) < 2000
-    assert (deltas[0].content, deltas[0].calls) == (text, [])
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "'),
+        ("qwen3_coder", "<tool_call><function=f><parameter=a>"),
+        ("gemma4", '<|tool_call>call:f{a:<|"|>'),
+        ("pythonic", "[f(a='"),
+    ],
+)
+def test_a_long_argument_is_read_once(name, start):
+    parser, deltas = parser_for(name), []
+    parser.push(start, last=False)
+    assert max(characters_read(lambda: deltas.extend(parser.push("word ", last=False) for _ in range(500)))) < 20
+    assert "".join(call.arguments for delta in deltas[1:] for call in delta.calls) == "word " * 499
+
+
+def test_a_flood_of_malformed_calls_is_content_after_one_try_at_each():
+    def work(count):
+        text, deltas = "<tool_call>{?" * count, []
+        calls = characters_read(lambda: deltas.append(parser_for("hermes").push(text, last=True)))
+        assert (deltas[0].content, deltas[0].calls) == (text, [])
+        return len(calls)
+
+    assert work(1000) < 11 * work(100)
 
 
 def test_a_long_prompt_is_scored_in_small_steps_that_a_stream_shares():

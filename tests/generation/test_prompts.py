@@ -16,7 +16,7 @@ from rollserve_engine.generation.truncation import PIECE
 from rollserve_engine.protocol.frames import FrameReader, encode
 from rollserve_engine.protocol.generate import ChatPrompt, Tokenize
 from rollserve_engine.protocol.sampling_params import SamplingParams
-from rollserve_engine.schemas.chat.formats import ParserSettings
+from rollserve_engine.schemas.chat.parser_settings import ParserSettings
 from rollserve_engine.schemas.openai.renderers import ResponseMetadata
 
 METADATA = ResponseMetadata("id", 0, "m")

@@ -12,7 +12,7 @@ from rollserve_engine.generation.input_processor import tokenize_request
 from rollserve_engine.grammars import dry_run as trial
 from rollserve_engine.grammars.compiler import GrammarCompiler, opens_thinking
 from rollserve_engine.protocol.generate import Generate, GeneratedToken, Tokenize
-from rollserve_engine.schemas.chat.formats import ParserSettings
+from rollserve_engine.schemas.chat.parser_settings import ParserSettings
 from rollserve_engine.schemas.openai.renderers import ResponseMetadata
 from tests.support.parrot import ParrotBackend
 from tests.support.schemas import SCHEMAS, record, validate
@@ -20,12 +20,17 @@ from tests.support.schemas import SCHEMAS, record, validate
 ARGUMENTS = {"person": SCHEMAS[0], "list": SCHEMAS[14], "pet": SCHEMAS[18], "nothing": None}
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": one}} for name, one in ARGUMENTS.items()]
 STRICT = [{"function": tool["function"] | {"strict": True}} for tool in TOOLS]
-PARSERS = ["hermes", "llama3_json", "mistral"]
+PARSERS = ["hermes", "llama3_json", "mistral", "mistral_v11", "qwen3_coder", "gemma4", "pythonic", "lfm2"]
 CALL = '{"name": "list", "arguments": {"v": 1}}'
 TWO_CALLS = {
     "hermes": f"<tool_call>\n{CALL}\n</tool_call>\n<tool_call>\n{CALL}\n</tool_call>",
     "llama3_json": f"<|python_tag|>{CALL}; {CALL}".replace("arguments", "parameters"),
     "mistral": f"[TOOL_CALLS] [{CALL}, {CALL}]",
+    "mistral_v11": '[TOOL_CALLS]list[CALL_ID]a1b2c3d4e[ARGS]{"v": 1}[TOOL_CALLS]list[ARGS]{"v": 1}',
+    "qwen3_coder": f"<tool_call>\n{CALL}\n</tool_call>\n<tool_call>\n{CALL}\n</tool_call>",
+    "gemma4": '<|tool_call>call:list{"v": 1}<tool_call|>' * 2,
+    "pythonic": f"[{CALL}, {CALL}]",
+    "lfm2": f"<|tool_call_start|>[{CALL}, {CALL}]<|tool_call_end|>",
     None: f"{CALL}; {CALL}",
 }
 
@@ -39,13 +44,13 @@ def compiler():
 def ask(compiler):
     backend = compiler._backend
 
-    def ask(text, parser=None, opening="", **fields):
+    def ask(text, parser=None, opening="", reasoning=None, **fields):
         body = {"messages": [{"role": "user", "content": text}], "chat_template_kwargs": {"opening": opening}}
-        parsers = ParserSettings(parser, reasoning_parser="qwen3" if "think>" in text + opening else None)
+        parsers = ParserSettings(parser, reasoning_parser="qwen3" if "think>" in text + opening else reasoning)
         renderer = parse_chat(body | {"max_tokens": 300} | fields, ResponseMetadata("id", 0, "m"), 0, parsers)
         request, engine = renderer.request, Engine(backend, 16)
         tokenized = tokenize_request(Tokenize(0, request.prompts, request.parameters), backend)
-        tokenized.thinking = opens_thinking(prompt := tokenized.prompt_ids[0], backend.tokenizer)
+        tokenized.thinking = opens_thinking(request.parameters, prompt := tokenized.prompt_ids[0], backend.tokenizer)
         renderer.feed(0, tokenized)
         if request.parameters.constraint:
             compiler.check(request.parameters, prompt)
@@ -112,6 +117,33 @@ def test_a_constraint_applies_after_the_thinking(ask, wish, opening, thought):
     (message,) = ask(f"«{wish}»", opening=opening, guided_choice=["yes", "no"])
     assert (message.get("reasoning_content"), message["reason"]) == (thought, "stop")
     assert message["content"] in ("yes", "no")
+
+
+def test_a_constraint_applies_after_gemmas_thought(ask):
+    (message,) = ask("«<|channel>thought\nHm<channel|>maybe»", reasoning="gemma4", guided_choice=["yes"])
+    assert (message["reasoning_content"], message["content"]) == ("Hm", "yes")
+    (message,) = ask("«<|channel>»", None, "<|channel>thought\n<channel|>", "gemma4", guided_choice=["yes"])
+    assert message == {"role": "assistant", "content": "yes", "reason": "stop"}
+
+
+def test_gpt_oss_thinks_freely_and_is_constrained_in_its_last_message(ask):
+    def answer(ending, **fields):
+        wish = f"«<|channel|>analysis<|message|>Hm<|end|><|start|>assistant{ending}»"
+        (message,) = ask(wish, "openai", "<|start|>assistant", "openai_gptoss", **fields)
+        assert message["reasoning_content"] == "Hm"
+        return message
+
+    final = "<|channel|>final<|message|>maybe"
+    assert answer(final, guided_choice=["yes"])["content"] == "yes"
+    assert answer(final, tools=STRICT)["content"] == "maybe"
+    assert valid_calls(answer("<|channel|>commentary<|message|>No.", tools=TOOLS, tool_choice=TOOLS[2])) == ["pet"]
+    for header in (
+        "<|channel|>commentary to=functions.list <|constrain|>json",
+        " to=functions.list<|channel|>commentary",
+    ):
+        assert valid_calls(answer(f'{header}<|message|>{{"v": "x"}}', tools=STRICT)) == ["list"]
+        free = answer(f'{header}<|message|>{{"v": 1}}<|call|><|start|>assistant{final}', tools=TOOLS)
+        assert valid_calls(free) == ["list"]
 
 
 def test_a_marker_that_is_spelled_out_ends_the_thinking_too(ask, compiler, monkeypatch):

@@ -17,7 +17,7 @@ from rollserve_engine.generation.backend import Backend, Capacity, Result
 from rollserve_engine.generation.tokenizer import Tokenizer
 
 EOS, VOCABULARY = 0, 333
-SPECIAL = ["<|end|>", "<think>", "</think>", "[TOOL_CALLS]", "<|python_tag|>"]
+SPECIAL = ["<|eos|>", "<think>", "</think>", "[TOOL_CALLS]", "<|python_tag|>"]
 NOISE = torch.randn(251, VOCABULARY, generator=torch.Generator().manual_seed(0))
 TEMPLATE = (
     "{% if tools and not deaf %}{{ tools | tojson }}{% endif %}"
@@ -40,6 +40,7 @@ class SmallTokenizer:
         corpus = ['{"name": "weather", "arguments": {"city": "Oslo"}}\n\n[1, 2], true > { "'] * 2
         trained.train_from_iterator(corpus, 300, show_progress=False, special_tokens=SPECIAL)
         trained.add_tokens(["<tool_call>", "</tool_call>"])
+        trained.add_special_tokens(["<|channel|>", "<|message|>", "<|call|>", "[CALL_ID]", "[ARGS]", '<|"|>'])
         self.backend_tokenizer = trained._tokenizer
         self.added_tokens_decoder = trained.get_added_tokens_decoder()
         self.get_vocab = trained.get_vocab

@@ -35,7 +35,7 @@ def _tokenize(name: str, prompt: Prompt, request: Tokenize, backend: Backend) ->
     if not isinstance(prompt, ChatPrompt):
         return _encode(name, prompt, request, backend, add_special_tokens=special is not False)
     try:
-        chat = RenderedChat(prompt.document, backend.tokenizer)
+        chat = RenderedChat(prompt, backend.tokenizer)
         # A template writes its own special tokens.
         ids = _encode(name, chat.text, request, backend, add_special_tokens=bool(special)) if chat.text else []
         chat.check(prompt.required)  # It renders again, so a chat that is too long is refused first.

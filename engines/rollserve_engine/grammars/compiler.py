@@ -9,7 +9,7 @@ from ..generation.guide import GrammarError, Guide
 from ..generation.tokenizer import Tokenizer
 from ..protocol.generate import Generate
 from ..protocol.sampling_params import Constraint, SamplingParams
-from ..schemas.chat.formats import END_THINK, THINK
+from ..schemas.chat.formats import Thinking, reasoning_format
 
 if TYPE_CHECKING:
     from .dry_run import DryRunner
@@ -19,12 +19,13 @@ MAX_CACHED = 32
 TAIL = 16  # tokens of a prompt's end, in which a template opens or closes the thinking
 
 
-def _ending(prompt_ids: list[int], tokenizer: Tokenizer) -> str:
-    return tokenizer.decode(prompt_ids[-TAIL:]).rstrip()
+def _thinking(parameters: SamplingParams, prompt_ids: list[int], tokenizer: Tokenizer) -> Thinking:
+    style = reasoning_format(parameters)
+    return style.state_after(tokenizer.decode(prompt_ids[-TAIL:])) if style else Thinking.CLOSED
 
 
-def opens_thinking(prompt_ids: list[int], tokenizer: Tokenizer) -> bool:
-    return _ending(prompt_ids, tokenizer).endswith(THINK)
+def opens_thinking(parameters: SamplingParams, prompt_ids: list[int], tokenizer: Tokenizer) -> bool:
+    return _thinking(parameters, prompt_ids, tokenizer) is Thinking.OPEN
 
 
 class GrammarCompiler:
@@ -55,18 +56,17 @@ class GrammarCompiler:
         constraint = parameters.constraint
         assert constraint
         vocabulary, dry_runner = self._load(constraint)
-        from .lark import Thinking, write_grammar
+        from .lark import write_grammar
         from .matcher import LlguidanceMatcher
 
-        thinking = Thinking.NONE
-        if parameters.thinks and not (ending := _ending(prompt_ids, self._backend.tokenizer)).endswith(END_THINK):
-            thinking = Thinking.OPEN if ending.endswith(THINK) else Thinking.POSSIBLE
-        grammar = write_grammar(constraint, thinking, vocabulary)
+        style = reasoning_format(parameters)
+        thinking = _thinking(parameters, prompt_ids, self._backend.tokenizer)
+        grammar = write_grammar(constraint, style, thinking, vocabulary)
         with self._lock:
             matcher = self._cache.get(grammar)
         if matcher is None:
             if not trusted:
-                plain = write_grammar(constraint, Thinking.NONE, None)
+                plain = write_grammar(constraint, style, thinking, None)
                 if reason := dry_runner.unsupported_reason(constraint, plain):
                     raise GrammarError(f"`{constraint.source}` cannot be enforced: {reason}")
             matcher = LlguidanceMatcher.compile(grammar, vocabulary, constraint.source)

@@ -13,9 +13,9 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from queue import Empty, SimpleQueue
 from typing import Any
-from urllib.parse import unquote
 
 from ..protocol.sampling_params import Constraint
+from ..schemas.json_schema import resolve_reference
 from .bindings import SPECIAL, build_ll_tokenizer, error_of, start_matcher
 
 MAX_SECONDS = 1.0  # of CPU time, so that a busy machine refuses no more than an idle one
@@ -57,16 +57,6 @@ class DryRunner:
         return subprocess.Popen([sys.executable, "-P", "-m", __name__], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
 
-def _resolve(root: Any, reference: str) -> Any:
-    """None for an anchor, or for anything else that is no plain pointer."""
-    with contextlib.suppress(LookupError, ValueError, TypeError):
-        head, *path = unquote(reference).split("/")
-        for step in path:
-            root = root[int(step) if isinstance(root, list) else step.replace("~1", "/").replace("~0", "~")]
-        return root if head == "#" else None
-    return None
-
-
 def infinite_reference(root: Any) -> str | None:
     """A `$ref` that requires itself. llguidance accepts one, and the text then nests until it is cut off."""
     finite: set[str] = set()
@@ -76,7 +66,8 @@ def infinite_reference(root: Any) -> str | None:
             return None
         reference = schema.get("$ref")
         if reference and reference not in finite:
-            if found := reference if reference in entered else search(_resolve(root, reference), entered | {reference}):
+            target = resolve_reference(root, reference)
+            if found := reference if reference in entered else search(target, entered | {reference}):
                 return str(found)
             finite.add(reference)
         for branches in filter(None, (schema.get("anyOf"), schema.get("oneOf"))):

@@ -2,12 +2,12 @@
 
 import json
 import re
-from enum import Enum, auto
 
 from llguidance import regex_to_lark
 
-from ..protocol.sampling_params import Constraint, ToolCalls
-from ..schemas.chat.formats import END_THINK, THINK, ToolCallFormat, tool_call_format
+from ..protocol.sampling_params import Constraint, Tool, ToolCalls
+from ..schemas.chat import formats
+from ..schemas.chat.formats import HARMONY, ReasoningFormat, Syntax, Thinking, ToolCallFormat, tool_call_format
 from .matcher import Vocabulary
 
 # Every way of cutting the text into tokens is allowed, so the model keeps to the one that it knows.
@@ -17,20 +17,19 @@ LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator"
 ANY_TEXT = "/(?s:.*)/"
 
 
-class Thinking(Enum):
-    NONE = auto()
-    POSSIBLE = auto()  # the model may begin with <think>
-    OPEN = auto()  # the prompt ends in <think>
-
-
-def write_grammar(constraint: Constraint, thinking: Thinking, vocabulary: Vocabulary | None) -> str:
+def write_grammar(
+    constraint: Constraint, style: ReasoningFormat | None, thinking: Thinking, vocabulary: Vocabulary | None
+) -> str:
     """Without a vocabulary, every marker is plain text."""
     grammar = Grammar(vocabulary.markers if vocabulary else {})
     parts = [_literal(" ")] if vocabulary and vocabulary.drops_first_space else []
-    if thinking is not Thinking.NONE:
-        thought = f"{grammar.text_through(END_THINK)} /\\n{{1,2}}/?"
-        parts.append(thought if thinking is Thinking.OPEN else f"({grammar.opening(THINK)} {thought})?")
-    parts.append(grammar.answer(constraint))
+    if style is HARMONY:
+        parts.append(grammar.channels(constraint, in_message=thinking is Thinking.CLOSED))
+    else:
+        if style and thinking is not Thinking.CLOSED:
+            thought = f"{grammar.text_through(style.closer)} /\\n{{1,2}}/?"
+            parts.append(thought if thinking is Thinking.OPEN else f"({grammar.opening(style.opener)} {thought})?")
+        parts.append(grammar.answer(constraint))
     return "\n".join([HEADER, f"start: {' '.join(parts)}", *grammar.rules])
 
 
@@ -90,8 +89,24 @@ class Grammar:
         if text:
             return f"({text} | {opener} {body})"
         if style.bare:
-            return f"(/\\s*[^{{\\s](?s:.*)/? | {self.opening(style.opener)}? {body})"
+            return f"(/\\s*[^\\{style.first_character}\\s](?s:.*)/? | {self.opening(style.opener)}? {body})"
         return f"({ANY_TEXT}? | {self.text_through(style.opener)} {body})"
+
+    def channels(self, constraint: Constraint, *, in_message: bool) -> str:
+        """Harmony: any messages of analysis, and then the final one or a call."""
+        text, calls = self._text(constraint) or f"{ANY_TEXT}?", constraint.calls
+        if in_message:
+            return text
+        channel, message = self.marker(formats.CHANNEL), self.marker(formats.MESSAGE)
+        next_message = f'{self.text_through(formats.END)} {self.marker(formats.START)} "assistant"'
+        body = self._rule(f'" "? {self.marker(formats.CONSTRAIN)}? "json"? {message}')
+        endings = [f'{channel} "final" {body} {text}'] if not calls or calls.optional else []
+        for tool in calls.tools if calls else ():
+            to = _literal(f" to=functions.{tool.name}")
+            endings.append(
+                f'({channel} "commentary" {to} | {to} {channel} "commentary") {body} {self.json(tool.schema)}'
+            )
+        return f'({channel} "analysis" {message} {next_message})* ({" | ".join(endings)})'
 
     def _text(self, constraint: Constraint) -> str:
         if constraint.schema:
@@ -105,14 +120,24 @@ class Grammar:
 
     def _calls(self, calls: ToolCalls, style: ToolCallFormat) -> str:
         """All that follows the first opener."""
+        call = self._rule(self._call(calls.tools, style))
+        padding, separator = _optional_whitespace(style.padding), _optional_whitespace(style.separator)
+        closer = self.marker(style.closer) + "?" * style.bare if style.closer else ""
+        if style.listed or style.bare:
+            several = f"{call} ({separator} {call})*" if calls.parallel else call
+            return f'{padding} "[" {several} "]" {closer}' if style.listed else several
+        call = self._rule(f"{padding} {call} {padding} {closer}")
+        return f"{call} ({separator} {self.marker(style.opener)} {call})*" if calls.parallel else call
+
+    def _call(self, tools: list[Tool], style: ToolCallFormat) -> str:
+        """The arguments are JSON in every family's markers, since only there can a schema be enforced exactly."""
+        if style.syntax is Syntax.GEMMA:
+            return " | ".join(f"{_literal(f'call:{tool.name}')} {self.json(tool.schema)}" for tool in tools)
+        if style.syntax is Syntax.MISTRAL and not style.listed:
+            between = self._rule(f"({self.marker(formats.CALL_ID)} /[a-zA-Z0-9]{{9}}/)? {self.marker(formats.ARGS)}")
+            return " | ".join(f"{_literal(tool.name)} {between} {self.json(tool.schema)}" for tool in tools)
         # In the same pieces as any JSON: the lexer never goes back, and an answer may begin as a call does.
         comma, colon = f"/{LAYOUT['item_separator']}/", f"/{LAYOUT['key_separator']}/"
         key = _quoted(style.arguments_key)
-        tools = [f"{_quoted(tool.name)} {comma} {key} {colon} {self.json(tool.schema)}" for tool in calls.tools]
-        call = self._rule(f'"{{" {_quoted("name")} {colon} ({" | ".join(tools)}) "}}"')
-        padding, separator = _optional_whitespace(style.padding), _optional_whitespace(style.separator)
-        if style.closer:
-            call = self._rule(f"{padding} {call} {padding} {self.marker(style.closer)}")
-            return f"{call} ({separator} {self.marker(style.opener)} {call})*" if calls.parallel else call
-        several = f"{call} ({separator} {call})*" if calls.parallel else call
-        return f'{padding} "[" {several} "]"' if style.listed else several
+        each = " | ".join(f"{_quoted(tool.name)} {comma} {key} {colon} {self.json(tool.schema)}" for tool in tools)
+        return f'"{{" {_quoted("name")} {colon} ({each}) "}}"'

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..generation.chat_template import RenderedChat
 from ..generation.tokenizer import Tokenizer
+from ..protocol.generate import ChatPrompt
 from ..schemas.body import PROMPT_FIELDS
 from ..schemas.request import InvalidRequest
 from .djl.inputs import Input
@@ -76,7 +77,7 @@ def render_chat(tokenizer: Tokenizer, messages: list[dict[str, Any]], **options:
         return "".join(part["text"] for part in content) if isinstance(content, list) else content or ""
 
     messages = [message | {"content": text_of(message.get("content"))} for message in messages]
-    chat = RenderedChat(json.dumps(options | {"messages": messages}), tokenizer)
+    chat = RenderedChat(ChatPrompt(json.dumps(options | {"messages": messages})), tokenizer)
     chat.check(())
     return chat.text
 

@@ -147,7 +147,10 @@ class OpenAiResponseSession(FormatterSession):
         metadata = openai.ResponseMetadata(
             f"{kind}-{self.output.input.client_request_id}", int(time.time()), reply.model, reply.system_fingerprint
         )
-        request = GenerationRequest([""], SamplingParams(1, thinks=reply.thinks), tool_calls=reply.tool_calls)
+        sampling = SamplingParams(1, thinks=reply.thinks, reasoning_parser=reply.reasoning_parser)
+        request = GenerationRequest(
+            [""], sampling, tool_calls=reply.tool_calls, include_reasoning=reply.include_reasoning
+        )
         self._renderer: openai.CompletionRenderer
         if reply.streams:
             streamed = openai.ChatStreamRenderer if reply.is_chat else openai.CompletionStreamRenderer

@@ -16,6 +16,7 @@ class ChatPrompt(Message):
 
     document: str  # JSON: the arguments of `apply_chat_template`
     required: list[str] = field(default_factory=list)  # the request's fields among them, which the template must read
+    may_describe_tools: bool = False  # in a message, if the template does not
 
     def __len__(self) -> int:
         return len(self.document)
@@ -63,7 +64,7 @@ class Tokenized(Message):
     id: int
     prompt_ids: list[list[int]]
     prompt_texts: list[str | None]  # given only for the prompts that came as ids
-    thinking: bool = False  # the prompt ends in <think>, so the output begins as reasoning
+    thinking: bool = False  # the prompt leaves a thought open, so the output begins as reasoning
 
 
 @dataclass

@@ -23,6 +23,8 @@ class ReplyFormat(Message):
     model: str = "lmi"
     tool_calls: ToolCalls | None = None
     thinks: bool = False
+    reasoning_parser: str | None = None
+    include_reasoning: bool = True
     thinking: bool = False  # as in `Tokenized`; the worker sets it
     system_fingerprint: str | None = None
 

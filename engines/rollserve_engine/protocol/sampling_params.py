@@ -27,6 +27,8 @@ class LoraRequest(Message):
 class Tool(Message):
     name: str
     schema: str  # JSON: of its arguments
+    text_parameters: list[str] = field(default_factory=list)  # These two are for formats that do not quote strings.
+    nullable_parameters: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -83,3 +85,4 @@ class SamplingParams(Message):
     max_tokens_limit: int | None = None  # `option.max_output_len`, which bounds a model's own default too
     add_special_tokens: bool | None = None  # None: to a text, but not to a chat
     cache_salt: str = ""  # The prefix cache is shared only among requests with the same one.
+    reasoning_parser: str | None = None  # with `thinks`. None: the reasoning is in <think> tags

@@ -1,15 +1,19 @@
 """Checks a client's JSON schema, as far as that needs no compiler."""
 
+import contextlib
 import json
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
+from urllib.parse import unquote
 
 from .fields import checked_text, show
 from .request import InvalidRequest
 
 MAX_SCHEMA_CHARACTERS = 200_000
 MAX_SCHEMA_DEPTH = 64
+_MAX_BRANCHES = 32  # that are looked at for one property's types
 ANY_OBJECT = '{"type":"object"}'
 
 HOLD_SCHEMAS = {"items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
@@ -142,3 +146,38 @@ def _parts(keyword: str, value: object) -> list[tuple[str, object]]:
     if keyword in HOLD_SCHEMAS and isinstance(value, list):
         return [(f"{keyword}/{index}", inner) for index, inner in enumerate(value)]
     return [(keyword, value)] if keyword in HOLD_SCHEMAS else []
+
+
+def resolve_reference(root: Any, reference: str) -> Any:
+    """None for an anchor, or for anything else that is no plain pointer."""
+    with contextlib.suppress(LookupError, ValueError, TypeError):
+        head, *path = unquote(reference).split("/")
+        for step in path:
+            root = root[int(step) if isinstance(root, list) else step.replace("~1", "/").replace("~0", "~")]
+        return root if head == "#" else None
+    return None
+
+
+def property_types(root: Any) -> dict[str, set[str]]:
+    """The types that each property of an object may have, as far as its schema says. The schema may be anything."""
+    properties = root.get("properties") if isinstance(root, dict) else None
+    return {name: _types(root, schema) for name, schema in properties.items()} if isinstance(properties, dict) else {}
+
+
+def _types(root: Any, schema: Any) -> set[str]:
+    types, waiting = set[str](), [schema]
+    for schema in islice(waiting, _MAX_BRANCHES):  # It grows, and references may go in circles.
+        if not isinstance(schema, dict):
+            continue
+        values = [*_listed(schema.get("enum")), *([schema["const"]] if "const" in schema else ())]
+        types |= {"string" if isinstance(one, str) else "null" if one is None else "other" for one in values}
+        types |= {one.lower() for one in _listed(schema.get("type")) if isinstance(one, str)}
+        types |= {"null"} if schema.get("nullable") is True else set()
+        waiting += [branch for keyword in ("anyOf", "oneOf", "allOf") for branch in _listed(schema.get(keyword))]
+        if isinstance(reference := schema.get("$ref"), str):
+            waiting.append(resolve_reference(root, reference))
+    return types
+
+
+def _listed(value: object) -> list[Any]:
+    return value[:_MAX_BRANCHES] if isinstance(value, list) else [] if value is None else [value]

@@ -36,6 +36,7 @@ class GenerationRequest:
     adapters: list[LoraRequest | None] = field(default_factory=list)  # one for each prompt, or empty
     tool_calls: ToolCalls | None = None  # those that a chat's output may hold
     names: FieldNames = field(default_factory=FieldNames)
+    include_reasoning: bool = True
 
     def __post_init__(self) -> None:
         if self.outputs > MAX_INPUTS:

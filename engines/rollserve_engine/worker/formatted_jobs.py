@@ -55,7 +55,8 @@ class FormattedJobs:
             if reply.thinks:
                 from ..grammars.compiler import opens_thinking
 
-                reply = replace(reply, thinking=opens_thinking(request.prompt_ids, engine.backend.tokenizer))
+                opened = opens_thinking(request.parameters, request.prompt_ids, engine.backend.tokenizer)
+                reply = replace(reply, thinking=opened)
             session = self.convention_of(delegated.formatter)(delegated.request, reply, request.prompt_ids)
             for token, logprob in zip(engine.jobs[request.id].replayed, request.replay_logprobs, strict=True):
                 session.push(replace(token, logprob=logprob))

@@ -34,7 +34,7 @@ COMPILER_THREADS = 4  # the same for grammars, which must not hold up the prompt
 def _tokenize(request: Tokenize, backend: Backend, grammars: GrammarCompiler) -> Message:
     try:
         answer = tokenize_request(request, backend)
-        answer.thinking = request.parameters.thinks and opens_thinking(answer.prompt_ids[0], backend.tokenizer)
+        answer.thinking = opens_thinking(request.parameters, answer.prompt_ids[0], backend.tokenizer)
         if request.parameters.constraint:
             grammars.check(request.parameters, answer.prompt_ids[0])
         return answer

@@ -109,6 +109,8 @@ def formatted_reply(
         model=str(document.get("model") or "lmi"),
         tool_calls=request.tool_calls,
         thinks=request.parameters.thinks,
+        reasoning_parser=request.parameters.reasoning_parser,
+        include_reasoning=request.include_reasoning,
         system_fingerprint=renderer.metadata.system_fingerprint if isinstance(renderer, CompletionRenderer) else None,
     )
     streams = renderer.streams if strict else stream is not False

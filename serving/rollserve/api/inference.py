@@ -8,10 +8,8 @@ from functools import partial
 from starlette.requests import Request
 
 from rollserve_engine.protocol.invoke import Part
-from rollserve_engine.schemas.chat.formats import ParserSettings
 from rollserve_engine.schemas.rendering import Renderer
 
-from ..config.settings.model import ModelSettings
 from ..config.settings.server import ServerSettings
 from ..errors import BadRequest, InvalidInput
 from ..http.body import Body
@@ -69,11 +67,6 @@ def properties_of(request: Request, settings: ServerSettings) -> dict[str, str]:
 
 def new_seed() -> int:
     return secrets.randbits(SEED_BITS)
-
-
-def parser_settings(settings: ModelSettings) -> ParserSettings:
-    reasoning_parser = settings.reasoning_parser if settings.enable_reasoning else None
-    return ParserSettings(settings.tool_call_parser, settings.enable_auto_tool_choice, reasoning_parser)
 
 
 async def _parse_with_adapters(

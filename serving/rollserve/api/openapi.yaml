@@ -272,6 +272,7 @@ components:
         continue_final_message: {type: boolean}
         documents: {type: array, items: {type: object}}
         reasoning_effort: {type: string}
+        include_reasoning: {type: boolean}
         chat_template_kwargs: {type: object}
       examples: [{messages: [{role: user, content: Hello}], max_completion_tokens: 8}]
     CompletionRequest:

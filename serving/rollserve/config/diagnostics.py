@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from rollserve_engine.schemas.chat.formats import REASONING_PARSERS, TOOL_CALL_FORMATS
+from rollserve_engine.schemas.chat.formats import REASONING_FORMATS, TOOL_CALL_FORMATS
 
 from . import variables
 from .findings import Finding, error, note, warning
@@ -168,17 +168,15 @@ def _speculation(config: Config) -> Iterator[Finding]:
 
 
 def _parsers(config: Config, handler: HandlerSource) -> Iterator[Finding]:
-    for name, switch, known, outcome in (
-        ("tool_call_parser", "enable_auto_tool_choice", TOOL_CALL_FORMATS, "`tool_choice` `auto` is refused"),
-        ("reasoning_parser", "enable_reasoning", REASONING_PARSERS, "the thinking stays in the reply's text"),
+    for name, switch, known in (
+        ("tool_call_parser", "enable_auto_tool_choice", TOOL_CALL_FORMATS),
+        ("reasoning_parser", "enable_reasoning", REASONING_FORMATS),
     ):
-        if handler.mentions(name) or not getattr(config.settings, switch):
-            continue
-        entry = config.sources.get(name) or config.sources.get(switch)
-        if entry and getattr(config.settings, name) not in known:
-            cause = "rollserve has no such parser" if name in config.sources else "no parser is named"
-            problem = f"{as_written(entry)} IS NOT APPLIED: {cause}, so {outcome}"
-            yield warning(entry.origin, problem, f"set option.{name} to one of {', '.join(known)}")
+        is_unknown = getattr(config.settings, name) not in (None, *known)
+        if is_unknown and getattr(config.settings, switch) and not handler.mentions(name):
+            entry = config.sources[name]
+            problem = f"{as_written(entry)} IS NOT APPLIED: rollserve has no such parser, so the chat template decides"
+            yield warning(entry.origin, problem, f"remove it, or set it to one of {', '.join(known)}")
 
 
 def unread_files(directory: Path, name: str) -> Iterator[Finding]:

@@ -8,6 +8,7 @@ from enum import Enum, StrEnum, auto
 from functools import partial
 
 from rollserve_engine.protocol.control import LoadProgress
+from rollserve_engine.schemas.chat.parser_settings import ParserSettings
 
 from ..artifacts.fetch import retrieve
 from ..artifacts.locations import Location, Source
@@ -161,10 +162,18 @@ class Model:
         return list(self._planner.plan.findings) if self._planner else []
 
     @property
-    def mode(self) -> Mode | None:
+    def _spec(self) -> ModelSpec | None:
         """Unknown until the files are here."""
         outcome = self._spec_future.result() if self._spec_future.done() else None
-        return outcome.plan.mode if isinstance(outcome, ModelSpec) else None
+        return outcome if isinstance(outcome, ModelSpec) else None
+
+    @property
+    def mode(self) -> Mode | None:
+        return self._spec.plan.mode if self._spec else None
+
+    @property
+    def parsers(self) -> ParserSettings:
+        return self._spec.parsers if self._spec else ParserSettings()
 
     @property
     def why_no_adapters(self) -> str:

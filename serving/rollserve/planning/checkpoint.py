@@ -152,9 +152,13 @@ def _vocabulary_in(directory: Path) -> list[Path]:
     return sorted(file for file in directory.iterdir() if VOCABULARY.search(file.name) and file.name[0] != ".")
 
 
-def _check_tokenizer(files: Files, settings: ModelSettings) -> None:
+def tokenizer_directory(files: Files) -> Path:
     """An adapter's own tokenizer comes first."""
-    directory = files.adapter if files.adapter and _vocabulary_in(files.adapter) else files.path
+    return files.adapter if files.adapter and _vocabulary_in(files.adapter) else files.path
+
+
+def _check_tokenizer(files: Files, settings: ModelSettings) -> None:
+    directory = tokenizer_directory(files)
     _check_json(directory / TOKENIZER_CONFIG)
     _check_json(directory / TOKENIZER)
     if (directory / TOKENIZER).is_file():

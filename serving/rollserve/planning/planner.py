@@ -13,6 +13,7 @@ from pathlib import Path
 from rollserve_engine.metadata.architectures import Config, unsupported_reason
 from rollserve_engine.metadata.petals import petals_unsupported_reason
 from rollserve_engine.metadata.tasks import TASKS, task_unsupported_reason
+from rollserve_engine.schemas.chat.parser_settings import ParserSettings
 
 from ..artifacts.adapters import startup_adapters
 from ..artifacts.cache import Report
@@ -27,6 +28,7 @@ from ..config.server import ServerConfig
 from ..config.settings.value_types import closest
 from ..errors import LoadFailed, OutOfMemory, Problem
 from . import petals, preparation, secure_mode
+from .chat_template import check_chat_template, plan_parsers, read_chat_template
 from .checkpoint import check_config, check_files, file_warnings, guess_from_name
 from .diagnostics import diagnose
 from .handler_code import UserCode, check_entry_point, find_code
@@ -43,7 +45,7 @@ from .placement import (
     raise_maxima,
 )
 from .precision import diagnose_precision
-from .spec import ModelSpec, check_chat_template, named_directory, read_chat_template
+from .spec import ModelSpec, named_directory
 from .weights import describe_weights
 
 # Stands in for a config.json that is not on disk: a decoder that any number of ranks can share.
@@ -59,6 +61,7 @@ class ModelPlan:
     handling: HandlerPlan | None = None  # None if an error hides it
     parallelism: list[ParallelConfig] = field(default_factory=list)  # for each group
     memory: MemoryEstimate | None = None  # None unless the checkpoint's weights are on disk
+    parsers: ParserSettings = field(default_factory=ParserSettings)
 
     @property
     def backend(self) -> str | None:
@@ -155,6 +158,7 @@ class Planner:
             plan=self.plan.handling,
             secure_mode=self._server.secure_mode,
             offline=self._server.settings.offline,
+            parsers=self.plan.parsers,
         )
         return preparation.complete(spec, self._server, report)
 
@@ -266,6 +270,9 @@ class Planner:
         plan.handling = handling
         if plan.checkpoint and not plan.checkpoint.problem:
             self._check_files(files or plan.checkpoint.files, config, handling)
+        if handling.mode is Mode.ROLLING and not has_error(plan.findings):
+            on_disk = files or (plan.checkpoint and (plan.checkpoint.files or plan.checkpoint.cached))
+            plan.parsers = plan_parsers(settings, self._chat_template, on_disk)
         named = (files.adapter or files.path) if files else plan.checkpoint and plan.checkpoint.path
         named = named and named_directory(named, settings)
         plan.findings += diagnose(self._config, handling, self._directory, named if plan.checkpoint else None)

@@ -1,18 +1,15 @@
 """What every worker of one model is started from."""
 
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from rollserve_engine.metadata.architectures import Config
 from rollserve_engine.metadata.gguf.names import is_gguf
+from rollserve_engine.schemas.chat.parser_settings import ParserSettings
 
 from ..artifacts.environments.python import Interpreter
 from ..config.secure_mode import SecureMode
 from ..config.settings.model import ModelSettings
-from ..errors import LoadFailed
-from ..text import decode_file
-from ..urls import hide_credentials
 from .memory import MemoryEstimate
 from .mode import HandlerPlan, Mode
 
@@ -32,6 +29,7 @@ class ModelSpec:
     interpreter: Interpreter = field(default_factory=Interpreter)
     secure_mode: SecureMode | None = None
     offline: bool = False
+    parsers: ParserSettings = field(default_factory=ParserSettings)
 
     @property
     def folder(self) -> Path:
@@ -62,27 +60,3 @@ def named_directory(path: Path, settings: ModelSettings) -> Path | None:
         return path
     model_id = settings.model_id or ""
     return None if is_gguf(model_id) or model_id.endswith(path.name) else path.parent
-
-
-def read_chat_template(settings: ModelSettings, directory: Path | None) -> str | None:
-    template = settings.chat_template
-    if template is None or "{{" in template or "{%" in template:
-        return template
-    try:
-        return decode_file(((directory or Path.cwd()) / template).read_bytes()).replace("\r\n", "\n")
-    except (OSError, ValueError) as error:
-        why = f"{hide_credentials(template)!r}: {getattr(error, 'strerror', error)}"
-        raise LoadFailed(f"option.chat_template is no Jinja template, and no file that can be read: {why}") from None
-
-
-def check_chat_template(template: str | None) -> None:
-    if template is None:
-        return
-    import jinja2
-
-    try:
-        # `generation` is a tag that transformers adds.
-        plain = re.sub(r"\{%-?\s*(end)?generation\s*-?%\}", "", template)
-        jinja2.Environment(extensions=["jinja2.ext.loopcontrols"]).parse(plain)
-    except jinja2.TemplateSyntaxError as error:
-        raise LoadFailed(f"option.chat_template, line {error.lineno}: {error.message}") from None

@@ -8,15 +8,17 @@ from typing import Literal
 from ...protocol.generate import ChatPrompt, FieldNames
 from ...protocol.sampling_params import Constraint, SamplingParams, Tool, ToolCalls
 from ..fields import Fields, checked_text, show
-from ..json_schema import ANY_OBJECT, MAX_SCHEMA_CHARACTERS, read_schema
+from ..json_schema import ANY_OBJECT, MAX_SCHEMA_CHARACTERS, property_types, read_schema
 from ..rendering import Document
 from ..request import GenerationRequest, InvalidRequest
-from .formats import END_THINK, THINK, TOOL_CALL_FORMATS, ParserSettings, tool_call_format
+from .formats import CALL, HARMONY, TOOL_CALL_FORMATS, Syntax, reasoning_format, tool_call_format
+from .parser_settings import GENERAL_PARSER, ParserSettings
+from .tool_calls import NAME_CHARACTERS
 
 REST_OF_CONTEXT = 1 << 30  # as `max_new_tokens`
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
-TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+TOOL_NAME = re.compile(NAME_CHARACTERS + "{1,128}")
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 # Arguments of `apply_chat_template` itself, which a template's variables must not stand in for.
 RESERVED_VARIABLES = {
@@ -43,6 +45,7 @@ class ChatRequest:
     required_variables: list[str] = field(default_factory=list)  # those that the template must not ignore
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    include_reasoning: bool = True
     ignored: list[str] = field(default_factory=list)  # fields that have no effect
     names: FieldNames = field(default_factory=FieldNames)
 
@@ -50,19 +53,33 @@ class ChatRequest:
 def to_generation_request(chat: ChatRequest, parsers: ParserSettings) -> GenerationRequest:
     parameters, ignored, calls = replace(chat.parameters), list(chat.ignored), None
     if functions := _callable_functions(chat, parsers):
+        style = tool_call_format(parsers.tool_call_parser)
         optional = chat.tool_choice == "auto"
         strict = {name for name, function in functions.items() if function.flag("strict") or not optional}
         parallel = chat.parallel_tool_calls and not chat.tool_name
-        calls = ToolCalls(_tools(functions, strict, ignored), parsers.tool_call_parser, parallel, optional)
+        calls = ToolCalls(
+            _tools(functions, strict, style.syntax, ignored), parsers.tool_call_parser, parallel, optional
+        )
         parameters.constraint = _constraint(parameters.constraint, calls, bool(strict), ignored)
-        parameters.markers = [*parameters.markers, *tool_call_format(calls.parser).markers]
-    if parsers.thinks:
-        parameters.thinks, parameters.markers = True, [*parameters.markers, THINK, END_THINK]
-    prompt = _prompt(chat, with_tools=bool(calls))
-    return GenerationRequest([prompt], parameters, chat.seed_given, chat.n, ignored, tool_calls=calls, names=chat.names)
+        parameters.markers, parameters.stop = [*parameters.markers, *style.markers], [*parameters.stop, *style.stop]
+    parameters.thinks, parameters.reasoning_parser = parsers.thinks, parsers.reasoning_parser
+    if reasoning := reasoning_format(parameters):
+        parameters.markers = [*parameters.markers, *reasoning.markers]
+    if reasoning is HARMONY:  # It may call a tool that was not offered, and would then make up the result.
+        parameters.stop = [*parameters.stop, CALL]
+    return GenerationRequest(
+        [_prompt(chat, calls)],
+        parameters,
+        chat.seed_given,
+        chat.n,
+        ignored,
+        tool_calls=calls,
+        names=chat.names,
+        include_reasoning=chat.include_reasoning,
+    )
 
 
-def _prompt(chat: ChatRequest, with_tools: bool) -> ChatPrompt:
+def _prompt(chat: ChatRequest, calls: ToolCalls | None) -> ChatPrompt:
     """The arguments of `apply_chat_template`. A model that must call no tool is shown none."""
     variables = chat.template_variables
     if any(key in RESERVED_VARIABLES or key.startswith("return_") for key in variables):
@@ -74,12 +91,13 @@ def _prompt(chat: ChatRequest, with_tools: bool) -> ChatPrompt:
         "messages": chat.messages,
         "add_generation_prompt": chat.add_generation_prompt and not chat.continue_final_message,
         **({"continue_final_message": True} if chat.continue_final_message else {}),
-        **({"tools": chat.tools} if with_tools else {}),
+        **({"tools": chat.tools} if calls else {}),
     }
     try:
-        return ChatPrompt(checked_text("messages", json.dumps(arguments, ensure_ascii=False)), chat.required_variables)
+        document = checked_text("messages", json.dumps(arguments, ensure_ascii=False))
     except RecursionError:
         raise InvalidRequest("the arguments of a call in `messages` are nested too deeply", "messages") from None
+    return ChatPrompt(document, chat.required_variables, bool(calls and calls.parser == GENERAL_PARSER))
 
 
 def read_function(name: str, value: object) -> tuple[str, Fields]:
@@ -121,7 +139,8 @@ def _check_auto(parsers: ParserSettings) -> None:
     if not parsers.auto_tool_choice:
         cause = "option.enable_auto_tool_choice is false"
     elif parsers.tool_call_parser not in TOOL_CALL_FORMATS:
-        cause = f"this model needs option.tool_call_parser for it, as one of {', '.join(TOOL_CALL_FORMATS)}"
+        names = ", ".join(TOOL_CALL_FORMATS)
+        cause = f"it is not known how this model writes a call: set option.tool_call_parser to one of {names}"
     else:
         return
     raise InvalidRequest(
@@ -129,11 +148,14 @@ def _check_auto(parsers: ParserSettings) -> None:
     )
 
 
-def _tools(functions: dict[str, Fields], strict: set[str], ignored: list[str]) -> list[Tool]:
+def _tools(functions: dict[str, Fields], strict: set[str], syntax: Syntax, ignored: list[str]) -> list[Tool]:
     """Only a strict function's arguments are held to its schema."""
     tools, size = [], 0
     for name, function in functions.items():
-        tools.append(Tool(name, _arguments_schema(name, function, ignored) if name in strict else ANY_OBJECT))
+        types = property_types(function.find("parameters")[1]) if syntax is Syntax.XML else {}
+        texts = [key for key, kinds in types.items() if kinds - {"null"} == {"string"}]
+        schema = _arguments_schema(name, function, ignored) if name in strict else ANY_OBJECT
+        tools.append(Tool(name, schema, texts, [key for key in texts if "null" in types[key]]))
         if (size := size + len(tools[-1].schema)) > MAX_SCHEMA_CHARACTERS:
             raise InvalidRequest(f"the schemas of `tools` pass {MAX_SCHEMA_CHARACTERS} characters in all", "tools")
     return tools

@@ -1,120 +1,197 @@
-"""Finds the tool calls in a model's finished text."""
+"""Reads tool calls while the model writes them, in each family's syntax."""
 
 import json
 import re
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
-from .formats import ToolCallFormat
+from ...protocol.sampling_params import Tool, ToolCalls
+from .arguments import GemmaValues, JsonValues, KeywordArguments, PythonValues, escaped, whole_value
+from .formats import ARGS, CALL_ID, Syntax, tool_call_format
+from .scanner import WHITESPACE, Malformed, Reading, Scanner, Sink
 
-WHITESPACE = re.compile(r"\s*")
-NAME_THEN_ARGUMENTS = re.compile(r"([^\s[{]+)\s*(?:\[ARGS\])?")  # as newer Mistral models write a call
-ARGUMENT_KEYS = ("arguments", "parameters")
-MAX_MALFORMED = 64  # Each of json's errors counts the lines before it, so giving up keeps the work linear.
-
-
-class ToolCall(NamedTuple):
-    name: str
-    arguments: str  # JSON, as the model wrote it
-
-
-def _refuse(text: str) -> NoReturn:
-    raise ValueError(text)
+NAME_CHARACTERS = r"[\w.:/-]"
+NAME = re.compile(f"{NAME_CHARACTERS}*")
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_PARAMETER_NAME = re.compile(r"[^<>\n]*")
+_PARAMETER, _END_PARAMETER, _END_FUNCTION = "<parameter=", "</parameter>", "</function>"
 
 
-# Numbers are passed on as they were written, so their values do not matter.
-_decode = json.JSONDecoder(parse_int=len, parse_float=len, parse_constant=_refuse).raw_decode
+@dataclass
+class ToolCall:
+    name: str | None = None  # set once it is known to be a tool of the request
+    arguments: list[str] = field(default_factory=list)  # pieces of JSON
+    complete: bool = False
 
 
-class CallScanner:
-    """Raises ValueError where the text is not as expected."""
+class CallReader:
+    """Raises Malformed where the text is no call of one of the tools.
 
-    def __init__(self, text: str, start: int) -> None:
-        self.text, self.at = text, start
+    The arguments' closing brace is written only when the whole call is right, so a broken call is never valid JSON.
+    """
 
-    def _skip_whitespace(self) -> int:
-        match = WHITESPACE.match(self.text, self.at)
-        return match.end() if match else self.at
+    def __init__(self, scanner: Scanner, allowed: ToolCalls, on_complete: Callable[[], None]) -> None:
+        self._scanner, self._on_complete = scanner, on_complete
+        self._tools, self.style = {tool.name: tool for tool in allowed.tools}, tool_call_format(allowed.parser)
+        self.calls: list[ToolCall] = []
 
-    def peek(self, mark: str) -> bool:
-        return self.text.startswith(mark, self._skip_whitespace())
-
-    def accept(self, mark: str) -> bool:
-        if seen := bool(mark) and self.peek(mark):
-            self.at = self._skip_whitespace() + len(mark)
-        return seen
-
-    def expect(self, mark: str) -> None:
-        if not self.accept(mark):
-            raise ValueError(mark)
-
-    @property
-    def ended(self) -> bool:
-        return self._skip_whitespace() == len(self.text)
-
-    def value(self) -> tuple[Any, str]:
-        """The next JSON value, and its source text."""
-        start = self._skip_whitespace()
-        value, self.at = _decode(self.text, start)
-        return value, self.text[start : self.at]
-
-    def call(self) -> ToolCall:
-        self.expect("{")
-        members: dict[str, tuple[Any, str]] = {}
-        while not members or self.accept(","):
-            key = str(self.value()[0])
-            self.expect(":")
-            members[key] = self.value()
-        self.expect("}")
-        given = [members[key] for key in ARGUMENT_KEYS if key in members] or [({}, "{}")]
-        return _checked(members.get("name", [None])[0], *given[0])
-
-    def calls(self, style: ToolCallFormat) -> list[ToolCall]:
-        """The calls that follow one opening marker."""
-        if not self.accept(style.opener) and not style.bare:
-            raise ValueError(style.opener)
-        if style.listed and (named := NAME_THEN_ARGUMENTS.match(self.text, self._skip_whitespace())):
-            self.at = named.end()
-            return [_checked(named[1], *self.value())]
-        listed = self.accept("[")
-        calls = [self.call()]
-        while self.accept("," if listed else ";") or self.peek("{"):
-            calls.append(self.call())
+    def read_calls(self) -> Reading[None]:
+        """Those that follow one opener."""
+        scanner, style = self._scanner, self.style
+        opened = yield from scanner.take(style.opener)
+        listed = yield from scanner.accept("[")
+        yield from self._call()
+        while listed and (yield from scanner.accept(",")):
+            self.complete()
+            yield from self._call()
         if listed:
-            self.expect("]")
-        if style.closer and not self.ended:
-            self.expect(style.closer)
-        return calls
-
-
-def _checked(name: object, arguments: object, source: str) -> ToolCall:
-    if isinstance(arguments, str):  # Some models write them as OpenAI's API does.
-        source = arguments.strip()
-        arguments, end = _decode(source)
-        source.encode()
-        if end < len(source):
-            raise ValueError(source)
-    if not isinstance(name, str) or not isinstance(arguments, dict):
-        raise ValueError(source)
-    return ToolCall(name, source)
-
-
-def read_calls(text: str, style: ToolCallFormat, names: frozenset[str]) -> tuple[list[ToolCall], list[range]]:
-    """The calls in a text that starts at the first marker, and where the rest is, which keeps malformed calls."""
-    calls: list[ToolCall] = []
-    rest: list[range] = []
-    at = 0
-    while at < len(text):
-        reader = CallScanner(text, at)
-        try:
-            found = reader.calls(style)
-            if not names.issuperset(call.name for call in found):
-                raise ValueError(text)
-        except (ValueError, RecursionError):
-            following = text.find(style.opener, reader.at + (reader.at == at)) if style.opener else -1
-            end = following if following >= 0 and len(rest) < MAX_MALFORMED else len(text)
-            rest.append(range(at, end))
-            at = end
+            yield from scanner.expect("]")
+        if style.closer and (opened or (yield from scanner.peek(style.closer))):
+            yield from self._through_closer()
         else:
-            calls += found
-            at = reader.at
-    return calls, rest
+            self.complete()
+            while not listed and (yield from self._another_follows()):
+                yield from self._call()
+                self.complete()
+
+    def _another_follows(self) -> Reading[bool]:
+        return (yield from self._scanner.accept(";")) or (yield from self._scanner.peek("{"))
+
+    def _through_closer(self) -> Reading[None]:
+        while not (yield from self._scanner.accept(self.style.closer)) and (yield from self._scanner.next_character()):
+            if not (yield from self._another_follows()):
+                raise Malformed
+            self.complete()
+            yield from self._call()
+        self.complete()
+
+    def complete(self) -> None:
+        self.calls[-1].arguments.append("}")
+        self.calls[-1].complete = True
+        self._on_complete()
+
+    def _call(self) -> Reading[None]:
+        """JSON is read in any family's markers: an enforced call is written so, and models fall back on it."""
+        scanner, syntax = self._scanner, self.style.syntax
+        if (yield from scanner.accept("{")):
+            yield from self._json_call()
+        elif syntax is Syntax.XML:
+            yield from self._xml_call()
+        elif syntax is Syntax.PYTHON:
+            name = yield from scanner.span(NAME)
+            yield from scanner.expect("(")
+            yield from KeywordArguments(scanner, self._begin(name)).items(")", keyed=True)
+        elif syntax is Syntax.GEMMA:
+            yield from scanner.expect("call:")
+            yield from self.read_arguments((yield from scanner.span(NAME)), GemmaValues)
+        elif syntax is Syntax.MISTRAL:
+            name = yield from scanner.span(NAME)
+            if (yield from scanner.accept(CALL_ID)):
+                yield from scanner.span(NAME)
+            yield from scanner.accept(ARGS)
+            yield from self.read_arguments(name)
+        else:
+            raise Malformed
+
+    def _begin(self, name: str) -> Sink:
+        if name not in self._tools:
+            raise Malformed
+        self.calls.append(ToolCall(name))
+        return self.calls[-1].arguments.append
+
+    def read_arguments(self, name: str, notation: type[JsonValues] = JsonValues) -> Reading[None]:
+        yield from self._scanner.expect("{")
+        yield from notation(self._scanner, self._begin(name)).items("}", keyed=True)
+
+    def _json_value(self) -> Reading[str]:
+        pieces: list[str] = []
+        yield from self._scanner.span(WHITESPACE)
+        yield from JsonValues(self._scanner, pieces.append).value()
+        return "".join(pieces)
+
+    def _json_call(self) -> Reading[None]:
+        """After its opening brace. The name may come last, and other keys are passed over."""
+        self.calls.append(call := ToolCall())
+        more = True
+        while more:
+            key = _as_text((yield from self._json_value()))
+            yield from self._scanner.expect(":")
+            if key in _ARGUMENT_KEYS and not call.arguments:
+                yield from self._json_arguments(call)
+            elif key == "name" and not call.name:
+                if (name := _as_text((yield from self._json_value()))) not in self._tools:
+                    raise Malformed
+                call.name = name
+            else:
+                yield from self._json_value()
+            more = yield from self._scanner.accept(",")
+        yield from self._scanner.expect("}")
+        if not call.name:
+            raise Malformed
+        if not call.arguments:
+            call.arguments.append("{")
+
+    def _json_arguments(self, call: ToolCall) -> Reading[None]:
+        if (yield from self._scanner.accept("{")):
+            yield from JsonValues(self._scanner, call.arguments.append).items("}", keyed=True)
+            return
+        # Some models put them in a string, as OpenAI's API does.
+        arguments = whole_value(JsonValues, _as_text((yield from self._json_value()))) or ""
+        if not arguments.startswith("{") or re.search("[\ud800-\udfff]", arguments):
+            raise Malformed
+        call.arguments.append(arguments.removesuffix("}"))
+
+    def _xml_call(self) -> Reading[None]:
+        scanner, comma = self._scanner, ""
+        yield from scanner.expect("<function=")
+        name = yield from scanner.span(NAME)
+        yield from scanner.expect(">")
+        write = self._begin(name)
+        write("{")
+        while not (yield from scanner.accept(_END_FUNCTION)):
+            yield from scanner.expect(_PARAMETER)
+            parameter = yield from scanner.span(_PARAMETER_NAME)
+            yield from scanner.expect(">")
+            yield from scanner.take("\n")
+            write(f'{comma}"{escaped(parameter)}": ')
+            yield from self._xml_value(self._tools[name], parameter, write)
+            comma = ", "
+
+    def _xml_value(self, tool: Tool, parameter: str, write: Sink) -> Reading[None]:
+        """Values have no quotes, so only the tool's schema can tell the text `1` from the number."""
+        is_text = parameter in tool.text_parameters
+        if is_text and parameter in tool.nullable_parameters:
+            for end in (f"{word}{gap}{_END_PARAMETER}" for word in ("None", "null") for gap in ("\n", "")):
+                is_text = is_text and not (yield from self._scanner.peek(end))
+        if is_text:
+            write('"')
+            yield from self._xml_text(lambda text: write(escaped(text)))
+            write('"')
+            return
+        pieces: list[str] = []
+        yield from self._xml_text(pieces.append)
+        value = whole_value(PythonValues, text := "".join(pieces))
+        write(value if value and not value.startswith('"') else f'"{escaped(text)}"')
+
+    def _xml_text(self, sink: Sink) -> Reading[None]:
+        """Nothing is escaped, so a closing tag counts only if what must follow it does."""
+        scanner = self._scanner
+        while True:
+            if not (end := (yield from scanner.until(["\n" + _END_PARAMETER, _END_PARAMETER], sink))):
+                raise Malformed
+            yield from scanner.take(end)
+            blank = []
+            # The last line break is left, since it may belong to the next closing tag.
+            while (
+                not (yield from scanner.peek("\n" + _END_PARAMETER)) and (yield from scanner.next_character()).isspace()
+            ):
+                blank.append((yield from scanner.read(1)))
+            if (yield from scanner.peek(_PARAMETER)) or (yield from scanner.peek(_END_FUNCTION)):
+                return
+            sink(end + "".join(blank))
+
+
+def _as_text(value: str) -> str:
+    if not value.startswith('"'):
+        raise Malformed
+    return str(json.loads(value))

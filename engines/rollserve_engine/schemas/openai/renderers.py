@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 
 from ...protocol.generate import GeneratedToken
-from ..chat.output_parser import MessageDelta, OutputParser
+from ..chat.output_parser import MessageDelta, OutputParser, ToolCallDelta
 from ..rendering import Document, Renderer, json_line, json_list, long_json, server_sent_event, to_json
 from ..request import GenerationRequest
 from .logprobs import AlignedToken, TokenAligner, align_prompt, chat_logprobs, completion_logprobs
@@ -133,12 +133,15 @@ class ChatRenderer(CompletionRenderer):
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning
         if delta.calls:
-            message["tool_calls"] = [
-                ({"index": index} if self.streams else {})
-                | {"id": parser.new_call_id("call_"), "type": "function", "function": call._asdict()}
-                for index, call in enumerate(delta.calls)
-            ]
+            message["tool_calls"] = [self._call(call, parser) for call in delta.calls]
         return message
+
+    def _call(self, call: ToolCallDelta, parser: OutputParser) -> Document:
+        place = {"index": call.number} if self.streams else {}
+        if call.name is None:
+            return place | {"function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return place | {"id": parser.new_call_id("call_"), "type": "function", "function": function}
 
     def _choice(self, index: int, tokens: list[GeneratedToken], *, first: bool) -> Document:
         text, reason = "".join([token.text for token in tokens]), FINISH_REASONS[tokens[-1].finish_reason]
@@ -146,7 +149,7 @@ class ChatRenderer(CompletionRenderer):
         if self._parsers:
             delta = self._parsers[index].push(text, last=reason is not None)
             message |= self._message(delta, self._parsers[index])
-            reason = "tool_calls" if reason == "stop" and delta.calls else reason
+            reason = "tool_calls" if reason == "stop" and self._parsers[index].has_calls else reason
         logprobs = None
         if self._scores:
             spans = delta.spans if self._parsers else [self._next_span(index, text)]

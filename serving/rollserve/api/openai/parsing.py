@@ -10,7 +10,8 @@ from typing import Any, get_args
 from rollserve_engine.protocol.generate import FieldNames, Prompt
 from rollserve_engine.protocol.sampling_params import SamplingParams
 from rollserve_engine.schemas.chat import request as chat
-from rollserve_engine.schemas.chat.formats import ParserSettings
+from rollserve_engine.schemas.chat.formats import REASONING_FORMATS
+from rollserve_engine.schemas.chat.parser_settings import ParserSettings
 from rollserve_engine.schemas.constraints import read_constraint
 from rollserve_engine.schemas.fields import Fields, show
 from rollserve_engine.schemas.openai import renderers
@@ -21,7 +22,7 @@ from rollserve_engine.schemas.request import MAX_INPUTS, GenerationRequest, Inva
 from rollserve_engine.schemas.unsupported import refuse_unread
 
 from ...models.model import Model
-from ..inference import new_seed, parser_settings
+from ..inference import new_seed
 from ..selection import served_names
 from .messages import read_messages
 
@@ -37,7 +38,7 @@ def parse_openai(model: Model, document: object, *, is_chat: bool, json_lines: b
     fingerprint = _fingerprint(model.title, settings.model_id, settings.revision, *precision)
     metadata = ResponseMetadata(id, int(time.time()), name, fingerprint)
     if is_chat:
-        return parse_chat(document, metadata, new_seed(), parser_settings(model.settings), json_lines=json_lines)
+        return parse_chat(document, metadata, new_seed(), model.parsers, json_lines=json_lines)
     return parse_completion(document, metadata, new_seed(), json_lines=json_lines)
 
 
@@ -106,13 +107,13 @@ def parse_chat(
 ) -> Renderer:
     body = Fields("the body", document)
     stream, usage = _read_stream(body)
-    request = chat.to_generation_request(_read_chat(body, seed, parsers.thinks), parsers)
+    request = chat.to_generation_request(_read_chat(body, seed, parsers), parsers)
     if stream:
         return renderers.ChatStreamRenderer(request, metadata, include_usage=usage, json_lines=json_lines)
     return renderers.ChatRenderer(request, metadata)
 
 
-def _read_chat(body: Fields, seed: int, thinks: bool) -> chat.ChatRequest:
+def _read_chat(body: Fields, seed: int, parsers: ParserSettings) -> chat.ChatRequest:
     messages = read_messages(body)
     max_tokens = body.integer(*LENGTHS, minimum=1, unset=NO_LENGTH)
     parameters, seed_given = _read_sampling(body, max_tokens, chat.REST_OF_CONTEXT, seed)
@@ -130,16 +131,16 @@ def _read_chat(body: Fields, seed: int, thinks: bool) -> chat.ChatRequest:
         parallel_tool_calls=body.flag("parallel_tool_calls") is not False,
         add_generation_prompt=body.flag("add_generation_prompt") is not False,
         continue_final_message=bool(body.flag("continue_final_message")),
+        include_reasoning=body.flag("include_reasoning") is not False,
     )
     _read_tool_choice(body, request)
-    _read_template_variables(body, request, thinks)
-    if body.flag("include_reasoning") is False and thinks:
-        raise InvalidRequest("`include_reasoning` cannot be false", "include_reasoning")
-    request.ignored, request.names = _finish(body)
+    _read_template_variables(body, request, parsers)
+    ignored, request.names = _finish(body)
+    request.ignored += ignored
     return request
 
 
-def _read_template_variables(body: Fields, request: chat.ChatRequest, thinks: bool) -> None:
+def _read_template_variables(body: Fields, request: chat.ChatRequest, parsers: ParserSettings) -> None:
     """As in vLLM, `documents` and `reasoning_effort` are for the chat template."""
     given, variables = body.find("chat_template_kwargs")[1] or {}, request.template_variables
     if not isinstance(given, dict):
@@ -149,8 +150,12 @@ def _read_template_variables(body: Fields, request: chat.ChatRequest, thinks: bo
         request.required_variables.append("documents")
     if effort := body.text("reasoning_effort"):
         variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
-        if thinks:  # Clients send it to any model, and it cannot bear on one that never thinks.
-            request.required_variables.append("reasoning_effort")
+        # Clients send it to any model, and it cannot bear on one that never thinks.
+        if style := REASONING_FORMATS.get(parsers.reasoning_parser or ""):
+            if style.efforts and effort not in style.efforts:
+                problem = f"`reasoning_effort` must be one of {', '.join(style.efforts)} here, not {show(effort)}"
+                raise InvalidRequest(problem, "reasoning_effort")
+            (request.ignored if parsers.ignores_effort else request.required_variables).append("reasoning_effort")
     variables |= given
 
 

@@ -81,6 +81,8 @@ def _model(source: Source, plan: ModelPlan | None, with_defaults: bool) -> Docum
             for group, parallel in (zip(plan.groups, plan.parallelism, strict=False) if plan else ())
         ],
         "memory": list(_memory(plan)) if plan else [],
+        "toolCallParser": plan and plan.parsers.tool_call_parser,
+        "reasoningParser": plan and plan.parsers.reasoning_parser,
         "settings": _settings(config, with_defaults) if config else [],
         "handlerKeys": [{"key": entry.key, "origin": entry.origin} for entry in private],
         "findings": list(map(_finding, plan.findings if plan else ())),
@@ -135,6 +137,8 @@ def _model_lines(model: Document) -> Iterator[str]:
         "checkpoint": model["mode"] and model["checkpoint"] and _checkpoint(model["checkpoint"]),
         "workers": _workers(model["workers"]),
         "memory": "; ".join(map(_footprint, model["memory"])),
+        "tool calls": model["toolCallParser"],
+        "reasoning": model["reasoningParser"],
     }
     yield from (f"  {name + ':':12}{_safe(fact)}" for name, fact in facts.items() if fact)
     yield from _details(model)

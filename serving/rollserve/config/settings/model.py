@@ -122,13 +122,13 @@ class ModelSettings:
     )
     """Gives the template each message's content as a string, or as a list of parts. Unset: whichever it reads."""
     tool_call_parser: str | None = setting("option.tool_call_parser", LOWER_CASE, None, scope=Scope.ROLLING)
-    """How the model writes [tool calls](structured-output.md#tools)."""
+    """How the model writes [tool calls](tools.md). Unset: as its chat template shows."""
     enable_auto_tool_choice: bool = setting("option.enable_auto_tool_choice", BOOLEAN, True, scope=Scope.ROLLING)
-    """False refuses `tool_choice` `auto`. True needs `option.tool_call_parser`."""
+    """False refuses `tool_choice` `auto`."""
     reasoning_parser: str | None = setting("option.reasoning_parser", LOWER_CASE, None, scope=Scope.ROLLING)
-    """Separates a chat's [thinking](structured-output.md#reasoning)."""
+    """How the model marks its [thinking](tools.md#reasoning). Unset: as its chat template shows."""
     enable_reasoning: bool = setting("option.enable_reasoning", BOOLEAN, True, scope=Scope.ROLLING)
-    """False turns `option.reasoning_parser` off."""
+    """False leaves the thinking in the reply's text."""
     python_executable: str | None = setting("option.pythonExecutable", TEXT, None, variables=("PYTHON_EXECUTABLE",))
     """The workers' interpreter."""
     dtype: str = setting("option.dtype", DTYPES, "auto", aliases=("data_type",), scope=Scope.LOADING)
