@@ -7,16 +7,15 @@ from typing import Any
 
 Json = dict[str, Any]
 
-_OFFER = """You can call these functions:
+# It names no tag for results, since small models then write that tag themselves.
+_OFFER = """You have these tools:
 <tools>
 {tools}
 </tools>
 
-To call a function, reply with its name and its arguments as JSON, in this form:
-<tool_call>
-{{"name": "function_name", "arguments": {{"parameter_name": "value"}}}}
-</tool_call>
-The result comes back inside <tool_response> tags. Use it to answer. If no function is needed, answer in plain text."""
+To use tools, reply with a list of calls in this form:
+<tool_call>[{{"name": "tool_name", "arguments": {{"parameter_name": "value"}}}}]</tool_call>
+Use a tool only when the request needs it. Otherwise, and once you have a tool's result, answer in plain text."""
 
 
 def _dumps(value: object) -> str:
@@ -43,9 +42,9 @@ def with_calls_as_text(messages: list[Json]) -> list[Json]:
     for message in messages:
         role, text = message["role"], message["content"]
         if role == "tool":
-            text = f"<tool_response>\n{text}\n</tool_response>"
-        for call in message.get("tool_calls") or ():
-            text = f"{text}\n<tool_call>\n{_dumps(call['function'])}\n</tool_call>".removeprefix("\n")
+            text = f"The tool returned: {text}"
+        if calls := message.get("tool_calls"):
+            text = _joined(text, f"<tool_call>{_dumps([call['function'] for call in calls])}</tool_call>")
         if after_result and role in ("tool", "user"):
             rewritten[-1]["content"] += f"\n{text}"
         elif role == "tool":
