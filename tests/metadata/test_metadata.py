@@ -6,7 +6,7 @@ from rollserve_engine.metadata.architectures import (
     rope_length_cap,
     unsupported_reason,
 )
-from rollserve_engine.metadata.description import fused_unsupported_reason
+from rollserve_engine.metadata.families import fused_unsupported_reason
 from rollserve_engine.metadata.machine import cgroup_cores, cgroup_memory_left
 
 LLAMA = {"model_type": "llama", "hidden_act": "silu", "rope_parameters": {"rope_type": "default"}}
@@ -41,7 +41,7 @@ def test_the_fused_runner_declines_what_it_does_not_know():
     assert (unsupported_reason(LLAMA), fused_unsupported_reason(LLAMA)) == (None, None)
     assert "logit_scale" in fused_unsupported_reason(LLAMA | {"logit_scale": 2})
     assert "use_parallel_residual" in fused_unsupported_reason(LLAMA | {"use_parallel_residual": True})
-    assert "RoPE" in fused_unsupported_reason(LLAMA | {"rope_parameters": {"rope_type": "proportional"}})
+    assert "RoPE" in fused_unsupported_reason(LLAMA | {"rope_parameters": {"rope_type": "spiral"}})
     assert "'relu'" in fused_unsupported_reason({"model_type": "gpt2", "activation_function": "relu"})
 
 

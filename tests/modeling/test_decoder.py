@@ -9,7 +9,7 @@ from rollserve_engine.generation.backend import LoadError
 from rollserve_engine.generation.sequence import Chunk
 from rollserve_engine.kernels.cpu.kernels import CpuKernels
 from rollserve_engine.kernels.reference import TorchKernels
-from rollserve_engine.metadata.description import READERS, describe
+from rollserve_engine.metadata.families import READERS, describe
 from rollserve_engine.metadata.roles import Role, role_of
 from rollserve_engine.modeling.families import FAMILIES
 from rollserve_engine.modeling.packing import Packer

@@ -19,11 +19,22 @@ from rollserve.planning.planner import Planner
 from rollserve_engine.generation.backend import LoadError
 from rollserve_engine.metadata import auto_classes
 from rollserve_engine.metadata.architectures import VISION_LANGUAGE_TYPES
+from rollserve_engine.metadata.families import TEXT_MODELS
 from rollserve_engine.runners.checkpoint import Checkpoint
 from rollserve_engine.runners.open_checkpoint import open_checkpoint
 from rollserve_engine.tasks import catalog
 from tests.support import gguf_files
-from tests.support.checkpoints import GROUPED, SERVED, SHAPE, VOCABULARY, byte_level_tokenizer, rope, save_tiny
+from tests.support.checkpoints import (
+    FUSED,
+    GROUPED,
+    MIXED,
+    SERVED,
+    SHAPE,
+    VOCABULARY,
+    byte_level_tokenizer,
+    rope,
+    save_tiny,
+)
 from tests.support.in_process import load, logits_of
 from tests.support.origins import write_files
 
@@ -281,18 +292,23 @@ VISION_LANGUAGE = {
     **dict.fromkeys(("llava", "llava_next"), (TEXT | {"model_type": "llama"}, VISION)),
     "llava_onevision": (TEXT | {"model_type": "qwen2"}, VISION),
     "internvl": (TEXT | {"model_type": "qwen2"}, VISION),
+    "gemma3": (TEXT | MIXED, VISION),
+    "gemma4": (TEXT | FUSED["gemma4_text"][1], VISION | {"num_key_value_heads": 2, "head_dim": 8}),
     "qwen2_vl": (QWEN_TEXT, {"depth": 1, "embed_dim": 16, "hidden_size": SHAPE["hidden_size"], "num_heads": 2}),
     "qwen2_5_vl": (QWEN_TEXT, QWEN_VISION),
     "qwen3_vl": (QWEN_TEXT, QWEN_VISION | {"deepstack_visual_indexes": [0]}),
 }
 
 
-QUICK = ("smolvlm", "mistral3", "qwen2_5_vl")
+QUICK = ("smolvlm", "gemma3", "mistral3", "qwen2_5_vl")
 
 
 @pytest.mark.parametrize(
     "kind",
-    [pytest.param(kind, marks=() if kind in QUICK else pytest.mark.slow) for kind in sorted(VISION_LANGUAGE_TYPES)],
+    [
+        pytest.param(kind, marks=() if kind in QUICK else pytest.mark.slow)
+        for kind in sorted({*VISION_LANGUAGE_TYPES, *TEXT_MODELS})
+    ],
 )
 def test_a_vision_language_checkpoint_is_served_as_its_text_model(tmp_path, kind):
     text, vision = map(dict, VISION_LANGUAGE[kind])
@@ -305,6 +321,7 @@ def test_a_vision_language_checkpoint_is_served_as_its_text_model(tmp_path, kind
     byte_level_tokenizer().save_pretrained(tmp_path)
     assert errors(tmp_path) == []
     backend = load(tmp_path)
-    assert backend.runner.name == "flat"
+    assert backend.runner.name == ("fused" if kind in TEXT_MODELS else "flat")
     torch.testing.assert_close(logits_of(backend, IDS), model(torch.tensor([IDS])).logits[0], atol=2e-3, rtol=0)
-    assert "text2text-generation with" in catalog.load({"model_id": tmp_path}).description
+    if kind in VISION_LANGUAGE_TYPES:
+        assert "text2text-generation with" in catalog.load({"model_id": tmp_path}).description

@@ -40,7 +40,9 @@ def load_and_compare(path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "runner"), [("qwen3", "fused"), ("gpt_neox", "fused"), ("gpt_oss", "flat")])
+@pytest.mark.parametrize(
+    ("name", "runner"), [("qwen3", "fused"), ("gpt_neox", "fused"), ("gpt_oss", "fused"), ("gptj", "flat")]
+)
 def test_models_on_the_triton_kernels(tmp_path, triton, name, runner):
     assert f"{runner} runner, Triton kernels" in load_and_compare(tmp_path, name)
 

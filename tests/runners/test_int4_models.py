@@ -20,7 +20,8 @@ def error_of(backend, directory):
 
 
 @pytest.mark.parametrize(
-    ("name", "runner"), [("qwen2", "fused"), ("gpt2", "fused"), ("mixtral", "flat"), ("bloom", "fallback")]
+    ("name", "runner"),
+    [("qwen2", "fused"), ("gpt2", "fused"), ("gpt_oss", "fused"), ("mixtral", "flat"), ("bloom", "fallback")],
 )
 def test_each_runner_computes_with_the_rounded_weights(tmp_path, caplog, name, runner):
     caplog.set_level("INFO", "rollserve_engine")
@@ -50,8 +51,10 @@ def test_a_model_that_8_bits_would_spoil_keeps_its_cache_and_says_so(tmp_path, c
     assert error_of(backend, tmp_path) < 0.01
 
 
-def test_the_bits_are_the_same_alone_and_among_others_with_speculation_preemption_and_a_shared_prefix(tmp_path):
-    directory = save_tiny(tmp_path, *SERVED["llama"])
+@pytest.mark.parametrize("name", ["llama", "gemma4_experts"])
+def test_the_bits_are_the_same_alone_and_among_others_with_speculation_preemption_and_a_shared_prefix(tmp_path, name):
+    kind, options = SERVED[name]
+    directory = save_tiny(tmp_path, kind, options | {"tie_word_embeddings": True})  # It then repeats itself.
     prompts = [[7, 8, 9] * 11 + [10 + index] * index for index in range(4)]
     sampling = {"temperature": 0.3, "seed": 1, "ignore_eos": True}
 

@@ -11,7 +11,14 @@ from tests.support.in_process import load, logits_of
 
 @pytest.mark.parametrize(
     ("name", "runner"),
-    [("qwen2", "fused"), ("gpt2", "fused"), ("gpt2", "flat"), ("mixtral", "flat"), ("opt", "fallback")],
+    [
+        ("qwen2", "fused"),
+        ("gpt2", "fused"),
+        ("gpt2", "flat"),
+        ("qwen3_moe", "fused"),
+        ("mixtral", "flat"),
+        ("opt", "fallback"),
+    ],
 )
 def test_logits_move_a_little(tmp_path, name, runner):
     directory, ids = checkpoints.save_tiny(tmp_path, *checkpoints.SERVED[name]), list(range(5, 45))

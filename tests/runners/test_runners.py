@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from rollserve_engine.generation.backend import LoadError
+from rollserve_engine.generation.backend import Drafter, LoadError
 from rollserve_engine.generation.engine import Engine
 from rollserve_engine.kernels.split import SplitKernels
 from rollserve_engine.protocol.generate import Failed, Generate, GeneratedToken, Preempted
@@ -26,14 +26,14 @@ from tests.support.checkpoints import (
     save_tiny,
     transformers_model,
 )
-from tests.support.in_process import DEVICES, load, logits_of, run_staggered
+from tests.support.in_process import DEVICES, load, logits_of, run_staggered, run_steps
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("name", "runner"),
     [(name, "auto") for name in SERVED]
-    + [(name, "flat") for name in ("gpt2", "gpt_bigcode", "gpt_neox", "starcoder2")],
+    + [(name, "flat") for name in ("gpt2", "gpt_bigcode", "gpt_neox", "starcoder2", "gemma2", "mixtral", "gpt_oss")],
 )
 def test_float32_equals_transformers(tmp_path, name, runner, device):
     model = transformers_model(save_tiny(tmp_path, *SERVED[name]))
@@ -58,7 +58,7 @@ def test_float32_equals_transformers(tmp_path, name, runner, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["qwen2", "gpt2", "gpt_oss"])
+@pytest.mark.parametrize("name", ["qwen2", "gpt2", "gpt_oss", "gemma4_experts", "gemma2", "opt"])
 def test_a_model_split_by_layers_over_two_devices(tmp_path, name, device):
     model, ids = transformers_model(save_tiny(tmp_path, *SERVED[name])), list(range(5, 45))
     backend = load(tmp_path, device=device, split_over=["cpu"], prefill_tokens=7)
@@ -133,15 +133,50 @@ def test_a_model_that_is_not_causal_is_refused(tmp_path):
         load(tmp_path)
 
 
-def test_longrope_is_capped_at_its_original_length(tmp_path, caplog):
+def save_longrope(directory):
     factors = {"short_factor": [1.0] * 6, "long_factor": [4.0] * 6, "original_max_position_embeddings": 64}
-    model = transformers_model(
-        save_tiny(tmp_path, "phi3", SHAPE | {"original_max_position_embeddings": 64} | rope("longrope", **factors))
-    )
-    backend, ids = load(tmp_path), list(range(1, 65))
+    options = SHAPE | {"original_max_position_embeddings": 64} | rope("longrope", **factors)
+    return transformers_model(save_tiny(directory, "phi3", options))
+
+
+def test_the_flat_runner_caps_longrope_at_its_original_length(tmp_path, caplog):
+    model, ids = save_longrope(tmp_path), list(range(1, 65))
+    backend = load(tmp_path, runner="flat")
     assert backend.capacity.max_length == 64
     assert "limited to 64 tokens, not 256" in caplog.text
     torch.testing.assert_close(logits_of(backend, ids), model(torch.tensor([ids])).logits[0], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("drafts", [False, True])
+def test_each_sequence_has_the_longrope_factors_of_its_own_length(tmp_path, drafts):
+    """Short, long and growing sequences share steps and prefixes, and one is resumed past the change."""
+    model, text = save_longrope(tmp_path), random.Random(0).choices(range(1, 400), k=100)
+    backend, prompts, expected = load(tmp_path), [text[:40], text[:56], text, text[:64], text[:65]], []
+    assert backend.capacity.max_length == 256
+    for prompt in prompts:
+        expected.append(tokens := list(prompt))
+        for _ in range(16):
+            tokens.append(int(model(torch.tensor([tokens]), use_cache=False).logits[0, -1].argmax()))
+
+    class Oracle(Drafter):
+        def propose(self, sequence, sampler, count):
+            return expected[sequence.id][len(sequence.tokens) :][:count]
+
+        def release(self, sequence_id):
+            pass
+
+    backend.drafters, sampling = [Oracle()] * drafts, SamplingParams(16, ignore_eos=True)
+    for ids in ([1], [0, 1, 2, 3, 4]):
+        engine = Engine(backend, 8)
+        for id in ids:
+            engine.add(Generate(id, prompts[id], sampling))
+        events = run_steps(engine, 100)
+        for id in ids:
+            made = [event.token_id for event in events if isinstance(event, GeneratedToken) and event.id == id]
+            assert prompts[id] + made == expected[id]
+        assert bool(engine.take_status().accepted_draft_tokens) == drafts
+    engine.add(Generate(1, prompts[1], sampling, replay=expected[1][56:66]))
+    assert [event.token_id for event in run_steps(engine, 100) if isinstance(event, GeneratedToken)] == expected[1][66:]
 
 
 def test_max_model_len_cannot_pass_a_table_of_positions(tmp_path):

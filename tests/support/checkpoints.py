@@ -26,6 +26,8 @@ GROUPED = SHAPE | {"num_key_value_heads": 2}
 WINDOW = {"sliding_window": 6}
 MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
 GPT = {"n_embd": 48, "n_layer": 2, "n_head": 4}
+GEMMA4 = GROUPED | MIXED | {"head_dim": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 0}
+GEMMA4 |= {"tie_word_embeddings": False}
 
 
 def rope(kind, **parameters):
@@ -54,19 +56,17 @@ FUSED = {
     "phi_head_norms": ("phi", GROUPED | {"qk_layernorm": True}),
     "phi3_partial": ("phi3", GROUPED | WINDOW | rope("default", partial_rotary_factor=0.5)),
     "gpt_neox_serial": ("gpt_neox", SHAPE | {"hidden_size": 64, "use_parallel_residual": False}),
-}
-FLAT = {
-    "llama_gelu": ("llama", GROUPED | {"hidden_act": "gelu"}),
-    "opt": (
-        "opt",
-        {"hidden_size": 48, "ffn_dim": 72, "num_hidden_layers": 2, "num_attention_heads": 4, "word_embed_proj_dim": 32},
-    ),
-    "gptj": ("gptj", GPT | {"rotary_dim": 8}),
     "gemma2": (
         "gemma2",
         GROUPED
         | MIXED
-        | {"head_dim": 16, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9, "tie_word_embeddings": False},
+        | {
+            "head_dim": 16,
+            "attn_logit_softcapping": 2.0,
+            "query_pre_attn_scalar": 9,
+            "final_logit_softcapping": 4.0,
+            "tie_word_embeddings": False,
+        },
     ),
     "gemma3_text": ("gemma3_text", GROUPED | MIXED | {"head_dim": 16, "tie_word_embeddings": False}),
     "mixtral": ("mixtral", GROUPED | {"num_local_experts": 4}),
@@ -75,6 +75,36 @@ FLAT = {
         "gpt_oss",
         GROUPED | MIXED | {"head_dim": 16, "num_local_experts": 4, "num_experts_per_tok": 2} | rope("default"),
     ),
+    "qwen3_moe_dense_first": (
+        "qwen3_moe",
+        GROUPED
+        | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+        | {"norm_topk_prob": True, "mlp_only_layers": [0]},
+    ),
+    "gemma4_text": (
+        "gemma4_text",
+        GEMMA4 | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": VOCABULARY},
+    ),
+    "gemma4_shared_keys": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_hidden_layers": 5, "layer_types": ["sliding_attention", *MIXED["layer_types"] * 2]}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True, "final_logit_softcapping": 4.0},
+    ),
+    "gemma4_experts": (
+        "gemma4_text",
+        GEMMA4
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24},
+    ),
+}
+FLAT = {
+    "llama_gelu": ("llama", GROUPED | {"hidden_act": "gelu"}),
+    "opt": (
+        "opt",
+        {"hidden_size": 48, "ffn_dim": 72, "num_hidden_layers": 2, "num_attention_heads": 4, "word_embed_proj_dim": 32},
+    ),
+    "gptj": ("gptj", GPT | {"rotary_dim": 8}),
     "deepseek_v3": (
         "deepseek_v3",
         SHAPE
@@ -180,6 +210,9 @@ def save_tiny(directory, model_type, options, dtype=torch.float32, tokenizer=Non
     for weight in model.requires_grad_(False).parameters():
         noise = torch.randn(weight.shape, generator=generator) * 0.25
         weight.copy_(noise if weight.dim() > 1 else weight + noise)
+    for name, scalar in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            scalar.fill_(0.75)
     model.to(dtype).save_pretrained(directory)
     (tokenizer or byte_level_tokenizer()).save_pretrained(directory)
     return directory

@@ -40,6 +40,7 @@ class Capacity:
     encodes_prompt: bool = False  # an encoder-decoder: the output does not continue the prompt
     decoder_start_id: int | None = None  # what an encoder-decoder's output follows
     draft_length: int = 0  # the most draft tokens in a chunk; 0 unless a later chunk can overwrite them in the cache
+    short_rope_length: int | None = None  # A sequence that outgrows this is computed anew, with `Chunk.long_rope`.
 
 
 class Result(NamedTuple):

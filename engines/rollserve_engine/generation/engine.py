@@ -25,6 +25,7 @@ class Engine:
             share_prefixes=prefix_caching and capacity.shares_prefixes,
             long_prefill_chunk=capacity.gentle_chunk,
             idle_blocks=capacity.idle_blocks,
+            short_rope_length=capacity.short_rope_length,
         )
         self.jobs: dict[int, RequestState] = {}
         self._cancelled_in_flight: set[int] = set()

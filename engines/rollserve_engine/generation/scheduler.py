@@ -40,6 +40,7 @@ class Scheduler:
         share_prefixes: bool,
         long_prefill_chunk: int | None = None,
         idle_blocks: int | None = None,
+        short_rope_length: int | None = None,
     ) -> None:
         self.pool = BlockPool(blocks, idle_blocks)
         self.block_size = block_size
@@ -47,6 +48,7 @@ class Scheduler:
         self.prefill_tokens = prefill_tokens
         self.share_prefixes = share_prefixes
         self.long_prefill_chunk = long_prefill_chunk or prefill_tokens
+        self.short_rope_length = short_rope_length
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self._arrivals = count()
@@ -66,6 +68,9 @@ class Scheduler:
         prefills, has_room = [], True
         for sequence in list(self.running):
             if sequence.in_flight or not sequence.blocks:
+                continue
+            if self._outgrew_short_rope(sequence):
+                self._preempt(sequence, output)
                 continue
             if not (has_room := self._make_room(sequence, output)):
                 break
@@ -111,6 +116,8 @@ class Scheduler:
 
     def append_draft(self, sequence: Sequence, chunk: Chunk, draft: list[int]) -> Chunk:
         """The chunk, followed by draft tokens. They preempt nobody, so the draft is cut to the available blocks."""
+        if self.short_rope_length and not sequence.long_rope:
+            draft = draft[: self.short_rope_length - len(sequence.tokens)]
         while len(sequence.blocks) * self.block_size < len(sequence.tokens) + len(draft) and self.pool.available:
             sequence.blocks.append(self.pool.allocate())
         tokens = chunk.tokens + draft[: len(sequence.blocks) * self.block_size - len(sequence.tokens)]
@@ -134,7 +141,10 @@ class Scheduler:
             start, sequence.in_flight = sequence.computed, length
             logit_count = length if sequence.needs_all_logits else int(length == sequence.pending)
             tokens = sequence.tokens[start : start + length]
-            output.chunks.append(Chunk(sequence.id, tokens, start, sequence.blocks, logit_count, sequence.adapter))
+            chunk = Chunk(
+                sequence.id, tokens, start, sequence.blocks, logit_count, sequence.adapter, sequence.long_rope
+            )
+            output.chunks.append(chunk)
         else:
             output.deferred.append(sequence.id)
 
@@ -150,17 +160,25 @@ class Scheduler:
             victim = next(other for other in reversed(self.running) if not other.in_flight)
             if victim is sequence and sequence is not self.running[-1]:
                 return False  # The younger ones are in flight; the first to come back is preempted.
-            self.remove(victim)
-            insort(self.waiting, victim, key=by_arrival)
-            output.preempted.append(victim.id)
+            self._preempt(victim, output)
             if victim is sequence:
                 return False
         return True
+
+    def _preempt(self, sequence: Sequence, output: SchedulerOutput) -> None:
+        self.remove(sequence)
+        insort(self.waiting, sequence, key=by_arrival)
+        output.preempted.append(sequence.id)
+
+    def _outgrew_short_rope(self, sequence: Sequence) -> bool:
+        return not sequence.long_rope and len(sequence.tokens) > (self.short_rope_length or math.inf)
 
     def _admit(self, sequence: Sequence, output: SchedulerOutput, max_pending: float = math.inf) -> bool:
         """Start a waiting sequence, if it fits and has no more than `max_pending` tokens beyond the prefix cache."""
         if len(self.running) >= self.max_running:
             return False
+        if self._outgrew_short_rope(sequence):
+            sequence.long_rope, sequence.block_hashes = True, []
         shared: list[int] = []
         if self.share_prefixes and not sequence.needs_all_logits:
             sequence.extend_hashes(self.block_size)

@@ -22,6 +22,7 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
     cache_salt: str = ""
+    long_rope: bool = False
 
     @property
     def pending(self) -> int:
@@ -32,8 +33,8 @@ class Sequence:
         hashes = self.block_hashes
         for start in range(len(hashes) * block_size, len(self.tokens) - block_size + 1, block_size):
             content = array("q", self.tokens[start : start + block_size]).tobytes()
-            # An adapter changes every key and value.
-            parent = hashes[-1] if hashes else _digest(f"{self.adapter} {self.cache_salt!a}".encode())
+            # An adapter changes every key and value, and so do LongRoPE's factors.
+            parent = hashes[-1] if hashes else _digest(f"{self.adapter} {self.long_rope} {self.cache_salt!a}".encode())
             hashes.append(_digest(parent + content))
 
 
@@ -46,3 +47,4 @@ class Chunk(NamedTuple):
     blocks: list[int]  # the sequence's block table
     logit_count: int  # logits are wanted for this many of the last tokens
     adapter: int = 0
+    long_rope: bool = False  # The sequence is so long that all of it has LongRoPE's long factors.

@@ -127,6 +127,31 @@ class PagedCache(ABC, Generic[Op]):
         return run
 
 
+class Routing(NamedTuple):
+    experts: int
+    top_k: int
+    normalized: bool  # The softmax is over the chosen experts, and not over all.
+    scales: Tensor | None = None  # of each expert's weight
+
+
+class Router(ABC, Generic[Op]):
+    """Takes a step's rows to one layer's experts and back. Between the two they are sorted by expert."""
+
+    sorted_rows: Rows  # `top_k` for each of the step's
+
+    @abstractmethod
+    def route(self, logits: Tensor, x: Tensor, out: Tensor, rows: Rows) -> Op:
+        """Choose each row's experts, and copy it to its place in `out` for each of them."""
+
+    @abstractmethod
+    def multiply(self, experts: Sequence[Linear[Op]], x: Tensor, out: Tensor) -> Op:
+        """Each expert's product, on its own sorted rows."""
+
+    @abstractmethod
+    def combine(self, x: Tensor, out: Tensor, rows: Rows, *, accumulate: bool) -> Op:
+        """Set each row of `out` to the weighted sum of its sorted rows in `x`, or add that to it."""
+
+
 class Kernels(ABC, Generic[Op]):
     device: torch.device
     dtype: torch.dtype
@@ -170,6 +195,25 @@ class Kernels(ABC, Generic[Op]):
     @abstractmethod
     def gelu(self, x: Tensor, out: Tensor, rows: Rows, *, exact: bool) -> Op:
         """GELU of [rows, width]: exact, or the tanh approximation."""
+
+    @abstractmethod
+    def gated_gelu(self, gate: Tensor, x: Tensor, out: Tensor, rows: Rows) -> Op:
+        """Set `out` to `x` times the tanh approximation of the GELU of `gate`."""
+
+    @abstractmethod
+    def clamped_swiglu(self, x: Tensor, out: Tensor, rows: Rows, alpha: float, limit: float) -> Op:
+        """gpt-oss's activation. In `x`, each gate is followed by the value that it gates."""
+
+    @abstractmethod
+    def add(self, x: Tensor, out: Tensor, rows: Rows, scale: float = 1.0) -> Op:
+        """Set `out` to `(out + x) * scale`."""
+
+    @abstractmethod
+    def softcap(self, x: Tensor, cap: float, rows: Rows) -> Op:
+        """Set `x` to `tanh(x / cap) * cap`."""
+
+    @abstractmethod
+    def router(self, routing: Routing, max_rows: int) -> Router[Op]: ...
 
     @abstractmethod
     def transpose(self, x: Tensor, out: Tensor, rows: Rows) -> Op:

@@ -17,6 +17,8 @@ from .interface import (
     Kernels,
     Linear,
     PagedCache,
+    Router,
+    Routing,
     Rows,
     Span,
     in_order,
@@ -136,6 +138,41 @@ def attention(q: Tensor, k: Tensor, v: Tensor, distance: Tensor, rule: Attention
     return torch.einsum("shgqk,skhd->sqhgd", weights.to(q.dtype), v.to(q.dtype)).flatten(2, 3)
 
 
+class TorchRouter(Router[TorchOp]):
+    """It waits for the device to learn which experts were chosen, so it cannot be part of a CUDA graph."""
+
+    def __init__(self, routing: Routing, device: torch.device) -> None:
+        self._routing, self.sorted_rows = routing, Rows(0)
+        self._scales = (torch.ones(routing.experts) if routing.scales is None else routing.scales).float().to(device)
+
+    def route(self, logits: Tensor, x: Tensor, out: Tensor, rows: Rows) -> TorchOp:
+        experts, top_k, normalized, _ = self._routing
+
+        def run() -> None:
+            weights, chosen = logits[: rows.value].float().softmax(-1).topk(top_k)
+            self._weights = (weights / weights.sum(-1, keepdim=True) if normalized else weights) * self._scales[chosen]
+            order = chosen.flatten().argsort(stable=True)
+            self._places, self._counts = order.argsort().view_as(chosen), chosen.flatten().bincount(minlength=experts)
+            self.sorted_rows.value = len(order)
+            out[: len(order)] = x[order // top_k]
+
+        return run
+
+    def multiply(self, experts: Sequence[Linear[TorchOp]], x: Tensor, out: Tensor) -> TorchOp:
+        def run() -> None:
+            first = 0
+            for expert, count in zip(experts, self._counts.tolist(), strict=True):
+                if count:
+                    out[first : first + count] = expert(x[first : first + count])
+                first += count
+
+        return run
+
+    def combine(self, x: Tensor, out: Tensor, rows: Rows, *, accumulate: bool) -> TorchOp:
+        write = Tensor.add_ if accumulate else Tensor.copy_
+        return lambda: write(out[: rows.value], (x[self._places] * self._weights[..., None]).sum(1).to(out.dtype))
+
+
 class TorchKernels(Kernels[TorchOp]):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype, self.cache_dtype = device, dtype, dtype
@@ -170,6 +207,29 @@ class TorchKernels(Kernels[TorchOp]):
     def gelu(self, x: Tensor, out: Tensor, rows: Rows, *, exact: bool) -> TorchOp:
         form = "none" if exact else "tanh"
         return lambda: out[: rows.value].copy_(functional.gelu(x[: rows.value], approximate=form))
+
+    def gated_gelu(self, gate: Tensor, x: Tensor, out: Tensor, rows: Rows) -> TorchOp:
+        return lambda: out[: rows.value].copy_(
+            functional.gelu(gate[: rows.value], approximate="tanh") * x[: rows.value]
+        )
+
+    def clamped_swiglu(self, x: Tensor, out: Tensor, rows: Rows, alpha: float, limit: float) -> TorchOp:
+        def run() -> None:
+            gate, value = x[: rows.value, ::2].clamp(max=limit), x[: rows.value, 1::2].clamp(-limit, limit)
+            out[: rows.value] = gate * torch.sigmoid(gate * alpha) * (value + 1)
+
+        return run
+
+    def add(self, x: Tensor, out: Tensor, rows: Rows, scale: float = 1.0) -> TorchOp:
+        if scale == 1:
+            return lambda: out[: rows.value].add_(x[: rows.value])
+        return lambda: out[: rows.value].add_(x[: rows.value]).mul_(scale)
+
+    def softcap(self, x: Tensor, cap: float, rows: Rows) -> TorchOp:
+        return lambda: x[: rows.value].div_(cap).tanh_().mul_(cap)
+
+    def router(self, routing: Routing, max_rows: int) -> TorchRouter:
+        return TorchRouter(routing, self.device)
 
     def transpose(self, x: Tensor, out: Tensor, rows: Rows) -> TorchOp:
         source = x.transpose(1, 2)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 Parameters = Mapping[str, Any]
@@ -16,6 +16,13 @@ class Rope:
     base: float
     divisors: tuple[float, ...]  # If there are fewer than a head has pairs, the rest of it does not turn.
     amplitude: float = 1.0  # of the cosines and the sines
+    # LongRoPE: a sequence of more than `short_length` tokens has other divisors, at all of its positions.
+    long_divisors: tuple[float, ...] = ()
+    short_length: int | None = None
+
+    @property
+    def when_long(self) -> "Rope":
+        return replace(self, divisors=self.long_divisors)
 
 
 def _blend(factor: float, kept: float) -> float:
@@ -30,6 +37,12 @@ def _unscaled(parameters: Parameters, pairs: int) -> Scaling:
 
 def _linear(parameters: Parameters, pairs: int) -> Scaling:
     return [parameters["factor"]] * pairs, 1.0
+
+
+def _proportional(parameters: Parameters, pairs: int) -> Scaling:
+    """The slower pairs do not turn at all."""
+    turning = int(parameters.get("partial_rotary_factor", 1.0) * pairs)
+    return [parameters["factor"]] * turning + [math.inf] * (pairs - turning), 1.0
 
 
 def _llama3(parameters: Parameters, pairs: int) -> Scaling:
@@ -65,11 +78,12 @@ def _longrope(parameters: Parameters, pairs: int) -> Scaling:
     return parameters["short_factor"], parameters.get("attention_factor", math.sqrt(1 + growth))
 
 
-# `dynamic` and `longrope` change past the original context, where `rope_length_cap` ends a sequence.
+# `dynamic` changes past the original context, where `rope_length_cap` ends a sequence.
 SCALINGS: dict[str, Callable[[Parameters, int], Scaling]] = {
     "default": _unscaled,
     "dynamic": _unscaled,
     "linear": _linear,
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
@@ -83,4 +97,7 @@ def read_rope(config: Mapping[str, Any], width: int) -> Rope:
     parameters[original] = config.get(original) or parameters.get(original, context)
     parameters.setdefault("factor", context / parameters[original])
     divisors, amplitude = SCALINGS[parameters["rope_type"]](parameters, width // 2)
-    return Rope(parameters["rope_theta"], tuple(divisors), amplitude)
+    rope = Rope(parameters["rope_theta"], tuple(divisors), amplitude)
+    if parameters["rope_type"] != "longrope":
+        return rope
+    return replace(rope, long_divisors=tuple(parameters["long_factor"]), short_length=parameters[original])

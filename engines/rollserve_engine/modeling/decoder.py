@@ -1,12 +1,14 @@
 """A whole decoder: its embedding, the program of its layers, and its head."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from ..generation.backend import Report
+from ..kernels.interface import Rows
 from ..kernels.lazy_tensor import identity
 from ..metadata.description import Description
 from ..metadata.roles import Role
@@ -19,18 +21,20 @@ from .packing import NamedMatrix, Packer
 from .program import Program, Scope
 
 HEAD = "lm_head"
+# How transformers has begun the names of a vision-language model's text weights, in its files and in its classes.
+_TEXT_MODEL = re.compile(r"(model\.)?(language_model|text_model)\.(model\.)?")
 
 
 def _by_model_name(weights: Mapping[str, Tensor], family: Family, tied: bool) -> dict[str, Tensor]:
     """Under the names of a transformers model, whichever way the files have them."""
     named = {}
     for name, weight in weights.items():
-        first, _, rest = name.partition(".")
+        inner = name[match.end() :] if (match := _TEXT_MODEL.match(name)) else name
+        first, _, rest = inner.partition(".")
         if first in (HEAD, family.stored_head):
-            name = f"{HEAD}.{rest}"
-        elif first != family.decoder:  # The decoder was saved by itself.
-            name = f"{family.decoder}.{name}"
-        named[name] = weight
+            named[f"{HEAD}.{rest}"] = weight
+        elif match or "." not in family.decoder:  # Beside a text model lies its image encoder.
+            named[inner if first == family.decoder else f"{family.decoder}.{inner}"] = weight
     pair = f"{family.decoder}.{family.embedding}.weight", f"{HEAD}.weight"
     stored = [named[name] for name in pair if name in named]
     if tied and stored and _are_equal(stored[0], stored[-1]):
@@ -50,11 +54,16 @@ class Decoder:
     ) -> None:
         """The weights are freed as they are packed."""
         family = FAMILIES[description.model_type]
+        if description.text_model:
+            family = family._replace(decoder=f"{family.decoder}.{description.text_model}")
+        self._logit_softcap = description.logit_softcap
         weights = _by_model_name(weights, family, description.tied)
         self.program = Program(packer, len(weights[f"{family.decoder}.{family.final_norm}.weight"]), max_rows)
         root = Scope(self.program, weights)
         decoder = root / family.decoder
         self._positions = decoder.pack([family.positions], Role.EMBEDDING) if family.positions else None
+        if family.before_layers:
+            family.before_layers(decoder, description)
         layers = replace(decoder / family.layers, transposed=family.transposed)
         for index, layer in enumerate(description.layers):
             report(LoadProgress(PACKING, index, len(description.layers), "layers"))
@@ -67,13 +76,21 @@ class Decoder:
             self.head = self._embedding = packer.pack([both], Role.HEAD, (root / HEAD).bias)
         else:
             self.head, self._embedding = root.pack([HEAD], Role.HEAD), packer.pack([embedding], Role.EMBEDDING)
+        self.program.embed_tokens(self._embedding, self.program.residual, description.embedding_scale)
 
-    def embed(self, token_ids: Tensor, positions: Tensor, end: int) -> None:
+    def logits(self, normed: Tensor) -> Tensor:
+        logits, kernels = self.head(normed), self.program.kernels
+        if self._logit_softcap and len(logits):
+            kernels.program([kernels.softcap(logits, self._logit_softcap, Rows(len(logits)))])()
+        return logits
+
+    def embed(self, token_ids: Tensor, positions: Tensor, end: int, long_rows: Sequence[slice]) -> None:
         """Set the program's inputs for a step. All of `positions` are below `end`."""
         program = self.program
         program.rows.value = rows = len(token_ids)
-        program.residual[:rows] = self._embedding.lookup(token_ids)
+        for table, out, scale in program.embeddings:
+            out[:rows] = table.lookup(token_ids) if scale == 1 else table.lookup(token_ids) * scale
         if self._positions:
             program.residual[:rows] += self._positions.lookup(positions)
         for tables in program.rotary_tables.values():
-            tables.select(positions, end)
+            tables.select(positions, end, long_rows)

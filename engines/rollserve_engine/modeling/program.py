@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..generation.backend import LoadError
 from ..kernels.interface import AttentionConfig, CacheShape, Linear, Rows
-from ..metadata.roles import Role
+from ..metadata.roles import Role, layer_of
 from ..metadata.rope import Rope
 from .packing import NamedMatrix, Packer
 from .rotary_tables import RotaryTables
@@ -23,14 +23,21 @@ class Attend(NamedTuple):
     v: Tensor
     out: Tensor
     config: AttentionConfig
+    shared_with: int | None = None  # The keys and values are those of this earlier layer, and so is their place.
 
     @property
     def cache_shape(self) -> CacheShape:
         return CacheShape(self.k.shape[1], self.k.shape[2], self.v.shape[2])
 
 
+class TokenEmbedding(NamedTuple):
+    table: Linear[Any]
+    out: Tensor
+    scale: float
+
+
 class Program:
-    """A step fills the first rows of `residual`, sets `rows`, and runs `ops`."""
+    """A step looks its tokens up in the `embeddings`, sets `rows`, and runs `ops`."""
 
     def __init__(self, packer: Packer, hidden_size: int, max_rows: int) -> None:
         self.packer, self.kernels, self.max_rows = packer, packer.kernels, max_rows
@@ -39,10 +46,20 @@ class Program:
         self.rotary_tables: dict[Rope, RotaryTables] = {}
         self._buffers: dict[tuple[str, int], Tensor] = {}
         self.residual, self.normed = self.buffer("residual", hidden_size), self.buffer("normed", hidden_size)
+        self.embeddings: list[TokenEmbedding] = []
+        self.carried = {"residual": self.residual, "normed": self.normed}  # what is read across an attention
 
-    def buffer(self, use: str, width: int) -> Tensor:
+    @property
+    def attentions(self) -> list[Attend]:
+        return [op for op in self.ops if isinstance(op, Attend)]
+
+    def embed_tokens(self, table: Linear[Any], out: Tensor, scale: float) -> None:
+        self.embeddings.append(TokenEmbedding(table, out, scale))
+
+    def buffer(self, use: str, width: int, *, copies: int = 1) -> Tensor:
+        """With room for so many `copies` of each row."""
         if (use, width) not in self._buffers:
-            self._buffers[use, width] = self.kernels.buffer(self.max_rows, width)
+            self._buffers[use, width] = self.kernels.buffer(self.max_rows * copies, width)
         return self._buffers[use, width]
 
 
@@ -58,8 +75,15 @@ class Scope:
     def __truediv__(self, name: str | int) -> "Scope":
         return replace(self, path=f"{self.path}{name}.")
 
+    def __contains__(self, name: str) -> bool:
+        return self.path + name in self.weights
+
+    @property
+    def layer_index(self) -> int:
+        return layer_of(self.path) or 0
+
     def tensor(self, name: str) -> Tensor:
-        if self.path + name not in self.weights:
+        if name not in self:
             raise LoadError(f"the checkpoint lacks {self.path}{name}")
         return self.weights[self.path + name]
 

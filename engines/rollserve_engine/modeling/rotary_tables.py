@@ -1,5 +1,7 @@
 """RoPE's cosines and sines for the rows of a step."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -15,17 +17,27 @@ def frequencies(rope: Rope) -> Tensor:
     return unscaled / torch.tensor(rope.divisors)
 
 
-class RotaryTables:
-    def __init__(self, rope: Rope, max_rows: int, device: torch.device) -> None:
-        self._frequencies, self._amplitude = frequencies(rope).to(device), rope.amplitude
-        self.cos, self.sin = torch.zeros(2, max_rows, len(self._frequencies), device=device)
-        self._length = 0
+class _Table:
+    """The cosines and the sines of every position so far."""
 
-    def select(self, positions: Tensor, end: int) -> None:
-        """All of `positions` are below `end`."""
+    def __init__(self, rope: Rope, device: torch.device) -> None:
+        self._frequencies, self._amplitude, self._length = frequencies(rope).to(device), rope.amplitude, 0
+
+    def up_to(self, end: int) -> tuple[Tensor, Tensor]:
         if end > self._length:
             self._length = max(1 << (end - 1).bit_length(), SHORTEST_TABLE)
-            angles = torch.arange(self._length, device=self.cos.device)[:, None] * self._frequencies
-            self._tables = angles.cos() * self._amplitude, angles.sin() * self._amplitude
-        for table, out in zip(self._tables, (self.cos, self.sin), strict=True):
-            torch.index_select(table, 0, positions, out=out[: len(positions)])
+            angles = torch.arange(self._length, device=self._frequencies.device)[:, None] * self._frequencies
+            self._values = angles.cos() * self._amplitude, angles.sin() * self._amplitude
+        return self._values
+
+
+class RotaryTables:
+    def __init__(self, rope: Rope, max_rows: int, device: torch.device) -> None:
+        self._short, self._long = _Table(rope, device), _Table(rope.when_long, device)
+        self.cos, self.sin = torch.zeros(2, max_rows, len(rope.divisors), device=device)
+
+    def select(self, positions: Tensor, end: int, long_rows: Sequence[slice]) -> None:
+        """All of `positions` are below `end`. `long_rows` have LongRoPE's long factors."""
+        for table, rows in ((self._short, slice(len(positions))), *((self._long, rows) for rows in long_rows)):
+            for values, out in zip(table.up_to(end), (self.cos, self.sin), strict=True):
+                torch.index_select(values, 0, positions[rows], out=out[rows])

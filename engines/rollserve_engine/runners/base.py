@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,11 @@ class Batch(NamedTuple):
     logit_rows: Tensor  # the rows whose logits are wanted
     spans: list[Span]
     chunks: Sequence[Chunk]
+
+    @property
+    def long_rope_rows(self) -> list[slice]:
+        ends = accumulate(len(chunk.tokens) for chunk in self.chunks)
+        return [slice(end - len(one.tokens), end) for one, end in zip(self.chunks, ends, strict=True) if one.long_rope]
 
 
 def flatten(chunks: Sequence[Chunk], device: torch.device) -> Batch:
@@ -60,6 +66,7 @@ class Runner(ABC):
     kernels: Kernels[Any]
     length_cap: int | None = None  # in tokens; past it this runner would differ from transformers' forward
     decoder_start: int | None = None  # an encoder-decoder's first input
+    short_rope_length: int | None = None  # as in `Capacity`, if this runner follows `Chunk.long_rope`
 
     @abstractmethod
     def forward(self, batch: Batch) -> Tensor:

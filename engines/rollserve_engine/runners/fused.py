@@ -23,17 +23,19 @@ class FusedRunner(PagedRunner):
         self.kernels = packer.kernels
         self._decoder = Decoder(description, weights, packer, max_rows, report)
         self._program = program = self._decoder.program
-        attentions = [op for op in program.ops if isinstance(op, Attend)]
-        self.cache_shapes = [attention.cache_shape for attention in attentions]
+        attentions = program.attentions
+        self.cache_shapes = [attention.cache_shape for attention in attentions if attention.shared_with is None]
+        self.short_rope_length = next((rope.short_length for rope in program.rotary_tables), None)
         # All that the program reads after the last attention.
-        self._carried = program.residual, program.normed, attentions[-1].out
+        self._carried = *program.carried.values(), attentions[-1].out
 
     def attach(self, cache: PagedCache[Any]) -> None:
         ops: list[Any] = []
         layer = end = 0
         for op in self._program.ops:
             if isinstance(op, Attend):
-                ops += cache.attend(layer, *op)
+                # Layers that share another's keys and values come last. They store them again, which changes nothing.
+                ops += cache.attend(layer if op.shared_with is None else op.shared_with, *op[:5])
                 layer, end = layer + 1, len(ops)
             else:
                 ops.append(op)
@@ -48,11 +50,14 @@ class FusedRunner(PagedRunner):
 
     def forward(self, batch: Batch) -> Tensor:
         program, wanted = self._program, len(batch.logit_rows)
-        self._decoder.embed(batch.token_ids, batch.positions, max(span.start + span.length for span in batch.spans))
+        end = max(span.start + span.length for span in batch.spans)
+        self._decoder.embed(
+            batch.token_ids, batch.positions, end, batch.long_rope_rows if self.short_rope_length else ()
+        )
         self._cache.begin_step(batch.spans)
         if self._graphs:
             self._graphs()
-            return self._decoder.head(program.normed.index_select(0, batch.logit_rows))
+            return self._decoder.logits(program.normed.index_select(0, batch.logit_rows))
         self._through_attention()
         # Rows no longer mix, so those of a prompt that give no logits are done.
         if wanted < len(batch.token_ids):
@@ -62,4 +67,4 @@ class FusedRunner(PagedRunner):
             program.packer.keep_logit_rows()
         if wanted:
             self._after_attention()
-        return self._decoder.head(program.normed[:wanted])
+        return self._decoder.logits(program.normed[:wanted])

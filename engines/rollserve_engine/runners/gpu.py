@@ -60,6 +60,9 @@ def prepare(
     one_gpu = config.ranks == 1 and not config.split_over
     if not (config.cuda_graphs and one_gpu and isinstance(runner, FusedRunner)) or isinstance(cache, TorchCache):
         return False
+    if probe.has_experts:
+        log.warning("CUDA graphs are not recorded for a mixture of experts, since each step chooses its own")
+        return False
     report(LoadProgress("recording CUDA graphs"))
     try:
         runner.capture_cuda_graphs(config.max_batch_size)

@@ -49,11 +49,14 @@ def test_queries_keys_and_values_in_one_tensor(tmp_path, name):
     torch.testing.assert_close(logits(reopened(write(tmp_path / "m.gguf", keys, tensors))), logits(model))
 
 
-@pytest.mark.parametrize(("name", "runner"), [("llama3_rope", "fused"), ("gpt2", "fused"), ("mixtral", "flat")])
+@pytest.mark.parametrize(
+    ("name", "runner"),
+    [*((name, "fused") for name in ("llama3_rope", "gpt2", "mixtral", "gemma3")), ("mixtral", "flat")],
+)
 def test_a_quantized_split_file_on_the_runners(tmp_path, name, runner):
     write(tmp_path / "m.gguf", *convert(tiny_model(name, 64)), Type.Q4_0, split_max_tensors=10)
     first = min(tmp_path.iterdir())
-    backend = load(first)
+    backend = load(first, runner=runner)
     assert backend.runner.name == runner
     assert "(GGUF Q4_0)" in backend.description
     assert backend.capacity.max_length == 256

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from rollserve_engine.generation.backend import LoadError
 from rollserve_engine.runners.checkpoint import Checkpoint
 from rollserve_engine.runners.probe import deviation
-from tests.support.checkpoints import FLAT, GROUPED, save_tiny
+from tests.support.checkpoints import FUSED, GROUPED, save_tiny
 from tests.support.in_process import load, logits_of
 from tests.support.quantized_checkpoints import answers_of, copy_quantized
 from tests.weights.formats.write_fixtures import FIXTURES, LETTERS, PROMPT, RECIPES
@@ -86,7 +86,7 @@ def test_fp8_blocks_are_read_as_transformers_reads_them(tmp_path, caplog):
 
 
 def test_mxfp4_experts_are_read_as_transformers_reads_them(tmp_path):
-    kind, shape = FLAT["gpt_oss"]
+    kind, shape = FUSED["gpt_oss"]
     save_tiny(tmp_path, kind, shape | {"hidden_size": 64, "intermediate_size": 96}, torch.bfloat16)
     tensors = load_file(tmp_path / "model.safetensors")
     for name in [name for name in tensors if name.endswith("_proj")]:

@@ -111,6 +111,7 @@ class HuggingFaceBackend(Backend):
             encodes_prompt=runner.decoder_start is not None,
             decoder_start_id=runner.decoder_start,
             draft_length=_draft_length(config, runner),
+            short_rope_length=runner.short_rope_length,
         )
 
         eos = eos_ids(loader.generation_config.eos_token_id, tokenizer.eos_token_id, self.capacity.vocabulary_size)

@@ -27,9 +27,10 @@ def _context_length(model_config: Any, config: EngineConfig, runner: Runner) -> 
     text_config = model_config.get_text_config()
     stated = (getattr(text_config, name, None) or 0 for name in LENGTH_FIELDS)
     length = next((value for value in stated if value > 0), config.max_length or DEFAULT_CONTEXT)
+    rope_cap = None if runner.short_rope_length else rope_length_cap(text_config.to_dict())
     limits = {
         "that is the model's own limit": length,
-        "its RoPE type changes every position's encoding beyond that": rope_length_cap(text_config.to_dict()),
+        "its RoPE type changes every position's encoding beyond that": rope_cap,
         "its sliding window is applied only through a mask": runner.length_cap,
     }
     reason, limit = min(((reason, value) for reason, value in limits.items() if value), key=itemgetter(1))

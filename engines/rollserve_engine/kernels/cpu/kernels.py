@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ...metadata.roles import Role
-from ..interface import CacheShape, Consumed, Kernels, Linear, Rows, in_order, no_op
+from ..interface import CacheShape, Consumed, Kernels, Linear, Routing, Rows, in_order, no_op
 from . import rowwise
 from .attention.cache import CpuCache, dense_heads
+from .experts import CpuRouter
 from .jit.compiler import Grid, Kernel, NativeOp, kernel
 from .jit.target import Target, host_target
 from .jit.threads import ThreadTeam
@@ -20,8 +21,6 @@ from .matmul.linear import PackedLinear, PanelLinear
 from .matmul.stacked import StackedLinear, split_by_format
 from .memory import CACHE_LINE, Arena
 from .sampling import NativeSampler
-
-ROWS_PER_TASK = 8
 
 
 class CpuKernels(Kernels[NativeOp]):
@@ -78,6 +77,9 @@ class CpuKernels(Kernels[NativeOp]):
         linear: PanelLinear
         if quantized := formats[0][0]:
             linear = GroupLinear(outputs, gated, quantized, *resources)
+        elif role is Role.ROUTER:  # It is small, and rounding it would send tokens to other experts.
+            exact = torch.bfloat16 if weights[0].dtype == torch.bfloat16 else torch.float32
+            linear = PackedLinear(inputs, outputs, gated, exact, *resources)
         elif self._fixed_point:
             linear = FixedPointLinear(inputs, outputs, gated, self._weight_dtype, *resources, role)
         else:
@@ -87,7 +89,9 @@ class CpuKernels(Kernels[NativeOp]):
 
     def _on_rows(self, code: Kernel, x: Tensor, out: Tensor, rows: Rows, **arguments: Tensor | float) -> NativeOp:
         strides = {"x_stride": x.stride(0), "out_stride": out.stride(0)}
-        return code.bind(Grid(rows, ROWS_PER_TASK), x=dense_heads(x), out=dense_heads(out), **strides, **arguments)
+        return code.bind(
+            Grid(rows, rowwise.ROWS_PER_TASK), x=dense_heads(x), out=dense_heads(out), **strides, **arguments
+        )
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, rows: Rows) -> NativeOp:
         norm = kernel(rowwise.norm, self._target, *x.shape[1:], False)
@@ -100,6 +104,23 @@ class CpuKernels(Kernels[NativeOp]):
 
     def gelu(self, x: Tensor, out: Tensor, rows: Rows, *, exact: bool) -> NativeOp:
         return self._on_rows(kernel(rowwise.gelu, self._target, x.shape[1], exact), x[:, None], out[:, None], rows)
+
+    def gated_gelu(self, gate: Tensor, x: Tensor, out: Tensor, rows: Rows) -> NativeOp:
+        code = kernel(rowwise.gated_gelu, self._target, x.shape[1])
+        return self._on_rows(code, x[:, None], out[:, None], rows, gate=gate, gate_stride=gate.stride(0))
+
+    def clamped_swiglu(self, x: Tensor, out: Tensor, rows: Rows, alpha: float, limit: float) -> NativeOp:
+        code = kernel(rowwise.clamped_swiglu, self._target, out.shape[1])
+        return self._on_rows(code, x[:, None], out[:, None], rows, alpha=alpha, limit=limit)
+
+    def add(self, x: Tensor, out: Tensor, rows: Rows, scale: float = 1.0) -> NativeOp:
+        return self._on_rows(kernel(rowwise.add, self._target, x.shape[1]), x[:, None], out[:, None], rows, scale=scale)
+
+    def softcap(self, x: Tensor, cap: float, rows: Rows) -> NativeOp:
+        return self._on_rows(kernel(rowwise.softcap, self._target, x.shape[1]), x[:, None], x[:, None], rows, cap=cap)
+
+    def router(self, routing: Routing, max_rows: int) -> CpuRouter:
+        return CpuRouter(routing, max_rows, self._target)
 
     def transpose(self, x: Tensor, out: Tensor, rows: Rows) -> NativeOp:
         return self._on_rows(kernel(rowwise.transpose, self._target, *x.shape[1:]), x.flatten(1, 2), out[:, None], rows)

@@ -7,8 +7,10 @@ from .jit import maths
 from .jit.code import F32, I32, I64, Pointer, Value, Variable
 from .jit.compiler import KernelBody
 
+ROWS_PER_TASK = 8
 
-def _row(task: KernelBody, name: str, row: Value) -> Pointer:
+
+def row_of(task: KernelBody, name: str, row: Value) -> Pointer:
     return task.pointer(name) + row * task.integer(f"{name}_stride")
 
 
@@ -23,7 +25,7 @@ def _mean(task: KernelBody, x: Pointer, width: int, term: Callable[[Value], Valu
 def norm(task: KernelBody, groups: int, width: int, centred: bool) -> None:
     """RMSNorm; or, centred, LayerNorm."""
     with task.loop(task.start, task.stop) as row, task.loop(0, groups) as group:
-        x, out = (_row(task, name, row) + group * width for name in ("x", "out"))
+        x, out = (row_of(task, name, row) + group * width for name in ("x", "out"))
         centre = _mean(task, x, width, lambda values: values) if centred else 0.0
         variance = _mean(task, x, width, lambda values: (values - centre) * (values - centre))
         scale = 1.0 / task.call("llvm.sqrt.f32", F32, (variance + task.real("epsilon")).node)
@@ -34,7 +36,7 @@ def norm(task: KernelBody, groups: int, width: int, centred: bool) -> None:
 
 def rotate(task: KernelBody, heads: int, width: int, half: int) -> None:
     with task.loop(task.start, task.stop) as row, task.loop(0, heads) as head:
-        x = _row(task, "x", row) + head * width
+        x = row_of(task, "x", row) + head * width
         for offset, count in task.each_vector(half, task.target.lanes):
             cos, sin = ((task.pointer(name) + (row * half + offset)).load(count) for name in ("cos", "sin"))
             low, high = (x + offset).load(count), (x + offset + half).load(count)
@@ -45,21 +47,52 @@ def rotate(task: KernelBody, heads: int, width: int, half: int) -> None:
 def gelu(task: KernelBody, width: int, exact: bool) -> None:
     function = maths.exact_gelu if exact else maths.tanh_gelu
     with task.loop(task.start, task.stop) as row:
-        x, out = _row(task, "x", row), _row(task, "out", row)
+        x, out = row_of(task, "x", row), row_of(task, "out", row)
         for offset, count in task.each_vector(width, task.target.lanes):
             (out + offset).store(function((x + offset).load(count)))
 
 
 def gate(task: KernelBody, width: int) -> None:
     with task.loop(task.start, task.stop) as row:
-        x, out = _row(task, "x", row), _row(task, "out", row)
+        x, out = row_of(task, "x", row), row_of(task, "out", row)
         for offset, count in task.each_vector(width, task.target.lanes):
             (out + offset).store(maths.silu((x + offset).load(count)) * (x + width + offset).load(count))
 
 
+def gated_gelu(task: KernelBody, width: int) -> None:
+    with task.loop(task.start, task.stop) as row:
+        gates, x, out = (row_of(task, name, row) for name in ("gate", "x", "out"))
+        for offset, count in task.each_vector(width, task.target.lanes):
+            (out + offset).store(maths.tanh_gelu((gates + offset).load(count)) * (x + offset).load(count))
+
+
+def clamped_swiglu(task: KernelBody, width: int) -> None:
+    alpha, limit = task.real("alpha"), task.real("limit")
+    with task.loop(task.start, task.stop) as row:
+        x, out = row_of(task, "x", row), row_of(task, "out", row)
+        for offset, count in task.each_vector(width, task.target.lanes):
+            pairs = (x + offset * 2).load(2 * count).at_most(limit)
+            gates, values = pairs.every_other(0), pairs.every_other(1).at_least(0.0 - limit)
+            (out + offset).store(gates / (maths.exp(0.0 - gates * alpha) + 1.0) * (values + 1.0))
+
+
+def add(task: KernelBody, width: int) -> None:
+    with task.loop(task.start, task.stop) as row:
+        x, out = row_of(task, "x", row), row_of(task, "out", row)
+        for offset, count in task.each_vector(width, task.target.lanes):
+            (out + offset).store(((out + offset).load(count) + (x + offset).load(count)) * task.real("scale"))
+
+
+def softcap(task: KernelBody, width: int) -> None:
+    with task.loop(task.start, task.stop) as row:
+        x, cap = row_of(task, "x", row), task.real("cap")
+        for offset, count in task.each_vector(width, task.target.lanes):
+            (x + offset).store(maths.tanh((x + offset).load(count) / cap) * cap)
+
+
 def transpose(task: KernelBody, outer: int, inner: int, width: int) -> None:
     with task.loop(task.start, task.stop) as row, task.loop(0, outer) as a, task.loop(0, inner) as b:
-        x, out = _row(task, "x", row) + (a * inner + b) * width, _row(task, "out", row) + (b * outer + a) * width
+        x, out = row_of(task, "x", row) + (a * inner + b) * width, row_of(task, "out", row) + (b * outer + a) * width
         for offset, count in task.each_vector(width, task.target.lanes):
             (out + offset).store((x + offset).load(count))
 

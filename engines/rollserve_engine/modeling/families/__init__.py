@@ -1,13 +1,19 @@
 """A file for each family of decoders, and the table of them by `model_type`."""
 
+from .gemma import GEMMA
 from .gpt2 import GPT2, GPT_BIGCODE
 from .gpt_neox import GPT_NEOX
 from .llama import LLAMA
+from .mixtures import GPT_OSS, MIXTRAL, QWEN3_MOE
 from .phi import PHI, PHI3
 from .starcoder2 import STARCODER2
 
 FAMILIES = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), LLAMA),
+    **dict.fromkeys(("gemma2", "gemma3_text", "gemma4_text"), GEMMA),
+    "mixtral": MIXTRAL,
+    "qwen3_moe": QWEN3_MOE,
+    "gpt_oss": GPT_OSS,
     "phi": PHI,
     "phi3": PHI3,
     "starcoder2": STARCODER2,

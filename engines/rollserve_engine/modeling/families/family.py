@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...metadata.description import Layer
+from ...metadata.description import Description, Layer
 from ..program import Scope
 
 
@@ -11,6 +11,7 @@ class Family(NamedTuple):
     """How to record one layer, and the names of the modules around the layers. The defaults are Llama's."""
 
     layer: Callable[[Scope, Layer], None]
+    before_layers: Callable[[Scope, Description], None] | None = None
     decoder: str = "model"
     # In the decoder
     embedding: str = "embed_tokens"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from ...metadata.description import Layer
 from ..program import Scope
 from .attention import SelfAttention
+from .experts import Mixture
 from .mlp import Mlp
 from .norm import normed_residual
 
@@ -15,6 +16,7 @@ class PreNormBlock:
 
     attention: SelfAttention = field(default_factory=SelfAttention)
     mlp: Mlp = field(default_factory=Mlp)
+    mixture: Mixture = field(default_factory=Mixture)  # in place of the MLP, in a layer that has experts
     attention_norm: str = "input_layernorm"
     mlp_norm: str | None = "post_attention_layernorm"  # None if the MLP shares the attention's
 
@@ -25,6 +27,9 @@ class PreNormBlock:
             self.attention.add_output(scope, attended)
         if self.mlp_norm:
             normed = normed_residual(scope / self.mlp_norm, layer.norm)
+        if layer.experts:
+            self.mixture.add_to(scope.program.residual, scope, layer, normed)
+            return
         intermediate = self.mlp.activate(scope, layer, normed)
         if layer.parallel:
             self.attention.add_output(scope, attended)

@@ -1,12 +1,22 @@
 """The feed-forward part of a layer."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
-from ...metadata.description import Activation, Layer
+from ...kernels.interface import Kernels, Rows
+from ...metadata.description import Activation, ClampedSwiglu, Layer
 from ...metadata.roles import Role
 from ..program import Scope
+
+
+def apply_gate(kernels: Kernels[Any], layer: Layer, x: Tensor, out: Tensor, rows: Rows) -> Any:
+    """For the activations that a product does not apply by itself."""
+    if isinstance(layer.activation, ClampedSwiglu):
+        return kernels.clamped_swiglu(x, out, rows, layer.activation.alpha, layer.activation.limit)
+    gate, value = x.chunk(2, dim=1)
+    return kernels.gated_gelu(gate, value, out, rows)
 
 
 @dataclass(frozen=True)
@@ -20,12 +30,16 @@ class Mlp:
     def activate(self, scope: Scope, layer: Layer, x: Tensor) -> Tensor:
         program, gated = scope.program, layer.activation is Activation.GATED_SILU
         up = (scope / self.name).pack(self.up, Role.MLP_UP, gated=gated)
-        intermediate = program.buffer("intermediate", up.outputs)
-        program.ops.append(up.multiply(x, intermediate, program.rows))
+        product = program.buffer("intermediate", up.outputs)
+        program.ops.append(up.multiply(x, product, program.rows))
+        if layer.activation is Activation.GATED_GELU:
+            intermediate = program.buffer("gated", up.outputs // 2)
+            program.ops.append(apply_gate(program.kernels, layer, product, intermediate, program.rows))
+            return intermediate
         if not gated:
             exact = layer.activation is Activation.GELU
-            program.ops.append(program.kernels.gelu(intermediate, intermediate, program.rows, exact=exact))
-        return intermediate
+            program.ops.append(program.kernels.gelu(product, product, program.rows, exact=exact))
+        return product
 
     def add_output(self, scope: Scope, intermediate: Tensor) -> None:
         (scope / self.name).add_to_residual(self.down, Role.MLP_DOWN, intermediate)

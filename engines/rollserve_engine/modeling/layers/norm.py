@@ -8,7 +8,7 @@ from ..program import Scope
 
 def normalize(scope: Scope, norm: Norm, x: Tensor, out: Tensor) -> None:
     """Over the last axis of [rows, groups, width]."""
-    program, weight = scope.program, scope.tensor("weight")
+    program, weight = scope.program, scope.tensor("weight").float() + norm.offset
     if norm.centered:
         op = program.kernels.layer_norm(x, weight, scope.tensor("bias"), norm.epsilon, out, program.rows)
     else:

@@ -27,7 +27,7 @@ class LoraRunner(PagedRunner):
         """`shards` are the inputs and outputs that this rank has of each matrix."""
         self._inner, self._layers, self._targets, self._shards = inner, layers, targets, shards
         self.name, self.kernels, self.length_cap = inner.name, inner.kernels, inner.length_cap
-        self.cache_shapes = inner.cache_shapes
+        self.cache_shapes, self.short_rope_length = inner.cache_shapes, inner.short_rope_length
         self.held: dict[int, Any] = {}
 
     def read(self, adapter: LoraRequest) -> LoadedAdapter:

@@ -61,6 +61,10 @@ class NativeOp(NamedTuple):
     def then(self, other: "NativeOp") -> "NativeOp":
         return NativeOp(self.record + other.record, (self.owners, other.owners), self.names + other.names)
 
+    def keeping(self, owners: object) -> "NativeOp":
+        """For what it reaches through an address that is no tensor's."""
+        return self._replace(owners=(self.owners, owners))
+
 
 class KernelBody(Code):
     """The body of a kernel. It handles rows `start` to `stop` of one `column` of its grid."""

@@ -1,0 +1,79 @@
+"""A mixture of experts, in place of an MLP or beside one."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from ...kernels.interface import Linear, Routing
+from ...metadata.description import Activation, Layer
+from ...metadata.roles import Role
+from ..packing import NamedMatrix
+from ..program import Scope
+from .mlp import Mlp, apply_gate
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The names of its modules. The defaults are Qwen3-MoE's."""
+
+    name: str = "mlp"
+    router: str = "gate"
+    # transformers holds the experts in two stacks. Most files hold each by itself, with these names.
+    stored_name: str = "mlp"
+    stored_expert: Mlp = field(default_factory=Mlp)
+    transposed: bool = False  # The stacks are [experts, inputs, outputs].
+
+    def add_to(self, out: Tensor, scope: Scope, layer: Layer, x: Tensor) -> None:
+        scope /= self.name if f"{self.name}.{self.router}.weight" in scope else self.stored_name
+        self.mix(scope / "experts", layer, router_logits(scope, self.router, x), x, out, accumulate=True)
+
+    def mix(
+        self,
+        scope: Scope,
+        layer: Layer,
+        logits: Tensor,
+        x: Tensor,
+        out: Tensor,
+        *,
+        accumulate: bool,
+        scales: Tensor | None = None,
+    ) -> None:
+        assert layer.experts
+        program, top_k, count = scope.program, layer.experts.top_k, logits.shape[1]
+        router = program.kernels.router(Routing(count, top_k, layer.experts.normalized, scales), program.max_rows)
+        ups, downs = zip(*(self._pack(scope, layer, index) for index in range(count)), strict=True)
+
+        inner = program.buffer("experts' intermediate", downs[0].inputs, copies=top_k)
+        sorted_rows = program.buffer("sorted by expert", x.shape[1], copies=top_k)
+        program.ops.append(router.route(logits, x, sorted_rows, program.rows))
+        if layer.activation is Activation.GATED_SILU:
+            program.ops.append(router.multiply(ups, sorted_rows, inner))
+        else:
+            both = program.buffer("experts' gate and up", ups[0].outputs, copies=top_k)
+            program.ops.append(router.multiply(ups, sorted_rows, both))
+            program.ops.append(apply_gate(program.kernels, layer, both, inner, router.sorted_rows))
+        program.ops.append(router.multiply(downs, inner, sorted_rows))
+        program.ops.append(router.combine(sorted_rows, out, program.rows, accumulate=accumulate))
+
+    def _pack(self, scope: Scope, layer: Layer, index: int) -> tuple[Linear[Any], Linear[Any]]:
+        gated = layer.activation is Activation.GATED_SILU
+        if "gate_up_proj" not in scope:
+            up = (scope / index).pack(self.stored_expert.up, Role.EXPERT_UP, gated=gated)
+            return up, (scope / index).pack([self.stored_expert.down], Role.EXPERT_DOWN)
+
+        def from_stack(name: str, role: Role, *, gated: bool) -> Linear[Any]:
+            weight = scope.tensor(name)[index]
+            bias = scope.tensor(f"{name}_bias")[index] if f"{name}_bias" in scope else None
+            matrix = NamedMatrix([scope.path + name], weight.T if self.transposed else weight)
+            return scope.program.packer.pack([matrix], role, bias, gated=gated)
+
+        up = from_stack("gate_up_proj", Role.EXPERT_UP, gated=gated)
+        return up, from_stack("down_proj", Role.EXPERT_DOWN, gated=False)
+
+
+def router_logits(scope: Scope, name: str, x: Tensor) -> Tensor:
+    program, router = scope.program, scope.pack([name], Role.ROUTER)
+    logits = program.buffer("router", router.outputs)
+    program.ops.append(router.multiply(x, logits, program.rows))
+    return logits
