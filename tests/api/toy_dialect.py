@@ -6,7 +6,7 @@ from starlette.routing import Route
 
 from rollserve import app, cli
 from rollserve.api.dialect import Dialect
-from rollserve.api.inference import generate, parser_settings
+from rollserve.api.inference import generate
 from rollserve.http.responses import compact_json_response
 from rollserve_engine.protocol.sampling_params import SamplingParams
 from rollserve_engine.schemas.chat.output_parser import OutputParser
@@ -29,7 +29,7 @@ class ToyRenderer(Renderer):
 def parse(model, document):
     body = Fields("the body", document)
     chat = ChatRequest([{"role": "user", "content": body.text("say")}], SamplingParams(6), ignored=body.unread())
-    return ToyRenderer(to_generation_request(chat, parser_settings(model.settings)))
+    return ToyRenderer(to_generation_request(chat, model.parsers))
 
 
 class ToyApi(Dialect):

@@ -7,10 +7,11 @@ from gguf import TokenType
 
 from rollserve_engine.generation.detokenizer import Detokenizer
 from rollserve_engine.generation.tokenizer import Tokenizer
-from rollserve_engine.grammars.lark import Thinking, write_grammar
+from rollserve_engine.grammars.lark import write_grammar
 from rollserve_engine.grammars.matcher import LlguidanceMatcher, Vocabulary
 from rollserve_engine.protocol.sampling_params import Constraint
 from rollserve_engine.runners.open_checkpoint import open_checkpoint
+from rollserve_engine.schemas.chat.formats import Thinking
 from tests.support.checkpoints import CORPUS, VOCABULARY, byte_level_tokenizer
 from tests.support.gguf_files import (
     byte_level_keys,
@@ -81,7 +82,7 @@ def test_a_grammar_reads_the_bytes_of_its_tokens(checkpoint, keys):
     capacity = SimpleNamespace(vocabulary_size=opened.config.vocab_size, encodes_prompt=False)
     ends = frozenset(opened.generation_config().eos_token_id)
     vocabulary = Vocabulary(SimpleNamespace(tokenizer=tokenizer, capacity=capacity, eos_token_ids=ends))
-    grammar = write_grammar(Constraint("choice", choices=["the dog 🙂"]), Thinking.NONE, vocabulary)
+    grammar = write_grammar(Constraint("choice", choices=["the dog 🙂"]), None, Thinking.CLOSED, vocabulary)
     matcher = LlguidanceMatcher.compile(grammar, vocabulary, "choice")
     assert matcher.copy("").advance(tokenizer.encode("the dog 🙂", add_special_tokens=False)).may_end
     assert matcher.copy("").advance(tokenizer.encode("the fox", add_special_tokens=False)).error
