@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: serve serve-deepspeed test test-slow lint format bench chaos docs
+.PHONY: serve serve-deepspeed test test-slow lint format bench chaos architectures docs
 
 serve: .venv/installed
 	exec $(BIN)/rollserve serve $(ARGS)
@@ -33,6 +33,9 @@ bench: .venv/installed-dev
 
 chaos: .venv/installed-dev
 	$(BIN)/python -m tests.chaos $(ARGS)
+
+architectures: .venv/installed-dev
+	$(BIN)/python -m tests.architectures $(ARGS)
 
 docs: .venv/installed-dev
 	$(BIN)/python -m rollserve.config.reference docs/configuration.md
