@@ -75,12 +75,17 @@ def padded_length_cap(config: Config) -> int | None:
     return config["floor_scale"] - 1 if config.get("attn_temperature_tuning") and "floor_scale" in config else None
 
 
-def rope_length_cap(config: Config) -> int | None:
-    """Past this length some RoPE types change frequencies for a whole batch, which would alter the neighbours' text."""
+def all_rope_parameters(config: Config) -> list[Config]:
+    """Those of each type of layer, or the one set that all layers share. Empty without RoPE."""
     parameters = config.get("rope_parameters") or {}
     per_layer_type = [value for value in parameters.values() if isinstance(value, Mapping)]
+    return per_layer_type or ([parameters] if parameters else [])
+
+
+def rope_length_cap(config: Config) -> int | None:
+    """Past this length some RoPE types change frequencies for a whole batch, which would alter the neighbours' text."""
     caps = []
-    for rope in per_layer_type or [parameters]:
+    for rope in all_rope_parameters(config):
         if rope.get("rope_type") == "dynamic":
             caps.append(config["max_position_embeddings"])
         elif rope.get("rope_type") == "longrope":

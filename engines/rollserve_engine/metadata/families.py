@@ -1,10 +1,10 @@
 """Reads each family's config into a `Description`, and says when a config has something that none can hold."""
 
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Set
 from dataclasses import replace
 from typing import NamedTuple
 
-from .architectures import Config
+from .architectures import Config, all_rope_parameters
 from .description import Activation, Attention, ClampedSwiglu, Description, Experts, Layer, Norm
 from .rope import SCALINGS, read_rope
 
@@ -194,8 +194,7 @@ def fused_unsupported_reason(config: Config) -> str | None:
         return f"the activation is {_activation_name(config)!r}"
     if config.get("use_bidirectional_attention") in (True, "all"):
         return "its attention is not causal"
-    ropes = config.get("rope_parameters") or {}
-    for rope in [value for value in ropes.values() if isinstance(value, Mapping)] or filter(None, [ropes]):
+    for rope in all_rope_parameters(config):
         if rope.get("rope_type") not in SCALINGS:
             return f"it does not know the RoPE parameters {rope}"
     return None
