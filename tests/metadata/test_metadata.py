@@ -18,10 +18,29 @@ LLAMA = {"model_type": "llama", "hidden_act": "silu", "rope_parameters": {"rope_
         ({"model_type": "whisper", "is_encoder_decoder": True}, "sound"),
         ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "does not generate text"),
         (LLAMA | {"quantization_config": {"quant_method": "exl2"}}, "exl2"),
+        ({"model_type": "musicgen", "architectures": ["MusicgenForConditionalGeneration"]}, "output is sound"),
+        ({"model_type": "gemma4_assistant", "architectures": ["Gemma4AssistantForCausalLM"]}, "draft head"),
+        ({"model_type": "xmod", "architectures": ["XmodForCausalLM"], "is_decoder": True}, "counts positions"),
+        ({"model_type": "reformer", "architectures": ["ReformerModelWithLMHead"]}, "LSH"),
+        ({"model_type": "reformer", "attn_layers": ["local", "lsh"]}, "LSH"),
+        ({"model_type": "dory", "recurrent_kv_cache_mode": "last_loop"}, "'per_loop' is served"),
     ],
 )
 def test_an_unsupported_checkpoint_is_told_why(config, reason):
     assert reason in unsupported_reason(config)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "bert-generation", "architectures": ["BertGenerationDecoder"], "is_decoder": True},
+        {"model_type": "reformer", "architectures": ["ReformerModelWithLMHead"], "attn_layers": ["local"]},
+        {"model_type": "dory", "recurrent_kv_cache_mode": "per_loop"},
+        {"model_type": "dory", "recurrent_kv_cache_mode": "last_loop", "n_recurrent_loops": 1},
+    ],
+)
+def test_a_refusal_spares_the_configs_that_lack_its_cause(config):
+    assert unsupported_reason(config) is None
 
 
 @pytest.mark.parametrize(

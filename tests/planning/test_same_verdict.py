@@ -297,6 +297,7 @@ VISION_LANGUAGE = {
     "qwen2_vl": (QWEN_TEXT, {"depth": 1, "embed_dim": 16, "hidden_size": SHAPE["hidden_size"], "num_heads": 2}),
     "qwen2_5_vl": (QWEN_TEXT, QWEN_VISION),
     "qwen3_vl": (QWEN_TEXT, QWEN_VISION | {"deepstack_visual_indexes": [0]}),
+    "emu3": (TEXT, {"codebook_size": 16, "base_channels": 32, "channel_multiplier": [1, 2], "hidden_size": 64}),
 }
 
 
@@ -312,7 +313,8 @@ QUICK = ("smolvlm", "gemma3", "mistral3", "qwen2_5_vl")
 )
 def test_a_vision_language_checkpoint_is_served_as_its_text_model(tmp_path, kind):
     text, vision = map(dict, VISION_LANGUAGE[kind])
-    config = transformers.AutoConfig.for_model(kind, text_config=text, vision_config=vision, pad_token_id=0)
+    images = {"vq_config": vision, "vocabulary_map": {}} if kind == "emu3" else {"vision_config": vision}
+    config = transformers.AutoConfig.for_model(kind, text_config=text, pad_token_id=0, **images)
     model = transformers.AutoModelForImageTextToText.from_config(config).eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
     for weight in model.parameters():

@@ -245,11 +245,17 @@ def test_a_model_that_padding_misleads_runs_unbatched(tmp_path, monkeypatch, cap
     assert {rows for rows, _ in forwards} == {1}
 
 
+# Past a chunk, it pads its input.
+LOCAL_REFORMER = {"hidden_size": 48, "attn_layers": ["local"], "local_attn_chunk_length": 16, "axial_pos_embds": False}
+LOCAL_REFORMER |= {"num_attention_heads": 2, "is_decoder": True}
+
+
 @pytest.mark.parametrize(
     ("model_type", "options", "warning"),
     [
         ("rwkv", {"hidden_size": 48, "num_hidden_layers": 2}, "a forward of its own"),
         ("openai-gpt", {"n_embd": 48, "n_layer": 2, "n_head": 4}, "cache is not used"),
+        ("reformer", LOCAL_REFORMER, "cache is not used"),
     ],
 )
 def test_models_with_a_cache_of_their_own_or_none(tmp_path, caplog, model_type, options, warning):

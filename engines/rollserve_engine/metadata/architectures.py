@@ -8,16 +8,30 @@ from .quantization.config import QuantizationError, find_quantization
 Config = Mapping[str, Any]
 
 PAGED_LAYER_TYPES = frozenset({"full_attention", "sliding_attention"})
-GENERATING_SUFFIXES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "MTModel", "EncoderDecoderModel")
+GENERATING_SUFFIXES = (
+    *("ForCausalLM", "LMHeadModel", "WithLMHead", "GenerationDecoder"),
+    *("ForConditionalGeneration", "MTModel", "EncoderDecoderModel"),
+)
 OTHER_INPUTS = {
     **dict.fromkeys(("whisper", "speech_to_text", "speech-encoder-decoder", "moonshine"), "sound"),
     **dict.fromkeys(("vision-encoder-decoder", "pix2struct"), "images"),
 }
-# transformers has no causal LM class for these. Given no image they are their text model, which is tested.
+# transformers lists these as causal language models, but they do not continue a text.
+OTHER_PURPOSES = {
+    **dict.fromkeys(("musicgen", "musicgen_melody"), "its output is sound, not text"),
+    **dict.fromkeys(
+        ("gemma4_assistant", "gemma4_unified_assistant"),
+        "it is a draft head, which reads another model's hidden states and cache",
+    ),
+}
+ROBERTA_TYPES = frozenset(
+    {"camembert", "data2vec-text", "roberta", "roberta-prelayernorm", "xlm-roberta", "xlm-roberta-xl", "xmod"}
+)
+# No causal LM class of transformers reads these. Given no image they are their text model, which is tested.
 VISION_LANGUAGE_TYPES = frozenset(
     {
         *("idefics3", "smolvlm", "mistral3", "llava", "llava_next", "llava_onevision", "internvl"),
-        *("qwen2_vl", "qwen2_5_vl", "qwen3_vl"),
+        *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "emu3"),
     }
 )
 
@@ -51,13 +65,27 @@ def unsupported_reason(config: Config) -> str | None:
 def _unsupported_feature(config: Config) -> str | None:
     if config.get("model_type") in OTHER_INPUTS:
         return f"its input is {OTHER_INPUTS[config['model_type']]}, not text"
-    names = config.get("architectures") or ()
-    if not names or "AutoModelForCausalLM" in (config.get("auto_map") or ()):
+    if config.get("model_type") in OTHER_PURPOSES:
+        return OTHER_PURPOSES[config["model_type"]]
+    if "AutoModelForCausalLM" in (config.get("auto_map") or ()):
         return None
+    names = config.get("architectures") or ()
     # A decoder that was saved without its head is whole if the head is its embedding.
     suffixes = (*GENERATING_SUFFIXES, "Model") if config.get("tie_word_embeddings", True) else GENERATING_SUFFIXES
-    if not any(name.endswith(suffixes) for name in names):
+    if names and not any(name.endswith(suffixes) for name in names):
         return f"{names[0]} does not generate text, and only text generation is served"
+    return _why_text_is_ambiguous(config)
+
+
+def _why_text_is_ambiguous(config: Config) -> str | None:
+    """For these, transformers' forward and its generate() disagree. The probe sees only a short forward."""
+    kind = config.get("model_type")
+    if kind in ROBERTA_TYPES and config.get("is_decoder"):
+        return "its forward counts positions from the padding id, and transformers' generate() counts them from 0"
+    if kind == "reformer" and "lsh" in config.get("attn_layers", ["lsh"]):
+        return "past one chunk, its LSH attention lets later tokens change earlier ones"
+    if kind == "dory" and config.get("recurrent_kv_cache_mode") == "last_loop" and config.get("n_recurrent_loops") != 1:
+        return "with recurrent_kv_cache_mode 'last_loop' its text depends on how a prompt is cut; 'per_loop' is served"
     return None
 
 

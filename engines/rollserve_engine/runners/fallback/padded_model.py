@@ -84,6 +84,8 @@ class PaddedModel:
             "cache_position": width + offsets,
             "logits_to_keep": max(logit_count, 1),
         }
+        if not (caches or self._cache_name in self._accepted):
+            del optional[f"{side}position_ids"]  # It numbers a whole sequence itself, and Reformer cannot pad ours.
         # A model without attention would take the mask for one over the new tokens, and its state has no padding.
         if not all(getattr(group.cache, "is_linear", None) or [False]):
             optional[f"{side}attention_mask"] = self._mask(lengths)
