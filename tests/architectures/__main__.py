@@ -19,13 +19,14 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from rollserve_engine.generation.backend import LoadError
 from rollserve_engine.generation.engine import Engine
+from rollserve_engine.metadata.architectures import OTHER_PURPOSES, unsupported_reason
 from rollserve_engine.protocol.generate import Failed
 from tests.architectures import tiny
-from tests.support.checkpoints import assert_greedy, transformers_model
+from tests.support.checkpoints import assert_greedy
 from tests.support.in_process import load, run_staggered, tokens_of
 
 PAGE = Path(__file__).parents[2] / "docs/architectures.md"
-WRONG, REFUSED, UNTESTED = "wrong", "refused", "untested"
+WRONG, REFUSED, UNAVAILABLE, UNTESTED = "wrong", "refused", "unavailable", "untested"
 LENGTH = 8
 ENDING = {"eos_token_id": 0, "forced_eos_token_id": None}  # as a server ends a text
 
@@ -34,21 +35,29 @@ def first_line(error):
     return textwrap.shorten(f"{error}".strip().partition("\n")[0] or type(error).__name__, 200)
 
 
+def refusal(kind, reason):
+    cause = first_line(reason).removeprefix(f"the architecture {kind!r} is not supported: ")
+    return REFUSED, re.sub(r" by [\d.]+% .*", "", cause)
+
+
 @torch.inference_mode()
 def judge(kind, directory):
     """The runner, or else what happened and why."""
+    if kind in OTHER_PURPOSES:  # generate() cannot run these on text, and the type alone has them refused.
+        return refusal(kind, unsupported_reason({"model_type": kind}))
     try:
         tiny.save(kind, directory)
-        model = transformers_model(directory)
+        model = tiny.load(directory)
         model.generate(input_ids=torch.tensor([[5, 6, 7]]), max_new_tokens=2, do_sample=False)
+    except ImportError as error:
+        return UNAVAILABLE, f"transformers itself cannot build it here. {first_line(error).partition(' but ')[0]}"
     except Exception as error:
         print(f"{kind}: {first_line(error)}", file=sys.stderr)
         return UNTESTED, "transformers cannot build or run the shrunken config"
     try:
         backend = load(directory, prefill_tokens=16, threads=1)
     except LoadError as error:
-        cause = first_line(error).removeprefix(f"the architecture {kind!r} is not supported: ")
-        return REFUSED, re.sub(r" by [\d.]+% .*", "", cause)
+        return refusal(kind, error)
     text = random.Random(0).choices(range(5, 300), k=60)[: backend.capacity.max_length - LENGTH]
     prompts = [text, text[:3], text[:37]]
     events = run_staggered(Engine(backend, 4), prompts, LENGTH)
@@ -78,7 +87,7 @@ def main(kinds):
                 outcome, cause = judge(kind, directory)
             except Exception as error:
                 outcome, cause = WRONG, f"{type(error).__name__}: {first_line(error)}"
-        print(f"{kind:28}{outcome:10}{cause}", flush=True)
+        print(f"{kind:28}{outcome:13}{cause}", flush=True)
         outcomes[outcome, cause].append(kind)
     if not kinds:
         results = "<!-- results:start -->\n\n" + table(outcomes) + "\n\n<!-- results:end -->"
