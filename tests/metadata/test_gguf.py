@@ -172,6 +172,37 @@ def test_a_model_that_cannot_be_served_as_it_is(file, llama, keys, tensors, caus
         read_model(file)
 
 
+@pytest.mark.parametrize(
+    ("name", "keys", "tensors", "cause"),
+    [
+        ("gemma4_experts", {"attention.sliding_window_pattern": [False, True]}, {}, "whose last layer has a sliding"),
+        ("gemma4_experts", {"attention.head_count_kv": [2]}, {}, "has 2 layers, and 1 items in gemma4.attention.head"),
+        ("gemma4_experts", {"attention.shared_kv_layers": 1}, {}, "share keys and values that no layer before them"),
+        ("gemma4_experts", {}, {"rope_freqs.weight": VECTOR[:8] * 2}, "other rope_freqs.weight than those of"),
+        ("gemma4_shared_keys", {"attention.head_count_kv": [2, 1, 2, 1]}, {}, "a number of key-value heads for each"),
+        ("gemma4_shared_keys", {"feed_forward_length": [64, 128, 64, 128]}, {}, "a width of the MLP for each layer"),
+        ("gpt_oss", {"rope.freq_base_swa": 5.0}, {}, "has the key 'gpt-oss.rope.freq_base_swa'"),
+        (
+            "gpt_oss",
+            {},
+            {"blk.0.ffn_up_exps.weight": (Type.Q8_0, np.zeros((4, 64, 34), np.uint8))},
+            "gate and up matrices of one layer in F32 and Q8_0",
+        ),
+        ("qwen3_5", {"rope.dimension_sections": [1, 1, 1, 1]}, {}, "has other sections of RoPE"),
+        ("qwen3_5", {"ssm.group_count": 3}, {}, "claims 8 value heads over 3 key heads"),
+        ("qwen3_5", {"ssm.inner_size": 128}, {}, "has the key 'qwen35.ssm.inner_size' set to 128"),
+        ("qwen3_5", {"nextn_predict_layers": 4}, {}, "4 of its 4 layers are for multi-token prediction"),
+        ("qwen3_next", {"expert_count": None}, {}, "each token is to use 3 of its 0 experts"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_a_newer_family_cannot_honour(file, name, keys, tensors, cause):
+    own, stored = convert(tiny_model(name))
+    write(file, own | {f"{own['general.architecture']}.{key}": value for key, value in keys.items()}, stored | tensors)
+    with pytest.raises(DamagedFile, match=rf"m\.gguf .*{cause}"):
+        read_model(file)
+
+
 def test_a_split_model(tmp_path, file, model, llama):
     write(file, *llama, split_max_tensors=10)
     first, second, third = parts = sorted(tmp_path.iterdir())
@@ -223,7 +254,9 @@ def test_any_bytes_in_a_header_give_a_model_or_an_error_of_ours(sample, data):
 VALUES = st.none() | st.booleans() | st.integers(-1, 70) | st.floats(width=32) | st.just([1]) | st.text(max_size=3)
 
 
-@pytest.mark.parametrize("name", ["phi3_longrope", "gemma3", "qwen3_moe", "gpt_neox"])
+@pytest.mark.parametrize(
+    "name", ["phi3_longrope", "gemma3", "qwen3_moe", "gpt_neox", "gemma4_experts", "gpt_oss", "qwen3_5_moe"]
+)
 def test_any_value_of_a_key_gives_a_model_or_an_error_of_ours(file, name):
     keys, tensors = convert(tiny_model(name))
     keys |= {key: value[:8] for key, value in keys.items() if isinstance(value, list)}

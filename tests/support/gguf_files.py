@@ -23,6 +23,11 @@ ARCHITECTURES = {
     "gpt_neox": "gptneox",
     "gpt_bigcode": "starcoder",
     "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
+    "gpt_oss": "gpt-oss",
+    "qwen3_next": "qwen3next",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
 }
 # Each name in a config, and the key that it becomes.
 KEYS = {
@@ -32,8 +37,15 @@ KEYS = {
     "intermediate_size": "feed_forward_length",
     "n_inner": "feed_forward_length",
     "moe_intermediate_size": "expert_feed_forward_length",
-    "num_local_experts": "expert_count",
-    "num_experts_per_tok": "expert_used_count",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
+    **dict.fromkeys(("num_local_experts", "num_experts"), "expert_count"),
+    **dict.fromkeys(("num_experts_per_tok", "top_k_experts"), "expert_used_count"),
+    "num_kv_shared_layers": "attention.shared_kv_layers",
+    "hidden_size_per_layer_input": "embedding_length_per_layer_input",
+    "linear_conv_kernel_dim": "ssm.conv_kernel",
+    "linear_key_head_dim": "ssm.state_size",
+    "linear_num_key_heads": "ssm.group_count",
+    "linear_num_value_heads": "ssm.time_step_rank",
     "num_attention_heads": "attention.head_count",
     "num_key_value_heads": "attention.head_count_kv",
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
@@ -41,6 +53,10 @@ KEYS = {
     "sliding_window": "attention.sliding_window",
     **{name: name for name in ("use_parallel_residual", "attn_logit_softcapping", "final_logit_softcapping")},
 }
+# The ends of names that the converter changes before it looks them up.
+ENDINGS = {".sinks": ".sinks.weight", ".layer_scalar": ".layer_scalar.weight", ".dt_bias": ".dt_proj.bias"}
+GEMMA4_SCALES = {"scale": "ffn_gate_inp.scale", "per_expert_scale": "ffn_down_exps.scale"}
+NEVER_QUANTIZED = ("position_embd", "ffn_gate_inp", "ssm_conv1d", ".bias")
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -60,6 +76,16 @@ def tiny_configs(width):
     }
     llama3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
     experts = {"num_local_experts": 4, "num_experts_per_tok": 2}
+    # llama.cpp rounds the ends of YaRN's ramp, and gpt-oss does not. With this base they are whole numbers.
+    exact_yarn = rope("yarn", rope_theta=10766.0, factor=4.0, original_max_position_embeddings=64, truncate=False)
+    alternating = ["sliding_attention", "full_attention"]
+    gemma4 = grouped | {"head_dim": head, "global_head_dim": 2 * head, "sliding_window": 6, "layer_types": alternating}
+    gemma4 |= {"tie_word_embeddings": False, "final_logit_softcapping": 5.0}
+    hybrid = grouped | {"head_dim": 2 * head, "num_hidden_layers": 4, "linear_num_key_heads": 2}
+    hybrid |= {"linear_num_value_heads": 8, "linear_key_head_dim": head, "linear_value_head_dim": head}
+    # Rounding may change a token's last expert. As the third of four it has little weight.
+    shared_expert = {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": width}
+    shared_expert |= {"shared_expert_intermediate_size": 3 * width}
     return {
         "llama": ("llama", grouped | {"tie_word_embeddings": True}),
         "llama_biases": ("llama", grouped | {"attention_bias": True, "mlp_bias": True, "head_dim": 2 * head}),
@@ -91,6 +117,23 @@ def tiny_configs(width):
             "gemma3_text",
             gemma | {"num_hidden_layers": 6, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
         ),
+        "gemma4_shared_keys": (
+            "gemma4_text",
+            gemma4
+            | {"num_hidden_layers": 4, "layer_types": alternating * 2}
+            | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+            | {"hidden_size_per_layer_input": head, "vocab_size_per_layer_input": VOCABULARY},
+        ),
+        "gemma4_experts": (
+            "gemma4_text",
+            gemma4
+            | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+            | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": width},
+        ),
+        "gpt_oss": ("gpt_oss", grouped | experts | {"head_dim": 2 * head, "sliding_window": 6} | exact_yarn),
+        "qwen3_next": ("qwen3_next", hybrid | shared_expert),
+        "qwen3_5": ("qwen3_5_text", hybrid | {"tie_word_embeddings": True}),
+        "qwen3_5_moe": ("qwen3_5_moe_text", hybrid | shared_expert),
     }
 
 
@@ -103,9 +146,15 @@ def tiny_model(name, width=32):
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
     model = transformers.AutoModelForCausalLM.from_config(config, **eager).eval().requires_grad_(False)
     generator = torch.Generator().manual_seed(0)
-    for weight in model.parameters():
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, weight in [*model.named_parameters(), *scalars]:
         noise = torch.randn(weight.shape, generator=generator)
-        weight.copy_(noise * 1.25 / math.sqrt(width) if weight.dim() > 1 else weight + noise / 4)
+        if name.endswith((".A_log", ".dt_bias", ".sinks", "router.bias", "conv1d.weight")):
+            weight.copy_(noise / 2 - 2 * name.endswith(".A_log"))  # A state then lasts for several tokens.
+        elif model_type == "gemma4_text" and name.endswith("k_norm.weight"):  # Nothing else scales its attention.
+            weight.copy_((1 + noise / 4) / math.sqrt(len(weight)))
+        else:
+            weight.copy_(noise * 1.25 / math.sqrt(width) if weight.dim() > 1 else weight + noise / 4)
     return model
 
 
@@ -148,11 +197,46 @@ def sentencepiece_keys(processor):
     return {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
 
 
+def gemma4_keys(texts, size=VOCABULARY):
+    """SentencePiece's tokens with merges, as a tokenizer.json has them."""
+    pieces = train_sentencepiece(texts, size)
+    keys = sentencepiece_keys(pieces)
+    tokens, types = keys["tokenizer.ggml.tokens"], keys["tokenizer.ggml.token_type"]
+    words = [token for token, kind in zip(tokens, types, strict=True) if kind == TokenType.NORMAL]
+    halves = ((word[:cut], word[cut:]) for word in reversed(words) for cut in range(1, len(word)))  # not by score
+    own = {"model": "gemma4", "merges": [" ".join(pair) for pair in halves if {*pair} <= {*words}]}
+    own |= {"bos_token_id": pieces.bos_id(), "eos_token_id": pieces.eos_id(), "unknown_token_id": pieces.unk_id()}
+    return keys | {f"tokenizer.ggml.{key}": value for key, value in (own | {"add_space_prefix": False}).items()}
+
+
+def _own_keys(model, architecture):
+    config = model.config
+    if architecture == "gpt-oss":
+        return {"expert_feed_forward_length": config.intermediate_size}
+    if architecture == "gemma4":
+        layers = [config.per_layer_config[index] for index in range(config.num_hidden_layers)]
+        of_sliding_layers = ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa")
+        return dict.fromkeys(of_sliding_layers, layers[0].head_dim) | {
+            "rope.freq_base_swa": config.rope_parameters["sliding_attention"]["rope_theta"],
+            "attention.sliding_window_pattern": [kind == "sliding_attention" for kind in config.layer_types],
+            "attention.head_count_kv": [layer.num_key_value_heads for layer in layers],
+            "feed_forward_length": [layer.mlp.intermediate_size for layer in model.model.layers],
+        }
+    if not hasattr(config, "linear_num_value_heads"):
+        return {}
+    keys = {"ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim}
+    keys |= {"full_attention_interval": config.layer_types.index("full_attention") + 1}
+    if architecture == "qwen35moe":
+        keys["feed_forward_length"] = None
+    return keys | ({} if architecture == "qwen3next" else {"rope.dimension_sections": [11, 11, 10, 0]})
+
+
 def _rope(model, head_width):
     """Its keys and its tensors."""
     config = model.config
     parameters = config.rope_parameters.get("full_attention", config.rope_parameters)
     kind, width = parameters["rope_type"], int(head_width * parameters.get("partial_rotary_factor", 1))
+    width = head_width if kind == "proportional" else width
     keys, tensors = {"rope.freq_base": float(parameters["rope_theta"]), "rope.dimension_count": width}, {}
     if kind in ("linear", "yarn"):
         keys |= {"rope.scaling.type": kind, "rope.scaling.factor": parameters["factor"]}
@@ -161,23 +245,70 @@ def _rope(model, head_width):
     if kind == "llama3":
         unscaled = parameters["rope_theta"] ** -(torch.arange(0, width, 2) / width)
         tensors["rope_freqs.weight"] = unscaled / model.model.rotary_emb.inv_freq
+    if kind == "proportional":
+        turning = int(width * parameters["partial_rotary_factor"] / 2)
+        tensors["rope_freqs.weight"] = torch.tensor([1.0] * turning + [1e30] * (width // 2 - turning))
     if kind == "longrope":
         keys["rope.scaling.attn_factor"] = model.model.rotary_emb.attention_scaling
         tensors = {f"rope_factors_{one}.weight": torch.tensor(parameters[f"{one}_factor"]) for one in ("short", "long")}
     return keys, tensors
 
 
+def _stacks(architecture, name, weight):
+    """Of a layer's experts."""
+    matrix, kind = name.removesuffix("_bias").removesuffix("_proj"), "bias" if name.endswith("_bias") else "weight"
+    if architecture == "gpt-oss" and kind == "weight":
+        weight = weight.mT
+    parts = {matrix: weight}
+    if matrix == "gate_up" and architecture != "gemma4":
+        halves = (weight[:, ::2], weight[:, 1::2]) if architecture == "gpt-oss" else weight.chunk(2, 1)
+        parts = dict(zip(("gate", "up"), halves, strict=True))
+    return {f"ffn_{part}_exps.{kind}": stack for part, stack in parts.items()}
+
+
+def _split_qkvz(config, weight):
+    values = config.linear_num_value_heads // config.linear_num_key_heads * config.linear_value_head_dim
+    sizes = [config.linear_key_head_dim] * 2 + [values] * 2
+    *qkv, z = (part.flatten(0, 1) for part in weight.unflatten(0, (-1, sum(sizes))).split(sizes, 1))
+    return {"attn_qkv.weight": torch.cat(qkv), "attn_gate.weight": z}
+
+
+def _delta_net(config, name, weight):
+    def tiled(heads):
+        by_key_head = heads.unflatten(0, (config.linear_num_key_heads, ratio, -1))
+        return by_key_head.transpose(0, 1).flatten(0, 2)
+
+    ratio = config.linear_num_value_heads // config.linear_num_key_heads
+    weight = -weight.exp() if name == "A_log" else weight.squeeze()
+    if config.model_type == "qwen3_next" or name == "norm":
+        return weight
+    if name == "out_proj":
+        return tiled(weight.T).T
+    first = 2 * config.linear_num_key_heads * config.linear_key_head_dim if name in ("in_proj_qkv", "conv1d") else 0
+    return torch.cat([weight[:first], tiled(weight[first:])])
+
+
 def _weights(model, architecture):
     config, weights = model.config, dict(model.named_parameters())
+    weights |= {name: buffer for name, buffer in model.named_buffers() if name.endswith("layer_scalar")}
     number = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}[architecture]
     names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
     for name, weight in weights.items():
-        if layer := re.search(r"(\d+)\.mlp\.experts\.(gate_up|down)_proj", name):
-            parts = (
-                zip(("gate", "up"), weight.chunk(2, 1), strict=True) if layer[2] == "gate_up" else [("down", weight)]
-            )
-            yield from ((f"blk.{layer[1]}.ffn_{part}_exps.weight", stack) for part, stack in parts)
+        own = {}
+        if found := re.search(r"(\d+)\.(?:mlp\.)?experts\.(\w+)", name):
+            own = _stacks(architecture, found[2], weight)
+        elif found := re.search(r"(\d+)\.router\.(\w*scale)", name):
+            own = {GEMMA4_SCALES[found[2]]: weight}
+        elif found := re.search(r"(\d+)\.linear_attn\.in_proj_qkvz", name):
+            own = _split_qkvz(config, weight)
+        if own:
+            yield from ((f"blk.{found[1]}.{part}", tensor) for part, tensor in own.items())
             continue
+        if found := re.search(r"linear_attn\.(\w+)", name):
+            weight = _delta_net(config, found[1], weight)
+        elif name.endswith("norm.weight") and architecture in ("gemma2", "gemma3", "qwen3next", "qwen35", "qwen35moe"):
+            weight = weight + 1
+        name = next((name.replace(old, new) for old, new in ENDINGS.items() if name.endswith(old)), name)
         if architecture == "llama" and (projection := re.search(r"\.([qk])_proj", name)):
             heads = config.num_attention_heads if projection[1] == "q" else config.num_key_value_heads
             weight = weight.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
@@ -185,8 +316,6 @@ def _weights(model, architecture):
             weight = weight.unflatten(0, (config.num_attention_heads, 3, -1)).transpose(0, 1).flatten(0, 2)
         if architecture == "gpt2" and re.search(r"\.c_\w+\.weight", name):
             weight = weight.T
-        if architecture.startswith("gemma") and name.endswith("norm.weight"):
-            weight = weight + 1
         yield names.get_name(name, try_suffixes=(".weight", ".bias")), weight
 
 
@@ -194,9 +323,11 @@ def convert(model, tokenizer=None, pre="gpt-2"):
     """The keys and the float32 tensors of the model's file."""
     config = model.config
     architecture = ARCHITECTURES[config.model_type]
-    own = {key: value for field, key in KEYS.items() if (value := getattr(config, field, None)) is not None}
-    head_width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    own |= {"attention.key_length": head_width, "attention.value_length": head_width}
+    # Gemma 4's keys without `_swa` are for the layers that attend to everything.
+    layer = config.per_layer_config[config.num_hidden_layers - 1] if architecture == "gemma4" else config
+    own = {key: value for field, key in KEYS.items() if (value := getattr(layer, field, None)) is not None}
+    head_width = getattr(layer, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    own |= {"attention.key_length": head_width, "attention.value_length": head_width} | _own_keys(model, architecture)
     rope_keys, tensors = _rope(model, head_width) if hasattr(config, "rope_parameters") else ({}, {})
     keys = {f"{architecture}.{key}": value for key, value in (own | rope_keys).items()}
     keys |= byte_level_keys(tokenizer or byte_level_tokenizer(), config.vocab_size, pre)
@@ -216,7 +347,7 @@ def write(file, keys, tensors, kind=Type.F32, **options):
     for name, tensor in tensors.items():
         if isinstance(tensor, tuple):
             writer.add_tensor(name, tensor[1], raw_dtype=tensor[0])
-        elif tensor.ndim > 1 and "position_embd" not in name and "ffn_gate_inp" not in name:
+        elif tensor.ndim > 1 and not any(part in name for part in NEVER_QUANTIZED):
             writer.add_tensor(name, gguf.quantize(tensor, kind), raw_dtype=kind)
         else:
             writer.add_tensor(name, tensor)

@@ -24,6 +24,7 @@ from tests.support.checkpoints import SMOLLM2, VOCABULARY, from_hub, transformer
 from tests.support.gguf_files import (
     byte_level_keys,
     convert,
+    gemma4_keys,
     sentencepiece_keys,
     tiny_configs,
     tiny_model,
@@ -106,6 +107,11 @@ def test_the_tokens_of_sentencepiece(tmp_path, keys):
     assert_same_tokens(file, f"{TEXT}{CHAT} a</s> b<s> c<|endoftext|> d<unk>")
 
 
+def test_the_tokens_of_gemma4(tmp_path):
+    vocabulary = with_tokens(gemma4_keys(LINES[:5], 600), ADDED) | {"tokenizer.ggml.add_bos_token": False}
+    assert_same_tokens(with_vocabulary(tmp_path / "m.gguf", vocabulary), f" {TEXT}{CHAT} a<s> b\n\n\n c")
+
+
 def test_runs_of_spaces_that_share_one_score(tmp_path):
     """As in the vocabularies of Llama 2 and Mistral."""
     vocabulary = sentencepiece_keys(train_sentencepiece(LINES[:1], 330))
@@ -120,6 +126,7 @@ def test_runs_of_spaces_that_share_one_score(tmp_path):
         "<|eot_id|> <|eom_id|> <|end_of_text|> <|im_end|> <|end|> <end_of_turn> <|im_start|> </s> <eos> <EOT>",
         "<|fim_pad|> <|repo_name|> <|file_sep|> <|fim_prefix|> <｜end▁of▁sentence｜> <end_of_utterance>",
         "<|end|> <|return|> <|call|>",
+        "<eos> <|turn> <turn|> <|tool_response> <tool_response|>",
     ],
 )
 def test_the_tokens_that_end_a_text(tmp_path, tokens):
@@ -164,6 +171,13 @@ def test_the_probabilities_of_each_architecture(tmp_path, name):
     assert_agrees(dense, load(dense), PROMPT, kl=1e-5, tie=0.01)
     file = llama_cpp.quantize(dense, "Q4_K_M")
     assert_agrees(file, load(file), PROMPT)
+
+
+def test_the_probabilities_of_gpt_oss_in_mxfp4(tmp_path):
+    file = llama_cpp.quantize(tiny_file(tmp_path, "gpt_oss"), "MXFP4_MOE")
+    backend = load(file)
+    assert "4 and 8-bit weights (GGUF MXFP4_MOE)" in backend.description
+    assert_agrees(file, backend, PROMPT)
 
 
 @pytest.mark.parametrize("kind", ["Q4_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K_M", "Q5_K_M", "IQ4_XS", "IQ3_S"])

@@ -15,6 +15,7 @@ from rollserve_engine.schemas.chat.formats import Thinking
 from tests.support.checkpoints import CORPUS, VOCABULARY, byte_level_tokenizer
 from tests.support.gguf_files import (
     byte_level_keys,
+    gemma4_keys,
     sentencepiece_keys,
     train_sentencepiece,
     with_tokens,
@@ -30,8 +31,10 @@ def sentencepiece():
     return train_sentencepiece(CORPUS)
 
 
-@pytest.fixture(params=["byte-level", "sentencepiece"])
+@pytest.fixture(params=["byte-level", "sentencepiece", "gemma4"])
 def keys(request, sentencepiece):
+    if request.param == "gemma4":
+        return gemma4_keys(CORPUS)
     if request.param == "sentencepiece":
         return sentencepiece_keys(sentencepiece)
     return byte_level_keys(byte_level_tokenizer(), len(byte_level_tokenizer()))
@@ -62,6 +65,7 @@ def test_the_tokens_around_a_prompt(checkpoint, keys, bos, eos):
     added = {"tokenizer.ggml.add_bos_token": bos, "tokenizer.ggml.add_eos_token": eos}
     original = checkpoint(keys | added).open_tokenizer()
     plain = original.encode("the dog", add_special_tokens=False)
+    bos |= keys["tokenizer.ggml.model"] == "gemma4"  # whatever its file says
     assert (
         Tokenizer(original).encode("the dog") == [original.bos_token_id] * bos + plain + [original.eos_token_id] * eos
     )
@@ -94,6 +98,10 @@ def test_a_turn_ends_at_tokens_that_no_key_names(checkpoint):
     opened = checkpoint(with_tokens(keys, tokens) | {"tokenizer.ggml.eom_token_id": len(byte_level_tokenizer()) + 1})
     ends = opened.open_tokenizer().convert_ids_to_tokens(opened.generation_config().eos_token_id)
     assert ends == ["<|endoftext|>", "<|mine|>", "<|eot_id|>"]
+
+
+def test_the_tokens_that_a_file_suppresses(checkpoint, keys):
+    assert checkpoint(keys | {"tokenizer.ggml.suppress_tokens": [7, 9]}).generation_config().suppress_tokens == [7, 9]
 
 
 def test_a_template_for_tools(checkpoint, keys):

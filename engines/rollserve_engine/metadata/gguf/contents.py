@@ -2,6 +2,7 @@
 
 import math
 import struct
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,11 @@ def _read_parts(file: Path) -> dict[Path, Header]:
     if sum(len(part.tensors) for part in parts.values()) != parts[files[0]].keys.get("split.tensors.count"):
         raise DamagedFile(files[0], "and its other parts are not of one model: their tensors do not add up")
     return parts
+
+
+def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """llama.cpp's quantizer leaves out leading axes of 1."""
+    return tuple(dropwhile(lambda size: size == 1, shape))
 
 
 class Contents:
@@ -96,6 +102,14 @@ class Contents:
             raise self.damaged(f"its key {key} is a list of the wrong type")
         return array
 
+    def is_list(self, key: str) -> bool:
+        return isinstance(self.keys.get(self.architecture + key), Array)
+
+    def for_each_layer(self, key: str, kinds: tuple[int, ...], layers: int) -> list[Any]:
+        if (listed := self.array(key, kinds)).count != layers:
+            raise self.damaged(f"it has {layers:,} layers, and {listed.count:,} items in {self.architecture}{key}")
+        return listed.read()
+
     def allow(self, key: str, *values: float) -> None:
         """A key that changes nothing: whatever its value, or with one of these."""
         key = self.architecture + key
@@ -106,10 +120,14 @@ class Contents:
         if name not in self.tensors:
             raise self.damaged(f"it lacks the tensor {name}")
         tensor = self.tensors[name]
-        if shape and tensor.shape != shape:
+        if shape and _squeezed(tensor.shape) != _squeezed(shape):
             raise self.damaged(f"its tensor {name} has the shape {tensor.shape}, and its keys say {shape}")
         self._used_tensors.add(name)
         return tensor
+
+    def skip(self, prefix: str) -> None:
+        """The tensors whose names begin so take no part in the model's forward, in llama.cpp either."""
+        self._used_tensors.update(name for name in self.tensors if name.startswith(prefix))
 
     def factors(self, name: str, count: int) -> list[float]:
         """The values of a short tensor that is part of the configuration."""

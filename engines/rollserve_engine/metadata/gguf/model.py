@@ -11,7 +11,8 @@ from .header import StoredTensor, UnsupportedFile, quoted
 from .shape import read_shape
 from .tensor_types import FILE_TYPES
 from .vocabulary import Vocabulary, read_vocabulary
-from .weight_names import Weight, locate_weights
+from .weights.locate import locate_weights
+from .weights.weight import Weight
 
 MB = 1_000_000
 # By `general.type`, or else `general.architecture`.
@@ -72,13 +73,13 @@ def read_model(file: Path) -> GgufModel:
     contents.refuse_unused()
     vocabulary = read_vocabulary(contents, shape.vocabulary)
 
-    tensors = list({weight.tensor.name: weight.tensor for weight in weights.values()}.values())
+    tensors = list({part.tensor.name: part.tensor for weight in weights.values() for part in weight.parts}.values())
     shares: Counter[str] = Counter()
     for tensor in tensors:
         shares[tensor.type.name] += tensor.weights
     ((commonest, _),) = shares.most_common(1)
-    # For a quantized model it is the type of the few dense weights. Gemma's activations overflow float16.
-    wants_range = "BF16" in shares or contents.architecture.startswith("gemma")
+    # For a quantized model it is the type of the few dense weights. Some activations overflow float16.
+    wants_range = "BF16" in shares or contents.architecture.startswith(("gemma", "gpt-oss"))
     config["dtype"] = DTYPES.get(commonest, "bfloat16" if wants_range else "float16")
     config |= {f"{role}_token_id": vocabulary.ids.get(role) for role in ("bos", "eos")} | {"pad_token_id": None}
     file_type = FILE_TYPES.get(contents.integer("general.file_type", -1), commonest)

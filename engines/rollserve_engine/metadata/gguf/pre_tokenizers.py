@@ -18,8 +18,8 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
 
 
-def _like_gpt4(number: str) -> tuple[str]:
-    return (rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|{number}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",)
+def _like_gpt4(number: str, letters: str = r"\p{L}") -> tuple[str]:
+    return (rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}",)
 
 
 def _by_case(number: str, ending: str = "") -> tuple[str]:
@@ -53,6 +53,7 @@ PRE_TOKENIZERS = {
         "llama-bpe llama3 llama-v3 falcon3 midm-2.0": PreTokenizer(_like_gpt4(_THREE_DIGITS), True, True),
         "dbrx smaug-bpe": PreTokenizer(_like_gpt4(_THREE_DIGITS)),
         "qwen2 deepseek-r1-qwen stablelm2 megrez": PreTokenizer(_like_gpt4(_DIGIT)),
+        "qwen35": PreTokenizer(_like_gpt4(_DIGIT, r"\p{L}\p{M}")),
         "tekken pixtral": PreTokenizer(_by_case(_DIGIT), True, True),
         "gpt-4o llama4": PreTokenizer(_by_case(_THREE_DIGITS, f"{_CONTRACTION}?")),
         "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),

@@ -49,8 +49,11 @@ class GgufCheckpoint(Checkpoint):
         return dtype
 
     def generation_config(self) -> Any:
-        bos = self._model.vocabulary.ids.get("bos")
-        return transformers.GenerationConfig(bos_token_id=bos, eos_token_id=self._tokens.end_ids or None)
+        vocabulary = self._model.vocabulary
+        with reading_weights():
+            suppressed = vocabulary.suppressed.read() or None
+        ids = {"bos_token_id": vocabulary.ids.get("bos"), "eos_token_id": self._tokens.end_ids or None}
+        return transformers.GenerationConfig(**ids, suppress_tokens=suppressed)
 
     def file(self, name: str) -> None:
         """What lies beside a GGUF file may belong to any other model."""

@@ -16,10 +16,14 @@ NEVER_STRIP = ("<unk>", "<s>", "<|endoftext|>")
 ATTRIBUTES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
 
 
-def _byte_level(vocabulary: Vocabulary, tokens: Tokens, pre_tokenizer: PreTokenizer) -> tokenizers.Tokenizer:
+def _listed_merges(vocabulary: Vocabulary, tokens: Tokens) -> list[tuple[str, str]]:
     ids, pairs = tokens.ids, (merge.partition(" ") for merge in vocabulary.merges.read())
-    merges = [(left, right) for left, _, right in pairs if left in ids and right in ids and left + right in ids]
-    tokenizer = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=pre_tokenizer.whole_words))
+    return [(left, right) for left, _, right in pairs if left in ids and right in ids and left + right in ids]
+
+
+def _byte_level(vocabulary: Vocabulary, tokens: Tokens, pre_tokenizer: PreTokenizer) -> tokenizers.Tokenizer:
+    merges = _listed_merges(vocabulary, tokens)
+    tokenizer = tokenizers.Tokenizer(models.BPE(tokens.ids, merges, ignore_merges=pre_tokenizer.whole_words))
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre_tokenizer.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
@@ -42,9 +46,12 @@ def _merges_by_score(tokens: Tokens, scores: list[float]) -> list[tuple[str, str
 
 
 def _sentencepiece(vocabulary: Vocabulary, tokens: Tokens) -> tokenizers.Tokenizer:
-    merges = _merges_by_score(tokens, vocabulary.scores.read())
+    is_gemma4 = bool(vocabulary.merges.count)
+    merges = _listed_merges(vocabulary, tokens) if is_gemma4 else _merges_by_score(tokens, vocabulary.scores.read())
     unknown = tokens.texts[vocabulary.ids["unknown"]] if "unknown" in vocabulary.ids else None
     tokenizer = tokenizers.Tokenizer(models.BPE(tokens.ids, merges, unk_token=unknown, byte_fallback=True))
+    if is_gemma4:
+        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
     encoding: list[Any] = [normalizers.Replace(" ", SPACE)]
     decoding: list[Any] = [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if vocabulary.adds_space:

@@ -24,11 +24,11 @@ END_TOKENS = frozenset(
         *("<|endoftext|>", "<|end_of_text|>", "<\uff5cend\u2581of\u2581sentence\uff5c>", "<EOT>", "_<EOT>", "[EOT]"),
         *("<|return|>", "<|call|>", "<|calls|>", "<|flush|>"),
         *("<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<reponame>"),
-        "<|file_sep|>",
+        *("<|file_sep|>", "<eos>", "<turn|>", "<|tool_response>"),
     }
 )
 # These end a text only as control tokens. In Qwen's and Gemma's vocabularies `</s>` is a piece of HTML.
-END_CONTROL_TOKENS = frozenset({"</s>", "<eos>", "[EOS]", "<PAD>", "[PAD]", "<REPO>"})
+END_CONTROL_TOKENS = frozenset({"</s>", "[EOS]", "<PAD>", "[PAD]", "<REPO>"})
 # In a chat format that has one of these pairs, `<|end|>` closes a message and the turn goes on.
 MESSAGE_END, TURN_ENDS = "<|end|>", ({"<|return|>", "<|call|>"}, {"<|calls|>", "<|flush|>"})
 

@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ from ...kernels.lazy_tensor import LazyTensor, Run
 from ...kernels.quantized import MatrixSource, QuantizedRows
 from ...metadata.files import DamagedFile
 from ...metadata.gguf.model import DTYPES, GgufModel
-from ...metadata.gguf.weight_names import EXPERT, Weight
+from ...metadata.gguf.weights.weight import EXPERT, Part, Swap, Weight
 from ..widening import WidenedMatrix
 from .blocks import Bytes, unpack
 
@@ -34,29 +34,45 @@ class _OpenFile:
             left, offset = left[count:], offset + count
 
 
-class _StoredRows(MatrixSource):
-    """A vector counts as a matrix of one column."""
+def _places(swap: Swap) -> NDArray[np.intp]:
+    """Where the file has each of a checkpoint's rows, or columns."""
+    return np.arange(np.prod(swap)).reshape(swap).swapaxes(1, 2).flatten()
 
-    def __init__(self, weight: Weight, file: _OpenFile) -> None:
-        tensor = weight.tensor
-        self.shape = len(weight.rows), tensor.shape[-1] if len(tensor.shape) > 1 else 1
-        self.scheme, self._type, self._file = tensor.type.scheme, tensor.type, file
-        self._row_bytes = tensor.type.stored_bytes(self.shape[1])
-        self._offset = tensor.offset + weight.rows.start * self._row_bytes
-        self._places: NDArray[np.intp] | None = None
-        if weight.swap:
-            self._places = np.arange(self.shape[0]).reshape(weight.swap).swapaxes(1, 2).flatten()
+
+class _PartReader:
+    """Its rows are counted through the whole stack."""
+
+    def __init__(self, part: Part, file: _OpenFile) -> None:
+        self.part, self._file = part, file
+        self._row_bytes = part.tensor.type.stored_bytes(part.layout[2])
+        self._places = _places(part.swap) if part.swap else None
+
+    def read(self, ids: NDArray[np.intp]) -> Bytes:
+        matrices, rows = np.divmod(ids, len(self.part.rows))
+        wanted = matrices * self.part.layout[1] + self.part.rows.start
+        wanted += rows if self._places is None else self._places[rows]
+        places, out = np.sort(wanted), np.empty((len(ids), self._row_bytes), np.uint8)
+        gaps = np.flatnonzero(np.diff(places) > 1) + 1
+        for first, adjacent in zip(places[[0, *gaps]].tolist(), np.split(out, gaps), strict=True):
+            self._file.read_into(adjacent, self.part.tensor.offset + first * self._row_bytes)
+        return out if self._places is None else out[np.searchsorted(places, wanted)]
+
+
+class _StoredRows(MatrixSource):
+    """The rows of one part, or of several of one type and size that take turns."""
+
+    def __init__(self, readers: Sequence[_PartReader]) -> None:
+        part, self._readers = readers[0].part, readers
+        self.shape = len(readers) * part.layout[0] * len(part.rows), part.layout[2]
+        self.scheme, self._type = part.tensor.type.scheme, part.tensor.type
 
     def _bytes(self, start: int, stop: int) -> Bytes:
-        rows = np.empty((stop - start, self._row_bytes), np.uint8)
-        if self._places is None:
-            self._file.read_into(rows, self._offset + start * self._row_bytes)
-            return rows
-        places, order = np.unique(self._places[start:stop], return_inverse=True)
-        gaps = np.flatnonzero(np.diff(places) > 1) + 1
-        for first, adjacent in zip(places[[0, *gaps]].tolist(), np.split(rows, gaps), strict=True):
-            self._file.read_into(adjacent, self._offset + first * self._row_bytes)
-        return rows[order]
+        count = len(self._readers)
+        if count == 1:
+            return self._readers[0].read(np.arange(start, stop))
+        ids = np.arange(start // count, -(-stop // count))
+        rows = np.stack([reader.read(ids) for reader in self._readers], 1).reshape(len(ids) * count, -1)
+        return rows[start % count :][: stop - start]
 
     def floats(self, start: int, stop: int) -> Tensor:
         rows = self._bytes(start, stop)
@@ -70,21 +86,37 @@ class _StoredRows(MatrixSource):
         return unpack(self._type, self._bytes(start, stop)) if self.scheme else self.floats(start, stop)
 
 
-def _tensor(weight: Weight, file: _OpenFile, dtype: torch.dtype) -> Tensor:
-    rows = _StoredRows(weight, file)
-    if len(weight.tensor.shape) == 1:
-        return rows.floats(0, rows.shape[0]).flatten() - weight.added
-    source = WidenedMatrix(rows.shape, rows.floats) if weight.tensor.type.is_widened else rows
-    return LazyTensor([Run(source, 0, source.shape[0])], dtype, transposed=weight.transposed)
+def _sources(weight: Weight, files: Mapping[Path, _OpenFile]) -> list[MatrixSource]:
+    readers = [_PartReader(part, files[part.tensor.file]) for part in weight.parts]
+    sources: list[MatrixSource] = []
+    for group in [readers] if weight.interleaved else [[reader] for reader in readers]:
+        rows = _StoredRows(group)
+        source = WidenedMatrix(rows.shape, rows.floats) if group[0].part.tensor.type.is_widened else rows
+        if weight.column_swap:  # A block of codes spans several heads, so it is the inputs that are reordered.
+            source.order = torch.from_numpy(_places(weight.column_swap).argsort())
+        sources.append(source)
+    return sources
+
+
+def _tensors(name: str, weight: Weight, sources: Sequence[MatrixSource], dtype: torch.dtype) -> dict[str, Tensor]:
+    count = weight.parts[0].layout[0]
+
+    def matrix(index: int) -> list[Run]:
+        return [Run(one, one.shape[0] // count * index, one.shape[0] // count * (index + 1)) for one in sources]
+
+    if EXPERT in name:
+        return {name.replace(EXPERT, str(index)): LazyTensor(matrix(index), dtype) for index in range(count)}
+    runs = [run for index in range(count) for run in matrix(index)]
+    if weight.small_shape is None:
+        return {name: LazyTensor(runs, dtype, [count] * weight.stacked, weight.transposed)}
+    values = torch.cat([run.source.dequantize(run.start, run.stop) for run in runs]).view(weight.small_shape)
+    return {name: values.neg().log() if weight.negated_exp else values - weight.added}
 
 
 def read_weights(model: GgufModel) -> dict[str, Tensor]:
-    """Each matrix is a `LazyTensor`, and each vector is in float32."""
+    """Each matrix is a `LazyTensor`, and each small weight is in float32."""
     files, dtype = {path: _OpenFile(path) for path in model.files}, getattr(torch, model.config["dtype"])
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, weight in model.weights.items():
-        count = len(weight.rows)
-        for expert in range(weight.tensor.shape[0] if EXPERT in name else 1):
-            one = replace(weight, rows=range(weight.rows.start + expert * count, weight.rows.stop + expert * count))
-            tensors[name.replace(EXPERT, str(expert))] = _tensor(one, files[weight.tensor.file], dtype)
+        tensors |= _tensors(name, weight, _sources(weight, files), dtype)
     return tensors

@@ -3,12 +3,13 @@
 import math
 from typing import Any
 
-from .contents import Contents
-from .header import quoted
-from .shape import Shape
+from ..contents import Contents
+from ..header import quoted
+from ..shape import Shape
 
 DEFAULT_BASE = 10000.0
 FACTORS, SHORT_FACTORS, LONG_FACTORS = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
+STILL = 1e20  # A divisor above this stands for a pair that does not turn.
 YARN_KEYS = {"attention_factor": "yarn_attn_factor", "beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
 
 
@@ -48,6 +49,11 @@ def _scaling(contents: Contents, context: int, pairs: int) -> dict[str, Any]:
     return {"rope_type": "default"} if factor == 1 else {"rope_type": "linear", "factor": factor}
 
 
+def _share(part: int, whole: int) -> float:
+    share = part / whole  # transformers multiplies it back, and rounds down.
+    return share if int(whole * share) == part else math.nextafter(share, 1)
+
+
 def read_rope(contents: Contents, shape: Shape, *, may_be_partial: bool = False) -> dict[str, Any]:
     width = contents.size(".rope.dimension_count", shape.head_width)
     if width % 2 or width > shape.head_width or (width < shape.head_width and not may_be_partial):
@@ -55,6 +61,16 @@ def read_rope(contents: Contents, shape: Shape, *, may_be_partial: bool = False)
     rope = _scaling(contents, shape.context, width // 2)
     rope["rope_theta"] = contents.number(".rope.freq_base", 0) or DEFAULT_BASE
     if may_be_partial:
-        share = width / shape.head_width  # transformers multiplies it back, and rounds down.
-        rope["partial_rotary_factor"] = share if int(shape.head_width * share) == width else math.nextafter(share, 1)
+        rope["partial_rotary_factor"] = _share(width, shape.head_width)
     return rope
+
+
+def read_proportional_rope(contents: Contents, shape: Shape) -> dict[str, Any]:
+    """Gemma 4's arrives as a divisor for each frequency: 1 for the fastest, and a huge one for the rest."""
+    contents.allow(".rope.dimension_count", shape.head_width)
+    divisors = contents.factors(FACTORS, shape.head_width // 2)
+    turning = divisors.count(1)
+    if not turning or min(divisors[turning:], default=math.inf) < STILL:
+        raise contents.unsupported(f"other {FACTORS} than those of proportional RoPE")
+    base = contents.number(".rope.freq_base", 0) or DEFAULT_BASE
+    return {"rope_type": "proportional", "rope_theta": base, "partial_rotary_factor": _share(turning, len(divisors))}
