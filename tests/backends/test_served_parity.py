@@ -76,7 +76,7 @@ def test_tiny_models_with_the_weights_in_the_model_directory(start, tmp_path, na
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["bloom", "qwen3_next"])
+@pytest.mark.parametrize("name", ["bloom", "lfm2"])
 def test_tiny_models_on_the_fallback_runner(start, tmp_path, name):
     directory = save_tiny(write_properties(tmp_path / "models/m/serving.properties", CRAMPED), *FALLBACK[name])
     server = start().ready()

@@ -6,7 +6,7 @@ import pytest
 
 from rollserve_engine.generation.detokenizer import MAX_PENDING_TOKENS, Detokenizer
 from rollserve_engine.generation.engine import Engine
-from rollserve_engine.generation.scheduler import MAX_SCORED_CHUNK
+from rollserve_engine.generation.scheduling.scheduler import MAX_SCORED_CHUNK
 from rollserve_engine.generation.stop_strings import StopStrings
 from rollserve_engine.generation.tokenizer import Tokenizer
 from rollserve_engine.protocol.config import EngineConfig

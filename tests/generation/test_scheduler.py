@@ -6,8 +6,8 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollserve_engine.generation.block_pool import BlockPool
-from rollserve_engine.generation.scheduler import Scheduler
+from rollserve_engine.generation.scheduling.block_pool import BlockPool
+from rollserve_engine.generation.scheduling.scheduler import Scheduler
 from rollserve_engine.generation.sequence import Sequence
 
 BLOCK = 4
@@ -16,8 +16,10 @@ BLOCK = 4
 class Simulation:
     """Checks every invariant at every move. Each cache slot holds the whole context that produced it."""
 
-    def __init__(self, blocks=64, max_running=8, budget=16, share=True):
-        self.scheduler = Scheduler(blocks, BLOCK, max_running, budget, share, idle_blocks=blocks // 2)
+    def __init__(self, blocks=64, max_running=8, budget=16, share=True, other_caches=()):
+        self.scheduler = Scheduler(
+            blocks, BLOCK, max_running, budget, share, idle_blocks=blocks // 2, other_caches=other_caches
+        )
         self.live, self.targets, self.flying, self.cache = {}, {}, {}, {}
         self.finished, self.computed, self.preemptions = [], 0, 0
 
@@ -44,6 +46,7 @@ class Simulation:
                 assert self.scheduler.pool.ref_counts[block] == 1, "wrote to a shared block"
                 self.cache[block, position % BLOCK] = context
             assert self.cache[block, position % BLOCK] == context
+        self.compute(chunk, sequence)
         self.computed += len(chunk.tokens)
         self.scheduler.complete(sequence)
         assert chunk.logit_count == (sequence.pending == 0)
@@ -52,6 +55,9 @@ class Simulation:
             if len(sequence.tokens) == self.targets[id]:
                 self.finished.append(id)
                 self.drop(id)
+
+    def compute(self, chunk, sequence):
+        """For the other caches."""
 
     def drop(self, id):
         self.scheduler.remove(self.live.pop(id))
@@ -66,7 +72,7 @@ class Simulation:
     def finish(self):
         while self.live:
             assert self.step().chunks or not self.live or self.schedule().chunks, "nothing can run"
-        assert self.scheduler.pool.available == self.scheduler.pool.size
+        assert not any(cache.pool.ref_counts for cache in self.scheduler.caches)
 
     def check(self):
         scheduler = self.scheduler
@@ -143,9 +149,9 @@ def test_blank_blocks_are_reused_before_new_memory_is_touched_and_cached_ones_go
     pool.cache(cached, b"prefix")
     pool.release([cached, blank])
     assert [pool.allocate(), pool.allocate()] == [blank, 2]
-    assert pool.find_prefix([b"prefix"]) == [cached]
+    assert pool.cached_prefix([b"prefix"]) == 1
     assert pool.allocate() == cached
-    assert pool.find_prefix([b"prefix"]) == []
+    assert pool.cached_prefix([b"prefix"]) == 0
 
 
 def test_a_long_prompt_is_read_gently_only_beside_a_stream():
@@ -167,9 +173,7 @@ def test_memory_goes_to_finished_prompts_only_once_they_come_back():
 
     def serve(prompt):
         hashes = [bytes([prompt, index]) for index in range(4)]
-        found = pool.find_prefix(hashes)
-        for block in found:
-            pool.share(block)
+        found = pool.take(hashes[: pool.cached_prefix(hashes)])
         blocks = found + [pool.allocate() for _ in hashes[len(found) :]]
         for block, content_hash in zip(blocks, hashes, strict=True):
             pool.cache(block, content_hash)

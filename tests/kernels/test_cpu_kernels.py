@@ -100,14 +100,14 @@ def test_norm_and_rotation(target, width, turned):
 
 
 @pytest.mark.parametrize("width", [6, 70])
-def test_layer_norm_far_from_zero_and_transposition(target, width):
+def test_layer_norm_far_from_zero_and_gathering(target, width):
     (weight, bias), rows = torch.randn(2, width), Rows(10)
 
     def ops_for(kernels, buffer):
         x, out = buffer[:, : 6 * width].unflatten(1, (6, width)), buffer[:, -6 * width :]
         return [
             kernels.layer_norm(x, weight, bias, 1e-2, x, rows),
-            kernels.transpose(x.unflatten(1, (2, 3)), out, rows),
+            kernels.gather(x.flatten(1), torch.arange(6 * width).flip(0), out, rows),
         ]
 
     assert_close(*on_both(target, torch.randn(11, 12 * width + 5) + 300, ops_for), atol=1e-3, rtol=0)

@@ -15,11 +15,13 @@ from rollserve_engine.modeling.families import FAMILIES
 from rollserve_engine.modeling.packing import Packer
 from rollserve_engine.modeling.rotary_tables import frequencies
 from rollserve_engine.runners.base import flatten
+from rollserve_engine.runners.cache import CacheSize
 from rollserve_engine.runners.fused import FusedRunner
 from rollserve_engine.weights.dense import read_tensors
 from tests.support.checkpoints import FUSED, rope, save_tiny, transformers_model
 
 IDS = list(range(5, 17))
+ONLY_WITH_VISION = {"qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"}
 CPU = torch.device("cpu")
 ORIGINAL = {"original_max_position_embeddings": 4096}
 FACTORS = {"short_factor": [1 + pair / 16 for pair in range(32)], "long_factor": [9.0] * 32}
@@ -34,7 +36,7 @@ def stored(directory, name):
 def build(description, weights, packer=None):
     packer = packer or Packer(TorchKernels(CPU, torch.float32))
     runner = FusedRunner(description, weights, packer, 32, lambda progress: None)
-    runner.attach(runner.kernels.cache(runner.cache_shapes, 3))
+    runner.allocate(CacheSize(3, state_slots=3))
     return runner
 
 
@@ -49,7 +51,7 @@ def assert_equals_transformers(runner, directory):
 
 
 def test_every_described_type_has_a_family():
-    assert FAMILIES.keys() == READERS.keys() == {model_type for model_type, _ in FUSED.values()}
+    assert FAMILIES.keys() == READERS.keys() == {model_type for model_type, _ in FUSED.values()} | ONLY_WITH_VISION
 
 
 def test_a_decoder_that_was_saved_by_itself(tmp_path):
@@ -78,7 +80,7 @@ def test_a_missing_weight_is_named(tmp_path):
         build(description, weights)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "phi", "gpt_neox", "gpt2"])
+@pytest.mark.parametrize("name", ["qwen3", "phi", "gpt_neox", "gpt2", "qwen3_5_text"])
 def test_each_product_is_packed_with_the_role_of_its_names(tmp_path, name):
     declared = {}
 
@@ -92,7 +94,7 @@ def test_each_product_is_packed_with_the_role_of_its_names(tmp_path, name):
     assert declared == {name: joined.get(role_of(name), role_of(name)) for name in declared}
 
 
-@pytest.mark.parametrize("name", ["llama", "phi"])
+@pytest.mark.parametrize("name", ["llama", "phi", "qwen3_next", "qwen3_5_text"])
 def test_rows_that_give_no_logits_leave_the_last_layer_early_and_change_no_bit(tmp_path, name):
     runner = build(*stored(tmp_path, name), Packer(CpuKernels(torch.float32, 1)))
     every = run(runner, 12, 11)

@@ -27,7 +27,7 @@ from tests.support import in_process
 from tests.support.checkpoints import FALLBACK, SERVED, assert_greedy, save_tiny, transformers_model
 from tests.support.in_process import DEVICES, logits_of, run_staggered, run_steps, tokens_of
 
-QUICK = {"bloom", "falcon", "mpt", "gpt_neo", "llama4_text", "lfm2", "qwen3_next", "jamba", "t5", "bart", "gemma2"}
+QUICK = {"bloom", "falcon", "mpt", "gpt_neo", "llama4_text", "lfm2", "jamba", "t5", "bart", "gemma2"}
 FORCED = {name: SERVED[name] for name in ("gemma2", "mistral", "gpt2", "opt", "gpt_oss", "deepseek_v3")}
 ALL = FALLBACK | FORCED
 

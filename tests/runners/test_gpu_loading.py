@@ -49,16 +49,19 @@ def test_models_on_the_triton_kernels(tmp_path, triton, name, runner):
 
 @pytest.mark.slow
 def test_steps_padded_to_recorded_sizes_give_the_tokens_of_transformers(tmp_path, triton, monkeypatch):
-    model = transformers_model(save_tiny(tmp_path, *SERVED["mistral"]))
+    model = transformers_model(save_tiny(tmp_path, *SERVED["qwen2"]))
     backend = load(tmp_path, device=str(DEVICE), prefill_tokens=7)
-    runner, cache, replayed = backend.runner, backend.runner._cache, []
+    runner, caches, replayed = backend.runner, backend.runner._cache.paged.values(), []
+    assert len(caches) == 2
 
     def record(run):
         """Like a graph, it keeps the sizes and the addresses that it was recorded with."""
-        frozen = (cache._extent, cache._plan, runner._program.rows.value)
+        frozen, rows = [(cache._extent, cache._plan) for cache in caches], runner._program.rows.value
 
         def replay():
-            cache._extent, cache._plan, runner._program.rows.value = frozen
+            runner._program.rows.value = rows
+            for cache, (extent, plan) in zip(caches, frozen, strict=True):
+                cache._extent, cache._plan = extent, plan
             replayed.append(cache._extent)
             run()
 
@@ -66,7 +69,7 @@ def test_steps_padded_to_recorded_sizes_give_the_tokens_of_transformers(tmp_path
 
     monkeypatch.setattr("rollserve_engine.kernels.cuda.cache.Recorder", lambda device: record)
     with torch.inference_mode():
-        runner.attach(cache)
+        runner.attach(runner._cache)
         runner.capture_cuda_graphs(4)
     prompts = [[5, 6, 7], [8], [9, 10]]
     events = run_staggered(Engine(backend, 4), prompts, 6)
@@ -149,7 +152,7 @@ def test_graphs_of_every_size_give_the_tokens_of_transformers(tmp_path):
     with torch.inference_mode():
         backend.submit([Chunk(0, [5], 0, [0], 1)])
         backend.collect()
-    assert backend.runner._cache._replay
+    assert all(cache._replay for cache in backend.runner._cache.paged.values())
 
 
 @needs_gpu

@@ -61,9 +61,10 @@ def test_float32_equals_transformers(tmp_path, name, runner, device):
 @pytest.mark.parametrize("name", ["qwen2", "gpt2", "gpt_oss", "gemma4_experts", "gemma2", "opt"])
 def test_a_model_split_by_layers_over_two_devices(tmp_path, name, device):
     model, ids = transformers_model(save_tiny(tmp_path, *SERVED[name])), list(range(5, 45))
-    backend = load(tmp_path, device=device, split_over=["cpu"], prefill_tokens=7)
+    backend = load(tmp_path, device=device, split_over=["cpu"], prefill_tokens=7, trims_windows=False)
     assert f"split over {device}, cpu" in backend.description
-    assert [(part.device.type, len(part.keys)) for part in backend.runner._cache.parts] == [(device, 1), ("cpu", 1)]
+    (cache,) = backend.runner._cache.paged.values()
+    assert [(part.device.type, len(part.keys)) for part in cache.parts] == [(device, 1), ("cpu", 1)]
     torch.testing.assert_close(logits_of(backend, ids), model(torch.tensor([ids])).logits[0], atol=1e-3, rtol=0)
 
 

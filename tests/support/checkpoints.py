@@ -28,6 +28,10 @@ MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
 GPT = {"n_embd": 48, "n_layer": 2, "n_head": 4}
 GEMMA4 = GROUPED | MIXED | {"head_dim": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 0}
 GEMMA4 |= {"tie_word_embeddings": False}
+HYBRID = GROUPED | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+HYBRID |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+SHARED_EXPERT = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+SHARED_EXPERT |= {"shared_expert_intermediate_size": 20}
 
 
 def rope(kind, **parameters):
@@ -97,6 +101,14 @@ FUSED = {
         | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
         | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 24},
     ),
+    "qwen3_next": ("qwen3_next", HYBRID | SHARED_EXPERT),
+    "qwen3_5_text": (
+        "qwen3_5_text",
+        HYBRID
+        | {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+        | {"linear_key_head_dim": 7, "linear_value_head_dim": 48, "linear_conv_kernel_dim": 3},
+    ),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", HYBRID | SHARED_EXPERT),
 }
 FLAT = {
     "llama_gelu": ("llama", GROUPED | {"hidden_act": "gelu"}),
@@ -141,14 +153,6 @@ FALLBACK = {
         | {"no_rope_layers": [1, 0], "floor_scale": 40, "attn_scale": 2.0},
     ),
     "lfm2": ("lfm2", GROUPED | {"layer_types": ["conv", "full_attention"]}),
-    "qwen3_next": (
-        "qwen3_next",
-        GROUPED
-        | {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
-        | {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
-        | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
-        | {"shared_expert_intermediate_size": 24},
-    ),
     "mamba": ("mamba", MAMBA),
     "mamba2": ("mamba2", MAMBA | {"num_heads": 8, "head_dim": 12, "n_groups": 2, "chunk_size": 8}),
     "jamba": (

@@ -41,6 +41,10 @@ class Capacity:
     decoder_start_id: int | None = None  # what an encoder-decoder's output follows
     draft_length: int = 0  # the most draft tokens in a chunk; 0 unless a later chunk can overwrite them in the cache
     short_rope_length: int | None = None  # A sequence that outgrows this is computed anew, with `Chunk.long_rope`.
+    sliding_window: int | None = None  # Layers with a window keep only that, in `window_blocks` blocks of their own.
+    window_blocks: int = 0
+    state_slots: int = 0  # for the state of recurrent layers
+    bidirectional_tokens: int = 0  # the most that an image has, if its tokens attend to one another
 
 
 class Result(NamedTuple):

@@ -1,31 +1,51 @@
 """One step of continuous batching: schedule chunks, run them on the back end, and update the requests."""
 
+from collections.abc import Iterator
+
 from ..protocol.base import Message
 from ..protocol.control import Status
 from ..protocol.generate import Advanced, Generate, Preempted
-from .backend import Backend, Result
+from .backend import Backend, Capacity, Result
 from .choice import choose_tokens
 from .guide import Guide
 from .mask_wait import MaskWait
 from .request_state import RequestState
-from .scheduler import Scheduler
+from .scheduling.block_pool import BlockPool
+from .scheduling.cache_manager import CacheManager
+from .scheduling.recurrent_state import RecurrentStateManager
+from .scheduling.scheduler import Scheduler
+from .scheduling.sliding_window import SlidingWindowManager
 from .sequence import Chunk
 from .speculation.speculator import Speculator
+
+IDLE_STATES = 4  # as `Capacity.idle_blocks`, for the checkpoints of recurrent state
+
+
+def _other_caches(capacity: Capacity, shares_prefixes: bool) -> Iterator[CacheManager]:
+    if capacity.sliding_window:
+        pool = BlockPool(capacity.window_blocks, capacity.idle_blocks)
+        max_chunk = max(capacity.prefill_tokens + 1, capacity.bidirectional_tokens)  # A draft follows a token.
+        yield SlidingWindowManager(pool, capacity.block_size, capacity.sliding_window, max_chunk)
+    if capacity.state_slots:
+        pool = BlockPool(capacity.state_slots, capacity.idle_blocks and IDLE_STATES)
+        yield RecurrentStateManager(pool, capacity.block_size, shares_prefixes)
 
 
 class Engine:
     def __init__(self, backend: Backend, max_batch_size: int, prefix_caching: bool = True) -> None:
         capacity = backend.capacity
         self.backend = backend
+        shares_prefixes = prefix_caching and capacity.shares_prefixes
         self.scheduler = Scheduler(
             capacity.blocks,
             capacity.block_size,
             max_batch_size,
             capacity.prefill_tokens,
-            share_prefixes=prefix_caching and capacity.shares_prefixes,
+            share_prefixes=shares_prefixes,
             long_prefill_chunk=capacity.gentle_chunk,
             idle_blocks=capacity.idle_blocks,
             short_rope_length=capacity.short_rope_length,
+            other_caches=_other_caches(capacity, shares_prefixes),
         )
         self.jobs: dict[int, RequestState] = {}
         self._cancelled_in_flight: set[int] = set()

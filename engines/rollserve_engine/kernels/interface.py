@@ -8,8 +8,9 @@ import ctypes
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Generic, NamedTuple, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from torch import Tensor
 from ..metadata.roles import Role
 
 BLOCK_SIZE = 16
+L2_EPSILON = 1e-6  # of the norm that Gated DeltaNet gives its queries and keys
 
 Op = TypeVar("Op")
 Rows = ctypes.c_int64  # the batch's row count, which operations read each time they run
@@ -41,6 +43,7 @@ class Span(NamedTuple):
     start: int
     length: int
     blocks: Sequence[int]
+    bidirectional: bool = False  # Its tokens see one another, in the layers that allow that.
 
 
 class CacheShape(NamedTuple):
@@ -63,12 +66,61 @@ class CacheShape(NamedTuple):
         return self.heads * (self.vector_bytes(self.key_width, dtype) + self.vector_bytes(self.value_width, dtype))
 
 
+class StateShape(NamedTuple):
+    """What one Gated DeltaNet layer stores for one sequence, in float32."""
+
+    key_heads: int
+    value_heads: int
+    key_width: int
+    value_width: int
+    conv_length: int
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_width + self.value_heads * self.value_width
+
+    @property
+    def history_elements(self) -> int:
+        return (self.conv_length - 1) * self.channels
+
+    @property
+    def elements(self) -> int:
+        return self.history_elements + self.value_heads * self.key_width * self.value_width
+
+
+@dataclass
+class CacheLayout:
+    """What a model's layers store, in their order."""
+
+    attention: list[tuple[CacheShape, int | None]] = field(default_factory=list)  # each with its sliding window
+    states: list[StateShape] = field(default_factory=list)
+
+    @property
+    def window(self) -> int | None:
+        return max((window for _, window in self.attention if window), default=None)
+
+
+class DeltaWeights(NamedTuple):
+    """In float32."""
+
+    conv: Tensor  # [channels, length]
+    rates: Tensor  # of each head's decay
+    dt_bias: Tensor
+
+
+class Gate(Enum):
+    TANH_GELU = auto()
+    SILU = auto()
+    SIGMOID = auto()
+
+
 @dataclass(frozen=True)
 class AttentionConfig:
     scale: float
     window: int | None = None
     softcap: float | None = None
     sinks: Tensor | None = None
+    bidirectional: bool = False  # It follows `Span.bidirectional`.
 
 
 class SampleRequest(NamedTuple):
@@ -120,11 +172,33 @@ class PagedCache(ABC, Generic[Op]):
 
     @abstractmethod
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionConfig) -> list[Op]:
-        """Store `k` and `v`, then attend causally. All four tensors are [rows, heads, width]."""
+        """Store `k` and `v`, then attend causally. All four tensors are [rows, heads, width].
 
-    def record(self, run: Callable[[], None], rows: Rows, max_rows: int, max_sequences: int) -> Callable[[], None]:
-        """`run` as CUDA graphs, where there are any. It must attend through this cache, and keep its buffers."""
+        If `k` and `v` have no heads, an earlier call of this step has stored them.
+        """
+
+    def record(
+        self, run: Callable[[], None], rows: Rows, max_rows: int, max_sequences: int, others: Sequence[Self] = ()
+    ) -> Callable[[], None]:
+        """`run` as CUDA graphs, where there are any. It must attend through these caches, and keep its buffers."""
         return run
+
+
+StateUpdates = Sequence[tuple[int, int, int]]  # one sequence's: so many tokens, from a slot, into a slot
+
+
+class StateCache(ABC, Generic[Op]):
+    """The recurrent state of all layers, in slots. Slot -1 holds the state before any token."""
+
+    @abstractmethod
+    def begin_step(self, updates: Sequence[StateUpdates]) -> None:
+        """Say which states the rows of the next batch pass through."""
+
+    @abstractmethod
+    def gated_delta(
+        self, layer: int, qkv: Tensor, b: Tensor, a: Tensor, out: Tensor, weights: DeltaWeights
+    ) -> list[Op]:
+        """Convolve `qkv`, which may be overwritten, and apply the gated delta rule. `b` and `a` give its gates."""
 
 
 class Routing(NamedTuple):
@@ -197,8 +271,8 @@ class Kernels(ABC, Generic[Op]):
         """GELU of [rows, width]: exact, or the tanh approximation."""
 
     @abstractmethod
-    def gated_gelu(self, gate: Tensor, x: Tensor, out: Tensor, rows: Rows) -> Op:
-        """Set `out` to `x` times the tanh approximation of the GELU of `gate`."""
+    def gate(self, gate: Tensor, x: Tensor, out: Tensor, rows: Rows, function: Gate) -> Op:
+        """Set `out` to `x` times that function of `gate`, which may have one column for all."""
 
     @abstractmethod
     def clamped_swiglu(self, x: Tensor, out: Tensor, rows: Rows, alpha: float, limit: float) -> Op:
@@ -216,8 +290,8 @@ class Kernels(ABC, Generic[Op]):
     def router(self, routing: Routing, max_rows: int) -> Router[Op]: ...
 
     @abstractmethod
-    def transpose(self, x: Tensor, out: Tensor, rows: Rows) -> Op:
-        """Write each row of [rows, a, b, width] to that of `out`, in the order [b, a, width]."""
+    def gather(self, x: Tensor, columns: Tensor, out: Tensor, rows: Rows) -> Op:
+        """Set `out` to `x[:, columns]`."""
 
     @abstractmethod
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, rows: Rows) -> Op:
@@ -225,6 +299,9 @@ class Kernels(ABC, Generic[Op]):
 
     @abstractmethod
     def cache(self, shapes: Sequence[CacheShape], blocks: int) -> PagedCache[Op]: ...
+
+    @abstractmethod
+    def state_cache(self, shapes: Sequence[StateShape], slots: int) -> StateCache[Op]: ...
 
     @abstractmethod
     def program(self, ops: Sequence[Op | Callable[[], object]]) -> Callable[[], None]:

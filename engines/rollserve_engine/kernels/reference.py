@@ -1,6 +1,7 @@
 """The kernels in plain torch. They run on any device, and the compiled ones are tested against them."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from .interface import (
     AttentionConfig,
     CacheShape,
     Consumed,
+    Gate,
     Kernels,
     Linear,
     PagedCache,
@@ -21,14 +23,21 @@ from .interface import (
     Routing,
     Rows,
     Span,
+    StateShape,
     in_order,
     no_op,
 )
+from .recurrent import TorchStateCache
 
 TorchOp = Callable[[], object]
 
 # Bounds the keys that one batched attention call gathers from the cache.
 GATHERED_TOKENS = 1 << 16
+GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
+    Gate.TANH_GELU: partial(functional.gelu, approximate="tanh"),
+    Gate.SILU: functional.silu,
+    Gate.SIGMOID: torch.sigmoid,
+}
 
 
 class TorchLinear(Linear[TorchOp]):
@@ -57,6 +66,7 @@ class SpanGroup(NamedTuple):
     rows: Tensor  # [spans, length]
     distance: Tensor  # [spans, length, context]: query position minus key position
     slots: Tensor  # [spans, context]
+    bidirectional: bool
 
 
 def group_spans(spans: Sequence[Span]) -> list[list[tuple[int, Span]]]:
@@ -108,16 +118,20 @@ class TorchCache(SlotCache):
         # Padding repeats a real token: unwritten memory may hold NaN, which a zero weight does not cancel.
         written = torch.minimum(context, positions[:, -1:])
         slots = torch.tensor(tables, device=self.device).gather(1, written // BLOCK_SIZE) * BLOCK_SIZE
-        return SpanGroup(first_rows[:, None] + offsets, positions[..., None] - context, slots + written % BLOCK_SIZE)
+        bidirectional = len(members) == 1 and members[0][1].bidirectional
+        rows, distance = first_rows[:, None] + offsets, positions[..., None] - context
+        return SpanGroup(rows, distance, slots + written % BLOCK_SIZE, bidirectional)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionConfig) -> list[TorchOp]:
         keys, values = self.keys[layer], self.values[layer]
 
         def run() -> None:
-            keys[self.slots] = k[: len(self.slots)].to(keys.dtype)
-            values[self.slots] = v[: len(self.slots)].to(values.dtype)
+            if k.shape[1]:
+                keys[self.slots] = k[: len(self.slots)].to(keys.dtype)
+                values[self.slots] = v[: len(self.slots)].to(values.dtype)
             for group in self.groups:
-                out[group.rows] = attention(q[group.rows], keys[group.slots], values[group.slots], group.distance, rule)
+                distance = group.distance.clamp(min=0) if rule.bidirectional and group.bidirectional else group.distance
+                out[group.rows] = attention(q[group.rows], keys[group.slots], values[group.slots], distance, rule)
 
         return [run]
 
@@ -208,10 +222,8 @@ class TorchKernels(Kernels[TorchOp]):
         form = "none" if exact else "tanh"
         return lambda: out[: rows.value].copy_(functional.gelu(x[: rows.value], approximate=form))
 
-    def gated_gelu(self, gate: Tensor, x: Tensor, out: Tensor, rows: Rows) -> TorchOp:
-        return lambda: out[: rows.value].copy_(
-            functional.gelu(gate[: rows.value], approximate="tanh") * x[: rows.value]
-        )
+    def gate(self, gate: Tensor, x: Tensor, out: Tensor, rows: Rows, function: Gate) -> TorchOp:
+        return lambda: out[: rows.value].copy_(GATES[function](gate[: rows.value]) * x[: rows.value])
 
     def clamped_swiglu(self, x: Tensor, out: Tensor, rows: Rows, alpha: float, limit: float) -> TorchOp:
         def run() -> None:
@@ -231,10 +243,9 @@ class TorchKernels(Kernels[TorchOp]):
     def router(self, routing: Routing, max_rows: int) -> TorchRouter:
         return TorchRouter(routing, self.device)
 
-    def transpose(self, x: Tensor, out: Tensor, rows: Rows) -> TorchOp:
-        source = x.transpose(1, 2)
-        target = out.unflatten(1, source.shape[1:])
-        return lambda: target[: rows.value].copy_(source[: rows.value])
+    def gather(self, x: Tensor, columns: Tensor, out: Tensor, rows: Rows) -> TorchOp:
+        columns = columns.to(self.device)
+        return lambda: out[: rows.value].copy_(x[: rows.value].index_select(1, columns))
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, rows: Rows) -> TorchOp:
         def run() -> None:
@@ -246,6 +257,9 @@ class TorchKernels(Kernels[TorchOp]):
 
     def cache(self, shapes: Sequence[CacheShape], blocks: int) -> PagedCache[TorchOp]:
         return TorchCache(shapes, blocks, self.device, self.cache_dtype)
+
+    def state_cache(self, shapes: Sequence[StateShape], slots: int) -> TorchStateCache:
+        return TorchStateCache(shapes, slots, self.device)
 
     def program(self, ops: Sequence[TorchOp]) -> Callable[[], None]:
         return in_order(ops)

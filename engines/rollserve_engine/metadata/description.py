@@ -44,19 +44,32 @@ class Attention:
     value_norm: bool = False  # an RMSNorm without weights
     values_from_keys: bool = False  # One matrix gives both.
     shared_with: int | None = None  # It has no keys and values of its own, and reads this layer's.
-    is_shared: bool = False  # Later layers read its keys and values.
+    output_gate: bool = False  # Each head's query is followed by a gate for its output.
+    bidirectional: bool = False  # The tokens of an image see one another.
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """Gated DeltaNet, in place of attention."""
+
+    key_heads: int
+    value_heads: int
+    key_width: int
+    value_width: int
+    epsilon: float  # of its output's norm
 
 
 @dataclass(frozen=True)
 class Experts:
     top_k: int
     normalized: bool = True  # The chosen experts' weights add up to 1.
+    shared: bool = False  # One more takes every token.
 
 
 @dataclass(frozen=True)
 class Layer:
     norm: Norm
-    attention: Attention
+    attention: Attention | DeltaNet
     activation: Activation | ClampedSwiglu
     parallel: bool = False  # The MLP reads the layer's input, and not what the attention has added to it.
     experts: Experts | None = None
@@ -72,3 +85,5 @@ class Description:
     logit_softcap: float | None = None
     per_layer_input_width: int = 0
     text_model: str = ""  # In a vision-language model, the module that holds the decoder.
+    pad_token_id: int = 0  # what an image's tokens count as, where their features do not replace the embedding
+    deepstack: int = 0  # how many of the first layers add more of those features

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .architectures import Config, all_rope_parameters
-from .description import Activation, Attention, ClampedSwiglu, Description, Experts, Layer, Norm
+from .description import Activation, Attention, ClampedSwiglu, DeltaNet, Description, Experts, Layer, Norm
 from .rope import SCALINGS, read_rope
 
 _GELUS = {"gelu": Activation.GELU} | dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), Activation.TANH_GELU)
@@ -31,11 +31,12 @@ def _mistral(config: Config, index: int) -> Layer:
 
 
 def _window(config: Config, index: int) -> int | None:
-    return config["sliding_window"] if config["layer_types"][index] == "sliding_attention" else None
+    types = config.get("layer_types")
+    return config["sliding_window"] if types and types[index] == "sliding_attention" else None
 
 
 def _qwen(config: Config, index: int) -> Layer:
-    head_norms = config["model_type"] == "qwen3"
+    head_norms = config["model_type"].startswith("qwen3")
     attention = replace(_rotary_attention(config), window=_window(config, index), head_norms=head_norms)
     return replace(_llama(config, index), attention=attention)
 
@@ -44,12 +45,29 @@ def _mixtral(config: Config, index: int) -> Layer:
     return replace(_mistral(config, index), experts=Experts(config["num_experts_per_tok"]))
 
 
-def _qwen3_moe(config: Config, index: int) -> Layer:
-    layer, step = _mistral(config, index), config["decoder_sparse_step"]
+def _qwen_experts(config: Config, index: int) -> Experts | None:
     has_any = config.get("num_experts") or config.get("num_local_experts")
-    is_sparse = has_any and index not in config["mlp_only_layers"] and (index + 1) % step == 0
-    experts = Experts(config["num_experts_per_tok"], config["norm_topk_prob"]) if is_sparse else None
-    return replace(layer, attention=replace(layer.attention, head_norms=True), experts=experts)
+    if not has_any or index in config.get("mlp_only_layers", ()) or (index + 1) % config.get("decoder_sparse_step", 1):
+        return None
+    shared = "shared_expert_intermediate_size" in config
+    return Experts(config["num_experts_per_tok"], config.get("norm_topk_prob", True), shared)
+
+
+def _qwen3_moe(config: Config, index: int) -> Layer:
+    attention = replace(_rotary_attention(config), window=config["sliding_window"], head_norms=True)
+    return replace(_llama(config, index), attention=attention, experts=_qwen_experts(config, index))
+
+
+def _qwen3_next(config: Config, index: int) -> Layer:
+    attention: Attention | DeltaNet
+    if config["layer_types"][index] == "linear_attention":
+        sizes = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim")
+        key_heads, value_heads, key_width, value_width = (config[f"linear_{size}"] for size in sizes)
+        attention = DeltaNet(key_heads, value_heads, key_width, value_width, config["rms_norm_eps"])
+    else:
+        attention = replace(_rotary_attention(config, may_be_partial=True), head_norms=True, output_gate=True)
+    norm = Norm(config["rms_norm_eps"], offset=1)
+    return Layer(norm, attention, Activation.GATED_SILU, experts=_qwen_experts(config, index))
 
 
 def _gpt_oss(config: Config, index: int) -> Layer:
@@ -70,12 +88,13 @@ def _gemma2(config: Config, index: int) -> Layer:
     # Gemma 3's config has the field too, and its attention does not read it.
     softcap = config["attn_logit_softcapping"] if config["model_type"] == "gemma2" else None
     attention = replace(_gemma_attention(config, index), scale=config["query_pre_attn_scalar"] ** -0.5, softcap=softcap)
+    attention = replace(attention, bidirectional=config["model_type"] != "gemma2")
     return Layer(Norm(config["rms_norm_eps"], offset=1), attention, Activation.GATED_GELU)
 
 
 def _gemma4(config: Config, index: int) -> Layer:
-    types, shared = config["layer_types"], config["num_kv_shared_layers"]
-    with_keys = len(types) - shared
+    types = config["layer_types"]
+    with_keys = len(types) - config["num_kv_shared_layers"]
     source = max((earlier for earlier in range(with_keys) if types[earlier] == types[index]), default=None)
     attention = replace(
         _gemma_attention(config, index),
@@ -83,7 +102,7 @@ def _gemma4(config: Config, index: int) -> Layer:
         value_norm=True,
         values_from_keys=config["attention_k_eq_v"] and types[index] != "sliding_attention",
         shared_with=source if index >= with_keys else None,
-        is_shared=bool(shared) and index == source,
+        bidirectional=config["use_bidirectional_attention"] == "vision" and types[index] == "sliding_attention",
     )
     experts = Experts(config["top_k_experts"]) if config["enable_moe_block"] else None
     return Layer(Norm(config["rms_norm_eps"]), attention, Activation.GATED_GELU, experts=experts)
@@ -145,6 +164,11 @@ _GPT = {
     *("n_positions", "scale_attn_weights", "tie_word_embeddings", "vocab_size"),
 }
 _MIXTURE = _LLAMA | {"num_experts", "num_experts_per_tok", "num_local_experts"}
+_QWEN3_MOE = _MIXTURE | {"decoder_sparse_step", "mlp_only_layers", "moe_intermediate_size", "norm_topk_prob"}
+_QWEN3_NEXT = _QWEN3_MOE | {
+    *("linear_conv_kernel_dim", "linear_key_head_dim", "linear_num_key_heads", "linear_num_value_heads"),
+    *("linear_value_head_dim", "shared_expert_intermediate_size"),
+}
 _GEMMA = _LLAMA | {"final_logit_softcapping", "hidden_activation", "use_bidirectional_attention"}
 _GEMMA2 = _GEMMA | {"attn_logit_softcapping", "query_pre_attn_scalar"}
 _GEMMA4 = _GEMMA | {
@@ -155,14 +179,11 @@ _GEMMA_GELU = {"gelu_pytorch_tanh"}
 READERS = {
     "llama": Reader(_llama, _LLAMA, {"silu"}),
     "mistral": Reader(_mistral, _LLAMA, {"silu"}),
-    "qwen2": Reader(_qwen, _LLAMA, {"silu"}),
-    "qwen3": Reader(_qwen, _LLAMA, {"silu"}),
+    **dict.fromkeys(("qwen2", "qwen3"), Reader(_qwen, _LLAMA, {"silu"})),
+    **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"), Reader(_qwen, _LLAMA, {"silu"})),
+    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), Reader(_qwen3_next, _QWEN3_NEXT, {"silu"})),
     "mixtral": Reader(_mixtral, _MIXTURE, {"silu"}),
-    "qwen3_moe": Reader(
-        _qwen3_moe,
-        _MIXTURE | {"decoder_sparse_step", "mlp_only_layers", "moe_intermediate_size", "norm_topk_prob"},
-        {"silu"},
-    ),
+    "qwen3_moe": Reader(_qwen3_moe, _QWEN3_MOE, {"silu"}),
     "gpt_oss": Reader(_gpt_oss, _MIXTURE | {"swiglu_alpha", "swiglu_limit"}, {"silu"}),
     "gemma2": Reader(_gemma2, _GEMMA2, _GEMMA_GELU, scales_embedding=True),
     "gemma3_text": Reader(_gemma2, _GEMMA2, _GEMMA_GELU, scales_embedding=True),
@@ -180,6 +201,7 @@ READERS = {
 TEXT_MODELS = {
     **dict.fromkeys(("gemma3", "gemma4", "mistral3", "internvl"), "language_model"),
     **dict.fromkeys(("llava", "llava_next", "llava_onevision"), "language_model"),
+    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"), "language_model"),
     **dict.fromkeys(("idefics3", "smolvlm"), "text_model"),
 }
 
@@ -215,4 +237,6 @@ def describe(whole: Config) -> Description:
         logit_softcap=config.get("final_logit_softcapping") if reader.scales_embedding else None,
         per_layer_input_width=config.get("hidden_size_per_layer_input") or 0,
         text_model=text_model,
+        pad_token_id=config.get("pad_token_id") or 0,
+        deepstack=len(whole["vision_config"]["deepstack_visual_indexes"]) if whole["model_type"] == "qwen3_vl" else 0,
     )

@@ -14,7 +14,7 @@ class Role(StrEnum):
     ATTENTION_OUTPUT = "attention output"
     MLP_UP = "MLP up"  # and its gate
     MLP_DOWN = "MLP down"
-    ROUTER = "router"
+    ROUTER = "router"  # and other small gates, which are never rounded
     EXPERT_UP = "expert up"
     EXPERT_DOWN = "expert down"
     OTHER = "other"
@@ -24,10 +24,10 @@ class Role(StrEnum):
 _ENDINGS = {
     Role.HEAD: r"lm_head|embed_out",
     Role.EMBEDDING: r"embed_tokens|embed_in|embed_positions|wte|wpe|word_embeddings|shared",
-    Role.ROUTER: r"router|gate|shared_expert_gate",
+    Role.ROUTER: r"router|gate|shared_expert_gate|in_proj_(a|b|ba)",
     Role.EXPERT_DOWN: r"experts\.(\d+\.)?(down_proj|w2)",
     Role.EXPERT_UP: r"experts\.(\d+\.)?\w+",
-    Role.QKV: r"qkv_proj|query_key_value|c_attn|Wqkv",
+    Role.QKV: r"qkv_proj|query_key_value|c_attn|Wqkv|in_proj_(qkv|z|qkvz)",
     Role.QUERY: r"q_proj|q",
     Role.KEY: r"k_proj|k",
     Role.VALUE: r"v_proj|v",

@@ -19,6 +19,7 @@ class Rope:
     # LongRoPE: a sequence of more than `short_length` tokens has other divisors, at all of its positions.
     long_divisors: tuple[float, ...] = ()
     short_length: int | None = None
+    axes: tuple[int, ...] = ()  # M-RoPE: whether each pair follows a token's time (0), row (1) or column (2)
 
     @property
     def when_long(self) -> "Rope":
@@ -90,6 +91,24 @@ SCALINGS: dict[str, Callable[[Parameters, int], Scaling]] = {
 }
 
 
+# Qwen's vision-language models: their usual `mrope_section`, and whether the three axes take turns.
+MROPE = {
+    **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text"), ((16, 24, 24), False)),
+    "qwen3_vl_text": ((24, 20, 20), True),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), ((11, 11, 10), True)),
+}
+
+
+def _axes(model_type: str, parameters: Parameters, pairs: int) -> tuple[int, ...]:
+    if model_type not in MROPE:
+        return ()
+    usual, interleaved = MROPE[model_type]
+    sections = parameters.get("mrope_section", usual)
+    if interleaved:
+        return tuple(pair % 3 if pair // 3 < sections[pair % 3] else 0 for pair in range(pairs))
+    return tuple(index % 3 for index, size in enumerate(sections) for _ in range(size))
+
+
 def read_rope(config: Mapping[str, Any], width: int) -> Rope:
     """For the first `width` values of each head."""
     parameters = {name: value for name, value in config["rope_parameters"].items() if value is not None}
@@ -97,7 +116,8 @@ def read_rope(config: Mapping[str, Any], width: int) -> Rope:
     parameters[original] = config.get(original) or parameters.get(original, context)
     parameters.setdefault("factor", context / parameters[original])
     divisors, amplitude = SCALINGS[parameters["rope_type"]](parameters, width // 2)
-    rope = Rope(parameters["rope_theta"], tuple(divisors), amplitude)
+    axes = _axes(config["model_type"], parameters, len(divisors))
+    rope = Rope(parameters["rope_theta"], tuple(divisors), amplitude, axes=axes)
     if parameters["rope_type"] != "longrope":
         return rope
     return replace(rope, long_divisors=tuple(parameters["long_factor"]), short_length=parameters[original])

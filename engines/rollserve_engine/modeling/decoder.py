@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..generation.backend import Report
+from ..generation.sequence import Chunk
 from ..kernels.interface import Rows
 from ..kernels.lazy_tensor import identity
 from ..metadata.description import Description
@@ -16,6 +17,7 @@ from ..protocol.control import PACKING, LoadProgress
 from ..weights.mapping import drop_pages
 from .families import FAMILIES
 from .families.family import Family
+from .image_inputs import image_rows, mrope_positions
 from .layers.norm import normed_residual
 from .packing import NamedMatrix, Packer
 from .program import Program, Scope
@@ -58,16 +60,21 @@ class Decoder:
             family = family._replace(decoder=f"{family.decoder}.{description.text_model}")
         self._logit_softcap = description.logit_softcap
         weights = _by_model_name(weights, family, description.tied)
-        self.program = Program(packer, len(weights[f"{family.decoder}.{family.final_norm}.weight"]), max_rows)
+        width = len(weights[f"{family.decoder}.{family.final_norm}.weight"])
+        self.program = Program(packer, width, max_rows)
         root = Scope(self.program, weights)
         decoder = root / family.decoder
         self._positions = decoder.pack([family.positions], Role.EMBEDDING) if family.positions else None
         if family.before_layers:
             family.before_layers(decoder, description)
         layers = replace(decoder / family.layers, transposed=family.transposed)
+        self._pad_token_id, self._has_deepstack_rows = description.pad_token_id, False
+        self._deepstack = [self.program.buffer(f"deepstack {index}", width) for index in range(description.deepstack)]
         for index, layer in enumerate(description.layers):
             report(LoadProgress(PACKING, index, len(description.layers), "layers"))
             family.layer(layers / index, layer)
+            if index < description.deepstack:
+                self._add_deepstack(index)
         normed_residual(decoder / family.final_norm, description.final_norm)
 
         head, embedding = (root / HEAD).matrix, (decoder / family.embedding).matrix
@@ -78,19 +85,42 @@ class Decoder:
             self.head, self._embedding = root.pack([HEAD], Role.HEAD), packer.pack([embedding], Role.EMBEDDING)
         self.program.embed_tokens(self._embedding, self.program.residual, description.embedding_scale)
 
+    def _add_deepstack(self, index: int) -> None:
+        """Qwen3-VL adds more of an image's features after each of the first layers."""
+        program = self.program
+        program.carried[f"deepstack {index}"] = self._deepstack[index]
+        program.ops.append(program.kernels.add(self._deepstack[index], program.residual, program.rows))
+
     def logits(self, normed: Tensor) -> Tensor:
         logits, kernels = self.head(normed), self.program.kernels
         if self._logit_softcap and len(logits):
             kernels.program([kernels.softcap(logits, self._logit_softcap, Rows(len(logits)))])()
         return logits
 
-    def embed(self, token_ids: Tensor, positions: Tensor, end: int, long_rows: Sequence[slice]) -> None:
-        """Set the program's inputs for a step. All of `positions` are below `end`."""
-        program = self.program
+    def embed(self, token_ids: Tensor, positions: Tensor, chunks: Sequence[Chunk]) -> None:
+        """Set the program's inputs for a step."""
+        program, has_images = self.program, any(chunk.images for chunk in chunks)
         program.rows.value = rows = len(token_ids)
+        pictured, features = image_rows(chunks) if has_images else ([], [])
+        if pictured:
+            token_ids = token_ids.index_fill(0, token_ids.new_tensor(pictured), self._pad_token_id)
         for table, out, scale in program.embeddings:
             out[:rows] = table.lookup(token_ids) if scale == 1 else table.lookup(token_ids) * scale
+        self._place_features(pictured, features)
         if self._positions:
             program.residual[:rows] += self._positions.lookup(positions)
-        for tables in program.rotary_tables.values():
-            tables.select(positions, end, long_rows)
+        for rope, tables in program.rotary_tables.items():
+            if has_images and rope.axes:
+                tables.select_by_axis(mrope_positions(chunks, positions.device), chunks)
+            else:
+                tables.select(positions, chunks)
+
+    def _place_features(self, rows: list[int], features: list[Tensor]) -> None:
+        if self._has_deepstack_rows:
+            for buffer in self._deepstack:
+                buffer.zero_()
+        self._has_deepstack_rows = bool(rows)
+        if rows:
+            buffers = self.program.residual, *self._deepstack
+            for buffer, part in zip(buffers, torch.cat(features).chunk(len(buffers), dim=1), strict=True):
+                buffer[rows] = part.to(buffer)

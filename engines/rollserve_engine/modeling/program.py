@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..generation.backend import LoadError
-from ..kernels.interface import AttentionConfig, CacheShape, Linear, Rows
+from ..kernels.interface import AttentionConfig, CacheLayout, CacheShape, DeltaWeights, Linear, Rows, StateShape
 from ..metadata.roles import Role, layer_of
 from ..metadata.rope import Rope
 from .packing import NamedMatrix, Packer
@@ -23,11 +23,21 @@ class Attend(NamedTuple):
     v: Tensor
     out: Tensor
     config: AttentionConfig
-    shared_with: int | None = None  # The keys and values are those of this earlier layer, and so is their place.
 
-    @property
-    def cache_shape(self) -> CacheShape:
-        return CacheShape(self.k.shape[1], self.k.shape[2], self.v.shape[2])
+
+class Recur(NamedTuple):
+    """The same for the recurrent state."""
+
+    qkv: Tensor
+    b: Tensor
+    a: Tensor
+    out: Tensor
+    weights: DeltaWeights
+
+
+class CacheCall(NamedTuple):
+    layer: int  # among those of its kind in the `CacheLayout`
+    arguments: Attend | Recur
 
 
 class TokenEmbedding(NamedTuple):
@@ -48,10 +58,23 @@ class Program:
         self.residual, self.normed = self.buffer("residual", hidden_size), self.buffer("normed", hidden_size)
         self.embeddings: list[TokenEmbedding] = []
         self.carried = {"residual": self.residual, "normed": self.normed}  # what is read across an attention
+        self.cache_layout = CacheLayout()
+        self.mixing_ops = 0  # After so many of the `ops`, rows no longer read one another.
 
-    @property
-    def attentions(self) -> list[Attend]:
-        return [op for op in self.ops if isinstance(op, Attend)]
+    def attend(self, call: Attend, shared_with: int | None) -> None:
+        """Layers that share another's keys and values come last, so that layer's index is its place in the cache."""
+        stored = self.cache_layout.attention
+        self.ops.append(CacheCall(len(stored) if shared_with is None else shared_with, call))
+        if shared_with is None:
+            stored.append((CacheShape(call.k.shape[1], call.k.shape[2], call.v.shape[2]), call.config.window))
+
+    def recur(self, call: Recur, shape: StateShape) -> None:
+        self.ops.append(CacheCall(len(self.cache_layout.states), call))
+        self.cache_layout.states.append(shape)
+
+    def end_mixing(self, out: Tensor) -> None:
+        """Of an attention's buffers, only `out` is read from here on."""
+        self.mixing_ops, self.carried["attended"] = len(self.ops), out
 
     def embed_tokens(self, table: Linear[Any], out: Tensor, scale: float) -> None:
         self.embeddings.append(TokenEmbedding(table, out, scale))

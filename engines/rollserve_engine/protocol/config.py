@@ -82,5 +82,6 @@ class EngineConfig(Message):
     int4: bool = False
     int8_cache: bool = False
     draft_int4: bool = False  # Without a `draft_path`, the draft model is a copy of this one.
+    trims_windows: bool = True  # Layers with a sliding window keep only that. A draft model's keep all.
 
     most_adapters = property(lambda self: self.max_cpu_loras)  # its released name, which users' back ends may read

@@ -11,6 +11,16 @@ FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 
 @dataclass
+class PromptImage(Message):
+    data: bytes  # the file. `Tokenized` leaves it out, since the front end has it.
+    low_detail: bool = False
+    # The rest is set by tokenizing.
+    digest: bytes = b""
+    positions: list[int] = field(default_factory=list)  # of the prompt's tokens that stand for it
+    columns: int = 0  # of the grid that they form, in a model whose RoPE follows it
+
+
+@dataclass
 class ChatPrompt(Message):
     """A prompt that the model's chat template renders."""
 

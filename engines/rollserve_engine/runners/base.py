@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -10,7 +9,8 @@ from torch import Tensor
 
 from ..generation.backend import LoadError
 from ..generation.sequence import Chunk
-from ..kernels.interface import CacheShape, Kernels, PagedCache, Span
+from ..kernels.interface import CacheLayout, Kernels
+from .cache import CacheSize, RunnerCache
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}  # by option.dtype
 
@@ -21,13 +21,7 @@ class Batch(NamedTuple):
     token_ids: Tensor
     positions: Tensor
     logit_rows: Tensor  # the rows whose logits are wanted
-    spans: list[Span]
     chunks: Sequence[Chunk]
-
-    @property
-    def long_rope_rows(self) -> list[slice]:
-        ends = accumulate(len(chunk.tokens) for chunk in self.chunks)
-        return [slice(end - len(one.tokens), end) for one, end in zip(self.chunks, ends, strict=True) if one.long_rope]
 
 
 def flatten(chunks: Sequence[Chunk], device: torch.device) -> Batch:
@@ -40,9 +34,8 @@ def flatten(chunks: Sequence[Chunk], device: torch.device) -> Batch:
         logit_rows += range(len(token_ids) - chunk.logit_count, len(token_ids))
     columns = torch.tensor(token_ids + positions + logit_rows).to(device, non_blocking=True)
     sizes = [len(token_ids), len(positions), len(logit_rows)]
-    spans = [Span(chunk.start, len(chunk.tokens), chunk.blocks) for chunk in chunks]
     ids, position_ids, rows = columns.split(sizes)
-    return Batch(ids, position_ids, rows, spans, chunks)
+    return Batch(ids, position_ids, rows, chunks)
 
 
 def decoder_start(model: Any) -> int | None:
@@ -59,6 +52,12 @@ def decoder_start(model: Any) -> int | None:
 class CacheBytes(NamedTuple):
     per_token: int
     per_sequence: int = 0
+    per_window_token: int = 0  # the part of `per_token` that layers with a sliding window take
+    per_state: int = 0  # of one slot
+
+
+class StateLost(Exception):
+    """A step failed after it had changed its sequences' recurrent state, so it cannot be tried again."""
 
 
 class Runner(ABC):
@@ -88,14 +87,23 @@ class Runner(ABC):
 class PagedRunner(Runner):
     """Keeps keys and values in the blocks that the scheduler hands out."""
 
-    cache_shapes: list[CacheShape]
+    cache_layout: CacheLayout
 
     @abstractmethod
-    def attach(self, cache: PagedCache[Any]) -> None:
+    def attach(self, cache: RunnerCache) -> None:
         """Use this cache from now on."""
 
+    def allocate(self, size: CacheSize) -> RunnerCache:
+        self.attach(cache := RunnerCache(self.kernels, self.cache_layout, size))
+        return cache
+
     def cache_bytes(self) -> CacheBytes:
-        return CacheBytes(sum(shape.bytes(self.kernels.cache_dtype) for shape in self.cache_shapes))
+        sizes = [(shape.bytes(self.kernels.cache_dtype), window) for shape, window in self.cache_layout.attention]
+        return CacheBytes(
+            sum(size for size, _ in sizes),
+            per_window_token=sum(size for size, window in sizes if window),
+            per_state=sum(shape.elements * torch.float32.itemsize for shape in self.cache_layout.states),
+        )
 
     def set_threads(self, threads: int) -> None:
         self.kernels.set_threads(threads)

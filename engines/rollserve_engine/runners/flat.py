@@ -7,10 +7,11 @@ from transformers import AttentionInterface, activations
 
 from ..generation.backend import LoadError, Report
 from ..generation.sequence import Chunk
-from ..kernels.interface import AttentionConfig, CacheShape, PagedCache, Rows
+from ..kernels.interface import AttentionConfig, CacheLayout, CacheShape, Rows
 from ..metadata.architectures import flat_unsupported_reason
 from ..modeling.packing import Packer
 from .base import Batch, PagedRunner, flatten
+from .cache import RunnerCache
 from .packed_weight import pack_in_place
 
 ATTENTION_NAME = "rollserve_paged"
@@ -58,13 +59,12 @@ class FlatRunner(PagedRunner):
                 module.forward = self._gelu
 
         # Shapes come from a dry run, since the config does not give them for every architecture.
-        self.cache_shapes = []
-        self._cache: PagedCache[Any] | None = None
-        self._saw_window = False
+        self.cache_layout = CacheLayout()
+        self._cache: RunnerCache | None = None
         self.forward(flatten([Chunk(0, [0], 0, [], 1)], kernels.device))
-        if not self.cache_shapes:
+        if not self.cache_layout.attention:
             raise LoadError("it has no attention that goes through transformers' attention interface")
-        if not self._saw_window:
+        if not self.cache_layout.window:
             self.length_cap = _declared_window(model.config.get_text_config())
 
     def _gelu(self, x: Tensor) -> Tensor:
@@ -73,14 +73,13 @@ class FlatRunner(PagedRunner):
         self.kernels.program([self.kernels.gelu(rows, out, Rows(len(rows)), exact=False)])()
         return out.view(x.shape)
 
-    def attach(self, cache: PagedCache[Any]) -> None:
+    def attach(self, cache: RunnerCache) -> None:
         self._cache = cache
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, rule: AttentionConfig) -> Tensor:
         out = q.new_empty((*q.shape[:2], v.shape[2]))
         if self._cache is None:
-            self.cache_shapes.append(CacheShape(k.shape[1], k.shape[2], v.shape[2]))
-            self._saw_window |= rule.window is not None
+            self.cache_layout.attention.append((CacheShape(k.shape[1], k.shape[2], v.shape[2]), rule.window))
             return out.zero_()
         # Numbered by call, not by layer: some architectures attend twice in a layer.
         self.kernels.program(self._cache.attend(self._attention_calls, q, k, v, out, rule))()
@@ -90,7 +89,7 @@ class FlatRunner(PagedRunner):
     def forward(self, batch: Batch) -> Tensor:
         self._attention_calls = 0
         if self._cache is not None:
-            self._cache.begin_step(batch.spans)
+            self._cache.begin_step(batch.chunks)
         output = self._model(
             input_ids=batch.token_ids[None],
             position_ids=batch.positions[None],

@@ -6,12 +6,22 @@ from typing import Any
 from torch import Tensor
 
 from ..generation.backend import Report
-from ..kernels.interface import PagedCache, in_order
+from ..kernels.interface import in_order
 from ..metadata.description import Description
 from ..modeling.decoder import Decoder
 from ..modeling.packing import Packer
-from ..modeling.program import Attend
-from .base import Batch, PagedRunner
+from ..modeling.program import Attend, CacheCall
+from .base import Batch, PagedRunner, StateLost
+from .cache import RunnerCache
+
+
+def _bind(op: Any, cache: RunnerCache) -> list[Any]:
+    if not isinstance(op, CacheCall):
+        return [op]
+    if isinstance(op.arguments, Attend):
+        return cache.attend(op.layer, *op.arguments)
+    assert cache.states
+    return cache.states.gated_delta(op.layer, *op.arguments)
 
 
 class FusedRunner(PagedRunner):
@@ -23,24 +33,16 @@ class FusedRunner(PagedRunner):
         self.kernels = packer.kernels
         self._decoder = Decoder(description, weights, packer, max_rows, report)
         self._program = program = self._decoder.program
-        attentions = program.attentions
-        self.cache_shapes = [attention.cache_shape for attention in attentions if attention.shared_with is None]
+        self.cache_layout = program.cache_layout
         self.short_rope_length = next((rope.short_length for rope in program.rotary_tables), None)
-        # All that the program reads after the last attention.
-        self._carried = *program.carried.values(), attentions[-1].out
 
-    def attach(self, cache: PagedCache[Any]) -> None:
-        ops: list[Any] = []
-        layer = end = 0
-        for op in self._program.ops:
-            if isinstance(op, Attend):
-                # Layers that share another's keys and values come last. They store them again, which changes nothing.
-                ops += cache.attend(layer if op.shared_with is None else op.shared_with, *op[:5])
-                layer, end = layer + 1, len(ops)
-            else:
-                ops.append(op)
+    def attach(self, cache: RunnerCache) -> None:
+        ops, cut = self._program.ops, self._program.mixing_ops
         self._cache = cache
-        self._through_attention, self._after_attention = map(self.kernels.program, (ops[:end], ops[end:]))
+        self._through_attention, self._after_attention = (
+            self.kernels.program([bound for op in part for bound in _bind(op, cache)])
+            for part in (ops[:cut], ops[cut:])
+        )
         self._graphs: Callable[[], None] | None = None
 
     def capture_cuda_graphs(self, max_sequences: int) -> None:
@@ -49,19 +51,24 @@ class FusedRunner(PagedRunner):
         self._graphs = self._cache.record(run, self._program.rows, self._program.max_rows, max_sequences)
 
     def forward(self, batch: Batch) -> Tensor:
+        self._decoder.embed(batch.token_ids, batch.positions, batch.chunks)
+        self._cache.begin_step(batch.chunks)
+        try:
+            return self._run(batch)
+        except Exception as error:
+            if self._cache.states:
+                raise StateLost(f"{type(error).__name__}: {error}") from error
+            raise
+
+    def _run(self, batch: Batch) -> Tensor:
         program, wanted = self._program, len(batch.logit_rows)
-        end = max(span.start + span.length for span in batch.spans)
-        self._decoder.embed(
-            batch.token_ids, batch.positions, end, batch.long_rope_rows if self.short_rope_length else ()
-        )
-        self._cache.begin_step(batch.spans)
         if self._graphs:
             self._graphs()
             return self._decoder.logits(program.normed.index_select(0, batch.logit_rows))
         self._through_attention()
         # Rows no longer mix, so those of a prompt that give no logits are done.
         if wanted < len(batch.token_ids):
-            for buffer in self._carried:
+            for buffer in program.carried.values():
                 buffer[:wanted] = buffer.index_select(0, batch.logit_rows)
             program.rows.value = wanted
             program.packer.keep_logit_rows()

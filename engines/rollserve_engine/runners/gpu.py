@@ -7,11 +7,12 @@ import torch
 
 from ..generation.backend import LoadError, Report
 from ..generation.sequence import Chunk
-from ..kernels.interface import BLOCK_SIZE, Kernels, PagedCache
+from ..kernels.interface import BLOCK_SIZE, Kernels
 from ..kernels.reference import TorchCache
 from ..protocol.config import EngineConfig
 from ..protocol.control import LoadProgress
 from .base import PagedRunner, flatten
+from .cache import RunnerCache
 from .fused import FusedRunner
 from .probe import Probe, deviation
 from .tensor_parallel import TensorParallelGroup
@@ -50,7 +51,7 @@ def triton_works(device: torch.device, tp_group: TensorParallelGroup) -> bool:
 
 
 def prepare(
-    runner: PagedRunner, cache: PagedCache[Any], probe: Probe, tolerance: float, config: EngineConfig, report: Report
+    runner: PagedRunner, cache: RunnerCache, probe: Probe, tolerance: float, config: EngineConfig, report: Report
 ) -> bool:
     """Run each kind of step once, so that no request waits for a compiler. Returns whether steps are now graphs."""
     report(LoadProgress("warming up"))
@@ -58,7 +59,12 @@ def prepare(
     if config.cuda_graphs and config.lora:
         log.warning("CUDA graphs are not recorded under option.enable_lora, since each step has its own adapters")
     one_gpu = config.ranks == 1 and not config.split_over
-    if not (config.cuda_graphs and one_gpu and isinstance(runner, FusedRunner)) or isinstance(cache, TorchCache):
+    if not (config.cuda_graphs and one_gpu and isinstance(runner, FusedRunner)):
+        return False
+    if any(isinstance(part, TorchCache) for part in cache.paged.values()):
+        return False
+    if cache.states:
+        log.warning("CUDA graphs are not recorded for recurrent layers, which run on torch's kernels")
         return False
     if probe.has_experts:
         log.warning("CUDA graphs are not recorded for a mixture of experts, since each step chooses its own")

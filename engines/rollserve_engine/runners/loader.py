@@ -144,6 +144,7 @@ class Loader:
 
     def _inspect(self, model: Any) -> None:
         """Its weights are not yet rounded by `option.quantize`."""
+        self._model_config = model.config.to_dict()
         self._unsupported_reasons = {"fused": _fused_unsupported_reason(model), "flat": flat.unsupported_reason(model)}
 
     def _quantized(self, model: Any) -> Any:
@@ -307,7 +308,7 @@ class Loader:
             if name == flat.FlatRunner.name:
                 return flat.FlatRunner(model, packer, self._report)
             weights = model.state_dict()
-        return FusedRunner(describe(self._checkpoint.config.to_dict()), weights, packer, max_rows, self._report)
+        return FusedRunner(describe(self._model_config), weights, packer, max_rows, self._report)
 
     def _stored_weights(self) -> Mapping[str, Tensor]:
         model = None if self._model is None else weakref.ref(self._model)

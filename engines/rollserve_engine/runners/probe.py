@@ -17,6 +17,7 @@ from ..kernels.interface import BLOCK_SIZE
 from ..kernels.lazy_tensor import LazyTensor, is_quantized
 from ..protocol.control import LoadProgress
 from .base import PagedRunner, decoder_start, flatten
+from .cache import CacheSize
 from .matrices import find_matrices
 from .packed_weight import MATMULS
 
@@ -150,7 +151,7 @@ class Probe:
 
     def error(self, runner: PagedRunner) -> Deviation:
         """The runner's deviation, with the prompts fed in chunks and their blocks out of order."""
-        runner.attach(runner.kernels.cache(runner.cache_shapes, 2 * BLOCKS_EACH))
+        runner.allocate(CacheSize(2 * BLOCKS_EACH, state_slots=2))
         block_tables = [list(range(first, 2 * BLOCKS_EACH, 2))[::-1] for first in range(2)]
         done, logits = [0, 0], torch.empty_like(self.expected)
         for lengths in STEPS:

@@ -1,11 +1,13 @@
 """Estimates a worker's memory before anything is loaded, and finds the settings under which it would fit."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, NamedTuple
 
 from rollserve_engine.metadata.architectures import Config, flat_unsupported_reason, read_size
+from rollserve_engine.metadata.families import READERS
 from rollserve_engine.metadata.quantization import int4
 
 from ..config.settings.model import ModelSettings
@@ -16,6 +18,8 @@ from .weights import StoredWeights
 
 PROCESS_BYTES = 500 * MB  # Python, torch and transformers
 MIN_CACHE_TOKENS = 2048
+MIN_STATES = 3  # one sequence's, and its checkpoints
+WINDOW_SLACK = 256  # tokens that a sequence holds beyond its sliding window
 CACHE_STEP = 256  # tokens; no smaller cache is advised
 SCALE_BYTES = 4  # in an 8-bit cache, for each key and each value of a head
 ASKED_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
@@ -55,6 +59,9 @@ class MemoryEstimate:
     paged: bool = False  # whether the fused or the flat runner can take it
     plain: bool = False  # A built-in task quantizes nothing, and on a CPU loads float32 unless told otherwise.
     draft: StoredWeights = field(default_factory=StoredWeights)
+    window: int = 0  # in tokens, of the layers that have a sliding window
+    window_vectors: int = 0  # their part of `cache_vectors`
+    state_bytes: int = 0  # of one sequence's recurrent state
 
     def dequantizes(self, device: Device) -> bool:
         """Whether quantized weights become floats again."""
@@ -72,7 +79,7 @@ class MemoryEstimate:
         return settings.kv_cache_dtype == "int8" and is_paged and not device.gpus
 
     def quantizes_draft(self, settings: ModelSettings, device: Device) -> bool:
-        speculates = self.paged and not self.plain and settings.speculative_length != 0
+        speculates = self.paged and not (self.plain or self.state_bytes) and settings.speculative_length != 0
         return bool(settings.speculative_model_quantization) and speculates and not device.gpus
 
     def can_draft_for_itself(self, settings: ModelSettings, device: Device, parallel: ParallelConfig) -> bool:
@@ -104,7 +111,10 @@ class MemoryEstimate:
             weights += held(self.draft, rounds_to)
         elif settings.speculative_draft_model or self.can_draft_for_itself(settings, device, parallel):
             weights += held(self.draft if settings.speculative_draft_model else self.weights, "int4")
-        return Footprint(weights, tokens * self.cache_vectors * vector, tokens, parallel.ranks, stated)
+        in_windows = (settings.max_rolling_batch_size + 1) * (self.window + (settings.prefill_tokens or WINDOW_SLACK))
+        dropped = max(0, tokens - in_windows) * self.window_vectors if self.paged and not self.plain else 0
+        cache = (tokens * self.cache_vectors - dropped) * vector + MIN_STATES * self.state_bytes
+        return Footprint(weights, cache, tokens, parallel.ranks, stated)
 
 
 def estimate_memory(weights: StoredWeights, config: Config, *, plain: bool = False) -> MemoryEstimate:
@@ -112,8 +122,15 @@ def estimate_memory(weights: StoredWeights, config: Config, *, plain: bool = Fal
     heads = read_size(text, "num_attention_heads", "n_head") or 1
     width = read_size(text, "head_dim") or read_size(text, "hidden_size", "n_embd") // heads
     kv_heads = 1 if text.get("multi_query") else read_size(text, "num_key_value_heads") or heads
-    vectors = 2 * read_size(text, "num_hidden_layers", "n_layer") * kv_heads
-    return MemoryEstimate(weights, vectors, width, not flat_unsupported_reason(config), plain)
+    types = listed if isinstance(listed := text.get("layer_types"), list) else []
+    recurrent, sliding = types.count("linear_attention"), types.count("sliding_attention")
+    layers = read_size(text, "num_hidden_layers", "n_layer") - recurrent
+    state = math.prod(
+        read_size(text, f"linear_{size}") for size in ("num_value_heads", "key_head_dim", "value_head_dim")
+    )
+    paged = not flat_unsupported_reason(config) or text.get("model_type") in READERS
+    estimate = MemoryEstimate(weights, 2 * layers * kv_heads, width, paged, plain, state_bytes=recurrent * state * 4)
+    return replace(estimate, window=read_size(text, "sliding_window"), window_vectors=2 * sliding * kv_heads)
 
 
 def unknown_weights(size: int) -> MemoryEstimate:

@@ -55,16 +55,20 @@ def open_store(config: EngineConfig, announce: Callable[[Message], None]) -> dis
 def encode_step(chunks: Sequence[Chunk]) -> list[int]:
     numbers = []
     for chunk in chunks:
-        numbers += [chunk.start, chunk.logit_count, chunk.adapter, len(chunk.tokens), len(chunk.blocks)]
-        numbers += [*chunk.tokens, *chunk.blocks]
+        numbers += [chunk.start, chunk.logit_count, chunk.adapter, chunk.dropped_blocks]
+        for listed in (chunk.tokens, chunk.blocks, chunk.window_blocks):
+            numbers += [len(listed), *listed]
     return numbers
 
 
 def decode_step(numbers: list[int]) -> list[Chunk]:
     chunks, rest = [], iter(numbers)
     for start in rest:
-        logit_count, adapter, tokens, blocks = islice(rest, 4)
-        chunks.append(Chunk(0, list(islice(rest, tokens)), start, list(islice(rest, blocks)), logit_count, adapter))
+        logit_count, adapter, dropped = islice(rest, 3)
+        tokens, blocks, window = (list(islice(rest, next(rest))) for _ in range(3))
+        chunks.append(
+            Chunk(0, tokens, start, blocks, logit_count, adapter, window_blocks=window, dropped_blocks=dropped)
+        )
     return chunks
 
 

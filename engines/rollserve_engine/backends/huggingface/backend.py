@@ -20,7 +20,7 @@ from ...protocol.base import Message
 from ...protocol.config import EngineConfig
 from ...protocol.control import LoadProgress
 from ...runners import gpu
-from ...runners.base import PagedRunner, Runner, flatten
+from ...runners.base import PagedRunner, Runner, StateLost, flatten
 from ...runners.checking import TOLERANCE
 from ...runners.fallback.runner import FallbackRunner
 from ...runners.loader import Loader, open_device
@@ -53,10 +53,16 @@ def _log_unapplied(generation_config: Any, applied: Collection[str]) -> None:
         log.info("The checkpoint's generation settings %s are not applied%s", ", ".join(names), advice)
 
 
-def _draft_length(config: EngineConfig, runner: Runner) -> int:
+def _why_no_drafts(runner: Runner) -> str | None:
     if not isinstance(runner, PagedRunner):
+        return "the fallback runner cannot drop rejected draft tokens from its cache"
+    return "recurrent state cannot go back to before a rejected draft token" if runner.cache_layout.states else None
+
+
+def _draft_length(config: EngineConfig, runner: Runner) -> int:
+    if reason := _why_no_drafts(runner):
         if config.speculative_length or config.draft_path or config.draft_int4:
-            log.warning("Speculation is off: the fallback runner cannot drop rejected draft tokens from its cache")
+            log.warning("Speculation is off: %s", reason)
         return 0
     if config.speculative_length is not None:
         return config.speculative_length
@@ -91,16 +97,16 @@ class HuggingFaceBackend(Backend):
         if config.lora:
             self._offer_adapters(loader, runner)
 
-        blocks, max_length = size_cache(config, checkpoint.config, runner, tp_group)
-        graphs = False
+        size, max_length = size_cache(config, checkpoint.config, runner, tp_group, prefill_tokens + 1)
+        graphs, window = False, None
         if isinstance(runner, PagedRunner):
-            cache = runner.kernels.cache(runner.cache_shapes, blocks)
-            runner.attach(cache)
+            cache = runner.allocate(size)
+            window = runner.cache_layout.window if size.window_blocks else None
             if device.type == "cuda":
                 graphs = gpu.prepare(runner, cache, loader.probe, TOLERANCE[runner.kernels.dtype], config, report)
         self.samples_on_device = device.type == "cuda"
         self.capacity = Capacity(
-            blocks,
+            size.blocks,
             BLOCK_SIZE,
             max_length,
             prefill_tokens,
@@ -112,6 +118,9 @@ class HuggingFaceBackend(Backend):
             decoder_start_id=runner.decoder_start,
             draft_length=_draft_length(config, runner),
             short_rope_length=runner.short_rope_length,
+            sliding_window=window,
+            window_blocks=size.window_blocks,
+            state_slots=size.state_slots,
         )
 
         eos = eos_ids(loader.generation_config.eos_token_id, tokenizer.eos_token_id, self.capacity.vocabulary_size)
@@ -158,12 +167,12 @@ class HuggingFaceBackend(Backend):
         own = replace(config, model_path=config.draft_path, adapter_path=None) if config.draft_path else config
         own = replace(own, int4=True, int8=False) if config.draft_int4 else own
         own = replace(own, draft_path=None, draft_int4=False, speculative_length=0, lora=False)
-        own = replace(own, ranks=1, split_over=[], runner="auto", cache_tokens=None)
+        own = replace(own, ranks=1, split_over=[], runner="auto", cache_tokens=None, trims_windows=False)
         own = replace(own, max_length=self.capacity.max_length, max_batch_size=DRAFTED_SEQUENCES)
         try:
             draft = HuggingFaceBackend.load(own, report_draft)
-            if not isinstance(draft.runner, PagedRunner):
-                raise LoadError("it needs the fallback runner, which cannot drop rejected draft tokens from its cache")
+            if reason := _why_no_drafts(draft.runner):
+                raise LoadError(reason)
             if draft.tokenizer.original.get_vocab() != self.tokenizer.original.get_vocab():
                 raise LoadError("its tokenizer is not the main model's")
         except LoadError as error:
@@ -195,9 +204,10 @@ class HuggingFaceBackend(Backend):
         try:
             return self._compute(chunks)
         except Exception as error:
-            if len(chunks) == 1:
+            if len(chunks) == 1 or isinstance(error, StateLost):
                 log.exception("The forward pass failed")
-                return [Result(chunks[0].id, error=f"the forward pass failed: {type(error).__name__}: {error}")]
+                reason = f"the forward pass failed: {type(error).__name__}: {error}"
+                return [Result(chunk.id, error=reason) for chunk in chunks]
         return [result for chunk in chunks for result in self._step([chunk])]
 
     def _compute(self, chunks: Sequence[Chunk]) -> list[Result]:

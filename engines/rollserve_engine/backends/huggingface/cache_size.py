@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from ...generation.backend import LoadError
+from ...generation.scheduling.sliding_window import most_window_blocks
 from ...kernels.interface import BLOCK_SIZE
 from ...metadata.architectures import rope_length_cap
 from ...metadata.machine import available_memory
 from ...protocol.config import EngineConfig
 from ...runners.base import PagedRunner, Runner
+from ...runners.cache import CacheSize
 from ...runners.tensor_parallel import TensorParallelGroup
 
 log = logging.getLogger(__name__)
@@ -21,6 +23,7 @@ LENGTH_FIELDS = ("max_position_embeddings", "max_seq_len", "max_decoder_position
 # The rest of a computer's free memory is left to other programs and to the steps themselves.
 CPU_CACHE_SHARE = 0.5
 GPU_STEP_RESERVE = 2 << 30
+SLOTS_PER_SEQUENCE = 4  # of recurrent state: its own, and checkpoints
 
 
 def _context_length(model_config: Any, config: EngineConfig, runner: Runner) -> int:
@@ -45,45 +48,71 @@ def _gpu_free_bytes(gpu: torch.device, config: EngineConfig) -> int:
     return free - max(GPU_STEP_RESERVE, int(total * (1 - config.gpu_memory_utilization)))
 
 
-def _cache_blocks(config: EngineConfig, runner: Runner, max_length: int) -> int:
-    kernels, cache_bytes = runner.kernels, runner.cache_bytes()
-    block_bytes = cache_bytes.per_token * BLOCK_SIZE
-    if kernels.device.type == "cuda":
-        torch.cuda.empty_cache()
-        if isinstance(runner, PagedRunner):
-            # Each GPU holds an equal number of layers, so the fullest one decides.
-            layers = len(runner.cache_shapes)
-            gpus = [device for device in kernels.devices if device.type == "cuda"]
-            free = min(_gpu_free_bytes(gpu, config) for gpu in gpus) * layers // -(-layers // len(gpus))
-        else:
-            free = _gpu_free_bytes(kernels.device, config)
-        share = config.memory_share
-    else:
-        free, share = available_memory(), config.memory_share * CPU_CACHE_SHARE
-    free -= cache_bytes.per_sequence * config.max_batch_size
+def _free_bytes(config: EngineConfig, runner: Runner) -> tuple[int, float]:
+    """And the share of them that the cache takes unless it is told otherwise."""
+    kernels = runner.kernels
+    if kernels.device.type != "cuda":
+        return available_memory(), config.memory_share * CPU_CACHE_SHARE
+    torch.cuda.empty_cache()
+    if not isinstance(runner, PagedRunner):
+        return _gpu_free_bytes(kernels.device, config), config.memory_share
+    # Each GPU holds an equal number of layers, so the fullest one decides.
+    layers = len(runner.cache_layout.attention) or 1
+    gpus = [device for device in kernels.devices if device.type == "cuda"]
+    return min(_gpu_free_bytes(gpu, config) for gpu in gpus) * layers // -(-layers // len(gpus)), config.memory_share
+
+
+def _divide(room: int, block_bytes: int, window_bytes: int, one_sequence: int, windows: int) -> int:
+    """How many blocks fit beside those of the sliding windows, of which more than `windows` would be of no use.
+
+    With little room, short sequences need as many of one kind as of the other. A long one gets up to half of it.
+    """
+    full_bytes = max(block_bytes - window_bytes, 1)
+    beside_windows = (room - windows * window_bytes) // full_bytes
+    return max(room // max(block_bytes, 1), beside_windows, min(one_sequence, room // 2 // full_bytes))
+
+
+def _cache_size(config: EngineConfig, runner: Runner, max_length: int, per_window: int) -> CacheSize:
+    """`per_window` is the most blocks that one sequence's sliding windows take, if they have blocks of their own."""
+    (free, share), sizes = _free_bytes(config, runner), runner.cache_bytes()
+    free -= sizes.per_sequence * config.max_batch_size
+    slots = 0
+    if sizes.per_state:
+        slots = max(1, min(SLOTS_PER_SEQUENCE * config.max_batch_size, int(free * share) // 2 // sizes.per_state))
+    block_bytes, window_bytes = sizes.per_token * BLOCK_SIZE, sizes.per_window_token * BLOCK_SIZE * bool(per_window)
+    windows = (config.max_batch_size + 1) * per_window  # The one more is for the prefix cache.
 
     if config.cache_tokens:
-        blocks = -(-config.cache_tokens // BLOCK_SIZE)
-        if blocks * block_bytes > free:
+        size = CacheSize(blocks := -(-config.cache_tokens // BLOCK_SIZE), min(blocks, windows), slots)
+        needed = blocks * (block_bytes - window_bytes) + size.window_blocks * window_bytes + slots * sizes.per_state
+        if needed > free:
             raise LoadError(
-                f"option.kv_cache_tokens={config.cache_tokens} needs {blocks * block_bytes / 1e6:.0f} MB, "
+                f"option.kv_cache_tokens={config.cache_tokens} needs {needed / 1e6:.0f} MB, "
                 f"but {max(free, 0) / 1e6:.0f} MB are free"
             )
-        return blocks
-    blocks = min(int(free * share) // block_bytes, config.max_batch_size * -(-max_length // BLOCK_SIZE))
+        return size
+    room, one_sequence = int(free * share) - slots * sizes.per_state, -(-max_length // BLOCK_SIZE)
+    blocks = _divide(room, block_bytes, window_bytes, one_sequence, windows)
+    blocks = min(blocks, config.max_batch_size * one_sequence)
+    window_blocks = min(blocks, windows, (room - blocks * (block_bytes - window_bytes)) // max(window_bytes, 1))
+    if window_blocks < min(blocks, per_window):  # Not even one window fits, so no sequence will outgrow it.
+        blocks, window_blocks = room // block_bytes, 0
     if blocks < 1:
         raise LoadError(f"after the weights, {max(free, 0) / 1e6:.0f} MB are free: too little for a key-value cache")
-    return blocks
+    return CacheSize(blocks, window_blocks, slots)
 
 
 def size_cache(
-    config: EngineConfig, model_config: Any, runner: Runner, tp_group: TensorParallelGroup
-) -> tuple[int, int]:
-    """The number of blocks, and the length that they allow."""
+    config: EngineConfig, model_config: Any, runner: Runner, tp_group: TensorParallelGroup, max_chunk: int
+) -> tuple[CacheSize, int]:
+    """The cache, and the length that it allows."""
     max_length = _context_length(model_config, config, runner)
     sides = 1 if runner.decoder_start is None else 2  # An encoder-decoder's prompt and output may each be that long.
-    blocks = -int(tp_group.all_reduce_max(-_cache_blocks(config, runner, max_length * sides)))
-    cached = blocks * BLOCK_SIZE // sides
+    window = runner.cache_layout.window if isinstance(runner, PagedRunner) and config.trims_windows else None
+    per_window = most_window_blocks(window, max_chunk, BLOCK_SIZE) if window and window < max_length else 0
+    own = _cache_size(config, runner, max_length * sides, per_window)
+    size = CacheSize(*(-int(tp_group.all_reduce_max(-count)) for count in own))
+    cached = size.blocks * BLOCK_SIZE // sides
     if cached < max_length:
         log.warning("Sequences are limited to %d tokens, not %d: the cache holds no more", cached, max_length)
-    return blocks, min(cached, max_length)
+    return size, min(cached, max_length)

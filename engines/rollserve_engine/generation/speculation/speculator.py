@@ -13,7 +13,7 @@ from ..backend import Backend, Drafter, Result
 from ..choice import choose_tokens
 from ..request_state import RequestState
 from ..sampler import Sampler
-from ..scheduler import Scheduler
+from ..scheduling.scheduler import Scheduler
 from ..sequence import Chunk, Sequence
 
 ROW_COST = 0.07  # of one more row, as a share of a small step, which is bound by reading the weights

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...metadata.roles import Role
-from ..interface import CacheShape, Consumed, Kernels, Linear, Routing, Rows, in_order, no_op
+from ..interface import CacheShape, Consumed, Gate, Kernels, Linear, Routing, Rows, StateShape, in_order, no_op
 from . import rowwise
 from .attention.cache import CpuCache, dense_heads
 from .experts import CpuRouter
@@ -20,6 +20,7 @@ from .matmul.groups.linear import GroupLinear
 from .matmul.linear import PackedLinear, PanelLinear
 from .matmul.stacked import StackedLinear, split_by_format
 from .memory import CACHE_LINE, Arena
+from .recurrent import CpuStateCache
 from .sampling import NativeSampler
 
 
@@ -105,8 +106,8 @@ class CpuKernels(Kernels[NativeOp]):
     def gelu(self, x: Tensor, out: Tensor, rows: Rows, *, exact: bool) -> NativeOp:
         return self._on_rows(kernel(rowwise.gelu, self._target, x.shape[1], exact), x[:, None], out[:, None], rows)
 
-    def gated_gelu(self, gate: Tensor, x: Tensor, out: Tensor, rows: Rows) -> NativeOp:
-        code = kernel(rowwise.gated_gelu, self._target, x.shape[1])
+    def gate(self, gate: Tensor, x: Tensor, out: Tensor, rows: Rows, function: Gate) -> NativeOp:
+        code = kernel(rowwise.gated, self._target, x.shape[1], function, gate.shape[1] == 1)
         return self._on_rows(code, x[:, None], out[:, None], rows, gate=gate, gate_stride=gate.stride(0))
 
     def clamped_swiglu(self, x: Tensor, out: Tensor, rows: Rows, alpha: float, limit: float) -> NativeOp:
@@ -122,8 +123,9 @@ class CpuKernels(Kernels[NativeOp]):
     def router(self, routing: Routing, max_rows: int) -> CpuRouter:
         return CpuRouter(routing, max_rows, self._target)
 
-    def transpose(self, x: Tensor, out: Tensor, rows: Rows) -> NativeOp:
-        return self._on_rows(kernel(rowwise.transpose, self._target, *x.shape[1:]), x.flatten(1, 2), out[:, None], rows)
+    def gather(self, x: Tensor, columns: Tensor, out: Tensor, rows: Rows) -> NativeOp:
+        code = kernel(rowwise.gather, self._target, len(columns))
+        return self._on_rows(code, x[:, None], out[:, None], rows, columns=columns.int())
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, rows: Rows) -> NativeOp:
         rotation = kernel(rowwise.rotate, self._target, *x.shape[1:], cos.shape[1])
@@ -131,6 +133,9 @@ class CpuKernels(Kernels[NativeOp]):
 
     def cache(self, shapes: Sequence[CacheShape], blocks: int) -> CpuCache:
         return CpuCache(shapes, blocks, self.cache_dtype, self._target, self._team.max_size)
+
+    def state_cache(self, shapes: Sequence[StateShape], slots: int) -> CpuStateCache:
+        return CpuStateCache(shapes, slots, self._target)
 
     def program(self, ops: Sequence[NativeOp | Callable[[], object]]) -> Callable[[], None]:
         """Each run of native operations is one call."""

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 
+from ..interface import Gate
 from .jit import maths
 from .jit.code import F32, I32, I64, Pointer, Value, Variable
 from .jit.compiler import KernelBody
 
 ROWS_PER_TASK = 8
+GATES = {Gate.TANH_GELU: maths.tanh_gelu, Gate.SILU: maths.silu, Gate.SIGMOID: maths.sigmoid}
 
 
 def row_of(task: KernelBody, name: str, row: Value) -> Pointer:
@@ -59,11 +61,12 @@ def gate(task: KernelBody, width: int) -> None:
             (out + offset).store(maths.silu((x + offset).load(count)) * (x + width + offset).load(count))
 
 
-def gated_gelu(task: KernelBody, width: int) -> None:
+def gated(task: KernelBody, width: int, function: Gate, one_gate: bool) -> None:
     with task.loop(task.start, task.stop) as row:
         gates, x, out = (row_of(task, name, row) for name in ("gate", "x", "out"))
         for offset, count in task.each_vector(width, task.target.lanes):
-            (out + offset).store(maths.tanh_gelu((gates + offset).load(count)) * (x + offset).load(count))
+            own = gates[0] if one_gate else (gates + offset).load(count)
+            (out + offset).store(GATES[function](own) * (x + offset).load(count))
 
 
 def clamped_swiglu(task: KernelBody, width: int) -> None:
@@ -90,11 +93,11 @@ def softcap(task: KernelBody, width: int) -> None:
             (x + offset).store(maths.tanh((x + offset).load(count) / cap) * cap)
 
 
-def transpose(task: KernelBody, outer: int, inner: int, width: int) -> None:
-    with task.loop(task.start, task.stop) as row, task.loop(0, outer) as a, task.loop(0, inner) as b:
-        x, out = row_of(task, "x", row) + (a * inner + b) * width, row_of(task, "out", row) + (b * outer + a) * width
-        for offset, count in task.each_vector(width, task.target.lanes):
-            (out + offset).store((x + offset).load(count))
+def gather(task: KernelBody, width: int) -> None:
+    with task.loop(task.start, task.stop) as row:
+        x, out, columns = row_of(task, "x", row), row_of(task, "out", row), task.pointer("columns", I32)
+        with task.loop(0, width) as index:
+            out[index] = x[columns[index]]
 
 
 def argmax_with_logprob(task: KernelBody, width: int) -> None:

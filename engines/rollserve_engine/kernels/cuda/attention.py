@@ -8,8 +8,10 @@ import triton
 import triton.language as tl
 
 from ..interface import BLOCK_SIZE
+from .plan import TILE_FIELDS
 
 BLOCK = tl.constexpr(BLOCK_SIZE)
+FIELDS = tl.constexpr(TILE_FIELDS)
 # Finite, so that a row which has seen no key yet computes exp(0) * 0 and not NaN.
 LOWEST = tl.constexpr(-1e30)
 # For one split. Fewer would not be worth a program of their own.
@@ -30,6 +32,7 @@ def attend(
     window,
     scale,
     softcap,
+    BIDIRECTIONAL: tl.constexpr,
     Q_ROW: tl.constexpr,
     OUT_ROW: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -43,7 +46,7 @@ def attend(
 ):
     """The grid is (tile and split, key head, part of the tile's rows). With `partials`, `merge` must follow."""
     tile, split, kv_head = tl.program_id(0) // splits, tl.program_id(0) % splits, tl.program_id(1)
-    entry = plan + tiles_at + tile * 4
+    entry = plan + tiles_at + tile * FIELDS
     first_row, length, start, table = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
     first_query = tl.program_id(2) * QUERIES
     if first_query < length * GROUP:
@@ -56,6 +59,8 @@ def attend(
 
         low = tl.maximum(start + first_query // GROUP - window + 1, 0)
         high = start + tl.minimum((first_query + QUERIES - 1) // GROUP + 1, length)
+        visible = tl.load(entry + 4) if BIDIRECTIONAL else 0
+        high = tl.maximum(high, visible)
         share = tl.maximum(tl.cdiv(high - low, splits * KEYS) * KEYS, MIN_KEYS)
         low += split * share
         high = tl.minimum(high, low + share)
@@ -82,7 +87,8 @@ def attend(
             if softcap is not None:
                 scores = (2 * tl.sigmoid(2 * scores / softcap) - 1) * softcap
             distance = position[:, None] - key_position[None, :]
-            scores = tl.where(written[None, :] & (distance >= 0) & (distance < window), scores, float("-inf"))
+            is_seen = (distance >= 0) | (key_position < visible)[None, :]
+            scores = tl.where(written[None, :] & is_seen & (distance < window), scores, float("-inf"))
             new_max = tl.maximum(row_max, tl.max(scores, 1))
             weights, rescale = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
             total = total * rescale + tl.sum(weights, 1)
@@ -114,7 +120,7 @@ def merge(
 ):
     """Join the splits of one-token tiles. The grid is (tile, query head)."""
     tile, head = tl.program_id(0), tl.program_id(1)
-    entry = plan + tiles_at + tile * 4
+    entry = plan + tiles_at + tile * FIELDS
     if tl.load(entry + 1) > 0:
         split, lane = tl.arange(0, MAX_SPLITS), tl.arange(0, VALUE_LANES)
         record = partials + ((tile * tl.num_programs(1) + head) * splits + split) * (VALUE_WIDTH + 2)

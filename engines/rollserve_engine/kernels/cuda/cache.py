@@ -1,6 +1,7 @@
 """The paged cache on a GPU, the launches that write and read it, and their CUDA graphs."""
 
 from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -62,25 +63,31 @@ class TritonCache(SlotCache):
         else:
             self._plan = plan.to(self.device, non_blocking=True)
 
-    def record(self, run: Callable[[], None], rows: Rows, max_rows: int, max_sequences: int) -> Callable[[], None]:
-        recorder, graphs = Recorder(self.device), {}
-        self._plan = self._recorded_plan = self._plan.new_empty(RECORDED_PLAN_SIZE)
+    def record(
+        self, run: Callable[[], None], rows: Rows, max_rows: int, max_sequences: int, others: Sequence[Self] = ()
+    ) -> Callable[[], None]:
+        recorder, graphs, caches = Recorder(self.device), {}, (self, *others)
+        for cache in caches:
+            cache._plan = cache._recorded_plan = cache._plan.new_empty(RECORDED_PLAN_SIZE)
         extents = padded_extents(max_rows, max_sequences)
         for extent in sorted(extents, reverse=True):  # The smaller ones then fit in the first one's scratch memory.
-            self._extent, rows.value = extent, extent.rows
-            self._plan[: extent.tables_at].copy_(lay_out([], extent))
+            for cache in caches:
+                cache._extent, rows.value = extent, extent.rows
+                cache._plan[: extent.tables_at].copy_(lay_out([], extent))
             graphs[extent] = recorder(run)
-        self._graphs = {extent: graphs[extent] for extent in extents}
+        for cache in caches:
+            cache._graphs = {extent: graphs[extent] for extent in extents}
 
         def step() -> None:
-            (self._replay or run)()
+            (self._replay if self._replay and all(cache._replay for cache in others) else run)()
 
         return step
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionConfig) -> list[TorchOp]:
         keys, values = self.keys[layer], self.values[layer]
         heads, (kv_heads, key_width), value_width = q.shape[1], keys.shape[1:], values.shape[2]
-        if (k.shape[1:], v.shape[1:], q.shape[2]) != (keys.shape[1:], values.shape[1:], key_width) or heads % kv_heads:
+        fits = not k.shape[1] or (k.shape[1:], v.shape[1:]) == (keys.shape[1:], values.shape[1:])
+        if not fits or q.shape[2] != key_width or heads % kv_heads:
             raise ValueError(f"attention {layer} was given tensors that do not fit its cache")
         group, key_lanes, value_lanes = heads // kv_heads, lanes_for(key_width), lanes_for(value_width)
         # Float32 products run on registers, not on the matrix units.
@@ -88,7 +95,7 @@ class TritonCache(SlotCache):
         block = max(16, min(largest, BLOCK_BYTES // (max(key_lanes, value_lanes) * q.itemsize)))
         sinks = None if rule.sinks is None else rule.sinks.to(self.device).contiguous()
         window = NO_WINDOW if rule.window is None else min(rule.window, NO_WINDOW)
-        scoring = (window, float(rule.scale), float(rule.softcap) if rule.softcap else None)
+        scoring = (window, float(rule.scale), float(rule.softcap) if rule.softcap else None, rule.bidirectional)
         out_row = row_stride(out)
         shape = (row_stride(q), out_row, kv_heads, group, key_width, value_width, key_lanes, value_lanes)
         sizes = (kv_heads * key_width, kv_heads * value_width)
@@ -101,7 +108,8 @@ class TritonCache(SlotCache):
 
         def run() -> None:
             extent = self._extent
-            rowwise.store[extent.rows, -(-max(sizes) // ELEMENTS)](k, v, keys, values, self._plan, *stored)
+            if k.shape[1]:
+                rowwise.store[extent.rows, -(-max(sizes) // ELEMENTS)](k, v, keys, values, self._plan, *stored)
             if extent.tiles:
                 launch(extent.tiles, extent.tiles_at, TILE_TOKENS, block, 1, None)
             if extent.decodes:

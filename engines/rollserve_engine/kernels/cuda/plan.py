@@ -1,7 +1,8 @@
 """A step as the kernels read it: one array of integers, which reaches the GPU in one copy.
 
 It holds each row's slot in the cache, the tiles of the one-token spans, the tiles of the longer spans, and the block
-tables. A tile is (first row, tokens, first position, where its block table begins).
+tables. A tile is (first row, tokens, first position, where its block table begins, and the end of its span if
+that is bidirectional).
 """
 
 from array import array
@@ -14,7 +15,7 @@ from torch import Tensor
 from ..interface import BLOCK_SIZE, Span
 
 TILE_TOKENS = 64
-TILE_FIELDS = 4
+TILE_FIELDS = 5
 NO_SLOT = -1
 # The batch sizes to capture as CUDA graphs. In a larger step, the arithmetic hides the launches.
 ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 256, 320, 384, 448, 512)
@@ -70,17 +71,18 @@ def lay_out(spans: Sequence[Span], extent: Extent) -> Tensor:
     """What the spans leave of `extent` is padding: rows without a slot, and tiles without tokens."""
     plan = array("i", [NO_SLOT]) * extent.rows + array("i", [0]) * (extent.tables_at - extent.rows)
     row, next_decode, next_tile = 0, extent.decodes_at, extent.tiles_at
-    for start, length, blocks in spans:
+    for start, length, blocks, bidirectional in spans:
         table = len(plan)
         plan.extend(blocks)
         for offset, position in enumerate(range(start, start + length)):
             plan[row + offset] = blocks[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
         if length == 1:
-            plan[next_decode : next_decode + TILE_FIELDS] = array("i", (row, 1, start, table))
+            plan[next_decode : next_decode + TILE_FIELDS] = array("i", (row, 1, start, table, 0))
             next_decode += TILE_FIELDS
         else:
+            visible = start + length if bidirectional else 0
             for offset in range(0, length, TILE_TOKENS):
-                tile = (row + offset, min(TILE_TOKENS, length - offset), start + offset, table)
+                tile = (row + offset, min(TILE_TOKENS, length - offset), start + offset, table, visible)
                 plan[next_tile : next_tile + TILE_FIELDS] = array("i", tile)
                 next_tile += TILE_FIELDS
         row += length

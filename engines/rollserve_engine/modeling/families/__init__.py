@@ -6,10 +6,13 @@ from .gpt_neox import GPT_NEOX
 from .llama import LLAMA
 from .mixtures import GPT_OSS, MIXTRAL, QWEN3_MOE
 from .phi import PHI, PHI3
+from .qwen3_next import QWEN3_NEXT
 from .starcoder2 import STARCODER2
 
 FAMILIES = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), LLAMA),
+    **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"), LLAMA),
+    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), QWEN3_NEXT),
     **dict.fromkeys(("gemma2", "gemma3_text", "gemma4_text"), GEMMA),
     "mixtral": MIXTRAL,
     "qwen3_moe": QWEN3_MOE,

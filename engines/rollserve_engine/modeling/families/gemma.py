@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from ...kernels.interface import Gate
 from ...metadata.description import Description, Layer
 from ...metadata.roles import Role
 from ..layers.attention import SelfAttention
@@ -47,7 +48,7 @@ def _per_layer_input(scope: Scope, index: int) -> Tensor:
     own = program.carried[PER_LAYER_INPUTS].narrow(1, index * gate.outputs, gate.outputs)
     gated = program.buffer("per-layer gate", gate.outputs)
     program.ops.append(gate.multiply(program.residual, gated, program.rows))
-    program.ops.append(program.kernels.gated_gelu(gated, own, gated, program.rows))
+    program.ops.append(program.kernels.gate(gated, own, gated, program.rows, Gate.TANH_GELU))
     return _project(scope, "per_layer_projection", Role.OTHER, gated)
 
 

@@ -5,12 +5,22 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...kernels.interface import AttentionConfig
-from ...metadata.description import Attention, Layer
+from ...kernels.interface import AttentionConfig, Gate
+from ...metadata.description import Attention, Layer, Norm
 from ...metadata.roles import Role
 from ..program import Attend, Scope
 from .norm import normalize
 from .rope import rotate
+
+
+def _column_order(attention: Attention, heads: int, size: int) -> Tensor | None:
+    """Of a projection that has several parts of a head together: the queries, keys, values and any gates, apart."""
+    columns = torch.arange(size).view(-1, attention.head_width)
+    if attention.interleaved:
+        return columns.view(heads, 3, -1).transpose(0, 1).flatten()
+    if attention.output_gate:
+        return torch.cat([columns[: 2 * heads : 2], columns[2 * heads :], columns[1 : 2 * heads : 2]]).flatten()
+    return None
 
 
 @dataclass(frozen=True)
@@ -24,42 +34,46 @@ class SelfAttention:
 
     def attend(self, scope: Scope, layer: Layer, x: Tensor) -> Tensor:
         scope, program, attention = scope / self.name, scope.program, layer.attention
-        width = attention.head_width
-        heads = (scope / self.output).matrix.weight.shape[1] // width
-        all_heads = self._project(scope, attention, x, heads)
-        if attention.shared_with is None:
-            kv_heads = (all_heads.shape[1] - heads) // 2
-            q, k, v = all_heads.split([heads, kv_heads, kv_heads], dim=1)
-            normed = [q, k]
-        else:
-            q, k, v = all_heads, *program.attentions[attention.shared_with][1:3]
-            normed, kv_heads = [q], 0
-        if attention.value_norm and kv_heads:
-            source = k if attention.values_from_keys else v
-            program.ops.append(program.kernels.rms_norm(source, torch.ones(width), layer.norm.epsilon, v, program.rows))
-        for name, part in zip(self.head_norms, normed if attention.head_norms else (), strict=False):
-            normalize(scope / name, layer.norm, part, part)
+        assert isinstance(attention, Attention)
+        heads = (scope / self.output).matrix.weight.shape[1] // attention.head_width
+        projected = self._project(scope, attention, x, heads)
+        kv_heads = (projected.shape[1] - heads * (1 + attention.output_gate)) // 2
+        q, k, v, gate = projected.tensor_split([heads, heads + kv_heads, heads + 2 * kv_heads], dim=1)
+        self._normalize(scope, attention, layer.norm, q, k, v)
         if attention.rope:
-            rotate(program, attention.rope, all_heads[:, : heads + kv_heads])
+            rotate(program, attention.rope, projected[:, : heads + kv_heads])
 
         sinks = scope.tensor("sinks").to(program.kernels.device, torch.float32, copy=True) if attention.sinks else None
-        config = AttentionConfig(attention.scale, attention.window, attention.softcap, sinks)
-        attended = program.buffer("attended", heads * width)
-        program.ops.append(Attend(q, k, v, attended.unflatten(1, (heads, width)), config, attention.shared_with))
+        config = AttentionConfig(attention.scale, attention.window, attention.softcap, sinks, attention.bidirectional)
+        attended = program.buffer("attended", heads * attention.head_width)
+        program.attend(Attend(q, k, v, attended.unflatten(1, (heads, -1)), config), attention.shared_with)
+        if attention.output_gate:
+            program.ops.append(program.kernels.gate(gate.flatten(1), attended, attended, program.rows, Gate.SIGMOID))
+        program.end_mixing(attended)
         return attended
 
     def _project(self, scope: Scope, attention: Attention, x: Tensor, heads: int) -> Tensor:
-        """As [rows, heads, width]: the queries, and then any keys and values."""
+        """As [rows, heads, width]: the queries, and then any keys, values and gates."""
         program, width = scope.program, attention.head_width
         count = 1 if attention.shared_with is not None else 2 if attention.values_from_keys else None
         projection = scope.pack(self.qkv[:count], Role.QKV)
         size = 2 * projection.outputs - heads * width if count == 2 else projection.outputs
-        qkv = program.buffer(f"qkv of {scope.path}" if attention.is_shared else "qkv", size)
-        projected = program.buffer("interleaved", size) if attention.interleaved else qkv
+        qkv, order = program.buffer("qkv", size), _column_order(attention, heads, size)
+        projected = qkv if order is None else program.buffer("interleaved", size)
         program.ops.append(projection.multiply(x, projected[:, : projection.outputs], program.rows))
-        if attention.interleaved:
-            program.ops.append(program.kernels.transpose(projected.unflatten(1, (heads, 3, width)), qkv, program.rows))
+        if order is not None:
+            program.ops.append(program.kernels.gather(projected, order, qkv, program.rows))
         return torch.unflatten(qkv, 1, (-1, width))
+
+    def _normalize(self, scope: Scope, attention: Attention, norm: Norm, q: Tensor, k: Tensor, v: Tensor) -> None:
+        program, has_keys = scope.program, attention.shared_with is None
+        if attention.value_norm and has_keys:
+            source, ones = k if attention.values_from_keys else v, torch.ones(attention.head_width)
+            program.ops.append(program.kernels.rms_norm(source, ones, norm.epsilon, v, program.rows))
+        if attention.head_norms:
+            normalize(scope / self.head_norms[0], norm, q, q)
+            if has_keys:
+                normalize(scope / self.head_norms[1], norm, k, k)
 
     def add_output(self, scope: Scope, attended: Tensor) -> None:
         (scope / self.name).add_to_residual(self.output, Role.ATTENTION_OUTPUT, attended)

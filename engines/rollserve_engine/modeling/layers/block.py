@@ -25,12 +25,18 @@ class PreNormBlock:
         attended = self.attention.attend(scope, layer, normed)
         if not layer.parallel:
             self.attention.add_output(scope, attended)
+            self.add_mlp(scope, layer)
+            return
         if self.mlp_norm:
             normed = normed_residual(scope / self.mlp_norm, layer.norm)
+        intermediate = self.mlp.activate(scope, layer, normed)
+        self.attention.add_output(scope, attended)
+        self.mlp.add_output(scope, intermediate)
+
+    def add_mlp(self, scope: Scope, layer: Layer) -> None:
+        assert self.mlp_norm
+        normed = normed_residual(scope / self.mlp_norm, layer.norm)
         if layer.experts:
             self.mixture.add_to(scope.program.residual, scope, layer, normed)
-            return
-        intermediate = self.mlp.activate(scope, layer, normed)
-        if layer.parallel:
-            self.attention.add_output(scope, attended)
-        self.mlp.add_output(scope, intermediate)
+        else:
+            self.mlp.add_output(scope, self.mlp.activate(scope, layer, normed))

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...kernels.interface import Linear, Routing
+from ...kernels.interface import Gate, Linear, Routing
 from ...metadata.description import Activation, Layer
 from ...metadata.roles import Role
 from ..packing import NamedMatrix
@@ -27,6 +27,8 @@ class Mixture:
     def add_to(self, out: Tensor, scope: Scope, layer: Layer, x: Tensor) -> None:
         scope /= self.name if f"{self.name}.{self.router}.weight" in scope else self.stored_name
         self.mix(scope / "experts", layer, router_logits(scope, self.router, x), x, out, accumulate=True)
+        if layer.experts and layer.experts.shared:
+            _add_shared_expert(scope, layer, x)
 
     def mix(
         self,
@@ -70,6 +72,14 @@ class Mixture:
 
         up = from_stack("gate_up_proj", Role.EXPERT_UP, gated=gated)
         return up, from_stack("down_proj", Role.EXPERT_DOWN, gated=False)
+
+
+def _add_shared_expert(scope: Scope, layer: Layer, x: Tensor) -> None:
+    """Every row takes it, as much as a gate of its own says."""
+    program, expert = scope.program, Mlp("shared_expert")
+    inner, gate = expert.activate(scope, layer, x), router_logits(scope, "shared_expert_gate", x)
+    program.ops.append(program.kernels.gate(gate, inner, inner, program.rows, Gate.SIGMOID))
+    expert.add_output(scope, inner)
 
 
 def router_logits(scope: Scope, name: str, x: Tensor) -> Tensor:

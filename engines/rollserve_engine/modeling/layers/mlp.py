@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ...kernels.interface import Kernels, Rows
+from ...kernels.interface import Gate, Kernels, Rows
 from ...metadata.description import Activation, ClampedSwiglu, Layer
 from ...metadata.roles import Role
 from ..program import Scope
@@ -16,7 +16,7 @@ def apply_gate(kernels: Kernels[Any], layer: Layer, x: Tensor, out: Tensor, rows
     if isinstance(layer.activation, ClampedSwiglu):
         return kernels.clamped_swiglu(x, out, rows, layer.activation.alpha, layer.activation.limit)
     gate, value = x.chunk(2, dim=1)
-    return kernels.gated_gelu(gate, value, out, rows)
+    return kernels.gate(gate, value, out, rows, Gate.TANH_GELU)
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ...kernels.interface import PagedCache
 from ...kernels.low_rank import Factors
 from ...protocol.sampling_params import LoraRequest
 from ..base import Batch, PagedRunner
+from ..cache import RunnerCache
 from .files import read_factors
 from .layers import LoadedAdapter, LoraLayers
 from .targets import TargetModule
@@ -27,7 +27,7 @@ class LoraRunner(PagedRunner):
         """`shards` are the inputs and outputs that this rank has of each matrix."""
         self._inner, self._layers, self._targets, self._shards = inner, layers, targets, shards
         self.name, self.kernels, self.length_cap = inner.name, inner.kernels, inner.length_cap
-        self.cache_shapes, self.short_rope_length = inner.cache_shapes, inner.short_rope_length
+        self.cache_layout, self.short_rope_length = inner.cache_layout, inner.short_rope_length
         self.held: dict[int, Any] = {}
 
     def read(self, adapter: LoraRequest) -> LoadedAdapter:
@@ -40,7 +40,7 @@ class LoraRunner(PagedRunner):
             own[name] = Factors(down[inputs], up[:, outputs])
         return self._layers.hold(id, own)
 
-    def attach(self, cache: PagedCache[Any]) -> None:
+    def attach(self, cache: RunnerCache) -> None:
         self._inner.attach(cache)
 
     def forward(self, batch: Batch) -> Tensor:

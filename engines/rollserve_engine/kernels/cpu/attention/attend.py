@@ -28,7 +28,7 @@ class Queries:
     count: Value
 
     def __post_init__(self) -> None:
-        self.last_position = self.position(self.count - 1)
+        self.last_position = self.position(self.count - 1).at_least(self.head.visible)
         self.first_block = (self.position(0) - self.task.integer("window") + 1).at_least(0) // BLOCK_SIZE
         self.end_block = self.last_position // BLOCK_SIZE + 1
 
@@ -107,15 +107,16 @@ def _softmax(task: KernelBody, queries: Queries, query: Value, capped: bool, sin
     sink = task.pointer("sinks")[queries.query_head(query)] if sinks else task.floats(-math.inf, None)
     first, end = queries.first_block * BLOCK_SIZE, queries.end_block * BLOCK_SIZE
     highest = Variable(sink.broadcast(BLOCK_SIZE))
-    window = task.integer("window")
+    window, last = task.integer("window"), position.at_least(queries.head.visible)
     with task.loop(first, end, BLOCK_SIZE) as offset:
         values = Variable((scores + offset).load(BLOCK_SIZE))
         if capped:
             values.set(tanh(values / task.real("softcap")) * task.real("softcap"))
             (scores + offset).store(values)
-        with task.when((offset + BLOCK_SIZE > position) | (position - offset >= window)):
+        with task.when((offset + BLOCK_SIZE > last) | (position - offset >= window)):
             distance = (position - offset).convert("trunc", I32) - task.iota(BLOCK_SIZE)
-            values.set(values.where((distance >= 0) & (distance < window.convert("trunc", I32)), -math.inf))
+            nearest, farthest = (limit.convert("trunc", I32) for limit in (position - last, window))
+            values.set(values.where((distance >= nearest) & (distance < farthest), -math.inf))
             (scores + offset).store(values)
         highest.set(highest.at_least(values))
     best = highest.reduce(Value.at_least)

@@ -51,11 +51,12 @@ class CpuCache(PagedCache[NativeOp]):
         self._tile_count.value = sum(-(-span.length // self._tile_tokens) for span in spans)
         tiles, tables = array("q"), array("q")
         row = 0
-        for start, length, blocks in spans:
+        for start, length, blocks, bidirectional in spans:
             table = self._tile_count.value * TILE_WORDS + len(tables)
             tables.extend(blocks)
+            visible = start + length - 1 if bidirectional else 0
             for offset in range(0, length, self._tile_tokens):
-                tiles.extend((row + offset, min(self._tile_tokens, length - offset), start + offset, table))
+                tiles.extend((row + offset, min(self._tile_tokens, length - offset), start + offset, table, visible))
             row += length
         self._layout = tiles + tables
         self._layout_address.fill_(self._layout.buffer_info()[0])
@@ -70,6 +71,7 @@ class CpuCache(PagedCache[NativeOp]):
             "scores_stride": self._scores.stride(0),
             "scale": rule.scale,
             "window": min(rule.window or NO_WINDOW, NO_WINDOW),
+            "bidirectional": int(rule.bidirectional),
             "softcap": rule.softcap or 0.0,
             "sinks": 0 if rule.sinks is None else rule.sinks.float().contiguous(),
         }
@@ -77,7 +79,5 @@ class CpuCache(PagedCache[NativeOp]):
             arguments[name], arguments[f"{name}_stride"] = dense_heads(tensor), tensor.stride(0)
         grid = Grid(self._tile_count, 1, shape.heads)
         features = (q.shape[1] // shape.heads, bool(rule.softcap), rule.sinks is not None)
-        return [
-            kernel(store, self._target, shape, self._dtype).bind(grid, **arguments),
-            kernel(attend, self._target, shape, self._dtype, *features).bind(grid, **arguments),
-        ]
+        storing = [kernel(store, self._target, shape, self._dtype).bind(grid, **arguments)] if k.shape[1] else []
+        return [*storing, kernel(attend, self._target, shape, self._dtype, *features).bind(grid, **arguments)]

@@ -12,8 +12,9 @@ from ..jit.code import F32, I8, I64, Pointer, Value
 from ..jit.compiler import KernelBody
 from ..jit.maths import STORAGE
 
-# A tile is a few consecutive tokens of one sequence, described by these words.
-TILE_ROW, TILE_LENGTH, TILE_POSITION, TILE_TABLE, TILE_WORDS = range(5)
+# A tile is a few consecutive tokens of one sequence, described by these words. In a bidirectional span, all of its
+# tokens see up to the position TILE_VISIBLE.
+TILE_ROW, TILE_LENGTH, TILE_POSITION, TILE_TABLE, TILE_VISIBLE, TILE_WORDS = range(6)
 
 
 class Head:
@@ -24,6 +25,7 @@ class Head:
         layout = task.pointer("layout", I64).follow(I64)
         tile = layout + tile_index * TILE_WORDS
         self.row, self.length, self.position = tile[TILE_ROW], tile[TILE_LENGTH], tile[TILE_POSITION]
+        self.visible = tile[TILE_VISIBLE] * task.integer("bidirectional")
         self.shape, self.dtype, self.has_scales = shape, dtype, dtype == torch.int8
         self.bytes = BLOCK_SIZE * shape.bytes(dtype) // shape.heads
         self.key_bytes = BLOCK_SIZE * CacheShape.vector_bytes(shape.key_width, dtype)

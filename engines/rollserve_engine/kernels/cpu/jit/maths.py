@@ -40,6 +40,10 @@ def tanh(x: Value) -> Value:
     return 1.0 - 2.0 / (exp(x * 2.0) + 1.0)
 
 
+def sigmoid(x: Value) -> Value:
+    return 1.0 / (exp(0.0 - x) + 1.0)
+
+
 def silu(x: Value) -> Value:
     return x / (exp(0.0 - x) + 1.0)
 

@@ -6,12 +6,15 @@ itself. So every sequence ends, whatever arrives after it. Only a much shorter p
 
 import math
 from bisect import insort
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
 
+from ..sequence import Chunk, Sequence
 from .block_pool import BlockPool
-from .sequence import Chunk, Sequence
+from .cache_manager import CacheManager
+from .full_attention import FullAttentionManager
 
 by_arrival = attrgetter("arrival")
 
@@ -26,7 +29,7 @@ class SchedulerOutput:
     chunks: list[Chunk] = field(default_factory=list)
     admitted: list[int] = field(default_factory=list)
     preempted: list[int] = field(default_factory=list)
-    deferred: list[int] = field(default_factory=list)  # running, but the prompts before them took the whole budget
+    deferred: list[int] = field(default_factory=list)  # running, but waiting for the budget or for an image
     prefix_hit_tokens: int = 0
 
 
@@ -41,8 +44,10 @@ class Scheduler:
         long_prefill_chunk: int | None = None,
         idle_blocks: int | None = None,
         short_rope_length: int | None = None,
+        other_caches: Iterable[CacheManager] = (),
     ) -> None:
         self.pool = BlockPool(blocks, idle_blocks)
+        self.caches = [FullAttentionManager(self.pool, block_size), *other_caches]
         self.block_size = block_size
         self.max_running = max_running
         self.prefill_tokens = prefill_tokens
@@ -59,9 +64,13 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Not for a sequence in flight: the back end may still be writing to its blocks."""
-        (self.running if sequence.blocks else self.waiting).remove(sequence)
-        self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+        if not sequence.blocks:
+            self.waiting.remove(sequence)
+            return
+        self.running.remove(sequence)
+        for cache in self.caches:
+            cache.release(sequence)
+        sequence.computed = 0
 
     def schedule(self) -> SchedulerOutput:
         output = SchedulerOutput(self.prefill_tokens, any(sequence.pending == 1 for sequence in self.running))
@@ -84,7 +93,7 @@ class Scheduler:
         for sequence in prefills:
             if not sequence.in_flight:
                 self._add_chunk(sequence, output)
-        while may_admit and self.waiting and output.prefill_budget and self._admit(self.waiting[0], output):
+        while may_admit and self.waiting and output.prefill_budget > 0 and self._admit(self.waiting[0], output):
             pass
         return output
 
@@ -94,10 +103,10 @@ class Scheduler:
         reserved = max(1, min(self.long_prefill_chunk, self.prefill_tokens // 2))
         output.prefill_budget -= reserved
         for sequence in prefills[1:]:
-            if output.prefill_budget and sequence.pending <= max_pending:
+            if output.prefill_budget > 0 and sequence.pending <= max_pending:
                 self._add_chunk(sequence, output)
         for sequence in waiting:
-            if output.prefill_budget:
+            if output.prefill_budget > 0:
                 self._admit(sequence, output, max_pending)
         output.prefill_budget += reserved
         output.keep_short |= len(output.chunks) > chunks
@@ -111,16 +120,14 @@ class Scheduler:
         sequence.computed += done
         if self.share_prefixes and newly_full:
             sequence.extend_hashes(self.block_size)
-            for index in newly_full:
-                self.pool.cache(sequence.blocks[index], sequence.block_hashes[index])
+            for cache in self.caches:
+                cache.complete(sequence, newly_full)
 
     def append_draft(self, sequence: Sequence, chunk: Chunk, draft: list[int]) -> Chunk:
         """The chunk, followed by draft tokens. They preempt nobody, so the draft is cut to the available blocks."""
         if self.short_rope_length and not sequence.long_rope:
             draft = draft[: self.short_rope_length - len(sequence.tokens)]
-        while len(sequence.blocks) * self.block_size < len(sequence.tokens) + len(draft) and self.pool.available:
-            sequence.blocks.append(self.pool.allocate())
-        tokens = chunk.tokens + draft[: len(sequence.blocks) * self.block_size - len(sequence.tokens)]
+        tokens = chunk.tokens + draft[: self._reserve(sequence, len(draft))]
         return chunk._replace(tokens=tokens, logit_count=len(tokens))
 
     def accept_draft_token(self, sequence: Sequence) -> None:
@@ -136,27 +143,29 @@ class Scheduler:
             length = min(length, output.prefill_budget, self.long_prefill_chunk if is_long else length)
             if sequence.needs_all_logits:
                 length = min(length, MAX_SCORED_CHUNK)
+        length = sequence.fit_to_images(length) if length > 0 else 0
+        if sequence.pending > 1:
             output.prefill_budget -= length
         if length:
             start, sequence.in_flight = sequence.computed, length
             logit_count = length if sequence.needs_all_logits else int(length == sequence.pending)
             tokens = sequence.tokens[start : start + length]
-            chunk = Chunk(
-                sequence.id, tokens, start, sequence.blocks, logit_count, sequence.adapter, sequence.long_rope
-            )
+            own = sequence.adapter, sequence.long_rope, sequence.images
+            chunk = Chunk(sequence.id, tokens, start, sequence.blocks, logit_count, *own)
+            for cache in self.caches:
+                chunk = cache.locate(sequence, chunk)
             output.chunks.append(chunk)
         else:
             output.deferred.append(sequence.id)
 
-    def _blocks_needed(self, sequence: Sequence) -> int:
-        return -(-len(sequence.tokens) // self.block_size)
+    def _reserve(self, sequence: Sequence, more: int = 0) -> int:
+        """Make room for its tokens and so many more. Returns how many more have room, which may be below zero."""
+        length = len(sequence.tokens)
+        return min(cache.reserve(sequence, length + more) for cache in self.caches) - length
 
     def _make_room(self, sequence: Sequence, output: SchedulerOutput) -> bool:
         """Give a running sequence a block for its newest token, preempting younger ones, or at last itself."""
-        while len(sequence.blocks) < self._blocks_needed(sequence):
-            if self.pool.available:
-                sequence.blocks.append(self.pool.allocate())
-                continue
+        while self._reserve(sequence) < 0:
             victim = next(other for other in reversed(self.running) if not other.in_flight)
             if victim is sequence and sequence is not self.running[-1]:
                 return False  # The younger ones are in flight; the first to come back is preempted.
@@ -179,29 +188,31 @@ class Scheduler:
             return False
         if self._outgrew_short_rope(sequence):
             sequence.long_rope, sequence.block_hashes = True, []
-        shared: list[int] = []
-        if self.share_prefixes and not sequence.needs_all_logits:
-            sequence.extend_hashes(self.block_size)
-            # The last token is always computed, for its logits.
-            hashes = sequence.block_hashes[: (len(sequence.tokens) - 1) // self.block_size]
-            shared = self.pool.find_prefix(hashes)
-            if len(shared) < len(hashes) and self._being_computed(len(shared), hashes[len(shared)]):
-                return False
-        if len(sequence.tokens) - len(shared) * self.block_size > max_pending:
+        hit = self._find_hit(sequence) if self.share_prefixes and not sequence.needs_all_logits else 0
+        if hit is None or len(sequence.tokens) - hit * self.block_size > max_pending:
             return False
-        new_blocks = self._blocks_needed(sequence) - len(shared)
-        if new_blocks + sum(block not in self.pool.ref_counts for block in shared) > self.pool.available:
+        if not all(cache.can_admit(sequence, hit) for cache in self.caches):
             return False
-        for block in shared:
-            self.pool.share(block)
-        sequence.blocks = shared + [self.pool.allocate() for _ in range(new_blocks)]
-        sequence.computed = len(shared) * self.block_size
+        sequence.computed = hit * self.block_size
+        for cache in self.caches:
+            cache.admit(sequence, hit)
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=by_arrival)
         output.admitted.append(sequence.id)
         output.prefix_hit_tokens += sequence.computed
         self._add_chunk(sequence, output)
         return True
+
+    def _find_hit(self, sequence: Sequence) -> int | None:
+        """How many blocks the prefix cache stands in for. None if a neighbour is about to add to them."""
+        sequence.extend_hashes(self.block_size)
+        # The last token is always computed, for its logits.
+        hashes = sequence.block_hashes[: (len(sequence.tokens) - 1) // self.block_size]
+        hit = sequence.common_blocks = common = self.pool.cached_prefix(hashes)
+        while not all(cache.can_resume(sequence, hit) for cache in self.caches):
+            hit -= 1
+        awaited = range(max(hit, common - 1), min(common + 1, len(hashes)))
+        return None if any(self._being_computed(index, hashes[index]) for index in awaited) else hit
 
     def _being_computed(self, index: int, content_hash: bytes) -> bool:
         """Waiting a step for a neighbour's block is cheaper than computing it twice."""

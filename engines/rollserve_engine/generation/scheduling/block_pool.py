@@ -49,9 +49,21 @@ class BlockPool:
                 self._evicted.popitem(last=False)
         return block
 
-    def share(self, block: int) -> None:
-        self._idle.pop(block, None)
-        self.ref_counts[block] = self.ref_counts.get(block, 0) + 1
+    def __contains__(self, content_hash: bytes) -> bool:
+        return content_hash in self._by_hash
+
+    def can_take(self, hashes: list[bytes], new_blocks: int) -> bool:
+        """Whether there is room to use these cached blocks, and so many more."""
+        idle = sum(self._by_hash[content_hash] in self._idle for content_hash in hashes)
+        return idle + new_blocks <= self.available
+
+    def take(self, hashes: list[bytes]) -> list[int]:
+        """Share the cached blocks that have these hashes."""
+        blocks = [self._by_hash[content_hash] for content_hash in hashes]
+        for block in blocks:
+            self._idle.pop(block, None)
+            self.ref_counts[block] = self.ref_counts.get(block, 0) + 1
+        return blocks
 
     def release(self, blocks: list[int]) -> None:
         # Last first, so that a prefix is evicted from its end and what remains of it stays usable.
@@ -70,12 +82,18 @@ class BlockPool:
         if content_hash not in self._by_hash:
             self._by_hash[content_hash], self._hash_of[block] = block, content_hash
 
-    def find_prefix(self, hashes: list[bytes]) -> list[int]:
-        found = []
-        for content_hash in hashes:
-            if content_hash not in self._by_hash:
-                break
-            found.append(self._by_hash[content_hash])
-        for missed in self._evicted.keys() & hashes[len(found) :]:
+    def forget(self, block: int) -> None:
+        """Take a block that is in use out of the prefix cache, unless another sequence has found it there."""
+        if self.ref_counts[block] == 1 and block in self._hash_of:
+            del self._by_hash[self._hash_of.pop(block)]
+
+    def cached_prefix(self, hashes: list[bytes]) -> int:
+        """How many of the first hashes are cached."""
+        hit = next((index for index, content_hash in enumerate(hashes) if content_hash not in self), len(hashes))
+        self.note_misses(hashes[hit:], len(hashes))
+        return hit
+
+    def note_misses(self, hashes: list[bytes], needed: int) -> None:
+        """Raise `max_idle` to what would have kept the last `needed` of these that were evicted."""
+        for missed in [content_hash for content_hash in hashes if content_hash in self._evicted][-needed:]:
             self._max_idle = max(self._max_idle, self._evictions - self._evicted.pop(missed))
-        return found

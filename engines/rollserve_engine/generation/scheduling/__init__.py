@@ -1,0 +1,1 @@
+"""What each step computes, and where in the cache. It handles ids and counts, and no tensors."""
