@@ -18,6 +18,7 @@ from benchmarks.contenders import four_bit
 from benchmarks.contenders.http_server import RunningServer
 from benchmarks.contenders.registry import LABELS, NAMED_PEER, Prepare, is_peer
 from benchmarks.harness import Run
+from benchmarks.parts.families.models import FAMILIES
 from benchmarks.records import Failure, MachineRecord, RunRecords
 from benchmarks.reporting import page, tables
 from benchmarks.reporting.targets import judge
@@ -41,7 +42,7 @@ _FOLDER = click.Path(file_okay=False, resolve_path=True, path_type=Path)
 _RECORDS = click.Path(exists=True, dir_okay=False, path_type=Path)
 _TARGET_MISSED, _RUN_FAILED = 1, 2
 # A run that changes any of these is not the whole benchmark, so it leaves the docs alone.
-_MODEL_OPTIONS = ("models", "flat_models", "four_bit_model", "reference")
+_MODEL_OPTIONS = ("models", "flat_models", "four_bit_model", "families", "reference")
 _SCOPE_OPTIONS = ("parts", *_MODEL_OPTIONS, "contenders", "peers", "workloads", "rounds")
 
 
@@ -90,6 +91,7 @@ def _connect(url: str, models: list[str], _workspace: Workspace, checkpoint: Mod
 @click.option("--models", default=f"{SMALL},{LARGE}", callback=_names_from(None), help="Hub names or local folders.")
 @click.option("--flat-models", default=FLAT, callback=_names_from(None), help="For the part `flat`, without targets.")
 @click.option("--four-bit-model", default=FOUR_BIT, help="For the parts `4-bit` and `divergence`.")
+@click.option("--families", default=",".join(FAMILIES), callback=_names_from(FAMILIES), help="For the part `families`.")
 @click.option("--reference", default=SMALL, help="The one model for generate() and growth; it drafts for the others.")
 @click.option("--contenders", default=",".join(_CONTENDERS), callback=_names_from(_CONTENDERS))
 @click.option("--peer", "peers", multiple=True, callback=_peer_urls, help="NAME=URL of a running server. Repeatable.")
@@ -107,6 +109,7 @@ def main(
     models: list[str],
     flat_models: list[str],
     four_bit_model: str,
+    families: list[str],
     reference: str,
     contenders: list[str],
     peers: dict[str, str],
@@ -141,7 +144,9 @@ def main(
             seed = random.randrange(1 << 32) if named else 0
             chosen = [_WORKLOADS[name] for name in workloads]
             run = Run(place, results, rounds, [*contenders, *named], chosen, reference, named, seed)
-            run_suite(run, parts, models, flat_models, flat_rounds, four_bit_model)
+            run_suite(
+                run, parts, models, flat_models, flat_rounds, four_bit_model, [FAMILIES[name] for name in families]
+            )
             click.echo(f"To print this again: python -m benchmarks --render {results.file}", err=True)
         text = tables.render(results)
         click.echo(f"\n{text}")

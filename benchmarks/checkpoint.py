@@ -11,6 +11,7 @@ from huggingface_hub import snapshot_download
 from safetensors import safe_open
 
 from benchmarks.workspace import BenchmarkError
+from rollserve_engine.metadata.gguf.model import GgufModel, read_model
 
 _IN_A_LAYER = re.compile(r"\.\d+\.")
 
@@ -103,6 +104,49 @@ class ModelFolder:
 
     def _weight_files(self) -> list[Path]:
         return sorted(self.folder.glob("*.safetensors"))
+
+
+class GgufFolder(ModelFolder):
+    """One GGUF file, and a tokenizer.json. Of a mixture, only the experts that one token uses count as its work."""
+
+    @property
+    def file(self) -> Path:
+        return self._weight_files()[0]
+
+    @cached_property
+    def shape(self) -> ModelShape:
+        config, read = self._model.config, self._read_in_a_step()
+        layers, width = config["num_hidden_layers"], config["hidden_size"]
+
+        def mean_width(module: str) -> int:
+            """Over all layers, since those of a hybrid do not all attend."""
+            return int(sum(weights for name, (weights, _) in read.items() if module in name) // width // layers)
+
+        in_layers = sum(weights for name, (weights, _) in read.items() if _IN_A_LAYER.search(name))
+        head = config["vocab_size"] * width
+        return ModelShape(layers, in_layers, head, mean_width(".attn_output."), mean_width(".attn_k."))
+
+    @property
+    def step_bytes(self) -> int:
+        return sum(size for _, size in self._read_in_a_step().values())
+
+    def _read_in_a_step(self) -> dict[str, tuple[int, int]]:
+        """The weights and the bytes of each matrix."""
+        config, read = self._model.config, {}
+        for tensor in self._model.tensors:
+            if len(tensor.shape) == 3:
+                weights = tensor.weights // tensor.shape[0] * config["num_experts_per_tok"]
+                read[tensor.name] = weights, tensor.type.stored_bytes(weights)
+            elif len(tensor.shape) == 2 and (tensor.name != "token_embd.weight" or config["tie_word_embeddings"]):
+                read[tensor.name] = tensor.weights, tensor.bytes
+        return read
+
+    @cached_property
+    def _model(self) -> GgufModel:
+        return read_model(self.file)
+
+    def _weight_files(self) -> list[Path]:
+        return sorted(self.folder.glob("*.gguf"))
 
 
 def _download(name: str) -> Path:

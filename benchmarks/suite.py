@@ -24,6 +24,9 @@ from benchmarks.parts import (
     speed,
     start,
 )
+from benchmarks.parts.families import random_file, second_turn
+from benchmarks.parts.families import speed as family_speed
+from benchmarks.parts.families.models import Family
 from benchmarks.parts.four_bit import divergence
 from benchmarks.parts.four_bit import speed as four_bit_speed
 from benchmarks.records import NO_MODEL, Failure, Finished, ModelRecord
@@ -43,7 +46,7 @@ _FOR_EACH_MODEL: dict[str, Callable[[Harness], None]] = {
     "ranks": ranks.measure,
     "start": start.measure,
 }
-PARTS = ["limits", four_bit_speed.PART, divergence.PART, "front-end", *_FOR_EACH_MODEL, "flat"]
+PARTS = ["limits", four_bit_speed.PART, divergence.PART, family_speed.PART, "front-end", *_FOR_EACH_MODEL, "flat"]
 DEFAULT_PARTS = [part for part in PARTS if part != "ranks"]
 
 
@@ -54,6 +57,7 @@ def run_suite(
     flat_models: Sequence[str],
     flat_rounds: int,
     four_bit_model: str = NO_MODEL,
+    families: Sequence[Family] = (),
 ) -> None:
     def if_chosen(part: str, measure: Callable[[Run], None]) -> None:
         if part in parts:
@@ -61,6 +65,9 @@ def run_suite(
 
     if_chosen("limits", limits.measure)
     _at_four_bits(run, parts, four_bit_model)
+    if family_speed.PART in parts:
+        for family in families:
+            _on_family(run, family)
     run = replace(
         run,
         contenders=[name for name in run.contenders if name not in four_bit.ENTRIES],
@@ -94,10 +101,30 @@ def _at_four_bits(run: Run, parts: Collection[str], model: str) -> None:
         _on_model(replace(run, workloads=workloads), model, chosen, has_targets=False)
 
 
-def _on_model(run: Run, name: str, parts: dict[str, Callable[[Harness], None]], *, has_targets: bool) -> None:
+def _on_family(run: Run, family: Family) -> None:
+    chosen: dict[str, Callable[[Harness], None]] = {}
+    if {family_speed.OURS, *family_speed.PEERS} & {*run.contenders}:
+        workloads = (workload for workload in run.workloads if workload.name in family_speed.WORKLOADS)
+        chosen |= {family_speed.part_name(one.name): partial(family_speed.measure, one) for one in workloads}
+    if family.is_hybrid and family_speed.OURS in run.contenders:
+        chosen[family_speed.part_name(second_turn.SECOND_TURN)] = second_turn.measure
+    if chosen:
+        _on_model(
+            run, family.name, chosen, has_targets=False, fetch=lambda _: random_file.prepare(family, run.workspace)
+        )
+
+
+def _on_model(
+    run: Run,
+    name: str,
+    parts: dict[str, Callable[[Harness], None]],
+    *,
+    has_targets: bool,
+    fetch: Callable[[str], ModelFolder] = ModelFolder.fetch,
+) -> None:
     try:
-        harness = Harness(run, ModelFolder.fetch(name))
-    except BenchmarkError as error:
+        harness = Harness(run, fetch(name))
+    except (BenchmarkError, OSError) as error:
         print(error, file=sys.stderr)
         for part in parts:
             run.results.add(Failure(name, part, "", str(error)))

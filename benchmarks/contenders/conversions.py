@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from benchmarks.checkpoint import ModelFolder
+from benchmarks.checkpoint import GgufFolder, ModelFolder
 from benchmarks.contenders.environment import PeerEnvironment, pinned
 from benchmarks.workspace import Command, Workspace
 
@@ -14,6 +14,8 @@ _OPENVINO_FORMATS = {"f16": "fp16", "int4": "int4 --group-size 128 --ratio 1.0 -
 
 def gguf_file(kind: str, workspace: Workspace, checkpoint: ModelFolder) -> Path:
     """`kind` is f16, bf16, or one of llama.cpp's file types, such as Q4_K_M."""
+    if isinstance(checkpoint, GgufFolder):
+        return checkpoint.file
     peers, name = PeerEnvironment.prepare(workspace), f"{kind}.gguf"
 
     def convert(folder: Path) -> None:

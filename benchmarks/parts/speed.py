@@ -67,10 +67,11 @@ def take_turns(
     names: list[str],
     time: Callable[[str, int], None],
     competitive: Callable[[Mapping[str, float]], list[str]],
+    rounds: int | None = None,
 ) -> set[str]:
     """Only the `competitive` peers go on after the first round. Returns the contenders that failed."""
     failed = set()
-    for number in range(1, harness.run.rounds + 1):
+    for number in range(1, (rounds or harness.run.rounds) + 1):
         for name in rotated(names, number):
             try:
                 time(name, number)

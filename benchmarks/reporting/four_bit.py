@@ -22,6 +22,7 @@ from benchmarks.contenders.four_bit import (
 )
 from benchmarks.contenders.registry import is_peer
 from benchmarks.harness import LOAD
+from benchmarks.parts.families.models import MODEL_NAMES as FAMILY_MODELS
 from benchmarks.parts.four_bit.divergence import DIVERGENCE
 from benchmarks.records import ModelRecord, RunRecords
 from benchmarks.reporting.markdown import megabytes, rate_cell, short_name, table
@@ -123,14 +124,20 @@ TARGETS = [
 ]
 
 
+def _models(results: RunRecords) -> list[ModelRecord]:
+    """The part `families` has the same contenders, and targets of its own."""
+    return [model for model in results.models if model.name not in FAMILY_MODELS]
+
+
 def judge(results: RunRecords) -> list[Verdict]:
-    cases = ((target, model) for model in results.models for target in TARGETS)
+    cases = ((target, model) for model in _models(results) for target in TARGETS)
     return [Verdict(target, model.name, found) for target, model in cases if (found := target.compare(results, model))]
 
 
 def render(results: RunRecords) -> str:
     sections = (_headline, _targets, _throughput, _quality)
-    return "\n\n".join(filter(None, (section(results, model.name) for model in results.models for section in sections)))
+    texts = (section(results, model.name) for model in _models(results) for section in sections)
+    return "\n\n".join(filter(None, texts))
 
 
 def _headline(results: RunRecords, model: str) -> str:
