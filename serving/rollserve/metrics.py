@@ -18,6 +18,7 @@ MODEL_LABELS = ("model", "version")
 
 COUNTERS = {
     "prompt_tokens": "Prompt tokens admitted",
+    "prompt_images": "Images in chats",
     "generated_tokens": "Tokens generated",
     "prefix_hit_tokens": "Tokens found in the prefix cache instead of computed",
     "draft_tokens": "Draft tokens proposed by speculation",
@@ -71,7 +72,7 @@ class ModelMetrics:
         self._counters = {name: family.labels(*labels) for name, family in metrics.counters.items()}
         self._histograms = {name: family.labels(*labels) for name, family in metrics.histograms.items()}
         self.preemptions, self.resumptions = self._counters["preemptions"], self._counters["resumptions"]
-        self.restarts = self._counters["worker_restarts"]
+        self.restarts, self.images = self._counters["worker_restarts"], self._counters["prompt_images"]
         self.time_to_first_token = self._histograms["time_to_first_token_seconds"]
         self.tokens = 0  # since the last step: a Prometheus counter takes a lock, too dear for every token
         self._name, self._log_every = labels[0], log_every

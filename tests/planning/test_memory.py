@@ -38,6 +38,16 @@ def test_the_cache_follows_its_precision(settings, bytes_per_head):
     assert need.cache == 1000 * 2 * 36 * 8 * bytes_per_head
 
 
+def test_sliding_windows_and_recurrent_layers_hold_less_of_a_long_context():
+    def cache(**fields):
+        settings = ModelSettings(kv_cache_tokens=100_000, max_rolling_batch_size=1)
+        return estimate_memory(PYTHIA.weights, SHAPE | fields).footprint(settings, CPU, ONE_RANK).cache
+
+    assert cache(layer_types=["sliding_attention", "full_attention"] * 18, sliding_window=744) == cache() * 0.51
+    state = {"linear_num_value_heads": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    assert cache(layer_types=["linear_attention", "full_attention"] * 18, **state) == cache() / 2 + 3 * 18 * (2 << 20)
+
+
 def test_24_gb_of_weights_are_admitted_to_a_24_gb_machine_as_int4():
     assert advice(PYTHIA, 22_000, quantize="int4") is None
     expected = r"it would fit with option.quantize=int8 \(14009 MB\), or with option.quantize=int4 \(\d{4} MB\)"

@@ -25,18 +25,13 @@ from rollserve_engine.runners.open_checkpoint import open_checkpoint
 from rollserve_engine.tasks import catalog
 from tests.support import gguf_files
 from tests.support.checkpoints import (
-    FUSED,
-    GROUPED,
-    MIXED,
     SERVED,
-    SHAPE,
-    VOCABULARY,
     byte_level_tokenizer,
-    rope,
     save_tiny,
 )
 from tests.support.in_process import load, logits_of
 from tests.support.origins import write_files
+from tests.support.vision import save_vision_language
 
 WEIGHTS, INDEX, CONFIG = "model.safetensors", "model.safetensors.index.json", "config.json"
 POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 269060552\n"
@@ -281,26 +276,6 @@ def test_the_tables_are_read_as_transformers_has_them():
         assert auto_classes.types_for(table) == set(getattr(modeling_auto, f"MODEL_FOR_{table}_MAPPING_NAMES")), table
 
 
-VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
-TEXT = GROUPED | {"vocab_size": VOCABULARY, "max_position_embeddings": 256, "head_dim": 12, "pad_token_id": 0}
-TEXT |= {"bos_token_id": 0, "eos_token_id": 0}
-QWEN_TEXT = TEXT | rope("default", mrope_section=[2, 2, 2])
-VISION_LANGUAGE = {
-    **dict.fromkeys(("idefics3", "smolvlm"), (TEXT | {"model_type": "llama"}, VISION)),
-    "mistral3": (TEXT | {"model_type": "mistral"}, VISION | {"model_type": "pixtral", "head_dim": 8}),
-    **dict.fromkeys(("llava", "llava_next"), (TEXT | {"model_type": "llama"}, VISION)),
-    "llava_onevision": (TEXT | {"model_type": "qwen2"}, VISION),
-    "internvl": (TEXT | {"model_type": "qwen2"}, VISION),
-    "gemma3": (TEXT | MIXED, VISION),
-    "gemma4": (TEXT | FUSED["gemma4_text"][1], VISION | {"num_key_value_heads": 2, "head_dim": 8}),
-    "qwen2_vl": (QWEN_TEXT, {"depth": 1, "embed_dim": 16, "hidden_size": SHAPE["hidden_size"], "num_heads": 2}),
-    "qwen2_5_vl": (QWEN_TEXT, QWEN_VISION),
-    "qwen3_vl": (QWEN_TEXT, QWEN_VISION | {"deepstack_visual_indexes": [0]}),
-    "emu3": (TEXT, {"codebook_size": 16, "base_channels": 32, "channel_multiplier": [1, 2], "hidden_size": 64}),
-}
-
-
 QUICK = ("smolvlm", "gemma3", "mistral3", "qwen2_5_vl")
 
 
@@ -312,15 +287,7 @@ QUICK = ("smolvlm", "gemma3", "mistral3", "qwen2_5_vl")
     ],
 )
 def test_a_vision_language_checkpoint_is_served_as_its_text_model(tmp_path, kind):
-    text, vision = map(dict, VISION_LANGUAGE[kind])
-    images = {"vq_config": vision, "vocabulary_map": {}} if kind == "emu3" else {"vision_config": vision}
-    config = transformers.AutoConfig.for_model(kind, text_config=text, pad_token_id=0, **images)
-    model = transformers.AutoModelForImageTextToText.from_config(config).eval().requires_grad_(False)
-    generator = torch.Generator().manual_seed(0)
-    for weight in model.parameters():
-        weight += torch.randn(weight.shape, generator=generator) * 0.25
-    model.save_pretrained(tmp_path)
-    byte_level_tokenizer().save_pretrained(tmp_path)
+    model = save_vision_language(tmp_path, kind)
     assert errors(tmp_path) == []
     backend = load(tmp_path)
     assert backend.runner.name == ("fused" if kind in TEXT_MODELS else "flat")

@@ -11,6 +11,7 @@ from ..kernels.interface import SampleKernel
 from ..protocol.base import Message
 from ..protocol.config import EngineConfig
 from ..protocol.control import Coverage
+from ..protocol.generate import PromptImage
 from ..protocol.sampling_params import LoraRequest
 from . import sequence as sequences
 from .defaults import GenerationDefaults
@@ -71,6 +72,31 @@ class Adapters(Protocol):
         """Called on a side thread. Raises LoadError for an adapter that cannot be applied exactly."""
 
 
+class Placeholder(NamedTuple):
+    """What stands for an image in a prompt."""
+
+    digest: bytes
+    text: str
+    tokens: int  # how many of the text's tokens get features
+    columns: int
+
+
+class ImageEncoder(ABC):
+    """A back end's vision tower. Both methods are called on side threads."""
+
+    marker: str  # what the chat template writes for an image
+    token_id: int  # of the tokens that get features
+    threads: int  # for the next image
+
+    @abstractmethod
+    def placeholder(self, image: PromptImage) -> Placeholder:
+        """Raises InvalidRequest for a file that cannot be used."""
+
+    @abstractmethod
+    def encode(self, image: PromptImage, pause: Callable[[], None]) -> Tensor:
+        """It calls `pause` often. Before the first call it runs beside the steps, and after that between them."""
+
+
 class Drafter(ABC):
     """Proposes draft tokens for speculative decoding."""
 
@@ -99,6 +125,8 @@ class Backend(ABC):
     drafters: Sequence[Drafter] = ()
     adapters: Adapters | None = None
     why_no_adapters = "only the HuggingFace back end applies adapters per request"
+    images: ImageEncoder | None = None
+    why_no_images = "only the HuggingFace back end takes them"
     samples_on_device: bool = False  # its logits are costly to read, so the batch sampler is used
 
     @classmethod

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import lru_cache
 
 from ..protocol.generate import ChatPrompt
-from ..schemas.chat import history
+from ..schemas.chat import history, images
 from ..schemas.chat.history import Json
 from .tokenizer import Tokenizer
 
@@ -38,6 +38,8 @@ class TemplateError(Exception):
 
 
 def _in_form(message: Json, form: str | None) -> Json:
+    if images.MARK in message["content"]:
+        return message | {"content": images.as_parts(message["content"])}
     return message | {"content": [{"type": "text", "text": message["content"]}]} if form == PARTS else message
 
 

@@ -1,20 +1,22 @@
 """One step of continuous batching: schedule chunks, run them on the back end, and update the requests."""
 
+import time
 from collections.abc import Iterator
 
 from ..protocol.base import Message
 from ..protocol.control import Status
-from ..protocol.generate import Advanced, Generate, Preempted
+from ..protocol.generate import Advanced, Failed, Generate, Preempted
 from .backend import Backend, Capacity, Result
 from .choice import choose_tokens
 from .guide import Guide
+from .image_queue import ImageQueue
 from .mask_wait import MaskWait
 from .request_state import RequestState
 from .scheduling.block_pool import BlockPool
 from .scheduling.cache_manager import CacheManager
 from .scheduling.recurrent_state import RecurrentStateManager
 from .scheduling.scheduler import Scheduler
-from .scheduling.sliding_window import SlidingWindowManager
+from .scheduling.sliding_window import SlidingWindowManager, longest_chunk
 from .sequence import Chunk
 from .speculation.speculator import Speculator
 
@@ -24,7 +26,7 @@ IDLE_STATES = 4  # as `Capacity.idle_blocks`, for the checkpoints of recurrent s
 def _other_caches(capacity: Capacity, shares_prefixes: bool) -> Iterator[CacheManager]:
     if capacity.sliding_window:
         pool = BlockPool(capacity.window_blocks, capacity.idle_blocks)
-        max_chunk = max(capacity.prefill_tokens + 1, capacity.bidirectional_tokens)  # A draft follows a token.
+        max_chunk = longest_chunk(capacity.prefill_tokens, capacity.bidirectional_tokens)
         yield SlidingWindowManager(pool, capacity.block_size, capacity.sliding_window, max_chunk)
     if capacity.state_slots:
         pool = BlockPool(capacity.state_slots, capacity.idle_blocks and IDLE_STATES)
@@ -53,8 +55,12 @@ class Engine:
         self._prefix_hit_tokens = 0
         self._speculator = Speculator(backend, self.scheduler, self.jobs)
         self._mask_wait = MaskWait()
+        self._images = backend.images and ImageQueue(backend.images, self.scheduler)
 
     def add(self, request: Generate, guide: Guide | None = None) -> None:
+        if request.images and not self._images:  # The worker that tokenized it had them.
+            self._events.append(Failed(request.id, f"this model takes no images: {self.backend.why_no_images}"))
+            return
         job = self.jobs[request.id] = RequestState(request, self.backend, guide)
         if guide:
             self._mask_wait.guides[request.id] = guide
@@ -93,12 +99,15 @@ class Engine:
         return output.chunks
 
     def run(self, chunks: list[Chunk]) -> None:
+        started = time.monotonic()
         if chunks:
             self.backend.submit(self._speculator.add_drafts(chunks))
         results = self.backend.collect()
         self._events += self.backend.take_notices()
         results = self._mask_wait.take_ready(results, idle=not chunks)
         self._update(self._speculator.set_drafts_aside(results))
+        if self._images:
+            self._update(self._images.take_turn(time.monotonic() - started if chunks else None))
 
     def _update(self, results: list[Result]) -> None:
         choices = choose_tokens(self.backend, self.jobs, results)
@@ -121,3 +130,5 @@ class Engine:
         self._mask_wait.guides.pop(job_id, None)
         self._cancelled_in_flight.discard(job_id)
         del self.jobs[job_id]
+        if self._images:
+            self._images.drop_unwanted()

@@ -1,9 +1,11 @@
 """Tokenizes and checks a request before it may queue, so that nothing in it can fail a shared step."""
 
-from ..protocol.generate import ChatPrompt, FieldNames, Prompt, Tokenize, Tokenized
+from ..protocol.generate import ChatPrompt, FieldNames, PromptImage, Tokenize, Tokenized
 from ..protocol.sampling_params import TRUNCATE_TO_FIT, SamplingParams
+from ..schemas.request import InvalidRequest
 from .backend import Backend, Capacity
 from .chat_template import RenderedChat, TemplateError
+from .prompt_images import expand_markers, locate_images
 from .truncation import characters_holding, encode_end, keep_end
 
 
@@ -24,26 +26,30 @@ def tokenize_request(request: Tokenize, backend: Backend) -> Tokenized:
     answer = Tokenized(request.id, [], [])
     for index, prompt in enumerate(request.prompts):
         name = f"prompt {index}" if len(request.prompts) > 1 else "the prompt"
-        ids = _tokenize(name, prompt, request, backend)
+        if isinstance(prompt, ChatPrompt):
+            ids, answer.images = _tokenize_chat(name, prompt, request, backend)
+        else:
+            ids = _encode(name, prompt, request, backend, add_special_tokens=parameters.add_special_tokens is not False)
         answer.prompt_ids.append(ids)
         answer.prompt_texts.append(backend.tokenizer.decode(ids) if isinstance(prompt, list) else None)
     return answer
 
 
-def _tokenize(name: str, prompt: Prompt, request: Tokenize, backend: Backend) -> list[int]:
-    special = request.parameters.add_special_tokens
-    if not isinstance(prompt, ChatPrompt):
-        return _encode(name, prompt, request, backend, add_special_tokens=special is not False)
+def _tokenize_chat(
+    name: str, prompt: ChatPrompt, request: Tokenize, backend: Backend
+) -> tuple[list[int], list[PromptImage]]:
+    special = bool(request.parameters.add_special_tokens)  # A template writes its own.
     try:
         chat = RenderedChat(prompt, backend.tokenizer)
-        # A template writes its own special tokens.
-        ids = _encode(name, chat.text, request, backend, add_special_tokens=bool(special)) if chat.text else []
+        text, placeholders = expand_markers(chat.text, prompt.images, backend)
+        ids = _encode(name, text, request, backend, add_special_tokens=special) if text else []
         chat.check(prompt.required)  # It renders again, so a chat that is too long is refused first.
-    except TemplateError as error:
+        images = locate_images(ids, prompt.images, placeholders, request, backend)
+    except (TemplateError, InvalidRequest) as error:
         raise InvalidPrompt(str(error)) from error
     if not ids:
         raise InvalidPrompt(f"{name} has no tokens")
-    return ids
+    return ids, images
 
 
 def _encode(

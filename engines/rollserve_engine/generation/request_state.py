@@ -9,7 +9,7 @@ from .detokenizer import Detokenizer
 from .guide import GrammarError, Guide
 from .logprobs import PromptScorer, describe_choice
 from .sampler import LOWEST_LOGPROB, Choice, InvalidLogits, Sampler
-from .sequence import Sequence
+from .sequence import Sequence, SequenceImage
 from .stop_strings import StopStrings
 
 log = logging.getLogger(__name__)
@@ -23,6 +23,8 @@ class RequestState:
         self.sequence = Sequence(request.id, list(request.prompt_ids), cache_salt=parameters.cache_salt)
         self.sequence.needs_all_logits = parameters.score_prompt and not request.replay
         self.sequence.adapter = parameters.adapter.id if parameters.adapter else 0
+        bidirectional = bool(backend.capacity.bidirectional_tokens)
+        self.sequence.images = [SequenceImage(image, bidirectional) for image in request.images]
         self.guide, self._backend = guide, backend
         self.finished = False
         self.prompt_length = len(request.prompt_ids)

@@ -24,7 +24,7 @@ from .program import Program, Scope
 
 HEAD = "lm_head"
 # How transformers has begun the names of a vision-language model's text weights, in its files and in its classes.
-_TEXT_MODEL = re.compile(r"(model\.)?(language_model|text_model)\.(model\.)?")
+_TEXT_MODEL = re.compile(r"(model\.)?(language_model|text_model)\.(model\.)?|model\.(?=(embed_tokens|layers|norm)\.)")
 
 
 def _by_model_name(weights: Mapping[str, Tensor], family: Family, tied: bool) -> dict[str, Tensor]:

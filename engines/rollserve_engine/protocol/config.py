@@ -83,5 +83,7 @@ class EngineConfig(Message):
     int8_cache: bool = False
     draft_int4: bool = False  # Without a `draft_path`, the draft model is a copy of this one.
     trims_windows: bool = True  # Layers with a sliding window keep only that. A draft model's keep all.
+    max_images: int = 1  # With none, the vision tower is not loaded.
+    mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)
 
     most_adapters = property(lambda self: self.max_cpu_loras)  # its released name, which users' back ends may read

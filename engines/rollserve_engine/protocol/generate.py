@@ -12,8 +12,10 @@ FinishReason = Literal["length", "eos_token", "stop_sequence"]
 
 @dataclass
 class PromptImage(Message):
+    name: str  # of its field in the request
     data: bytes  # the file. `Tokenized` leaves it out, since the front end has it.
     low_detail: bool = False
+    url: str = ""  # until the front end has fetched it
     # The rest is set by tokenizing.
     digest: bytes = b""
     positions: list[int] = field(default_factory=list)  # of the prompt's tokens that stand for it
@@ -27,6 +29,7 @@ class ChatPrompt(Message):
     document: str  # JSON: the arguments of `apply_chat_template`
     required: list[str] = field(default_factory=list)  # the request's fields among them, which the template must read
     may_describe_tools: bool = False  # in a message, if the template does not
+    images: list[PromptImage] = field(default_factory=list)  # one for each mark in the messages
 
     def __len__(self) -> int:
         return len(self.document)
@@ -62,6 +65,7 @@ class Generate(Message):
     replay: list[int] = field(default_factory=list)  # tokens that an earlier worker made; they are not sent again
     origin: Call | None = None  # given when the user's output formatter is to see the tokens
     replay_logprobs: list[float] = field(default_factory=list)  # for that formatter
+    images: list[PromptImage] = field(default_factory=list)
 
 
 @dataclass
@@ -75,6 +79,7 @@ class Tokenized(Message):
     prompt_ids: list[list[int]]
     prompt_texts: list[str | None]  # given only for the prompts that came as ids
     thinking: bool = False  # the prompt leaves a thought open, so the output begins as reasoning
+    images: list[PromptImage] = field(default_factory=list)  # Only a chat has any, and it is its request's one prompt.
 
 
 @dataclass

@@ -173,7 +173,7 @@ class Checkpoint:
             dtype, device_map = options.pop("dtype", "auto"), options.pop("device_map", "cpu")
             if device_map == "auto":
                 raise LoadError("over several GPUs, plain mode needs the package of this checkpoint's quantization")
-            model = self._open_lazily(auto_class, unused, hint, **options)
+            model = self.open_lazily(auto_class, unused, hint, **options)
             widen(model, self.matrix_dtype() if dtype == "auto" else dtype, "for transformers' own forward")
             return model.to(device_map)
         if Path(self._location, lora.CONFIG_FILE).is_file():
@@ -195,7 +195,7 @@ class Checkpoint:
             return method in AUTO_QUANTIZER_MAPPING
         return method in AUTO_QUANTIZER_MAPPING and method not in RUNTIMES and str(device_map) != "cpu"
 
-    def _open_lazily(self, auto_class: Any, unused: tuple[str, ...] = (), hint: str = "", **options: Any) -> Any:
+    def open_lazily(self, auto_class: Any, unused: tuple[str, ...] = (), hint: str = "", **options: Any) -> Any:
         """A float32 model whose matrices are all lazy. transformers renames and stacks them as it would the files'."""
         config = copy.deepcopy(options.pop("config", self.config))
         for part in (config, config.get_text_config()):
@@ -249,7 +249,7 @@ class Checkpoint:
         """
         options: dict[str, Any] = {"attn_implementation": "eager", "experts_implementation": "eager"}
         if lazily or self.quantization:
-            return self._open_lazily(self.generating_class(), **options)
+            return self.open_lazily(self.generating_class(), **options)
         return self.open_model(self.generating_class(), dtype=dtype or self._stored_dtype(), **options)
 
     def _stored_dtype(self) -> torch.dtype | str:

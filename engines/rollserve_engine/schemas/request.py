@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
-from ..protocol.generate import FieldNames, Prompt
+from ..protocol.generate import ChatPrompt, FieldNames, Prompt, PromptImage
 from ..protocol.sampling_params import LoraRequest, SamplingParams, ToolCalls
 
 MAX_INPUTS = 256
@@ -51,6 +51,10 @@ class GenerationRequest:
     @property
     def characters(self) -> int:
         return sum(map(len, self.prompts)) * self.copies
+
+    @property
+    def images(self) -> list[PromptImage]:
+        return [image for prompt in self.prompts if isinstance(prompt, ChatPrompt) for image in prompt.images]
 
     def parameters_for(self, index: int) -> SamplingParams:
         """With the client's seed, each prompt gets the text that it would get alone. Otherwise all seeds differ."""

@@ -73,7 +73,7 @@ def serve(
         match message:
             case Generate():
                 engine.add(message, message.guide if isinstance(message, GuidedGenerate) else None)
-                if formatted:
+                if formatted and message.id in engine.jobs:
                     formatted.add(message, engine)
             case Cancel():
                 engine.cancel(message.id)

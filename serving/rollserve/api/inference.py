@@ -18,6 +18,7 @@ from ..http.context import RequestContext
 from ..http.responses import ModelResponse
 from ..models.model import Model
 from ..planning.mode import HandlerPlan, Mode
+from .images import load_images
 from .responses import GenerationResponse, HandlerResponse, Parser
 from .selection import ADAPTER_FIELD, ADAPTER_HEADERS, adapter_named, set_adapters, split_adapters
 
@@ -79,6 +80,8 @@ async def _parse_with_adapters(
     document, names = split_adapters(document)
     renderer = await run_parser(size, partial(parse, document))
     set_adapters(model, renderer.request, [outside] if outside else names or [inference.adapter_as_model or as_model])
+    if renderer.request.images:
+        await load_images(await model.spec(), renderer.request)
     return renderer
 
 

@@ -36,6 +36,7 @@ LISTED = """
     smoothquant_alpha smoothquant_per_token smoothquant_per_channel awq_format awq_calib_size q_format calib_size
     calib_batch_size use_fp8_context_fmha
     threads kv_cache_tokens kv_cache_dtype load_in_4bit speculative_model_quantization async_mode
+    limit_mm_per_prompt mm_processor_kwargs
 """
 ALLOWED_KEYS = frozenset(attribute(ModelSettings, key) or key for key in LISTED.split())
 ALLOWED_INTERPRETERS = ("/usr/bin/python3", "/opt/djl/vllm_venv/bin/python", sys.executable)

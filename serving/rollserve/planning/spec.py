@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rollserve_engine.metadata.architectures import Config
 from rollserve_engine.metadata.gguf.names import is_gguf
+from rollserve_engine.metadata.vision import no_images_reason
 from rollserve_engine.schemas.chat.parser_settings import ParserSettings
 
 from ..artifacts.environments.python import Interpreter
@@ -47,11 +48,20 @@ class ModelSpec:
         return self.settings.enable_lora and (self.plan.mode is Mode.ROLLING or self.plan.has_own_handler)
 
     @property
+    def why_no_images(self) -> str | None:
+        return why_no_images(self.config, self.settings)
+
+    @property
     def variables(self) -> dict[str, str]:
         # The files are all here; only the model's own code, or the user's, may want more.
         usual = {} if self.settings.trust_remote_code or self.plan.code else {"HF_HUB_OFFLINE": "1"}
         enforced = {"HF_HUB_OFFLINE": "1", "PIP_NO_INDEX": "1"} if self.offline else {}
         return usual | self.interpreter.variables_with(self.settings.env or {}) | enforced
+
+
+def why_no_images(config: Config, settings: ModelSettings) -> str | None:
+    """As far as the config and the settings tell. A back end of the user's own answers for itself."""
+    return None if settings.backend_class else no_images_reason(config, settings.max_images, settings.runner)
 
 
 def named_directory(path: Path, settings: ModelSettings) -> Path | None:

@@ -76,5 +76,7 @@ def engine_config(
         cache_tokens=settings.kv_cache_tokens,
         gpu_memory_utilization=settings.gpu_memory_utilization,
         prefix_caching=settings.prefix_caching,
+        max_images=settings.max_images,
+        mm_processor_kwargs=settings.mm_processor_kwargs or {},
         extra=settings.extra,
     )

@@ -13,7 +13,6 @@ from rollserve_engine.protocol.generate import (
     Cancel,
     Failed,
     Formatted,
-    Generate,
     GeneratedToken,
     Preempted,
     PromptScored,
@@ -122,11 +121,7 @@ class Dispatcher:
             if not (isolated and worker.jobs):
                 job.worker = worker
                 worker.jobs.add(job.id)
-                worker.send(
-                    Generate(
-                        job.id, job.prompt_ids, job.parameters, job.generated, job.request.formatter_call, job.logprobs
-                    )
-                )
+                worker.send(job.as_message())
                 placed.append(job.id)
             # An isolated job has its worker to itself, or keeps others from it until it is empty.
             if isolated or len(worker.jobs) >= self._settings.max_rolling_batch_size:
@@ -141,7 +136,7 @@ class Dispatcher:
             free = [worker for worker in workers if len(worker.tokenizing) < MAX_TOKENIZING]
             if not free:
                 break
-            if long := request.generation.characters > LONG_PROMPTS:
+            if long := request.generation.characters > LONG_PROMPTS or bool(request.generation.images):
                 free = [worker for worker in free if sum(worker.tokenizing.values()) < MAX_TOKENIZING_LONG]
             if free:
                 request.worker = min(free, key=lambda worker: worker.in_flight)
@@ -218,6 +213,9 @@ class Dispatcher:
         request.queue_timer.stop()
         request.events.append((0, tokenized))
         generation = request.generation
+        pairs = zip(tokenized.images, generation.images, strict=True)
+        request.images = [replace(placed, data=given.data) for placed, given in pairs]
+        self._metrics.images.inc(len(request.images))
         for index in range(generation.outputs):
             job = Job(
                 next(ids),

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 from itertools import count
 
+from rollserve_engine.protocol.generate import Generate, PromptImage
 from rollserve_engine.protocol.invoke import Call
 from rollserve_engine.protocol.sampling_params import SamplingParams
 from rollserve_engine.schemas.rendering import Event
@@ -37,6 +38,7 @@ class Request:
     jobs: set["Job"] = field(default_factory=set)
     arrived: float = field(default_factory=time.monotonic)
     events: list[tuple[int, Event]] = field(default_factory=list)
+    images: list[PromptImage] = field(default_factory=list)  # with their places in the prompt
     ended: bool = False
     error: ServingError | None = None
     _reader: asyncio.Future[None] | None = None
@@ -74,3 +76,7 @@ class Job:
     crashes: int = 0  # of its workers, since its last token
     first_scheduled: float | None = None
     first_token: float = 0.0
+
+    def as_message(self) -> Generate:
+        replay = self.generated, self.request.formatter_call, self.logprobs
+        return Generate(self.id, self.prompt_ids, self.parameters, *replay, self.request.images)

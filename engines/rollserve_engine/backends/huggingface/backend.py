@@ -10,6 +10,7 @@ import torch
 from ...generation import batch_sampler
 from ...generation.backend import Backend, Capacity, LoadError, Report, Result
 from ...generation.defaults import GenerationDefaults
+from ...generation.scheduling.sliding_window import longest_chunk
 from ...generation.sequence import Chunk
 from ...generation.speculation.draft_model import DraftModel
 from ...generation.speculation.speculator import PromptLookup
@@ -27,6 +28,7 @@ from ...runners.loader import Loader, open_device
 from ...runners.open_checkpoint import open_checkpoint
 from ...runners.tensor_parallel import TensorParallelGroup
 from .cache_size import size_cache
+from .images import ImageSupport
 
 log = logging.getLogger(__name__)
 
@@ -93,11 +95,15 @@ class HuggingFaceBackend(Backend):
         self.tokenizer = Tokenizer(tokenizer)
         loader = _loader_class(config)(checkpoint, tokenizer, config, device, report, tp_group)
         prefill_tokens = config.prefill_tokens or PREFILL_TOKENS[device.type]
-        self.runner = runner = loader.build_runner(prefill_tokens + config.max_batch_size)
+        vision = ImageSupport(checkpoint, tokenizer, config)
+        self.runner = runner = loader.build_runner(prefill_tokens + vision.bidirectional_tokens + config.max_batch_size)
+        self.images = vision.load(runner, loader.weight_dtype, report)
+        self.why_no_images = vision.why_not
         if config.lora:
             self._offer_adapters(loader, runner)
 
-        size, max_length = size_cache(config, checkpoint.config, runner, tp_group, prefill_tokens + 1)
+        max_chunk = longest_chunk(prefill_tokens, vision.bidirectional_tokens)
+        size, max_length = size_cache(config, checkpoint.config, runner, tp_group, max_chunk)
         graphs, window = False, None
         if isinstance(runner, PagedRunner):
             cache = runner.allocate(size)
@@ -121,6 +127,7 @@ class HuggingFaceBackend(Backend):
             sliding_window=window,
             window_blocks=size.window_blocks,
             state_slots=size.state_slots,
+            bidirectional_tokens=vision.bidirectional_tokens,
         )
 
         eos = eos_ids(loader.generation_config.eos_token_id, tokenizer.eos_token_id, self.capacity.vocabulary_size)
@@ -133,6 +140,7 @@ class HuggingFaceBackend(Backend):
         features = f"{tp_group.description}{runner.name} runner{unbatched}, {runner.kernels.description}"
         features += ", CUDA graphs" if graphs else ""
         features += ", LoRA" if self.adapters else ""
+        features += ", images" if self.images else ""
         self.description = f"{checkpoint.config.model_type}, {features}, {precisions}"
         self._submitted: Sequence[Chunk] = ()
 
@@ -166,7 +174,7 @@ class HuggingFaceBackend(Backend):
 
         own = replace(config, model_path=config.draft_path, adapter_path=None) if config.draft_path else config
         own = replace(own, int4=True, int8=False) if config.draft_int4 else own
-        own = replace(own, draft_path=None, draft_int4=False, speculative_length=0, lora=False)
+        own = replace(own, draft_path=None, draft_int4=False, speculative_length=0, lora=False, max_images=0)
         own = replace(own, ranks=1, split_over=[], runner="auto", cache_tokens=None, trims_windows=False)
         own = replace(own, max_length=self.capacity.max_length, max_batch_size=DRAFTED_SEQUENCES)
         try:
@@ -183,6 +191,8 @@ class HuggingFaceBackend(Backend):
 
     def set_threads(self, threads: int) -> None:
         self.runner.set_threads(threads)
+        if self.images:
+            self.images.threads = threads
         for drafter in self.drafters:
             drafter.set_threads(threads)
 

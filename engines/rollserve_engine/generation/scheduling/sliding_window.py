@@ -7,6 +7,11 @@ from .block_pool import BlockPool
 from .cache_manager import CacheManager
 
 
+def longest_chunk(prefill_tokens: int, bidirectional_tokens: int) -> int:
+    """A draft follows a token, and an image may have to be computed whole."""
+    return max(prefill_tokens + 1, bidirectional_tokens)
+
+
 def most_window_blocks(window: int, max_chunk: int, block_size: int) -> int:
     """That one sequence holds. Neither end need lie on a block's edge."""
     return -(-(window + max_chunk) // block_size) + 1

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ...kernels.low_rank import Factors
+from ...metadata.vision import is_in_vision_tower
 from ...protocol.sampling_params import LoraRequest
 from ..base import Batch, PagedRunner
 from ..cache import RunnerCache
@@ -29,9 +30,13 @@ class LoraRunner(PagedRunner):
         self.name, self.kernels, self.length_cap = inner.name, inner.kernels, inner.length_cap
         self.cache_layout, self.short_rope_length = inner.cache_layout, inner.short_rope_length
         self.held: dict[int, Any] = {}
+        self._change_vision_tower: set[int] = set()
 
     def read(self, adapter: LoraRequest) -> LoadedAdapter:
-        return self.hold(adapter.id, read_factors(adapter, self._targets))
+        factors = read_factors(adapter, self._targets)
+        if any(map(is_in_vision_tower, factors)):
+            self._change_vision_tower.add(adapter.id)
+        return self.hold(adapter.id, factors)
 
     def hold(self, id: int, factors: Mapping[str, Factors]) -> LoadedAdapter:
         own = {}
@@ -45,6 +50,8 @@ class LoraRunner(PagedRunner):
 
     def forward(self, batch: Batch) -> Tensor:
         layers, held = self._layers, self.held
+        if any(chunk.images and chunk.adapter in self._change_vision_tower for chunk in batch.chunks):
+            raise ValueError("the adapter changes the vision tower, which only a merged checkpoint can do")
         # The probe's chunks name no adapter, so the trial adapter is held under the id 0.
         chosen = [(held[chunk.adapter] if chunk.adapter else held.get(0), chunk) for chunk in batch.chunks]
         layers.token_rows.choose([(adapter, len(chunk.tokens)) for adapter, chunk in chosen])

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ...protocol.generate import ChatPrompt, FieldNames
+from ...protocol.generate import ChatPrompt, FieldNames, PromptImage
 from ...protocol.sampling_params import Constraint, SamplingParams, Tool, ToolCalls
 from ..fields import Fields, checked_text, show
 from ..json_schema import ANY_OBJECT, MAX_SCHEMA_CHARACTERS, property_types, read_schema
@@ -48,6 +48,7 @@ class ChatRequest:
     include_reasoning: bool = True
     ignored: list[str] = field(default_factory=list)  # fields that have no effect
     names: FieldNames = field(default_factory=FieldNames)
+    images: list[PromptImage] = field(default_factory=list)  # one for each `images.MARK` in the messages
 
 
 def to_generation_request(chat: ChatRequest, parsers: ParserSettings) -> GenerationRequest:
@@ -97,7 +98,7 @@ def _prompt(chat: ChatRequest, calls: ToolCalls | None) -> ChatPrompt:
         document = checked_text("messages", json.dumps(arguments, ensure_ascii=False))
     except RecursionError:
         raise InvalidRequest("the arguments of a call in `messages` are nested too deeply", "messages") from None
-    return ChatPrompt(document, chat.required_variables, bool(calls and calls.parser == GENERAL_PARSER))
+    return ChatPrompt(document, chat.required_variables, bool(calls and calls.parser == GENERAL_PARSER), chat.images)
 
 
 def read_function(name: str, value: object) -> tuple[str, Fields]:

@@ -1,15 +1,15 @@
 """Labels for an image. It comes in the request: a URL or a path there is never opened."""
 
 import base64
-import io
 import re
 from functools import partial
 from typing import Any
 
 import transformers
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 from transformers.pipelines.image_classification import ClassificationFunction
 
+from ...runners.vision.image_files import open_image
 from ...schemas.request import InvalidRequest
 from ..checkpoint import TaskCheckpoint
 from ..forward import ForwardTask, Row, SharedForward, Work, pipeline_for
@@ -17,9 +17,6 @@ from ..inputs import by_name, describe, open_body, reject_unread
 from .classification import read_function, read_top_k
 
 MAX_IMAGES = 64
-MAX_PIXELS = 64_000_000
-MAX_ASPECT = 100  # A processor scales the short side up, and the long one with it.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")  # Not all that Pillow reads: for EPS it would run Ghostscript.
 DATA_URL = re.compile(r"\Adata:[^,]{0,100};base64,")
 
 
@@ -45,26 +42,7 @@ class ImageClassification(ForwardTask):
 
 
 def _decode(name: str, entry: object) -> Image.Image:
-    unreadable = f"`{name}` is not an image in one of the formats {', '.join(FORMATS)}"
-    try:
-        image = (
-            entry if isinstance(entry, Image.Image) else Image.open(io.BytesIO(_bytes(name, entry)), formats=FORMATS)
-        )
-        if image.format not in (None, "MPO", *FORMATS):  # MPO is a JPEG from a camera.
-            raise InvalidRequest(unreadable, name)
-        width, height = image.size
-        if width * height > MAX_PIXELS:
-            raise InvalidRequest(f"`{name}` has {width} by {height} pixels; the limit is {MAX_PIXELS} in all", name)
-        if not 0 < max(width, height) <= MAX_ASPECT * min(width, height):
-            raise InvalidRequest(
-                f"`{name}` is {width} by {height}: one side is over {MAX_ASPECT} times the other", name
-            )
-        image.load()
-    except UnidentifiedImageError:
-        raise InvalidRequest(unreadable, name) from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InvalidRequest(f"`{name}` cannot be decoded: {error}", name) from None
-    return image
+    return open_image(name, entry if isinstance(entry, Image.Image) else _bytes(name, entry))
 
 
 def _bytes(name: str, entry: object) -> bytes:

@@ -6,6 +6,8 @@ Whatever a client library may send back as history is accepted: a refusal would 
 import json
 from contextlib import suppress
 
+from rollserve_engine.protocol.generate import PromptImage
+from rollserve_engine.schemas.chat.images import MARK, image_at
 from rollserve_engine.schemas.chat.request import MAX_MESSAGES, MAX_TOOLS
 from rollserve_engine.schemas.fields import Fields, checked_text, show
 from rollserve_engine.schemas.rendering import Document
@@ -19,10 +21,12 @@ ROLES = {"system": "system", "developer": "system", "user": "user", "assistant":
 ROLES |= {"tool": "tool", "function": "tool"}
 # For each type of part, the key of its text.
 TEXT_PARTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+IMAGE_PARTS, DETAILS = ("image_url", "input_image"), ("auto", "low", "high", "original")
 THINKING_PARTS = {"thinking": "thinking", "reasoning": "reasoning"}
 
 
-def read_messages(body: Fields) -> list[Document]:
+def read_messages(body: Fields) -> tuple[list[Document], list[PromptImage]]:
+    images: list[PromptImage] = []
     values = body.find("messages")[1]
     if not isinstance(values, list) or not 0 < len(values) <= MAX_MESSAGES:
         example = '[{"role": "user", "content": "Hello"}]'
@@ -31,7 +35,7 @@ def read_messages(body: Fields) -> list[Document]:
     for index, value in enumerate(values):
         name = f"messages[{index}]"
         fields = Fields(f"`{name}`", value)
-        message = _read_message(name, fields)
+        message = _read_message(name, fields, images)
         if (call := fields.find("function_call")[1]) and "tool_calls" not in message:
             function_call_id = _call_id(index)
             message["tool_calls"] = [_read_call(f"{name}.function_call", {"id": function_call_id, "function": call})]
@@ -40,7 +44,7 @@ def read_messages(body: Fields) -> list[Document]:
         # As it grows, since serializing a huge chat in one call would hold the interpreter lock.
         check_characters("messages", characters := characters + len(json.dumps(message, ensure_ascii=False)))
         messages.append(message)
-    return messages
+    return messages, images
 
 
 def _call_id(index: int) -> str:
@@ -48,14 +52,14 @@ def _call_id(index: int) -> str:
     return f"call{index:05d}"
 
 
-def _read_message(name: str, fields: Fields) -> Document:
+def _read_message(name: str, fields: Fields, images: list[PromptImage]) -> Document:
     role = fields.find("role")[1]
     if not isinstance(role, str) or role not in ROLES:
         raise InvalidRequest(f"`{name}.role` must be one of {', '.join(ROLES)}, not {show(role)}", "messages")
     role, content = ROLES[role], fields.find("content")[1]
     if content is None and role in ("system", "user"):
         raise InvalidRequest(f"`{name}` has no `content`", "messages")
-    text, thinking = _read_content(f"{name}.content", content, may_think=role == "assistant")
+    text, thinking = _read_content(f"{name}.content", content, images, may_think=role == "assistant")
     text = text or _text(f"{name}.refusal", fields.find("refusal")[1])
     text = text or _text(f"{name}.audio.transcript", fields.nested("audio").find("transcript")[1])
     reasoning = fields.find("reasoning_content", "reasoning")[1]
@@ -72,21 +76,39 @@ def _text(name: str, value: object) -> str:
     return "" if value in ("", None) else checked_text(name, value)
 
 
-def _read_content(name: str, content: object, *, may_think: bool) -> tuple[str, str]:
+def _read_content(name: str, content: object, images: list[PromptImage], *, may_think: bool) -> tuple[str, str]:
     """The text and the thinking. Parts are joined, since many templates read only the first."""
     if not isinstance(content, list):
         return _text(name, content), ""
-    texts, thoughts = [], []
+    runs: list[list[str]] = [[]]  # of the texts between images
+    thoughts = []
     for index, value in enumerate(content):
         part = Fields(f"`{name}[{index}]`", {"type": "text", "text": value} if isinstance(value, str) else value)
         kind = part.text("type")
         if kind in TEXT_PARTS:
-            texts.append(_text(name, part.find(TEXT_PARTS[kind])[1]))
+            runs[-1].append(_text(name, part.find(TEXT_PARTS[kind])[1]))
+        elif kind in IMAGE_PARTS:
+            images.append(_read_image(f"{name}[{index}]", part))
+            runs.append([])
         elif kind in THINKING_PARTS and may_think:
             thoughts.append(_text(name, part.find(THINKING_PARTS[kind], "text")[1]))
         else:
-            raise InvalidRequest(f"`{name}` has a part of type {show(kind)}; only text is supported", name)
-    return "\n".join(texts), "\n".join(thoughts)
+            raise InvalidRequest(
+                f"`{name}` has a part of type {show(kind)}; only text and image_url are supported", name
+            )
+    return MARK.join(map("\n".join, runs)), "\n".join(thoughts)
+
+
+def _read_image(name: str, part: Fields) -> PromptImage:
+    """Some clients give the URL in place of the object that holds it."""
+    given = part.find("image_url")[1]
+    image = Fields(f"`{name}.image_url`", given if isinstance(given, dict) else {"url": given})
+    url, detail = image.find("url")[1], image.find("detail")[1] or part.find("detail")[1] or "auto"
+    if not isinstance(url, str):
+        raise InvalidRequest(f"`{name}.image_url.url` must be text, not {show(url)}", name)
+    if detail not in DETAILS:
+        raise InvalidRequest(f"`{name}.image_url.detail` must be one of {', '.join(DETAILS)}, not {show(detail)}", name)
+    return image_at(name, url, low_detail=detail == "low")
 
 
 def _read_calls(name: str, calls: object) -> list[Document]:

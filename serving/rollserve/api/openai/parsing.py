@@ -114,7 +114,7 @@ def parse_chat(
 
 
 def _read_chat(body: Fields, seed: int, parsers: ParserSettings) -> chat.ChatRequest:
-    messages = read_messages(body)
+    messages, images = read_messages(body)
     max_tokens = body.integer(*LENGTHS, minimum=1, unset=NO_LENGTH)
     parameters, seed_given = _read_sampling(body, max_tokens, chat.REST_OF_CONTEXT, seed)
     top_logprobs = body.integer("top_logprobs", minimum=0, maximum=MAX_ALTERNATIVES)
@@ -132,6 +132,7 @@ def _read_chat(body: Fields, seed: int, parsers: ParserSettings) -> chat.ChatReq
         add_generation_prompt=body.flag("add_generation_prompt") is not False,
         continue_final_message=bool(body.flag("continue_final_message")),
         include_reasoning=body.flag("include_reasoning") is not False,
+        images=images,
     )
     _read_tool_choice(body, request)
     _read_template_variables(body, request, parsers)

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import re
 import ssl
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -20,7 +21,7 @@ from ...errors import LoadFailed, NotAllowed, NothingThere
 from ...urls import hide_credentials, origin
 from ..cache import Report, digest
 from ..downloads import Downloads
-from ..locations import Location
+from ..locations import Location, LocationKind
 from .archives import inside, unpack
 
 MAX_REDIRECTS = 10
@@ -88,6 +89,21 @@ def _opened(location: Location, timeout: float, permit: Permit | None) -> Iterat
         except NETWORK_ERRORS as error:
             raise LoadFailed(f"cannot download {location}: {error}") from error
         yield reply
+
+
+def read_into_memory(url: str, max_bytes: int, seconds: float, permit: Permit) -> bytes:
+    location, content, deadline = Location(LocationKind.URL, url), bytearray(), time.monotonic() + seconds
+    with _opened(location, seconds, permit) as reply:
+        try:
+            for data in reply.iter_raw():
+                content += data
+                if len(content) > max_bytes:
+                    raise LoadFailed(f"{location} has more than {max_bytes} bytes, which is the limit")
+                if time.monotonic() > deadline:
+                    raise TimeoutError
+        except httpx.HTTPError as error:
+            raise LoadFailed(f"cannot download {location}: {error}") from error
+    return bytes(content)
 
 
 def _length(reply: httpx.Response) -> int | None:

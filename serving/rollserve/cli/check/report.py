@@ -9,12 +9,16 @@ from typing import Any
 
 import click
 
+from rollserve_engine.metadata.vision import has_vision_tower
+
 from ...artifacts.locations import LocationKind, Source
 from ...config.findings import Finding
 from ...config.resolve import Resolved
 from ...config.settings.value_types import MB
+from ...planning.mode import Mode
 from ...planning.placement import Machine
 from ...planning.planner import ModelPlan
+from ...planning.spec import why_no_images
 from ...urls import hide_credentials
 from .discovery import CheckResult
 
@@ -83,10 +87,20 @@ def _model(source: Source, plan: ModelPlan | None, with_defaults: bool) -> Docum
         "memory": list(_memory(plan)) if plan else [],
         "toolCallParser": plan and plan.parsers.tool_call_parser,
         "reasoningParser": plan and plan.parsers.reasoning_parser,
+        "images": _images(plan) if plan else None,
         "settings": _settings(config, with_defaults) if config else [],
         "handlerKeys": [{"key": entry.key, "origin": entry.origin} for entry in private],
         "findings": list(map(_finding, plan.findings if plan else ())),
     }
+
+
+def _images(plan: ModelPlan) -> Document | None:
+    """Of a model that has a vision tower."""
+    config, settings = plan.checkpoint and plan.checkpoint.config, plan.config.settings
+    if not (config and has_vision_tower(config) and plan.handling and plan.handling.mode is Mode.ROLLING):
+        return None
+    reason = why_no_images(config, settings)
+    return {"limit": 0 if reason else settings.max_images, "whyNone": reason}
 
 
 def _memory(plan: ModelPlan) -> Iterator[Document]:
@@ -139,9 +153,14 @@ def _model_lines(model: Document) -> Iterator[str]:
         "memory": "; ".join(map(_footprint, model["memory"])),
         "tool calls": model["toolCallParser"],
         "reasoning": model["reasoningParser"],
+        "images": model["images"] and _image_limit(model["images"]),
     }
     yield from (f"  {name + ':':12}{_safe(fact)}" for name, fact in facts.items() if fact)
     yield from _details(model)
+
+
+def _image_limit(images: Document) -> str:
+    return f"none: {images['whyNone']}" if images["whyNone"] else f"up to {images['limit']} in a chat"
 
 
 def _checkpoint(checkpoint: Document) -> str:

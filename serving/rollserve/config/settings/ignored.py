@@ -33,7 +33,6 @@ MODEL_KEYS = (
     ),
     IgnoredKeys("lora_* long_lora_* fully_sharded_loras", "it tunes vLLM's adapters, and rollserve's need no tuning"),
     IgnoredKeys("guided_decoding_backend", "constraints are always applied by llguidance", harmless="auto guidance"),
-    IgnoredKeys("limit_mm_per_prompt", "generation takes only text", loud=True),
     IgnoredKeys(
         "speculative_config speculative_* draft_model_tp_size",
         "speculation adjusts itself",

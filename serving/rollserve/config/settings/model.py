@@ -217,6 +217,18 @@ class ModelSettings:
         "option.kv_cache_dtype", value_types.or_else(CACHE_DTYPES, "auto"), "auto", scope=Scope.ROLLING
     )
     """`int8` nearly halves the cache, on a CPU. vLLM's `fp8` names and llama.cpp's `q8_0` give the same."""
+    max_images: int = setting(
+        "option.limit_mm_per_prompt", value_types.IMAGE_LIMIT, value_types.DEFAULT_IMAGES, scope=Scope.ROLLING
+    )
+    """[Images](images.md) in one chat, as `image=4` or `{"image": 4}`. With 0 the vision tower is not loaded."""
+    mm_processor_kwargs: dict[str, Any] | None = setting(
+        "option.mm_processor_kwargs", value_types.JSON_OBJECT, None, scope=Scope.ROLLING
+    )
+    """Options of transformers' image processor, such as `{"max_pixels": 1000000}`."""
+    allowed_media_domains: tuple[str, ...] = setting(
+        "option.allowed_media_domains", value_types.WORDS, (), server_wide=True, scope=Scope.ROLLING
+    )
+    """Hosts, each with a port or without, from which a chat's images may be fetched."""
     gpu_memory_utilization: float = setting(
         "option.gpu_memory_utilization",
         value_types.FRACTION,

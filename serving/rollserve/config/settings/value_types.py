@@ -1,5 +1,6 @@
 """The types of values. Each turns text into a value, or raises ValueError."""
 
+import json
 import re
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
@@ -130,6 +131,30 @@ def _variables(text: str) -> dict[str, str]:
 
 
 VARIABLES = ValueType("a list such as A=1,B=2", _variables, free_text=True)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError(text)
+    return value
+
+
+JSON_OBJECT = ValueType("a JSON object", _json_object, free_text=True)
+DEFAULT_IMAGES = 16
+
+
+def _image_limit(text: str) -> Any:
+    """vLLM's two forms, which may also limit videos and sound. No request holds those."""
+    if text.isdecimal():
+        return int(text)
+    limits = _json_object(text) if text.startswith("{") else _variables(text)
+    if limits.keys() - {"image", "video", "audio"}:
+        raise ValueError(text)
+    limit = limits.get("image", DEFAULT_IMAGES)
+    return COUNT.parse(str(limit.get("count", DEFAULT_IMAGES) if isinstance(limit, dict) else limit))
+
+
+IMAGE_LIMIT = ValueType('a limit such as image=4 or {"image": 4}', _image_limit, free_text=True)
 
 
 def _devices(text: str) -> str:

@@ -1,0 +1,1 @@
+"""Turns an image into the tokens that stand for it, and into their features, with transformers' own modules."""
