@@ -89,6 +89,17 @@ def check_attention(kernels, heads, shape, rule, steps):
             assert_near(rows, attention(q[:, span.start :], k, v, distance, rule)[0])
 
 
+@pytest.mark.parametrize("window", [None, 5])
+def test_the_tokens_of_a_bidirectional_span_see_one_another(kernels, window):
+    rule, (q, k, v) = AttentionConfig(0.3, window, bidirectional=True), (noise(kernels, 75, 1, 16) for _ in range(3))
+    cache, out = poisoned_cache(kernels, CacheShape(1, 16, 16), 5), torch.zeros_like(q)
+    cache.begin_step([Span(0, 3, range(5)), Span(3, 70, range(5), bidirectional=True), Span(73, 2, range(5))])
+    kernels.program(cache.attend(1, q, k, v, out, rule))()
+    distance = torch.arange(75)[:, None] - torch.arange(75)
+    distance[3:73, 3:73].clamp_(min=0)
+    assert_near(out, attention(*(part[None].float().cpu() for part in (q, k, v)), distance[None], rule)[0])
+
+
 CASES = {
     "plain": (2, CacheShape(2, 16, 16), {}),
     "groups of three, odd widths": (6, CacheShape(2, 20, 10), {}),

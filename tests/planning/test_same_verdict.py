@@ -290,6 +290,7 @@ def test_a_vision_language_checkpoint_is_served_as_its_text_model(tmp_path, kind
     model = save_vision_language(tmp_path, kind)
     assert errors(tmp_path) == []
     backend = load(tmp_path)
+    assert (planner(tmp_path).prepare(lambda progress: None).why_no_images or "") == backend.why_no_images
     assert backend.runner.name == ("fused" if kind in TEXT_MODELS else "flat")
     torch.testing.assert_close(logits_of(backend, IDS), model(torch.tensor([IDS])).logits[0], atol=2e-3, rtol=0)
     if kind in VISION_LANGUAGE_TYPES:
