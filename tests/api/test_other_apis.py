@@ -74,7 +74,7 @@ def test_n_logprobs_and_logit_bias(server):
         ({"messages": ["hi"]}, "must be a JSON object"),
         ({"messages": [{"role": ["user"], "content": "x"}]}, "role` must be one of"),
         ({"messages": [{"role": "user"}]}, "has no `content`"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text is supported"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url.url` must be text"),
         ({"messages": [{"role": "user", "content": "x", "name": "\ud800"}]}, "surrogate"),
         ({"tools": [{"type": "function"}]}, "`tools[0].function` must be a JSON object"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "the template's variables"),

@@ -251,7 +251,9 @@ def test_every_type_of_part_is_read_or_refused():
         if kind in ("text", "refusal"):
             assert for_template(message) == [{"role": "assistant", "content": "MARK"}]
         else:
-            with pytest.raises(InvalidRequest, match=f'a part of type "{kind}"'):
+            with pytest.raises(
+                InvalidRequest, match="must have a URL" if kind == "image_url" else f'a part of type "{kind}"'
+            ):
                 for_template(message)
 
 

@@ -333,3 +333,16 @@ def test_serving_logs_the_same_findings(check, start, tmp_path):
     for finding in found:
         level = {"note": "INFO", "warning": "WARNING"}[finding["level"]]
         assert re.search(f"{level} .*{re.escape(finding['problem'])}", log)
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "said"),
+    [
+        ("gemma3", "option.limit_mm_per_prompt=image=3", "up to 3 in a chat"),
+        ("gemma3", "option.runner=flat", "none: only the fused runner"),
+        ("llava", "", "none: only the text of 'llava'"),
+    ],
+)
+def test_it_says_whether_a_vision_language_model_takes_images(run, tmp_path, kind, text, said):
+    config = {"model_type": kind, "text_config": LLAMA, "vision_config": SIZES}
+    assert re.search(f"images: +{said}", run(model(tmp_path / "m", text, config)).output)

@@ -18,6 +18,20 @@ def test_counts_of_tokens(load, text, tokens):
     assert (config.settings.max_model_len, config.settings.prefill_tokens, config.warnings) == (tokens, tokens, [])
 
 
+@pytest.mark.parametrize(
+    ("text", "images"),
+    [("image=4", 4), ("image=0,video=2", 0), ('{"image": 3}', 3), ('{"image": {"count": 5}}', 5), ("video=0", 16)],
+)
+def test_limits_of_images(load, text, images):
+    assert load(f"option.limit_mm_per_prompt={text}").settings.max_images == images
+
+
+@pytest.mark.parametrize("text", ["images=4", "image=-1", '{"image": 1.5}', "{image: 2}", "[4]"])
+def test_what_is_no_limit_of_images(load, text):
+    with pytest.raises(ConfigError, match="limit_mm_per_prompt must be a limit such as image=4"):
+        load(f"option.limit_mm_per_prompt={text}")
+
+
 @pytest.mark.parametrize("text", ["0", "-2", "0k", "32kb", "k", "1.5"])
 def test_what_is_no_count(load, text):
     with pytest.raises(ConfigError, match="max_model_len must be a whole number"):
