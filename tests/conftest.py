@@ -1,5 +1,8 @@
+import atexit
 import contextlib
 import os
+import shutil
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -8,6 +11,11 @@ from tests.support.server import Server, scripted_model
 
 # Before torch is imported: its idle threads would spin on the core that the other test process needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+# Tiny checkpoints would litter the user's own cache. The processes of one run share its compiled kernels.
+if "ROLLSERVE_PACKED_DIR" not in os.environ:
+    os.environ["ROLLSERVE_PACKED_DIR"] = tempfile.mkdtemp(prefix="packed-")
+    atexit.register(shutil.rmtree, os.environ["ROLLSERVE_PACKED_DIR"], ignore_errors=True)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 settings.load_profile("seeded")

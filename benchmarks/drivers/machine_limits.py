@@ -12,7 +12,7 @@ import torch
 from llvmlite import ir
 
 from rollserve_engine.kernels.cpu.jit.code import F32, I8, I16, I32, Pointer, Value, Variable
-from rollserve_engine.kernels.cpu.jit.compiler import TASK_SIGNATURE, KernelBody, compile_module
+from rollserve_engine.kernels.cpu.jit.compiler import TASK_SIGNATURE, KernelBody, load_function
 from rollserve_engine.kernels.cpu.jit.target import host_target
 from rollserve_engine.kernels.cpu.matmul.dot_products import Operands
 from rollserve_engine.kernels.cpu.memory import reserve
@@ -28,11 +28,13 @@ Loop = Callable[[int, int], None]  # (address, count)
 
 
 def _compile(write: Callable[[KernelBody, Pointer], None]) -> Loop:
-    module = ir.Module()
-    task = KernelBody(ir.Function(module, TASK_SIGNATURE, "loop"), TARGET)
-    write(task, Pointer(task, task.function.args[0], I32))
-    task.builder.ret_void()
-    loop = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(compile_module(module, TARGET)["loop"])
+    def write_task(module: ir.Module) -> dict[str, str]:
+        task = KernelBody(ir.Function(module, TASK_SIGNATURE, "task"), TARGET)
+        write(task, Pointer(task, task.function.args[0], I32))
+        task.builder.ret_void()
+        return {}
+
+    loop = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 5)(load_function(repr(write), TARGET, write_task)[0])
     return lambda address, count: loop(address, 0, count, 0, 0)
 
 

@@ -15,6 +15,7 @@ from .app import Apis
 from .artifacts.adapters import clear_stale_copies
 from .config.properties import ConfigError, refuse_errors
 from .config.server import ServerConfig
+from .config.settings.value_types import MB
 from .console.routes import console_url
 from .errors import LoadFailed, Unavailable
 from .http.listener import Listener, overlaps
@@ -67,9 +68,7 @@ class Server:
         _return_large_buffers()
         sys.setswitchinterval(SWITCH_INTERVAL)
         gc.freeze()  # Open streams set off full collections, which need not go over all that was imported.
-        launcher = (
-            await connect(self._settings.ray_address) if self._settings.ray_address else await in_thread(Launcher)
-        )
+        launcher = await self._make_launcher()
         self._registry = Registry(ServerContext(self._config, launcher, Metrics(), self._on_model_given_up))
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
@@ -84,6 +83,13 @@ class Server:
             return status
         finally:
             await asyncio.gather(*(listener.close() for listener in self._listeners))
+
+    async def _make_launcher(self) -> Launcher:
+        settings = self._settings
+        if settings.ray_address:
+            return await connect(settings.ray_address)
+        limit = settings.memory_budget_mb and settings.memory_budget_mb * MB
+        return await in_thread(lambda: Launcher(memory_limit=limit, keeps_spare=settings.spare_process))
 
     def _bind(self) -> None:
         apis, settings = Apis(self._registry), self._settings

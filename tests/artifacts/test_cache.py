@@ -5,8 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from rollserve.artifacts.cache import sizes_in
 from rollserve.artifacts.environments.steps import cached_build
+from rollserve_engine.storage.cache import sizes_in
 from tests.support.origins import files_in, write_files
 
 HOLD_A_COPY = """

@@ -135,7 +135,7 @@ def test_other_arguments_are_a_command(engine, arguments, status, text):
 
 
 def test_caches_go_to_tmp_unless_one_is_mounted(engine, tmp_path):
-    code = "import huggingface_hub.constants as h, rollserve.artifacts.cache as r; "
+    code = "import huggingface_hub.constants as h, rollserve_engine.storage.cache as r; "
     code += "print(h.HF_HOME, r.cache_directory('x'))"
     command, mounted = ("python", "-c", code), "/root/.cache/huggingface"
     assert run_to_end(engine, Launch(command)) == (0, "/tmp/.cache/huggingface /tmp/.cache/rollserve/x\n")

@@ -13,6 +13,7 @@ from ..protocol.config import EngineConfig
 from ..protocol.control import Coverage
 from ..protocol.generate import PromptImage
 from ..protocol.sampling_params import LoraRequest
+from ..storage.prefixes import PrefixStore
 from . import sequence as sequences
 from .defaults import GenerationDefaults
 from .sampler import Sampler
@@ -127,6 +128,8 @@ class Backend(ABC):
     why_no_adapters = "only the HuggingFace back end applies adapters per request"
     images: ImageEncoder | None = None
     why_no_images = "only the HuggingFace back end takes them"
+    prefix_store: PrefixStore | None = None
+    mapped_from, mapped_bytes = "", 0  # as in `Ready`
     samples_on_device: bool = False  # its logits are costly to read, so the batch sampler is used
 
     @classmethod
@@ -143,6 +146,13 @@ class Backend(ABC):
     @abstractmethod
     def collect(self) -> list[Result]:
         """Whichever chunks are done, in any order. A slow back end returns now and then with none."""
+
+    def cached_tensors(self, kind: int, block: int) -> list[Tensor]:
+        """With a `prefix_store`: the contiguous tensors that hold a block. It is called on side threads.
+
+        `kind` counts full attention, sliding windows and recurrent state, of which a model may lack the last two.
+        """
+        raise NotImplementedError
 
     def take_notices(self) -> list[Message]:
         """Events for slow chunks: `Preempted` when one starts to wait its turn, `Advanced` while it makes progress."""

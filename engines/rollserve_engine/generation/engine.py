@@ -8,6 +8,7 @@ from ..protocol.control import Status
 from ..protocol.generate import Advanced, Failed, Generate, Preempted
 from .backend import Backend, Capacity, Result
 from .choice import choose_tokens
+from .disk_prefixes import DiskPrefixes
 from .guide import Guide
 from .image_queue import ImageQueue
 from .mask_wait import MaskWait
@@ -56,6 +57,9 @@ class Engine:
         self._speculator = Speculator(backend, self.scheduler, self.jobs)
         self._mask_wait = MaskWait()
         self._images = backend.images and ImageQueue(backend.images, self.scheduler)
+        self.disk = None
+        if backend.prefix_store and shares_prefixes:
+            self.disk = DiskPrefixes(backend.prefix_store, backend, self.scheduler)
 
     def add(self, request: Generate, guide: Guide | None = None) -> None:
         if request.images and not self._images:  # The worker that tokenized it had them.
@@ -93,6 +97,9 @@ class Engine:
         for job_id in output.admitted:
             self.backend.announce(job_id, self.jobs[job_id].prompt_length, self.jobs[job_id].max_length)
             self._events.append(Advanced(job_id))
+        for sequence in output.reading:
+            assert self.disk
+            self.disk.start_read(sequence)
         # The engine is getting on, so their silence must not be taken for a stall.
         self._events += map(Advanced, output.deferred)
         self._prefix_hit_tokens += output.prefix_hit_tokens
@@ -106,8 +113,17 @@ class Engine:
         self._events += self.backend.take_notices()
         results = self._mask_wait.take_ready(results, idle=not chunks)
         self._update(self._speculator.set_drafts_aside(results))
+        if self.disk:
+            self._finish_reads(self.disk, idle=not chunks)
         if self._images:
             self._update(self._images.take_turn(time.monotonic() - started if chunks else None))
+
+    def _finish_reads(self, disk: DiskPrefixes, *, idle: bool) -> None:
+        for sequence, succeeded in disk.finished_reads(idle=idle):
+            self.scheduler.complete_reads(sequence, succeeded=succeeded)
+            self._prefix_hit_tokens += sequence.computed
+            if sequence.id in self._cancelled_in_flight:
+                self._remove(self.jobs[sequence.id])
 
     def _update(self, results: list[Result]) -> None:
         choices = choose_tokens(self.backend, self.jobs, results)
@@ -119,6 +135,8 @@ class Engine:
                 self._events += job.advance(result, choices.get(result.id))
                 if result.id in self._speculator.drafts:
                     self._events += self._speculator.verify(job)
+            if self.disk and (job.finished or job.sequence.computed == job.prompt_length):
+                self.disk.save(job.sequence)
             if cancelled or job.finished:
                 self._remove(job)
 

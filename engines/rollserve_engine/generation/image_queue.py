@@ -59,7 +59,7 @@ class InTurns:
 
 def _missing(sequences: Iterable[Sequence]) -> list[tuple[Sequence, SequenceImage]]:
     """An image that the prefix cache covers is never encoded."""
-    pairs = ((sequence, image) for sequence in sequences for image in sequence.images)
+    pairs = ((sequence, image) for sequence in sequences if not sequence.reads for image in sequence.images)
     return [(sequence, image) for sequence, image in pairs if image.features is None and image.end > sequence.computed]
 
 

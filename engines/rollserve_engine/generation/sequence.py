@@ -15,6 +15,12 @@ def _digest(data: bytes) -> bytes:
     return hashlib.blake2b(data, digest_size=16).digest()
 
 
+class BlockRead(NamedTuple):
+    kind: int  # which of the scheduler's caches
+    block: int
+    content_hash: bytes
+
+
 @dataclass(eq=False)
 class SequenceImage:
     source: PromptImage
@@ -45,6 +51,7 @@ class Sequence:
     long_rope: bool = False
     common_blocks: int = 0  # how many of its first blocks an earlier sequence had too
     images: list[SequenceImage] = field(default_factory=list)
+    reads: list[BlockRead] = field(default_factory=list)  # It is in flight while these come from disk.
 
     @property
     def pending(self) -> int:

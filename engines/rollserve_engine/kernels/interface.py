@@ -177,6 +177,10 @@ class PagedCache(ABC, Generic[Op]):
         If `k` and `v` have no heads, an earlier call of this step has stored them.
         """
 
+    @abstractmethod
+    def tensors(self, block: int) -> list[Tensor]:
+        """The contiguous views that hold all of a block."""
+
     def record(
         self, run: Callable[[], None], rows: Rows, max_rows: int, max_sequences: int, others: Sequence[Self] = ()
     ) -> Callable[[], None]:
@@ -193,6 +197,10 @@ class StateCache(ABC, Generic[Op]):
     @abstractmethod
     def begin_step(self, updates: Sequence[StateUpdates]) -> None:
         """Say which states the rows of the next batch pass through."""
+
+    @abstractmethod
+    def tensors(self, slot: int) -> list[Tensor]:
+        """The contiguous views that hold all of a slot."""
 
     @abstractmethod
     def gated_delta(

@@ -128,7 +128,7 @@ def is_quantized(weight: Tensor) -> bool:
 
 def identity(weight: Tensor) -> Hashable:
     """Equal for tied weights, for as long as both live."""
-    return weight.runs if isinstance(weight, LazyTensor) else weight.data_ptr()
+    return weight.runs if isinstance(weight, LazyTensor) else weight.data_ptr() or id(weight)
 
 
 # Each of these gives None where its result cannot be lazy.

@@ -35,6 +35,9 @@ class TorchStateCache(StateCache[Callable[[], object]]):
     def begin_step(self, updates: Sequence[StateUpdates]) -> None:
         self._updates = updates
 
+    def tensors(self, slot: int) -> list[Tensor]:
+        return [layer[slot] for layer in self._states]
+
     def gated_delta(
         self, layer: int, qkv: Tensor, b: Tensor, a: Tensor, out: Tensor, weights: DeltaWeights
     ) -> list[Callable[[], object]]:

@@ -92,6 +92,9 @@ class SlotCache(PagedCache[TorchOp]):
         self.keys = [allocate(shape.heads, shape.key_width) for shape in shapes]
         self.values = [allocate(shape.heads, shape.value_width) for shape in shapes]
 
+    def tensors(self, block: int) -> list[Tensor]:
+        return [layer[block * BLOCK_SIZE :][:BLOCK_SIZE] for layer in (*self.keys, *self.values)]
+
 
 class TorchCache(SlotCache):
     def __init__(self, shapes: Sequence[CacheShape], blocks: int, device: torch.device, dtype: torch.dtype) -> None:

@@ -34,6 +34,9 @@ class SplitCache(PagedCache[TorchOp]):
         for part in self.parts:
             part.begin_step(spans)
 
+    def tensors(self, block: int) -> list[Tensor]:
+        return [tensor for part in self.parts for tensor in part.tensors(block)]
+
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionConfig) -> list[TorchOp]:
         part = self.parts[layer // self._layers_each]
 

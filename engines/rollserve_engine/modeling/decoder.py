@@ -21,6 +21,7 @@ from .image_inputs import image_rows, mrope_positions
 from .layers.norm import normed_residual
 from .packing import NamedMatrix, Packer
 from .program import Program, Scope
+from .recording import Recorder
 
 HEAD = "lm_head"
 # How transformers has begun the names of a vision-language model's text weights, in its files and in its classes.
@@ -59,7 +60,7 @@ class Decoder:
         if description.text_model:
             family = family._replace(decoder=f"{family.decoder}.{description.text_model}")
         self._logit_softcap = description.logit_softcap
-        weights = _by_model_name(weights, family, description.tied)
+        packer = weights = Recorder(packer, _by_model_name(weights, family, description.tied))
         width = len(weights[f"{family.decoder}.{family.final_norm}.weight"])
         self.program = Program(packer, width, max_rows)
         root = Scope(self.program, weights)
@@ -84,6 +85,7 @@ class Decoder:
         else:
             self.head, self._embedding = root.pack([HEAD], Role.HEAD), packer.pack([embedding], Role.EMBEDDING)
         self.program.embed_tokens(self._embedding, self.program.residual, description.embedding_scale)
+        self.packed = weights.finish(description)
 
     def _add_deepstack(self, index: int) -> None:
         """Qwen3-VL adds more of an image's features after each of the first layers."""

@@ -44,6 +44,18 @@ class HandlerConfig(Message):
 
 
 @dataclass
+class CacheDirectory(Message):
+    path: str
+    max_bytes: int
+    is_shared: bool = False  # Other users may read it, as when an image is built.
+
+
+@dataclass
+class Preload(Message):
+    """To a spare process, which has no model yet: do the imports that any load needs."""
+
+
+@dataclass
 class EngineConfig(Message):
     model_path: str
     max_batch_size: int
@@ -85,5 +97,16 @@ class EngineConfig(Message):
     trims_windows: bool = True  # Layers with a sliding window keep only that. A draft model's keep all.
     max_images: int = 1  # With none, the vision tower is not loaded.
     mm_processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    packed_cache: CacheDirectory | None = None
+    prefix_cache: CacheDirectory | None = None
+    free_memory: int | None = None  # what the memory budget has left for the cache, in bytes
+    min_cache_tokens: int = 0  # what the budget has counted on, which the cache gets whatever its share
+
+    @property
+    def runs_only_our_code(self) -> bool:
+        """And on a CPU."""
+        return self.device == "cpu" and not (
+            self.handling or self.backend_class or self.trust_remote_code or self.swarm
+        )
 
     most_adapters = property(lambda self: self.max_cpu_loras)  # its released name, which users' back ends may read

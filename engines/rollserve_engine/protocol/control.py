@@ -38,6 +38,8 @@ class Ready(Message):
     description: str
     max_length: int = 0  # both are 0 without a rolling batch
     cache_tokens: int = 0
+    mapped_from: str = ""  # the entry of the packed cache whose weights it shares
+    mapped_bytes: int = 0
 
 
 @dataclass

@@ -15,6 +15,14 @@ from .cache import CacheSize, RunnerCache
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}  # by option.dtype
 
 
+def open_device(name: str) -> torch.device:
+    if name.startswith("cuda") and not torch.cuda.is_available():
+        raise LoadError(
+            f"torch {torch.__version__} cannot use this machine's GPU; load_on_devices=cpu serves without it"
+        )
+    return torch.device(name)
+
+
 class Batch(NamedTuple):
     """A step's chunks, concatenated with no padding."""
 

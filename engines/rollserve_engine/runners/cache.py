@@ -44,6 +44,11 @@ class RunnerCache:
             for kind in set(slides)
         }
         self.states = kernels.state_cache(layout.states, size.state_slots) if layout.states else None
+        self._kinds: list[Any] = [self.paged.get(False), *filter(None, (self.paged.get(True), self.states))]
+
+    def tensors(self, kind: int, block: int) -> list[Tensor]:
+        """As `Backend.cached_tensors`."""
+        return cache.tensors(block) if (cache := self._kinds[kind]) else []
 
     def begin_step(self, chunks: Sequence[Chunk]) -> None:
         for slides, cache in self.paged.items():

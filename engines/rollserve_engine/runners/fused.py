@@ -33,7 +33,7 @@ class FusedRunner(PagedRunner):
         self.kernels = packer.kernels
         self._decoder = Decoder(description, weights, packer, max_rows, report)
         self._program = program = self._decoder.program
-        self.cache_layout = program.cache_layout
+        self.cache_layout, self.packed = program.cache_layout, self._decoder.packed
         self.short_rope_length = next((rope.short_length for rope in program.rotary_tables), None)
 
     def attach(self, cache: RunnerCache) -> None:

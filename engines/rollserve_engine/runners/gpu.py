@@ -13,6 +13,7 @@ from ..protocol.config import EngineConfig
 from ..protocol.control import LoadProgress
 from .base import PagedRunner, flatten
 from .cache import RunnerCache
+from .checking import TOLERANCE
 from .fused import FusedRunner
 from .probe import Probe, deviation
 from .tensor_parallel import TensorParallelGroup
@@ -50,9 +51,7 @@ def triton_works(device: torch.device, tp_group: TensorParallelGroup) -> bool:
     return True
 
 
-def prepare(
-    runner: PagedRunner, cache: RunnerCache, probe: Probe, tolerance: float, config: EngineConfig, report: Report
-) -> bool:
+def prepare(runner: PagedRunner, cache: RunnerCache, probe: Probe, config: EngineConfig, report: Report) -> bool:
     """Run each kind of step once, so that no request waits for a compiler. Returns whether steps are now graphs."""
     report(LoadProgress("warming up"))
     _run_trial_steps(runner, probe)
@@ -72,7 +71,7 @@ def prepare(
     report(LoadProgress("recording CUDA graphs"))
     try:
         runner.capture_cuda_graphs(config.max_batch_size)
-        if (error := _run_trial_steps(runner, probe)) > tolerance:
+        if (error := _run_trial_steps(runner, probe)) > TOLERANCE[runner.kernels.dtype]:
             raise LoadError(f"their logits differ from transformers' by {error:.1%}")
     except Exception as error:
         log.warning("CUDA graphs are disabled, so each step takes longer: %s", error)

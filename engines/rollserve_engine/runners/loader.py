@@ -37,14 +37,6 @@ from .tensor_parallel import RowParallelPacker, RowParallelShard, TensorParallel
 log = logging.getLogger(__name__)
 
 
-def open_device(name: str) -> torch.device:
-    if name.startswith("cuda") and not torch.cuda.is_available():
-        raise LoadError(
-            f"torch {torch.__version__} cannot use this machine's GPU; load_on_devices=cpu serves without it"
-        )
-    return torch.device(name)
-
-
 def choose_dtype(name: str, stored: torch.dtype, device: torch.device) -> torch.dtype:
     wanted = DTYPES.get(name, stored)
     if device.type == "cpu" and wanted != stored and wanted.itemsize == stored.itemsize:

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
-from ..protocol.config import EngineConfig
+from ..protocol.config import EngineConfig, Preload
 from ..protocol.control import StartupFailed
 from .channel import Channel
 from .process import guard_process_group, start_logging
-from .startup import StartupError, start_backend
+from .startup import StartupError, preload, start_backend
 
 log = logging.getLogger("rollserve_engine.worker")
 
@@ -35,6 +35,9 @@ def main(descriptor: int) -> None:
     channel = Channel(socket.socket(fileno=descriptor))
     guard_process_group()
     config = channel.inbox.get()
+    if isinstance(config, Preload):
+        preload()
+        config = channel.inbox.get()
     assert isinstance(config, EngineConfig)
     if config.rank:  # It would only repeat what rank 0 says.
         logging.getLogger("rollserve_engine").setLevel(logging.ERROR)

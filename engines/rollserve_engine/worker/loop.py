@@ -89,7 +89,8 @@ def serve(
     channel.deliver = deliver
     trim_memory()
     capacity = backend.capacity
-    channel.send([Ready(backend.description, capacity.max_length, capacity.blocks * capacity.block_size)])
+    sizes = capacity.max_length, capacity.blocks * capacity.block_size
+    channel.send([Ready(backend.description, *sizes, backend.mapped_from, backend.mapped_bytes)])
 
     while True:
         while not channel.inbox.empty():

@@ -1,16 +1,18 @@
 """Loads a back end, and says in words why one cannot be loaded."""
 
-import gc
+import importlib
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
+from ..imports import gc_paused
 from ..protocol.base import Message
 from ..protocol.config import EngineConfig
 from ..protocol.control import PACKING, LoadProgress
+from ..storage.fingerprints import software_digest
 from .channel import Channel
 from .process import release_unused_pages
 
@@ -29,17 +31,6 @@ class StartupError(Exception):
         self.out_of_memory = out_of_memory
 
 
-@contextmanager
-def _gc_paused() -> Iterator[None]:
-    """Importing makes a million objects and little garbage. The collector would go over them again and again."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
 def _report(channel: Channel, message: Message) -> None:
     channel.send([message])
     if isinstance(message, LoadProgress) and message.phase == PACKING:
@@ -47,22 +38,34 @@ def _report(channel: Channel, message: Message) -> None:
         release_unused_pages(libraries=message.done == 0)
 
 
-def start_backend(channel: Channel, config: EngineConfig) -> "Backend":
+def _before_imports(hidden: Iterable[str]) -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Torch's idle threads would spin on our kernels' cores.
-    runs_foreign_code = config.handling or config.backend_class or config.trust_remote_code or config.swarm
-    if config.device == "cpu" and not runs_foreign_code:
-        needs_accelerate = config.deepspeed or config.adapter_path or config.lora  # PEFT imports it.
-        for name in UNUSED_PACKAGES if needs_accelerate else (*UNUSED_PACKAGES, "accelerate"):
-            sys.modules.setdefault(name, None)  # type: ignore[arg-type]  # as if it were not installed
+    for name in hidden:
+        sys.modules.setdefault(name, None)  # type: ignore[arg-type]  # as if it were not installed
+
+
+def preload() -> None:
+    """All that a load from the packed cache imports. It is for a model that `runs_only_our_code`."""
+    _before_imports(UNUSED_PACKAGES)
+    with suppress(ImportError), gc_paused():  # The load will say what is missing.
+        for name in ("backends.huggingface.backend", "backends.huggingface.cached_load", "worker.loop"):
+            importlib.import_module(f"rollserve_engine.{name}")
+        software_digest()
+
+
+def start_backend(channel: Channel, config: EngineConfig) -> "Backend":
+    needs_accelerate = config.deepspeed or config.adapter_path or config.lora  # PEFT imports it.
+    unused = UNUSED_PACKAGES if needs_accelerate else (*UNUSED_PACKAGES, "accelerate")
+    _before_imports(unused if config.runs_only_our_code else ())
     channel.send([LoadProgress("importing torch")])
     try:
-        with _gc_paused():
+        with gc_paused():
             from ..backends import import_backend
             from ..generation.backend import LoadError
     except ImportError as error:
         raise StartupError(f"the worker's environment is incomplete: {error}") from error
     try:
-        with _gc_paused():
+        with gc_paused():
             load = import_backend(config, partial(_report, channel))
         backend = load()
         if config.chat_template:

@@ -22,10 +22,10 @@ from typing import BinaryIO
 from rollserve_engine.metadata.files import is_lfs_pointer
 from rollserve_engine.metadata.lora import CONFIG_FILE, WEIGHT_FILES, digest_of, lora_unsupported_reason
 from rollserve_engine.protocol.sampling_params import LoraRequest
+from rollserve_engine.storage.cache import CacheEntry, cache_directory, digest, private_folder
 
 from ..config.settings.model import ModelSettings
 from ..errors import InvalidInput
-from .cache import CacheEntry, cache_directory, digest, private_folder
 from .locations import HUB_ID
 from .model_directory import is_litter
 

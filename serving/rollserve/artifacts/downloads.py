@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO
 
+from rollserve_engine.storage.cache import CacheEntry, Report, WrongOwner, cache_directory, private_folder
+
 from ..config.settings.value_types import MB
 from ..errors import LoadFailed
-from .cache import CacheEntry, Report, WrongOwner, cache_directory, private_folder
 
 
 def offline_error(what: object) -> LoadFailed:

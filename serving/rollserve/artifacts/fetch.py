@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 from rollserve_engine.metadata.gguf.model import GgufModel
 from rollserve_engine.metadata.gguf.names import is_gguf
+from rollserve_engine.storage.cache import Report, digest, version_of
 
 from ..config.properties import ConfigError
 from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed
 from . import checkpoint
-from .cache import Report, digest, version_of
 from .checkpoint import ADAPTER_CONFIG, CONFIG, ConfigCheck, WeightFilter
 from .downloads import current_downloads
 from .locations import Location, LocationKind, classify, is_archive, scheme_of, split_tag

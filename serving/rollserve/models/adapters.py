@@ -9,9 +9,9 @@ from rollserve_engine.protocol.control import AdapterTable, LoadProgress
 from rollserve_engine.protocol.invoke import Part
 from rollserve_engine.protocol.sampling_params import LoraRequest, SamplingParams
 from rollserve_engine.schemas.request import GenerationRequest
+from rollserve_engine.storage.cache import Report
 
 from ..artifacts.adapters import AdapterRefused, snapshot_adapter, startup_adapters
-from ..artifacts.cache import Report
 from ..errors import (
     BadRequest,
     ClientLeft,

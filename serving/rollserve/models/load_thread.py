@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from rollserve_engine.protocol.control import LoadProgress
+from rollserve_engine.storage.cache import Report
 
-from ..artifacts.cache import Report
 from ..artifacts.downloads import Downloads, use_downloads
 from ..config.properties import ConfigError
 from ..errors import LoadFailed, ServingError

@@ -148,6 +148,7 @@ class Model:
             context.launcher,
             metrics,
             never_give_up=context.config.settings.health_check_override,
+            may_never_fit=self.origin is not Origin.API,
             gave_up=context.gave_up,
         )
         self.router = Router(settings, metrics, make_pool)
@@ -206,7 +207,8 @@ class Model:
             self._load_thread.monitor,
             *(worker.monitor for worker in self.pool.workers if worker.state is WorkerState.LOADING),
         ]
-        return next((monitor.progress for monitor in monitors if monitor), None)
+        waiting = LoadProgress("waiting for other models to free memory") if self.pool.waits_for_memory else None
+        return next((monitor.progress for monitor in monitors if monitor), waiting)
 
     async def spec(self) -> ModelSpec:
         """Waits until the files are here. Before that, `settings` and `pool` are provisional."""

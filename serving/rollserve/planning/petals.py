@@ -7,8 +7,8 @@ from pathlib import Path
 
 from rollserve_engine.metadata import petals
 from rollserve_engine.metadata.architectures import Config
+from rollserve_engine.storage.cache import Report, file_digest
 
-from ..artifacts.cache import Report, file_digest
 from ..artifacts.checkpoint import ConfigCheck, WeightFilter
 from ..artifacts.fetch import Files, fetch
 from ..config.settings.model import ModelSettings

@@ -14,9 +14,9 @@ from rollserve_engine.metadata.architectures import Config, unsupported_reason
 from rollserve_engine.metadata.petals import petals_unsupported_reason
 from rollserve_engine.metadata.tasks import TASKS, task_unsupported_reason
 from rollserve_engine.schemas.chat.parser_settings import ParserSettings
+from rollserve_engine.storage.cache import Report
 
 from ..artifacts.adapters import startup_adapters
-from ..artifacts.cache import Report
 from ..artifacts.checkpoint import CONFIG, COPY_ALL
 from ..artifacts.downloads import offline_error
 from ..artifacts.fetch import Files, Preview, entry_point_is_url, preview, with_local_entry_point
@@ -25,9 +25,10 @@ from ..config.findings import Finding, Level, error, has_error, in_order, warnin
 from ..config.handler_source import read_handler
 from ..config.model import ModelConfig, examine_model_config
 from ..config.server import ServerConfig
-from ..config.settings.value_types import closest
+from ..config.settings.value_types import MB, closest
 from ..errors import LoadFailed, OutOfMemory, Problem
 from . import petals, preparation, secure_mode
+from .caches import packed_cache, prefix_cache
 from .chat_template import check_chat_template, plan_parsers, read_chat_template
 from .checkpoint import check_config, check_files, file_warnings, guess_from_name
 from .diagnostics import diagnose
@@ -159,6 +160,8 @@ class Planner:
             secure_mode=self._server.secure_mode,
             offline=self._server.settings.offline,
             parsers=self.plan.parsers,
+            packed_cache=packed_cache(self._server),
+            prefix_cache=prefix_cache(self._server),
         )
         return preparation.complete(spec, self._server, report)
 
@@ -294,6 +297,8 @@ class Planner:
         plan, free = self.plan, self._machine.free_bytes
         if plan.memory is None or free is None or self._server.settings.ray_address:
             return
+        if limit := self._server.settings.memory_budget_mb:
+            free = min(free, limit * MB)
         for group, parallel in zip(plan.groups, plan.parallelism, strict=True):
             try:
                 if not group.device.gpus:

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from rollserve_engine.metadata.architectures import Config, unsupported_reason
 from rollserve_engine.metadata.petals import TOKENIZER_VARIABLE
+from rollserve_engine.storage.cache import Report, cache_directory, sizes_in
 
-from ..artifacts.cache import Report, cache_directory, sizes_in
 from ..artifacts.checkpoint import ConfigCheck
 from ..artifacts.downloads import Downloads, use_downloads
 from ..artifacts.fetch import Files, fetch, fetch_for_handler, preview, retrieve

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from rollserve_engine.storage.cache import version_of
+
 from ..artifacts.adapters import IN_HUB_CACHE
-from ..artifacts.cache import version_of
 from ..artifacts.checkpoint import read_config, read_gguf
 from ..config.findings import Finding, error, in_order
 from ..config.model import ModelConfig

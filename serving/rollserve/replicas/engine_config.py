@@ -78,5 +78,7 @@ def engine_config(
         prefix_caching=settings.prefix_caching,
         max_images=settings.max_images,
         mm_processor_kwargs=settings.mm_processor_kwargs or {},
+        packed_cache=spec.packed_cache,
+        prefix_cache=spec.prefix_cache,
         extra=settings.extra,
     )

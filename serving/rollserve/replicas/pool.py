@@ -61,8 +61,11 @@ class Pool:
         queue: RequestQueue,
         *,
         never_give_up: bool = False,
+        may_never_fit: bool = False,
         gave_up: Callable[[], object] = lambda: None,
     ) -> None:
+        """`may_never_fit`: with no minimum of workers, lack of memory refuses its requests and not the model."""
+        self._may_never_fit = may_never_fit
         self.name, self.settings, self.groups = name, settings, groups
         self.workers: list[Worker] = []
         self.failure: ServingError | None = None
@@ -70,7 +73,7 @@ class Pool:
         self._queue = queue
         self._adapters: AdapterTable | None = None
         self._wanting_a_worker = 0
-        self._launcher, self._metrics = launcher, metrics
+        self._launcher, self._budget, self._metrics = launcher, launcher.budget, metrics
         self._never_give_up, self._gave_up = never_give_up, gave_up
         self._failures = Backoff(settings.retry_reset_time)
         self._spec: ModelSpec | None = None
@@ -80,7 +83,7 @@ class Pool:
         self._reconcile_due = False
         self._tick: asyncio.TimerHandle | None = None
         self._change = asyncio.Event()
-        launcher.groups_by_model.append(groups)
+        launcher.budget.tenants.append(self)
 
     def ready_count(self, device: Device | None = None) -> int:
         return sum(worker.state is WorkerState.READY and device in (None, worker.device) for worker in self.workers)
@@ -94,6 +97,10 @@ class Pool:
         """Why no worker can serve for now, though they live."""
         reasons = [worker.status.trouble for worker in self.workers if worker.state is WorkerState.READY]
         return reasons[0] if reasons and all(reasons) else None
+
+    @property
+    def waits_for_memory(self) -> bool:
+        return self._budget.is_waiting(self)
 
     def set_adapters(self, table: AdapterTable) -> None:
         self._adapters = table
@@ -129,9 +136,16 @@ class Pool:
     async def start(self, spec: ModelSpec) -> None:
         await self._measure_memory(self.groups)
         for group in self.groups:
-            self._launcher.check_memory(spec, group.device, max(1, group.min_workers))
+            try:
+                self._budget.check_could_fit(self, self._launcher.need(spec, group.device), max(1, group.min_workers))
+            except OutOfMemory as error:
+                if group.min_workers or not self._may_never_fit:
+                    raise
+                log.error("%s cannot be loaded, and its requests will be refused: %s", self.name, error)
         self._spec = spec
         await self._wait_for_min_workers()
+        for group in self.groups if not self.workers else ():
+            self._launcher.prepare_spare(spec, group.device, at_once=True)
 
     async def rescale(self, groups: list[WorkerGroup]) -> None:
         """If the workers that this calls for cannot start, the old bounds hold."""
@@ -140,7 +154,7 @@ class Pool:
         for group in groups:
             missing = group.min_workers - sum(worker.device == group.device for worker in self.workers)
             if missing > 0 and self._spec:
-                self._launcher.check_memory(self._spec, group.device, missing)
+                self._budget.check_could_fit(self, self._launcher.need(self._spec, group.device), missing)
         self.groups[:] = groups
         try:
             await self._wait_for_min_workers()
@@ -185,9 +199,7 @@ class Pool:
 
     def _stop_everything(self, error: ServingError) -> None:
         self.stopped = True
-        self._launcher.groups_by_model[:] = [
-            groups for groups in self._launcher.groups_by_model if groups is not self.groups
-        ]
+        self._launcher.forget(self)
         self._queue.end_all(error)
         for worker in self.workers:
             worker.stop()
@@ -242,6 +254,7 @@ class Pool:
                 active[worker_id].in_flight,
             )
             active[worker_id].state = WorkerState.DRAINING
+        self._budget.keep_claims(self, changes.start)
         # A dying worker still holds its memory and its jobs, and its death may call for a pause.
         if any(worker.state is WorkerState.ENDING for worker in self.workers) or (self.closed and not waiting):
             return
@@ -252,13 +265,22 @@ class Pool:
             if self._launcher.needs_gpu_memory(device) and not self._launcher.gpu_memory.poll():
                 continue  # until a later tick
             try:
-                worker = self._launcher.start(spec, device, on_cpu, self)
+                if self._needs_room_on(device) and not self._budget.claim(self, self._launcher.need(spec, device)):
+                    continue
+                worker = self._launcher.start(spec, device, on_cpu, self, self)
             except LoadFailed as error:
                 self._start_failed(error, is_shortage=isinstance(error, Shortage | OutOfMemory))
             else:
                 pids = "".join(f", pid {process.pid}" for process in worker.processes if process.pid)
                 log.info("%s: started on %s%s", worker.name, device, pids)
                 self.workers.append(worker)
+            self._budget.keep_claims(self, set(changes.start) - {device})
+
+    def _needs_room_on(self, device: Device) -> bool:
+        """Other models make room for its first worker and for its minimum. Any more take only what is free."""
+        active = [worker for worker in self.workers if worker.state in (WorkerState.LOADING, WorkerState.READY)]
+        least = sum(group.min_workers for group in self.groups if group.device == device)
+        return not active or sum(worker.device == device for worker in active) < least
 
     def _cpu_workers(self) -> list[Worker]:
         return [worker for worker in self.workers if not worker.device.gpus and worker.state is not WorkerState.ENDING]
@@ -270,6 +292,8 @@ class Pool:
         log.info("%s is ready: %s, %d thread(s)%s", worker.name, ready.description, worker.threads, sizes)
         self._has_served = True
         self._launcher.gpu_memory.invalidate()
+        if self._spec:
+            self._launcher.prepare_spare(self._spec, worker.device, at_once=False)
         self._send_adapters(worker)
         self._queue.on_worker_ready(worker)
         self.schedule_reconcile()
@@ -282,6 +306,7 @@ class Pool:
 
     def on_worker_exit(self, worker: Worker, fault: str | None) -> None:
         self.workers.remove(worker)
+        self._budget.release(worker)
         self._launcher.gpu_memory.invalidate()
         self._queue.on_worker_exit(worker, fault)
         self.schedule_reconcile()

@@ -114,6 +114,8 @@ class Worker:
         self.tokenizing: dict[int, bool] = {}  # by request: whether its prompts are long
         self.calls: set[int] = set()  # that its handler has not finished
         self.last_used = time.monotonic()
+        self.ready_at, self.load_seconds = 0.0, 0.0
+        self.mapped_from, self.mapped_bytes = "", 0  # as in `Ready`
         self.startup_failure: StartupFailed | None = None  # its own reason for not loading
 
         self._listener, self._configs = listener, configs
@@ -237,7 +239,9 @@ class Worker:
         if not self._loading:
             self.monitor.stop()
             self._heartbeat.restart()
-            self.state, self.ready, self.last_used = WorkerState.READY, self._first_ready, time.monotonic()
+            self.state, self.ready, self.ready_at = WorkerState.READY, self._first_ready, time.monotonic()
+            self.load_seconds, self.last_used = self.ready_at - self.last_used, self.ready_at
+            self.mapped_from, self.mapped_bytes = message.mapped_from, message.mapped_bytes
             self._listener.on_worker_ready(self)
 
     def _exited(self, rank: int, how: str) -> None:

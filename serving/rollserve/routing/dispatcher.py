@@ -55,6 +55,7 @@ class Dispatcher:
     ) -> None:
         self.clock = Clock()  # for waits: it stands still while a worker loads
         self.requests: dict[int, Request] = {}
+        self.waits_for_memory: Callable[[], bool] = lambda: False
         self._settings, self._workers, self._metrics, self._changed = settings, workers, metrics, changed
         self._untokenized: dict[int, Request] = {}
         self._affinity = PrefixAffinity()
@@ -289,7 +290,8 @@ class Dispatcher:
             if is_served() or any(worker.dying for worker in self._workers):
                 deadline.restart()
             else:
-                give_up(QueueTimeout(f"no {wanted} came free within {limit:g} s (queue_timeout)"))
+                what = "memory, which other models hold," if self.waits_for_memory() else wanted
+                give_up(QueueTimeout(f"no {what} came free within {limit:g} s (queue_timeout)"))
 
         limit = self._settings.effective_queue_timeout
         deadline = Deadline(limit, expired, self.clock.now)

@@ -26,6 +26,7 @@ class Router:
     ) -> None:
         self.pool = pool = make_pool(self)
         self.dispatcher = Dispatcher(settings, pool.workers, metrics, pool.schedule_reconcile)
+        self.dispatcher.waits_for_memory = lambda: pool.waits_for_memory
         self.invoker = Invoker(settings, pool.workers, metrics, pool.schedule_reconcile, self.dispatcher.wait_deadline)
         self.control_requests = ControlRequests(self.invoker, pool.workers)
         self._held_open = 0

@@ -6,7 +6,8 @@ import socket
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
 
-from ..artifacts.cache import cache_directory
+from rollserve_engine.storage.cache import cache_directory
+
 from ..errors import LoadFailed
 
 Host = IPv4Address | IPv6Address

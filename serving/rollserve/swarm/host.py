@@ -11,8 +11,8 @@ from rollserve_engine.metadata.architectures import Config
 from rollserve_engine.metadata.machine import usable_cores
 from rollserve_engine.metadata.swarm import ServerInfo, format_spans
 from rollserve_engine.protocol.control import LoadProgress
+from rollserve_engine.storage.cache import Report
 
-from ..artifacts.cache import Report
 from ..artifacts.environments.interpreter import find_interpreter
 from ..artifacts.fetch import Files
 from ..artifacts.locations import Source

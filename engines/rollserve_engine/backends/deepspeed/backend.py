@@ -11,8 +11,7 @@ from ...generation.backend import Report, Result
 from ...generation.sequence import Chunk
 from ...protocol.config import EngineConfig
 from ...protocol.control import LoadProgress
-from ...runners.base import flatten
-from ...runners.loader import open_device
+from ...runners.base import flatten, open_device
 from ..huggingface.backend import HuggingFaceBackend
 from .adapters import RankAdapters
 from .autotp import AutoTensorParallel

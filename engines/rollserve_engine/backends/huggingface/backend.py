@@ -1,34 +1,29 @@
 """The default back end: it loads a runner and a cache, and runs each step's chunks as one forward."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self, cast
 
 import torch
 
 from ...generation import batch_sampler
-from ...generation.backend import Backend, Capacity, LoadError, Report, Result
-from ...generation.defaults import GenerationDefaults
+from ...generation.backend import Adapters, Backend, Capacity, LoadError, Report, Result
 from ...generation.scheduling.sliding_window import longest_chunk
 from ...generation.sequence import Chunk
 from ...generation.speculation.draft_model import DraftModel
 from ...generation.speculation.speculator import PromptLookup
 from ...generation.tokenizer import Tokenizer
 from ...kernels.interface import BLOCK_SIZE
-from ...metadata.architectures import eos_ids
 from ...protocol.base import Message
 from ...protocol.config import EngineConfig
 from ...protocol.control import LoadProgress
-from ...runners import gpu
-from ...runners.base import PagedRunner, Runner, StateLost, flatten
-from ...runners.checking import TOLERANCE
-from ...runners.fallback.runner import FallbackRunner
-from ...runners.loader import Loader, open_device
-from ...runners.open_checkpoint import open_checkpoint
+from ...runners.base import PagedRunner, Runner, StateLost, flatten, open_device
 from ...runners.tensor_parallel import TensorParallelGroup
 from .cache_size import size_cache
 from .images import ImageSupport
+from .model import LoadedModel, ModelFiles
+from .prefix_store import checkpoint_key, open_prefix_store
 
 log = logging.getLogger(__name__)
 
@@ -39,20 +34,6 @@ IDLE_BLOCKS = 64  # bounds the prefix cache at first, where memory is taken only
 DEFAULT_DRAFT_LENGTH = 7
 DRAFTED_SEQUENCES = 2  # In a larger batch, a draft model costs more than it gains.
 DRAFT_CALL_COST = 0.03  # a draft step's fixed overhead, as a share of the main model's step
-# What generate() would take from generation_config.json and we do not, each with the value that does nothing.
-UNAPPLIED = {
-    **dict.fromkeys(("num_beams", "repetition_penalty"), 1),
-    **dict.fromkeys(("do_sample", "min_length", "min_new_tokens", "no_repeat_ngram_size", "forced_eos_token_id"), 0),
-    **dict.fromkeys(("bad_words_ids", "suppress_tokens"), 0),
-}
-ENCODER_DECODER_APPLIES = ("min_length", "min_new_tokens", "no_repeat_ngram_size", "forced_eos_token_id")
-
-
-def _log_unapplied(generation_config: Any, applied: Collection[str]) -> None:
-    changed = {name: value for name, value in generation_config.to_diff_dict().items() if name not in applied}
-    if names := [name for name, neutral in UNAPPLIED.items() if (changed.get(name) or neutral) != neutral]:
-        advice = "; option.rolling_batch=disable gives beam search" if "num_beams" in names else ""
-        log.info("The checkpoint's generation settings %s are not applied%s", ", ".join(names), advice)
 
 
 def _why_no_drafts(runner: Runner) -> str | None:
@@ -71,12 +52,23 @@ def _draft_length(config: EngineConfig, runner: Runner) -> int:
     return DEFAULT_DRAFT_LENGTH if config.device == "cpu" or config.draft_path else 0
 
 
-def _loader_class(config: EngineConfig) -> type[Loader]:
-    if not config.lora:
-        return Loader
-    from ...runners.lora.loading import LoraLoader  # PEFT takes seconds to import.
+def _load_model(
+    files: ModelFiles, config: EngineConfig, max_rows: int, report: Report, tp_group: TensorParallelGroup
+) -> LoadedModel:
+    def first_load(report: Report) -> LoadedModel:
+        files.tokenizer  # noqa: B018 - It reports the slow imports.
+        from .first_load import load_checkpoint
 
-    return LoraLoader
+        torch.set_num_threads(config.threads)
+        return load_checkpoint(files, config, max_rows, report, tp_group)
+
+    if config.packed_cache and config.device == "cpu" and not config.split_over:
+        from .cached_load import CachedLoad, cache_kernels, may_be_cached
+
+        cache_kernels(config.packed_cache)
+        if may_be_cached(files, config):
+            return CachedLoad(files, config, max_rows, report).run(config.packed_cache, first_load)
+    return first_load(report)
 
 
 class HuggingFaceBackend(Backend):
@@ -86,37 +78,36 @@ class HuggingFaceBackend(Backend):
 
     @torch.inference_mode()
     def __init__(self, config: EngineConfig, report: Report, tp_group: TensorParallelGroup) -> None:
-        torch.set_num_threads(config.threads)
-        report(LoadProgress("reading the tokenizer"))
-        device = open_device(config.device)
-        checkpoint = open_checkpoint(config.model_path, config.trust_remote_code, config.adapter_path)
-        checkpoint.check_runners_can_serve()
-        tokenizer = checkpoint.open_tokenizer()
-        self.tokenizer = Tokenizer(tokenizer)
-        loader = _loader_class(config)(checkpoint, tokenizer, config, device, report, tp_group)
-        prefill_tokens = config.prefill_tokens or PREFILL_TOKENS[device.type]
-        vision = ImageSupport(checkpoint, tokenizer, config)
-        self.runner = runner = loader.build_runner(prefill_tokens + vision.bidirectional_tokens + config.max_batch_size)
-        self.images = vision.load(runner, loader.weight_dtype, report)
+        device, files = open_device(config.device), ModelFiles(config, report)
+        checkpoint = checkpoint_key(config)
+        prefill_tokens, vision = config.prefill_tokens or PREFILL_TOKENS[device.type], ImageSupport(files, config)
+        max_rows = prefill_tokens + vision.bidirectional_tokens + config.max_batch_size
+        self._model = model = _load_model(files, config, max_rows, report, tp_group)
+        self.runner, self.tokenizer = model.runner, Tokenizer(model.tokenizer)
+        info, runner = model.info, model.runner
+        self.images = vision.load(runner, info.weight_dtype, report)
         self.why_no_images = vision.why_not
         if config.lora:
-            self._offer_adapters(loader, runner)
+            self._offer_adapters(model)
 
         max_chunk = longest_chunk(prefill_tokens, vision.bidirectional_tokens)
-        size, max_length = size_cache(config, checkpoint.config, runner, tp_group, max_chunk)
+        size, max_length = size_cache(config, info.text_config, runner, tp_group, max_chunk)
         graphs, window = False, None
         if isinstance(runner, PagedRunner):
-            cache = runner.allocate(size)
+            self._cache = cache = runner.allocate(size)
             window = runner.cache_layout.window if size.window_blocks else None
             if device.type == "cuda":
-                graphs = gpu.prepare(runner, cache, loader.probe, TOLERANCE[runner.kernels.dtype], config, report)
+                from ...runners import gpu
+
+                assert model.probe
+                graphs = gpu.prepare(runner, cache, model.probe, config, report)
         self.samples_on_device = device.type == "cuda"
         self.capacity = Capacity(
             size.blocks,
             BLOCK_SIZE,
             max_length,
             prefill_tokens,
-            loader.probe.vocabulary_size,
+            info.vocabulary_size,
             shares_prefixes=isinstance(runner, PagedRunner),
             gentle_chunk=LONG_PREFILL_CHUNK if device.type == "cpu" and not config.prefill_tokens else None,
             idle_blocks=IDLE_BLOCKS if device.type == "cpu" and not config.cache_tokens else None,
@@ -130,41 +121,46 @@ class HuggingFaceBackend(Backend):
             bidirectional_tokens=vision.bidirectional_tokens,
         )
 
-        eos = eos_ids(loader.generation_config.eos_token_id, tokenizer.eos_token_id, self.capacity.vocabulary_size)
-        self.eos_token_ids = frozenset(eos)
-        if self.capacity.encodes_prompt:
-            self.generation_defaults = GenerationDefaults.of_encoder_decoder(loader.generation_config)
-        _log_unapplied(loader.generation_config, ENCODER_DECODER_APPLIES if self.capacity.encodes_prompt else ())
-        precisions = f"{loader.describe_weights()}, {runner.kernels.cache_dtype} cache".replace("torch.", "")
-        unbatched = " (unbatched)" if isinstance(runner, FallbackRunner) and not runner.batches else ""
-        features = f"{tp_group.description}{runner.name} runner{unbatched}, {runner.kernels.description}"
-        features += ", CUDA graphs" if graphs else ""
-        features += ", LoRA" if self.adapters else ""
-        features += ", images" if self.images else ""
-        self.description = f"{checkpoint.config.model_type}, {features}, {precisions}"
+        self.eos_token_ids, self.generation_defaults = frozenset(info.eos_token_ids), info.generation_defaults
+        self.parameters, self.weight_bytes = info.parameters, info.weight_bytes
+        self.mapped_from, self.mapped_bytes = model.mapped_from, model.mapped_bytes
+        self.description = self._describe(tp_group, graphs)
+        if checkpoint:
+            self.prefix_store = open_prefix_store(config, checkpoint, runner, (self.description, window))
         self._submitted: Sequence[Chunk] = ()
-
-        report(LoadProgress("warming up"))
-        runner.announce(0, 1)
-        (result,) = self._compute([Chunk(0, [0], 0, [0], 1)])
-        if self.samples_on_device and result.logits is not None:
-            batch_sampler.warm_up(result.logits)
-        if result.logits is not None:
-            self.draw_tokens = runner.kernels.sampler(result.logits.shape[1])
-        runner.release(0)
-        self.parameters, self.weight_bytes = loader.parameters, loader.weight_bytes
+        # A mapped model has just run its probe.
+        self.draw_tokens = runner.kernels.sampler(model.logits_width or self._warm_up(report))
         if self.capacity.draft_length:
             self.drafters = [PromptLookup()]
-            drafts_for_itself = config.draft_int4 and not (config.int4 or checkpoint.quantization)
+            drafts_for_itself = config.draft_int4 and not (config.int4 or info.is_quantized)
             if (config.draft_path or drafts_for_itself) and config.rank == 0:
                 self.drafters = [*self.drafters, self._load_draft_model(config, report)]
         runner.set_threads(config.threads)
 
-    def _offer_adapters(self, loader: Any, runner: Any) -> None:
-        if loader.lora_unsupported_reason:
-            self.why_no_adapters = loader.lora_unsupported_reason
+    def _describe(self, tp_group: TensorParallelGroup, graphs: bool) -> str:
+        runner, info = self.runner, self._model.info
+        unbatched = "" if getattr(runner, "batches", True) else " (unbatched)"
+        features = {"CUDA graphs": graphs, "LoRA": self.adapters, "images": self.images}
+        parts = [info.model_type, f"{tp_group.description}{runner.name} runner{unbatched}", runner.kernels.description]
+        parts += [*filter(features.get, features), info.weights, f"{runner.kernels.cache_dtype} cache"]
+        return ", ".join(parts).replace("torch.", "")
+
+    def _warm_up(self, report: Report) -> int:
+        """Returns the width of the logits."""
+        report(LoadProgress("warming up"))
+        self.runner.announce(0, 1)
+        (result,) = self._compute([Chunk(0, [0], 0, [0], 1)])
+        self.runner.release(0)
+        assert result.logits is not None
+        if self.samples_on_device:
+            batch_sampler.warm_up(result.logits)
+        return result.logits.shape[1]
+
+    def _offer_adapters(self, model: LoadedModel) -> None:
+        if model.why_no_adapters:
+            self.why_no_adapters = model.why_no_adapters
         else:
-            self.adapters = runner
+            self.adapters = cast(Adapters, model.runner)
 
     def _load_draft_model(self, config: EngineConfig, report: Report) -> DraftModel:
         def report_draft(message: Message) -> None:
@@ -175,7 +171,9 @@ class HuggingFaceBackend(Backend):
         own = replace(config, model_path=config.draft_path, adapter_path=None) if config.draft_path else config
         own = replace(own, int4=True, int8=False) if config.draft_int4 else own
         own = replace(own, draft_path=None, draft_int4=False, speculative_length=0, lora=False, max_images=0)
-        own = replace(own, ranks=1, split_over=[], runner="auto", cache_tokens=None, trims_windows=False)
+        own = replace(
+            own, ranks=1, split_over=[], runner="auto", cache_tokens=None, trims_windows=False, prefix_cache=None
+        )
         own = replace(own, max_length=self.capacity.max_length, max_batch_size=DRAFTED_SEQUENCES)
         try:
             draft = HuggingFaceBackend.load(own, report_draft)
@@ -185,6 +183,7 @@ class HuggingFaceBackend(Backend):
                 raise LoadError("its tokenizer is not the main model's")
         except LoadError as error:
             raise LoadError(f"option.speculative_draft_model: {error}") from error
+        self.mapped_bytes += draft.mapped_bytes
         cost = draft.weight_bytes / self.weight_bytes + DRAFT_CALL_COST  # Reading the weights bounds a small step.
         log.info("The draft model is %s; one of its tokens costs about %.2f steps", draft.description, cost)
         return DraftModel(draft, cost, self.capacity.vocabulary_size)
@@ -195,6 +194,9 @@ class HuggingFaceBackend(Backend):
             self.images.threads = threads
         for drafter in self.drafters:
             drafter.set_threads(threads)
+
+    def cached_tensors(self, kind: int, block: int) -> list[torch.Tensor]:
+        return self._cache.tensors(kind, block)
 
     def announce(self, sequence_id: int, prompt_length: int, max_length: int) -> None:
         self.runner.announce(sequence_id, prompt_length)

@@ -1,15 +1,15 @@
 """How long a sequence may be, and how large the cache."""
 
 import logging
+import math
 from operator import itemgetter
-from typing import Any
 
 import torch
 
 from ...generation.backend import LoadError
 from ...generation.scheduling.sliding_window import most_window_blocks
 from ...kernels.interface import BLOCK_SIZE
-from ...metadata.architectures import rope_length_cap
+from ...metadata.architectures import Config, rope_length_cap
 from ...metadata.machine import available_memory
 from ...protocol.config import EngineConfig
 from ...runners.base import PagedRunner, Runner
@@ -26,11 +26,10 @@ GPU_STEP_RESERVE = 2 << 30
 SLOTS_PER_SEQUENCE = 4  # of recurrent state: its own, and checkpoints
 
 
-def _context_length(model_config: Any, config: EngineConfig, runner: Runner) -> int:
-    text_config = model_config.get_text_config()
-    stated = (getattr(text_config, name, None) or 0 for name in LENGTH_FIELDS)
+def _context_length(text_config: Config, config: EngineConfig, runner: Runner) -> int:
+    stated = (text_config.get(name) or 0 for name in LENGTH_FIELDS)
     length = next((value for value in stated if value > 0), config.max_length or DEFAULT_CONTEXT)
-    rope_cap = None if runner.short_rope_length else rope_length_cap(text_config.to_dict())
+    rope_cap = None if runner.short_rope_length else rope_length_cap(text_config)
     limits = {
         "that is the model's own limit": length,
         "its RoPE type changes every position's encoding beyond that": rope_cap,
@@ -52,7 +51,8 @@ def _free_bytes(config: EngineConfig, runner: Runner) -> tuple[int, float]:
     """And the share of them that the cache takes unless it is told otherwise."""
     kernels = runner.kernels
     if kernels.device.type != "cuda":
-        return available_memory(), config.memory_share * CPU_CACHE_SHARE
+        budgeted = math.inf if config.free_memory is None else config.free_memory
+        return int(min(available_memory(), budgeted)), config.memory_share * CPU_CACHE_SHARE
     torch.cuda.empty_cache()
     if not isinstance(runner, PagedRunner):
         return _gpu_free_bytes(kernels.device, config), config.memory_share
@@ -91,7 +91,8 @@ def _cache_size(config: EngineConfig, runner: Runner, max_length: int, per_windo
                 f"but {max(free, 0) / 1e6:.0f} MB are free"
             )
         return size
-    room, one_sequence = int(free * share) - slots * sizes.per_state, -(-max_length // BLOCK_SIZE)
+    room = max(int(free * share) - slots * sizes.per_state, min(free, config.min_cache_tokens * sizes.per_token))
+    one_sequence = -(-max_length // BLOCK_SIZE)
     blocks = _divide(room, block_bytes, window_bytes, one_sequence, windows)
     blocks = min(blocks, config.max_batch_size * one_sequence)
     window_blocks = min(blocks, windows, (room - blocks * (block_bytes - window_bytes)) // max(window_bytes, 1))
@@ -103,10 +104,10 @@ def _cache_size(config: EngineConfig, runner: Runner, max_length: int, per_windo
 
 
 def size_cache(
-    config: EngineConfig, model_config: Any, runner: Runner, tp_group: TensorParallelGroup, max_chunk: int
+    config: EngineConfig, text_config: Config, runner: Runner, tp_group: TensorParallelGroup, max_chunk: int
 ) -> tuple[CacheSize, int]:
     """The cache, and the length that it allows."""
-    max_length = _context_length(model_config, config, runner)
+    max_length = _context_length(text_config, config, runner)
     sides = 1 if runner.decoder_start is None else 2  # An encoder-decoder's prompt and output may each be that long.
     window = runner.cache_layout.window if isinstance(runner, PagedRunner) and config.trims_windows else None
     per_window = most_window_blocks(window, max_chunk, BLOCK_SIZE) if window and window < max_length else 0

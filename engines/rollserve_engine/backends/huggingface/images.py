@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
@@ -12,7 +11,7 @@ from ...metadata.vision import has_vision_tower, no_images_reason
 from ...protocol.config import EngineConfig
 from ...protocol.control import LoadProgress
 from ...runners.base import Runner
-from ...runners.checkpoint import Checkpoint
+from .model import ModelFiles
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +19,13 @@ log = logging.getLogger(__name__)
 class ImageSupport:
     """The processor is opened before the runner, whose buffers must hold an image, and the tower after it."""
 
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Any, config: EngineConfig) -> None:
-        self._checkpoint, self._config, self.bidirectional_tokens = checkpoint, config, 0
-        self.why_not = no_images_reason(checkpoint.config.to_dict(), config.max_images) or ""
+    def __init__(self, files: ModelFiles, config: EngineConfig) -> None:
+        self._files, self._config, self.bidirectional_tokens = files, config, 0
+        self.why_not = no_images_reason(files.stated_config, config.max_images) or ""
         if not self.why_not:
             from ...runners.vision.encoder import open_family  # A text model need not import it.
 
+            checkpoint, tokenizer = files.checkpoint, files.tokenizer
             with self._or_only_text():
                 self._family = open_family(checkpoint, tokenizer, config)
                 self.bidirectional_tokens = self._family.bidirectional_tokens
@@ -40,7 +40,7 @@ class ImageSupport:
             self.why_not = str(error)
 
     def load(self, runner: Runner, dtype: torch.dtype, report: Report) -> ImageEncoder | None:
-        model_config, config = self._checkpoint.config.to_dict(), self._config
+        model_config, config = self._files.stated_config, self._config
         self.why_not = self.why_not or no_images_reason(model_config, config.max_images, runner.name) or ""
         if not self.why_not:
             from ...runners.vision.encoder import TowerEncoder
@@ -48,7 +48,7 @@ class ImageSupport:
 
             report(LoadProgress("loading the vision tower"))
             with self._or_only_text():
-                tower = VisionTower(self._checkpoint, runner.kernels.device, dtype)
+                tower = VisionTower(self._files.checkpoint, runner.kernels.device, dtype)
                 return TowerEncoder(self._family, tower, config.threads)
         if config.max_images and has_vision_tower(model_config):
             log.warning("This model takes no images: %s", self.why_not)

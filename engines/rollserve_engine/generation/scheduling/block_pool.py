@@ -1,6 +1,7 @@
 """The blocks of the key-value cache: their reference counts, and the prefix cache that finds them by content."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Callable
 
 
 class BlockPool:
@@ -21,6 +22,9 @@ class BlockPool:
         self._hash_of: dict[int, bytes] = {}
         # By hash. `_evictions` minus the value is the `max_idle` that would have kept the block until now.
         self._evicted: OrderedDict[bytes, int] = OrderedDict()
+        self.evictions_of: Counter[int] = Counter()  # by block
+        self.is_on_disk: Callable[[bytes], bool] = lambda content_hash: False
+        self.to_read: list[tuple[int, bytes]] = []  # blocks that `take` has allocated for hashes on disk
 
     @property
     def available(self) -> int:
@@ -40,8 +44,7 @@ class BlockPool:
     def _evict(self) -> int:
         mark = self._evictions - len(self._idle)
         block, _ = self._idle.popitem(last=False)
-        content_hash = self._hash_of.pop(block)
-        del self._by_hash[content_hash]
+        content_hash = self._uncache(block)
         self._evictions += 1
         if self._ever_used < self.size:
             self._evicted[content_hash] = mark
@@ -49,21 +52,32 @@ class BlockPool:
                 self._evicted.popitem(last=False)
         return block
 
+    def _uncache(self, block: int) -> bytes:
+        del self._by_hash[content_hash := self._hash_of.pop(block)]
+        self.evictions_of[block] += 1
+        return content_hash
+
     def __contains__(self, content_hash: bytes) -> bool:
-        return content_hash in self._by_hash
+        return content_hash in self._by_hash or self.is_on_disk(content_hash)
+
+    def block_of(self, content_hash: bytes) -> int | None:
+        return self._by_hash.get(content_hash)
 
     def can_take(self, hashes: list[bytes], new_blocks: int) -> bool:
         """Whether there is room to use these cached blocks, and so many more."""
-        idle = sum(self._by_hash[content_hash] in self._idle for content_hash in hashes)
-        return idle + new_blocks <= self.available
+        return sum(block not in self.ref_counts for block in map(self.block_of, hashes)) + new_blocks <= self.available
 
     def take(self, hashes: list[bytes]) -> list[int]:
         """Share the cached blocks that have these hashes."""
-        blocks = [self._by_hash[content_hash] for content_hash in hashes]
-        for block in blocks:
+        blocks = {content_hash: self._by_hash[content_hash] for content_hash in self._by_hash.keys() & hashes}
+        for block in blocks.values():
             self._idle.pop(block, None)
             self.ref_counts[block] = self.ref_counts.get(block, 0) + 1
-        return blocks
+        for content_hash in hashes:
+            if content_hash not in blocks:
+                blocks[content_hash] = self.allocate()
+                self.to_read.append((blocks[content_hash], content_hash))
+        return [blocks[content_hash] for content_hash in hashes]
 
     def release(self, blocks: list[int]) -> None:
         # Last first, so that a prefix is evicted from its end and what remains of it stays usable.
@@ -85,7 +99,7 @@ class BlockPool:
     def forget(self, block: int) -> None:
         """Take a block that is in use out of the prefix cache, unless another sequence has found it there."""
         if self.ref_counts[block] == 1 and block in self._hash_of:
-            del self._by_hash[self._hash_of.pop(block)]
+            self._uncache(block)
 
     def cached_prefix(self, hashes: list[bytes]) -> int:
         """How many of the first hashes are cached."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import count
 from operator import attrgetter
 
-from ..sequence import Chunk, Sequence
+from ..sequence import BlockRead, Chunk, Sequence
 from .block_pool import BlockPool
 from .cache_manager import CacheManager
 from .full_attention import FullAttentionManager
@@ -30,6 +30,7 @@ class SchedulerOutput:
     admitted: list[int] = field(default_factory=list)
     preempted: list[int] = field(default_factory=list)
     deferred: list[int] = field(default_factory=list)  # running, but waiting for the budget or for an image
+    reading: list[Sequence] = field(default_factory=list)  # admitted, once their `reads` are done
     prefix_hit_tokens: int = 0
 
 
@@ -199,15 +200,33 @@ class Scheduler:
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=by_arrival)
         output.admitted.append(sequence.id)
-        output.prefix_hit_tokens += sequence.computed
-        self._add_chunk(sequence, output)
+        for kind, cache in enumerate(self.caches):
+            sequence.reads += [BlockRead(kind, *read) for read in cache.pool.to_read]
+            cache.pool.to_read.clear()
+        if sequence.reads:
+            sequence.in_flight = sequence.computed
+            output.reading.append(sequence)
+        else:
+            output.prefix_hit_tokens += sequence.computed
+            self._add_chunk(sequence, output)
         return True
+
+    def complete_reads(self, sequence: Sequence, *, succeeded: bool) -> None:
+        """If one failed, it waits to be admitted again, and then computes that block."""
+        reads, sequence.reads, sequence.in_flight = sequence.reads, [], 0
+        for kind, block, content_hash in reads if succeeded else ():
+            self.caches[kind].pool.cache(block, content_hash)
+        if not succeeded:
+            self.remove(sequence)
+            insort(self.waiting, sequence, key=by_arrival)
 
     def _find_hit(self, sequence: Sequence) -> int | None:
         """How many blocks the prefix cache stands in for. None if a neighbour is about to add to them."""
         sequence.extend_hashes(self.block_size)
         # The last token is always computed, for its logits.
         hashes = sequence.block_hashes[: (len(sequence.tokens) - 1) // self.block_size]
+        if any(other.reads and other.block_hashes[:1] == hashes[:1] for other in self.running):
+            return None
         hit = sequence.common_blocks = common = self.pool.cached_prefix(hashes)
         while not all(cache.can_resume(sequence, hit) for cache in self.caches):
             hit -= 1

@@ -34,8 +34,9 @@ class CpuKernels(Kernels[NativeOp]):
         self, weight_dtype: torch.dtype, threads: int, target: Target | None = None, *, fixed_point: bool = False
     ) -> None:
         self._target = target or host_target()
-        self._team = ThreadTeam(threads)
+        self.team = ThreadTeam(threads)
         self._arena = Arena()
+        self.precision = weight_dtype, fixed_point
         half = torch.float16 if self._target.converts_float16 else torch.float32
         self._weight_dtype = half if weight_dtype == torch.float16 else weight_dtype
         self._fixed_point = fixed_point or weight_dtype == torch.int8
@@ -45,10 +46,10 @@ class CpuKernels(Kernels[NativeOp]):
         self.description += " in fixed point" if fixed_point else ""
 
     def set_threads(self, threads: int) -> None:
-        self._team.size = min(threads, self._team.max_size)
+        self.team.size = min(threads, self.team.max_size)
 
     def sampler(self, vocabulary: int) -> NativeSampler:
-        return NativeSampler(vocabulary, self._target, self._team)
+        return NativeSampler(vocabulary, self._target, self.team)
 
     def buffer(self, rows: int, width: int) -> Tensor:
         # Rows an odd number of cache lines apart do not evict one another.
@@ -74,7 +75,7 @@ class CpuKernels(Kernels[NativeOp]):
             own = [pack(parts, part) for (_, parts), part in zip(formats, biases, strict=True)]
             return StackedLinear(own, gated, self._target)
         outputs = len(weights[0]) if gated else sum(len(part) for part in weights)
-        inputs, resources = weights[0].shape[1], (self._target, self._team, self._arena)
+        inputs, resources = weights[0].shape[1], (self._target, self.team, self._arena)
         linear: PanelLinear
         if quantized := formats[0][0]:
             linear = GroupLinear(outputs, gated, quantized, *resources)
@@ -132,7 +133,7 @@ class CpuKernels(Kernels[NativeOp]):
         return self._on_rows(rotation, x, x, rows, cos=cos, sin=sin)
 
     def cache(self, shapes: Sequence[CacheShape], blocks: int) -> CpuCache:
-        return CpuCache(shapes, blocks, self.cache_dtype, self._target, self._team.max_size)
+        return CpuCache(shapes, blocks, self.cache_dtype, self._target, self.team.max_size)
 
     def state_cache(self, shapes: Sequence[StateShape], slots: int) -> CpuStateCache:
         return CpuStateCache(shapes, slots, self._target)
@@ -145,9 +146,9 @@ class CpuKernels(Kernels[NativeOp]):
             if isinstance(op, NativeOp):
                 native.append(op)
             else:
-                parts += [self._team.program(native), op]
+                parts += [self.team.program(native), op]
                 native = []
-        return in_order([*parts, self._team.program(native)])
+        return in_order([*parts, self.team.program(native)])
 
     def argmax_with_logprob(self, logits: Tensor) -> tuple[list[int], list[float]]:
         rows, width = logits.shape
@@ -155,5 +156,5 @@ class CpuKernels(Kernels[NativeOp]):
         op = kernel(rowwise.argmax_with_logprob, self._target, width).bind(
             Grid(Rows(rows), 1), logits=logits, stride=logits.stride(0), tokens=tokens, totals=totals
         )
-        self._team.program([op])()
+        self.team.program([op])()
         return tokens.tolist(), [-math.log(total) + 0.0 for total in totals.tolist()]

@@ -130,6 +130,9 @@ class CpuStateCache(StateCache[NativeOp]):
         self._sequences.value, self._rows.value = len(updates), row
         self._plan_address.fill_(self._plan.buffer_info()[0])
 
+    def tensors(self, slot: int) -> list[Tensor]:
+        return [self._layers[0][slot * self._stride :][: self._stride]]
+
     def gated_delta(
         self, layer: int, qkv: Tensor, b: Tensor, a: Tensor, out: Tensor, weights: DeltaWeights
     ) -> list[NativeOp]:

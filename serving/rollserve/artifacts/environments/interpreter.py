@@ -11,10 +11,10 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from rollserve_engine.protocol.control import LoadProgress
+from rollserve_engine.storage.cache import Report
 
 from ...config.settings.model import ModelSettings
 from ...errors import LoadFailed
-from ..cache import Report
 from . import virtualenv
 from .python import Interpreter, PythonInfo, find_executable, inspect
 from .requirements import FILE, Requirements

@@ -10,8 +10,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 from urllib.parse import unquote
 
+from rollserve_engine.storage.cache import file_digest
+
 from ...text import decode_file
-from ..cache import file_digest
 
 FILE, WHEELS = "requirements.txt", "requirements"
 COMMENT = re.compile(r"(^|\s)#.*")

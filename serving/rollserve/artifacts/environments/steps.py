@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollserve_engine.protocol.control import LoadProgress
+from rollserve_engine.storage.cache import CacheEntry, Report, cache_directory, digest, sizes_in
 
 from ...errors import LoadFailed
 from ...processes import ChildProcess
-from ..cache import CacheEntry, Report, cache_directory, digest, sizes_in
 
 log = logging.getLogger("rollserve.load")
 

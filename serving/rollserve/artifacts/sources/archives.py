@@ -13,9 +13,9 @@ from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple, cast
 
 from rollserve_engine.protocol.control import LoadProgress
+from rollserve_engine.storage.cache import Report
 
 from ...errors import LoadFailed
-from ..cache import Report
 from ..downloads import Downloads
 
 CHUNK = 1 << 20

@@ -23,11 +23,11 @@ from rollserve_engine.metadata.files import INDEX, weights_entry
 from rollserve_engine.metadata.gguf.names import part_names
 from rollserve_engine.metadata.lora import WEIGHT_FILES as ADAPTER_FILES
 from rollserve_engine.protocol.control import LoadProgress
+from rollserve_engine.storage.cache import Report
 
 from ...config.settings.model import ModelSettings
 from ...errors import LoadFailed
 from .. import checkpoint, gguf_choice
-from ..cache import Report
 from ..checkpoint import ADAPTER_CONFIG, CONFIG, ConfigCheck, WeightFilter
 from ..downloads import current_downloads, offline_error
 from ..locations import split_tag

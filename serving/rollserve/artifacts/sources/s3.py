@@ -14,9 +14,9 @@ from s3transfer.exceptions import RetriesExceededError, S3DownloadFailedError  #
 
 from rollserve_engine.metadata.gguf.names import is_gguf, part_names
 from rollserve_engine.protocol.control import LoadProgress
+from rollserve_engine.storage.cache import Report, digest
 
 from ...errors import LoadFailed, NothingThere
-from ..cache import Report, digest
 from ..downloads import Downloads
 from ..locations import Location, is_archive
 from ..model_directory import is_stray

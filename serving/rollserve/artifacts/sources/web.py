@@ -16,10 +16,10 @@ import httpx
 
 from rollserve_engine.metadata.gguf.names import part_names
 from rollserve_engine.protocol.control import LoadProgress
+from rollserve_engine.storage.cache import Report, digest
 
 from ...errors import LoadFailed, NotAllowed, NothingThere
 from ...urls import hide_credentials, origin
-from ..cache import Report, digest
 from ..downloads import Downloads
 from ..locations import Location, LocationKind
 from .archives import inside, unpack

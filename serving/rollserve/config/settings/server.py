@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from . import value_types
 from .table import setting
-from .value_types import ADDRESS, BOOLEAN, HTTP_STATUS, POSITIVE, RATE, SECONDS, TEXT, WORDS, Address, Rate
+from .value_types import ADDRESS, BOOLEAN, COUNT, HTTP_STATUS, POSITIVE, RATE, SECONDS, TEXT, WORDS, Address, Rate
 
 KEYSTORES = value_types.choice(
     "PKCS12", JKS=value_types.InvalidValue("convert it with `keytool -importkeystore -deststoretype PKCS12`")
@@ -45,6 +45,18 @@ class ServerSettings:
     """Where [downloads and unpacked archives](sources.md) go. Unset: the user's cache."""
     max_unpacked_size_mb: int = setting("max_unpacked_size_mb", POSITIVE, 500_000, safeguard=True)
     """The most that one archive or S3 prefix may take on disk."""
+    packed_cache_dir: str | None = setting("packed_cache_dir", TEXT, None, variables=("ROLLSERVE_PACKED_DIR",))
+    """Where [packed weights and compiled kernels](many-models.md#starting-quickly) go. Unset: the user's cache."""
+    packed_cache_size_mb: int = setting("packed_cache_size_mb", COUNT, 100_000)
+    """The most that they take. With 0 nothing is kept."""
+    prefix_cache_dir: str | None = setting("prefix_cache_dir", TEXT, None)
+    """Where the [prefix cache outlives its worker](many-models.md#prefixes-on-disk). Unset: nowhere."""
+    prefix_cache_size_mb: int = setting("prefix_cache_size_mb", POSITIVE, 10_000)
+    """The most that it takes, for all models together."""
+    memory_budget_mb: int | None = setting("memory_budget_mb", POSITIVE, None)
+    """The memory that all CPU workers [share](many-models.md#models-on-demand). Unset: what is free."""
+    spare_process: bool = setting("spare_process", BOOLEAN, True)
+    """Keep one process that has done its imports, so that the next worker starts sooner."""
     offline: bool = setting("offline", BOOLEAN, False, variables=("DJL_OFFLINE",), safeguard=True)
     """Contact neither the hub, nor a web server, nor a package index. S3 is still read."""
     wait_model_loading: bool = setting("wait_model_loading", BOOLEAN, False)

@@ -6,8 +6,8 @@ from pathlib import Path
 from rollserve_engine.metadata.gguf.names import is_gguf
 from rollserve_engine.metadata.machine import available_memory
 from rollserve_engine.protocol.config import EngineConfig
+from rollserve_engine.storage.cache import Report
 
-from ...artifacts.cache import Report
 from ...artifacts.downloads import current_downloads, use_downloads
 from ...artifacts.fetch import Files, fetch, fetch_copy
 from ...artifacts.locations import is_hub_id

@@ -52,7 +52,7 @@ class RayLauncher(Launcher):
     def needs_gpu_memory(self, device: Device) -> bool:
         return False
 
-    def free_bytes(self, device: Device) -> None:
+    def measure_free_bytes(self, device: Device) -> None:
         """Each node checks its own."""
 
     def spawn(self, spec: ModelSpec, device: Device, names: list[str], exited: Exited) -> Sequence[Process]:
@@ -83,8 +83,8 @@ class RayLauncher(Launcher):
             if other.cores and other.node_id == node.id and not other.ended and not use[1].gpus
         }
         promised = sum(
-            size // len(worker.processes)
-            for worker, size in self.promised.items()
+            need.footprint.total // len(worker.processes)
+            for worker, need in self.budget.needs.items()
             for other in worker.processes
             if worker.state is WorkerState.LOADING and other in beside
         )

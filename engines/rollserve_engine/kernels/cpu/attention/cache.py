@@ -39,6 +39,7 @@ class CpuCache(PagedCache[NativeOp]):
         *offsets, size = accumulate((shape.bytes(dtype) * BLOCK_SIZE for shape in shapes), initial=0)
         # Blocks that lie an odd number of pages apart do not evict one another from the processor's caches.
         self._block_stride = (-(-size // PAGE) | 1) * PAGE
+        self._block_bytes = size
         storage = reserve(blocks * self._block_stride)
         self._layers = [storage[offset:] for offset in offsets]
         # Room for the longest sequence that the cache can hold; only what is used gets touched.
@@ -60,6 +61,9 @@ class CpuCache(PagedCache[NativeOp]):
             row += length
         self._layout = tiles + tables
         self._layout_address.fill_(self._layout.buffer_info()[0])
+
+    def tensors(self, block: int) -> list[Tensor]:
+        return [self._layers[0][block * self._block_stride :][: self._block_bytes]]
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionConfig) -> list[NativeOp]:
         shape, cache = self._shapes[layer], self._layers[layer]

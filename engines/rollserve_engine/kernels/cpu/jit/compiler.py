@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ...interface import Rows
 from .code import ADDRESS, F32, I64, VOID, Code, Pointer, Value
+from .object_cache import OBJECT_CACHE, Compiled
 from .target import Target
 
 # An operation is a record of 64-bit words: this header, then the kernel's arguments.
@@ -21,14 +22,17 @@ RECORD_WORDS = 24
 TASK_SIGNATURE = ir.FunctionType(VOID, [ADDRESS, I64, I64, I64, I64])
 
 
-def compile_module(module: ir.Module, target: Target) -> dict[str, int]:
-    """Compile the module and give the addresses of its functions."""
+def _machine(target: Target) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    module.triple = binding.get_process_triple()
-    machine = binding.Target.from_triple(module.triple).create_target_machine(
+    return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
         cpu=target.cpu, features=target.features, opt=3, jit=True
     )
+
+
+def _compile(module: ir.Module, target: Target) -> bytes:
+    """To an object file."""
+    module.triple, machine = binding.get_process_triple(), _machine(target)
     parsed = binding.parse_assembly(str(module))
     parsed.verify()
     # Kernels are vectorised and unrolled as written; a second attempt by LLVM only costs compile time.
@@ -36,11 +40,21 @@ def compile_module(module: ir.Module, target: Target) -> dict[str, int]:
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = False
     passes = binding.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(parsed, passes)
-    engine = binding.create_mcjit_compiler(parsed, machine)
+    return bytes(machine.emit_object(parsed))
+
+
+def load_function(key: str, target: Target, write: Callable[[ir.Module], dict[str, str]]) -> tuple[int, dict[str, str]]:
+    """The address and the parameters of the function `task`, which `write` adds to a module unless it is cached."""
+    key = f"{key} {target}"
+    if (compiled := OBJECT_CACHE.read(key)) is None:
+        parameters = write(module := ir.Module())
+        OBJECT_CACHE.write(key, compiled := Compiled(_compile(module, target), parameters))
+    engine = binding.create_mcjit_compiler(binding.parse_assembly(""), _machine(target))
+    engine.add_object_file(binding.ObjectFileRef.from_data(compiled.code))
     engine.finalize_object()
-    addresses = {f.name: engine.get_function_address(f.name) for f in module.functions if not f.is_declaration}
+    address: int = engine.get_function_address("task")
     engine.detach()  # Never freed: a helper thread may still be in this code when the interpreter exits.
-    return addresses
+    return address, compiled.parameters
 
 
 class Grid(NamedTuple):
@@ -108,8 +122,11 @@ class Kernel:
 @cache
 def kernel(write: Callable[..., None], target: Target, *constants: Any) -> Kernel:
     """Compile `write(task, *constants)`, once for each choice of constants."""
-    module = ir.Module()
-    task = KernelBody(ir.Function(module, TASK_SIGNATURE, "task"), target)
-    write(task, *constants)
-    task.builder.ret_void()
-    return Kernel(compile_module(module, target)["task"], task.parameters)
+
+    def write_task(module: ir.Module) -> dict[str, str]:
+        task = KernelBody(ir.Function(module, TASK_SIGNATURE, "task"), target)
+        write(task, *constants)
+        task.builder.ret_void()
+        return task.parameters
+
+    return Kernel(*load_function(f"{write.__module__}.{write.__qualname__}{constants}", target, write_task))

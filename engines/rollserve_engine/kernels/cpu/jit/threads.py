@@ -15,7 +15,7 @@ from functools import cache, partial
 from llvmlite import binding, ir
 
 from .code import ADDRESS, I32, I64, VOID, Code, Pointer, Value, Variable
-from .compiler import COLUMNS, COUNT, FUNCTION, GRAIN, RECORD_WORDS, TASK_SIGNATURE, NativeOp, compile_module
+from .compiler import COLUMNS, COUNT, FUNCTION, GRAIN, RECORD_WORDS, TASK_SIGNATURE, NativeOp, load_function
 from .target import host_target
 
 LINE = 16  # words between two counters, so that no two share a cache line
@@ -104,18 +104,18 @@ def _help(code: Code, control: Pointer, thread: Value) -> None:
 
 
 @cache
-def _entry_points() -> tuple[Callable[..., None], Callable[..., None]]:
-    module = ir.Module()
-    bodies: dict[str, tuple[Callable[..., None], int]] = {"lead": (_lead, 3), "help": (_help, 1)}
-    for name, (write, integers) in bodies.items():
-        code = Code(ir.Function(module, ir.FunctionType(VOID, [ADDRESS, *[I64] * integers]), name))
+def _entry_point(write: Callable[..., None], integers: int) -> Callable[..., None]:
+    """It takes the control block, and so many words."""
+
+    def write_task(module: ir.Module) -> dict[str, str]:
+        code = Code(ir.Function(module, ir.FunctionType(VOID, [ADDRESS, *[I64] * integers]), "task"))
         control, *rest = code.function.args
         write(code, Pointer(code, control, I64), *(Value(code, argument) for argument in rest))
         code.builder.ret_void()
-    address = compile_module(module, host_target())
-    word, pointer = ctypes.c_int64, ctypes.c_void_p
-    lead = ctypes.CFUNCTYPE(None, pointer, pointer, word, pointer)(address["lead"])
-    return lead, ctypes.CFUNCTYPE(None, pointer, word)(address["help"])
+        return {}
+
+    address, _ = load_function(write.__name__, host_target(), write_task)
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * (1 + integers))(address)
 
 
 class ThreadPool:
@@ -123,7 +123,7 @@ class ThreadPool:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._lead, self._help = _entry_points()
+        self._lead, self._help = _entry_point(_lead, 3), _entry_point(_help, 1)
         self._counters = (ctypes.c_int64 * 0)()
         self._control = (ctypes.c_int64 * (WAKE_BYTES + size))()
         self._control[THREADS] = size

@@ -124,6 +124,10 @@ class PanelLinear(Linear[NativeOp]):
         self._panels = -(-outputs // (target.lanes if gated else 2 * target.lanes))
         self._bias = torch.zeros(self._panels, 2, target.lanes, 1)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what holds this process's addresses."""
+        return {name: value for name, value in vars(self).items() if name != "_reusable"}
+
     def fill(self, parts: Sequence[Tensor], bias: Tensor | None, consumed: Consumed) -> None:
         self._fill_weights(parts, consumed)
         if bias is not None:
@@ -171,12 +175,14 @@ class PackedLinear(PanelLinear):
         self, inputs: int, outputs: int, gated: bool, dtype: torch.dtype, target: Target, team: ThreadTeam, arena: Arena
     ) -> None:
         super().__init__(inputs, outputs, gated, target, team)
-        lanes = target.lanes
-        self._weights = arena.zeros(self._panels, inputs, 2 * lanes, dtype=dtype)
-        if dtype == torch.bfloat16:
-            self._vectors = self._weights.unflatten(2, (lanes, 2)).permute(0, 3, 2, 1)
-        else:
-            self._vectors = self._weights.unflatten(2, (2, lanes)).permute(0, 2, 3, 1)
+        self._weights = arena.zeros(self._panels, inputs, 2 * target.lanes, dtype=dtype)
+
+    @property
+    def _vectors(self) -> Tensor:
+        panels, inputs, _ = self._weights.shape
+        if self._weights.dtype == torch.bfloat16:
+            return self._weights.view(panels, inputs, -1, 2).permute(0, 3, 2, 1)
+        return self._weights.view(panels, inputs, 2, -1).permute(0, 2, 3, 1)
 
     def _fill_weights(self, parts: Sequence[Tensor], consumed: Consumed) -> None:
         self._place(parts, self._vectors, consumed)

@@ -27,9 +27,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, Self
 
-import platformdirs
-
-from rollserve_engine.protocol.control import LoadProgress
+from ..protocol.control import LoadProgress
 
 Report = Callable[[LoadProgress], None]
 
@@ -43,6 +41,8 @@ class WrongOwner(OSError):
 
 def cache_directory(kind: str, *variables: str) -> Path:
     """The folder for one kind of thing. The first of `variables` that is set names it outright."""
+    import platformdirs  # A model's own environment may lack it, and is told its folders.
+
     for name in variables:
         if os.environ.get(name):
             return Path(os.environ[name]).absolute()
@@ -87,7 +87,7 @@ def private_folder(root: Path, name: str, key: object) -> Path:
 
 @dataclass
 class CacheEntry:
-    """Only `ready` may be used without the lock."""
+    """Only `ready` and `find` may be used without the lock."""
 
     folder: Path
     report: Report
@@ -133,7 +133,7 @@ class CacheEntry:
             return None
         return self._lease(folder) if is_whole else None
 
-    def build(self, version: str, fill: Callable[[Path], object]) -> Path:
+    def build(self, version: str, fill: Callable[[Path], object], *, sync: bool = True) -> Path:
         """The directory with this version's files. If it is not there yet, `fill` gets an empty one."""
         if found := self.find(version):
             return found
@@ -141,7 +141,7 @@ class CacheEntry:
         (files := staged / "files").mkdir(parents=True)
         fill(files)
         sizes = sizes_in(files)
-        for done, name in enumerate(sizes):  # Else a power cut could keep the rename and lose the data.
+        for done, name in enumerate(sizes if sync else ()):  # Else a power cut could keep the rename and lose the data.
             self.report(LoadProgress("writing to disk", done, len(sizes), "files"))
             if not (files / name).is_symlink():
                 with (files / name).open("rb") as file:
@@ -149,6 +149,13 @@ class CacheEntry:
         (staged / "manifest").write_text(json.dumps(sizes))
         shutil.rmtree(folder, ignore_errors=True)
         return self._lease(staged.rename(folder))
+
+    def discard_versions(self) -> None:
+        """Leased ones too, which suits only files that their readers keep open."""
+        while self.leases:
+            self.leases.pop().close()
+        for folder in self.folder.glob("v-*"):
+            shutil.rmtree(folder)
 
     def build_in_place(self, fill: Callable[[Path], object]) -> Path:
         if ready := self.ready:

@@ -1,0 +1,26 @@
+"""Where a model's workers keep their caches on disk."""
+
+from pathlib import Path
+
+from rollserve_engine.protocol.config import CacheDirectory
+from rollserve_engine.storage.cache import cache_directory
+
+from ..config.server import ServerConfig
+from ..config.settings.value_types import MB
+
+
+def packed_cache_root(server: ServerConfig) -> Path:
+    given = server.settings.packed_cache_dir
+    return (server.home / Path(given).expanduser()).absolute() if given else cache_directory("packed")
+
+
+def packed_cache(server: ServerConfig) -> CacheDirectory | None:
+    size = server.settings.packed_cache_size_mb
+    return CacheDirectory(str(packed_cache_root(server)), size * MB) if size else None
+
+
+def prefix_cache(server: ServerConfig) -> CacheDirectory | None:
+    if not (given := server.settings.prefix_cache_dir):
+        return None
+    folder = (server.home / Path(given).expanduser()).absolute()
+    return CacheDirectory(str(folder), server.settings.prefix_cache_size_mb * MB)

@@ -1,0 +1,172 @@
+"""One memory budget for each device, which all models share. Models that do not fit together take turns."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple, Protocol
+
+import psutil
+
+from ..config.settings.value_types import MB
+from ..errors import OutOfMemory
+from ..planning.memory import Footprint, require_memory
+from ..planning.placement import Device, ParallelConfig, WorkerGroup
+from ..planning.spec import ModelSpec
+from .worker import Worker, WorkerState
+
+log = logging.getLogger("rollserve.pool")
+
+# In seconds. A client that sends one request after another leaves shorter gaps than the first.
+IDLE_AFTER, SHORTEST_TURN, LONGEST_TURN = 0.5, 2.0, 30.0
+TURN_PER_LOAD = 4  # So models that take turns spend at most a fifth of the time on loading.
+
+
+class Tenant(Protocol):
+    """A model's pool."""
+
+    name: str
+    groups: list[WorkerGroup]
+    workers: list[Worker]
+
+    def schedule_reconcile(self) -> None: ...
+
+
+class Need(NamedTuple):
+    """Of one worker."""
+
+    spec: ModelSpec
+    device: Device
+    parallel: ParallelConfig
+
+    @property
+    def footprint(self) -> Footprint:
+        return self.spec.memory.footprint(self.spec.settings, self.device, self.parallel)
+
+
+def _overlap(one: Device, other: Device) -> bool:
+    return one == other or bool(set(one.gpus) & set(other.gpus))
+
+
+def _resident_bytes(worker: Worker) -> int:
+    with contextlib.suppress(psutil.Error):
+        return sum(psutil.Process(process.pid).memory_info().rss for process in worker.processes if process.pid)
+    return 0
+
+
+def _may_yield(worker: Worker, now: float) -> tuple[bool, bool]:
+    """Because it is idle, and because it has had its turn."""
+    turn = min(max(SHORTEST_TURN, TURN_PER_LOAD * worker.load_seconds), LONGEST_TURN)
+    return not worker.in_flight and now - worker.last_used >= IDLE_AFTER, now - worker.ready_at >= turn
+
+
+class MemoryBudget:
+    def __init__(self, measure: Callable[[Device], int | None], cpu_limit: int | None = None) -> None:
+        """`measure` gives what is free now, if that can be known."""
+        self._measure, self._cpu_limit = measure, cpu_limit
+        self.tenants: list[Tenant] = []
+        self.needs: dict[Worker, Need] = {}
+        self._claims: dict[tuple[Tenant, Device], Need] = {}  # of those that wait for room, in their order
+
+    def _on(self, device: Device) -> list[Worker]:
+        return [worker for worker in self.needs if _overlap(worker.device, device)]
+
+    def _estimated(self, workers: Collection[Worker]) -> int:
+        """Mapped weights count once."""
+        mapped = [(one.mapped_from, self.needs[one].footprint.weights) for one in workers if one.mapped_from]
+        repeated = sum(size for _, size in mapped) - sum(dict(mapped).values())
+        return sum(self.needs[worker].footprint.total for worker in workers) - repeated
+
+    def shared_bytes(self, need: Need) -> int:
+        """Its weights, if another worker of the model has them mapped."""
+        is_mapped = any(other.spec is need.spec and worker.mapped_from for worker, other in self.needs.items())
+        return need.footprint.weights if is_mapped and not need.device.gpus else 0
+
+    def free_bytes(self, device: Device, without: Collection[Worker] = ()) -> int | None:
+        """As it will be once those that are loading have done so, and these workers are gone."""
+        if (free := self._measure(device)) is None:
+            return None
+        staying = [worker for worker in self._on(device) if worker not in without]
+        free -= self._estimated([worker for worker in staying if worker.state is WorkerState.LOADING])
+        # The system counts mapped files as free, but a model whose weights it drops hardly runs.
+        free -= sum({one.mapped_from: one.mapped_bytes for one in staying if one.mapped_from}.values())
+        for worker in filter(lambda worker: worker.ready, without):
+            held = self._estimated([worker]) if device.gpus else _resident_bytes(worker)
+            free += max(0, held - worker.mapped_bytes)
+        if self._cpu_limit and not device.gpus:
+            free = min(free, self._cpu_limit - self._estimated(staying))
+        return max(0, free)
+
+    def _spare_workers(self, device: Device, asking: Tenant) -> Iterator[Worker]:
+        """Those that are leaving, and those of other models beyond their minimum."""
+        staying = (WorkerState.LOADING, WorkerState.READY)
+        yield from (worker for worker in self._on(device) if worker.state not in staying)
+        for tenant in (tenant for tenant in self.tenants if tenant is not asking):
+            for group in (group for group in tenant.groups if _overlap(group.device, device)):
+                own = [worker for worker in tenant.workers if worker.device == group.device and worker.state in staying]
+                yield from sorted(own, key=lambda worker: (not worker.ready, -worker.last_used))[group.min_workers :]
+
+    def _require(self, need: Need, free: int | None, workers: int) -> None:
+        if free is not None:
+            free += self.shared_bytes(need) * workers
+            require_memory(need.spec.memory, need.spec.settings, need.device, need.parallel, free, workers)
+
+    def check_could_fit(self, tenant: Tenant, need: Need, workers: int = 1) -> None:
+        """Raises OutOfMemory unless there would be room with every worker gone that may go."""
+        self._require(need, self.free_bytes(need.device, list(self._spare_workers(need.device, tenant))), workers)
+
+    def _free_for(self, tenant: Tenant, device: Device) -> int | None:
+        """Less what is kept for those that asked before it."""
+        free = self.free_bytes(device)
+        for (other, place), need in self._claims.items():
+            if free is None or (other, place) == (tenant, device):
+                break
+            free = max(0, free - need.footprint.total) if _overlap(place, device) else free
+        return free
+
+    def check_fits(self, tenant: Tenant, need: Need) -> int | None:
+        """Raises OutOfMemory unless there is room now. Returns what that leaves for the worker's cache."""
+        self._require(need, free := self._free_for(tenant, need.device), 1)
+        footprint = need.footprint
+        return None if free is None else free + self.shared_bytes(need) - footprint.total + footprint.cache
+
+    def claim(self, tenant: Tenant, need: Need) -> bool:
+        """Whether there is room now. If not, others are told to make it, and the tenant is to ask again."""
+        key = tenant, need.device
+        with contextlib.suppress(OutOfMemory):
+            self.check_fits(tenant, need)
+            return True
+        self.check_could_fit(tenant, need)
+        if key not in self._claims:
+            log.info("%s: waiting for other models to free %d MB", tenant.name, need.footprint.total // MB)
+        self._claims[key] = need
+        if key == next(other for other in self._claims if _overlap(other[1], need.device)):
+            self._make_room(tenant, need)
+        return False
+
+    def _make_room(self, tenant: Tenant, need: Need) -> None:
+        """A busy worker is never stopped: it gets no more jobs, and ends with its last."""
+        now, spare = time.monotonic(), list(self._spare_workers(need.device, tenant))
+        leaving = [worker for worker in spare if worker.state in (WorkerState.DRAINING, WorkerState.ENDING)]
+        able = [worker for worker in spare if worker.state is WorkerState.READY and any(_may_yield(worker, now))]
+        for worker in sorted(able, key=lambda worker: (not _may_yield(worker, now)[0], worker.last_used)):
+            with contextlib.suppress(OutOfMemory):
+                self._require(need, self.free_bytes(need.device, leaving), 1)
+                return
+            log.info("%s makes room for %s, and stops after its %d job(s)", worker.name, tenant.name, worker.in_flight)
+            worker.state = WorkerState.DRAINING
+            leaving.append(worker)
+            next(other for other in self.tenants if worker in other.workers).schedule_reconcile()
+
+    def is_waiting(self, tenant: Tenant) -> bool:
+        return any(other is tenant for other, _ in self._claims)
+
+    def keep_claims(self, tenant: Tenant, devices: Collection[Device] = ()) -> None:
+        """Drop its claims on all other devices."""
+        for key in [key for key in self._claims if key[0] is tenant and key[1] not in devices]:
+            del self._claims[key]
+
+    def release(self, worker: Worker) -> None:
+        del self.needs[worker]
+        for tenant, _ in self._claims:
+            tenant.schedule_reconcile()
