@@ -147,7 +147,7 @@ def test_openai(server):
         assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (TEXT, "stop")
         with chat.stream(model="m", messages=said(GOOD), stream_options={"include_usage": True}) as stream:
             final = stream.get_final_completion()
-        assert (final.choices[0].message.content, final.usage) == (TEXT, reply.usage)
+        assert (final.choices[0].message.content, final.usage.total_tokens) == (TEXT, reply.usage.total_tokens)
         with pytest.raises(openai.BadRequestError, match=REFUSED):
             chat.create(model="m", messages=said(TOO_LONG), stream=True)
         with pytest.raises(openai.APIError, match=BROKE):

@@ -43,7 +43,8 @@ def test_the_template_gets_roles_parts_and_variables(server):
     reply = server.post(asked | {"chat_template_kwargs": {"extra": "!"}}, CHAT).json()
     spelt = "system:s|user:a\nb|!>"
     assert reply["choices"][0]["message"] == {"role": "assistant", "content": expected_text(spelt, 5)}
-    assert reply["usage"] == {"prompt_tokens": len(spelt), "completion_tokens": 5, "total_tokens": len(spelt) + 5}
+    counts = {"prompt_tokens": len(spelt), "completion_tokens": 5, "total_tokens": len(spelt) + 5}
+    assert reply["usage"] == counts | {"prompt_tokens_details": {"cached_tokens": 0}}
     refused = server.post(asked | {"messages": [{"role": "assistant", "content": "x"}]}, CHAT)
     assert (refused.status_code, "the user speaks first" in refused.text) == (400, True)
 
@@ -52,6 +53,17 @@ def test_chat_fills_the_context_unless_it_is_stopped(server):
     assert server.post(chat("a>"), CHAT).json()["usage"]["total_tokens"] == 200
     (choice,) = server.post(chat(prompt(say="5 6 7 8"), stop=["7"]), CHAT).json()["choices"]
     assert (choice["message"]["content"], choice["finish_reason"]) == ("5 6 ", "stop")
+
+
+def test_usage_counts_what_the_prefix_cache_held_before_the_request(server):
+    def cached(asked, path="/v1/completions"):
+        return server.post({"model": "m", "max_tokens": 2} | asked, path).json()["usage"]["prompt_tokens_details"]
+
+    text = prompt(name="cached-text")  # four blocks and a token
+    assert cached({"prompt": text, "n": 2}) == {"cached_tokens": 0}
+    assert cached({"prompt": text, "n": 2}) == cached(chat(text), CHAT) == {"cached_tokens": 16}
+    assert cached({"prompt": [text, text[:9] + ">"], "max_tokens": 0}) == {"cached_tokens": 24}
+    assert cached({"prompt": text, "cache_salt": "mine"}) == {"cached_tokens": 0}
 
 
 def test_n_logprobs_and_logit_bias(server):

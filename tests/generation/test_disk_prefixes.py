@@ -46,7 +46,9 @@ def ask(engine, *prompts, **parameters):
     wait(engine.disk.writes if engine.disk else ())
     assert not any(cache.pool.ref_counts for cache in engine.scheduler.caches)
     answers = [[(one.token_id, one.logprob) for one in tokens if one.id == id] for id in range(len(prompts))]
-    return answers, engine.take_status().prefix_hit_tokens
+    reused = sum(token.cached_tokens for token in tokens)
+    assert reused == engine.take_status().prefix_hit_tokens
+    return answers, reused
 
 
 @pytest.mark.parametrize("device", DEVICES)

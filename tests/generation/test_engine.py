@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollserve_engine.generation.engine import Engine
+from rollserve_engine.generation.scheduling.scheduler import SchedulerOutput
 from rollserve_engine.protocol.config import EngineConfig
 from rollserve_engine.protocol.generate import Failed, Generate, GeneratedToken
 from rollserve_engine.protocol.sampling_params import SamplingParams, TokenBias
@@ -55,6 +56,21 @@ def test_every_job_gets_its_own_text_and_one_ending(seed):
         else:
             assert ("says fail", "NaN")[index - 6] in own[-1].message
     assert engine.take_status().cache_tokens_used == 0
+
+
+def test_a_job_that_finds_its_own_work_in_the_cache_has_saved_nothing():
+    engine, text = Engine(ScriptedBackend(EngineConfig("", 4, 1, cache_tokens=256, prefill_tokens=8)), 4), b"a" * 40
+
+    def cached(request):
+        engine.add(request)
+        events = run_steps(engine, 2)
+        engine.scheduler._preempt(engine.jobs[0].sequence, SchedulerOutput(0, False))
+        tokens = [*engine.jobs[0].replayed, *events, *run_steps(engine)]
+        return [token.cached_tokens for token in tokens if isinstance(token, GeneratedToken)]
+
+    assert cached(Generate(0, list(text[:20]), SamplingParams(2))) == [0, 0]
+    assert cached(Generate(0, list(text), SamplingParams(2))) == [20, 0]
+    assert cached(Generate(0, list(text), SamplingParams(4), [98], replay_cached_tokens=20)) == [20, 0, 0, 0]
 
 
 @pytest.mark.parametrize("on_device", [False, True])

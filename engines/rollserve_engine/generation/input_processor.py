@@ -67,11 +67,14 @@ def _encode(
         ids = keep_end(prompt, kept, tokenizer) if kept else prompt
     elif kept and kept <= room:
         ids = encode_end(prompt, kept, tokenizer, add_special_tokens=add_special_tokens)
-    elif characters_holding(room, prompt, tokenizer.encode):
+    elif not request.only_tokenize and characters_holding(room, prompt, tokenizer.encode):
         raise _too_long(f"{name} has more than {room} tokens", request, capacity)
     else:
         ids = tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
 
+    if request.only_tokenize:
+        _check_ids(name, ids, capacity)
+        return ids
     if not ids:
         raise InvalidPrompt(f"{name} has no tokens")
     if len(ids) > room:

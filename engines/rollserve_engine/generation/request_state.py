@@ -23,6 +23,7 @@ class RequestState:
         self.sequence = Sequence(request.id, list(request.prompt_ids), cache_salt=parameters.cache_salt)
         self.sequence.needs_all_logits = parameters.score_prompt and not request.replay
         self.sequence.adapter = parameters.adapter.id if parameters.adapter else 0
+        self.sequence.cached_tokens = request.replay_cached_tokens if request.replay else None
         bidirectional = bool(backend.capacity.bidirectional_tokens)
         self.sequence.images = [SequenceImage(image, bidirectional) for image in request.images]
         self.guide, self._backend = guide, backend
@@ -57,7 +58,8 @@ class RequestState:
                 return [*events, Advanced(result.id)]
             if not self.parameters.max_new_tokens:
                 self.finished = True
-                return [*events, PromptScored(result.id, [], self._scorer.scored, last=True)]
+                cached = self.sequence.cached_tokens or 0
+                return [*events, PromptScored(result.id, [], self._scorer.scored, last=True, cached_tokens=cached)]
             scored = None
             if self.parameters.alternatives is not None:
                 scored = describe_choice(choice, self._backend.tokenizer, self._text)
@@ -109,4 +111,9 @@ class RequestState:
             text += self._stops.flush()
             self.finished = True
         logprob = LOWEST_LOGPROB if logprob < LOWEST_LOGPROB else logprob
-        return GeneratedToken(self.sequence.id, token_id, text, logprob, token_id in self._special_ids, reason, scored)
+        token = GeneratedToken(self.sequence.id, token_id, text, logprob, token_id in self._special_ids, reason, scored)
+        if length == self.prompt_length + 1:
+            token.cached_tokens = self.sequence.cached_tokens or 0
+        if reason == "stop_sequence":
+            token.stop = self._stops.matched
+        return token

@@ -52,10 +52,15 @@ class Sequence:
     common_blocks: int = 0  # how many of its first blocks an earlier sequence had too
     images: list[SequenceImage] = field(default_factory=list)
     reads: list[BlockRead] = field(default_factory=list)  # It is in flight while these come from disk.
+    cached_tokens: int | None = None  # how many of its first tokens no admission has had to compute
 
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.computed
+
+    def count_hit(self) -> None:
+        """At an admission. After a preemption the cache may hold its own work, which is no saving."""
+        self.cached_tokens = self.computed if self.cached_tokens is None else min(self.cached_tokens, self.computed)
 
     def fit_to_images(self, length: int) -> int:
         """The length that its next chunk must have instead of this one."""

@@ -42,7 +42,7 @@ class StopStrings:
         self._matchers = [_Matcher(stop) for stop in stops if stop]
         self._include_match = include_match
         self._held = ""
-        self.matched = False
+        self.matched: str | None = None
 
     def push(self, piece: str, *, may_stop: bool = True, skipped: str = "") -> str:
         """The text that is now known to come before any stop string.
@@ -54,18 +54,18 @@ class StopStrings:
             return piece
         if skipped:
             seeing = [matcher for matcher in self._matchers if skipped in matcher.stop]
-            if matches := [match for matcher in seeing if (match := matcher.push(skipped, False, may_stop))]:
+            if matches := [(*match, one.stop) for one in seeing if (match := one.push(skipped, False, may_stop))]:
                 return self._cut(self._held, matches)
         text = self._held + piece
-        if matches := [match for matcher in self._matchers if (match := matcher.push(piece, True, may_stop))]:
+        if matches := [(*match, one.stop) for one in self._matchers if (match := one.push(piece, True, may_stop))]:
             return self._cut(text, matches)
         safe = len(text) - max([matcher.held for matcher in self._matchers])
         self._held = text[safe:]
         return text[:safe]
 
-    def _cut(self, text: str, matches: list[tuple[int, int]]) -> str:
-        end, start = max(matches)
-        self.matched, self._held = True, ""
+    def _cut(self, text: str, matches: list[tuple[int, int, str]]) -> str:
+        end, start, self.matched = max(matches)
+        self._held = ""
         return text[: len(text) - (end if self._include_match else start)]
 
     def flush(self) -> str:

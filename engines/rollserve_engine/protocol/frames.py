@@ -51,7 +51,7 @@ def encode(messages: Sequence[Message]) -> bytes:
 
     items = [
         (one.id, one.token_id, one.text, one.logprob, one.special)
-        if type(one) is GeneratedToken and not (one.finish_reason or one.scored)
+        if type(one) is GeneratedToken and not (one.finish_reason or one.scored or one.cached_tokens)
         else one
         for one in messages
     ]

@@ -55,6 +55,7 @@ class Tokenize(Message):
     prompts: list[Prompt]
     parameters: SamplingParams
     names: FieldNames = field(default_factory=FieldNames)
+    only_tokenize: bool = False  # Nothing will be generated, so a prompt need not fit in the context.
 
 
 @dataclass
@@ -66,6 +67,7 @@ class Generate(Message):
     origin: Call | None = None  # given when the user's output formatter is to see the tokens
     replay_logprobs: list[float] = field(default_factory=list)  # for that formatter
     images: list[PromptImage] = field(default_factory=list)
+    replay_cached_tokens: int = 0  # as the first token of `replay` had it
 
 
 @dataclass
@@ -112,6 +114,7 @@ class PromptScored(Message):
     tokens: list[ScoredToken]
     start: int = 0  # the position of the first
     last: bool = False  # It is the job's last event, since no new token was asked for.
+    cached_tokens: int = 0  # with `last`: as in `GeneratedToken`
 
 
 @dataclass
@@ -125,6 +128,8 @@ class GeneratedToken(Message):
     special: bool = False
     finish_reason: FinishReason | None = None
     scored: ScoredToken | None = None  # its own text and the top log-probabilities, if `alternatives` was set
+    cached_tokens: int = 0  # with the first token: how many of the prompt's came from the prefix cache
+    stop: str | None = None  # with the last token: the stop string that ended the text
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..protocol.generate import Formatted, GeneratedToken, PromptScored, ScoredToken, Tokenized
@@ -68,6 +68,7 @@ class CompletionOutput:
     thinking: bool = False  # the prompt left a reasoning block open
     scored_prompt: list[ScoredToken] = field(default_factory=list)
     tokens: list[GeneratedToken] = field(default_factory=list)
+    cached_tokens: int = 0  # of the prompt. It is known with the first token.
 
     @property
     def text(self) -> str:
@@ -86,14 +87,22 @@ class Renderer:
     def token_count(self) -> int:
         return sum(len(output.tokens) for output in self.outputs)
 
+    @property
+    def cached_tokens(self) -> int:
+        """Each prompt counts once, and not what its copies took from one another."""
+        counts, copies = [output.cached_tokens for output in self.outputs], self.request.copies
+        return sum(min(counts[start : start + copies]) for start in range(0, len(counts), copies))
+
     def feed(self, index: int, event: Event) -> str:
         """The text to send for this event; often none."""
         match event:
             case GeneratedToken():
                 self.outputs[index].tokens.append(event)
+                self.outputs[index].cached_tokens += event.cached_tokens
                 return self.token(index, event)
             case PromptScored():
                 self.outputs[index].scored_prompt[event.start :] = event.tokens
+                self.outputs[index].cached_tokens = event.cached_tokens
                 return self.no_token(index) if event.last else ""
             case Formatted():
                 return event.text
@@ -122,6 +131,22 @@ class Renderer:
     def failure(self, code: int, message: str) -> str:
         """How a stream that has begun ends in an error. A buffered reply fails with a status instead."""
         raise NotImplementedError
+
+
+class TokenizedRenderer(Renderer):
+    """Generates nothing. The reply is what `describe` makes of the prompts' tokens."""
+
+    def __init__(self, request: GenerationRequest, describe: Callable[[Tokenized], object]) -> None:
+        super().__init__(replace(request, only_tokenize=True))
+        self._describe = describe
+
+    def feed(self, index: int, event: Event) -> str:
+        if isinstance(event, Tokenized):
+            self._tokenized = event
+        return super().feed(index, event)
+
+    def end(self) -> str:
+        return long_json(self._describe(self._tokenized))
 
 
 class PassthroughRenderer(Renderer):

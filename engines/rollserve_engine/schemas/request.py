@@ -37,6 +37,7 @@ class GenerationRequest:
     tool_calls: ToolCalls | None = None  # those that a chat's output may hold
     names: FieldNames = field(default_factory=FieldNames)
     include_reasoning: bool = True
+    only_tokenize: bool = False  # It ends with `Tokenized`, its one event, and takes no slot in a batch.
 
     def __post_init__(self) -> None:
         if self.outputs > MAX_INPUTS:

@@ -150,6 +150,8 @@ class HandlerResponse(ModelResponse):
             renderer = await parse(document)
         if self._cancelled:
             raise self._cancelled
+        if renderer.request.only_tokenize:  # There will be no output to format.
+            formatter_call = None
         if formatter_call:
             renderer, reply_format = formatted_reply(
                 renderer, document, head.headers.get("content-type"), strict=strict, formats_openai=head.formats_openai

@@ -143,7 +143,8 @@ class Dispatcher:
                 request.worker = min(free, key=lambda worker: worker.in_flight)
                 request.worker.tokenizing[request.id] = long
                 generation = request.generation
-                request.worker.send(Tokenize(request.id, generation.prompts, generation.parameters, generation.names))
+                asked = generation.prompts, generation.parameters, generation.names, generation.only_tokenize
+                request.worker.send(Tokenize(request.id, *asked))
 
     def _has_room(self, worker: Worker) -> bool:
         if len(worker.jobs) == 1 and self._jobs[next(iter(worker.jobs))].crashes >= ISOLATE_AFTER_CRASHES:
@@ -205,6 +206,10 @@ class Dispatcher:
             self.end(request, GenerationFailed(message))
 
     def _enqueue(self, request: Request, tokenized: Tokenized) -> None:
+        if request.generation.only_tokenize:
+            request.events.append((0, tokenized))
+            self.end(request)
+            return
         longest, limit = max(map(len, tokenized.prompt_ids)), self._settings.max_input_len
         if limit and longest > limit:
             problem = f"a prompt has {longest} tokens, but option.max_input_len is {limit}; shorten it"
@@ -247,7 +252,7 @@ class Dispatcher:
             job.crashes = 0
             self._changed()
         if not job.generated:
-            job.first_token = time.monotonic()
+            job.first_token, job.cached_tokens = time.monotonic(), token.cached_tokens
             self._metrics.time_to_first_token.observe(job.first_token - request.arrived)
         job.generated.append(token.token_id)
         if request.formatter_call:

@@ -71,6 +71,7 @@ class Job:
     read_timer: Deadline = field(init=False)
     generated: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # kept only for an output formatter
+    cached_tokens: int = 0  # likewise
     worker: Worker | None = None
     running: bool = False
     crashes: int = 0  # of its workers, since its last token
@@ -79,4 +80,4 @@ class Job:
 
     def as_message(self) -> Generate:
         replay = self.generated, self.request.formatter_call, self.logprobs
-        return Generate(self.id, self.prompt_ids, self.parameters, *replay, self.request.images)
+        return Generate(self.id, self.prompt_ids, self.parameters, *replay, self.request.images, self.cached_tokens)

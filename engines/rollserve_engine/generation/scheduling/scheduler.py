@@ -208,6 +208,7 @@ class Scheduler:
             output.reading.append(sequence)
         else:
             output.prefix_hit_tokens += sequence.computed
+            sequence.count_hit()
             self._add_chunk(sequence, output)
         return True
 
@@ -216,7 +217,9 @@ class Scheduler:
         reads, sequence.reads, sequence.in_flight = sequence.reads, [], 0
         for kind, block, content_hash in reads if succeeded else ():
             self.caches[kind].pool.cache(block, content_hash)
-        if not succeeded:
+        if succeeded:
+            sequence.count_hit()
+        else:
             self.remove(sequence)
             insort(self.waiting, sequence, key=by_arrival)
 

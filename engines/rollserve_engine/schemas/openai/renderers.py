@@ -65,7 +65,8 @@ class CompletionRenderer(Renderer):
     def _usage(self) -> Document:
         prompt = sum(output.prompt_length for output in self.outputs[:: self.request.copies])
         generated = self.token_count
-        return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+        counts = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
+        return counts | {"prompt_tokens_details": {"cached_tokens": self.cached_tokens}}
 
     def end(self) -> str:
         choices = [self._choice(index, output.tokens, first=True) for index, output in enumerate(self.outputs)]
