@@ -19,6 +19,7 @@ from benchmarks.parts import (
     memory,
     perplexity,
     ranks,
+    restarts,
     sampling,
     speculation,
     speed,
@@ -46,7 +47,16 @@ _FOR_EACH_MODEL: dict[str, Callable[[Harness], None]] = {
     "ranks": ranks.measure,
     "start": start.measure,
 }
-PARTS = ["limits", four_bit_speed.PART, divergence.PART, family_speed.PART, "front-end", *_FOR_EACH_MODEL, "flat"]
+PARTS = [
+    "limits",
+    four_bit_speed.PART,
+    divergence.PART,
+    family_speed.PART,
+    restarts.PART,
+    "front-end",
+    *_FOR_EACH_MODEL,
+    "flat",
+]
 DEFAULT_PARTS = [part for part in PARTS if part != "ranks"]
 
 
@@ -65,6 +75,8 @@ def run_suite(
 
     if_chosen("limits", limits.measure)
     _at_four_bits(run, parts, four_bit_model)
+    if restarts.PART in parts and four_bit_model:
+        _on_model(run, four_bit_model, {restarts.PART: restarts.measure}, has_targets=False)
     if family_speed.PART in parts:
         for family in families:
             _on_family(run, family)

@@ -30,21 +30,25 @@ class HttpServer(LaunchedContender):
         self._command = command
         self._ready_path = ready_path
         self._description = description
+        self.variables: Mapping[str, str] = {}
 
     def start(self) -> None:
         port = _free_port()
         self.endpoint = Endpoint(f"http://{HOST}:{port}")
-        self._launch(self._command(port), {}, piped=False)
+        self._launch(self._command(port), self.variables, piped=False)
 
     def wait_until_loaded(self, seconds: float = LOAD_SECONDS) -> Description:
+        self.wait_until_answering(self._ready_path, seconds)
+        return self._description
+
+    def wait_until_answering(self, path: str = "/v1/models", seconds: float = LOAD_SECONDS) -> None:
         deadline = time.monotonic() + seconds
-        while not self._is_ready():
+        while not self._answers(path):
             if self._process.poll() is not None:
                 raise self._failure(f"the server exited with status {self._process.returncode} while loading")
             if time.monotonic() > deadline:
                 raise self._failure(f"the server was not ready within {seconds} s")
             time.sleep(_POLL_SECONDS)
-        return self._description
 
     def target(self, fields: Mapping[str, Any] = GREEDY) -> BenchTarget:
         return BenchTarget(self.endpoint, MODEL_NAME, fields, timeout=_REQUEST_SECONDS)
@@ -58,9 +62,9 @@ class HttpServer(LaunchedContender):
     def read(self, path: str, document: Mapping[str, Any] | None = None) -> bytes:
         return self.endpoint.read(path, document, _REQUEST_SECONDS)
 
-    def _is_ready(self) -> bool:
+    def _answers(self, path: str) -> bool:
         try:
-            self.read(self._ready_path)
+            self.read(path)
         except ClientError:
             return False
         return True

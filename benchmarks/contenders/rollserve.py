@@ -28,6 +28,8 @@ class Rollserve(HttpServer):
             return [sys.executable, "-m", "rollserve", "serve", "-s", model.parent, "--port", str(port)]
 
         super().__init__(command, "/ping", Description(_version(), f"over HTTP; {settings}"), workspace.log(name))
+        # So that each load is a first one, and no spare process does its imports while a workload is timed.
+        self.variables = {"SERVING_PACKED_CACHE_SIZE_MB": "0", "SERVING_SPARE_PROCESS": "false"}
 
     def wait_until_loaded(self, seconds: float = LOAD_SECONDS) -> Description:
         description = super().wait_until_loaded(seconds)

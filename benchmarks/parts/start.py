@@ -3,10 +3,12 @@
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
+from pathlib import Path
 
 from benchmarks.contenders.registry import DEFAULTS, PREPARE
 from benchmarks.harness import FIRST_TOKEN, Harness, running_order
-from benchmarks.workspace import REPOSITORY, BenchmarkError, Command, log_tail
+from benchmarks.workspace import REPOSITORY, BenchmarkError, Command, child_environment, log_tail
 from rollserve.client.workloads import BenchRequest
 
 START, SCRIPT = "start", "script"
@@ -16,7 +18,7 @@ def measure(harness: Harness) -> None:
     harness.stop_all()
     (request,) = FIRST_TOKEN.draw(harness.vocabulary, 0)
     for number, name in running_order([DEFAULTS, SCRIPT], harness.run.rounds):
-        seconds = (_script if name == SCRIPT else _server)(harness, request)
+        seconds = (plain_script if name == SCRIPT else _server)(harness, request)
         harness.record(START, name, number, {"seconds": seconds})
 
 
@@ -31,13 +33,16 @@ def _server(harness: Harness, request: BenchRequest) -> float:
         server.stop()
 
 
-def _script(harness: Harness, request: BenchRequest) -> float:
+def plain_script(harness: Harness, request: BenchRequest) -> float:
     driver = [sys.executable, "-m", "benchmarks.drivers.plain_script"]
-    command: Command = [*driver, harness.checkpoint.folder, request.prompt]
-    log, launched_at = harness.run.workspace.log(SCRIPT), time.perf_counter()
+    return time_to_first_line([*driver, harness.checkpoint.folder, request.prompt], harness.run.workspace.log(SCRIPT))
+
+
+def time_to_first_line(command: Command, log: Path, variables: Mapping[str, str] | None = None) -> float:
+    environment, launched_at = child_environment(variables or {}), time.perf_counter()
     with (
         log.open("wb") as errors,
-        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, cwd=REPOSITORY) as script,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, cwd=REPOSITORY, env=environment) as script,
     ):
         token = script.stdout and script.stdout.readline()
         seconds = time.perf_counter() - launched_at

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import errno
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -23,6 +23,14 @@ from .worker import Worker, WorkerListener, WorkerState
 
 SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM, errno.ENOBUFS)
 SPARE_DELAY = 1.0  # seconds, so that its imports do not slow the first answers of the worker before it
+
+
+@contextlib.contextmanager
+def _as_load_failure() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise (Shortage if error.errno in SHORTAGES else LoadFailed)(f"cannot start a worker: {error}") from error
 
 
 @dataclass
@@ -66,19 +74,21 @@ class Launcher:
         free = [self.gpu_memory.free_bytes.get(self.gpus[index].uuid) for index in device.gpus]
         return None if None in free else sum(filter(None, free))
 
+    def claim_room(self, spec: ModelSpec, device: Device, tenant: Tenant) -> bool:
+        with _as_load_failure():
+            return self.budget.claim(tenant, self.need(spec, device))
+
     def start(self, spec: ModelSpec, device: Device, workers: int, tenant: Tenant, listener: WorkerListener) -> Worker:
         """Start one of that many workers which will share the cores."""
         need = self.need(spec, device)
         ranks = need.parallel.ranks
         threads = self.threads_each(spec.settings, workers * ranks)
-        try:
+        with _as_load_failure():
             free, neighbours = self.budget.check_fits(tenant, need), self._neighbours(need)
             free, tokens = free and free // ranks, need.footprint.cache_tokens
             configs = [engine_config(spec, device, need.parallel, rank, threads, neighbours) for rank in range(ranks)]
             configs = [replace(config, free_memory=free, min_cache_tokens=tokens) for config in configs]
             worker = Worker(spec.name, device, configs, partial(self.spawn, spec, device), spec.settings, listener)
-        except OSError as error:
-            raise (Shortage if error.errno in SHORTAGES else LoadFailed)(f"cannot start a worker: {error}") from error
         self.budget.needs[worker] = need
         return worker
 

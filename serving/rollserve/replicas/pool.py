@@ -265,7 +265,7 @@ class Pool:
             if self._launcher.needs_gpu_memory(device) and not self._launcher.gpu_memory.poll():
                 continue  # until a later tick
             try:
-                if self._needs_room_on(device) and not self._budget.claim(self, self._launcher.need(spec, device)):
+                if self._needs_room_on(device) and not self._launcher.claim_room(spec, device, self):
                     continue
                 worker = self._launcher.start(spec, device, on_cpu, self, self)
             except LoadFailed as error:

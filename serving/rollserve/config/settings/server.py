@@ -45,8 +45,9 @@ class ServerSettings:
     """Where [downloads and unpacked archives](sources.md) go. Unset: the user's cache."""
     max_unpacked_size_mb: int = setting("max_unpacked_size_mb", POSITIVE, 500_000, safeguard=True)
     """The most that one archive or S3 prefix may take on disk."""
-    packed_cache_dir: str | None = setting("packed_cache_dir", TEXT, None, variables=("ROLLSERVE_PACKED_DIR",))
-    """Where [packed weights and compiled kernels](many-models.md#starting-quickly) go. Unset: the user's cache."""
+    packed_cache_dir: str | None = setting("packed_cache_dir", TEXT, None)
+    """Where [packed weights and compiled kernels](many-models.md#starting-quickly) go. Unset: `$ROLLSERVE_PACKED_DIR`,
+    else the user's cache."""
     packed_cache_size_mb: int = setting("packed_cache_size_mb", COUNT, 100_000)
     """The most that they take. With 0 nothing is kept."""
     prefix_cache_dir: str | None = setting("prefix_cache_dir", TEXT, None)
