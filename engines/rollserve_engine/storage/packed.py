@@ -15,7 +15,7 @@ from .fingerprints import ENGINE
 
 ABOUT = "about.json"  # Its time is that of the entry's last use.
 ENTRY = re.compile(r"[\w-]*-[0-9a-f]{20}")
-SPARE_DISK_BYTES = 1 << 30
+SPARE_DISK_BYTES = 10**10  # are left to others, or a tenth of a smaller disk
 
 
 class NoRoom(OSError):
@@ -40,6 +40,7 @@ def open_folder(root: Path, name: str, key: object, mode: int) -> Path:
     if status.st_uid not in (0, os.getuid(), ENGINE.stat().st_uid) or status.st_mode & stat.S_IWOTH:
         raise WrongOwner(f"another user can write to {folder}")
     with suppress(OSError):
+        folder.chmod(stat.S_IMODE(status.st_mode) | mode)
         os.utime(folder / ABOUT)
     return folder
 
@@ -86,7 +87,8 @@ def make_room(folder: Path, size: int, max_bytes: int) -> None:
     """For so many more bytes in this folder. Other entries go only if that will be enough."""
     entries = entries_in(folder.parent)
     beyond_limit = sum(entry.size for entry in entries) + size - max_bytes
-    beyond_disk = size + SPARE_DISK_BYTES - shutil.disk_usage(folder).free
+    disk = shutil.disk_usage(folder)
+    beyond_disk = size + min(SPARE_DISK_BYTES, disk.total // 10) - disk.free
     lacking = max(beyond_limit, beyond_disk)
     unused = [entry for entry in entries if entry.folder != folder and not is_in_use(entry)] if lacking > 0 else []
     for entry in unused if sum(entry.size for entry in unused) >= lacking else ():

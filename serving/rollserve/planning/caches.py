@@ -11,7 +11,11 @@ from ..config.settings.value_types import MB
 
 def packed_cache_root(server: ServerConfig) -> Path:
     given = server.settings.packed_cache_dir
-    return (server.home / Path(given).expanduser()).absolute() if given else cache_directory("packed", "ROLLSERVE_PACKED_DIR")
+    return (
+        (server.home / Path(given).expanduser()).absolute()
+        if given
+        else cache_directory("packed", "ROLLSERVE_PACKED_DIR")
+    )
 
 
 def packed_cache(server: ServerConfig) -> CacheDirectory | None:

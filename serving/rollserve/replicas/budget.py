@@ -48,9 +48,11 @@ def _overlap(one: Device, other: Device) -> bool:
     return one == other or bool(set(one.gpus) & set(other.gpus))
 
 
-def _resident_bytes(worker: Worker) -> int:
+def _own_bytes(worker: Worker) -> int:
+    """What it holds on the CPU now, apart from mapped files."""
     with contextlib.suppress(psutil.Error):
-        return sum(psutil.Process(process.pid).memory_info().rss for process in worker.processes if process.pid)
+        sizes = [psutil.Process(process.pid).memory_info() for process in worker.processes if process.pid]
+        return sum(size.rss - getattr(size, "shared", 0) for size in sizes)
     return 0
 
 
@@ -87,12 +89,13 @@ class MemoryBudget:
         if (free := self._measure(device)) is None:
             return None
         staying = [worker for worker in self._on(device) if worker not in without]
-        free -= self._estimated([worker for worker in staying if worker.state is WorkerState.LOADING])
-        # The system counts mapped files as free, but a model whose weights it drops hardly runs.
-        free -= sum({one.mapped_from: one.mapped_bytes for one in staying if one.mapped_from}.values())
-        for worker in filter(lambda worker: worker.ready, without):
-            held = self._estimated([worker]) if device.gpus else _resident_bytes(worker)
-            free += max(0, held - worker.mapped_bytes)
+        loading = [worker for worker in staying if worker.state is WorkerState.LOADING]
+        if device.gpus:
+            free += self._estimated(without) - self._estimated(loading)
+        else:
+            free += sum(map(_own_bytes, without)) - max(0, self._estimated(loading) - sum(map(_own_bytes, loading)))
+            # The system counts mapped files as free, but a model whose weights it drops hardly runs.
+            free -= sum({worker.mapped_from: worker.mapped_bytes for worker in staying}.values())
         if self._cpu_limit and not device.gpus:
             free = min(free, self._cpu_limit - self._estimated(staying))
         return max(0, free)

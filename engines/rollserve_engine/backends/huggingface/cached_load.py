@@ -95,7 +95,6 @@ class CachedLoad:
                 self._open_entry(cache)
                 if mapped := self._map():
                     return mapped
-                packed.describe_folder(self._entry.folder, self._config.model_path, "unfinished")
                 lock.enter_context(self._entry.lock("waiting for another worker to pack the weights"))
                 if mapped := self._map(quietly=True):
                     return mapped
@@ -123,10 +122,10 @@ class CachedLoad:
         stored = Stored(model.info, stored_form(model.tokenizer), self._fingerprint.stamps, messages)
         try:
             entry.discard_versions()
+            packed.describe_folder(entry.folder, self._config.model_path, model.info.weights)
             packed.make_room(entry.folder, writer.size, cache.max_bytes)
             # Its checksums show what a power cut has lost.
             entry.build(self._fingerprint.content, lambda into: writer.write(into, stored, self._report), sync=False)
-            packed.describe_folder(entry.folder, self._config.model_path, model.info.weights)
         except OSError as error:
             log.warning("The packed weights are not cached, so every load packs them again: %s", error)
             return False
