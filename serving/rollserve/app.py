@@ -24,6 +24,7 @@ from .errors import MethodNotAllowed, RouteNotFound, ServingError
 from .http.context import RequestContextMiddleware, RouteGroup
 from .http.error_rates import ErrorRates
 from .http.guards import RequireKey, RequireSameOrigin
+from .http.keyring import Keyring
 from .http.paths import NormalizePath
 from .http.responses import json_response
 from .models.registry import Registry
@@ -74,9 +75,13 @@ class Apis:
         self._settings = settings = registry.context.config.settings
         metrics, error_rates = registry.context.metrics, ErrorRates(settings)
         self._dialects = {dialect: dialect(registry, error_rates) for dialect in DIALECTS}
-        api_key = "api_key" if settings.api_key else None
-        management_key = "management_api_key" if settings.management_api_key else api_key
-        self._key_names = {"inference": api_key, "management": management_key}
+        self._keyring = None
+        if settings.api_keys_file:
+            self._keyring = Keyring(registry.context.config.home / settings.api_keys_file, settings, metrics)
+            registry.in_background(self._keyring.watch(lambda: registry.stopping))
+        api_key = "api_key" if settings.api_key or self._keyring else None
+        has_own = settings.management_api_key or (self._keyring and not settings.api_key)
+        self._key_names = {"inference": api_key, "management": "management_api_key" if has_own else api_key}
         id_headers = [settings.request_id_header_key, *(name for d in DIALECTS for name in d.request_id_headers)]
         self._middleware = [
             Middleware(RequestContextMiddleware, settings, metrics, error_rates, id_headers, _group_of, self._error),
@@ -85,7 +90,7 @@ class Apis:
         monitoring = Monitoring(registry, error_rates)
         self.common = [
             *(Route(path, monitoring.ping, methods=["GET", "POST"]) for path in HEALTH_PATHS),
-            *(self._for_inference(Route(path, monitoring.metrics)) for path in METRICS_PATHS),
+            *(self._for_inference(Route(path, monitoring.metrics), named_keys=False) for path in METRICS_PATHS),
             Route("/openapi.json", openapi),
         ]
         routes = [route for dialect in self._dialects.values() for route in dialect.routes()]
@@ -101,16 +106,19 @@ class Apis:
             "management": [*self.management, self._for_management(overview)],
         }
 
-    def _for_inference(self, route: Route) -> Route:
-        """The management key opens inference too. Without an `api_key` it is open to all."""
+    def _for_inference(self, route: Route, *, named_keys: bool = True) -> Route:
+        """The management key opens inference too. Without an `api_key` or named keys it is open to all."""
         settings, dialect = self._settings, dialect_of(route.path)
-        keys = [key for key in (settings.api_key, settings.management_api_key) if key and settings.api_key]
-        return _guarded(route, Middleware(RequireKey, keys, "api_key", dialect.read_key, dialect.key_hint))
+        keys = [key for key in (settings.api_key, settings.management_api_key) if key and self._key_names["inference"]]
+        name = "api_key" if named_keys or settings.api_key else "management_api_key"
+        guard = Middleware(RequireKey, keys, name, dialect.read_key, dialect.key_hint, self._keyring, named_keys)
+        return _guarded(route, guard)
 
     def _for_management(self, route: Route) -> Route:
         name = self._key_names["management"]
-        key = [Middleware(RequireKey, [getattr(self._settings, name)], name)] if name else []
-        return _guarded(route, Middleware(RequireSameOrigin, self._settings), *key)
+        keys = [key] if name and (key := getattr(self._settings, name)) else []
+        guard = Middleware(RequireKey, keys, name or "", keyring=self._keyring)
+        return _guarded(route, Middleware(RequireSameOrigin, self._settings), guard)
 
     def _error(self, path: str, error: ServingError) -> Response:
         return self._dialects[dialect_of(path)].error_response(error)

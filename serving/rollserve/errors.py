@@ -60,6 +60,14 @@ class UnsupportedEncoding(ClientFault):
     status = 415
 
 
+class RateLimited(ClientFault):
+    status, type = 429, "ThrottlingException"
+
+    def __init__(self, problem: str, limit: str, retry_after: int) -> None:
+        super().__init__(f"{problem} ({limit}); try again in {retry_after} s")
+        self.limit, self.retry_after = limit, retry_after
+
+
 class InvalidInput(ClientFault):
     """A generation request that the model cannot take."""
 

@@ -24,6 +24,7 @@ COUNTERS = {
     "draft_tokens": "Draft tokens proposed by speculation",
     "accepted_draft_tokens": "Draft tokens that were accepted",
     "preemptions": "Sequences put back to wait because the cache was full",
+    "slots_taken": "Generations put back to wait so that another client, or a better priority, got their slot",
     "worker_restarts": "Worker failures that were followed by a new start",
     "resumptions": "Running generations taken back from a dead worker",
 }
@@ -44,6 +45,14 @@ class Metrics:
         self.requests = Counter(
             "rollserve_requests", "HTTP requests, by the status that ended them", ["api", "status"], registry=registry
         )
+
+        def by_key(name: str, help: str, *labels: str) -> Counter:
+            return Counter(f"rollserve_key_{name}", help, ["key", *labels], registry=registry)
+
+        self.key_requests = by_key("requests", "A named key's HTTP requests, by the status that ended them", "status")
+        self.key_refusals = by_key("refusals", "A named key's requests that one of its limits refused", "limit")
+        self.key_prompt_tokens = by_key("prompt_tokens", "A named key's prompt tokens; for a handler, an estimate")
+        self.key_generated_tokens = by_key("generated_tokens", "Tokens generated for a named key")
         self.counters = {
             name: Counter(f"rollserve_{name}", help, MODEL_LABELS, registry=registry) for name, help in COUNTERS.items()
         }
@@ -73,6 +82,7 @@ class ModelMetrics:
         self._histograms = {name: family.labels(*labels) for name, family in metrics.histograms.items()}
         self.preemptions, self.resumptions = self._counters["preemptions"], self._counters["resumptions"]
         self.restarts, self.images = self._counters["worker_restarts"], self._counters["prompt_images"]
+        self.slots_taken = self._counters["slots_taken"]
         self.time_to_first_token = self._histograms["time_to_first_token_seconds"]
         self.tokens = 0  # since the last step: a Prometheus counter takes a lock, too dear for every token
         self._name, self._log_every = labels[0], log_every

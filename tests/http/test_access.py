@@ -17,6 +17,7 @@ from cryptography.hazmat.primitives.serialization import pkcs12
 from rollserve.app import dialect_of
 from rollserve.config.settings.value_types import ADDRESS
 from rollserve.errors import Unauthorized
+from rollserve.http.context import RequestContext
 from rollserve.http.guards import RequireKey
 from rollserve.http.listener import overlaps
 from rollserve.http.tls import self_signed
@@ -56,6 +57,7 @@ def test_an_aws_client_gives_the_key_as_its_access_key_id(path, key_id, accepted
     request = AWSRequest("POST", f"http://127.0.0.1{path}")
     SigV4Auth(Credentials(key_id, "dummy"), "sagemaker", "us-east-1").add_auth(request)
     scope = {"path": path, "headers": [(b"authorization", request.headers["Authorization"].encode())]}
+    scope["rollserve.context"] = RequestContext("id")
     guard = RequireKey(lambda *_: asyncio.sleep(0), ["a/b,c"], "api_key", dialect_of(path).read_key)
     with contextlib.nullcontext() if accepted else pytest.raises(Unauthorized):
         asyncio.run(guard(scope, None, None))

@@ -68,6 +68,8 @@ class Generate(Message):
     replay_logprobs: list[float] = field(default_factory=list)  # for that formatter
     images: list[PromptImage] = field(default_factory=list)
     replay_cached_tokens: int = 0  # as the first token of `replay` had it
+    client: int = 0  # the same for all the jobs of one client
+    priority: int = 0  # lower is sooner
 
 
 @dataclass

@@ -9,15 +9,15 @@ from starlette.routing import Route
 
 from rollserve_engine.schemas.fields import Fields
 
-from ..errors import ServingError, Unauthorized, Unavailable
+from ..errors import RateLimited, ServingError, Unauthorized, Unavailable
 from ..http.body import Body, read_bytes
 from ..http.context import context_of, status_of
 from ..http.error_rates import ErrorRates
-from ..http.guards import bearer_token
+from ..http.guards import bearer_token, named_key
 from ..models.model import Model
 from ..models.registry import Registry
 from .inference import InferenceRequest, properties_of
-from .selection import ADAPTER_FIELD, choose_model
+from .selection import ADAPTER_FIELD, choose_model, served_names
 
 RETRY_AFTER_SECONDS = 1
 
@@ -32,8 +32,14 @@ class Dialect(ABC):
     key_hint: ClassVar[str] = ""  # tells a client without a key what else `read_key` accepts
 
     def __init__(self, registry: Registry, error_rates: ErrorRates) -> None:
-        self.registry, self.error_rates = registry, error_rates
+        self._registry, self.error_rates = registry, error_rates
         self.settings = registry.context.config.settings
+
+    @property
+    def registry(self) -> Registry:
+        """With only the models of the request's key, so that no route can serve or name another."""
+        key = named_key.get()
+        return self._registry.only(lambda model: key.allows(served_names(model))) if key else self._registry
 
     @abstractmethod
     def routes(self) -> list[Route]: ...
@@ -48,6 +54,8 @@ class Dialect(ABC):
         response = self.render_error(error, status_of(error, self.settings), message)
         if isinstance(error, Unavailable):
             response.headers["retry-after"] = str(RETRY_AFTER_SECONDS)
+        if isinstance(error, RateLimited):
+            response.headers["retry-after"] = str(error.retry_after)
         if isinstance(error, Unauthorized):
             response.headers["www-authenticate"] = "Bearer"
         return response

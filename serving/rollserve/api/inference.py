@@ -14,10 +14,11 @@ from ..config.settings.server import ServerSettings
 from ..errors import BadRequest, InvalidInput
 from ..http.body import Body
 from ..http.bounded_json import run_parser
-from ..http.context import RequestContext
+from ..http.context import RequestContext, context_of
 from ..http.responses import ModelResponse
 from ..models.model import Model
 from ..planning.mode import HandlerPlan, Mode
+from .clients import CLIENT_FIELDS, client_of
 from .images import load_images
 from .responses import GenerationResponse, HandlerResponse, Parser
 from .selection import ADAPTER_FIELD, ADAPTER_HEADERS, adapter_named, set_adapters, split_adapters
@@ -59,8 +60,8 @@ def properties_of(request: Request, settings: ServerSettings) -> dict[str, str]:
     if properties.pop("content-encoding", None):  # A handler gets the body decompressed.
         properties.pop("content-length", None)
     properties |= {name.lower(): value for name, value in _custom_attributes(properties).items()}
-    if settings.api_key:  # It holds the server's key, which a handler might log.
-        properties.pop("authorization", None)
+    if secret := context_of(request.scope).secret:  # A handler might log it.
+        properties = {name: value for name, value in properties.items() if name != "authorization" and value != secret}
     if "handler" in properties and not settings.allow_request_handler_override:
         raise BadRequest("the `handler` header is not allowed (ALLOW_REQUEST_HANDLER_OVERRIDE)")
     return properties
@@ -79,6 +80,7 @@ async def _parse_with_adapters(
     as_model = adapter_named(model, document.get("model")) if isinstance(document, dict) else None
     document, names = split_adapters(document)
     renderer = await run_parser(size, partial(parse, document))
+    renderer.request.ignored = [name for name in renderer.request.ignored if name not in CLIENT_FIELDS]
     set_adapters(model, renderer.request, [outside] if outside else names or [inference.adapter_as_model or as_model])
     if renderer.request.images:
         await load_images(await model.spec(), renderer.request)
@@ -88,14 +90,34 @@ async def _parse_with_adapters(
 async def submit(model: Model, inference: InferenceRequest, parse: Parser, *, strict: bool = True) -> ModelResponse:
     """To the engine, or to the user's code if there is any. `strict`: the route has a fixed schema."""
     inference.context.model = model.title
+    if not (account := inference.context.account):
+        return await _submit(model, inference, parse, strict)
+    if inference.allow_while_draining:
+        await account.wait_for_room()
+    release = account.admit()
+    try:
+        response = await _submit(model, inference, parse, strict)
+    except BaseException:
+        release()
+        raise
+    response.release = release
+    return response
+
+
+async def _submit(model: Model, inference: InferenceRequest, parse: Parser, strict: bool) -> ModelResponse:
     plan = (await model.spec()).plan
+    client = await client_of(inference.body, inference.context, plan)
     if inference.adapter and not (model.adapters or plan.has_own_handler):
         raise InvalidInput(model.why_no_adapters)
     parse_body = partial(_parse_with_adapters, model, inference, plan, parse)
     if not plan.calls_handler:
         renderer = await parse_body(await inference.body.document(), len(inference.body.data))
         return GenerationResponse(
-            model.router, renderer, inference.context, allow_while_draining=inference.allow_while_draining
+            model.router,
+            renderer,
+            inference.context,
+            client=client,
+            allow_while_draining=inference.allow_while_draining,
         )
     cased = {name.lower(): name for name in _custom_attributes(inference.properties)}
     properties = {cased.get(name, name): value for name, value in inference.properties.items()}
@@ -103,7 +125,7 @@ async def submit(model: Model, inference: InferenceRequest, parse: Parser, *, st
     if inference.body.content_type:
         properties["content-type"] = inference.body.content_type
     invocation = model.router.invoke(
-        properties, inference.parts, strict=strict, allow_while_draining=inference.allow_while_draining
+        properties, inference.parts, client=client, strict=strict, allow_while_draining=inference.allow_while_draining
     )
     return HandlerResponse(model.router, invocation, parse_body, inference.context, inference.body)
 

@@ -17,6 +17,7 @@ from ..http.body import Body
 from ..http.bounded_json import parse_json
 from ..http.context import RequestContext
 from ..http.responses import ModelResponse
+from ..routing.client import Client
 from ..routing.invoker import Invocation
 from ..routing.router import Router
 from .formatters import formatted_reply, parse_reformatted
@@ -45,6 +46,7 @@ class GenerationResponse(ModelResponse):
         context: RequestContext,
         formatter_call: Call | None = None,
         *,
+        client: Client,
         allow_while_draining: bool = False,
     ) -> None:
         super().__init__(context)
@@ -57,10 +59,13 @@ class GenerationResponse(ModelResponse):
         request = renderer.request
         self._echoes_much = request.characters > (MANY_SCORES if request.parameters.score_prompt else LONG_PROMPTS)
         self._dispatcher = router.dispatcher
-        self._request = router.submit(renderer.request, formatter_call, allow_while_draining=allow_while_draining)
+        self._request = router.submit(
+            renderer.request, formatter_call, client=client, allow_while_draining=allow_while_draining
+        )
 
     def cancel(self, error: ServingError) -> None:
         self._dispatcher.end(self._request, error)
+        self.release()
 
     async def _render(self, events: list[tuple[int, Event]] | None) -> bytes:
         """The bytes for these events, or for the end. Those that can run to megabytes are made on a thread."""
@@ -122,6 +127,7 @@ class HandlerResponse(ModelResponse):
         self._router.invoker.end(self._invocation, error)
         if self._generation:
             self._generation.cancel(error)
+        self.release()
 
     async def chunks(self) -> AsyncGenerator[bytes]:
         try:
@@ -158,7 +164,12 @@ class HandlerResponse(ModelResponse):
             )
             formatter_call = replace(formatter_call, reply_format=reply_format)
         self._generation = generation = GenerationResponse(
-            self._router, renderer, self.context, formatter_call, allow_while_draining=True
+            self._router,
+            renderer,
+            self.context,
+            formatter_call,
+            client=self._invocation.client,
+            allow_while_draining=True,
         )
         self.raw_headers = list(dict(generation.raw_headers + _raw(head.headers)).items())
         self.streams = generation.streams

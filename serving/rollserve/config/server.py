@@ -11,6 +11,7 @@ from pathlib import Path
 from . import variables
 from .diagnostics import suggest_key, unknown_key_message
 from .findings import Finding, error, note, warning
+from .keys import key_findings
 from .properties import Entry, read_properties, refuse_errors
 from .resolve import Layer, Resolved, Resolver
 from .secure_mode import SecureMode, read_secure_mode
@@ -82,6 +83,7 @@ def examine_server_config(
         _apply_sagemaker_port(resolved, environ[PORT_VARIABLE].strip(), port)
     resolved.findings += [*findings, *(_unknown(entry, resolved.sources) for entry in resolved.unknown.values())]
     resolved.findings += _unused_tls(resolved)
+    resolved.findings += key_findings(home, resolved.settings)
     resolved.findings += variables.ineffective_variables(environ)
     secure_mode, refusals = read_secure_mode(environ, resolved, home)
     resolved.findings += refusals

@@ -47,6 +47,10 @@ class Body:
     def media_type(self) -> str:
         return media_type(self.content_type)
 
+    @property
+    def is_parsed(self) -> bool:
+        return self._document is not None
+
     def form_value(self, name: str) -> str | None:
         return next((decode_text(value) for key, value in self.form if key == name), None)
 

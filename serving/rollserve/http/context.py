@@ -7,7 +7,7 @@ import re
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from starlette.datastructures import Headers
@@ -19,6 +19,7 @@ from rollserve_engine.schemas.request import InvalidRequest, TooManyCharacters
 from ..config.settings.server import ServerSettings
 from ..errors import ClientLeft, ContextLengthExceeded, InvalidInput, ServingError, Unavailable
 from ..metrics import Metrics
+from .accounts import Account
 from .error_rates import ErrorRates
 
 log = logging.getLogger("rollserve.http")
@@ -26,6 +27,7 @@ access_log = logging.getLogger("rollserve.access")
 
 REQUEST_ID = re.compile(r"[!-~]{1,128}")
 ACCESS_LINE = "{client} {method} {path} {status} {ms} ms id={request_id}"
+ACCESS_EXTRAS = ("key", "model", "prompt_tokens", "tokens", "error")
 NO_CACHING = {
     "pragma": "no-cache",
     "cache-control": "no-cache, no-store, must-revalidate, private",
@@ -38,13 +40,26 @@ RouteGroup = Literal["inference", "management", "health", "console"]  # the metr
 
 @dataclass
 class RequestContext:
-    """What the routes add to a request's log line."""
+    """Who sent a request, and what the routes add to its log line."""
 
     id: str
     status: int | None = None
     model: str | None = None
     tokens: int = 0
     error: ServingError | None = None  # also one that came after the status was sent
+    address: str = ""
+    account: Account | None = None  # of its named key
+    secret: str | None = field(default=None, repr=False)  # the key that it was let in with
+    prompt_tokens: int = 0
+
+    @property
+    def key_name(self) -> str | None:
+        return self.account.key.name if self.account else None
+
+    def count(self, prompt_tokens: int, generated_tokens: int) -> None:
+        self.prompt_tokens += prompt_tokens
+        if self.account:
+            self.account.count(prompt_tokens, generated_tokens)
 
 
 def context_of(scope: Scope) -> RequestContext:
@@ -74,7 +89,8 @@ class RequestContextMiddleware:
         headers = Headers(scope=scope)
         given = next(filter(None, map(headers.get, self.request_id_headers)), "")
         request_id = given if REQUEST_ID.fullmatch(given) else str(uuid.uuid4())
-        context = scope["rollserve.context"] = RequestContext(request_id)
+        address = scope["client"][0] if scope.get("client") else "unix"
+        context = scope["rollserve.context"] = RequestContext(request_id, address=address)
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
@@ -102,13 +118,15 @@ class RequestContextMiddleware:
         unrecorded = group == "console" and not error  # Polling must not change the metrics that the console shows.
         if not unrecorded:
             self.metrics.requests.labels(group, str(status)).inc()
+            if context.account:
+                self.metrics.key_requests.labels(context.key_name, str(status)).inc()
         level = logging.DEBUG if group == "health" or unrecorded else logging.INFO
         if self.settings.access_log == "off" or not access_log.isEnabledFor(level):
             return
         # The query is left out: people put keys in it.
         entry = {
             "request_id": context.id,
-            "client": scope["client"][0] if scope.get("client") else "unix",
+            "client": context.address,
             "method": scope["method"],
             "path": path[:256],
             "status": status,
@@ -117,10 +135,12 @@ class RequestContextMiddleware:
             "tokens": context.tokens,
             "error": str(error) if error else None,
         }
+        if context.account:
+            entry |= {"key": context.key_name, "prompt_tokens": context.prompt_tokens}
         if self.settings.access_log == "json":
             access_log.log(level, "%s", json.dumps({"time": round(time.time(), 3), **entry}))
         else:
-            extras = "".join(f" {name}={entry[name]!r}" for name in ("model", "tokens", "error") if entry[name])
+            extras = "".join(f" {name}={entry[name]!r}" for name in ACCESS_EXTRAS if entry.get(name))
             access_log.log(level, "%s%s", ACCESS_LINE.format(**entry), extras)
 
 

@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from urllib.parse import urlsplit
@@ -10,8 +11,13 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ..config.keys import NamedKey
 from ..config.settings.server import ServerSettings
 from ..errors import Forbidden, Unauthorized
+from .context import context_of
+from .keyring import Keyring
+
+named_key: ContextVar[NamedKey | None] = ContextVar("named_key", default=None)  # of the request being handled
 
 
 def bearer_token(headers: Headers) -> str:
@@ -22,17 +28,33 @@ def bearer_token(headers: Headers) -> str:
 @dataclass
 class RequireKey:
     app: ASGIApp
-    keys: Sequence[str]  # Any of them is accepted. With none, the route is open.
+    keys: Sequence[str]  # Any of them is accepted. With none, and no keyring, the route is open.
     setting: str  # named in the error
     read_key: Callable[[Headers], str] = bearer_token
     hint: str = ""  # added to the error
+    keyring: Keyring | None = None
+    takes_named_keys: bool = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if self.keys:
-            given = self.read_key(Headers(scope=scope)).encode("latin-1")
-            if not any(hmac.compare_digest(given, key.encode()) for key in self.keys):
-                raise Unauthorized(f"this route needs the header `Authorization: Bearer <{self.setting}>`{self.hint}")
-        await self.app(scope, receive, send)
+        if not (self.keys or self.keyring):
+            await self.app(scope, receive, send)
+            return
+        context, secret = context_of(scope), self.read_key(Headers(scope=scope))
+        given = secret.encode("latin-1")
+        if not any(hmac.compare_digest(given, key.encode()) for key in self.keys):
+            context.account = self.keyring.find(given) if self.keyring else None
+            unset = "" if self.keys or self.takes_named_keys else "; the server has none, so the route is closed"
+            if not context.account:
+                header = f"`Authorization: Bearer <{self.setting}>`"
+                raise Unauthorized(f"this route needs the header {header}{self.hint}{unset}")
+            if not self.takes_named_keys:
+                raise Forbidden(f"a named key does not open this route, which needs {self.setting}{unset}")
+        context.secret = secret
+        before = named_key.set(context.account.key if context.account else None)
+        try:
+            await self.app(scope, receive, send)
+        finally:
+            named_key.reset(before)
 
 
 def _as_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

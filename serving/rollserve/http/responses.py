@@ -3,7 +3,7 @@
 import asyncio
 import json
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import Any
 
@@ -38,6 +38,7 @@ class ModelResponse(Response, ABC):
 
     def __init__(self, context: RequestContext) -> None:
         self.context = context
+        self.release: Callable[[], None] = lambda: None  # its place among its key's requests in flight
         # These three are final once `chunks` has given its first.
         self.status_code, self.raw_headers, self.streams = 200, [], False
 

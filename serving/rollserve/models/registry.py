@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import copy
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from itertools import count
 from typing import Any
 
@@ -29,6 +30,12 @@ class Registry:
     @property
     def models(self) -> list[Model]:
         return sorted(self._models.values(), key=lambda model: model.labels)
+
+    def only(self, is_visible: Callable[[Model], bool]) -> "Registry":
+        """A view to look models up in, as if no others were loaded."""
+        view = copy.copy(self)
+        view._models = {key: model for key, model in self._models.items() if is_visible(model)}
+        return view
 
     def versions(self, name: str, version: str | None = None) -> list[Model]:
         found = [model for model in self._models.values() if model.name == name and version in (None, model.version)]

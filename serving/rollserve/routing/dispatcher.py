@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -37,7 +36,9 @@ from ..metrics import ModelMetrics
 from ..replicas.worker import Worker, WorkerState
 from ..timers import Clock, Deadline
 from .affinity import PrefixAffinity
-from .request import Job, Request, check_queue_size, ids
+from .client import SERVER, Client
+from .fair_queue import FairQueue, Shares, Ticket, largest_holder, takes_slot, to_displace
+from .request import Job, Request, check_queue_size, displaced, ids
 
 log = logging.getLogger("rollserve.queue")
 
@@ -47,6 +48,7 @@ ISOLATE_AFTER_CRASHES = 2
 # Limits on a worker's Tokenize messages in flight. The rest stay queued here, where a disconnect can still drop them.
 MAX_TOKENIZING, MAX_TOKENIZING_LONG = 64, 2
 LONG_PROMPTS = 50_000  # characters
+COUNT_EVERY = 8  # generated tokens: charging a client for each would slow the front end
 
 
 class Dispatcher:
@@ -57,10 +59,11 @@ class Dispatcher:
         self.requests: dict[int, Request] = {}
         self.waits_for_memory: Callable[[], bool] = lambda: False
         self._settings, self._workers, self._metrics, self._changed = settings, workers, metrics, changed
-        self._untokenized: dict[int, Request] = {}
+        self._shares = Shares()
+        self._untokenized: FairQueue[Request] = FairQueue()
         self._affinity = PrefixAffinity()
         self._jobs: dict[int, Job] = {}
-        self._queue: OrderedDict[int, Job] = OrderedDict()
+        self._queue: FairQueue[Job] = FairQueue()
 
     @property
     def waiting(self) -> int:
@@ -68,7 +71,7 @@ class Dispatcher:
         return max(0, self._unplaced() - self._free_slots())
 
     def _unplaced(self) -> int:
-        return len(self._queue) + sum(request.generation.outputs for request in self._untokenized.values())
+        return self._queue.places + self._untokenized.places
 
     def _free_slots(self) -> int:
         return sum(self._settings.max_rolling_batch_size - len(worker.jobs) for worker in self._ready_workers())
@@ -76,20 +79,39 @@ class Dispatcher:
     def _ready_workers(self) -> list[Worker]:
         return [worker for worker in self._workers if worker.state is WorkerState.READY]
 
-    def submit(self, generation: GenerationRequest, formatter_call: Call | None = None) -> Request:
-        check_queue_size(self._unplaced() + generation.outputs - self._free_slots(), self._settings, "prompt(s)")
+    def submit(
+        self, generation: GenerationRequest, formatter_call: Call | None = None, client: Client = SERVER
+    ) -> Request:
+        ticket = Ticket(self._shares.of(client.name), client.priority, places=generation.outputs)
+        self._make_room(ticket)
+        if salt := client.salted(generation.parameters.cache_salt):
+            generation = replace(generation, parameters=replace(generation.parameters, cache_salt=salt))
         if limit := self._settings.max_output_len:
             length = min(generation.parameters.max_new_tokens, limit)
             generation = replace(
                 generation, parameters=replace(generation.parameters, max_new_tokens=length, max_tokens_limit=limit)
             )
-        request = Request(next(ids), generation, formatter_call)
-        self._untokenized[request.id] = request
+        request = Request(next(ids), generation, formatter_call, client)
+        request.ticket = ticket
+        self._untokenized.add(request)
         self.requests[request.id] = request
         request.queue_timer = self._wait_deadline(request)
         request.queue_timer.restart()
         self._changed()
         return request
+
+    def _make_room(self, ticket: Ticket) -> None:
+        """In the queue, or raise."""
+
+        def waiting() -> int:
+            return self._unplaced() + ticket.places - self._free_slots()
+
+        needed = waiting() - self._settings.job_queue_size
+        if needed > 0 and (holder := largest_holder(self._untokenized.shares + self._queue.shares, ticket)):
+            tokenized = {job.request for job in self._queue.held_by(holder) if not job.request.started}
+            for request in to_displace([*self._untokenized.held_by(holder), *tokenized], ticket, needed):
+                self.end(request, displaced(self._settings))
+        check_queue_size(waiting(), self._settings, "prompt(s)")
 
     def end(self, request: Request, error: ServingError | None = None) -> None:
         """End a request, and stop whatever is still being done for it. Later calls do nothing."""
@@ -97,7 +119,7 @@ class Dispatcher:
             return
         request.ended, request.error = True, error
         request.queue_timer.stop()
-        self._untokenized.pop(request.id, None)
+        self._untokenized.discard(request)
         for job in list(request.jobs):
             if job.worker:
                 job.worker.send(Cancel(job.id))
@@ -113,25 +135,64 @@ class Dispatcher:
         self._send_to_tokenize(workers)
         candidates = [worker for worker in workers if self._has_room(worker)]
         placed = []
-        for job in self._queue.values():
+        for job in self._queue if candidates else ():
             if not candidates:
                 break
             isolated = job.crashes >= ISOLATE_AFTER_CRASHES
             shareable = job.prompt_ids if self._settings.prefix_caching and not isolated else []
             worker = self._affinity.choose(shareable, candidates)
             if not (isolated and worker.jobs):
-                job.worker = worker
-                worker.jobs.add(job.id)
-                worker.send(job.as_message())
-                placed.append(job.id)
+                self._place(job, worker)
+                placed.append(job)
             # An isolated job has its worker to itself, or keeps others from it until it is empty.
             if isolated or len(worker.jobs) >= self._settings.max_rolling_batch_size:
                 candidates.remove(worker)
-        for job_id in placed:
-            del self._queue[job_id]
+        for job in placed:
+            self._queue.discard(job)
+        while self._queue and self._take_slot(workers):
+            pass
+
+    def _place(self, job: Job, worker: Worker) -> None:
+        job.worker, job.request.started = worker, True
+        job.ticket.share.slots += 1
+        if job.first_scheduled is None:
+            job.ticket.share.serve(job.ticket.tokens)
+        worker.jobs.add(job.id)
+        worker.send(job.as_message())
+
+    def _put_back(self, job: Job) -> None:
+        job.worker = None
+        job.ticket.share.slots -= 1
+        self._set_waiting(job)
+        self._queue.add(job)
+
+    def _take_slot(self, workers: list[Worker]) -> bool:
+        """From the youngest job of the client that holds the most, which is replayed later as after a crash."""
+        full = (worker for worker in workers if len(worker.jobs) >= self._settings.max_rolling_batch_size)
+        running = (self._jobs[job_id] for worker in full for job_id in worker.jobs)
+        victim = max(
+            (job for job in running if job.crashes < ISOLATE_AFTER_CRASHES),
+            key=lambda job: (job.ticket.priority, job.ticket.share.slots, job.ticket.arrival),
+            default=None,
+        )
+        if not (victim and (worker := victim.worker)):
+            return False
+        heads = (job for job in self._queue.heads() if job.crashes < ISOLATE_AFTER_CRASHES)
+        if not (taker := next((job for job in heads if takes_slot(job.ticket, victim.ticket)), None)):
+            return False
+        worker.send(Cancel(victim.id))
+        worker.jobs.remove(victim.id)
+        del self._jobs[victim.id]
+        victim.id = next(ids)  # The events that are still on their way are dropped, and made again.
+        self._jobs[victim.id] = victim
+        self._put_back(victim)
+        self._metrics.slots_taken.inc()
+        self._queue.discard(taker)
+        self._place(taker, worker)
+        return True
 
     def _send_to_tokenize(self, workers: list[Worker]) -> None:
-        for request in self._untokenized.values():
+        for request in self._untokenized:
             if request.worker:
                 continue
             free = [worker for worker in workers if len(worker.tokenizing) < MAX_TOKENIZING]
@@ -171,7 +232,7 @@ class Dispatcher:
                 if isinstance(message, PromptScored) and message.last:
                     job.first_token = time.monotonic()
                     self._finish(job)
-            case Tokenized() if request := self._untokenized.get(message.id):
+            case Tokenized() if (request := self.requests.get(message.id)) and not request.jobs:
                 self._enqueue(request, message)
             case Failed() if (
                 failed := self._jobs[message.id].request if message.id in self._jobs else self.requests.get(message.id)
@@ -180,18 +241,15 @@ class Dispatcher:
                 self.end(failed, (ContextLengthExceeded if message.too_long else kind)(message.message))
 
     def recover(self, worker: Worker) -> None:
-        """Take back what a dead worker held. Its jobs go to the front of the queue, in their old order."""
+        """Take back what a dead worker held. Its jobs get their old places in the queue."""
         jobs = [self._jobs[job_id] for job_id in sorted(worker.jobs, reverse=True)]
         has_suspect_job = any(job.crashes for job in jobs)
         for job in jobs:
             if job.request.ended:
                 continue
-            job.worker = None
             job.crashes += job.running
             self._metrics.resumptions.inc(job.running)
-            self._set_waiting(job)
-            self._queue[job.id] = job
-            self._queue.move_to_end(job.id, last=False)
+            self._put_back(job)
             self._fail_if_repeated(job.request, job.crashes)
         for request in [self.requests[id] for id in worker.tokenizing if id in self.requests]:
             request.worker = None
@@ -215,7 +273,8 @@ class Dispatcher:
             problem = f"a prompt has {longest} tokens, but option.max_input_len is {limit}; shorten it"
             self.end(request, ContextLengthExceeded(problem))
             return
-        del self._untokenized[request.id]
+        self._untokenized.discard(request)
+        request.client.count(sum(map(len, tokenized.prompt_ids)), 0)
         request.queue_timer.stop()
         request.events.append((0, tokenized))
         generation = request.generation
@@ -230,11 +289,13 @@ class Dispatcher:
                 tokenized.prompt_ids[index // generation.copies],
                 generation.parameters_for(index),
             )
+            job.ticket = Ticket(request.ticket.share, request.ticket.priority, len(job.prompt_ids))
             job.queue_timer = self._wait_deadline(request)
             job.read_timer = Deadline(self._settings.effective_read_timeout, partial(self._on_read_timeout, job))
             job.queue_timer.restart()
             request.jobs.add(job)
-            self._jobs[job.id] = self._queue[job.id] = job
+            self._jobs[job.id] = job
+            self._queue.add(job)
         self._changed()
 
     def _on_progress(self, job: Job) -> None:
@@ -258,6 +319,8 @@ class Dispatcher:
         if request.formatter_call:
             job.logprobs.append(token.logprob)
         self._metrics.tokens += 1
+        if not len(job.generated) % COUNT_EVERY:
+            self._count_tokens(job)
         job.read_timer.restart()
         request.events.append((job.index, token))
         request.wake()
@@ -265,6 +328,11 @@ class Dispatcher:
             self._finish(job)
         elif len(request.events) > MAX_UNREAD_EVENTS * (2 if request.formatter_call else 1):
             self.end(request, SlowReader(f"the client fell more than {MAX_UNREAD_EVENTS} tokens behind"))
+
+    def _count_tokens(self, job: Job) -> None:
+        tokens, job.counted = len(job.generated) - job.counted, len(job.generated)
+        job.ticket.share.serve(tokens)
+        job.request.client.count(0, tokens)
 
     def _finish(self, job: Job) -> None:
         request = job.request
@@ -314,7 +382,9 @@ class Dispatcher:
         job.read_timer.stop()
         job.request.jobs.remove(job)
         del self._jobs[job.id]
-        self._queue.pop(job.id, None)
+        self._queue.discard(job)
+        self._count_tokens(job)
         if job.worker:
+            job.ticket.share.slots -= 1
             job.worker.jobs.remove(job.id)
             job.worker.last_used = time.monotonic()

@@ -28,12 +28,15 @@ from ..metrics import ModelMetrics
 from ..planning.mode import Mode
 from ..replicas.worker import Worker, WorkerState
 from ..timers import Deadline
-from .request import check_queue_size, ids
+from .client import SERVER, Client
+from .fair_queue import FairQueue, Shares, Ticket, largest_holder, to_displace
+from .request import check_queue_size, displaced, ids
 
 ASYNC_GRACE = 2  # An async worker ends a late call itself, and spares its neighbours.
 MAX_INTERLEAVED = 3  # batches on one worker, each with memory of its own; the last place is kept for small requests
 SIZE_RATIO = 16  # A body is small beside one of this many times its size.
 MIN_SIZE = 512  # Below this, bytes say nothing of a request's cost.
+BYTES_PER_TOKEN = 4  # for an estimate of a call's tokens
 
 WaitDeadline = Callable[[Callable[[ServingError], None], str], Deadline]
 
@@ -51,11 +54,14 @@ class Invocation:
     """One call of a handler. It ends once for its client, but its worker stays busy until the handler returns."""
 
     call: Call
+    client: Client = SERVER
+    ticket: Ticket = field(init=False)
     timer: Deadline = field(init=False)  # whichever bounds the present stage
     arrived: float = field(default_factory=time.monotonic)
     worker: Worker | None = None
     pinned_to: Worker | None = None  # the only worker that may make it
     size: int = field(init=False)  # of the body, which is all that the front end knows of the cost
+    tokens: int = field(init=False)  # an estimate
     batch: CallBatch = field(init=False)  # once it has a worker
     streaming: bool = False
     head: Reply | Delegated | None = None
@@ -66,7 +72,8 @@ class Invocation:
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def __post_init__(self) -> None:
-        self.size = max(MIN_SIZE, sum(len(part.data) for part in self.call.parts))
+        size = sum(len(part.data) for part in self.call.parts)
+        self.size, self.tokens = max(MIN_SIZE, size), -(-size // BYTES_PER_TOKEN)
 
     def set_timer(self, timer: Deadline) -> None:
         self.timer.stop()
@@ -88,7 +95,8 @@ class Invoker:
         self.invocations: dict[int, Invocation] = {}
         self._settings, self._workers, self._metrics = settings, workers, metrics
         self._changed, self._wait_deadline = changed, wait_deadline
-        self._queue: dict[int, Invocation] = {}
+        self._shares = Shares()
+        self._queue: FairQueue[Invocation] = FairQueue()
         self._control_requests: dict[Worker, list[Invocation]] = {}  # Each stays until it is finished.
         self._filling: asyncio.TimerHandle | None = None
 
@@ -111,22 +119,38 @@ class Invoker:
     def waiting(self) -> int:
         """Calls that only take turns with a long one count too: another worker would serve them sooner."""
         interleaved = sum(max(0, len(worker.calls) - self.slots) for worker in self._workers) if self.built_in else 0
-        waiting = len(self._queue) + interleaved
+        waiting = self._queue.places + interleaved
         return waiting and max(0, waiting - sum(map(self._room, self._workers)))
 
-    def submit(self, properties: dict[str, str], parts: list[Part], strict: bool) -> Invocation:
-        check_queue_size(len(self._queue) + 1 - sum(map(self._room, self._workers)), self._settings)
-        invocation = Invocation(Call(next(ids), properties, parts, strict))
-        self._queue[invocation.call.id] = invocation
+    def submit(
+        self, properties: dict[str, str], parts: list[Part], strict: bool, client: Client = SERVER
+    ) -> Invocation:
+        invocation = self._with_ticket(Invocation(Call(next(ids), properties, parts, strict), client))
+        self._make_room(invocation.ticket)
+        self._queue.add(invocation)
         self.invocations[invocation.call.id] = invocation
         invocation.timer = self._wait_deadline(partial(self.end, invocation), "worker")
         invocation.timer.restart()
         self._changed()
         return invocation
 
+    def _with_ticket(self, invocation: Invocation) -> Invocation:
+        client = invocation.client
+        invocation.ticket = Ticket(self._shares.of(client.name), client.priority, invocation.size // BYTES_PER_TOKEN)
+        return invocation
+
+    def _make_room(self, ticket: Ticket) -> None:
+        """In the queue, or raise."""
+        room = sum(map(self._room, self._workers))
+        needed = self._queue.places + 1 - room - self._settings.job_queue_size
+        if needed > 0 and (holder := largest_holder(self._queue.shares, ticket)):
+            for invocation in to_displace(self._queue.held_by(holder), ticket, needed):
+                self.end(invocation, displaced(self._settings))
+        check_queue_size(self._queue.places + 1 - room, self._settings)
+
     def submit_to(self, worker: Worker, properties: dict[str, str], parts: list[Part]) -> Invocation:
         """Such calls are made one at a time, and before any from the queue."""
-        invocation = Invocation(Call(next(ids), properties, parts), pinned_to=worker)
+        invocation = self._with_ticket(Invocation(Call(next(ids), properties, parts), pinned_to=worker))
         self._control_requests.setdefault(worker, []).append(invocation)
         self.invocations[invocation.call.id] = invocation
         # What is ahead of it has timers of its own.
@@ -167,8 +191,8 @@ class Invoker:
                 self._start([control], worker)
         while self._queue and (free := [worker for worker in self._workers if self._room(worker)]):
             size = self.slots if self.mode is Mode.PLAIN else 1
-            batch = list(islice(self._queue.values(), size))
-            left = batch[0].arrived + self._settings.max_batch_delay / 1000 - time.monotonic()
+            batch = list(islice(self._queue, size))
+            left = min(one.arrived for one in batch) + self._settings.max_batch_delay / 1000 - time.monotonic()
             if len(batch) < size and left > 0:
                 if self._filling:
                     self._filling.cancel()
@@ -196,18 +220,19 @@ class Invoker:
         ):
             return []
         smallest = min(batch.size for batch in running)
-        if small := [one for one in self._queue.values() if one.size * SIZE_RATIO <= smallest]:
+        if small := [one for one in self._queue if one.size * SIZE_RATIO <= smallest]:
             return self._alike(small[: self.slots])
         # A batch that is not full waits to grow: several part-filled ones would share fewer forwards.
-        if len(running) < MAX_INTERLEAVED - 1 and len(self._queue) >= self.slots:
-            return self._alike(list(islice(self._queue.values(), self.slots)))
+        if len(running) < MAX_INTERLEAVED - 1 and self._queue.places >= self.slots:
+            return self._alike(list(islice(self._queue, self.slots)))
         return []
 
     def _start(self, batch: list[Invocation], worker: Worker) -> None:
         worker.send_call(Invoke([invocation.call for invocation in batch]))
         sent = CallBatch(max(invocation.size for invocation in batch))
         for invocation in batch:
-            self._queue.pop(invocation.call.id, None)
+            self._queue.discard(invocation)
+            invocation.ticket.share.serve(invocation.ticket.tokens)
             invocation.batch = sent
             invocation.worker, invocation.call.parts = worker, []
             worker.calls.add(invocation.call.id)
@@ -295,6 +320,8 @@ class Invoker:
             if not other.streaming:
                 other.timer.restart()
         head = invocation.head
+        if not isinstance(head, Delegated):  # The engine counts those exactly.
+            invocation.client.count(invocation.tokens, 0)
         if not (error or invocation.pinned_to) and isinstance(head, Reply) and head.status < 400:
             self._metrics.answered(invocation.arrived)
         self.end(invocation, error)
@@ -302,7 +329,7 @@ class Invoker:
 
     def _forget(self, invocation: Invocation) -> None:
         invocation.timer.stop()
-        self._queue.pop(invocation.call.id, None)
+        self._queue.discard(invocation)
         self.invocations.pop(invocation.call.id, None)
         if (worker := invocation.pinned_to) and invocation in (
             control_requests := self._control_requests.get(worker, [])

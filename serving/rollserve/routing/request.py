@@ -15,6 +15,8 @@ from ..config.settings.model import ModelSettings
 from ..errors import QueueFull, ServingError
 from ..replicas.worker import Worker
 from ..timers import Deadline
+from .client import SERVER, Client
+from .fair_queue import Ticket
 
 ids = count(1)  # of requests, jobs and calls alike: a worker is told of each by its id alone
 
@@ -25,6 +27,11 @@ def check_queue_size(waiting: int, settings: ModelSettings, unit: str = "request
         raise QueueFull(f"the queue is full: at most {settings.job_queue_size} {unit} may wait (job_queue_size)")
 
 
+def displaced(settings: ModelSettings) -> QueueFull:
+    size = settings.job_queue_size
+    return QueueFull(f"the queue is full, and this client holds the most of its {size} places (job_queue_size)")
+
+
 @dataclass(eq=False)
 class Request:
     """A generation request. It ends exactly once: with its last token, or with one error."""
@@ -32,6 +39,9 @@ class Request:
     id: int
     generation: GenerationRequest
     formatter_call: Call | None = None  # given when the user's output formatter is to see the tokens
+    client: Client = SERVER
+    ticket: Ticket = field(init=False)
+    started: bool = False  # one of its jobs has had a slot
     queue_timer: Deadline = field(init=False)  # for a worker to tokenize it
     worker: Worker | None = None  # the one that is tokenizing it
     crashes: int = 0
@@ -67,6 +77,8 @@ class Job:
     index: int
     prompt_ids: list[int]
     parameters: SamplingParams
+    ticket: Ticket = field(init=False)
+    counted: int = 0  # of the generated tokens, those that its client was charged for
     queue_timer: Deadline = field(init=False)
     read_timer: Deadline = field(init=False)
     generated: list[int] = field(default_factory=list)
@@ -80,4 +92,5 @@ class Job:
 
     def as_message(self) -> Generate:
         replay = self.generated, self.request.formatter_call, self.logprobs
-        return Generate(self.id, self.prompt_ids, self.parameters, *replay, self.request.images, self.cached_tokens)
+        rest = self.request.images, self.cached_tokens, self.ticket.share.id, self.ticket.priority
+        return Generate(self.id, self.prompt_ids, self.parameters, *replay, *rest)

@@ -14,6 +14,7 @@ from ..planning.mode import Mode
 from ..planning.spec import ModelSpec
 from ..replicas.pool import Pool, RequestQueue
 from ..replicas.worker import Worker
+from .client import SERVER, Client
 from .control_requests import ControlRequests
 from .dispatcher import Dispatcher
 from .invoker import Invocation, Invoker
@@ -37,7 +38,12 @@ class Router:
         await self.pool.start(spec)
 
     def submit(
-        self, generation: GenerationRequest, formatter_call: Call | None = None, *, allow_while_draining: bool = False
+        self,
+        generation: GenerationRequest,
+        formatter_call: Call | None = None,
+        *,
+        client: Client = SERVER,
+        allow_while_draining: bool = False,
     ) -> Request:
         """`allow_while_draining`: it is a later part of a request that is `held_open`."""
         self.pool.admit(allow_while_draining)
@@ -47,13 +53,19 @@ class Router:
                 f"the request has {generation.outputs} prompts, but the queue and the batch together hold {room} "
                 "(job_queue_size, option.max_rolling_batch_size); split it"
             )
-        return self.dispatcher.submit(generation, formatter_call)
+        return self.dispatcher.submit(generation, formatter_call, client)
 
     def invoke(
-        self, properties: dict[str, str], parts: list[Part], *, strict: bool, allow_while_draining: bool
+        self,
+        properties: dict[str, str],
+        parts: list[Part],
+        *,
+        client: Client = SERVER,
+        strict: bool,
+        allow_while_draining: bool,
     ) -> Invocation:
         self.pool.admit(allow_while_draining)
-        return self.invoker.submit(properties, parts, strict)
+        return self.invoker.submit(properties, parts, strict, client)
 
     @contextmanager
     def held_open(self) -> Iterator[None]:

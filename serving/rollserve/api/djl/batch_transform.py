@@ -18,7 +18,6 @@ from rollserve_engine.schemas.request import InvalidRequest
 from ...errors import InvalidInput, QueueFull, QueueTimeout, ServingError, TooManyPrompts
 from ...http.body import JSON, Body
 from ...http.bounded_json import INLINE_BYTES, parse_json
-from ...http.context import RequestContext
 from ...http.responses import ModelResponse
 from ...models.model import Model
 from ..inference import InferenceRequest
@@ -35,6 +34,7 @@ class LineResult(NamedTuple):
     line: bytes
     error: ServingError | None = None
     tokens: int = 0
+    prompt_tokens: int = 0
 
 
 def _begins_with_whole_line(data: bytes) -> bool:
@@ -85,7 +85,7 @@ def _failure(status: int, error: ServingError) -> LineResult:
 
 async def _run_line(model: Model, inference: InferenceRequest, line: bytes) -> LineResult:
     """A failure becomes the line's result. Raises only if the model has stopped."""
-    context = RequestContext(inference.context.id)
+    context = replace(inference.context, tokens=0, prompt_tokens=0, error=None)
     try:
         document = await parse_json(line)
         if isinstance(document, dict) and not (await model.spec()).plan.has_own_handler:
@@ -105,7 +105,7 @@ async def _run_line(model: Model, inference: InferenceRequest, line: bytes) -> L
                 await asyncio.sleep(FULL_QUEUE_PAUSE)
         if context.error is None:
             content_type = dict(response.raw_headers).get(b"content-type", b"").decode(errors="replace")
-            return LineResult(_one_line(data, content_type), None, context.tokens)
+            return LineResult(_one_line(data, content_type), None, context.tokens, context.prompt_tokens)
         if response.status_code >= 400:
             return _failure(response.status_code, context.error)
         raise context.error
@@ -155,6 +155,8 @@ class TransformResponse(ModelResponse):
         super().__init__(inference.context)
         self.raw_headers, self.streams = [(b"content-type", b"application/jsonlines")], True
         self.context.model = model.title
+        if self.context.account:  # Once it has begun, its lines wait for the key's limits.
+            self.context.account.check()
         lines = _lines_of(inference.body.data)
         properties = inference.properties | {"accept": "application/json"}
         self._results = run_lines(model, replace(inference, properties=properties), lines)
@@ -176,6 +178,7 @@ class TransformResponse(ModelResponse):
                     break
                 started = True
                 self.context.tokens += result.tokens
+                self.context.prompt_tokens += result.prompt_tokens
                 yield result.line
         if self._cancelled:
             raise self._cancelled

@@ -23,6 +23,7 @@ ENTRY_BYTES, CHUNK_BYTES = 1024, 48  # Python's own overhead
 
 @dataclass(eq=False)
 class DeferredResult:
+    owner: str | None = None  # the name of its request's key
     status: int = 200
     headers: list[tuple[bytes, bytes]] = field(default_factory=list)
     chunks: list[bytes] = field(default_factory=list)
@@ -50,7 +51,7 @@ class DeferredResults:
         self._finished: OrderedDict[str, None] = OrderedDict()
 
     def start(self, response: ModelResponse) -> Response:
-        token, result = str(uuid.uuid4()), DeferredResult()
+        token, result = str(uuid.uuid4()), DeferredResult(response.context.key_name)
         if not self._reserve(result, ENTRY_BYTES):
             response.cancel(self._full())
             raise self._full()
@@ -58,10 +59,10 @@ class DeferredResults:
         result.task = asyncio.create_task(self._collect(token, result, response))
         return _with_token(Response(), token)
 
-    def poll(self, token: str, max_items: str | None) -> Response:
+    def poll(self, token: str, max_items: str | None, key_name: str | None = None) -> Response:
         key, offset = token[:TOKEN_LENGTH], token[TOKEN_LENGTH:] or "0"
         result = self._results.get(key)
-        if result is None or not _is_count(offset):
+        if result is None or result.owner != key_name or not _is_count(offset):
             raise BadRequest(
                 "x-starting-token is unknown or has expired (deferred_result_ttl, deferred_result_memory_mb)"
             )

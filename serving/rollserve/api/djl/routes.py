@@ -50,7 +50,7 @@ class DjlApi(Dialect):
         inference = await read_request(request, self.settings)
         properties = inference.properties
         if token := properties.get("x-starting-token"):
-            return self._deferred.poll(token, properties.get("x-max-items"))
+            return self._deferred.poll(token, properties.get("x-max-items"), inference.context.key_name)
         name, version = (
             path.get(part) or query.get(key) or properties.get(key) or inference.body.form_value(key)
             for part, key in (("model", "model_name"), ("version", "model_version"))

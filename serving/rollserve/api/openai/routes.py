@@ -11,7 +11,7 @@ from starlette.routing import Route
 from rollserve_engine.schemas.openai.renderers import error_document
 from rollserve_engine.schemas.rendering import Document
 
-from ...errors import ContextLengthExceeded, GenerationFailed, InvalidInput, ModelNotFound, ServingError
+from ...errors import ContextLengthExceeded, GenerationFailed, InvalidInput, ModelNotFound, RateLimited, ServingError
 from ...http.responses import compact_json_response, json_response
 from ..dialect import Dialect
 from ..inference import generate, submit
@@ -19,7 +19,11 @@ from ..selection import choose_model, served_names
 from .parsing import parse_openai
 
 EMBEDDING_TASKS = ("text-embedding", "feature-extraction")
-ERROR_CODES = {ModelNotFound: "model_not_found", ContextLengthExceeded: "context_length_exceeded"}
+ERROR_CODES = {
+    ModelNotFound: "model_not_found",
+    ContextLengthExceeded: "context_length_exceeded",
+    RateLimited: "rate_limit_exceeded",
+}
 STARTED = int(time.time())
 
 

@@ -8,7 +8,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ...errors import ChunkTimeout, ModelError, ModelNotFound, RouteNotFound, ServingError, TooLarge, Unauthorized
+from ...errors import (
+    ChunkTimeout,
+    ModelError,
+    ModelNotFound,
+    RateLimited,
+    RouteNotFound,
+    ServingError,
+    TooLarge,
+    Unauthorized,
+)
 from ...http.connection import StatusWithReason
 from ...http.guards import bearer_token
 from ...http.responses import WRITE_SIZE, ModelResponse, compact_json_response, json_response
@@ -93,6 +102,8 @@ class SageMakerApi(Dialect):
         if isinstance(error, ModelNotFound | RouteNotFound | TooLarge | Unauthorized):
             kind = "AccessDeniedException" if isinstance(error, Unauthorized) else "ValidationError"
             response = compact_json_response({"Message": message}, 403 if isinstance(error, Unauthorized) else 400)
+        elif isinstance(error, RateLimited):
+            kind, response = error.type, compact_json_response({"Message": message}, status)
         else:
             if isinstance(error, ModelError):
                 status, original = error.original_status, message

@@ -97,6 +97,8 @@ class ServerSettings:
 
     api_key: str | None = setting("api_key", TEXT, None, secret=True, safeguard=True)
     """The bearer token for every route but `/ping`."""
+    api_keys_file: str | None = setting("api_keys_file", TEXT, None, safeguard=True)
+    """A TOML file of [named keys](clients.md#named-keys), each with its models and limits."""
     management_api_key: str | None = setting("management_api_key", TEXT, None, secret=True, safeguard=True)
     """The bearer token for management. Unset: `api_key`."""
     allowed_model_urls: tuple[str, ...] = setting("allowed_model_urls", WORDS, ())
