@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -16,15 +17,22 @@ BLOCK = 4
 class Simulation:
     """Checks every invariant at every move. Each cache slot holds the whole context that produced it."""
 
-    def __init__(self, blocks=64, max_running=8, budget=16, share=True, other_caches=()):
+    def __init__(self, blocks=64, max_running=8, budget=16, share=True, other_caches=(), heavy_rows=None):
         self.scheduler = Scheduler(
-            blocks, BLOCK, max_running, budget, share, idle_blocks=blocks // 2, other_caches=other_caches
+            blocks,
+            BLOCK,
+            max_running,
+            budget,
+            share,
+            idle_blocks=blocks // 2,
+            other_caches=other_caches,
+            heavy_rows=heavy_rows,
         )
         self.live, self.targets, self.flying, self.cache = {}, {}, {}, {}
         self.finished, self.computed, self.preemptions = [], 0, 0
 
-    def add(self, prompt, new_tokens):
-        sequence = Sequence(len(self.targets), list(prompt))
+    def add(self, prompt, new_tokens, client=0, priority=0):
+        sequence = Sequence(len(self.targets), list(prompt), client=client, priority=priority)
         self.live[sequence.id], self.targets[sequence.id] = sequence, len(prompt) + new_tokens
         self.scheduler.add(sequence)
         return sequence.id
@@ -86,12 +94,16 @@ class Simulation:
 
 @given(st.integers(0, 2**32), st.integers(2, 14), st.integers(1, 6), st.integers(1, 12), st.booleans())
 def test_no_block_is_leaked_or_owned_twice_in_any_order_of_completion(seed, blocks, max_running, budget, share):
-    chance, simulation = random.Random(seed), Simulation(blocks, max_running, budget, share)
+    chance = random.Random(seed)
+    simulation = Simulation(blocks, max_running, budget, share, heavy_rows=chance.choice([None, 1, 3]))
+    clients = chance.choice([[(0, 0)], [(0, 0)] * 8 + [(1, 0), (2, -1), (0, 1)]])
     stems = [chance.choices([0, 1], k=blocks * BLOCK) for _ in range(2)]
     for _ in range(120):
         if chance.random() < 0.3:
             length = chance.randint(1, blocks * BLOCK - 1)
-            simulation.add(chance.choice(stems)[:length], chance.randint(1, blocks * BLOCK - length))
+            simulation.add(
+                chance.choice(stems)[:length], chance.randint(1, blocks * BLOCK - length), *chance.choice(clients)
+            )
         simulation.schedule()
         for id in chance.sample(list(simulation.flying), chance.randint(0, len(simulation.flying))):
             simulation.land(id)
@@ -115,6 +127,56 @@ def test_a_request_that_needs_the_whole_cache_is_not_starved_by_endless_small_on
         for id in [id for id in simulation.flying if chance.random() < 0.6]:
             simulation.land(id)
     assert large in simulation.finished
+
+
+@given(st.integers(0, 2**32), st.sampled_from([None, 1, 4]), st.integers(1, 12))
+def test_neither_a_heavy_client_nor_a_light_one_is_starved_by_the_other_s_endless_requests(seed, rows, budget):
+    chance, simulation = random.Random(seed), Simulation(blocks=8, max_running=6, budget=budget, heavy_rows=rows)
+    first = [simulation.add(chance.choices([0, 1], k=10), 22) for _ in range(5)]
+    first.append(simulation.add([2] * 20, 12, client=1))
+    for step in range(3000):
+        held = Counter(sequence.client == 0 for sequence in simulation.live.values())
+        if held[True] < 8:
+            simulation.add(chance.choices([0, 1], k=3), 5)
+        if held[False] < 2:
+            simulation.add(chance.choices([0, 1], k=7), 3, client=2 + step)
+        simulation.schedule()
+        for id in [id for id in simulation.flying if chance.random() < 0.7]:
+            simulation.land(id)
+        if not simulation.live.keys() & first:
+            break
+    assert set(first) <= set(simulation.finished)
+
+
+def test_beside_a_light_client_a_heavy_one_gets_a_few_rows_in_turns_and_alone_gets_all():
+    simulation = Simulation(blocks=400, max_running=32, budget=64, heavy_rows=4)
+    heavy = [simulation.add([index], 30) for index in range(12)]
+    assert len(simulation.step().chunks) == 12
+    light = simulation.add([50] * 9, 6, client=1)
+    steps = [simulation.step() for _ in range(6)]
+    assert simulation.finished == [light]
+    assert Counter(chunk.id for step in steps for chunk in step.chunks) == dict.fromkeys(heavy, 2) | {light: 6}
+    assert all(len(step.chunks) == 5 and len(step.deferred) == 8 for step in steps)
+    assert len(simulation.step().chunks) == 12
+
+
+def test_a_light_client_s_prompt_is_read_before_a_heavy_one_s_which_goes_on_in_small_chunks():
+    simulation = Simulation(blocks=400, max_running=32, budget=32, heavy_rows=4)
+    for index in range(8):
+        simulation.add([index] * 100, 1)
+    simulation.step()
+    light = simulation.add([50] * 28, 2, client=1)
+    assert {chunk.id: len(chunk.tokens) for chunk in simulation.step().chunks} == {0: 4, light: 28}
+
+
+@pytest.mark.parametrize("newcomer", [{"client": 1}, {"priority": -1}])
+def test_a_newcomer_gets_its_blocks_from_the_youngest_of_a_worse_standing(newcomer):
+    simulation = Simulation(blocks=8, budget=64, share=False)
+    running = [simulation.add([index] * 5, 3) for index in range(4)]
+    simulation.step()
+    short = simulation.add([9] * 5, 1, **newcomer)
+    assert (simulation.step().preempted, simulation.finished) == (running[-1:], [short])
+    simulation.finish()
 
 
 def test_a_long_prompt_is_chunked_and_running_streams_keep_their_pace():

@@ -47,6 +47,7 @@ class Capacity:
     window_blocks: int = 0
     state_slots: int = 0  # for the state of recurrent layers
     bidirectional_tokens: int = 0  # the most that an image has, if its tokens attend to one another
+    heavy_rows: int | None = None  # a step's rows for the clients that hold far more sequences than another
 
 
 class Result(NamedTuple):

@@ -49,6 +49,7 @@ class Engine:
             idle_blocks=capacity.idle_blocks,
             short_rope_length=capacity.short_rope_length,
             other_caches=_other_caches(capacity, shares_prefixes),
+            heavy_rows=capacity.heavy_rows,
         )
         self.jobs: dict[int, RequestState] = {}
         self._cancelled_in_flight: set[int] = set()

@@ -21,6 +21,7 @@ class RequestState:
         self.parameters = parameters = backend.generation_defaults.apply(request.parameters)
         self._min_before_stop = request.parameters.min_tokens  # A model's own minimum holds back no stop string.
         self.sequence = Sequence(request.id, list(request.prompt_ids), cache_salt=parameters.cache_salt)
+        self.sequence.client, self.sequence.priority = request.client, request.priority
         self.sequence.needs_all_logits = parameters.score_prompt and not request.replay
         self.sequence.adapter = parameters.adapter.id if parameters.adapter else 0
         self.sequence.cached_tokens = request.replay_cached_tokens if request.replay else None

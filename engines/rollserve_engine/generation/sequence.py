@@ -52,6 +52,11 @@ class Sequence:
     common_blocks: int = 0  # how many of its first blocks an earlier sequence had too
     images: list[SequenceImage] = field(default_factory=list)
     reads: list[BlockRead] = field(default_factory=list)  # It is in flight while these come from disk.
+    client: int = 0
+    priority: int = 0  # lower is sooner
+    heavy: bool = False  # Its client holds far more sequences than another.
+    yields: bool = False  # It is heavy, and not its client's oldest.
+    last_turn: int = 0  # while it is heavy: when it last decoded
     cached_tokens: int | None = None  # how many of its first tokens no admission has had to compute
 
     @property

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 # Prompt tokens per step: enough to keep the arithmetic busy, few enough that running streams barely pause.
 PREFILL_TOKENS = {"cpu": 192, "cuda": 2048}
 LONG_PREFILL_CHUNK = 20  # tokens per step while others decode; on a CPU it can make a step three times as long
+HEAVY_ROWS = 12  # On a CPU, so many nearly fill the arithmetic, and take about three times as long as one.
 IDLE_BLOCKS = 64  # bounds the prefix cache at first, where memory is taken only as it is used
 DEFAULT_DRAFT_LENGTH = 7
 DRAFTED_SEQUENCES = 2  # In a larger batch, a draft model costs more than it gains.
@@ -119,6 +120,8 @@ class HuggingFaceBackend(Backend):
             window_blocks=size.window_blocks,
             state_slots=size.state_slots,
             bidirectional_tokens=vision.bidirectional_tokens,
+            # The fallback runner would copy its cache whenever the sequences take turns.
+            heavy_rows=HEAVY_ROWS if device.type == "cpu" and isinstance(runner, PagedRunner) else None,
         )
 
         self.eos_token_ids, self.generation_defaults = frozenset(info.eos_token_ids), info.generation_defaults
