@@ -112,6 +112,12 @@ class Shortage(LoadFailed):
     """The machine has run out of file descriptors, processes or memory, which may pass."""
 
 
+class NotSaved(ServingError):
+    """A change is in force, but `state_dir` could not be written."""
+
+    status, type, status_setting = 507, "IOException", None
+
+
 class Unavailable(ServingError):
     status, type, status_setting = 503, "WlmException", "wlm_error_http_code"
 

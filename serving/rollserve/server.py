@@ -22,6 +22,9 @@ from .http.listener import Listener, overlaps
 from .metrics import Metrics
 from .models.model import Model, Origin, ServerContext
 from .models.registry import Registry
+from .models.state.directory import StateDirectory
+from .models.state.keeper import StateKeeper
+from .models.state.restoring import Restored
 from .models.store import startup_sources
 from .models.watcher import Watcher
 from .replicas.launcher import Launcher
@@ -60,6 +63,7 @@ class Server:
         self._store = config.home / self._settings.model_store
         self._registry: Registry
         self._listeners: list[Listener] = []
+        self._saved_models: list[Model] = []
         self._exit: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> int:
@@ -68,8 +72,10 @@ class Server:
         _return_large_buffers()
         sys.setswitchinterval(SWITCH_INTERVAL)
         gc.freeze()  # Open streams set off full collections, which need not go over all that was imported.
+        directory = StateDirectory.of(self._config)
+        state = StateKeeper(directory, self._config) if directory else None
         launcher = await self._make_launcher()
-        self._registry = Registry(ServerContext(self._config, launcher, Metrics(), self._on_model_given_up))
+        self._registry = Registry(ServerContext(self._config, launcher, Metrics(), self._on_model_given_up), state)
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         try:
@@ -80,6 +86,8 @@ class Server:
             status = await self._exit
             await self._registry.shut_down(self._settings.shutdown_timeout if status != 1 else 0)
             starting.cancel()
+            if state:
+                await state.close()
             return status
         finally:
             await asyncio.gather(*(listener.close() for listener in self._listeners))
@@ -116,9 +124,13 @@ class Server:
     def _register_startup_models(self) -> list[Model]:
         sources, findings = startup_sources(self._config, self._entries)
         refuse_errors(findings)
-        for finding in findings:
+        registry = self._registry
+        found = registry.state.restore(sources) if registry.state else Restored(sources)
+        for finding in (*findings, *found.findings):
             log.log(finding.level, "%s", finding)
-        return [self._registry.add(source, Origin.STARTUP) for source in sources]
+        models = [registry.add(source, Origin.STARTUP) for source in found.startup]
+        self._saved_models = [registry.add_saved(source, refusal) for source, refusal in found.registered]
+        return models
 
     async def _start(self, models: list[Model], watcher: Watcher | None) -> None:
         try:
@@ -132,6 +144,9 @@ class Server:
             log.info(
                 "Ready on %s, serving %s", self._listeners[0].address, ", ".join(m.title for m in models) or "no model"
             )
+            # Only now, so that they cannot take the memory without which a startup model would stop the server.
+            for model in (*models, *self._saved_models):
+                self._registry.in_background(self._restore(model))
             if watcher:
                 await watcher.run()
         except ConfigError as error:
@@ -148,6 +163,11 @@ class Server:
             self._stop(1)
         except Unavailable:  # It was unloaded, or the server stopped, before it was ready.
             pass
+
+    async def _restore(self, model: Model) -> None:
+        if model.origin is Origin.API and not model.pool.stopped:
+            await model.load()
+        await model.meet_saved_bounds()
 
     def _stop(self, status: int) -> None:
         if not self._exit.done():

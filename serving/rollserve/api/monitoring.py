@@ -50,6 +50,10 @@ class PoolGauges(Collector):
             for state in WorkerState:
                 family.add_metric([*model.labels, state.lower()], sum(w.state is state for w in model.pool.workers))
         yield family
+        if keeper := self._registry.state:
+            yield GaugeMetricFamily(
+                "rollserve_state_unsaved", "1 while a change is not saved", int(bool(keeper.failure))
+            )
 
 
 class Monitoring:

@@ -12,6 +12,18 @@ x-shared:
   - &error {description: What went wrong, content: {application/json: {schema: {$ref: "#/components/schemas/Error"}}}}
   - &object {application/json: {schema: {type: object}}}
   - &plain {"200": {description: OK, content: *object}, default: *error}
+  - &changed
+    "200":
+      description: Done, and saved if there is a `state_dir`
+      content:
+        application/json:
+          schema:
+            type: object
+            properties:
+              status: {type: string}
+              warning: {type: string, description: "What will not survive a restart, and why"}
+    "507": {<<: *error, description: "There is not enough memory, or the change is in force and could not be saved"}
+    default: *error
   - &invocation
     tags: [inference]
     summary: Generate, or call the model's handler
@@ -64,8 +76,8 @@ x-shared:
         - {name: max_worker, in: query, schema: {type: integer, minimum: 1}}
         - {name: device, in: query, schema: {type: string}}
         - {name: synchronous, in: query, schema: {type: boolean, default: true}}
-      responses: *plain
-    delete: {tags: [management], summary: Drain and unload, responses: *plain}
+      responses: *changed
+    delete: {tags: [management], summary: Drain and unload, responses: *changed}
 
 paths:
   /invocations: {post: *invocation}
@@ -127,13 +139,14 @@ paths:
       summary: Load a model
       description: The same fields may come in the query.
       requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/Registration"}}}}
-      responses: *plain
+      responses: *changed
   /models/{model}: {<<: *managed, parameters: [*model]}
   /models/{model}/{version}: {<<: *managed, parameters: [*model, *version]}
   /adapters: &adapters
     get:
       tags: [management]
       summary: List a model's LoRA adapters
+      description: "`notRestored` gives each saved adapter that could not be restored, with its cause."
       parameters:
         - {name: limit, in: query, schema: {type: integer, minimum: 1, default: 100}}
         - {name: next_page_token, in: query, schema: {type: string}}
@@ -146,14 +159,14 @@ paths:
         - {name: src, in: query, schema: {type: string}, description: Its directory on the server's machine}
         - &preload {name: preload, in: query, schema: {type: boolean}}
         - &pin {name: pin, in: query, schema: {type: boolean}}
-      responses: *plain
+      responses: *changed
   /adapters/{adapter}: &one_adapter
     parameters: [*adapter]
     get: {tags: [management], summary: Describe an adapter, responses: *plain}
-    delete: {tags: [management], summary: Unregister an adapter, responses: *plain}
+    delete: {tags: [management], summary: Unregister an adapter, responses: *changed}
   /adapters/{adapter}/update: &adapter_update
     parameters: [*adapter]
-    post: {tags: [management], summary: Update an adapter, parameters: [*preload, *pin], responses: *plain}
+    post: {tags: [management], summary: Update an adapter, parameters: [*preload, *pin], responses: *changed}
   /models/{model}/adapters: {<<: *adapters, parameters: [*model]}
   /models/{model}/adapters/{adapter}: {<<: *one_adapter, parameters: [*model, *adapter]}
   /models/{model}/adapters/{adapter}/update: {<<: *adapter_update, parameters: [*model, *adapter]}

@@ -84,6 +84,9 @@ def examine_server_config(
     resolved.findings += [*findings, *(_unknown(entry, resolved.sources) for entry in resolved.unknown.values())]
     resolved.findings += _unused_tls(resolved)
     resolved.findings += key_findings(home, resolved.settings)
+    if resolved.settings.state_dir and resolved.settings.sagemaker_multi_model:
+        problem = "state_dir has no effect: SageMaker loads the models of a multi-model endpoint again by itself"
+        resolved.findings.append(warning(resolved.origin("state_dir"), problem, "remove it"))
     resolved.findings += variables.ineffective_variables(environ)
     secure_mode, refusals = read_secure_mode(environ, resolved, home)
     resolved.findings += refusals

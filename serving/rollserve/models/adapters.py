@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from rollserve_engine.schemas.request import GenerationRequest
 from rollserve_engine.storage.cache import Report
 
 from ..artifacts.adapters import AdapterRefused, snapshot_adapter, startup_adapters
+from ..config.properties import ConfigError
+from ..config.server import ServerConfig
 from ..errors import (
     BadRequest,
     ClientLeft,
@@ -29,6 +32,8 @@ from ..planning.mode import Mode
 from ..planning.spec import ModelSpec
 from ..routing.control_requests import ControlRequest
 from ..routing.router import Router
+from .permissions import allowed_adapter
+from .state.records import SavedModel
 
 log = logging.getLogger("rollserve.model")
 
@@ -46,6 +51,7 @@ class Registration:
     options: dict[str, str] = field(default_factory=dict)  # for a handler of the user's
     adapter: LoraRequest | None = None  # None if only the user's handler applies it
     at_startup: bool = False
+    restored: bool = False  # from `state_dir`
     listed: bool = False  # False while it is being tested: its name is taken, but requests cannot use it.
 
     @property
@@ -59,12 +65,13 @@ def _check_secure_mode(spec: ModelSpec, entry: Registration) -> None:
         raise AdapterRefused(entry.name, "; ".join(map(str, refusals)))
 
 
-def registrations_at_startup(spec: ModelSpec, report: Report) -> list[Registration]:
+def registrations_at_startup(spec: ModelSpec, report: Report, left_out: Container[str] = ()) -> list[Registration]:
     """Blocks. Requests may name them at once, and wait with the others for the first worker."""
     try:
         found = [
             Registration(folder.name, str(folder), folder.absolute(), at_startup=True, listed=True)
             for folder in startup_adapters(spec.directory, spec.named_directory)
+            if folder.name not in left_out
         ]
         for entry in found:
             _check_secure_mode(spec, entry)
@@ -76,15 +83,67 @@ def registrations_at_startup(spec: ModelSpec, report: Report) -> list[Registrati
     return found
 
 
+def saved_registrations(
+    spec: ModelSpec, saved: SavedModel, config: ServerConfig, directory: Path | None, report: Report
+) -> tuple[list[Registration], dict[str, str]]:
+    """Blocks. Those that pass the checks of a new registration, and why each of the others does not."""
+    found, lost = [], {}
+    for index, (name, adapter) in enumerate(saved.adapters.items()):
+        if not adapter.src:
+            continue
+        report(LoadProgress("copying saved adapters", index, len(saved.adapters), "adapters"))
+        try:
+            folder = allowed_adapter(adapter.src, config, [directory])
+            entry = Registration(name, adapter.src, folder, adapter.preload, adapter.pin, restored=True, listed=True)
+            _check_secure_mode(spec, entry)
+            if spec.plan.mode is Mode.ROLLING:
+                entry.adapter = snapshot_adapter(name, folder, spec.settings, spec.directory)
+            found.append(entry)
+        except (ServingError, ConfigError, OSError) as error:
+            lost[name] = str(error)
+    return found, lost
+
+
 class AdapterRegistry:
     def __init__(self, spec: ModelSpec, router: Router, at_startup: list[Registration]) -> None:
         self.changes = 0
         self._spec, self._router, self._pool = spec, router, router.pool
         self._entries = {entry.name: entry for entry in at_startup}
+        self.lost: dict[str, str] = {}  # saved adapters that could not be restored, and why
+        self._offer_to_workers()
+
+    def _offer_to_workers(self) -> None:
         if self._handler_has("register_adapter"):
-            router.control_requests.for_new_workers |= {
-                entry.name: _control_request("register_adapter", entry) for entry in at_startup
+            self._router.control_requests.for_new_workers |= {
+                name: _control_request("register_adapter", entry) for name, entry in self._entries.items()
             }
+        self._publish()
+
+    def restore(self, saved: SavedModel, entries: list[Registration], lost: dict[str, str]) -> None:
+        """Before the first worker starts. `entries` and `lost` are from `saved_registrations`."""
+        own = [
+            replace(entry, preload=flags.preload, pin=flags.pin)
+            for name, flags in saved.adapters.items()
+            if not flags.src and (entry := self.get(name))
+        ]
+        for name, cause in lost.items():
+            self._lose(name, cause)
+        for entry in (*own, *entries):
+            try:
+                self._check(entry)
+                self._entries[entry.name] = entry
+            except ServingError as error:
+                if entry.restored:
+                    self._lose(entry.name, str(error))
+                else:
+                    log.error("%s: the saved change to %r is not applied: %s", self._pool.name, entry.name, error)
+        self._offer_to_workers()
+
+    def _lose(self, name: str, cause: str) -> None:
+        log.error("%s: the saved adapter %r could not be restored: %s", self._pool.name, name, cause)
+        self.lost[name] = cause
+        self._entries.pop(name, None)
+        self._router.control_requests.for_new_workers.pop(name, None)
         self._publish()
 
     @property
@@ -98,35 +157,55 @@ class AdapterRegistry:
     def find(self, name: str, missing: type[ServingError] = ModelNotFound) -> Registration:
         if entry := self.get(name):
             return entry
+        if name in self.lost:
+            raise missing(
+                f"the saved adapter {name!r} of model {self._pool.name} could not be restored: {self.lost[name]}"
+            )
         names = [entry.name for entry in self.listed[:MAX_NAMES_SHOWN]]
         known = f"its adapters are: {', '.join(names)}" if names else "none is registered"
         raise missing(f"model {self._pool.name} has no adapter {name[:200]!r}; {known}")
 
     async def verify(self) -> None:
         """Tests the adapters from the model's directory. One that cannot be served fails the load."""
+        controls, restored = self._router.control_requests, {entry.name for entry in self.listed if entry.restored}
         try:
             for entry in [entry for entry in self.listed if entry.at_startup]:
                 await self._test_with_retries(entry)
-            if self._router.control_requests.for_new_workers:
+            if controls.for_new_workers.keys() - restored:
                 await self._pool.any_worker()
-                await self._router.control_requests.confirm_replays()
+                await controls.confirm_replays(optional=restored)
         except ServingError as error:
             if self._pool.stopped:
                 raise
             raise LoadFailed(str(error)) from error
 
+    async def verify_restored(self) -> None:
+        """One that cannot be served is left out, and the model serves without it."""
+        controls = self._router.control_requests
+        for entry in [entry for entry in self.listed if entry.restored]:
+            try:
+                await self._test_with_retries(entry)
+                if entry.name in controls.for_new_workers:
+                    await self._pool.any_worker()
+                    await controls.confirm_replays(optional=controls.failed_replays)
+                    if entry.name in controls.failed_replays:
+                        raise controls.failed_replays[entry.name]
+            except ServingError as error:
+                if self.get(entry.name) is entry and not self._pool.closed:
+                    self._lose(entry.name, str(error))
+
     async def follow(self, old: "AdapterRegistry") -> None:
         """After a reload, take over those that were registered by hand."""
         for entry in self.listed:
             theirs = old.get(entry.name)
-            if not entry.at_startup and (
+            if not (entry.at_startup or (entry.restored and not theirs)) and (
                 not theirs or (theirs.document, theirs.adapter) != (entry.document, entry.adapter)
             ):
                 await self.unregister(entry.name)
         for entry in old.listed:
             try:
                 if not entry.at_startup and entry.name not in self._entries:
-                    await self.register(replace(entry, listed=False))
+                    await self.register(replace(entry, listed=False, restored=False))
             except ServingError as error:
                 log.error("%s: the adapter %r is dropped by the reload: %s", self._pool.name, entry.name, error)
 
@@ -147,6 +226,7 @@ class AdapterRegistry:
                 self._router.control_requests.for_new_workers[entry.name] = _control_request("register_adapter", entry)
                 await self._tell_handler("register_adapter", entry)
             entry.listed = True
+            self.lost.pop(entry.name, None)
             log.info("%s: the adapter %r is registered, from %s", self._pool.name, entry.name, entry.folder)
         finally:
             if not entry.listed:

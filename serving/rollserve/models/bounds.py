@@ -6,6 +6,8 @@ from typing import NamedTuple
 from ..config.settings.model import ModelSettings
 from ..planning.placement import Device, WorkerGroup, plan_group
 
+MAX_WORKERS = 1024
+
 
 class Bounds(NamedTuple):
     min_workers: int | None = None  # none: as it was
@@ -25,6 +27,10 @@ class Bounds(NamedTuple):
         min_workers = earlier.min_workers if self.min_workers is None else self.min_workers
         max_workers = self.max_workers or (earlier.max_workers and max(earlier.max_workers, min_workers or 0))
         return Bounds(min_workers and min(min_workers, max_workers or min_workers), max_workers)
+
+
+def merged(earlier: Mapping[Device, Bounds], asked: Mapping[Device, Bounds]) -> dict[Device, Bounds]:
+    return {**earlier, **{device: bounds.after(earlier.get(device, Bounds())) for device, bounds in asked.items()}}
 
 
 def bounded(

@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 from functools import partial
@@ -31,10 +32,11 @@ from ..routing.request import check_queue_size
 from ..routing.router import Router
 from ..threads import in_thread
 from ..urls import hide_credentials
-from .adapters import AdapterRegistry, Registration, registrations_at_startup
-from .bounds import Bounds, bounded
+from .adapters import AdapterRegistry, registrations_at_startup, saved_registrations
+from .bounds import Bounds, bounded, merged
 from .load_thread import LoadThread
 from .permissions import allows_url
+from .state.records import SavedModel
 
 log = logging.getLogger("rollserve.model")
 
@@ -76,13 +78,24 @@ class Model:
         context: ServerContext,
         scaled: Mapping[Device, Bounds] | None = None,
         planner: Planner | None = None,
+        *,
+        saved: SavedModel | None = None,
+        refusal: str | None = None,
     ) -> None:
-        """Raises ConfigError if the settings cannot be used. Without a `planner` it reads them itself, blocking."""
+        """Raises ConfigError if the settings cannot be used. Without a `planner` it reads them itself, blocking.
+
+        With a `refusal`, the model only shows why it cannot be loaded.
+        """
         self.source, self.origin, self._context = source, origin, context
         self.name, self.version = source.name, source.version
         self.title = source.title
         self.labels = (self.name, self.version or "")
         self.scaled = dict(scaled or {})  # what `scale` was asked for, which outlasts a reload
+        self.saved = saved  # None unless the changes to it go to `state_dir`
+        self._restores_bounds = saved is not None and scaled is None
+        self._unmet: dict[Device, Bounds] = {}  # saved minimums that wait for `meet_saved_bounds`
+        if saved and self._restores_bounds:
+            self.scaled = dict(saved.bounds)
         self.callers_waiting = 0  # for the files
         self._loaded = False
         self._downloads = downloads_of(context.config)
@@ -95,6 +108,10 @@ class Model:
         self._logged: set[Finding] = set()
         self.adapters: AdapterRegistry | None = None  # none unless it takes them, which is known with its files
 
+        if refusal:
+            self._set_up(ModelSettings(), [])
+            self._fail(LoadFailed(refusal))
+            return
         log.info("%s: loading %s", self.title, source.url)
         if source.packed:  # Until its serving.properties is here, the environment's settings stand in.
             provisional = read_settings(source, None, context.config)
@@ -130,8 +147,17 @@ class Model:
             if width and len(device.gpus) not in (0, width):
                 log.warning("%s: the bounds that were set for %s no longer fit its parallel degree", self.title, device)
                 del self.scaled[device]
+            elif max(device.gpus, default=-1) >= len(self._context.launcher.gpus):
+                log.warning("%s: bounds were set for %s, which this machine does not have", self.title, device)
+                del self.scaled[device]
+        if self._restores_bounds:
+            own = {group.device: group.min_workers for group in groups}
+            for group in bounded(groups, self.scaled, settings):
+                if group.min_workers > (least := own.get(group.device, 0)):
+                    self._unmet[group.device] = Bounds(group.min_workers)
+                    self.scaled[group.device] = self.scaled[group.device]._replace(min_workers=least)
         scaled = bounded(groups, self.scaled, settings)
-        if scaled != groups:
+        if scaled != groups or self._unmet:
             log.info("%s: the bounds that were set by PUT /models/%s still beat its settings", self.title, self.name)
         return scaled
 
@@ -224,26 +250,44 @@ class Model:
             raise Unavailable(f"model {self.title} is not available: {outcome}")
         return outcome
 
-    async def load(self) -> None:
+    async def load(self, taken_over: Collection[str] = ()) -> None:
+        """`taken_over` names the saved adapters that it will get from the model that it replaces."""
         try:
             spec = await self._fetch_files()
             if spec.takes_adapters:
-                self.adapters = AdapterRegistry(spec, self.router, await self._read_adapters(spec))
+                self.adapters = await self._read_adapters(spec, taken_over)
+            elif self.saved and self.saved.adapters:
+                log.error("The saved adapters could not be restored: %s", self.why_no_adapters)
             self._resolve_spec(spec)
             await self.router.start(spec)
             if self.adapters:
                 await self.adapters.verify()
+                await self.adapters.verify_restored()
         except LoadFailed as error:
-            log.error("%s failed to load: %s", self.title, error)
-            self._resolve_spec(error)
-            self.pool.fail(error)
+            self._fail(error)
             raise
         self._loaded = True
 
+    def _fail(self, error: LoadFailed) -> None:
+        log.error("%s failed to load: %s", self.title, error)
+        self._resolve_spec(error)
+        self.pool.fail(error)
+
+    async def meet_saved_bounds(self) -> None:
+        """After the load, so that workers for which there is no room today cannot fail it, or another model's."""
+        try:
+            if self._unmet:
+                await self.scale({})
+        except LoadFailed as error:
+            log.error("%s cannot have its saved minimum of workers, and keeps its own: %s", self.title, error)
+
+    def bounds_after(self, asked: Mapping[Device, Bounds]) -> dict[Device, Bounds]:
+        return merged(merged(self.scaled, self._unmet), asked)
+
     async def scale(self, asked: Mapping[Device, Bounds]) -> None:
         """If the workers that this calls for cannot start, the old bounds hold."""
-        before = self.scaled
-        self.scaled = after = before | {d: bounds.after(before.get(d, Bounds())) for d, bounds in asked.items()}
+        before, after = self.scaled, self.bounds_after(asked)
+        self.scaled, asked, self._unmet = after, merged(self._unmet, asked), {}
         try:
             await self.pool.rescale(bounded(self.pool.groups, asked, self.settings))
         except LoadFailed:
@@ -272,8 +316,16 @@ class Model:
         finally:
             self._log_findings()
 
-    async def _read_adapters(self, spec: ModelSpec) -> list[Registration]:
-        return await self._load_thread.run(partial(registrations_at_startup, spec), self.settings.model_loading_timeout)
+    async def _read_adapters(self, spec: ModelSpec, taken_over: Collection[str]) -> AdapterRegistry:
+        saved, timeout = deepcopy(self.saved or SavedModel()), self.settings.model_loading_timeout
+        left_out = saved.removed_adapters | {name for name, adapter in saved.adapters.items() if adapter.src}
+        saved.adapters = {name: adapter for name, adapter in saved.adapters.items() if name not in taken_over}
+        own = await self._load_thread.run(partial(registrations_at_startup, spec, left_out=left_out), timeout)
+        adapters = AdapterRegistry(spec, self.router, own)
+        if saved.adapters:
+            read = partial(saved_registrations, spec, saved, self._context.config, self.source.directory)
+            adapters.restore(saved, *await self._load_thread.run(read, timeout))
+        return adapters
 
     async def _fetch_directory(self, location: Location) -> None:
         permit = partial(allows_url, self._context.config) if self.origin is Origin.API else None

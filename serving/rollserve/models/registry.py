@@ -9,9 +9,12 @@ from itertools import count
 from typing import Any
 
 from ..artifacts.locations import Source
+from ..config.properties import ConfigError
 from ..errors import BadRequest, Conflict, ModelNotFound, ServingError, Unavailable
 from ..planning.planner import Planner
 from .model import Model, Origin, ServerContext
+from .state.keeper import StateKeeper
+from .state.records import SavedModel
 
 log = logging.getLogger("rollserve.model")
 
@@ -19,8 +22,8 @@ STOPPING = "the server is shutting down"
 
 
 class Registry:
-    def __init__(self, context: ServerContext) -> None:
-        self.context = context
+    def __init__(self, context: ServerContext, state: StateKeeper | None = None) -> None:
+        self.context, self.state = context, state
         self.stopping = False
         self._models: dict[tuple[str, str | None], Model] = {}
         self._unlisted: set[Model] = set()  # replacements that are loading, and removed models that are draining
@@ -69,13 +72,31 @@ class Registry:
         names = sorted({model.name for model in self._models.values()})
         return f"the models are: {', '.join(names[:20])}" if names else "no model is loaded"
 
-    def add(self, source: Source, origin: Origin, planner: Planner | None = None) -> Model:
+    def add(
+        self, source: Source, origin: Origin, planner: Planner | None = None, saved: SavedModel | None = None
+    ) -> Model:
         """Register a model, which the caller then loads. Requests for it wait meanwhile."""
         if self.stopping:
             raise Unavailable(STOPPING)
         if existing := self._models.get((source.name, source.version)):
             raise Conflict(f"the model {existing.title!r} is already registered, from {existing.source.url}")
-        model = self._models[source.name, source.version] = Model(source, origin, self.context, planner=planner)
+        if self.state and origin is not Origin.API:
+            saved = self.state.record_of(source)
+        model = Model(source, origin, self.context, planner=planner, saved=saved)
+        self._models[source.name, source.version] = model
+        return model
+
+    def add_saved(self, source: Source, refusal: str | None) -> Model:
+        """One that cannot be loaded is listed all the same, so that it shows its cause and can be removed."""
+        assert self.state
+        saved = self.state.record_of(source)
+        if not refusal:
+            try:
+                return self.add(source, Origin.API, saved=saved)
+            except (ConfigError, OSError) as error:
+                refusal = str(error)
+        model = Model(source, Origin.API, self.context, saved=saved, refusal=refusal)
+        self._models[source.name, source.version] = model
         return model
 
     def in_background(self, work: Coroutine[Any, Any, None]) -> None:
@@ -92,11 +113,16 @@ class Registry:
     def is_listed(self, model: Model) -> bool:
         return self._models.get((model.name, model.version)) is model
 
-    async def remove(self, model: Model) -> None:
-        """Return once its running requests have finished and its workers are gone."""
+    def unlist(self, model: Model) -> None:
+        """The first step of `remove`."""
         if self.is_listed(model):
             del self._models[model.name, model.version]
+            self._unlisted.add(model)
             self.context.metrics.forget(model.labels)
+
+    async def remove(self, model: Model) -> None:
+        """Return once its running requests have finished and its workers are gone."""
+        self.unlist(model)
         await self._retire(model, f"model {model.title} was unloaded")
 
     async def replace(self, old: Model) -> None:
@@ -104,10 +130,12 @@ class Registry:
         planner = await self.context.planner_for(old.source)
         if self.stopping:
             raise Unavailable(STOPPING)
-        new = Model(old.source, old.origin, self.context, scaled := old.scaled, planner)
+        new = Model(old.source, old.origin, self.context, scaled := old.scaled, planner, saved=old.saved)
         self._unlisted.add(new)
         try:
-            await new.load()
+            await new.load(
+                [entry.name for entry in old.adapters.listed if not entry.at_startup] if old.adapters else ()
+            )
             await new.pool.try_one_worker()
             followed = None
             while old.scaled is not scaled or followed != (old.adapters and old.adapters.changes):  # meanwhile

@@ -13,7 +13,7 @@ from rollserve_engine.metadata.gguf.names import part_names
 from ..artifacts.locations import Source
 from ..config.findings import Finding
 from ..config.properties import ConfigError
-from ..errors import ServingError
+from ..errors import NotSaved, ServingError
 from .model import Model, Origin
 from .registry import Registry
 from .store import scan_store
@@ -107,17 +107,30 @@ class Watcher:
                 if model:
                     log.info("%s is gone; unloading %s", source.path, model.title)
                     await registry.remove(model)
+                if registry.state:
+                    registry.state.gone(model.source if model else source, model.saved if model else None)
+                    await self._save(f"The changes to {source.name} are forgotten")
             elif model:
                 log.info("%s has changed; replacing the workers of %s", source.path, model.title)
                 await registry.replace(model)
                 log.info("%s now serves with its new files", model.title)
             else:
                 log.info("%s is new", source.path)
-                await registry.add(source, Origin.WATCH, await registry.context.planner_for(source)).load()
+                added = registry.add(source, Origin.WATCH, await registry.context.planner_for(source))
+                if registry.state:
+                    registry.state.returned(source)
+                    await self._save(f"{source.name} is served")
+                await added.load()
+                await added.meet_saved_bounds()
         except (ConfigError, ServingError) as error:
             self._explain(source, model, error)
         finally:
             entry.busy = False
+
+    async def _save(self, done: str) -> None:
+        with contextlib.suppress(NotSaved):  # It is logged, and tried again.
+            if self._registry.state:
+                await self._registry.state.save(done)
 
     def _explain(self, source: Source, model: Model | None, error: Exception) -> None:
         outcome = "keeps its old workers" if model and model.can_serve else "is not served"

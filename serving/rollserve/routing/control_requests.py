@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Container
 from dataclasses import dataclass
 
 from rollserve_engine.protocol.invoke import Part, Reply
@@ -27,7 +28,7 @@ class ControlRequests:
         self.for_new_workers: dict[str, ControlRequest] = {}  # for the workers that are yet to be ready
         self._invoker, self._workers = invoker, workers
         self._replays: set[asyncio.Task[None]] = set()
-        self._failed_replay: ServingError | None = None
+        self.failed_replays: dict[str, ServingError] = {}  # by the adapter's name
 
     async def run_everywhere(self, control: ControlRequest) -> None:
         """On the workers that are ready. Raises the first failure, once all have answered."""
@@ -40,18 +41,19 @@ class ControlRequests:
         async def watch(control: ControlRequest, call: Invocation) -> None:
             if (failure := await self._failure(control, call)) and worker.state is WorkerState.READY:
                 log.error("%s: %s", worker.name, failure)
-                self._failed_replay = failure
+                self.failed_replays[control.properties["name"]] = failure
 
         for control in self.for_new_workers.values():
             self._replays.add(task := asyncio.create_task(watch(control, self._send(control, worker))))
             task.add_done_callback(self._replays.discard)
 
-    async def confirm_replays(self) -> None:
-        """Raises if one of them has failed."""
+    async def confirm_replays(self, optional: Container[str] = ()) -> None:
+        """Raises if one of them has failed, unless its name is `optional`."""
         if self._replays:
             await asyncio.wait(self._replays)
-        if self._failed_replay:
-            raise self._failed_replay
+        for name, failure in self.failed_replays.items():
+            if name not in optional:
+                raise failure
 
     def _send(self, control: ControlRequest, worker: Worker) -> Invocation:
         return self._invoker.submit_to(worker, control.properties, control.parts)

@@ -1,6 +1,7 @@
 """DJL's management routes."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,29 +10,26 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ...artifacts.locations import Source
-from ...config.properties import ConfigError, Entry
+from ...config.properties import ConfigError
 from ...config.settings import value_types
-from ...errors import BadRequest, ServingError, Unavailable
+from ...errors import BadRequest, LoadFailed, NotSaved, ServingError, Unavailable
 from ...http.responses import json_response
-from ...models.bounds import Bounds
+from ...models.bounds import MAX_WORKERS, Bounds
 from ...models.model import Health, Model, Origin
-from ...models.permissions import allowed_source
+from ...models.registration import SETTING_PARAMETERS, ModelRegistration
 from ...models.registry import Registry
+from ...models.state.records import SavedModel
 from ...planning.placement import Device, choose_devices
 from ...urls import hide_credentials
 from .adapters import AdapterApi
 from .descriptions import describe, summarize
 from .parameters import name_in, page_of, read_parameters, value_in
+from .saving import reply_when_saved
 
 log = logging.getLogger("rollserve.model")
 
-MAX_WORKERS = 1024
 SCALING_PARAMETERS = {"min_worker", "max_worker", "device", "synchronous"}
 OWN_PARAMETERS = {"url", "model_name", "model_version", "synchronous"}
-# Registration parameters, and the model keys that they set. Any other is refused: a key such as option.env runs code.
-MODEL_KEYS = ("engine", "batch_size", "max_batch_delay", "max_idle_time", "job_queue_size", "min_worker", "max_worker")
-SETTING_PARAMETERS = {"device": "load_on_devices"} | {key: key for key in MODEL_KEYS}
 
 
 def _bounds(parameters: Mapping[str, str]) -> Bounds:
@@ -42,11 +40,10 @@ def _bounds(parameters: Mapping[str, str]) -> Bounds:
     return Bounds(min_workers, max_workers)
 
 
-async def _scale_in_background(model: Model, asked: Mapping[Device, Bounds]) -> None:
-    try:
-        await model.scale(asked)
-    except ServingError as error:
-        log.error("%s could not be scaled, and keeps its old bounds: %s", model.title, error)
+def _registration(parameters: Mapping[str, str]) -> ModelRegistration:
+    if not (url := parameters.get("url")):
+        raise BadRequest("`url` is required: a model's directory, archive, GGUF file, hub id or URL")
+    return ModelRegistration(url, {name: parameters[name] for name in SETTING_PARAMETERS if parameters.get(name)})
 
 
 class ManagementApi:
@@ -85,42 +82,33 @@ class ManagementApi:
     async def register(self, request: Request) -> Response:
         parameters = await read_parameters(request, {*OWN_PARAMETERS, *SETTING_PARAMETERS})
         _bounds(parameters)
+        registry, state = self._registry, self._registry.state
         synchronous = value_in(parameters, "synchronous", value_types.BOOLEAN, True)
         try:
             # A missing GPU is an error here. Only one that a properties file names falls back on the CPU.
             if listing := value_in(parameters, "device", value_types.DEVICES):
                 choose_devices(listing, len(self._registry.context.launcher.gpus), 1)
-            source = await asyncio.to_thread(self._source, parameters)
-            model = self._registry.add(source, Origin.API, await self._registry.context.planner_for(source))
+            given = _registration(parameters)
+            name, version = name_in(parameters, "model_name"), name_in(parameters, "model_version")
+            source = await asyncio.to_thread(given.source, name, version, self._config)
+            if self._config.settings.sagemaker_multi_model:  # SageMaker knows a model by the URL that it gave.
+                source = replace(source, url=hide_credentials(given.url))
+            saved = SavedModel() if state and not state.holds_secret(given.url) else None
+            model = registry.add(source, Origin.API, await registry.context.planner_for(source), saved)
         except ConfigError as error:
             raise BadRequest(str(error)) from error
-        if not synchronous:
-            self._registry.in_background(model.load())
-            return json_response({"status": f'Model "{model.name}" registration scheduled.'}, 202)
-        try:
-            await model.load()
-        except ServingError:
-            await self._registry.remove(model)
-            raise
-        return json_response({"status": f'Model "{model.name}" registered.'})
-
-    def _source(self, parameters: dict[str, str]) -> Source:
-        url = parameters.get("url")
-        if not url:
-            raise BadRequest("`url` is required: a model's directory, archive, GGUF file, hub id or URL")
-        try:
-            source = allowed_source(url, self._config)
-        except (ValueError, OSError, RuntimeError) as error:  # a NUL, a name too long, a loop of links
-            raise BadRequest(f"`url` is not a usable path: {type(error).__name__}") from error
-        overrides = [
-            Entry(key, parameters[name], f"the parameter `{name}`")
-            for name, key in SETTING_PARAMETERS.items()
-            if parameters.get(name)
-        ]
-        name, version = name_in(parameters, "model_name") or source.name, name_in(parameters, "model_version")
-        if self._config.settings.sagemaker_multi_model:  # SageMaker knows a model by the URL that it gave.
-            source = replace(source, url=hide_credentials(url))
-        return replace(source, name=name, version=version, overrides=(*source.overrides, *overrides))
+        if synchronous:
+            try:
+                await model.load()
+            except ServingError:
+                await registry.remove(model)
+                raise
+        else:
+            registry.in_background(model.load())
+        if state and saved and registry.is_listed(model):
+            state.registered(source, given, saved)
+        outcome, status = ("registered", 200) if synchronous else ("registration scheduled", 202)
+        return await reply_when_saved(registry, f'Model "{model.name}" {outcome}.', [model], status=status)
 
     async def scale(self, request: Request) -> Response:
         parameters = await read_parameters(request, SCALING_PARAMETERS)
@@ -133,14 +121,35 @@ class ManagementApi:
         changes = [(model, dict.fromkeys(self._devices(model, listing), bounds)) for model in models]
         for model, asked in changes:
             if synchronous:
-                await model.scale(asked)
+                await self._scale(model, asked)
             else:
-                self._registry.in_background(_scale_in_background(model, asked))
+                self._registry.in_background(self._scale_in_background(model, asked))
+                if model.saved:
+                    model.saved.bounds = model.bounds_after(asked)
         lower, upper = -1 if bounds.min_workers is None else bounds.min_workers, bounds.max_workers or -1
         counts = f"min workers:{lower} max workers:{upper}"
         outcome, status = ("scaled", 200) if synchronous else ("scaling scheduled", 202)
         message = f'Workflow "{models[0].name}" worker {outcome}. New Worker configuration {counts}'
-        return json_response({"status": message}, status)
+        return await reply_when_saved(self._registry, message, models, status=status)
+
+    async def _scale(self, model: Model, asked: Mapping[Device, Bounds]) -> None:
+        state = self._registry.state
+        try:
+            await model.scale(asked)
+        except LoadFailed:
+            if state and model.saved:  # They may have been saved with a 202, or along with another change.
+                model.saved.bounds = dict(model.scaled)
+                with contextlib.suppress(NotSaved):
+                    await state.save(f"{model.title} keeps its old bounds")
+            raise
+        if model.saved:
+            model.saved.bounds = dict(model.scaled)
+
+    async def _scale_in_background(self, model: Model, asked: Mapping[Device, Bounds]) -> None:
+        try:
+            await self._scale(model, asked)
+        except ServingError as error:
+            log.error("%s could not be scaled, and keeps its old bounds: %s", model.title, error)
 
     def _devices(self, model: Model, listing: str | None) -> list[Device]:
         if not listing:
@@ -152,8 +161,15 @@ class ManagementApi:
 
     async def unregister(self, request: Request) -> Response:
         models = self._models(request)
-        await asyncio.gather(*map(self._registry.remove, models))
-        return json_response({"status": f'Model or workflow "{models[0].name}" unregistered'})
+        if state := self._registry.state:
+            for model in models:
+                self._registry.unlist(model)
+                state.removed(model.source, was_registered=model.origin is Origin.API)
+        draining = asyncio.gather(*map(self._registry.remove, models))
+        try:  # It is saved at once, since its requests may take long to finish.
+            return await reply_when_saved(self._registry, f'Model or workflow "{models[0].name}" unregistered')
+        finally:
+            await draining
 
     async def set_log_level(self, request: Request) -> Response:
         level = value_in(request.query_params, "level", value_types.LOG_LEVEL, "info")

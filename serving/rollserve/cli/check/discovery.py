@@ -10,10 +10,13 @@ from pathlib import Path
 from ...artifacts.downloads import Downloads
 from ...artifacts.locations import OTHER_HUB_NAME, LocationKind, Source, is_archive, is_gguf_file, is_hub_id, scheme_of
 from ...artifacts.model_directory import MODEL_FILES, innermost
-from ...config.findings import Finding, error, has_error, in_order, note
+from ...config.findings import Finding, Level, error, has_error, in_order, note
 from ...config.properties import ConfigError
 from ...config.server import TLS_FILES, ServerConfig
 from ...errors import LoadFailed
+from ...models.state.directory import StateDirectory
+from ...models.state.records import SavedState
+from ...models.state.restoring import Restored, restore
 from ...models.store import listed_entries, locate, model_name, name_clashes, parse_entry, scan_store, startup_sources
 from ...planning.placement import Machine
 from ...planning.planner import ModelPlan, Planner
@@ -46,6 +49,9 @@ def is_remote(text: str) -> bool:
 def check_path(path: Path | str | None, server: ServerConfig, machine: Machine) -> CheckResult:
     """A `path` that is text `is_remote`."""
     findings = [*server.resolved.findings, *_missing_files(server)]
+    directory = StateDirectory.of(server)
+    state, problems = directory.examine() if directory else (SavedState(), [])
+    findings += problems
     try:
         sources, found, file = _sources_at(path, server) if path else (*startup_sources(server), None)
     except (ConfigError, OSError) as failure:
@@ -53,8 +59,25 @@ def check_path(path: Path | str | None, server: ServerConfig, machine: Machine) 
         problem = failure.strerror if isinstance(failure, OSError) else str(failure).removesuffix(f"; {failure.fix}")
         fix = getattr(failure, "fix", None) or "correct the path"
         return CheckResult(server, in_order([*findings, error(origin, str(problem), fix)]), [])
-    models = [(source, _plan(source, server, machine, file, findings)) for source in sources]
-    return CheckResult(server, in_order([*findings, *found]), models)
+    restored = restore(state, sources, server, str(directory.file)) if directory and not path else Restored(sources)
+    models = [(source, _plan(source, server, machine, file, findings)) for source in restored.startup]
+    for source in (source for source, refusal in restored.registered if not refusal):
+        own: list[Finding] = []
+        models.append((source, plan := _plan(source, server, machine, None, own)))
+        findings += _as_warnings(own)
+        if plan:
+            plan.findings = _as_warnings(plan.findings)
+    return CheckResult(server, in_order([*findings, *found, *restored.findings]), models)
+
+
+def _as_warnings(findings: list[Finding]) -> list[Finding]:
+    """A saved model that does not load does not stop the server."""
+    return [
+        replace(one, level=Level.WARNING, problem=f"this saved model will not load: {one.problem}")
+        if one.level is Level.ERROR
+        else one
+        for one in findings
+    ]
 
 
 def _sources_at(path: Path | str, server: ServerConfig) -> tuple[list[Source], list[Finding], Path | None]:

@@ -41,6 +41,8 @@ class ServerSettings:
     """A directory of model directories, or one model's own."""
     load_models: str = setting("load_models", MODELS, "ALL")
     """`ALL`, `NONE`, or a list of `[name[:version[:engine[:devices]]]=]URL`."""
+    state_dir: str | None = setting("state_dir", TEXT, None)
+    """Where the management API's changes are [kept across restarts](operations.md#saved-state). Unset: nowhere."""
     download_dir: str | None = setting("download_dir", TEXT, None)
     """Where [downloads and unpacked archives](sources.md) go. Unset: the user's cache."""
     max_unpacked_size_mb: int = setting("max_unpacked_size_mb", POSITIVE, 500_000, safeguard=True)
