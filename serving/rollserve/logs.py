@@ -10,8 +10,11 @@ from pathlib import Path
 import yaml
 
 from .config.properties import ConfigError
+from .config.server import ServerConfig
 from .config.settings.server import ServerSettings
 from .urls import hide_credentials
+
+log = logging.getLogger("rollserve")
 
 FORMAT = "%(asctime)s %(levelname)-7s %(message)s"
 # Names, paths and a worker's output come from users: they must not forge a line or drive the terminal.
@@ -57,3 +60,17 @@ def configure_logging(file: Path | None, secrets: Iterable[str | None], json_acc
     for logger in (logging.root, *logging.root.manager.loggerDict.values()):
         for handler in getattr(logger, "handlers", ()):
             handler.addFilter(sanitizer)
+
+
+def start_logging(config: ServerConfig) -> None:
+    settings = config.settings
+    file = config.home / (settings.logging_config or "conf/logging.yaml")
+    configure_logging(
+        file if settings.logging_config or file.is_file() else None, secrets_of(settings), settings.access_log == "json"
+    )
+    if settings.log_level:
+        log.setLevel(settings.log_level.upper())
+    for line in config.resolved.in_force(with_defaults=False):
+        log.info("%s", line)
+    for finding in config.resolved.warnings:
+        log.log(finding.level, "%s", finding)

@@ -9,11 +9,12 @@ import platform
 import resource
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from .app import Apis
 from .artifacts.adapters import clear_stale_copies
-from .config.properties import ConfigError, refuse_errors
+from .config.properties import ConfigError, Entry, refuse_errors
 from .config.server import ServerConfig
 from .config.settings.value_types import MB
 from .console.routes import console_url
@@ -56,8 +57,21 @@ def _return_large_buffers() -> None:
 
 
 class Server:
-    def __init__(self, config: ServerConfig, models: Sequence[str], watch: bool) -> None:
-        """`models` are the entries of `load_models`, if the command line replaces them."""
+    def __init__(
+        self,
+        config: ServerConfig,
+        models: Sequence[str],
+        watch: bool,
+        *,
+        overrides: Sequence[Entry] = (),
+        on_ready: Callable[[list[str], list[Model]], object] = lambda urls, models: None,
+    ) -> None:
+        """`models` are the entries of `load_models`, if the command line replaces them.
+
+        `overrides` beat the startup models' own settings.
+        """
+        self._overrides, self._on_ready = overrides, on_ready
+        self.failure: str | None = None  # why it could not start
         self._config, self._settings, self._watch = config, config.settings, watch
         self._entries = models
         self._store = config.home / self._settings.model_store
@@ -125,6 +139,7 @@ class Server:
         sources, findings = startup_sources(self._config, self._entries)
         refuse_errors(findings)
         registry = self._registry
+        sources = [replace(source, overrides=(*source.overrides, *self._overrides)) for source in sources]
         found = registry.state.restore(sources) if registry.state else Restored(sources)
         for finding in (*findings, *found.findings):
             log.log(finding.level, "%s", finding)
@@ -144,6 +159,7 @@ class Server:
             log.info(
                 "Ready on %s, serving %s", self._listeners[0].address, ", ".join(m.title for m in models) or "no model"
             )
+            self._on_ready([str(listener.address) for listener in self._listeners], models)
             # Only now, so that they cannot take the memory without which a startup model would stop the server.
             for model in (*models, *self._saved_models):
                 self._registry.in_background(self._restore(model))
@@ -151,7 +167,7 @@ class Server:
                 await watcher.run()
         except ConfigError as error:
             log.error("%s", error)
-            self._stop(1)
+            self._stop(1, str(error))
         except Exception:
             log.exception("The server cannot go on")
             self._stop(1)
@@ -159,8 +175,8 @@ class Server:
     async def _load(self, model: Model) -> None:
         try:
             await model.load()
-        except LoadFailed:
-            self._stop(1)
+        except LoadFailed as error:
+            self._stop(1, f"{model.title} failed to load: {error}")
         except Unavailable:  # It was unloaded, or the server stopped, before it was ready.
             pass
 
@@ -169,8 +185,9 @@ class Server:
             await model.load()
         await model.meet_saved_bounds()
 
-    def _stop(self, status: int) -> None:
+    def _stop(self, status: int, failure: str | None = None) -> None:
         if not self._exit.done():
+            self.failure = failure
             self._exit.set_result(status)
 
     def _on_signal(self, number: int) -> None:

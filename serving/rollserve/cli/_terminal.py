@@ -9,8 +9,6 @@ from rollserve_engine.protocol.control import LoadProgress
 
 from ..config.server import ServerConfig
 
-log = logging.getLogger("rollserve")
-
 INTERVAL = 3.0
 
 
@@ -33,16 +31,6 @@ class ProgressPrinter:
 
 
 def start_logging(config: ServerConfig) -> None:
-    from ..logs import configure_logging, secrets_of
+    from ..logs import start_logging
 
-    settings = config.settings
-    file = config.home / (settings.logging_config or "conf/logging.yaml")
-    configure_logging(
-        file if settings.logging_config or file.is_file() else None, secrets_of(settings), settings.access_log == "json"
-    )
-    if settings.log_level:
-        log.setLevel(settings.log_level.upper())
-    for line in config.resolved.in_force(with_defaults=False):
-        log.info("%s", line)
-    for finding in config.resolved.warnings:
-        log.log(finding.level, "%s", finding)
+    start_logging(config)
