@@ -166,7 +166,7 @@ def test_the_openapi_document_is_valid_and_whole(server):
     document = server.client.get("/openapi.json").json()
     validate(document)
     context = SimpleNamespace(config=load_server_config(None, [], {}), metrics=Metrics())
-    apis = Apis(SimpleNamespace(context=context, models=[]))
+    apis = Apis(SimpleNamespace(context=context, models=[], state=None))
     assert {route.path_format for route in (*apis.inference, *apis.management, *apis.common)} == document[
         "paths"
     ].keys()
