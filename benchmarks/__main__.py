@@ -90,7 +90,7 @@ def _connect(url: str, models: list[str], _workspace: Workspace, checkpoint: Mod
 @click.option("--parts", default=",".join(DEFAULT_PARTS), callback=_names_from(PARTS), help="Also: ranks.")
 @click.option("--models", default=f"{SMALL},{LARGE}", callback=_names_from(None), help="Hub names or local folders.")
 @click.option("--flat-models", default=FLAT, callback=_names_from(None), help="For the part `flat`, without targets.")
-@click.option("--four-bit-model", default=FOUR_BIT, help="For the parts `4-bit` and `divergence`.")
+@click.option("--four-bit-model", default=FOUR_BIT, help="For `4-bit`, `divergence`, `restarts` and `fairness`.")
 @click.option("--families", default=",".join(FAMILIES), callback=_names_from(FAMILIES), help="For the part `families`.")
 @click.option("--reference", default=SMALL, help="The one model for generate() and growth; it drafts for the others.")
 @click.option("--contenders", default=",".join(_CONTENDERS), callback=_names_from(_CONTENDERS))

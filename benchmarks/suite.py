@@ -12,6 +12,7 @@ from benchmarks.contenders import four_bit
 from benchmarks.contenders.registry import FLAT, INT8, UNCHUNKED
 from benchmarks.harness import Harness, Run
 from benchmarks.parts import (
+    fairness,
     front_end,
     growth,
     limits,
@@ -53,6 +54,7 @@ PARTS = [
     divergence.PART,
     family_speed.PART,
     restarts.PART,
+    fairness.PART,
     "front-end",
     *_FOR_EACH_MODEL,
     "flat",
@@ -77,6 +79,8 @@ def run_suite(
     _at_four_bits(run, parts, four_bit_model)
     if restarts.PART in parts and four_bit_model:
         _on_model(run, four_bit_model, {restarts.PART: restarts.measure}, has_targets=False)
+    if fairness.PART in parts and four_bit_model:
+        _on_model(run, four_bit_model, {fairness.PART: fairness.measure}, has_targets=False)
     if family_speed.PART in parts:
         for family in families:
             _on_family(run, family)

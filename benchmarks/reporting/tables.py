@@ -12,7 +12,7 @@ from benchmarks.parts.growth import DIMENSIONS
 from benchmarks.parts.ranks import RANK_MEMORY, RANK_WORKLOADS
 from benchmarks.parts.speculation import CHAT, EDITING
 from benchmarks.records import NO_MODEL, Failure, Finished, MachineRecord, RunRecords, Setup
-from benchmarks.reporting import families, four_bit, restarts
+from benchmarks.reporting import fairness, families, four_bit, restarts
 from benchmarks.reporting.markdown import megabytes, rate_cell, short_name, table
 from benchmarks.reporting.targets import FRONT_END_TARGET, TARGETS, fastest_peer, judge
 from benchmarks.reporting.verdicts import MEGABYTE, Verdict
@@ -29,7 +29,8 @@ _MAX_REASON_LENGTH = 200
 
 def render(results: RunRecords) -> str:
     sixteen_bit = (_headline, _targets, _throughput, _latency, _speculation, _growth, _ranks)
-    sections = (_summary, _failures, four_bit.render, families.render, restarts.render, *sixteen_bit, _setups)
+    own_targets = (four_bit.render, families.render, restarts.render, fairness.render)
+    sections = (_summary, _failures, *own_targets, *sixteen_bit, _setups)
     return "\n\n".join(filter(None, (section(results) for section in sections)))
 
 

@@ -179,7 +179,7 @@ paths:
 
 components:
   securitySchemes:
-    bearer: {type: http, scheme: bearer, description: "`api_key`, or `management_api_key`"}
+    bearer: {type: http, scheme: bearer, description: "`api_key` or `management_api_key`. For inference also a named key, which gets 429 with Retry-After over its limits."}
   schemas:
     Sampling:
       type: object
@@ -194,6 +194,8 @@ components:
         frequency_penalty: {type: number, minimum: -2, maximum: 2}
         add_special_tokens: {type: boolean}
         cache_salt: {type: string}
+        user: {type: string, description: Whose share of a busy model it uses. A named key wins.}
+        priority: {type: integer, default: 0, description: Lower is sooner.}
         logit_bias: {type: object, additionalProperties: {type: number, minimum: -100, maximum: 100}}
         seed: {type: integer}
         stop: {type: [string, array], items: {type: string}, maxItems: 64}
