@@ -92,5 +92,6 @@ class Job:
 
     def as_message(self) -> Generate:
         replay = self.generated, self.request.formatter_call, self.logprobs
-        rest = self.request.images, self.cached_tokens, self.ticket.share.id, self.ticket.priority
-        return Generate(self.id, self.prompt_ids, self.parameters, *replay, *rest)
+        message = Generate(self.id, self.prompt_ids, self.parameters, *replay, self.request.images, self.cached_tokens)
+        message.client, message.priority = self.ticket.share.id, self.ticket.priority
+        return message
