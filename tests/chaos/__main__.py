@@ -6,10 +6,12 @@ import click
 
 from .crowd import run_crowd
 from .storm import real, run_storm, scripted
+from .tenants import run_tenants
 
 PARTS = {
     "scripted": lambda home, seed: run_storm(home, scripted(10_000, rounds=4), seed),
     "SmolLM2": lambda home, seed: run_storm(home, real(300, kills=10), seed),
+    "tenants": lambda home, seed: run_tenants(home, 300, 3, seed, real=True),
     "crowd": lambda home, seed: run_crowd(home, 1000),
 }
 

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-import llama_cpp
+import llama_cpp  # type: ignore[import-not-found, unused-ignore]
 
 if __name__ == "__main__":
     file, prompt, threads = sys.argv[1:]
