@@ -12,6 +12,7 @@ from benchmarks.contenders import four_bit
 from benchmarks.contenders.registry import FLAT, INT8, UNCHUNKED
 from benchmarks.harness import Harness, Run
 from benchmarks.parts import (
+    embeddings,
     fairness,
     front_end,
     growth,
@@ -56,6 +57,7 @@ PARTS = [
     restarts.PART,
     fairness.PART,
     "front-end",
+    embeddings.PART,
     *_FOR_EACH_MODEL,
     "flat",
 ]
@@ -90,6 +92,7 @@ def run_suite(
         workloads=[workload for workload in run.workloads if workload.name in WORKLOADS],
     )
     if_chosen("front-end", front_end.measure)
+    if_chosen(embeddings.PART, embeddings.measure)
     if chosen := {part: measure for part, measure in _FOR_EACH_MODEL.items() if part in parts}:
         usual = replace(run, contenders=[name for name in run.contenders if name != FLAT])
         for model in models:

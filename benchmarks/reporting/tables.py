@@ -12,7 +12,7 @@ from benchmarks.parts.growth import DIMENSIONS
 from benchmarks.parts.ranks import RANK_MEMORY, RANK_WORKLOADS
 from benchmarks.parts.speculation import CHAT, EDITING
 from benchmarks.records import NO_MODEL, Failure, Finished, MachineRecord, RunRecords, Setup
-from benchmarks.reporting import fairness, families, four_bit, restarts
+from benchmarks.reporting import embeddings, fairness, families, four_bit, restarts
 from benchmarks.reporting.markdown import megabytes, rate_cell, short_name, table
 from benchmarks.reporting.targets import FRONT_END_TARGET, TARGETS, fastest_peer, judge
 from benchmarks.reporting.verdicts import MEGABYTE, Verdict
@@ -29,7 +29,7 @@ _MAX_REASON_LENGTH = 200
 
 def render(results: RunRecords) -> str:
     sixteen_bit = (_headline, _targets, _throughput, _latency, _speculation, _growth, _ranks)
-    own_targets = (four_bit.render, families.render, restarts.render, fairness.render)
+    own_targets = (four_bit.render, families.render, restarts.render, fairness.render, embeddings.render)
     sections = (_summary, _failures, *own_targets, *sixteen_bit, _setups)
     return "\n\n".join(filter(None, (section(results) for section in sections)))
 

@@ -10,7 +10,15 @@ from benchmarks.records import ModelRecord, RunRecords
 MEGABYTE = 1_000_000
 MEMORY_ALLOWANCE = 600 * MEGABYTE
 # Each one's size and decimals.
-_UNITS = {"tokens/s": (1, 1), "ms": (1e-3, 1), "s": (1, 1), "MB": (MEGABYTE, 0), "nats": (1, 4), "": (1, 2)}
+_UNITS = {
+    "tokens/s": (1, 1),
+    "texts/s": (1, 0),
+    "ms": (1e-3, 1),
+    "s": (1, 1),
+    "MB": (MEGABYTE, 0),
+    "nats": (1, 4),
+    "": (1, 2),
+}
 
 
 class Comparison(NamedTuple):

@@ -16,6 +16,7 @@ from .api.djl.routes import DjlApi
 from .api.management.models import ManagementApi
 from .api.monitoring import Monitoring, openapi
 from .api.openai.routes import OpenAiApi
+from .api.retrieval.routes import RetrievalApi
 from .api.sagemaker.routes import SageMakerApi
 from .api.tgi.routes import TgiApi
 from .console import routes as console
@@ -29,7 +30,7 @@ from .http.paths import NormalizePath
 from .http.responses import json_response
 from .models.registry import Registry
 
-DIALECTS: list[type[Dialect]] = [DjlApi, OpenAiApi, TgiApi, SageMakerApi]
+DIALECTS: list[type[Dialect]] = [DjlApi, OpenAiApi, TgiApi, SageMakerApi, RetrievalApi]
 HEALTH_PATHS, METRICS_PATHS = ("/ping", "/health"), ("/metrics", "/server/metrics")
 
 

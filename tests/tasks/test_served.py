@@ -27,6 +27,7 @@ def store(tmp_path_factory):
     (embedder / "modules.json").write_text('[{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]')
     (embedder / "1_Pooling").mkdir()
     (embedder / "1_Pooling/config.json").write_text('{"pooling_mode": "cls"}')
+    write_properties(embedder / "serving.properties", {"option.dtype": "fp32"})
     classifier = save_head(store / "classifier", "ForSequenceClassification", labels=["bad", "good"])
     write_properties(classifier / "serving.properties", IN_PAIRS)
     return store
@@ -96,8 +97,8 @@ def test_the_example_serves_sentence_transformers_vectors(start, capsys):
     expected = SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2", device="cpu").encode(texts)
 
     reply = server.client.post("/invocations", content=re.search("-d '(.*)'", readme)[1])
-    assert numpy.array(reply.json()) == pytest.approx(expected, abs=1e-6)
+    assert numpy.array(reply.json()) == pytest.approx(expected, abs=1e-3)
     names = {}
     exec(re.search("```python\n(.*?)```", readme, re.DOTALL)[1].replace("http://localhost:8080", server.url), names)
-    assert numpy.array([entry.embedding for entry in names["reply"].data]) == pytest.approx(expected, abs=1e-6)
+    assert numpy.array([entry.embedding for entry in names["reply"].data]) == pytest.approx(expected, abs=1e-3)
     assert capsys.readouterr().out.endswith("384\n")

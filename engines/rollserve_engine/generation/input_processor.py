@@ -32,6 +32,11 @@ def tokenize_request(request: Tokenize, backend: Backend) -> Tokenized:
             ids = _encode(name, prompt, request, backend, add_special_tokens=parameters.add_special_tokens is not False)
         answer.prompt_ids.append(ids)
         answer.prompt_texts.append(backend.tokenizer.decode(ids) if isinstance(prompt, list) else None)
+    if request.with_pieces:
+        answer.pieces = backend.tokenizer.pieces(answer.prompt_ids[0])
+        if isinstance(text := request.prompts[0], str):
+            special = parameters.add_special_tokens is not False
+            answer.offsets = backend.tokenizer.offsets(text, add_special_tokens=special)
     return answer
 
 
@@ -75,7 +80,7 @@ def _encode(
     if request.only_tokenize:
         _check_ids(name, ids, capacity)
         return ids
-    if not ids:
+    if not (ids or request.only_tokenize):
         raise InvalidPrompt(f"{name} has no tokens")
     if len(ids) > room:
         raise _too_long(f"{name} has {len(ids)} tokens", request, capacity)

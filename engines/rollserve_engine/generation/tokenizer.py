@@ -58,6 +58,18 @@ class Tokenizer:
         # Unlike `encode`, the batch call releases the interpreter lock, so the step loop keeps running.
         return list(self._fast.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
 
+    def offsets(self, text: str, *, add_special_tokens: bool) -> list[list[int]] | None:
+        """Where each token starts and ends, in characters. A tokenizer that is written in Python cannot tell."""
+        if self._fast is None:
+            return None
+        return list(map(list, self._fast.encode_batch([text], add_special_tokens=add_special_tokens)[0].offsets))
+
+    def pieces(self, ids: list[int]) -> list[str]:
+        """The tokens as the vocabulary spells them."""
+        if self._fast is None:
+            return list(self.original.convert_ids_to_tokens(ids))
+        return [self._fast.id_to_token(id) or "" for id in ids]
+
     def decode(self, ids: Sequence[int]) -> str:
         """Special tokens are kept, and spaces are not tidied: that would rewrite text already sent."""
         if self._fast is None:

@@ -28,6 +28,7 @@ class WorkerContext:
     configured: Mapping[str, Any] = field(default_factory=dict)  # the properties before user code changed them
     input_formatter: Callable[..., Any] | None = None
     output_formatter: Callable[..., Any] | None = None
+    built_in_only: bool = False  # The worker runs no code of a user's.
     start_engine: Callable[[Mapping[str, Any]], Any] | None = None  # in rolling mode; it gives the tokenizer
     tokenizer: Tokenizer | None = None  # the engine's, which knows `option.chat_template`
     service: Any = None  # the service that started the engine

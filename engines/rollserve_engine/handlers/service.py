@@ -11,6 +11,7 @@ from typing import Any
 from ..schemas.body import decode_body, decode_text, is_plain_text, media_type, starts_with
 from ..schemas.rendering import OUTPUT_FORMATTERS
 from ..schemas.request import InvalidRequest
+from ..schemas.tokenizing import ROUTE_PROPERTY
 from .context import DelegatedOutput, context
 from .djl.codecs import decode, encode
 from .djl.input_parser import parse_text_inputs_params
@@ -105,7 +106,7 @@ class HuggingFaceService:
         else:
             from ..tasks import load_task
 
-            self._task = load_task(merged)
+            self._task = load_task(merged, packed=context.built_in_only)
             self.model, self.tokenizer = self._task.model, self._task.tokenizer
         self.input_format_configs = SimpleNamespace(
             is_rolling_batch=bool(self.rolling_batch),
@@ -227,12 +228,15 @@ class HuggingFaceService:
         return document
 
     def _run_task(self, batch: list[Input]) -> list[Output]:
-        from ..tasks import TaskRequest
+        from ..tasks import TaskRequest, tokenizing
 
         outputs: dict[int, Output] = {}
         requests: dict[int, TaskRequest] = {}
         for index, item in enumerate(batch):
             try:
+                if route := item.get_property(ROUTE_PROPERTY):
+                    outputs[index] = _success(tokenizing.answer(self._task, route, self._decode(item)), item)
+                    continue
                 reformatted = self.reformat(item)
                 document = as_embeddings_request(reformatted[0], item) if reformatted else self._decode(item)
                 request = TaskRequest(document)

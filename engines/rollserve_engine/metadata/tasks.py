@@ -72,6 +72,16 @@ def resolve_task(asked: str | None, inferred: str | None, config: Config) -> str
     return asked
 
 
+def is_cross_encoder(task: str | None, config: Config) -> bool:
+    """A classifier with one label scores a pair of texts."""
+    return task == "text-classification" and (len(config.get("id2label") or ()) or config.get("num_labels")) == 1
+
+
+def serves_retrieval(task: str | None, config: Config) -> bool:
+    """Such a model runs on packed weights, and its concurrent calls share forwards with no setting."""
+    return task == "text-embedding" or is_cross_encoder(task, config)
+
+
 def task_family(task: str) -> str:
     """`translation_en_to_de` is a translation."""
     return "translation" if LANGUAGE_PAIR.fullmatch(task) else task

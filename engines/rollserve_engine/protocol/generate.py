@@ -56,6 +56,7 @@ class Tokenize(Message):
     parameters: SamplingParams
     names: FieldNames = field(default_factory=FieldNames)
     only_tokenize: bool = False  # Nothing will be generated, so a prompt need not fit in the context.
+    with_pieces: bool = False  # asks for `Tokenized.pieces` and `offsets`
 
 
 @dataclass
@@ -84,6 +85,8 @@ class Tokenized(Message):
     prompt_texts: list[str | None]  # given only for the prompts that came as ids
     thinking: bool = False  # the prompt leaves a thought open, so the output begins as reasoning
     images: list[PromptImage] = field(default_factory=list)  # Only a chat has any, and it is its request's one prompt.
+    pieces: list[str] = field(default_factory=list)  # the first prompt's tokens, as the vocabulary spells them
+    offsets: list[list[int]] | None = None  # where each starts and ends, if that prompt is a text
 
 
 @dataclass

@@ -38,6 +38,7 @@ class GenerationRequest:
     names: FieldNames = field(default_factory=FieldNames)
     include_reasoning: bool = True
     only_tokenize: bool = False  # It ends with `Tokenized`, its one event, and takes no slot in a batch.
+    with_pieces: bool = False  # as in `Tokenize`
 
     def __post_init__(self) -> None:
         if self.outputs > MAX_INPUTS:

@@ -8,8 +8,11 @@ from .base import Task, TaskRequest
 __all__ = ["Task", "TaskRequest", "load_task"]
 
 
-def load_task(properties: Mapping[str, Any]) -> Task:
-    """`properties` are those of a handler's warm-up call. Raises LoadError with the cause."""
+def load_task(properties: Mapping[str, Any], *, packed: bool = False) -> Task:
+    """`properties` are those of a handler's warm-up call. Raises LoadError with the cause.
+
+    `packed` lets the task replace its model's weights, which is for a model that no user's code sees.
+    """
     from .catalog import load
 
-    return load(properties)
+    return load(properties, packed)

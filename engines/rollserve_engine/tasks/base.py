@@ -18,6 +18,11 @@ class Task(ABC):
     model: Any
     tokenizer: Any
 
+    @property
+    def token_limit(self) -> int | None:
+        """The most tokens that it reads of a text, unless a request asks otherwise."""
+        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+
     @abstractmethod
     def run(self, requests: Sequence[TaskRequest]) -> list[Any]:
         """For each request the result that it would get alone, or its exception: InvalidRequest if it is at fault."""

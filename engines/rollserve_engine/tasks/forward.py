@@ -65,6 +65,11 @@ def agree(first: Tensor, second: Tensor, dtype: torch.dtype) -> bool:
     return bool((first - second).abs().max() <= tolerance * first.abs().max())
 
 
+def check_finite(outputs: Tensors) -> None:
+    if not all(tensor.isfinite().all() for tensor in outputs.values()):
+        raise RuntimeError("the model produced NaN or infinite values; option.dtype=fp32 may help")
+
+
 class SharedForward:
     def __init__(self, model: Any, outputs: Sequence[str], per_token: bool, batch_tokens: int = BATCH_TOKENS) -> None:
         """`outputs` name what is kept of the model's output; `per_token` says if those have an entry for each token."""
@@ -133,8 +138,7 @@ class SharedForward:
         for index, row in enumerate(batch):
             end = row.tokens if self._per_token else None
             results.append({name: tensor[index : index + 1, :end] for name, tensor in kept.items()})
-            if not all(tensor.isfinite().all() for tensor in results[-1].values()):
-                raise RuntimeError("the model produced NaN or infinite values; option.dtype=fp32 may help")
+            check_finite(results[-1])
         return results
 
 

@@ -32,6 +32,7 @@ class Settings:
     task: str | None
     device_map: str
     dtype: torch.dtype | str
+    may_round: bool  # no type was asked for
     streams: bool
     streams_prompt: bool
     stop_patterns: tuple[re.Pattern[str], ...]
@@ -59,6 +60,7 @@ class Settings:
             task=TASK_ALIASES.get(word("task"), word("task")) or None,
             device_map=device_map,
             dtype=_dtype(word("dtype").removeprefix("torch.") or "auto", device_map),
+            may_round=word("dtype") in ("", "auto"),
             streams=word("enable_streaming") not in FALSE,
             streams_prompt=word("enable_streaming") == "huggingface",
             stop_patterns=_stop_patterns(text("stop_sequence")),

@@ -14,6 +14,10 @@ from .inputs import check_length, clip_text, read_choice, read_truncation, rejec
 
 DEFAULT_MAX_LENGTH = 4096  # for a model with no limit of its own; attention's memory grows with the square of it
 PROBE_TEXT = "The quick brown fox"
+PROBE_PASSAGE = (
+    'A fox\'s den (or "earth") has 2-4 entrances; cubs, born in March, leave it after 28 days. Why? '
+    "Nobody in Zürich knew: the survey of 1987 counted 3,500 animals, and then the money ran out! "
+)
 
 
 def position_limit(model: Any) -> int | None:
@@ -56,6 +60,16 @@ class TextTask(ForwardTask):
         whole = LengthLimit(self.max_length, truncate=True)
         self.forward.probe(*(self.encode("probe", whole, text) for text in (PROBE_TEXT, f"{PROBE_TEXT} jumps. " * 4)))
 
+    @property
+    def token_limit(self) -> int:
+        return self.max_length
+
+    def probes(self, *, pairs: bool) -> list[Tensors]:
+        """Inputs of several lengths, on which another forward must agree with transformers' own."""
+        whole = LengthLimit(self.max_length, truncate=True)
+        texts = (PROBE_PASSAGE[:60], PROBE_PASSAGE * 2, PROBE_TEXT)
+        return [self.encode("probe", whole, *((PROBE_TEXT, text) if pairs else (text,))) for text in texts]
+
     def read_length(self, fields: Fields, truncate: bool, limit: int | None = None) -> LengthLimit:
         """`truncate` is the default, for a request that does not say."""
         minimum = self.tokenizer.num_special_tokens_to_add(pair=True) + 2
@@ -89,7 +103,10 @@ class TextTask(ForwardTask):
         try:
             if pair is None:
                 text = clip_text(name, text, tokenizer, length.limit, side if length.truncate else None)
-            encoding = tokenizer(text, pair, add_special_tokens=length.add_special_tokens, verbose=False, **truncation)
+            # Only in a batch does an empty second text keep its separator, as it does in sentence-transformers.
+            pairs = None if pair is None else [pair]
+            batch = tokenizer([text], pairs, add_special_tokens=length.add_special_tokens, verbose=False, **truncation)
+            encoding = {key: values[0] for key, values in batch.items()}
         finally:
             tokenizer.truncation_side = usual_side
         check_length(name, len(encoding["input_ids"]), length.limit)

@@ -35,6 +35,7 @@ class InferenceRequest:
     query: Sequence[tuple[str, str]] = ()
     allow_while_draining: bool = False  # It is one line of a batch that has passed admission already.
     adapter_as_model: str | None = None  # the adapter that the body's `model` field names
+    only_tokenizes: bool = False  # with the engine's tokenizer, so a formatter has nothing to format
 
     @property
     def adapter(self) -> str | None:
@@ -110,7 +111,7 @@ async def _submit(model: Model, inference: InferenceRequest, parse: Parser, stri
     if inference.adapter and not (model.adapters or plan.has_own_handler):
         raise InvalidInput(model.why_no_adapters)
     parse_body = partial(_parse_with_adapters, model, inference, plan, parse)
-    if not plan.calls_handler:
+    if inference.only_tokenizes or not plan.calls_handler:
         renderer = await parse_body(await inference.body.document(), len(inference.body.data))
         return GenerationResponse(
             model.router,
@@ -138,3 +139,13 @@ async def generate(model: Model, inference: InferenceRequest, parse: Parser) -> 
             f"model {model.title} serves {plan.task} in plain mode, at /invocations; this route needs a rolling batch"
         )
     return await submit(model, inference, parse)
+
+
+async def invoke_task(model: Model, inference: InferenceRequest) -> ModelResponse:
+    """`submit`, for routes that only a built-in task or a user's own handler can serve."""
+
+    def refuse(document: object) -> Renderer:
+        raise InvalidInput(f"model {model.title} generates text, which this route does not ask for", "model")
+
+    inference.properties["accept"] = "application/json"
+    return await submit(model, inference, refuse)

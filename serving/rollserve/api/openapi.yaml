@@ -109,6 +109,36 @@ paths:
   /: {post: {<<: *tgi, summary: "Generate; `stream` in the body decides"}}
   /generate: {post: {<<: *tgi, summary: Generate one document}}
   /generate_stream: {post: {<<: *tgi, summary: Generate a stream of events}}
+  /tokenize:
+    post:
+      tags: [retrieval]
+      summary: "A text's tokens: in vLLM's form for `prompt` or `messages`, and as TGI's list for `inputs`"
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/TokenizeRequest"}}}}
+      responses: &object_or_list {"200": {description: OK, content: {application/json: {schema: {type: [object, array]}}}}, default: *error}
+  /detokenize:
+    post:
+      tags: [retrieval]
+      summary: The text of token ids
+      requestBody:
+        required: true
+        content:
+          application/json:
+            schema: {type: object, required: [tokens], properties: {model: {type: string}, tokens: {type: array, items: {type: integer}}}}
+      responses: *plain
+  /rerank:
+    post: &rerank
+      tags: [retrieval]
+      summary: "Rank documents for a query: in Cohere's and Jina's form for `documents`, and as TEI's list for `texts`"
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/RerankRequest"}}}}
+      responses: *object_or_list
+  /v1/rerank: {post: *rerank}
+  /v2/rerank: {post: *rerank}
+  /v1/score:
+    post:
+      tags: [retrieval]
+      summary: Score pairs of texts
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/ScoreRequest"}}}}
+      responses: *plain
   /info: {get: {tags: [tgi], summary: The model and its limits, responses: *plain}}
   /execution-parameters: {get: {tags: [sagemaker], summary: How to send a batch transform, responses: *plain}}
   /endpoints/{endpoint}/invocations:
@@ -181,6 +211,42 @@ components:
   securitySchemes:
     bearer: {type: http, scheme: bearer, description: "`api_key` or `management_api_key`. For inference also a named key, which gets 429 with Retry-After over its limits."}
   schemas:
+    RerankRequest:
+      type: object
+      required: [query]
+      properties:
+        model: {type: string}
+        query: {type: string}
+        documents: {type: array, items: {type: [string, object]}, minItems: 1, maxItems: 2048}
+        texts: {type: array, items: {type: string}, minItems: 1, maxItems: 2048}
+        top_n: {type: integer, minimum: 0}
+        return_documents: {type: boolean}
+        return_text: {type: boolean}
+        rank_fields: {type: array, items: {type: string}}
+        raw_scores: {type: boolean}
+        max_tokens_per_doc: {type: integer, minimum: 0}
+        truncate: {type: boolean, default: true}
+        truncation_direction: {type: string, description: left or right}
+        truncate_prompt_tokens: {type: integer}
+    ScoreRequest:
+      type: object
+      properties:
+        model: {type: string}
+        text_1: &texts {type: [string, array], items: {type: string}, maxItems: 2048}
+        text_2: *texts
+        queries: *texts
+        documents: *texts
+        use_activation: {type: boolean}
+        truncate_prompt_tokens: {type: integer}
+    TokenizeRequest:
+      type: object
+      properties:
+        model: {type: string}
+        prompt: {type: string}
+        inputs: {type: string}
+        messages: {type: array, items: {type: object}}
+        add_special_tokens: {type: boolean}
+        return_token_strs: {type: boolean}
     Sampling:
       type: object
       properties:

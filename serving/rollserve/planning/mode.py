@@ -5,7 +5,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from rollserve_engine.metadata.architectures import Config
-from rollserve_engine.metadata.tasks import GENERATION_TASKS, infer_task, resolve_task
+from rollserve_engine.metadata.tasks import GENERATION_TASKS, infer_task, resolve_task, serves_retrieval
 
 from ..artifacts.gguf_choice import models_among
 from ..config.settings.entry_points import PACKAGE, TABULAR
@@ -24,6 +24,7 @@ class HandlerPlan:
     mode: Mode = Mode.ROLLING
     code: UserCode | None = None
     task: str | None = None  # of the built-in handler
+    retrieval: bool = False  # It gives embeddings, or is a cross-encoder.
 
     @property
     def has_own_handler(self) -> bool:
@@ -82,4 +83,4 @@ def plan_mode(
     plain_asked = settings.rolling_batch == "disable" or (settings.batch_size > 1 and not _asks_for_rolling(settings))
     own_back_end = settings.backend_class or settings.names_petals
     rolling = own_back_end or (task in GENERATION_TASKS and (async_style(settings) or not plain_asked))
-    return HandlerPlan(Mode.ROLLING if rolling else Mode.PLAIN, code, task)
+    return HandlerPlan(Mode.ROLLING if rolling else Mode.PLAIN, code, task, serves_retrieval(task, config))

@@ -205,7 +205,7 @@ class Dispatcher:
                 request.worker.tokenizing[request.id] = long
                 generation = request.generation
                 asked = generation.prompts, generation.parameters, generation.names, generation.only_tokenize
-                request.worker.send(Tokenize(request.id, *asked))
+                request.worker.send(Tokenize(request.id, *asked, generation.with_pieces))
 
     def _has_room(self, worker: Worker) -> bool:
         if len(worker.jobs) == 1 and self._jobs[next(iter(worker.jobs))].crashes >= ISOLATE_AFTER_CRASHES:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice
 
 from rollserve_engine.protocol.base import Message
 from rollserve_engine.protocol.generate import Advanced, Cancel
@@ -37,6 +37,8 @@ MAX_INTERLEAVED = 3  # batches on one worker, each with memory of its own; the l
 SIZE_RATIO = 16  # A body is small beside one of this many times its size.
 MIN_SIZE = 512  # Below this, bytes say nothing of a request's cost.
 BYTES_PER_TOKEN = 4  # for an estimate of a call's tokens
+# A model that shares forwards gets whatever waits, up to these. The bytes stand for tokens, and bound the wait.
+SHARED_CALLS, SHARED_BYTES = 64, 32 << 10
 
 WaitDeadline = Callable[[Callable[[ServingError], None], str], Deadline]
 
@@ -99,11 +101,17 @@ class Invoker:
         self._queue: FairQueue[Invocation] = FairQueue()
         self._control_requests: dict[Worker, list[Invocation]] = {}  # Each stays until it is finished.
         self._filling: asyncio.TimerHandle | None = None
+        self._takes_all = False  # A batch is whatever waits.
+
+    def share_forwards(self) -> None:
+        """Unless `batch_size` asks for batches of its own, calls go together without waiting for one another."""
+        self._takes_all = self._settings.batch_size == 1
 
     @property
     def slots(self) -> int:
         """The requests that one worker takes at a time."""
-        by_mode = {Mode.PLAIN: self._settings.batch_size, Mode.ASYNC: self._settings.max_rolling_batch_size}
+        plain = SHARED_CALLS if self._takes_all else self._settings.batch_size
+        by_mode = {Mode.PLAIN: plain, Mode.ASYNC: self._settings.max_rolling_batch_size}
         return by_mode.get(self.mode, 1)
 
     def _room(self, worker: Worker) -> int:
@@ -193,7 +201,7 @@ class Invoker:
             size = self.slots if self.mode is Mode.PLAIN else 1
             batch = list(islice(self._queue, size))
             left = min(one.arrived for one in batch) + self._settings.max_batch_delay / 1000 - time.monotonic()
-            if len(batch) < size and left > 0:
+            if len(batch) < size and left > 0 and not self._takes_all:
                 if self._filling:
                     self._filling.cancel()
                 self._filling = asyncio.get_running_loop().call_later(left, self._changed)
@@ -207,7 +215,9 @@ class Invoker:
     def _alike(self, batch: list[Invocation]) -> list[Invocation]:
         """A batch is answered as a whole, so a small request is not put with a large one that it could overtake."""
         size = batch[0].size
-        return [one for one in batch if not self.built_in or size / SIZE_RATIO < one.size < size * SIZE_RATIO]
+        alike = [one for one in batch if not self.built_in or size / SIZE_RATIO < one.size < size * SIZE_RATIO]
+        fitting = sum(total <= SHARED_BYTES for total in accumulate(one.size for one in alike))
+        return alike[: max(1, fitting)] if self._takes_all else alike
 
     def _to_interleave(self, worker: Worker) -> list[Invocation]:
         """What a busy worker may run between the forwards of its long calls."""
@@ -223,7 +233,7 @@ class Invoker:
         if small := [one for one in self._queue if one.size * SIZE_RATIO <= smallest]:
             return self._alike(small[: self.slots])
         # A batch that is not full waits to grow: several part-filled ones would share fewer forwards.
-        if len(running) < MAX_INTERLEAVED - 1 and self._queue.places >= self.slots:
+        if len(running) < MAX_INTERLEAVED - 1 and self._queue.places >= self._settings.batch_size:
             return self._alike(list(islice(self._queue, self.slots)))
         return []
 

@@ -35,6 +35,8 @@ class Router:
 
     async def start(self, spec: ModelSpec) -> None:
         self.invoker.mode, self.invoker.built_in = spec.plan.mode, spec.plan.code is None
+        if spec.plan.retrieval and self.invoker.built_in:
+            self.invoker.share_forwards()
         await self.pool.start(spec)
 
     def submit(

@@ -9,6 +9,7 @@ from transformers.pipelines.text_classification import ClassificationFunction
 from ...generation.backend import LoadError
 from ...schemas.fields import Fields, show
 from ...schemas.request import InvalidRequest
+from ...schemas.retrieval import asks_for_ranking, asks_for_scores
 from ..checkpoint import TaskCheckpoint
 from ..forward import Row, Work, pipeline_for
 from ..inputs import (
@@ -24,6 +25,7 @@ from ..inputs import (
     reject_unread,
 )
 from ..text import TextTask
+from .reranking import prepare_pairs
 
 FUNCTIONS = ("softmax", "sigmoid", "none", "default")
 MAX_LABELS = 256
@@ -49,6 +51,8 @@ class TextClassification(TextTask):
         self._pipeline = pipeline_for(transformers.TextClassificationPipeline, self.model, tokenizer=self.tokenizer)
 
     def prepare(self, document: Any) -> Work:
+        if asks_for_ranking(document) or asks_for_scores(document):
+            return prepare_pairs(self, document)
         entries, parameters = open_body(document, self.name)
         function, labels = read_function(parameters), self.model.config.num_labels
         options: dict[str, Any] = {"function_to_apply": function and ClassificationFunction(function)}

@@ -47,6 +47,10 @@ class Embedding(TextTask):
         states = self.forward.run([probe])[probe]
         self._token_width, self._width = states.shape[1], len(self._modules.pool(states))
 
+    @property
+    def token_limit(self) -> int:
+        return self._limit
+
     def prepare(self, document: Any) -> Work:
         if asks_for_embeddings(document):
             return self._prepare_openai(Fields("the body", document))

@@ -131,8 +131,11 @@ def load_handler(channel: Channel, config: EngineConfig, handling: HandlerConfig
     os.environ.setdefault("OMP_NUM_THREADS", str(config.threads))
     if handling.entry:
         log_as_djl_does()
+    else:
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Torch's idle threads would spin on our kernels' cores.
     starter = EngineStarter(channel, config)
     context.start_engine = starter if handling.mode == "rolling" else None
+    context.built_in_only = not handling.entry
     calls = _calls_class(handling)(channel, config, handling)
     calls.store = _join_ranks(channel, config) if handling.distributed else None
     doing = f"importing {Path(handling.entry).name}" if handling.entry else "loading the model"

@@ -21,7 +21,7 @@ STREAMS = {"/generate": False, "/generate_stream": True, "/": None}  # None: the
 
 
 class TgiApi(Dialect):
-    paths = tuple(STREAMS)
+    paths = (*STREAMS, "/rerank", "/tokenize", "/detokenize")
 
     def routes(self) -> list[Route]:
         return [*(Route(path, self.generate, methods=["POST"]) for path in STREAMS), Route("/info", self.info)]

@@ -1,0 +1,1 @@
+"""Reranking, scores of pairs, and the tokenizer."""
