@@ -67,7 +67,9 @@ def test_a_huge_chat_is_refused_before_all_of_it_is_read():
 @pytest.mark.parametrize("size", [INLINE_BYTES, INLINE_BYTES + 1])
 def test_a_large_body_is_parsed_off_the_event_loop(size):
     def parse(document):
-        return SimpleNamespace(thread=threading.current_thread(), request=SimpleNamespace(prompts=["x"], images=[]))
+        return SimpleNamespace(
+            thread=threading.current_thread(), request=SimpleNamespace(prompts=["x"], images=[], ignored=[])
+        )
 
     model, plan = SimpleNamespace(adapters=None), SimpleNamespace(has_own_handler=True)
     request = SimpleNamespace(adapter_as_model=None)

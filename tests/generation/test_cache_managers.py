@@ -59,10 +59,13 @@ def serve(simulation, prompt, new_tokens=1):
 def storm(simulation, seed):
     chance, length = random.Random(seed), simulation.scheduler.pool.size * BLOCK
     stems = [chance.choices([0, 1], k=length) for _ in range(2)]
+    simulation.scheduler.heavy_rows = chance.choice([None, 2])
+    clients = chance.choice([[(0, 0)], [(0, 0)] * 8 + [(1, 0), (2, -1)]])
     for _ in range(120):
         if chance.random() < 0.3:
             prompt = chance.choice(stems)[: chance.randint(1, length - 1)]
-            stems.append(simulation.live[simulation.add(prompt, chance.randint(1, length - len(prompt)))].tokens)
+            added = simulation.add(prompt, chance.randint(1, length - len(prompt)), *chance.choice(clients))
+            stems.append(simulation.live[added].tokens)
         simulation.schedule()
         for id in chance.sample(list(simulation.flying), chance.randint(0, len(simulation.flying))):
             simulation.land(id)

@@ -35,6 +35,24 @@ def test_a_conversation_outgrows_the_blocks_of_its_windows(tmp_path, name, runne
     assert_greedy(model, TEXT + first + [5, 6], second, 12, eos_token_id=None)
 
 
+@pytest.mark.parametrize("name", ["mistral", "qwen3_next"])
+def test_sequences_that_take_turns_beside_a_light_client_keep_their_texts(tmp_path, name):
+    save_tiny(tmp_path, *FUSED[name])
+    backend = load(tmp_path, max_batch_size=17, cache_tokens=2048)
+
+    def run(light):
+        engine = Engine(backend, 17)
+        for id in range(17):
+            parameters = SamplingParams(12, seed=id, temperature=1, ignore_eos=True)
+            engine.add(Generate(id, TEXT[id : id + 9], parameters, client=int(id == light)))
+        first_step = run_steps(engine, 1)
+        events = first_step + run_steps(engine)
+        return [tokens_of(events, id) for id in range(17)], [id for id in range(17) if tokens_of(first_step, id)]
+
+    (alone, all_first), (shared, few_first) = run(None), run(16)
+    assert (shared, len(all_first), few_first) == (alone, 17, [0, 16])
+
+
 def test_windows_leave_their_memory_to_a_longer_context(tmp_path, monkeypatch):
     layers = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
     save_tiny(tmp_path, "gemma3_text", FUSED["gemma3_text"][1] | layers | {"max_position_embeddings": 4096})
