@@ -12,6 +12,9 @@ from tests.support.server import Server, scripted_model
 # Before torch is imported: its idle threads would spin on the core that the other test process needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+# The agents' SDKs would send traces, and look for new releases.
+os.environ |= dict.fromkeys(("OPENAI_AGENTS_DISABLE_TRACING", "PYDANTIC_AI_NO_VERSION_CHECK", "DO_NOT_TRACK"), "1")
+
 # Tiny checkpoints would litter the user's own cache. The processes of one run share its compiled kernels.
 if "ROLLSERVE_PACKED_DIR" not in os.environ:
     os.environ["ROLLSERVE_PACKED_DIR"] = tempfile.mkdtemp(prefix="packed-")

@@ -11,10 +11,12 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
+from .api.anthropic.routes import AnthropicApi
 from .api.dialect import Dialect
 from .api.djl.routes import DjlApi
 from .api.management.models import ManagementApi
 from .api.monitoring import Monitoring, openapi
+from .api.openai.responses.routes import ResponsesApi
 from .api.openai.routes import OpenAiApi
 from .api.retrieval.routes import RetrievalApi
 from .api.sagemaker.routes import SageMakerApi
@@ -30,7 +32,7 @@ from .http.paths import NormalizePath
 from .http.responses import json_response
 from .models.registry import Registry
 
-DIALECTS: list[type[Dialect]] = [DjlApi, OpenAiApi, TgiApi, SageMakerApi, RetrievalApi]
+DIALECTS: list[type[Dialect]] = [DjlApi, OpenAiApi, ResponsesApi, AnthropicApi, TgiApi, SageMakerApi, RetrievalApi]
 HEALTH_PATHS, METRICS_PATHS = ("/ping", "/health"), ("/metrics", "/server/metrics")
 
 

@@ -107,6 +107,24 @@ def test_a_stream_about_an_image_survives_its_worker(server):
     assert server.metric("resumptions_total") == 1
 
 
+def test_the_other_chat_apis_show_the_model_the_same_picture(server):
+    expected = server.post(chat(image_part(FILE), "What?"), CHAT).json()
+    text, count = expected["choices"][0]["message"]["content"], expected["usage"]["prompt_tokens"]
+    image = {"type": "input_image", "image_url": image_part(FILE)["image_url"]["url"]}
+    asked = {"input": chat(image, "What?")["messages"], "max_output_tokens": 12, "temperature": 0}
+    reply = server.post(asked, "/v1/responses").json()
+    assert (reply["output"][0]["content"][0]["text"], reply["usage"]["input_tokens"]) == (text, count)
+    later = server.post({"previous_response_id": reply["id"], "input": "And?"}, "/v1/responses/input_tokens")
+    assert later.json()["input_tokens"] > count
+
+    source = {"type": "base64", "media_type": "image/png", "data": base64.b64encode(FILE).decode()}
+    asked = chat({"type": "image", "source": source}, "What?")
+    assert server.post(asked, "/v1/messages").json()["content"][0]["text"] == text
+    assert server.post(asked, "/v1/messages/count_tokens").json() == {"input_tokens": count}
+    broken = chat("What?", {"type": "image", "source": source | {"data": "AAAA"}}, system="Look.")
+    assert "`messages[0].content[1]`" in server.post(broken, "/v1/messages").json()["error"]["message"]
+
+
 def test_a_text_model_says_why_it_takes_none(start):
     reply = start(model={"option.chat_template": "{{ messages }}"}).ready().post(chat(image_part(FILE)), CHAT)
     assert (reply.status_code, "this model takes no images" in reply.text) == (400, True)

@@ -169,6 +169,8 @@ def on_every_route(server, model, text):
         "tgi": server.post(body(text), f"/generate?model_name={model}"),
         "completions": server.post({"model": model, "prompt": text}, "/v1/completions"),
         "chat": server.post({"model": model, "messages": chat(text)}, "/v1/chat/completions"),
+        "responses": server.post({"model": model, "input": text}, "/v1/responses"),
+        "messages": server.post({"model": model, "messages": chat(text), "max_tokens": 8}, "/v1/messages"),
     }
 
 
@@ -209,6 +211,16 @@ def test_an_async_formatters_edits_are_kept(server, client):
     assert ({chunk.choices[0].delta.content for chunk in chunks}, last.usage.completion_tokens) == ({"REDACTED"}, 3)
 
 
+def test_a_reply_of_blocks_is_made_of_the_formatters_chat_completion(server, client):
+    reply = client.responses.create(model="redacts", input="say=ab>")
+    assert reply.output_text == client.responses.retrieve(reply.id).output_text == "REDACTED"
+    *_, last = client.responses.create(model="redacts", input="say=ab>", stream=True)
+    assert (last.response.output_text.replace("REDACTED", ""), last.response.usage.output_tokens) == ("", 3)
+    asked = {"model": "redacts", "messages": chat("say=ab>"), "max_tokens": 8}
+    assert server.post(asked, "/v1/messages").json()["content"] == [{"type": "text", "text": "REDACTED"}]
+    assert server.post(asked, "/v1/messages/count_tokens").json() == {"input_tokens": 7}
+
+
 @pytest.mark.parametrize("field", [{"logprobs": 1}, {"echo": True}, {"n": 2}, {"prompt": ["a>", "b>"]}])
 def test_what_would_go_around_an_output_formatter_is_refused_by_name(server, field):
     reply = server.post({"model": "redacts", "prompt": "say=ab>"} | field, "/v1/completions")
@@ -217,12 +229,9 @@ def test_what_would_go_around_an_output_formatter_is_refused_by_name(server, fie
 
 def test_a_route_that_a_formatters_reply_does_not_fit_is_refused(server):
     replies = on_every_route(server, "tokens", "say=ab>")
-    refused = [replies.pop("tgi"), replies.pop("completions"), server.post(body("a>"), "/generate?model_name=redacts")]
-    assert [(reply.status_code, "output formatter" in reply.text) for reply in refused] == [
-        (422, True),
-        (400, True),
-        (422, True),
-    ]
+    refused = [replies.pop(route) for route in ("completions", "responses", "messages", "tgi")]
+    refused.append(server.post(body("a>"), "/generate?model_name=redacts"))
+    assert [reply.status_code for reply in refused if "output formatter" in reply.text] == [400, 400, 400, 422, 422]
     assert [line["text"] for line in records(replies["chat"])] == ["A", "B", ""]
     assert {route: reply.text for route, reply in replies.items() if "A" not in reply.text} == {}
 

@@ -72,6 +72,10 @@ class Fields:
         asking = (name for name, value in self._values.items() if value is not None and value is not False)
         return [name for name in asking if name not in self._read] + self.ignored
 
+    def rest(self) -> dict[str, Any]:
+        """The fields that were not read, for another parser."""
+        return {name: value for name, value in self._values.items() if name not in self._read}
+
     def flag(self, *names: str) -> bool | None:
         name, value = self.find(*names)
         if isinstance(value, str) and value.lower() in ("true", "false"):

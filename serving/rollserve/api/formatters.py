@@ -12,6 +12,7 @@ from rollserve_engine.schemas.parameters import LENGTH_FIELDS
 from rollserve_engine.schemas.rendering import Document, PassthroughRenderer, Renderer
 
 from ..errors import InvalidInput
+from .blocks import BlockRenderer
 
 FRAMING = ("stream", "stream_options")
 DJL_ONLY = ("details", "decoder_input_details", "return_full_text", "output_formatter")  # They shape DJL's reply.
@@ -74,7 +75,8 @@ async def parse_reformatted(
 
 def _refuse_unformatted(renderer: Renderer, document: Document, formats_openai: bool) -> None:
     """A formatter of tokens writes the whole reply. DJL sends that at the chat route too, and lacks the others."""
-    if not isinstance(renderer, CompletionRenderer if formats_openai else ChatRenderer):
+    fits = isinstance(renderer, CompletionRenderer if formats_openai else ChatRenderer)
+    if not fits or (isinstance(renderer, BlockRenderer) and not formats_openai):
         raise InvalidInput(
             "the model has an output formatter, whose replies do not fit this route; "
             "use /invocations or /v1/chat/completions"
@@ -113,5 +115,8 @@ def formatted_reply(
         include_reasoning=request.include_reasoning,
         system_fingerprint=renderer.metadata.system_fingerprint if isinstance(renderer, CompletionRenderer) else None,
     )
+    if isinstance(renderer, BlockRenderer):
+        renderer.is_formatted = True
+        return renderer, reply
     streams = renderer.streams if strict else stream is not False
     return PassthroughRenderer(request, content_type or renderer.content_type, streams), reply

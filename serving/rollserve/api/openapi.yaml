@@ -1,7 +1,7 @@
 openapi: 3.1.0
 info:
   title: rollserve
-  description: Generation in the forms of DJL Serving, OpenAI, Text Generation Inference and SageMaker, and DJL's management API.
+  description: Generation in the forms of DJL Serving, OpenAI, Anthropic, Text Generation Inference and SageMaker, and DJL's management API.
 security: [{}, {bearer: []}]
 
 x-shared:
@@ -96,6 +96,29 @@ paths:
       summary: Continue a text
       requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/CompletionRequest"}}}}
       responses: *openai_replies
+  /v1/responses:
+    post:
+      tags: [openai]
+      summary: Create a response
+      requestBody: &response_request {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/ResponseRequest"}}}}
+      responses: *openai_replies
+  /v1/responses/input_tokens:
+    post: {tags: [openai], summary: Count the tokens of a response's prompt, requestBody: *response_request, responses: *plain}
+  /v1/responses/{id}:
+    parameters: [{name: id, in: path, required: true, schema: {type: string}}]
+    get: {tags: [openai], summary: Show a response that this key has stored, responses: *plain}
+    delete: {tags: [openai], summary: Forget a stored response, responses: *plain}
+  /v1/messages:
+    post:
+      tags: [anthropic]
+      summary: Create a message
+      security: &anthropic_keys [{}, {bearer: []}, {x-api-key: []}]
+      requestBody: &message_request {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/MessageRequest"}}}}
+      responses:
+        "200": {description: Anthropic's reply or stream, content: {application/json: {schema: {type: object}}, text/event-stream: {}}}
+        default: *error
+  /v1/messages/count_tokens:
+    post: {tags: [anthropic], summary: Count the tokens of a message's prompt, security: *anthropic_keys, requestBody: *message_request, responses: *plain}
   /v1/embeddings:
     post:
       tags: [openai]
@@ -210,6 +233,7 @@ paths:
 components:
   securitySchemes:
     bearer: {type: http, scheme: bearer, description: "`api_key` or `management_api_key`. For inference also a named key, which gets 429 with Retry-After over its limits."}
+    x-api-key: {type: apiKey, in: header, name: x-api-key, description: "The same keys, on Anthropic's routes"}
   schemas:
     RerankRequest:
       type: object
@@ -364,6 +388,57 @@ components:
         echo: {type: boolean}
         logprobs: {type: integer, minimum: 0, maximum: 20}
       examples: [{prompt: Hello, max_tokens: 8}]
+    ResponseRequest:
+      $ref: "#/components/schemas/Sampling"
+      properties:
+        model: {type: string}
+        input:
+          type: [string, array]
+          items: {type: object, properties: {type: {enum: [message, reasoning, function_call, function_call_output, item_reference]}}}
+        instructions: {type: string}
+        previous_response_id: {type: string}
+        store: {type: boolean, default: true}
+        stream: {type: boolean}
+        max_output_tokens: {type: integer, minimum: 1}
+        tools:
+          type: array
+          maxItems: 512
+          items:
+            type: object
+            required: [type, name]
+            properties: {type: {const: function}, name: {type: string}, description: {type: string}, parameters: {type: object}, strict: {type: boolean}}
+        tool_choice: {anyOf: [{enum: [none, auto, required]}, {type: object}], default: auto}
+        parallel_tool_calls: {type: boolean, default: true}
+        text: {type: object, properties: {format: {type: object, properties: {type: {enum: [text, json_object, json_schema]}, schema: *schema}}}}
+        reasoning: {type: object, properties: {effort: {type: string}}}
+        include: {type: array, items: {type: string}}
+        top_logprobs: {type: integer, minimum: 0, maximum: 20}
+        metadata: {type: object}
+      examples: [{input: Hello, max_output_tokens: 8}]
+    MessageRequest:
+      $ref: "#/components/schemas/Sampling"
+      required: [messages]
+      properties:
+        model: {type: string}
+        max_tokens: {type: integer, minimum: 0, description: Required but for a count}
+        system: &blocks {type: [string, array], items: {type: object, required: [type]}}
+        messages:
+          type: array
+          minItems: 1
+          items: {type: object, required: [role, content], properties: {role: {enum: [system, user, assistant]}, content: *blocks}}
+        stream: {type: boolean}
+        tools:
+          type: array
+          maxItems: 512
+          items:
+            type: object
+            required: [name]
+            properties: {name: {type: string}, description: {type: string}, input_schema: {type: object}, strict: {type: boolean}}
+        tool_choice: {type: object, properties: {type: {enum: [auto, any, tool, none]}, name: {type: string}, disable_parallel_tool_use: {type: boolean}}}
+        thinking: {type: object, properties: {type: {enum: [enabled, adaptive, disabled]}, display: {enum: [summarized, omitted]}}}
+        output_config: {type: object, properties: {effort: {type: string}, format: {type: object, properties: {type: {const: json_schema}, schema: *schema}}}}
+        metadata: {type: object, properties: {user_id: {type: string}}}
+      examples: [{messages: [{role: user, content: Hello}], max_tokens: 8}]
     EmbeddingRequest:
       type: object
       required: [input]

@@ -122,6 +122,7 @@ class CompletionStreamRenderer(CompletionRenderer):
 
 class ChatRenderer(CompletionRenderer):
     kind = "chat.completion"
+    call_id_prefix = "call_"
 
     @cached_property
     def _parsers(self) -> list[OutputParser]:
@@ -142,7 +143,7 @@ class ChatRenderer(CompletionRenderer):
         if call.name is None:
             return place | {"function": {"arguments": call.arguments}}
         function = {"name": call.name, "arguments": call.arguments}
-        return place | {"id": parser.new_call_id("call_"), "type": "function", "function": function}
+        return place | {"id": parser.new_call_id(self.call_id_prefix), "type": "function", "function": function}
 
     def _choice(self, index: int, tokens: list[GeneratedToken], *, first: bool) -> Document:
         text, reason = "".join([token.text for token in tokens]), FINISH_REASONS[tokens[-1].finish_reason]

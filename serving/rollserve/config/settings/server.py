@@ -96,6 +96,8 @@ class ServerSettings:
     """How long a finished deferred result is kept."""
     deferred_result_memory_mb: int = setting("deferred_result_memory_mb", POSITIVE, 256)
     """Memory for all deferred results."""
+    response_store_memory_mb: int = setting("response_store_memory_mb", COUNT, 128)
+    """Memory for the [responses](responses.md#continuing-a-response) that later ones may continue. 0 keeps none."""
 
     api_key: str | None = setting("api_key", TEXT, None, secret=True, safeguard=True)
     """The bearer token for every route but `/ping`."""
