@@ -12,6 +12,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from .api.anthropic.routes import AnthropicApi
+from .api.audio.routes import AudioApi
 from .api.dialect import Dialect
 from .api.djl.routes import DjlApi
 from .api.management.models import ManagementApi
@@ -32,7 +33,16 @@ from .http.paths import NormalizePath
 from .http.responses import json_response
 from .models.registry import Registry
 
-DIALECTS: list[type[Dialect]] = [DjlApi, OpenAiApi, ResponsesApi, AnthropicApi, TgiApi, SageMakerApi, RetrievalApi]
+DIALECTS: list[type[Dialect]] = [
+    DjlApi,
+    OpenAiApi,
+    ResponsesApi,
+    AnthropicApi,
+    TgiApi,
+    SageMakerApi,
+    RetrievalApi,
+    AudioApi,
+]
 HEALTH_PATHS, METRICS_PATHS = ("/ping", "/health"), ("/metrics", "/server/metrics")
 
 

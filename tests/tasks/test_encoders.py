@@ -11,7 +11,7 @@ from PIL import Image
 
 from djl_python import Input
 from djl_python.huggingface import HuggingFaceService
-from rollserve_engine.tasks.encoder import images
+from rollserve_engine.runners.vision import image_files
 from tests.support.checkpoints import GPT, byte_level_tokenizer
 from tests.support.task_checkpoints import (
     BERT,
@@ -314,7 +314,7 @@ def test_the_built_in_handler_takes_an_image_as_the_body(vision_path):
 def test_a_bad_image_fails_alone(vision_path, tmp_path, monkeypatch):
     task, file = load(vision_path), tmp_path / "picture.png"
     PICTURES[0].save(file)
-    monkeypatch.setattr(images, "MAX_PIXELS", 10_000)
+    monkeypatch.setattr(image_files, "MAX_PIXELS", 10_000)
     for bad, message in [
         (str(file), "a URL or a path is never opened"),
         (file.as_uri(), "a URL or a path is never opened"),

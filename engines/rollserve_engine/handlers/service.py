@@ -12,6 +12,7 @@ from ..schemas.body import decode_body, decode_text, is_plain_text, media_type, 
 from ..schemas.rendering import OUTPUT_FORMATTERS
 from ..schemas.request import InvalidRequest
 from ..schemas.tokenizing import ROUTE_PROPERTY
+from ..tasks.base import TypedStream, TypedText
 from .context import DelegatedOutput, context
 from .djl.codecs import decode, encode
 from .djl.input_parser import parse_text_inputs_params
@@ -29,6 +30,7 @@ from .input_formatting import (
     text_input_of,
     without_second_bos,
 )
+from .uploads import read_upload
 
 log = logging.getLogger(__name__)
 
@@ -220,6 +222,8 @@ class HuggingFaceService:
     def _decode(self, inputs: Input) -> Any:
         content_type = inputs.get_property("content-type")
         with _reading(inputs):
+            if self._task and self._task.takes_files and (upload := read_upload(inputs)):
+                return upload
             if (form := _form(inputs)) or _is_json(inputs):
                 return decode_body(inputs.get_as_bytes(), content_type, form, partial(json.loads, strict=False))
             document = decode(inputs, content_type)
@@ -242,6 +246,9 @@ class HuggingFaceService:
                 request = TaskRequest(document)
                 if (stream := self._task.stream(request)) is None:
                     requests[index] = request
+                elif isinstance(stream, TypedStream):
+                    outputs[index] = Output().add_property("Content-Type", stream.content_type)
+                    outputs[index].add_stream_content(stream.pieces, None)
                 else:
                     outputs[index] = Output().add_property("Content-Type", "application/jsonlines")
                     outputs[index].add_stream_content(stream)
@@ -256,6 +263,8 @@ OWN_PARSE_INPUT = HuggingFaceService.parse_input
 
 
 def _success(result: Any, request: Input) -> Output:
+    if isinstance(result, TypedText):
+        return Output().add(result.text).add_property("Content-Type", result.content_type)
     try:
         encode(output := Output(), result, request.get_property("accept"))
     except (ValueError, TypeError) as error:

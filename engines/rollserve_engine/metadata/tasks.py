@@ -6,7 +6,9 @@ from pathlib import Path
 from .architectures import Config
 
 GENERATION_TASKS = ("text-generation", "text2text-generation")  # those that rolling mode serves too
+SPEECH = "automatic-speech-recognition"
 BY_SUFFIX = {
+    "WhisperForConditionalGeneration": SPEECH,
     "ForCausalLM": "text-generation",
     "LMHeadModel": "text-generation",
     "ForConditionalGeneration": "text2text-generation",
@@ -28,6 +30,7 @@ TASK_ALIASES = {
     **dict.fromkeys(("sentiment-analysis", "classify"), "text-classification"),
     "ner": "token-classification",
     **dict.fromkeys(("text_embedding", "embedding", "embed"), "text-embedding"),
+    "transcription": SPEECH,
 }
 PEFT_TASKS = {
     "SEQ_CLS": "text-classification",
@@ -93,4 +96,6 @@ def task_unsupported_reason(task: str | None, config: Config) -> str | None:
         return f"no task is known for {config['architectures'][0]}; name one with option.task, or write a model.py"
     if task_family(task) not in TASKS:
         return f"the task {task!r} is not built in; they are {', '.join(TASKS)}"
+    if task == SPEECH and config.get("model_type", "whisper") != "whisper":
+        return f"{SPEECH} is built in for Whisper, not {config['model_type']}; load this model in a model.py"
     return None

@@ -13,7 +13,24 @@ class TaskRequest:
     document: Any  # the decoded body: usually {"inputs": ..., "parameters": {...}}, but it may be anything
 
 
+@dataclass
+class TypedText:
+    """A result that is sent as it is, and not as JSON."""
+
+    content_type: str
+    text: str
+
+
+@dataclass
+class TypedStream:
+    """The same, in pieces."""
+
+    content_type: str
+    pieces: Iterator[str]
+
+
 class Task(ABC):
+    takes_files = False  # as a form's part or as the whole body, whatever its content type
     description: str
     model: Any
     tokenizer: Any
@@ -27,7 +44,7 @@ class Task(ABC):
     def run(self, requests: Sequence[TaskRequest]) -> list[Any]:
         """For each request the result that it would get alone, or its exception: InvalidRequest if it is at fault."""
 
-    def stream(self, request: TaskRequest) -> Iterator[list[str]] | None:
+    def stream(self, request: TaskRequest) -> Iterator[list[str]] | TypedStream | None:
         """Each step's new text for each input, or None if the request is not streamed.
 
         Raises InvalidRequest before returning. Closing the iterator stops the generation.

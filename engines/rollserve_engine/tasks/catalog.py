@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..generation.backend import LoadError
-from ..metadata.tasks import resolve_task, serves_retrieval, task_family, task_unsupported_reason
+from ..metadata.tasks import SPEECH, resolve_task, serves_retrieval, task_family, task_unsupported_reason
 from .base import Task
 from .checkpoint import TaskCheckpoint
 from .encoder.classification import TextClassification, ZeroShotClassification
@@ -23,6 +23,13 @@ from .text import TextTask
 
 log = logging.getLogger("rollserve.tasks")
 
+
+def _speech_recognition(name: str, checkpoint: TaskCheckpoint) -> Task:
+    from .speech.task import SpeechRecognition  # FFmpeg's libraries would cost every other task memory.
+
+    return SpeechRecognition(name, checkpoint)
+
+
 BUILT_IN: dict[str, Callable[[str, TaskCheckpoint], Task]] = {
     **dict.fromkeys(("text-generation", "text2text-generation", "summarization", "translation"), GenerationTask),
     "text-classification": TextClassification,
@@ -33,6 +40,7 @@ BUILT_IN: dict[str, Callable[[str, TaskCheckpoint], Task]] = {
     "image-classification": ImageClassification,
     "text-embedding": Embedding,
     "feature-extraction": FeatureExtraction,
+    SPEECH: _speech_recognition,
 }
 
 

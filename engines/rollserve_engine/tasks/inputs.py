@@ -1,5 +1,7 @@
 """Reads a task's request, and bounds what it may ask."""
 
+import base64
+import re
 from collections.abc import Collection
 from functools import partial
 from typing import Any
@@ -12,6 +14,7 @@ from ..schemas.request import MAX_CHARACTERS, InvalidRequest
 MAX_ENTRIES = 2048  # of `inputs`, unless a task allows fewer
 MAX_TEXT = 1_000_000  # characters; tokenizing more takes seconds and gigabytes
 SHORTEN = "shorten it, or set `truncation` to true"
+DATA_URL = re.compile(r"\Adata:[^,]{0,100};base64,")
 MAX_WORD = 1000  # characters of a label or the like
 # `batch_size` cannot change a result here, nor can `padding` where a task lets it pass.
 # LiteLLM leaves its own setting in every request.
@@ -103,6 +106,17 @@ def read_texts(entries: list[Any]) -> dict[str, str]:
     texts = {name: read_text(name, entry) for name, entry in by_name(entries).items()}
     check_characters(sum(map(len, texts.values())))
     return texts
+
+
+def read_file(name: str, entry: object, kind: str) -> bytes:
+    if isinstance(entry, bytes | bytearray):
+        return bytes(entry)
+    if not isinstance(entry, str):
+        raise InvalidRequest(f"`{name}` must be {kind} in base64, not {describe(entry)}", name)
+    try:
+        return base64.b64decode("".join(DATA_URL.sub("", entry).split()), validate=True)
+    except ValueError:
+        raise InvalidRequest(f"`{name}` must be {kind} in base64; a URL or a path is never opened", name) from None
 
 
 def read_words(name: str, value: object, limit: int) -> list[str]:

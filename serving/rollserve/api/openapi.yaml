@@ -125,6 +125,17 @@ paths:
       summary: Embed texts
       requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/EmbeddingRequest"}}}}
       responses: *plain
+  /v1/audio/transcriptions:
+    post: &transcription
+      tags: [openai]
+      summary: Transcribe speech
+      requestBody: {required: true, content: {multipart/form-data: {schema: {$ref: "#/components/schemas/TranscriptionRequest"}}}}
+      responses:
+        "200":
+          description: The transcript, in the format that was asked for
+          content: {<<: *object, text/plain: &transcript {schema: {type: string}}, text/vtt: *transcript, text/event-stream: *transcript}
+        default: *error
+  /v1/audio/translations: {post: {<<: *transcription, summary: Translate speech into English text}}
   /v1/models: {get: {tags: [openai], summary: List the models, responses: *plain}}
   /v1/models/{name}:
     parameters: [{name: name, in: path, required: true, schema: {type: string}}]
@@ -235,6 +246,19 @@ components:
     bearer: {type: http, scheme: bearer, description: "`api_key` or `management_api_key`. For inference also a named key, which gets 429 with Retry-After over its limits."}
     x-api-key: {type: apiKey, in: header, name: x-api-key, description: "The same keys, on Anthropic's routes"}
   schemas:
+    TranscriptionRequest:
+      type: object
+      required: [file]
+      properties:
+        file: {type: string, format: binary}
+        model: {type: string}
+        language: {type: string}
+        prompt: {type: string}
+        response_format: {enum: [json, text, verbose_json, srt, vtt]}
+        temperature: {type: number, minimum: 0, maximum: 2}
+        seed: {type: integer}
+        stream: {type: boolean}
+        "timestamp_granularities[]": {type: array, items: {enum: [segment]}}
     RerankRequest:
       type: object
       required: [query]

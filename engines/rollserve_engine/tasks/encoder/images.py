@@ -1,7 +1,5 @@
 """Labels for an image. It comes in the request: a URL or a path there is never opened."""
 
-import base64
-import re
 from functools import partial
 from typing import Any
 
@@ -10,14 +8,12 @@ from PIL import Image
 from transformers.pipelines.image_classification import ClassificationFunction
 
 from ...runners.vision.image_files import open_image
-from ...schemas.request import InvalidRequest
 from ..checkpoint import TaskCheckpoint
 from ..forward import ForwardTask, Row, SharedForward, Work, pipeline_for
-from ..inputs import by_name, describe, open_body, reject_unread
+from ..inputs import by_name, open_body, read_file, reject_unread
 from .classification import read_function, read_top_k
 
 MAX_IMAGES = 64
-DATA_URL = re.compile(r"\Adata:[^,]{0,100};base64,")
 
 
 class ImageClassification(ForwardTask):
@@ -42,15 +38,4 @@ class ImageClassification(ForwardTask):
 
 
 def _decode(name: str, entry: object) -> Image.Image:
-    return open_image(name, entry if isinstance(entry, Image.Image) else _bytes(name, entry))
-
-
-def _bytes(name: str, entry: object) -> bytes:
-    if isinstance(entry, bytes | bytearray):
-        return bytes(entry)
-    if not isinstance(entry, str):
-        raise InvalidRequest(f"`{name}` must be an image in base64, not {describe(entry)}", name)
-    try:
-        return base64.b64decode("".join(DATA_URL.sub("", entry).split()), validate=True)
-    except ValueError:
-        raise InvalidRequest(f"`{name}` must be an image in base64; a URL or a path is never opened", name) from None
+    return open_image(name, entry if isinstance(entry, Image.Image) else read_file(name, entry, "an image"))
