@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from rollserve_engine.tasks.packed.forward import FLAT_TOKENS
 from rollserve_engine.tasks.progress import progress_reported_to
 from tests.support.checkpoints import GPT, save_tiny
 from tests.support.server import Server, records, wait_until, write_properties
@@ -17,7 +18,7 @@ import pathlib, time, transformers
 
 def pace(module, given):
     with open({log!r}, "a") as log:
-        print(len(given[0]), file=log)
+        print(given[0].numel(), file=log)
     time.sleep(float(pathlib.Path({seconds!r}).read_text() or 0))
 
 class Model(transformers.{base}):
@@ -55,7 +56,7 @@ def store(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def embedder(store):
-    return Paced(save_head(store / "embedder", ""), "AutoModel", "BertModel", {"batch_size": 4, "max_batch_delay": 1})
+    return Paced(save_head(store / "embedder", ""), "AutoModel", "BertModel", {"option.dtype": "fp32"})
 
 
 @pytest.fixture(scope="module")
@@ -91,8 +92,10 @@ def test_a_single_input_runs_between_the_forwards_of_large_requests(server, embe
         expected = ask(embedder.task, TEXTS)
         assert single == close_to(expected[2:3])
         assert [future.result()[-4:] for future in large] == close_to([expected] * 2)
-    assert sorted(embedder.forwards) == [1] + [64] * 60
-    assert embedder.forwards[0] == embedder.forwards[-1] == 64
+    lengths = [len(embedder.task.tokenizer.encode(text)) for text in TEXTS]
+    assert lengths[2] in embedder.forwards[1:-1]
+    assert max(embedder.forwards) <= FLAT_TOKENS
+    assert sum(embedder.forwards) == 2 * 480 * sum(lengths) + lengths[2]  # None is padding.
 
 
 def test_a_beam_search_outlives_the_timeout_while_others_take_turns_and_keep_their_texts(server, generator):
