@@ -76,14 +76,27 @@ def test_pydantic_ai(server, stream, api):
     assert asyncio.run(both()) == (Place(city="Oslo"), ANSWER)
 
 
+def outputs_of(page, server):
+    """What each of a page's programs prints."""
+    return [
+        subprocess.check_output([sys.executable, "-c", program.replace("http://127.0.0.1:8080", server.url)], text=True)
+        for program in re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    ]
+
+
 def test_the_guides_programs_run_on_its_model(start, tmp_path):
     guide = (REPOSITORY / "docs/agent.md").read_text()
     name, model_id = re.search(r"rollserve serve -m (\w+)=(\S+)", guide).groups()
     write_properties(tmp_path / "models" / name / "serving.properties", {"option.model_id": from_hub(model_id)})
-    server, programs = start().ready(), re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
-    assert len(programs) == 3
-    for program in programs:
-        command = [sys.executable, "-c", program.replace("http://127.0.0.1:8080", server.url)]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
-        # Only the tool knows this number.
-        assert (result.returncode, "17" in result.stdout) == (0, True), result.stdout + result.stderr
+    outputs = outputs_of(guide, start().ready())
+    assert ["17" in output for output in outputs] == [True] * 3, outputs  # Only the tool knows this number.
+
+
+def test_the_examples_of_both_pages_run_on_their_model(start, tmp_path):
+    model_id = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    settings = {"option.model_id": from_hub(model_id), "option.served_model_name": model_id}
+    write_properties(tmp_path / "models/m/serving.properties", settings | {"option.max_output_len": 32})
+    server = start().ready()
+    *text, cached = outputs_of((REPOSITORY / "docs/responses.md").read_text(), server)[0].split()
+    count, *reply = outputs_of((REPOSITORY / "docs/anthropic.md").read_text(), server)[0].split()
+    assert (bool(text), int(cached) >= 16, int(count) > 8, bool(reply)) == (True, True, True, True)
