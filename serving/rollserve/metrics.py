@@ -26,6 +26,7 @@ COUNTERS = {
     "preemptions": "Sequences put back to wait because the cache was full",
     "slots_taken": "Generations put back to wait so that another client, or a better priority, got their slot",
     "worker_restarts": "Worker failures that were followed by a new start",
+    "sessions_opened": "Stateful sessions opened",
     "resumptions": "Running generations taken back from a dead worker",
 }
 HISTOGRAMS = {

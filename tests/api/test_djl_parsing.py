@@ -108,7 +108,15 @@ def test_list_inputs_share_the_clients_seed_but_not_ours():
         *[("temperature", -1), ("temperature", "nan"), ("top_p", 1.1), ("repetition_penalty", 0), ("seed", "x")],
         *[("stop", value) for value in ([None], [1], ["a"] * 65, "a" * 1025)],
         *[("details", "yes"), ("truncate", 0), ("stop_token_ids", ["1"]), ("output_formatter", "xml")],
-        *[("num_beams", 4), ("n", 2), ("grammar", {"type": "json"}), ("top_n_tokens", 21)],
+        *[
+            ("num_beams", 4),
+            ("n", 257),
+            ("logprobs", 21),
+            ("prompt_logprobs", -1),
+            ("bad_sequences", [1]),
+            ("grammar", {"type": "json"}),
+            ("top_n_tokens", 21),
+        ],
     ],
 )
 def test_a_bad_value_is_named(field, value):

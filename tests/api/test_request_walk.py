@@ -58,7 +58,7 @@ FIELDS = {
     "chat": names(chat.completion_create_params.CompletionCreateParamsStreaming, VLLM, VLLM_CHAT, TRANSFORMERS)
     | {field.name for field in dataclasses.fields(ChatCompletionInput)},
     "completions": COMPLETIONS,
-    "invocations": PARAMETERS,
+    "invocations": PARAMETERS | {"logprobs", "bad_sequences"},
     "generate": PARAMETERS,
 }
 
@@ -75,7 +75,7 @@ ASKING = {
     **dict.fromkeys(("num_beams", "num_return_sequences", "no_repeat_ngram_size", "top_logprobs", "eos_token_id"), 2),
     **dict.fromkeys(("temperature", "top_p", "min_p", "typical_p", "penalty_alpha"), 0.5),
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "repetition_penalty"), 0.5),
-    **dict.fromkeys(("stop", "stop_strings", "bad_words", "guided_choice"), ("a",)),
+    **dict.fromkeys(("stop", "stop_strings", "bad_words", "bad_sequences", "guided_choice"), ("a",)),
     **dict.fromkeys(("stop_token_ids", "allowed_token_ids", "logprob_token_ids", "suppress_tokens"), (1,)),
     **dict.fromkeys(("prompt", "suffix", "guided_regex", "cache_salt", "chat_template", "tool_prompt"), "y"),
     **dict.fromkeys(("skip_special_tokens", "add_generation_prompt", "parallel_tool_calls"), False),
@@ -119,7 +119,7 @@ REFUSED = names(
     "num_return_sequences",
     "adapter_id",  # by the parser: on a model with adapters it is taken out first
 )
-REFUSED_ON = {"chat": {"echo"}, "completions": set(), "invocations": {"n", "echo"}, "generate": {"n", "echo"}}
+REFUSED_ON = {"chat": {"echo"}, "completions": set(), "invocations": {"echo"}, "generate": {"n", "echo"}}
 
 
 def meaning(route, fields):
@@ -141,7 +141,7 @@ def verdict(route, name):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_every_field_has_its_verdict(route):
-    refused = REFUSED | REFUSED_ON[route]
+    refused = (REFUSED | REFUSED_ON[route]) - ({"best_of", "prompt_logprobs"} if route == "invocations" else set())
     expected = {
         name: "no bearing" if name in NO_BEARING else "refused" if name in refused else "honoured"
         for name in FIELDS[route]

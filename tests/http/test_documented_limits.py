@@ -17,6 +17,7 @@ from tests.support.server import REPOSITORY
         ("`stop_token_ids`", parameters.MAX_STOPS),
         ("`logit_bias`", parameters.MAX_BIASES),
         ("`top_logprobs`", parameters.MAX_ALTERNATIVES),
+        ("`bad_sequences`", parameters.MAX_BAD_SEQUENCE_LENGTH),
         ("`no_repeat_ngram_size`", parameters.MAX_NGRAM_SIZE),
         ("schema", json_schema.MAX_SCHEMA_CHARACTERS),
         ("regex", constraints.MAX_CHARACTERS),

@@ -27,7 +27,7 @@ def read(tmp_path):
 @pytest.mark.parametrize(
     ("source", "name"),
     [
-        ("from djl_python.session_manager import SessionManager", "djl_python.session_manager"),
+        ("from djl_python.properties_manager import Properties", "djl_python.properties_manager"),
         ("import os, djl_python.utils as utils", "djl_python.utils"),
         ("from djl_python import Input, Nothing", "djl_python.Nothing"),
         ("from djl_python.rolling_batch.rolling_batch import RollingBatch", "rolling_batch.RollingBatch"),

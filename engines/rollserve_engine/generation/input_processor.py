@@ -4,6 +4,7 @@ from ..protocol.generate import ChatPrompt, FieldNames, PromptImage, Tokenize, T
 from ..protocol.sampling_params import TRUNCATE_TO_FIT, SamplingParams
 from ..schemas.request import InvalidRequest
 from .backend import Backend, Capacity
+from .bad_sequences import BadSequences
 from .chat_template import RenderedChat, TemplateError
 from .prompt_images import expand_markers, locate_images
 from .truncation import characters_holding, encode_end, keep_end
@@ -23,6 +24,8 @@ def tokenize_request(request: Tokenize, backend: Backend) -> Tokenized:
     _check_ids("logit_bias", [entry.token_id for entry in parameters.logit_bias], capacity)
     if capacity.encodes_prompt:
         _check_encoder_decoder(parameters, request.names, capacity)
+    if parameters.bad_sequences:
+        _prepare_bad_sequences(parameters, backend)
     answer = Tokenized(request.id, [], [])
     for index, prompt in enumerate(request.prompts):
         name = f"prompt {index}" if len(request.prompts) > 1 else "the prompt"
@@ -38,6 +41,16 @@ def tokenize_request(request: Tokenize, backend: Backend) -> Tokenized:
             special = parameters.add_special_tokens is not False
             answer.offsets = backend.tokenizer.offsets(text, add_special_tokens=special)
     return answer
+
+
+def _prepare_bad_sequences(parameters: SamplingParams, backend: Backend) -> None:
+    """Searches the vocabulary here, so that the step loop finds the result cached."""
+    if not (backend.tokenizer.token_bytes.known or all(map(str.isascii, parameters.bad_sequences))):
+        raise InvalidPrompt(
+            "`bad_sequences` must be ASCII for this model: "
+            "other text needs a byte-level or SentencePiece tokenizer in tokenizer.json"
+        )
+    BadSequences(parameters, backend.tokenizer, backend.capacity.vocabulary_size)
 
 
 def _tokenize_chat(

@@ -5,6 +5,7 @@ import logging
 from ..protocol.base import Message
 from ..protocol.generate import Advanced, Failed, FinishReason, Generate, GeneratedToken, PromptScored, ScoredToken
 from .backend import Backend, Result
+from .bad_sequences import BadSequences
 from .detokenizer import Detokenizer
 from .guide import GrammarError, Guide
 from .logprobs import PromptScorer, describe_choice
@@ -37,7 +38,11 @@ class RequestState:
         self.max_length = self.prompt_length + min(parameters.max_new_tokens, room)
         self._special_ids = backend.tokenizer.special_ids
         self._eos_ids = frozenset() if parameters.ignore_eos and not guide else backend.eos_token_ids
-        self.sampler = Sampler(parameters, context, {*self._eos_ids, *parameters.stop_token_ids}, backend.draw_tokens)
+        ending_ids = {*self._eos_ids, *parameters.stop_token_ids}
+        bad = (
+            BadSequences(parameters, backend.tokenizer, capacity.vocabulary_size) if parameters.bad_sequences else None
+        )
+        self.sampler = Sampler(parameters, context, ending_ids, backend.draw_tokens, bad)
         preceding = [] if capacity.encodes_prompt else context
         self._text = Detokenizer(backend.tokenizer, preceding, parameters.skip_special_tokens, parameters.markers)
         self._stops = StopStrings(parameters.stop, parameters.include_stop)

@@ -18,7 +18,8 @@ from torch import Tensor
 
 from ..kernels.interface import SampleKernel, SampleRequest
 from ..protocol.sampling_params import SamplingParams
-from .guide import Guide
+from .bad_sequences import BadSequences
+from .guide import GrammarError, Guide
 
 LOW_32_BITS = (1 << 32) - 1
 FIRST_TOP_P_SIZE = 64  # the tokens that top-p sorts at first
@@ -123,7 +124,7 @@ class SamplerState(NamedTuple):
     seen: Collection[int]  # what the repetition penalty applies to
     generated: Mapping[int, int]  # counts, for the presence and frequency penalties
     banned: Collection[int]
-    allowed: bytearray | None = None  # the grammar's bitmask
+    allowed: bytearray | None = None  # the bitmask of the grammar and `bad_sequences`
 
 
 class SeenNGrams:
@@ -153,6 +154,7 @@ class Sampler:
         prompt_ids: list[int],
         ending_ids: Collection[int],
         kernel: SampleKernel | None = None,
+        bad_sequences: BadSequences | None = None,
     ) -> None:
         self._kernel = kernel if parameters.temperature and parameters.typical_p >= 1 else None
         self._parameters = parameters
@@ -164,7 +166,8 @@ class Sampler:
         self._needs_counts = bool(parameters.presence_penalty or parameters.frequency_penalty)
         size = parameters.no_repeat_ngram_size
         self._ngrams = SeenNGrams(size, prompt_ids) if size else None
-        self._needs_torch = bool(self._needs_counts or parameters.logit_bias or size)
+        self._bad_sequences = bad_sequences
+        self._needs_torch = bool(self._needs_counts or parameters.logit_bias or size or bad_sequences)
         self._adjusts = bool(self._seen or self._needs_torch)
         self._guide: Guide | None = None
 
@@ -194,12 +197,24 @@ class Sampler:
     @property
     def state(self) -> SamplerState | None:
         """For the batch sampler. None if the grammar has failed, which `choose` raises."""
-        state = SamplerState(self._parameters, self._position, self._seen, self._generated, self._banned)
-        if self._guide:
-            return None if self._guide.mask.error else state._replace(allowed=self._allowed(self._guide))
-        return state
+        try:
+            allowed = self._allowed()
+        except GrammarError:
+            return None
+        return SamplerState(self._parameters, self._position, self._seen, self._generated, self._banned, allowed)
 
-    def _allowed(self, guide: Guide) -> bytearray:
+    def _allowed(self) -> bytearray | None:
+        by_grammar = self._allowed_by(self._guide) if self._guide else None
+        if not self._bad_sequences:
+            return by_grammar
+        allowed = self._bad_sequences.allowed & (int.from_bytes(by_grammar, "little") if by_grammar else -1)
+        if not allowed:
+            constraint = self._parameters.constraint
+            source = f"`{constraint.source}`" if constraint else "the model"
+            raise GrammarError(f"`bad_sequences` forbids every token that {source} allows next")
+        return bytearray(allowed.to_bytes(self._bad_sequences.mask_bytes, "little"))
+
+    def _allowed_by(self, guide: Guide) -> bytearray:
         """Once the grammar can go no further the text ends, whatever `ignore_eos` and `min_tokens` ask."""
         mask = guide.mask.checked()
         allowed = bytearray(mask.bits)
@@ -227,10 +242,10 @@ class Sampler:
         return SampleRequest(logits.float().contiguous(), seen, keys, parameters.repetition_penalty, *filters)
 
     def fork(self) -> "Sampler":
-        """A copy that a draft model can run ahead on its own logits. It ignores the grammar and repeated n-grams."""
+        """A copy that a draft model can run ahead on its own logits. It ignores the grammar and banned sequences."""
         forked = copy(self)
         forked._kernel, forked._seen, forked._generated = None, set(self._seen), Counter(self._generated)
-        forked._seen_in_order, forked._guide, forked._ngrams = array("q"), None, None
+        forked._seen_in_order, forked._guide, forked._ngrams, forked._bad_sequences = array("q"), None, None, None
         return forked
 
     def accept(self, token_id: int) -> None:
@@ -240,6 +255,8 @@ class Sampler:
             self._seen_in_order.append(token_id)
         if self._ngrams:
             self._ngrams.add(token_id)
+        if self._bad_sequences:
+            self._bad_sequences.add(token_id)
         if self._needs_counts:
             self._generated[token_id] += 1
         if self._guide and token_id not in self._ending_ids:
@@ -260,7 +277,6 @@ class Sampler:
             logits[ids] -= counts * parameters.frequency_penalty + parameters.presence_penalty
         if banned := self._banned:
             logits[banned] = -math.inf
-        if self._guide:
-            allowed = torch.frombuffer(self._allowed(self._guide), dtype=torch.uint8)
-            return apply_bitmask(logits, allowed.to(logits.device))
+        if allowed := self._allowed():
+            return apply_bitmask(logits, torch.frombuffer(allowed, dtype=torch.uint8).to(logits.device))
         return logits

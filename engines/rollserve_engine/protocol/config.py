@@ -26,6 +26,13 @@ class SwarmConfig(Message):
 
 
 @dataclass
+class SessionsConfig(Message):
+    root: str  # the model's own folder
+    expiration: float  # seconds
+    limit: int
+
+
+@dataclass
 class HandlerConfig(Message):
     """Present when requests come as `Invoke` jobs: to a user's model.py, or to a built-in task."""
 
@@ -41,6 +48,7 @@ class HandlerConfig(Message):
     distributed: bool  # the user's code may start torch.distributed
     load_timeout: float
     call_timeout: float
+    sessions: SessionsConfig | None = None
 
 
 @dataclass

@@ -86,3 +86,4 @@ class SamplingParams(Message):
     add_special_tokens: bool | None = None  # None: to a text, but not to a chat
     cache_salt: str = ""  # The prefix cache is shared only among requests with the same one.
     reasoning_parser: str | None = None  # with `thinks`. None: the reasoning is in <think> tags
+    bad_sequences: list[str] = field(default_factory=list)  # strings that the generated text never holds

@@ -6,6 +6,7 @@ from .request import InvalidRequest
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_BAD_SEQUENCE_LENGTH = 128
 MAX_ALTERNATIVES = 20
 MAX_BIASES = 1024
 MAX_NGRAM_SIZE = 32
@@ -55,6 +56,7 @@ def read_rolling_parameters(
     if fields.find("truncate", "truncate_prompt_tokens")[1] == TRUNCATE_TO_FIT:
         parameters.truncate = TRUNCATE_TO_FIT
     parameters.no_repeat_ngram_size = fields.integer("no_repeat_ngram_size", minimum=0, maximum=MAX_NGRAM_SIZE)
+    parameters.bad_sequences = _read_strings(fields, "bad_sequences", MAX_BAD_SEQUENCE_LENGTH)
     if (eos := fields.find("eos_token_id")[1]) is not None:
         ids = checked_ids("eos_token_id", eos if isinstance(eos, list) else [eos])
         _check_count("eos_token_id", len(ids), MAX_STOPS)
@@ -68,17 +70,19 @@ def _check_count(name: str, count: int, limit: int) -> None:
 
 
 def _read_stops(fields: Fields) -> list[str]:
-    stops = []
-    for name in ("stop_sequences", "stop", "stop_sequence", "stop_strings"):
-        value = fields.find(name)[1]
-        entries = value if isinstance(value, list) else [] if value in (None, {}) else [value]
-        _check_count(name, len(entries), MAX_STOPS)
-        entries = [entry for entry in entries if entry != ""]  # as a form's empty box is sent
-        for entry in entries:
-            if len(checked_text(name, entry)) > MAX_STOP_LENGTH:
-                raise InvalidRequest(f"`{name}` has {len(entry)} characters; the limit is {MAX_STOP_LENGTH}", name)
-        stops += entries
-    return stops
+    names = ("stop_sequences", "stop", "stop_sequence", "stop_strings")
+    return [stop for name in names for stop in _read_strings(fields, name, MAX_STOP_LENGTH)]
+
+
+def _read_strings(fields: Fields, name: str, max_length: int) -> list[str]:
+    value = fields.find(name)[1]
+    entries = value if isinstance(value, list) else [] if value in (None, {}) else [value]
+    _check_count(name, len(entries), MAX_STOPS)
+    entries = [entry for entry in entries if entry != ""]  # as a form's empty box is sent
+    for entry in entries:
+        if len(checked_text(name, entry)) > max_length:
+            raise InvalidRequest(f"`{name}` has {len(entry)} characters; the limit is {max_length}", name)
+    return entries
 
 
 def _read_biases(biases: Fields) -> list[TokenBias]:

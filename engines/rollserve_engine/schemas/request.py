@@ -45,6 +45,11 @@ class GenerationRequest:
             raise InvalidRequest(f"the request asks for {self.outputs} texts; the limit is {MAX_INPUTS}")
         if self.characters > MAX_CHARACTERS:
             raise InvalidRequest(f"the prompts have {self.characters} characters in all; the limit is {MAX_CHARACTERS}")
+        constraint, bad = self.parameters.constraint, self.parameters.bad_sequences
+        if bad and constraint and constraint.choices:  # A text that had begun a forbidden choice could not go on.
+            constraint.choices = [choice for choice in constraint.choices if not any(text in choice for text in bad)]
+            if not constraint.choices:
+                raise InvalidRequest(f"`bad_sequences` forbids every choice of `{constraint.source}`", "bad_sequences")
 
     @property
     def outputs(self) -> int:

@@ -27,6 +27,8 @@ NO_OP_VALUES: dict[str, tuple[object, ...]] = {
     "chat_template": ("",),
     "thinking_token_budget": (-1,),
     "truncation_side": ("left",),
+    # DJL
+    "bad_sequences": ([],),
     # TGI
     "watermark": (),
     **dict.fromkeys(("guideline", "tool_prompt"), ("",)),

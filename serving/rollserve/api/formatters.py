@@ -99,6 +99,8 @@ def formatted_reply(
     if strict:
         _refuse_unformatted(renderer, document, formats_openai)
     request, stream = renderer.request, document.get("stream")
+    if request.copies > 1 and document.get("inputs") is not None:  # It sees one text at a time, so none is the best.
+        raise InvalidInput("`n` and `best_of` must be 1, since the model has an output formatter", "n")
     if not request.parameters.max_new_tokens:
         raise InvalidInput("`max_tokens` must be at least 1, since the model has an output formatter", "max_tokens")
     stream = (document.get("parameters") or {}).get("stream") if stream is None else stream

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from starlette.requests import Request
@@ -22,6 +22,7 @@ from .clients import CLIENT_FIELDS, client_of
 from .images import load_images
 from .responses import GenerationResponse, HandlerResponse, Parser
 from .selection import ADAPTER_FIELD, ADAPTER_HEADERS, adapter_named, set_adapters, split_adapters
+from .sessions import session_of
 
 SEED_BITS = 48  # exact in every client's JSON numbers
 CUSTOM_ATTRIBUTES = "x-amzn-sagemaker-custom-attributes"
@@ -108,6 +109,8 @@ async def submit(model: Model, inference: InferenceRequest, parse: Parser, *, st
 async def _submit(model: Model, inference: InferenceRequest, parse: Parser, strict: bool) -> ModelResponse:
     plan = (await model.spec()).plan
     client = await client_of(inference.body, inference.context, plan)
+    if session := await session_of(model, inference.properties, inference.context):
+        client = replace(client, session=session)
     if inference.adapter and not (model.adapters or plan.has_own_handler):
         raise InvalidInput(model.why_no_adapters)
     parse_body = partial(_parse_with_adapters, model, inference, plan, parse)

@@ -33,6 +33,7 @@ x-shared:
       - {name: adapter, in: query, schema: {type: string}, description: A LoRA adapter}
       - {name: x-synchronous, in: header, schema: {type: boolean}, description: False defers the result.}
       - {name: x-starting-token, in: header, schema: {type: string}, description: Polls a deferred result.}
+      - {name: x-amzn-sagemaker-session-id, in: header, schema: {type: string}, description: A stateful session.}
     requestBody: &any_request
       content:
         application/json:
@@ -41,6 +42,7 @@ x-shared:
               - $ref: "#/components/schemas/Request"
               - $ref: "#/components/schemas/ChatRequest"
               - $ref: "#/components/schemas/CompletionRequest"
+              - {type: object, required: [requestType], properties: {requestType: {enum: [NEW_SESSION, CLOSE]}}}
         application/jsonlines: {schema: {type: string, description: "A request on each line; the reply has a result for each."}}
         "*/*": {}
     responses: &generated
@@ -317,6 +319,7 @@ components:
         stop_token_ids: {type: array, items: {type: integer}, maxItems: 64}
         include_stop_str_in_output: {type: boolean}
         min_tokens: {type: integer, minimum: 0}
+        bad_sequences: {type: array, maxItems: 64, items: {type: string, maxLength: 128}}
         ignore_eos: {type: boolean}
         skip_special_tokens: {type: boolean, default: true}
         truncate: {type: integer, minimum: 1}
@@ -365,6 +368,10 @@ components:
             return_full_text: {type: boolean}
             decoder_input_details: {type: boolean}
             top_n_tokens: {type: integer, minimum: 0, maximum: 20}
+            logprobs: {type: integer, minimum: 0, maximum: 20, description: On DJL's routes only.}
+            prompt_logprobs: {type: integer, minimum: 0, maximum: 20, description: On DJL's routes only.}
+            "n": {type: integer, minimum: 1, maximum: 256, description: "On DJL's routes only, and not in a stream."}
+            best_of: {type: integer, minimum: 1, maximum: 256, description: "On DJL's routes only, and not in a stream."}
             output_formatter: {enum: [json, jsonlines, sse, none]}
       examples: [{inputs: Hello, parameters: {max_new_tokens: 8}}]
     OpenAiRequest:

@@ -36,6 +36,7 @@ from .adapters import AdapterRegistry, registrations_at_startup, saved_registrat
 from .bounds import Bounds, bounded, merged
 from .load_thread import LoadThread
 from .permissions import allows_url
+from .sessions import Sessions
 from .state.records import SavedModel
 
 log = logging.getLogger("rollserve.model")
@@ -107,6 +108,7 @@ class Model:
         self._planner: Planner | None = None  # None until its serving.properties is here
         self._logged: set[Finding] = set()
         self.adapters: AdapterRegistry | None = None  # none unless it takes them, which is known with its files
+        self.sessions: Sessions | None = None  # likewise
 
         if refusal:
             self._set_up(ModelSettings(), [])
@@ -258,6 +260,9 @@ class Model:
                 self.adapters = await self._read_adapters(spec, taken_over)
             elif self.saved and self.saved.adapters:
                 log.error("The saved adapters could not be restored: %s", self.why_no_adapters)
+            if spec.sessions and spec.settings.enable_stateful_sessions and not self._spec_future.done():
+                opened = self._context.metrics.counters["sessions_opened"].labels(*self.labels)
+                self.sessions = Sessions(self.name, spec.sessions, spec.settings.sessions_s3url, opened.inc)
             self._resolve_spec(spec)
             await self.router.start(spec)
             if self.adapters:
@@ -301,6 +306,8 @@ class Model:
             self._load_thread.stop(Unavailable(reason))
             self._resolve_spec(Unavailable(reason))
         await self.pool.close(reason, grace)
+        if self.sessions:
+            await self.sessions.stop()
         self._downloads.release()
 
     def _resolve_spec(self, outcome: ModelSpec | ServingError) -> None:

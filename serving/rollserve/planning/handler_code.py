@@ -34,6 +34,7 @@ class UserCode:
     loads_model: bool = False  # it has a `model_fn`, or the like
     needs_rolling: bool = False  # its service has no other mode, or its output formatter would not be called
     doubtful_imports: tuple[MissingImport, ...] = ()  # They fail if they are ever reached.
+    opens_sessions: bool = False  # it, or a file beside it, knows the request that opens one
 
 
 def _top_level(node: ast.AST) -> Iterator[ast.AST]:
@@ -126,6 +127,7 @@ def _read(file: Path, settings: ModelSettings, directory: Path) -> UserCode:
         loads_model=bool(names & MODEL_LOADERS),
         needs_rolling=bool(ROLLING_SERVICES.search(file.read_bytes())) or (is_called and formats_output),
         doubtful_imports=_check_imports(file, directory),
+        opens_sessions=any(b"NEW_SESSION" in source for source in sources),
     )
 
 

@@ -28,7 +28,7 @@ from ..config.server import ServerConfig
 from ..config.settings.value_types import MB, closest
 from ..errors import LoadFailed, OutOfMemory, Problem
 from . import petals, preparation, secure_mode
-from .caches import packed_cache, prefix_cache
+from .caches import packed_cache, prefix_cache, sessions_of
 from .chat_template import check_chat_template, plan_parsers, read_chat_template
 from .checkpoint import check_config, check_files, file_warnings, guess_from_name
 from .diagnostics import diagnose
@@ -95,6 +95,7 @@ class Planner:
         beside it is only a warning.
         """
         self._name, self._directory, self._server, self._machine = source.title, directory, server, machine
+        self._name_without_version = source.name
         self._missing = Level.WARNING if file else Level.ERROR
         self._missing_for_now = self._missing  # of what no fetch needs: a chat template's file, or a handler's module
         self._config = config = read_settings(source, directory, server, file)
@@ -162,6 +163,7 @@ class Planner:
             parsers=self.plan.parsers,
             packed_cache=packed_cache(self._server),
             prefix_cache=prefix_cache(self._server),
+            sessions=sessions_of(self._name_without_version, self._settings, self._server),
         )
         return preparation.complete(spec, self._server, report)
 

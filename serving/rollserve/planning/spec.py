@@ -6,7 +6,7 @@ from pathlib import Path
 from rollserve_engine.metadata.architectures import Config
 from rollserve_engine.metadata.gguf.names import is_gguf
 from rollserve_engine.metadata.vision import no_images_reason
-from rollserve_engine.protocol.config import CacheDirectory
+from rollserve_engine.protocol.config import CacheDirectory, SessionsConfig
 from rollserve_engine.schemas.chat.parser_settings import ParserSettings
 
 from ..artifacts.environments.python import Interpreter
@@ -34,6 +34,7 @@ class ModelSpec:
     parsers: ParserSettings = field(default_factory=ParserSettings)
     packed_cache: CacheDirectory | None = None
     prefix_cache: CacheDirectory | None = None
+    sessions: SessionsConfig | None = None
 
     @property
     def folder(self) -> Path:

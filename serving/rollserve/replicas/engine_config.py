@@ -29,6 +29,7 @@ def _handling(spec: ModelSpec) -> HandlerConfig | None:
         distributed=runs_on_every_rank(settings, plan),
         load_timeout=settings.model_loading_timeout,
         call_timeout=settings.predict_timeout,
+        sessions=spec.sessions,
     )
 
 

@@ -1,4 +1,4 @@
-"""Sends a prompt to the worker that last saw its prefix, whose prefix cache probably holds it still."""
+"""Sends a prompt to the worker that last saw its session or its prefix, whose prefix cache probably holds it still."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -14,10 +14,12 @@ class PrefixAffinity:
     def __init__(self) -> None:
         self._holders: OrderedDict[int, int] = OrderedDict()
 
-    def choose(self, prompt_ids: list[int], candidates: Sequence[Worker]) -> Worker:
+    def choose(self, prompt_ids: list[int], candidates: Sequence[Worker], session: str | None = None) -> Worker:
         idlest = min(candidates, key=lambda worker: len(worker.jobs))
         near = {worker.id: worker for worker in candidates if len(worker.jobs) <= len(idlest.jobs) + SLACK}
         keys = [hash(tuple(prompt_ids[:length])) for length in LENGTHS if len(prompt_ids) > length]
+        if session and prompt_ids:
+            keys.insert(0, hash(session))
         chosen = next((near[holder] for holder in map(self._holders.get, keys) if holder in near), idlest)
         for key in keys:
             self._holders[key] = chosen.id

@@ -13,6 +13,7 @@ class Client:
     priority: int = 0  # lower is sooner
     prefix_group: str | None = None  # a named key's
     count: Callable[[int, int], None] = lambda prompt_tokens, generated_tokens: None
+    session: str | None = None  # the id of the request's stateful session
 
     def salted(self, cache_salt: str) -> str:
         """The group and the request's own salt, written so that no salt can pass for another group's."""

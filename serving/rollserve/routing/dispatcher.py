@@ -140,7 +140,7 @@ class Dispatcher:
                 break
             isolated = job.crashes >= ISOLATE_AFTER_CRASHES
             shareable = job.prompt_ids if self._settings.prefix_caching and not isolated else []
-            worker = self._affinity.choose(shareable, candidates)
+            worker = self._affinity.choose(shareable, candidates, job.request.client.session)
             if not (isolated and worker.jobs):
                 self._place(job, worker)
                 placed.append(job)

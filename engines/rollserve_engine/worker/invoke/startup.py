@@ -15,6 +15,7 @@ from ...handlers import service
 from ...handlers.context import context
 from ...handlers.djl.inputs import WarmUpInput
 from ...handlers.djl.outputs import Output
+from ...handlers.djl.sessions import SessionManager
 from ...handlers.entry_point import EntryPoint, load_entry_point
 from ...handlers.errors import OUT_OF_MEMORY, HandlerError, describe, status_of
 from ...handlers.replies import reply_of
@@ -136,6 +137,7 @@ def load_handler(channel: Channel, config: EngineConfig, handling: HandlerConfig
     starter = EngineStarter(channel, config)
     context.start_engine = starter if handling.mode == "rolling" else None
     context.built_in_only = not handling.entry
+    SessionManager.configured = handling.sessions
     calls = _calls_class(handling)(channel, config, handling)
     calls.store = _join_ranks(channel, config) if handling.distributed else None
     doing = f"importing {Path(handling.entry).name}" if handling.entry else "loading the model"

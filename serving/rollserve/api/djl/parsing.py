@@ -1,6 +1,6 @@
 """Reads DJL's requests, above all `{"inputs": ..., "parameters": {...}}`, and chooses the response's format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from starlette.requests import Request
@@ -11,7 +11,7 @@ from rollserve_engine.schemas.constraints import read_constraint
 from rollserve_engine.schemas.fields import Fields, checked_text, show
 from rollserve_engine.schemas.parameters import LENGTH_FIELDS, MAX_ALTERNATIVES, NO_LENGTH, read_rolling_parameters
 from rollserve_engine.schemas.rendering import OUTPUT_FORMATTERS, Renderer
-from rollserve_engine.schemas.request import GenerationRequest, InvalidRequest
+from rollserve_engine.schemas.request import MAX_INPUTS, GenerationRequest, InvalidRequest
 from rollserve_engine.schemas.unsupported import refuse_unread
 
 from ...config.settings.model import ModelSettings
@@ -88,10 +88,18 @@ def parse(document: object, accept: str, model: FormatSettings, fallback_seed: i
     body = Fields("the body", document)
     request, fields = read_generation_request(body, fallback_seed, DEFAULT_MAX_NEW_TOKENS)
     parameters = request.parameters
+    logprobs, prompt_logprobs = _read_logprobs(fields, "logprobs"), _read_logprobs(fields, "prompt_logprobs")
+    top_tokens = max(parameters.alternatives or 0, logprobs or 0)
+    parameters.alternatives = max(top_tokens, prompt_logprobs or 0) or None
+    if prompt_logprobs is not None:
+        parameters.score_prompt, request.names.score_prompt = True, "prompt_logprobs"
+    copies, sequences = _read_copies(fields)
+    request = replace(request, copies=copies)
     details = fields.flag("details")
-    implied = model.tgi_compat or parameters.score_prompt or bool(parameters.alternatives)
+    implied = model.tgi_compat or parameters.score_prompt or bool(top_tokens) or logprobs is not None or sequences > 1
     full_text = bool(fields.flag("return_full_text"))
     options = ResponseOptions(implied if details is None else details, full_text, model.tgi_compat, model.async_mode)
+    options = replace(options, top_tokens=top_tokens, prompt_top_tokens=prompt_logprobs or 0, sequences=sequences)
 
     formatter = fields.text("output_formatter")
     if formatter is not None and formatter not in OUTPUT_FORMATTERS:
@@ -100,10 +108,29 @@ def parse(document: object, accept: str, model: FormatSettings, fallback_seed: i
     stream = choose_stream(formatter, inner if outer is None else outer, accept, model)
 
     request.ignored = ignored_fields(body, fields)
+    if stream and copies > 1:
+        name = "n" if fields.integer("n") == copies else "best_of"
+        raise InvalidRequest(
+            f'`{name}` above 1 cannot be streamed: the best text is known last; send "stream": false', name
+        )
     # Several texts cannot grow side by side in one document.
     if stream is None or (stream in ("json", "none") and len(request.prompts) > 1):
         return JsonRenderer(request, options)
     return BY_FORMATTER[stream](request, options)
+
+
+def _read_logprobs(fields: Fields, name: str) -> int | None:
+    """How many of the likeliest tokens to list. True, as a chat has it, asks only for each token's own score."""
+    if isinstance(value := fields.find(name)[1], bool):
+        return 0 if value else None
+    return fields.integer(name, minimum=0, maximum=MAX_ALTERNATIVES)
+
+
+def _read_copies(fields: Fields) -> tuple[int, int]:
+    """How many texts to generate for each prompt, and how many of the best to send."""
+    n, best_of = (fields.integer(name, minimum=0, maximum=MAX_INPUTS) for name in ("n", "best_of"))
+    copies = max(n or 1, best_of or 1)
+    return copies, n or copies
 
 
 def _read_inputs(body: Fields) -> list[Prompt]:

@@ -1,6 +1,6 @@
 """DJL's response formats. A streamed line has both `token` and `outputs`, for clients of any DJL version."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rollserve_engine.protocol.generate import GeneratedToken, ScoredToken
 from rollserve_engine.schemas import rendering
@@ -22,12 +22,16 @@ class ResponseOptions:
     full_text: bool
     tgi_compat: bool
     async_mode: bool = False
+    top_tokens: int | None = None  # at each generated position. None: all that the request computes
+    prompt_top_tokens: int = 0
+    sequences: int = 1  # of a prompt's texts, how many are sent
 
 
 class DjlRenderer(Renderer):
     def __init__(self, request: GenerationRequest, options: ResponseOptions) -> None:
         super().__init__(request)
         self._options = options
+        self._top_tokens = (request.parameters.alternatives or 0) if options.top_tokens is None else options.top_tokens
 
     def _token(self, token: GeneratedToken | ScoredToken) -> Document:
         fields = {"id": token.token_id, "text": token.text, "log_prob": token.logprob, "logprob": token.logprob}
@@ -38,7 +42,12 @@ class DjlRenderer(Renderer):
         return fields
 
     def _alternatives(self, token: GeneratedToken) -> list[Document]:
-        return [self._token(alternative) for alternative in token.scored.alternatives] if token.scored else []
+        return list(map(self._token, token.scored.alternatives[: self._top_tokens])) if token.scored else []
+
+    def _prompt_token(self, token: ScoredToken) -> Document:
+        if not (count := self._options.prompt_top_tokens):
+            return self._token(token)
+        return self._token(token) | {"top_tokens": list(map(self._token, token.alternatives[:count]))}
 
     def _prefix(self, output: CompletionOutput) -> str:
         return output.prompt if self._options.full_text else ""
@@ -54,8 +63,8 @@ class DjlRenderer(Renderer):
         if with_tokens:
             details["tokens"] = [self._token(token) for token in output.tokens]
         if output.scored_prompt or self._options.tgi_compat:
-            details["prefill"] = [self._token(token) for token in output.scored_prompt]
-        if self.request.parameters.alternatives:
+            details["prefill"] = [self._prompt_token(token) for token in output.scored_prompt]
+        if self._top_tokens:
             details["top_tokens"] = [self._alternatives(token) for token in output.tokens]
         return {"details": details}
 
@@ -64,8 +73,22 @@ class DjlRenderer(Renderer):
 
 
 class JsonRenderer(DjlRenderer):
+    def _best_of(self, outputs: list[CompletionOutput]) -> Document:
+        """One prompt's result: the text with the highest log-probability, and the next best in its details."""
+        best, *others = sorted(outputs, key=lambda output: -sum(token.logprob for token in output.tokens))
+        result = self._result(best, with_tokens=True)
+        if self._options.details and (sent := others[: self._options.sequences - 1]):
+            result["details"]["best_of_sequences"] = [self._other_sequence(output) for output in sent]
+        return result
+
+    def _other_sequence(self, output: CompletionOutput) -> Document:
+        result = self._result(replace(output, scored_prompt=[]), with_tokens=True)
+        del result["details"]["inputs"]
+        return {"generated_text": result["generated_text"], **result["details"]}
+
     def end(self) -> str:
-        results = [self._result(output, with_tokens=True) for output in self.outputs]
+        copies = self.request.copies
+        results = [self._best_of(self.outputs[at : at + copies]) for at in range(0, len(self.outputs), copies)]
         return json_list(results) if len(results) > 1 or self._options.tgi_compat else long_json(results[0])
 
 
@@ -117,7 +140,7 @@ class JsonLinesRenderer(DjlRenderer):
         record |= {"token": self._token(token), "outputs": texts}
         if self._options.tgi_compat or self._options.async_mode:
             record |= {"generated_text": None, "details": None}
-        if token.scored:
+        if self._top_tokens:
             record["top_tokens"] = self._alternatives(token)
         if token.finish_reason:
             record |= self._result(self.outputs[index], with_tokens=False)

@@ -12,18 +12,25 @@ from ...models.model import Model
 from ...models.registry import Registry
 from ..dialect import Dialect
 from ..inference import InferenceRequest
+from ..sessions import named_session
 from .batch_transform import TransformResponse, is_transform
 from .deferred import DeferredResults
 from .parsing import read_request, submit_any
+from .sessions import TrackedResponse, open_or_close
 
 ANY_METHOD = ["GET", "POST", "PUT", "PATCH", "DELETE"]
 
 
 async def invoke_model(model: Model, inference: InferenceRequest, settings: ServerSettings) -> ModelResponse:
     plan = (await model.spec()).plan
+    if answered := await open_or_close(model, inference):
+        return answered
     if is_transform(inference.body, settings.sagemaker_batch, plan.has_own_handler):
         return TransformResponse(model, inference)
-    return await submit_any(model, inference)
+    response = await submit_any(model, inference)
+    if model.sessions and plan.has_own_handler:
+        return TrackedResponse(response, model.sessions, named_session(inference.properties))
+    return response
 
 
 class DjlApi(Dialect):

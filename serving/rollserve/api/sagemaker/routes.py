@@ -26,12 +26,14 @@ from ...models.store import model_name
 from ..dialect import Dialect
 from ..djl.parsing import read_request
 from ..djl.routes import DjlApi, invoke_model
+from ..djl.sessions import CLOSED_HEADER
 from ..inference import CUSTOM_ATTRIBUTES
+from ..sessions import SESSION_HEADER
 from . import event_stream
 
 INVOKE_PATH = "/endpoints/{endpoint}/invocations"
 MAX_PAYLOAD_MB = 6  # SageMaker's own default
-RETURNED_HEADERS = (CUSTOM_ATTRIBUTES, "x-ignored-fields")
+RETURNED_HEADERS = (CUSTOM_ATTRIBUTES, "x-ignored-fields", CLOSED_HEADER)
 
 
 class RuntimeResponse(ModelResponse):
@@ -55,6 +57,8 @@ class RuntimeResponse(ModelResponse):
             (b"x-amzn-invoked-production-variant", b"AllTraffic"),
             *((name, given[name]) for name in map(str.encode, RETURNED_HEADERS) if name in given),
         ]
+        if opened := given.get(SESSION_HEADER.encode()):
+            self.raw_headers.append((b"x-amzn-sagemaker-new-session-id", opened))
 
     async def chunks(self) -> AsyncGenerator[bytes]:
         whole = []

@@ -52,13 +52,6 @@ MODEL_KEYS = (
         loud=True,
     ),
     IgnoredKeys(
-        "enable_stateful_sessions sessions_expiration sessions_path",
-        "stateful sessions are not supported",
-        "keep the state outside the server, and remove it",
-        OFF,
-        loud=True,
-    ),
-    IgnoredKeys(
         "batch_size",
         "with `option.` before it, it reaches only a handler, as under DJL",
         "for dynamic batches write batch_size, and for rolling batches option.max_rolling_batch_size",

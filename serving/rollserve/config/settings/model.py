@@ -1,9 +1,11 @@
 """The table of a model's settings."""
 
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from typing import Any
 
 from rollserve_engine.metadata.tasks import TASK_ALIASES
+from rollserve_engine.storage.sessions import DEFAULT_EXPIRATION, DEFAULT_LIMIT
 
 from . import value_types
 from .entry_points import ENTRY_POINT
@@ -72,6 +74,17 @@ def _model_id(text: str) -> str:
 
 
 MODEL_ID = value_types.ValueType("text", _model_id, free_text=True)
+
+
+def _sessions_url(text: str) -> str:
+    if not text.startswith("s3://") or not text.removeprefix("s3://").partition("/")[0]:
+        raise InvalidValue("write s3://BUCKET/PREFIX", "is not a place in S3")
+    if not find_spec("boto3"):
+        raise InvalidValue("install rollserve[s3]", "needs boto3")
+    return text
+
+
+SESSIONS_URL = value_types.ValueType("an s3:// URL", _sessions_url, free_text=True)
 
 
 def _workers(key: str, default: int | None, **details: object) -> Any:
@@ -265,6 +278,17 @@ class ModelSettings:
     """Stream to clients that do not say."""
     tgi_compat: bool = setting("option.tgi_compat", BOOLEAN, False, scope=Scope.ROLLING)
     """Reply in the shapes of Text Generation Inference."""
+
+    enable_stateful_sessions: bool = setting("option.enable_stateful_sessions", BOOLEAN, True)
+    """Open and check SageMaker's [stateful sessions](sessions.md)."""
+    sessions_expiration: float = setting("option.sessions_expiration", SECONDS, DEFAULT_EXPIRATION)
+    """Time from a session's opening to its end."""
+    max_sessions: int = setting("option.max_sessions", POSITIVE, DEFAULT_LIMIT)
+    """Sessions that may be open."""
+    sessions_path: str | None = setting("option.sessions_path", TEXT, None)
+    """The directory in which sessions are kept. Unset: shared memory."""
+    sessions_s3url: str | None = setting("option.sessions_s3url", SESSIONS_URL, None)
+    """Where sessions are saved when the model stops, and looked for later."""
 
     min_workers: int = _workers("minWorkers", 1)
     """Workers kept on each device; 0 scales to zero."""
