@@ -163,9 +163,12 @@ def test_streams_go_on_while_an_image_is_encoded_and_a_cancelled_one_stops(backe
 
     monkeypatch.setattr(backend.images, "encode", endless)
     engine.add(job(backend, 0, MARK, [WIDE]))
+    engine.add(job(backend, 2, MARK, [WIDE]))  # It waits for the first one's blocks.
     engine.add(job(backend, 1, "No image.", []))
     assert len(tokens_of(run_steps(engine, 12), 1)) == 10
     engine.cancel(0)
+    assert not ended.is_set()
+    engine.cancel(2)
     assert ended.wait(30)
 
 

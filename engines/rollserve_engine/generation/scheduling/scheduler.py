@@ -142,9 +142,13 @@ class Scheduler:
             self._admit_in_order(output)
 
     def _admit_in_order(self, output: SchedulerOutput, before: Sequence | None = None) -> bool:
-        """False if one had to stay, which those behind it may not pass."""
-        while self.waiting and (before is None or standing(self.waiting[0]) < standing(before)):
-            if self._budget(self.waiting[0], output) <= 0 or not self._admit(self.waiting[0], output):
+        """False if one had to stay, which those behind it may not pass, unless it waits for a neighbour's prefix."""
+        for sequence in list(self.waiting):
+            if before and standing(sequence) >= standing(before):
+                break
+            if self._budget(sequence, output) <= 0 or len(self.running) >= self.max_running:
+                return False
+            if not self._admit(sequence, output) and self._hit(sequence) is not None:
                 return False
         return True
 
