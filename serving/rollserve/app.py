@@ -25,7 +25,7 @@ from .api.tgi.routes import TgiApi
 from .console import routes as console
 from .console.overview import Overview
 from .errors import MethodNotAllowed, RouteNotFound, ServingError
-from .http.context import RequestContextMiddleware, RouteGroup
+from .http.context import RequestContextMiddleware, RouteGroup, Trace
 from .http.error_rates import ErrorRates
 from .http.guards import RequireKey, RequireSameOrigin
 from .http.keyring import Keyring
@@ -84,7 +84,7 @@ def _guarded(route: Route, *guards: Middleware) -> Route:
 
 
 class Apis:
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, trace: Trace | None = None) -> None:
         self._settings = settings = registry.context.config.settings
         metrics, error_rates = registry.context.metrics, ErrorRates(settings)
         self._dialects = {dialect: dialect(registry, error_rates) for dialect in DIALECTS}
@@ -97,7 +97,9 @@ class Apis:
         self._key_names = {"inference": api_key, "management": "management_api_key" if has_own else api_key}
         id_headers = [settings.request_id_header_key, *(name for d in DIALECTS for name in d.request_id_headers)]
         self._middleware = [
-            Middleware(RequestContextMiddleware, settings, metrics, error_rates, id_headers, _group_of, self._error),
+            Middleware(
+                RequestContextMiddleware, settings, metrics, error_rates, id_headers, _group_of, self._error, trace
+            ),
             Middleware(NormalizePath, lambda path: _group_of(path) in ("inference", "health")),
         ]
         monitoring = Monitoring(registry, error_rates)

@@ -19,6 +19,7 @@ from .config.server import ServerConfig
 from .config.settings.value_types import MB
 from .console.routes import console_url
 from .errors import LoadFailed, Unavailable
+from .http.context import Trace
 from .http.listener import Listener, overlaps
 from .metrics import Metrics
 from .models.model import Model, Origin, ServerContext
@@ -78,6 +79,7 @@ class Server:
         self._registry: Registry
         self._listeners: list[Listener] = []
         self._saved_models: list[Model] = []
+        self._on_exit = contextlib.ExitStack()
         self._exit: asyncio.Future[int] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> int:
@@ -105,6 +107,14 @@ class Server:
             return status
         finally:
             await asyncio.gather(*(listener.close() for listener in self._listeners))
+            await in_thread(self._on_exit.close)
+
+    def _start_tracing(self) -> Trace | None:
+        if not (endpoint := self._settings.otlp_traces_endpoint):
+            return None
+        from .http.tracing import Tracing  # an extra
+
+        return self._on_exit.enter_context(contextlib.closing(Tracing(endpoint))).record
 
     async def _make_launcher(self) -> Launcher:
         settings = self._settings
@@ -114,7 +124,7 @@ class Server:
         return await in_thread(lambda: Launcher(memory_limit=limit, keeps_spare=settings.spare_process))
 
     def _bind(self) -> None:
-        apis, settings = Apis(self._registry), self._settings
+        apis, settings = Apis(self._registry, self._start_tracing()), self._settings
         apart = settings.management_address not in (None, settings.inference_address)
         if apart and settings.management_address and overlaps(settings.inference_address, settings.management_address):
             raise ConfigError(

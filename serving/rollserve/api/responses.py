@@ -62,6 +62,8 @@ class GenerationResponse(ModelResponse):
         self._request = router.submit(
             renderer.request, formatter_call, client=client, allow_while_draining=allow_while_draining
         )
+        if not request.only_tokenize:
+            context.generation = self._request
 
     def cancel(self, error: ServingError) -> None:
         self._dispatcher.end(self._request, error)
@@ -96,7 +98,7 @@ class GenerationResponse(ModelResponse):
             last = renderer.failure(error.status, str(error)).encode(errors="replace")
         finally:
             self.cancel(ClientLeft())
-            self.context.tokens = renderer.token_count
+            self.context.tokens, self.context.cached_tokens = renderer.token_count, renderer.cached_tokens
         if last or not started:
             yield last
 

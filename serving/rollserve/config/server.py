@@ -6,6 +6,7 @@ Strongest first: SageMaker's variables, SERVING_* variables, flags, config.prope
 import re
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
+from importlib import metadata
 from pathlib import Path
 
 from . import variables
@@ -25,6 +26,8 @@ from .variables import PAYLOAD_VARIABLE, PORT_VARIABLE, Environment
 JAVA_VARIABLES = ("SERVING_OPTS", "JAVA_OPTS")
 JAVA_PROPERTIES = {"ai.djl.logging.level": "log_level", "ai.djl.offline": "offline"}
 JAVA_PROPERTY = re.compile(rf"-D({'|'.join(map(re.escape, JAVA_PROPERTIES))})=([^\s\"']*)")
+OTLP_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+OTLP_PACKAGES = ("opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http")
 TLS_FILES = ("private_key_file", "certificate_file", "keystore")
 
 
@@ -83,6 +86,7 @@ def examine_server_config(
         _apply_sagemaker_port(resolved, environ[PORT_VARIABLE].strip(), port)
     resolved.findings += [*findings, *(_unknown(entry, resolved.sources) for entry in resolved.unknown.values())]
     resolved.findings += _unused_tls(resolved)
+    resolved.findings += _tracing_findings(resolved, environ)
     resolved.findings += key_findings(home, resolved.settings)
     if resolved.settings.state_dir and resolved.settings.sagemaker_multi_model:
         problem = "state_dir has no effect: SageMaker loads the models of a multi-model endpoint again by itself"
@@ -133,6 +137,15 @@ def _unused_tls(resolved: Resolved[ServerSettings]) -> Iterator[Finding]:
         for entry in filter(None, map(resolved.sources.get, TLS_FILES)):
             problem = f"{entry.key} has no effect, and nothing is encrypted: no address is https"
             yield warning(entry.origin, problem, "write https:// in inference_address")
+
+
+def _tracing_findings(resolved: Resolved[ServerSettings], environ: Environment) -> Iterator[Finding]:
+    if not resolved.settings.otlp_traces_endpoint:
+        for name in filter(environ.get, OTLP_VARIABLES):
+            yield note(f"${name}", "the server sends traces only to otlp_traces_endpoint, which is not set")
+    elif not all(any(metadata.distributions(name=name)) for name in OTLP_PACKAGES):
+        fix = 'in the folder of rollserve, run: pip install ".[otel]"'
+        yield error(resolved.origin("otlp_traces_endpoint"), "otlp_traces_endpoint needs OpenTelemetry's SDK", fix)
 
 
 def _apply_flags(resolved: Resolved[ServerSettings], host: str | None, port: int | None) -> None:

@@ -19,6 +19,7 @@ from rollserve_engine.schemas.request import InvalidRequest, TooManyCharacters
 from ..config.settings.server import ServerSettings
 from ..errors import ClientLeft, ContextLengthExceeded, InvalidInput, ServingError, Unavailable
 from ..metrics import Metrics
+from ..routing.request import Request
 from .accounts import Account
 from .error_rates import ErrorRates
 
@@ -50,7 +51,9 @@ class RequestContext:
     address: str = ""
     account: Account | None = None  # of its named key
     secret: str | None = field(default=None, repr=False)  # the key that it was let in with
-    prompt_tokens: int = 0
+    prompt_tokens: int = 0  # estimated from the body's size, where a handler replies
+    cached_tokens: int = 0
+    generation: Request | None = None  # the last, if its body has several lines
 
     @property
     def key_name(self) -> str | None:
@@ -60,6 +63,9 @@ class RequestContext:
         self.prompt_tokens += prompt_tokens
         if self.account:
             self.account.count(prompt_tokens, generated_tokens)
+
+
+Trace = Callable[[Scope, RequestContext, float], None]  # takes a request that has ended, and when it started
 
 
 def context_of(scope: Scope) -> RequestContext:
@@ -76,6 +82,7 @@ class RequestContextMiddleware:
     request_id_headers: Sequence[str]  # The first that is present gives the id.
     group_of: Callable[[str], RouteGroup]  # by path
     error_response: Callable[[str, ServingError], ASGIApp]  # by path
+    trace: Trace | None
 
     def __post_init__(self) -> None:
         cors = {
@@ -107,6 +114,8 @@ class RequestContextMiddleware:
             if context.status is None:
                 await self.error_response(scope["path"], context.error)(scope, receive, send_with_headers)
         self._record(scope, context, time.monotonic() - started)
+        if self.trace and self.group_of(scope["path"]) == "inference":
+            self.trace(scope, context, started)
 
     def _record(self, scope: Scope, context: RequestContext, seconds: float) -> None:
         path, status, error = scope["path"], context.status, context.error
@@ -132,11 +141,12 @@ class RequestContextMiddleware:
             "status": status,
             "ms": round(seconds * 1000, 1),
             "model": context.model,
+            "prompt_tokens": context.prompt_tokens if context.generation or context.account else 0,
             "tokens": context.tokens,
             "error": str(error) if error else None,
         }
         if context.account:
-            entry |= {"key": context.key_name, "prompt_tokens": context.prompt_tokens}
+            entry["key"] = context.key_name
         if self.settings.access_log == "json":
             access_log.log(level, "%s", json.dumps({"time": round(time.time(), 3), **entry}))
         else:

@@ -117,7 +117,7 @@ class Dispatcher:
         """End a request, and stop whatever is still being done for it. Later calls do nothing."""
         if request.ended:
             return
-        request.ended, request.error = True, error
+        request.ended, request.error, request.stats.ended = True, error, time.monotonic()
         request.queue_timer.stop()
         self._untokenized.discard(request)
         for job in list(request.jobs):
@@ -248,6 +248,7 @@ class Dispatcher:
             if job.request.ended:
                 continue
             job.crashes += job.running
+            job.request.stats.resumptions += job.running
             self._metrics.resumptions.inc(job.running)
             self._put_back(job)
             self._fail_if_repeated(job.request, job.crashes)
@@ -305,6 +306,7 @@ class Dispatcher:
             job.queue_timer.stop()
             if job.first_scheduled is None:
                 job.first_scheduled = time.monotonic()
+                job.request.stats.first_scheduled = job.request.stats.first_scheduled or job.first_scheduled
                 self._metrics.admitted(job.first_scheduled - job.request.arrived, len(job.prompt_ids))
 
     def _on_token(self, job: Job, token: GeneratedToken) -> None:
@@ -314,6 +316,7 @@ class Dispatcher:
             self._changed()
         if not job.generated:
             job.first_token, job.cached_tokens = time.monotonic(), token.cached_tokens
+            request.stats.first_token = request.stats.first_token or job.first_token
             self._metrics.time_to_first_token.observe(job.first_token - request.arrived)
         job.generated.append(token.token_id)
         if request.formatter_call:
@@ -325,6 +328,7 @@ class Dispatcher:
         request.events.append((job.index, token))
         request.wake()
         if token.finish_reason:
+            request.stats.finish_reasons.append(token.finish_reason)
             self._finish(job)
         elif len(request.events) > MAX_UNREAD_EVENTS * (2 if request.formatter_call else 1):
             self.end(request, SlowReader(f"the client fell more than {MAX_UNREAD_EVENTS} tokens behind"))

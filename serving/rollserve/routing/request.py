@@ -32,6 +32,17 @@ def displaced(settings: ModelSettings) -> QueueFull:
     return QueueFull(f"the queue is full, and this client holds the most of its {size} places (job_queue_size)")
 
 
+@dataclass
+class RequestStats:
+    """How a request went, over all its texts. Times are by the monotonic clock."""
+
+    first_scheduled: float | None = None
+    first_token: float | None = None
+    ended: float | None = None
+    resumptions: int = 0
+    finish_reasons: list[str] = field(default_factory=list)
+
+
 @dataclass(eq=False)
 class Request:
     """A generation request. It ends exactly once: with its last token, or with one error."""
@@ -47,6 +58,7 @@ class Request:
     crashes: int = 0
     jobs: set["Job"] = field(default_factory=set)
     arrived: float = field(default_factory=time.monotonic)
+    stats: RequestStats = field(default_factory=RequestStats)
     events: list[tuple[int, Event]] = field(default_factory=list)
     images: list[PromptImage] = field(default_factory=list)  # with their places in the prompt
     ended: bool = False

@@ -150,6 +150,8 @@ class ServerSettings:
     """The header that supplies a request's id."""
     access_log: str = setting("access_log", value_types.choice("text", "json", "off"), "text")
     """The form of the line logged for each request."""
+    otlp_traces_endpoint: str | None = setting("otlp_traces_endpoint", value_types.OTLP_ENDPOINT, None)
+    """The collector that is sent OpenTelemetry traces, by OTLP over HTTP. Unset: there are none."""
     log_level: str | None = setting("log_level", value_types.LOG_LEVEL, None)
     """The least level that is logged. Unset: what `logging_config` says, or `info`."""
     logging_config: str | None = setting("logging_config", TEXT, None)

@@ -191,6 +191,16 @@ def _address(text: str) -> Address:
 ADDRESS = ValueType("http://host:port, https://host:port or unix:/path", _address)
 
 
+def _otlp_endpoint(text: str) -> str:
+    url = urlsplit(text)
+    if url.scheme not in ("http", "https") or not url.hostname or url.port == 0:
+        raise ValueError(text)
+    return url._replace(path=url.path.rstrip("/") or "/v1/traces").geturl()
+
+
+OTLP_ENDPOINT = ValueType("the URL of an OTLP/HTTP receiver, such as http://localhost:4318", _otlp_endpoint)
+
+
 class Rate(NamedTuple):
     events: int
     seconds: float
