@@ -115,7 +115,8 @@ class Apis:
 
         # What the console polls goes with the API whose data it is, behind the same guards.
         names = Route(f"{console.PATH}/names", OpenAiApi(registry, error_rates).list_models)
-        overview = Route(f"{console.PATH}/overview", Overview(registry, error_rates).show)
+        self.overview = Overview(registry, error_rates)
+        overview = Route(f"{console.PATH}/overview", self.overview.show)
         self._routes = {
             "inference": [*self.inference, self._for_inference(names)],
             "management": [*self.management, self._for_management(overview)],

@@ -71,6 +71,14 @@ class Metrics:
                     totals[labels["model"], labels["version"]][name.removeprefix("rollserve_")] = value
         return totals
 
+    def key_totals(self) -> dict[str, dict[str, float]]:
+        """By a named key: each of its counters, summed over their other labels."""
+        totals: defaultdict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        for family in (self.key_requests, self.key_refusals, self.key_prompt_tokens, self.key_generated_tokens):
+            for name, labels, value, *_ in (sample for metric in family.collect() for sample in metric.samples):
+                totals[labels["key"]][name.removeprefix("rollserve_key_").removesuffix("_total")] += value
+        return totals
+
     def forget(self, labels: tuple[str, str]) -> None:
         for family in (*self.counters.values(), *self.histograms.values()):
             with contextlib.suppress(KeyError):

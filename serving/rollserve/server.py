@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from .app import Apis
 from .artifacts.adapters import clear_stale_copies
+from .artifacts.locations import Source
 from .config.properties import ConfigError, Entry, refuse_errors
 from .config.server import ServerConfig
 from .config.settings.value_types import MB
@@ -77,6 +78,7 @@ class Server:
         self._entries = models
         self._store = config.home / self._settings.model_store
         self._registry: Registry
+        self._watcher: Watcher | None = None
         self._listeners: list[Listener] = []
         self._saved_models: list[Model] = []
         self._on_exit = contextlib.ExitStack()
@@ -95,15 +97,18 @@ class Server:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._on_signal, number)
         try:
-            self._bind()
+            apis = Apis(self._registry, self._start_tracing())
+            self._bind(apis)
             self._registry.in_background(in_thread(clear_stale_copies))
-            watcher = Watcher(self._store, self._registry) if self._watch else None
-            starting = asyncio.create_task(self._start(self._register_startup_models(), watcher))
+            self._watcher = Watcher(self._store, self._registry) if self._watch else None
+            starting = asyncio.create_task(self._start(self._register_startup_models()))
             status = await self._exit
             await self._registry.shut_down(self._settings.shutdown_timeout if status != 1 else 0)
             starting.cancel()
             if state:
                 await state.close()
+            if self._registry.fatal:
+                await apis.overview.seen_once_more()
             return status
         finally:
             await asyncio.gather(*(listener.close() for listener in self._listeners))
@@ -123,8 +128,8 @@ class Server:
         limit = settings.memory_budget_mb and settings.memory_budget_mb * MB
         return await in_thread(lambda: Launcher(memory_limit=limit, keeps_spare=settings.spare_process))
 
-    def _bind(self) -> None:
-        apis, settings = Apis(self._registry, self._start_tracing()), self._settings
+    def _bind(self, apis: Apis) -> None:
+        settings = self._settings
         apart = settings.management_address not in (None, settings.inference_address)
         if apart and settings.management_address and overlaps(settings.inference_address, settings.management_address):
             raise ConfigError(
@@ -153,11 +158,22 @@ class Server:
         found = registry.state.restore(sources) if registry.state else Restored(sources)
         for finding in (*findings, *found.findings):
             log.log(finding.level, "%s", finding)
-        models = [registry.add(source, Origin.STARTUP) for source in found.startup]
+        models = [self._add(source) for source in found.startup]
         self._saved_models = [registry.add_saved(source, refusal) for source, refusal in found.registered]
         return models
 
-    async def _start(self, models: list[Model], watcher: Watcher | None) -> None:
+    def _can_be_mended(self, source: Source) -> bool:
+        return bool(self._watcher and self._watcher.covers(source))
+
+    def _add(self, source: Source) -> Model:
+        try:
+            return self._registry.add(source, Origin.STARTUP)
+        except ConfigError as error:
+            if not self._can_be_mended(source):
+                raise
+            return self._registry.add_refused(source, Origin.STARTUP, str(error))
+
+    async def _start(self, models: list[Model]) -> None:
         try:
             if not self._settings.wait_model_loading:
                 self._open_ports()
@@ -166,15 +182,16 @@ class Server:
                 return
             if self._settings.wait_model_loading:
                 self._open_ports()
-            log.info(
-                "Ready on %s, serving %s", self._listeners[0].address, ", ".join(m.title for m in models) or "no model"
-            )
+            for model in (model for model in models if model.pool.failure):
+                log.warning("%s is not served until its files are mended", model.title)
+            served = ", ".join(model.title for model in models if not model.pool.failure)
+            log.info("Ready on %s, serving %s", self._listeners[0].address, served or "no model")
             self._on_ready([str(listener.address) for listener in self._listeners], models)
             # Only now, so that they cannot take the memory without which a startup model would stop the server.
             for model in (*models, *self._saved_models):
                 self._registry.in_background(self._restore(model))
-            if watcher:
-                await watcher.run()
+            if self._watcher:
+                await self._watcher.run()
         except ConfigError as error:
             log.error("%s", error)
             self._stop(1, str(error))
@@ -184,9 +201,11 @@ class Server:
 
     async def _load(self, model: Model) -> None:
         try:
-            await model.load()
+            if not model.pool.failure:
+                await model.load()
         except LoadFailed as error:
-            self._stop(1, f"{model.title} failed to load: {error}")
+            if not self._can_be_mended(model.source):
+                self._stop(1, f"{model.title} failed to load: {error}")
         except Unavailable:  # It was unloaded, or the server stopped, before it was ready.
             pass
 
@@ -197,7 +216,7 @@ class Server:
 
     def _stop(self, status: int, failure: str | None = None) -> None:
         if not self._exit.done():
-            self.failure = failure
+            self.failure = self._registry.fatal = failure
             self._exit.set_result(status)
 
     def _on_signal(self, number: int) -> None:
@@ -215,4 +234,4 @@ class Server:
     def _on_model_given_up(self) -> None:
         if self._settings.fail_fast:
             log.error("Exiting, since fail_fast is set")
-            self._stop(FAIL_FAST_STATUS)
+            self._stop(FAIL_FAST_STATUS, "a model has failed, and fail_fast is set")

@@ -11,9 +11,9 @@ from urllib.parse import quote, urlsplit
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chromium
+from tests.console.page import ask, button, card, register, unlock, wait_for_end
 from tests.support.scripted import CHAT_TEMPLATE, expected_text, prompt
-from tests.support.server import TIMEOUT, Server, body, handler_model, scripted_model, write_properties
+from tests.support.server import Server, body, handler_model, scripted_model, write_properties
 
 pytestmark = pytest.mark.slow
 
@@ -25,13 +25,6 @@ ECHO = """
     def handle(inputs):
         return None if inputs.is_empty() else Output().add(inputs.get_as_json()["prompt"].upper())
 """
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=1000 * TIMEOUT / 2)
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -53,72 +46,19 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture
-def visit(browser):
-    """Opens a console. No page may throw, break its policy, or ask another origin for anything."""
-    contexts, faults = [], []
-
-    def visit(url, **options):
-        contexts.append(browser.new_context(**options))
-        page = contexts[-1].new_page()
-        page.set_default_timeout(1000 * TIMEOUT / 2)
-        page.on("pageerror", faults.append)
-        page.on("request", lambda request: request.url.startswith(f"{url}/") or faults.append(request.url))
-        # Chromium reports each error status in this way; the tests look at those on the page.
-        page.on("console", lambda line: line.text.startswith("Failed to load resource") or faults.append(line.text))
-        page.goto(f"{url}/console")
-        return page
-
-    yield visit
-    for context in contexts:
-        context.close()
-    assert not faults
-
-
-@pytest.fixture
 def page(visit, server):
     page = visit(server.url)
     expect(page.get_by_role("combobox", name="Model")).to_have_value("m")
     return page
 
 
-def card(page, name="m"):
-    return page.get_by_role("article", name=name, exact=True)
-
-
-def button(place, name):
-    return place.get_by_role("button", name=name, exact=True)
-
-
 def figure(page, name):
     return card(page).get_by_role("figure", name=name).locator("strong")
-
-
-def ask(page, text, max_tokens=None):
-    if max_tokens:
-        page.get_by_label("Max tokens").fill(str(max_tokens))
-    page.locator("#prompt").fill(text)
-    button(page, "Send").click()
-    return page.locator(".answer").last
-
-
-def wait_for_end(page, cause):
-    expect(page.locator("#ending")).to_have_text(cause)
-    expect(button(page, "Stop")).to_be_disabled()
 
 
 def wait_for_polls(page, count=2):
     for _ in range(count):
         page.wait_for_event("requestfinished", lambda request: request.url.endswith("/console/overview"))
-
-
-def unlock(page, key):
-    page.get_by_label("Key").fill(key)
-    page.keyboard.press("Enter")
-
-
-def register(server, name, folder):
-    reply = server.client.post("/models", json={"url": str(folder), "model_name": name, "synchronous": False})
-    assert reply.status_code == 202, reply.text
 
 
 def test_a_chat_streams_is_timed_and_remembers(page, gate):
@@ -186,8 +126,8 @@ def test_errors_are_shown_before_and_during_a_stream(page):
 
 def test_text_stays_text(page, server):
     expect(ask(page, prompt(say=MARKUP + "é😀"))).to_have_text(MARKUP + "é😀")
-    page.get_by_label("Completion").check()
     page.locator("select").select_option("echo")
+    page.get_by_label("Completion").check()
     expect(ask(page, "<s>own handler")).to_have_text("<S>OWN HANDLER")
     expect(card(page, "echo").locator(".findings")).to_contain_text("option.<s>")
     expect(card(page, "echo").locator(".settings")).to_contain_text(f"option.chat_template={MARKUP[:20]}")
@@ -225,7 +165,7 @@ def test_loading_scaling_and_unloading(page, server, gate):
     expect(late).to_contain_text("Not scaled: 400: min_worker must be at most max_worker")
     scale(2, 2)
     expect(late.locator(".workers").get_by_text("Ready")).to_have_count(2)
-    expect(late).to_contain_text("Scaled to between 2 and 2.")
+    expect(late).to_contain_text("In force: 2 to 2 workers, as set through the API")
     for worker in server.workers("late", "READY"):
         expect(late).to_contain_text(f"pid {worker['pid']}")
     scale(1, 1)
@@ -295,10 +235,11 @@ def test_the_keyboard_is_enough(page, server):
     tab_to(card(page).get_by_label("Max"))
     page.keyboard.press("ArrowUp")
     page.keyboard.press("Enter")
-    expect(card(page)).to_contain_text("Scaled to between 1 and 2.")
+    expect(card(page)).to_contain_text("In force: 1 to 2 workers")
     assert server.describe()["workerGroups"][0]["maxWorkers"] == 2
     server.client.put("/models/m?max_worker=1")
     expect(card(page).get_by_label("Max")).to_have_value("1")
+    expect(card(page)).to_contain_text("In force: 1 to 1 worker,")
 
     tab_to(button(card(page), "Unload"))
     page.keyboard.press("Enter")
@@ -324,6 +265,9 @@ def test_on_a_phone_all_fits_and_is_named_and_legible(visit, server, scheme):
     )
     assert len(controls) > 20
     assert all(control.startswith(' "') for control in controls), controls
+    for target in page.locator("button, input, select, textarea, summary, a").filter(visible=True).all():
+        box = target.bounding_box()
+        assert min(box["width"], box["height"]) >= 44, target.evaluate("element => element.outerHTML")
 
 
 def test_the_keys_and_the_curl_command(visit, start, tmp_path):
@@ -375,6 +319,7 @@ def test_a_server_that_goes_away_and_comes_back(visit, start, tmp_path):
     handler_model(tmp_path / "models/m", ECHO, {"minWorkers": 0})
     server = start().ready()
     page = visit(server.url)
+    expect(page.locator("select")).to_have_value("m")
     page.locator("#prompt").fill("unsent")
     server.process.send_signal(signal.SIGSTOP)
     expect(page.locator("#connection")).to_have_text("Unreachable")

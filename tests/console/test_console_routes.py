@@ -94,6 +94,21 @@ def test_settings_and_findings_come_without_secrets(server):
     assert "has no effect while batch_size is 1" in findings[f"{file}:7"]["problem"]
 
 
+def test_only_a_browser_is_taken_from_the_root_to_the_console(server):
+    reply = server.client.get("/", headers={"accept": "text/html,*/*;q=0.8"})
+    assert (reply.status_code, reply.headers["location"]) == (307, "./console")
+    assert "location" not in server.client.get("/", headers=USER).headers
+
+
+def test_the_list_of_models_has_no_secret_in_a_source(start, server):
+    host = server.url.removeprefix("http://")  # It has no such file, so the load fails at once.
+    properties = {"minWorkers": 0, "option.model_id": f"http://me:url-secret@{host}/m.zip?sign=query-secret"}
+    server = start("--watch", model=properties).ready()
+    reply = server.client.get("/v1/models")
+    assert reply.json()["data"][0]["source"] == f"http://***@{host}/m.zip?***"
+    assert "-secret" not in reply.text + server.client.get("/console/overview").text
+
+
 def test_polling_leaves_no_trace_but_a_refusal_does(server):
     def counted():
         lines = server.client.get("/metrics", headers=USER).text.splitlines()

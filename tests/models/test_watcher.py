@@ -60,3 +60,13 @@ def test_an_archive_is_watched_and_a_reload_keeps_the_bounds_that_were_put(start
     assert (groups(), server.generate("a>")) == ([(1, 3)], expected_text("a>", 8, "new"))
     (store / "m.tar.gz").unlink()
     wait_until(lambda: server.client.get("/models/m").status_code == 404)
+
+
+def test_a_failed_start_leaves_the_server_up_until_the_file_is_mended(start, tmp_path):
+    server = start("--watch", model={"job_queue_size": "long"}).ready()
+    assert "serving.properties:2" in server.describe()["error"]
+    assert server.client.get("/ping").status_code == 500
+    scripted_model(tmp_path / "models/m")
+    wait_until(lambda: server.client.get("/ping").status_code == 200)
+    entry = server.client.get("/v1/models/m").json()
+    assert (entry["kind"], entry["task"], entry["max_model_len"]) == ("completion", "text-generation", 100_000)

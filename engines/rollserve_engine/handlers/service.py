@@ -134,6 +134,10 @@ class HuggingFaceService:
     def description(self) -> str:
         return str(self._task.description)
 
+    @property
+    def input_limit(self) -> int:
+        return int((self._task and self._task.token_limit) or 0)
+
     def parse_input(self, inputs: Input, tokenizer: Any = None, output_formatter: Any = None) -> tuple[Any, ...]:
         """Only for subclasses to extend: `reformat` calls it only where it has been overridden."""
         document = (self._format_input(inputs) or [self._decode(inputs)])[0]

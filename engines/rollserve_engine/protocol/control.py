@@ -40,6 +40,8 @@ class Ready(Message):
     cache_tokens: int = 0
     mapped_from: str = ""  # the entry of the packed cache whose weights it shares
     mapped_bytes: int = 0
+    takes_images: bool = False
+    input_limit: int = 0  # the tokens that a built-in task reads of one text
 
 
 @dataclass

@@ -90,7 +90,7 @@ def serve(
     trim_memory()
     capacity = backend.capacity
     sizes = capacity.max_length, capacity.blocks * capacity.block_size
-    channel.send([Ready(backend.description, *sizes, backend.mapped_from, backend.mapped_bytes)])
+    channel.send([Ready(backend.description, *sizes, backend.mapped_from, backend.mapped_bytes, bool(backend.images))])
 
     while True:
         while not channel.inbox.empty():

@@ -20,6 +20,11 @@ def served_names(model: Model) -> list[str]:
     return [name for name in (settings.served_model_name, model.name, hub_id) if name]
 
 
+def versioned_name(model: Model) -> str:
+    """What a `model` field calls this version alone."""
+    return f"{served_names(model)[0]}:{model.version}"
+
+
 def adapter_named(model: Model, wanted: object) -> str | None:
     """The adapter that a `model` field means, by its own name or as MODEL:ADAPTER. A model's name comes first."""
     if not (model.adapters and isinstance(wanted, str)) or wanted in served_names(model):
@@ -39,6 +44,9 @@ def choose_model(registry: Registry, wanted: str | None) -> tuple[Model, str | N
     if holders:
         model = registry.choose_among(holders)
         return model, adapter_named(model, wanted)
+    for model in () if matches else models:
+        if model.version and wanted in (model.title, versioned_name(model)):
+            return model, None
     if wanted in PLACEHOLDER_NAMES and not matches:
         wanted = None
     return registry.choose(matches[0] if matches and wanted not in matches else wanted), None

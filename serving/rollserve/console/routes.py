@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
+from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.routing import Match, Route
+from starlette.types import Scope
 
 from ..config.settings.value_types import Address
 
@@ -38,6 +40,19 @@ async def _file(request: Request) -> Response:
     return Response(found[0], headers=HEADERS, media_type=found[1])
 
 
+class BrowserRoute(Route):
+    """To any other client it does not exist."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        match, child = super().matches(scope)
+        wanted = match is Match.FULL and "text/html" in Headers(scope=scope).get("accept", "")
+        return (match, child) if wanted else (Match.NONE, {})
+
+
+async def _to_console(request: Request) -> Response:
+    return RedirectResponse(f".{PATH}")  # Relative, since a proxy may have cut a prefix off the path.
+
+
 def page_routes(apis: Mapping[str, str | None]) -> list[Route]:
     """`apis` are those at this address, each with the name of the setting whose key it asks for."""
 
@@ -45,7 +60,7 @@ def page_routes(apis: Mapping[str, str | None]) -> list[Route]:
         return JSONResponse({api: {"key": setting} for api, setting in apis.items()})
 
     files = [Route(PATH + path, _file) for path in ("", "/{name}", "/{folder}/{name}")]
-    return [Route(f"{PATH}/apis", list_apis), *files]
+    return [Route(f"{PATH}/apis", list_apis), *files, BrowserRoute("/", _to_console)]
 
 
 def console_url(address: Address) -> str | None:

@@ -36,6 +36,7 @@ from .adapters import AdapterRegistry, registrations_at_startup, saved_registrat
 from .bounds import Bounds, bounded, merged
 from .load_thread import LoadThread
 from .permissions import allows_url
+from .profile import Profile, profile_of
 from .sessions import Sessions
 from .state.records import SavedModel
 
@@ -98,6 +99,7 @@ class Model:
         if saved and self._restores_bounds:
             self.scaled = dict(saved.bounds)
         self.callers_waiting = 0  # for the files
+        self.refused_edit: str | None = None  # why its changed files are not in force, under `--watch`
         self._loaded = False
         self._downloads = downloads_of(context.config)
         self._load_thread = LoadThread(self.title, self._downloads)
@@ -199,6 +201,10 @@ class Model:
     @property
     def mode(self) -> Mode | None:
         return self._spec.plan.mode if self._spec else None
+
+    @property
+    def profile(self) -> Profile:
+        return profile_of(self._spec, self.pool.last_ready) if self._spec else Profile()
 
     @property
     def parsers(self) -> ParserSettings:

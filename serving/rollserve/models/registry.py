@@ -25,6 +25,7 @@ class Registry:
     def __init__(self, context: ServerContext, state: StateKeeper | None = None) -> None:
         self.context, self.state = context, state
         self.stopping = False
+        self.fatal: str | None = None  # why the server exits unasked
         self._models: dict[tuple[str, str | None], Model] = {}
         self._unlisted: set[Model] = set()  # replacements that are loading, and removed models that are draining
         self._tasks: set[asyncio.Task[None]] = set()
@@ -33,6 +34,10 @@ class Registry:
     @property
     def models(self) -> list[Model]:
         return sorted(self._models.values(), key=lambda model: model.labels)
+
+    @property
+    def unlisted(self) -> list[Model]:
+        return sorted(self._unlisted, key=lambda model: model.labels)
 
     def only(self, is_visible: Callable[[Model], bool]) -> "Registry":
         """A view to look models up in, as if no others were loaded."""
@@ -95,7 +100,12 @@ class Registry:
                 return self.add(source, Origin.API, saved=saved)
             except (ConfigError, OSError) as error:
                 refusal = str(error)
-        model = Model(source, Origin.API, self.context, saved=saved, refusal=refusal)
+        return self.add_refused(source, Origin.API, refusal)
+
+    def add_refused(self, source: Source, origin: Origin, refusal: str) -> Model:
+        """A model that only shows why it cannot be loaded."""
+        saved = self.state.record_of(source) if self.state else None
+        model = Model(source, origin, self.context, saved=saved, refusal=refusal)
         self._models[source.name, source.version] = model
         return model
 

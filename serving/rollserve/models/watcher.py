@@ -13,7 +13,7 @@ from rollserve_engine.metadata.gguf.names import part_names
 from ..artifacts.locations import Source
 from ..config.findings import Finding
 from ..config.properties import ConfigError
-from ..errors import NotSaved, ServingError
+from ..errors import LoadFailed, NotSaved, ServingError
 from .model import Model, Origin
 from .registry import Registry
 from .store import scan_store
@@ -69,6 +69,10 @@ class Watcher:
         self._warnings = set(warnings)
         return {source.path: (source, fingerprint(source.path)) for source in sources if source.path}
 
+    def covers(self, source: Source) -> bool:
+        """Whether mending its files would load it again."""
+        return source.path in self._watched
+
     async def run(self) -> None:
         log.info("Watching %s", self._store)
         while not self._registry.stopping:
@@ -112,6 +116,7 @@ class Watcher:
                     await self._save(f"The changes to {source.name} are forgotten")
             elif model:
                 log.info("%s has changed; replacing the workers of %s", source.path, model.title)
+                model.refused_edit = None
                 await registry.replace(model)
                 log.info("%s now serves with its new files", model.title)
             else:
@@ -135,3 +140,10 @@ class Watcher:
     def _explain(self, source: Source, model: Model | None, error: Exception) -> None:
         outcome = "keeps its old workers" if model and model.can_serve else "is not served"
         log.error("%s %s: %s", source.name, outcome, "; ".join(str(error).splitlines()))
+        registry = self._registry
+        if model and model.pool.failure:  # Its earlier cause may be mended by now.
+            model.pool.failure = LoadFailed(str(error))
+        elif model:
+            model.refused_edit = str(error)
+        elif isinstance(error, ConfigError) and all(other.title != source.title for other in registry.models):
+            registry.add_refused(source, Origin.WATCH, str(error))

@@ -61,6 +61,12 @@ def _saved_templates(files: Files) -> dict[str, str]:
     return {}
 
 
+def has_chat_template(own_template: str | None, files: Files) -> bool:
+    with suppress(LoadFailed, OSError, LookupError, TypeError, RecursionError):
+        return bool(own_template or _saved_templates(files))
+    return False
+
+
 def plan_parsers(settings: ModelSettings, own_template: str | None, files: Files | None) -> ParserSettings:
     template, variables = "", set[str]()
     # A template that cannot be read fails each chat with its cause, and the model still serves plain text.

@@ -29,7 +29,7 @@ from ..config.settings.value_types import MB, closest
 from ..errors import LoadFailed, OutOfMemory, Problem
 from . import petals, preparation, secure_mode
 from .caches import packed_cache, prefix_cache, sessions_of
-from .chat_template import check_chat_template, plan_parsers, read_chat_template
+from .chat_template import check_chat_template, has_chat_template, plan_parsers, read_chat_template
 from .checkpoint import check_config, check_files, file_warnings, guess_from_name
 from .diagnostics import diagnose
 from .handler_code import UserCode, check_entry_point, find_code
@@ -164,6 +164,7 @@ class Planner:
             packed_cache=packed_cache(self._server),
             prefix_cache=prefix_cache(self._server),
             sessions=sessions_of(self._name_without_version, self._settings, self._server),
+            has_chat_template=self.plan.handling.mode is Mode.ROLLING and has_chat_template(self._chat_template, files),
         )
         return preparation.complete(spec, self._server, report)
 

@@ -35,6 +35,7 @@ class ModelSpec:
     packed_cache: CacheDirectory | None = None
     prefix_cache: CacheDirectory | None = None
     sessions: SessionsConfig | None = None
+    has_chat_template: bool = False
 
     @property
     def folder(self) -> Path:

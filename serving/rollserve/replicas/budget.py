@@ -62,6 +62,14 @@ def _may_yield(worker: Worker, now: float) -> tuple[bool, bool]:
     return not worker.in_flight and now - worker.last_used >= IDLE_AFTER, now - worker.ready_at >= turn
 
 
+class Usage(NamedTuple):
+    """In bytes. `own` and `mapped` are measured, and only on this machine's CPU."""
+
+    estimated: int
+    own: int
+    mapped: int
+
+
 class MemoryBudget:
     def __init__(self, measure: Callable[[Device], int | None], cpu_limit: int | None = None) -> None:
         """`measure` gives what is free now, if that can be known."""
@@ -78,6 +86,12 @@ class MemoryBudget:
         mapped = [(one.mapped_from, self.needs[one].footprint.weights) for one in workers if one.mapped_from]
         repeated = sum(size for _, size in mapped) - sum(dict(mapped).values())
         return sum(self.needs[worker].footprint.total for worker in workers) - repeated
+
+    def usage(self, workers: Collection[Worker]) -> Usage:
+        """Mapped weights count once."""
+        local = [worker for worker in workers if not (worker.device.gpus or worker.processes[0].node)]
+        mapped = {worker.mapped_from: worker.mapped_bytes for worker in local}
+        return Usage(self._estimated(workers), sum(map(_own_bytes, local)), sum(mapped.values()))
 
     def shared_bytes(self, need: Need) -> int:
         """Its weights, if another worker of the model has them mapped."""

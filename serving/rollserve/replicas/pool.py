@@ -3,12 +3,13 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from rollserve_engine.protocol.base import Message
-from rollserve_engine.protocol.control import AdapterTable, Status
+from rollserve_engine.protocol.control import AdapterTable, Ready, Status
 
 from ..config.settings.model import ModelSettings
 from ..errors import LoadFailed, OutOfMemory, ServingError, Shortage, Unavailable
@@ -23,6 +24,12 @@ log = logging.getLogger("rollserve.pool")
 
 TICK = 0.25  # for what only time changes: idleness and back-off
 SHORTAGE_DELAY = 2.0  # between tries to replace a worker while the machine cannot afford one
+FAULTS_KEPT = 5
+
+
+class Fault(NamedTuple):
+    time: float  # since the epoch
+    cause: str
 
 
 class RequestQueue(WorkerListener, Protocol):
@@ -70,6 +77,9 @@ class Pool:
         self.workers: list[Worker] = []
         self.failure: ServingError | None = None
         self.closed: ServingError | None = None  # why no more requests are admitted
+        self.faults: deque[Fault] = deque(maxlen=FAULTS_KEPT)  # why workers ended, or could not start
+        self.lost_a_worker = False  # and none has become ready since
+        self.last_ready: Ready | None = None  # It still describes a model that sleeps.
         self._queue = queue
         self._adapters: AdapterTable | None = None
         self._wanting_a_worker = 0
@@ -142,6 +152,7 @@ class Pool:
                 if group.min_workers or not self._may_never_fit:
                     raise
                 log.error("%s cannot be loaded, and its requests will be refused: %s", self.name, error)
+                self._note_fault(f"No worker can start: {error}")
         self._spec = spec
         await self._wait_for_min_workers()
         for group in self.groups if not self.workers else ():
@@ -290,7 +301,7 @@ class Pool:
         ready = worker.ready
         sizes = f"; context of {ready.max_length} tokens, cache of {ready.cache_tokens}" if ready.max_length else ""
         log.info("%s is ready: %s, %d thread(s)%s", worker.name, ready.description, worker.threads, sizes)
-        self._has_served = True
+        self._has_served, self.last_ready, self.lost_a_worker = True, ready, False
         self._launcher.gpu_memory.invalidate()
         if self._spec:
             self._launcher.prepare_spare(self._spec, worker.device, at_once=False)
@@ -317,6 +328,8 @@ class Pool:
             for line in worker.failed_process.last_lines:
                 log.error("%s last wrote: %s", worker.name, line)
         if worker.ready:
+            self.lost_a_worker = True
+            self._note_fault(f"Worker {worker.id} {fault}")
             self._count_failure(f"a worker {fault}")
         elif worker.startup_failure:
             self._start_failed((OutOfMemory if worker.startup_failure.out_of_memory else LoadFailed)(fault))
@@ -333,6 +346,7 @@ class Pool:
             self.fail(error)
             return
         log.error("%s: a new worker could not start: %s", self.name, error)
+        self._note_fault(f"A new worker could not start: {error}")
         if self.ready_count() and self.has_min_workers:
             self._failures.hold_off(time.monotonic())
         elif self.has_min_workers and may_pass:  # No worker has failed; a later request may fit.
@@ -343,6 +357,11 @@ class Pool:
             self._failures.no_start_before = time.monotonic() + SHORTAGE_DELAY
         else:
             self._count_failure(str(error), may_give_up=not self.ready_count())
+
+    def _note_fault(self, cause: str) -> None:
+        if self.faults and self.faults[-1].cause == cause:  # Retries must not push out the fault that called for them.
+            self.faults.pop()
+        self.faults.append(Fault(time.time(), cause))
 
     def _count_failure(self, what: str, *, may_give_up: bool = True) -> None:
         now, limit = time.monotonic(), self.settings.retry_threshold

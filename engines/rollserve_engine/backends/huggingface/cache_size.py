@@ -10,6 +10,7 @@ from ...generation.backend import LoadError
 from ...generation.scheduling.sliding_window import most_window_blocks
 from ...kernels.interface import BLOCK_SIZE
 from ...metadata.architectures import Config, rope_length_cap
+from ...metadata.context import stated_context
 from ...metadata.machine import available_memory
 from ...protocol.config import EngineConfig
 from ...runners.base import PagedRunner, Runner
@@ -19,7 +20,6 @@ from ...runners.tensor_parallel import TensorParallelGroup
 log = logging.getLogger(__name__)
 
 DEFAULT_CONTEXT = 2048  # for a model whose config gives no limit
-LENGTH_FIELDS = ("max_position_embeddings", "max_seq_len", "max_decoder_position_embeddings")
 # The rest of a computer's free memory is left to other programs and to the steps themselves.
 CPU_CACHE_SHARE = 0.5
 GPU_STEP_RESERVE = 2 << 30
@@ -27,8 +27,7 @@ SLOTS_PER_SEQUENCE = 4  # of recurrent state: its own, and checkpoints
 
 
 def _context_length(text_config: Config, config: EngineConfig, runner: Runner) -> int:
-    stated = (text_config.get(name) or 0 for name in LENGTH_FIELDS)
-    length = next((value for value in stated if value > 0), config.max_length or DEFAULT_CONTEXT)
+    length = stated_context(text_config) or config.max_length or DEFAULT_CONTEXT
     rope_cap = None if runner.short_rope_length else rope_length_cap(text_config)
     limits = {
         "that is the model's own limit": length,

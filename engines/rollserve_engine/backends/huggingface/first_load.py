@@ -7,11 +7,11 @@ from typing import Any
 from ...generation.backend import Report
 from ...generation.defaults import GenerationDefaults
 from ...metadata.architectures import eos_ids
+from ...metadata.context import LENGTH_FIELDS
 from ...protocol.config import EngineConfig
 from ...runners.base import open_device
 from ...runners.loader import Loader
 from ...runners.tensor_parallel import TensorParallelGroup
-from .cache_size import LENGTH_FIELDS
 from .model import LoadedModel, ModelFiles, ModelInfo
 
 log = logging.getLogger(__name__)

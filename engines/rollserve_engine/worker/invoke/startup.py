@@ -160,7 +160,8 @@ def load_handler(channel: Channel, config: EngineConfig, handling: HandlerConfig
     if entry.output_formatter and not entry.own:
         log.warning("The output formatter has no effect: it is for rolling mode, and this model is in plain mode")
     what = f"the handler of {Path(handling.entry or '').name}" if entry.own else service.service.description
-    return partial(_serve_calls, channel, calls, Ready(f"{handling.mode} mode, {what}"))
+    ready = Ready(f"{handling.mode} mode, {what}", input_limit=0 if entry.own else service.service.input_limit)
+    return partial(_serve_calls, channel, calls, ready)
 
 
 def _serve_calls(channel: Channel, calls: Calls, ready: Ready) -> NoReturn:

@@ -13,9 +13,11 @@ from rollserve_engine.schemas.rendering import Document
 
 from ...errors import ContextLengthExceeded, GenerationFailed, InvalidInput, ModelNotFound, RateLimited, ServingError
 from ...http.responses import compact_json_response, json_response
+from ...logs import Sanitizer, secrets_of
+from ...models.model import Model
 from ..dialect import Dialect
 from ..inference import generate, submit
-from ..selection import choose_model, served_names
+from ..selection import choose_model, served_names, versioned_name
 from .parsing import parse_openai
 
 EMBEDDING_TASKS = ("text-embedding", "feature-extraction")
@@ -63,23 +65,36 @@ class OpenAiApi(Dialect):
         inference.properties["accept"] = "application/json"
         return await submit(model, inference, partial(parse_openai, model, is_chat=False))
 
-    def _entry(self, name: str, parent: str | None = None) -> Document:
-        entry = {"id": name, "object": "model", "created": STARTED, "owned_by": "rollserve"}
+    def _facts(self, model: Model) -> Document:
+        kind, task, context = model.profile
+        source = Sanitizer(secrets_of(self.settings)).mask(model.settings.model_id or model.source.url)
+        return {"model_name": model.name, "source": source, "kind": kind, "task": task, "max_model_len": context}
+
+    def _entry(self, name: str, model: Model, parent: str | None = None) -> Document:
+        entry = {"id": name, "object": "model", "created": STARTED, "owned_by": "rollserve", **self._facts(model)}
+        versions = [one for one in self._registry.versions(model.name) if one.version and not parent]
+        if versions:
+            entry["versions"] = [{"id": versioned_name(v), "version": v.version, **self._facts(v)} for v in versions]
         return entry | ({"parent": parent} if parent else {})
 
     def _adapter_entries(self) -> list[Document]:
         """An adapter is listed as MODEL:ADAPTER where its own name is ambiguous."""
         models = self.registry.models
-        pairs = dict.fromkeys(
-            (served_names(m)[0], entry.name) for m in models if m.adapters for entry in m.adapters.listed
-        )
+        pairs = {(served_names(m)[0], entry.name): m for m in models if m.adapters for entry in m.adapters.listed}
         uses = Counter([*(name for _, name in pairs), *(name for model in models for name in served_names(model))])
-        return [self._entry(name if uses[name] == 1 else f"{parent}:{name}", parent) for parent, name in pairs]
+        return [
+            self._entry(name if uses[name] == 1 else f"{parent}:{name}", model, parent)
+            for (parent, name), model in pairs.items()
+        ]
 
     async def list_models(self, request: Request) -> Response:
-        names = dict.fromkeys(served_names(model)[0] for model in self.registry.models)
-        return json_response({"object": "list", "data": [*map(self._entry, names), *self._adapter_entries()]})
+        named: dict[str, Model] = {}
+        for model in self.registry.models:
+            named.setdefault(served_names(model)[0], model)
+        return json_response(
+            {"object": "list", "data": [*map(self._entry, named, named.values()), *self._adapter_entries()]}
+        )
 
     async def show_model(self, request: Request) -> Response:
         model, adapter = choose_model(self.registry, name := request.path_params["name"])
-        return json_response(self._entry(name, adapter and served_names(model)[0]))
+        return json_response(self._entry(name, model, adapter and served_names(model)[0]))

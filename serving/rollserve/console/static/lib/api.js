@@ -44,10 +44,12 @@ async function httpError(reply) {
 export const urlOf = (path) => new URL(path, ROOT).href;
 
 export async function send(path, { method = "GET", body, signal } = {}) {
-  const headers = body ? { "Content-Type": "application/json" } : {};
+  const isForm = body instanceof FormData;
+  const headers = body && !isForm ? { "Content-Type": "application/json" } : {};
+  if (body && !isForm && typeof body !== "string") body = JSON.stringify(body);
   // A header is bytes, and the server compares them with its key's UTF-8.
   if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
-  const reply = await fetch(urlOf(path), { method, headers, signal, body: body && JSON.stringify(body) });
+  const reply = await fetch(urlOf(path), { method, headers, signal, body });
   if (!reply.ok) throw await httpError(reply);
   return reply;
 }

@@ -5,6 +5,7 @@ const formats = [0, 1].map((digits) => new Intl.NumberFormat("en", { maximumFrac
 export const number = (value) => formats[value < 100 ? 1 : 0].format(value);
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const duration = (seconds) => (seconds < 1 ? `${number(seconds * 1000)} ms` : `${number(seconds)} s`);
+export const memory = (bytes) => (bytes < 1e9 ? `${Math.ceil(bytes / 1e6)} MB` : `${number(bytes / 1e9)} GB`);
 export const joined = (...parts) => parts.filter(Boolean).join(" · ");
 
 export function age(time) {

@@ -47,7 +47,7 @@ export function scaleForm(device) {
     report(outcome, "Scaling…");
     try {
       await send(modelPath(latest.model), { method: "PUT", body });
-      report(outcome, `Scaled to between ${body.min_worker} and ${body.max_worker}.`);
+      report(outcome, "");
     } catch (error) {
       edited = true;
       report(outcome, `Not scaled: ${explain(error)}`, true);

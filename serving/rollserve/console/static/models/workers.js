@@ -41,13 +41,16 @@ function workerRow({ id }) {
 export function workerGroup({ name }) {
   const rows = keyed(html("ul", { class: "workers" }), (worker) => worker.id, workerRow);
   const none = html("p", { class: "muted" });
+  const bounds = html("p", { class: "muted bounds" });
   const form = scaleForm(name);
   return {
-    element: html("div", { class: "group" }, html("div", {}, rows.element, none), form.element),
+    element: html("div", { class: "group" }, html("div", {}, rows.element, none, bounds), form.element),
     update(group, { model, overview }) {
-      const resting = model.status === "Healthy" ? " The next request starts one." : "";
+      const resting = model.state === "Asleep" ? " The next request starts one." : "";
       rows.update(group.workers, model);
       setText(none, group.workers.length ? "" : `No worker on ${name}.${resting}`);
+      const origin = group.scaled ? ", as set through the API, which beats the settings" : "";
+      setText(bounds, `In force: ${group.minWorkers} to ${counted(group.maxWorkers, "worker")}${origin}.`);
       form.update(group, model, overview);
     },
   };

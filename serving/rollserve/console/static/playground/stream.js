@@ -23,10 +23,14 @@ export async function* generate({ path, body }, signal) {
     for await (const text of textsOf(reply)) yield { text };
     return;
   }
-  let finished = false;
+  let finished = !path.startsWith("v1/"); // Other routes mark no end.
   for await (const data of eventsOf(reply)) {
     if (data === "[DONE]") {
       finished = true;
+      continue;
+    }
+    if (!path.startsWith("v1/")) {
+      yield { text: `${data}\n` };
       continue;
     }
     const chunk = JSON.parse(data);

@@ -3,14 +3,15 @@
 import { byId, setText } from "../lib/dom.js";
 import { duration, number } from "../lib/format.js";
 
-const FIELDS = ["first-token", "token-rate", "token-count", "ending"];
+const FIELDS = ["first-token", "token-rate", "token-count", "ending", "reply-time"];
 const ENDINGS = { stop: "the model", length: "the limit" };
 
 const show = (id, text) => setText(byId(id), text);
 
 export const clearTiming = () => FIELDS.forEach((id) => show(id, "–"));
 
-export function startTiming() {
+// A reply that comes `whole` has only its time.
+export function startTiming(whole) {
   const now = () => performance.now() / 1000;
   const sent = now();
   let first, last;
@@ -19,6 +20,7 @@ export function startTiming() {
 
   return {
     note({ isToken, tokens, finish }) {
+      if (whole) return show("reply-time", duration(now() - sent));
       if (isToken) [last, count] = [now(), count + 1];
       count = tokens ?? count; // At the end comes the server's own count.
       first ??= last;

@@ -1,6 +1,7 @@
 // What was asked and answered. It follows the newest text, unless the reader has scrolled up.
 
 import { byId, html } from "../lib/dom.js";
+import { tableParts } from "../lib/table.js";
 
 const NEAR_END = 24; // pixels
 
@@ -26,15 +27,21 @@ export function transcript() {
   }
 
   return {
-    clear: () => log.replaceChildren(),
-    // A completion goes on from its prompt; a chat's answer stands apart.
-    begin(prompt, model, isChat) {
+    pane: (hint) => html("div", { class: "pane", "data-hint": hint }),
+    show(pane) {
+      if (log.firstChild === pane) return;
+      log.replaceChildren(pane);
+      following = true;
+      follow();
+    },
+    // A completion goes on from its prompt; any other answer stands apart.
+    begin(pane, prompt, model, goesOn, thumbnail) {
       const [reasoning, answer] = [new Text(), new Text()];
       const thought = html("p", { class: "reasoning muted", hidden: "" }, reasoning);
-      const lead = !isChat && html("span", { class: "muted" }, prompt);
+      const lead = goesOn && html("span", { class: "muted" }, prompt);
       const said = html("p", { class: "said" }, lead, html("span", { class: "answer" }, answer));
       const turn = html("div", { class: "turn writing" }, html("p", { class: "speaker muted" }, model), thought, said);
-      log.append(...(isChat ? [html("p", { class: "asked" }, prompt)] : []), turn);
+      pane.append(...(goesOn ? [] : [html("p", { class: "asked" }, thumbnail, prompt)]), turn);
       log.setAttribute("aria-busy", true); // A screen reader waits for the whole answer.
       following = true;
       follow();
@@ -43,6 +50,7 @@ export function transcript() {
         add(piece) {
           answer.appendData(piece.text ?? "");
           reasoning.appendData(piece.reasoning ?? "");
+          if (piece.table) turn.append(html("table", {}, ...tableParts(piece.table)));
           thought.hidden = !reasoning.length;
           follow();
         },
