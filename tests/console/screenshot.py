@@ -43,7 +43,6 @@ async def traffic(url, finished):
 
 def photograph(page):
     page.get_by_label("Temperature").fill("0")
-    page.locator(".settings > summary").click()
     page.wait_for_timeout(1000 * STRETCH * (len(CLIENTS) - 1))
     page.get_by_label("Prompt", exact=True).fill(QUESTION)
     page.keyboard.press("Enter")

@@ -127,7 +127,7 @@ def test_errors_are_shown_before_and_during_a_stream(page):
 def test_text_stays_text(page, server):
     expect(ask(page, prompt(say=MARKUP + "é😀"))).to_have_text(MARKUP + "é😀")
     page.locator("select").select_option("echo")
-    page.get_by_label("Completion").check()
+    page.get_by_role("radio", name="Completion").check()
     expect(ask(page, "<s>own handler")).to_have_text("<S>OWN HANDLER")
     expect(card(page, "echo").locator(".findings")).to_contain_text("option.<s>")
     expect(card(page, "echo").locator(".settings")).to_contain_text(f"option.chat_template={MARKUP[:20]}")
@@ -165,7 +165,7 @@ def test_loading_scaling_and_unloading(page, server, gate):
     expect(late).to_contain_text("Not scaled: 400: min_worker must be at most max_worker")
     scale(2, 2)
     expect(late.locator(".workers").get_by_text("Ready")).to_have_count(2)
-    expect(late).to_contain_text("In force: 2 to 2 workers, as set through the API")
+    expect(late).to_contain_text("In force: exactly 2 workers, as set through the API")
     for worker in server.workers("late", "READY"):
         expect(late).to_contain_text(f"pid {worker['pid']}")
     scale(1, 1)
@@ -239,7 +239,7 @@ def test_the_keyboard_is_enough(page, server):
     assert server.describe()["workerGroups"][0]["maxWorkers"] == 2
     server.client.put("/models/m?max_worker=1")
     expect(card(page).get_by_label("Max")).to_have_value("1")
-    expect(card(page)).to_contain_text("In force: 1 to 1 worker,")
+    expect(card(page)).to_contain_text("In force: exactly 1 worker,")
 
     tab_to(button(card(page), "Unload"))
     page.keyboard.press("Enter")
@@ -286,7 +286,7 @@ def test_the_keys_and_the_curl_command(visit, start, tmp_path):
     unlock(page, user)
     expect(wanted).to_contain_text("That key opens only the playground.")
     assert page.locator("article").count() == 0
-    page.get_by_label("Completion").check()
+    page.get_by_role("radio", name="Completion").check()
     page.get_by_label("Temperature").fill("0")
     text = "it's \"$(touch ran)\" `touch ran` $HOME \\n \\' ! é😀\n\t@file>"
     answer = ask(page, text, 12)

@@ -9,6 +9,7 @@ from playwright.sync_api import expect
 
 from tests.console.page import ask, button, card
 from tests.support.server import Server, write_properties
+from tests.support.sound import STORY
 from tests.support.task_checkpoints import save_head
 from tests.support.vision import as_file, picture, save_vision_language
 
@@ -22,7 +23,7 @@ def server(tmp_path_factory):
     store = tmp_path_factory.mktemp("kinds") / "models"
     save_head(store / "ranker", "ForSequenceClassification", labels=["score"])
     save_head(store / "sorter", "ForSequenceClassification", labels=["good", "bad"])
-    save_head(store / "vectors", "Model")
+    save_head(store / "vectors", "")
     save_vision_language(store / "eyes", "gemma3")
     for name in ("ranker", "sorter", "vectors", "eyes"):
         write_properties(store / name / "serving.properties", {"minWorkers": 0})
@@ -95,8 +96,6 @@ def test_an_image_in_a_chat(choose, server, tmp_path):
 
 
 def test_speech(choose, tmp_path):
-    from tests.support.sound import STORY
-
     page = choose("ears")
     (file := tmp_path / f"{AWKWARD}.ogg").write_bytes(STORY)
     page.get_by_label("Recording").set_input_files(file)

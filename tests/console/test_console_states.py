@@ -92,9 +92,9 @@ def test_a_chat_is_neither_lost_nor_redirected(visit, start, tmp_path):
     expect(page.locator("select")).to_have_value("m")
     ask(page, first := prompt(say="one"))
     wait_for_end(page, "the model")
-    page.get_by_label("Completion").check()
+    page.get_by_role("radio", name="Completion").check()
     expect(page.locator("#conversation")).to_have_text("Your chat with m is kept.")
-    page.get_by_label("Chat").check()
+    page.get_by_role("radio", name="Chat").check()
     expect(page.locator(".answer")).to_have_text("one")
 
     height = page.locator("#transcript").bounding_box()["height"]
@@ -130,4 +130,5 @@ def test_a_version_is_chosen_and_a_keys_usage_is_shown(visit, start, tmp_path):
     unlock(page, "admin-secret")
     expect_state(page, "Healthy", "m:2")
     expect_state(page, "Asleep", "m:1")
-    expect(page.locator("#keys tbody td")).to_have_text(["team", "1", "0", str(len(prompt(say="two"))), "4"])
+    # Its second request is the poll that was refused.
+    expect(page.locator("#keys tbody td")).to_have_text(["team", "2", "0", str(len(prompt(say="two"))), "4"])

@@ -138,7 +138,7 @@ paths:
           content: {<<: *object, text/plain: &transcript {schema: {type: string}}, text/vtt: *transcript, text/event-stream: *transcript}
         default: *error
   /v1/audio/translations: {post: {<<: *transcription, summary: Translate speech into English text}}
-  /v1/models: {get: {tags: [openai], summary: List the models, responses: *plain}}
+  /v1/models: {get: {tags: [openai], summary: "List the models, with their source, kind, task, context and versions", responses: *plain}}
   /v1/models/{name}:
     parameters: [{name: name, in: path, required: true, schema: {type: string}}]
     get: {tags: [openai], summary: Show a model, responses: *plain}

@@ -46,4 +46,7 @@ def profile_of(spec: ModelSpec, ready: Ready | None) -> Profile:
         limits = (stated_context(inner if isinstance(inner, dict) else spec.config), spec.settings.max_model_len)
         sees, context = not (spec.why_no_images or spec.settings.backend_class), min(filter(None, limits), default=None)
     kind = Kind.COMPLETION if not spec.has_chat_template else Kind.VISION if sees else Kind.CHAT
-    return Profile(kind, plan.task or "text-generation", context)
+    # Not the plan's: by the name of its class, a vision model passes for an encoder and a decoder.
+    return Profile(
+        kind, "text2text-generation" if spec.config.get("is_encoder_decoder") else "text-generation", context
+    )

@@ -46,13 +46,14 @@ export function activity() {
       const rolling = model.mode === "rolling";
       const pace = growth(rolling ? "generated_tokens_total" : "request_seconds_count") / (clock - earlier.clock);
       const steps = growth("batch_size_count");
+      const byTokens = ["embedding", "rerank"].includes(model.kind) && model.batchSize === 1; // It batches with no setting.
       const busy = workers.filter((worker) => worker.jobs).length;
 
       element.hidden = ["PENDING", "FAILED"].includes(model.status) && !model.requestInQueue;
       tokens.element.hidden = cache.element.hidden = !rolling;
       requests.element.hidden = rolling;
       (rolling ? tokens : requests).update(clock, pace);
-      batch.update(clock, steps ? growth("batch_size_sum") / steps : model.running / (busy || 1), model.batchSize);
+      batch.update(clock, steps ? growth("batch_size_sum") / steps : model.running / (busy || 1), byTokens ? null : model.batchSize);
       queue.update(clock, model.requestInQueue, model.queueSize);
       cache.update(clock, sum("cacheTokensUsed"), sum("cacheTokens"));
       totals.update(totalsOf(model));

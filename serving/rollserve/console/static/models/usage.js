@@ -4,7 +4,7 @@ import { byId, redrawn, setText } from "../lib/dom.js";
 import { counted, joined, memory, number, title } from "../lib/format.js";
 import { tableParts } from "../lib/table.js";
 
-const COUNTS = { Requests: "requests", "Over a limit": "refusals", "Prompt tokens": "prompt_tokens", Generated: "generated_tokens" };
+const COUNTS = { Requests: "requests", Limited: "refusals", "Tokens in": "prompt_tokens", "Tokens out": "generated_tokens" };
 
 // What is not on this machine's CPU is not measured.
 export const held = ({ own, mapped, estimated }) => (own ? memory(own + mapped) : estimated ? `about ${memory(estimated)}` : "");

@@ -50,7 +50,8 @@ export function workerGroup({ name }) {
       rows.update(group.workers, model);
       setText(none, group.workers.length ? "" : `No worker on ${name}.${resting}`);
       const origin = group.scaled ? ", as set through the API, which beats the settings" : "";
-      setText(bounds, `In force: ${group.minWorkers} to ${counted(group.maxWorkers, "worker")}${origin}.`);
+      const least = group.minWorkers === group.maxWorkers ? "exactly" : `${group.minWorkers} to`;
+      setText(bounds, `In force: ${least} ${counted(group.maxWorkers, "worker")}${origin}.`);
       form.update(group, model, overview);
     },
   };

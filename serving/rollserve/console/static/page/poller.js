@@ -22,7 +22,9 @@ export function startPolling(show) {
       return { data: await get(FEEDS[api]) };
     } catch (error) {
       if (!(error instanceof HttpError && [401, 403].includes(error.status))) throw error;
-      return (known[api] = error.status === 401 ? { locked: true } : { forbidden: error.message });
+      // Another key would help, unless it is the page's address that is refused.
+      const wrongKey = error.status === 401 || error.message.includes("a named key");
+      return (known[api] = wrongKey ? { locked: true } : { forbidden: error.message });
     }
   }
 
