@@ -135,7 +135,7 @@ def test_text_stays_text(page, server):
     register(server, MARKUP, write_properties(server.home / "models/<s>/serving.properties", {}))  # It has no weights.
     failed = card(page, MARKUP)
     expect(failed.locator("summary").first).to_contain_text(f"{MARKUP}Failed")
-    expect(failed.locator(".notice")).to_contain_text("<s>")
+    expect(failed.locator(".notice.bad")).to_contain_text("<s>")
     assert page.locator("main s, main img").count() == 0
     page.set_viewport_size({"width": 360, "height": 740})
     assert page.evaluate("document.documentElement.scrollWidth") == 360

@@ -132,3 +132,18 @@ def test_a_version_is_chosen_and_a_keys_usage_is_shown(visit, start, tmp_path):
     expect_state(page, "Asleep", "m:1")
     # Its second request is the poll that was refused.
     expect(page.locator("#keys tbody td")).to_have_text(["team", "2", "0", str(len(prompt(say="two"))), "4"])
+
+
+def test_a_model_waits_for_the_memory_of_one_that_drains(visit, start, tmp_path, gate):
+    scripted_model(tmp_path / "models/busy", {"minWorkers": 0})
+    server = start(model={"minWorkers": 0}, settings={"memory_budget_mb": 700}).ready()
+    stream = server.stream(prompt(hold=f"2:{gate}"), path="/predictions/busy").read(1)
+    page = visit(server.url)
+    page.locator("select").select_option("m")
+    answer = ask(page, prompt(say="at last"))
+    expect_state(page, "Waiting for memory")
+    expect_state(page, "Draining", "busy")
+    gate.touch()
+    stream.read()
+    expect(answer).to_have_text("at last")
+    expect_state(page, "Asleep", "busy")
