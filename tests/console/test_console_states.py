@@ -136,7 +136,7 @@ def test_a_version_is_chosen_and_a_keys_usage_is_shown(visit, start, tmp_path):
 
 def test_a_model_waits_for_the_memory_of_one_that_drains(visit, start, tmp_path, gate):
     scripted_model(tmp_path / "models/busy", {"minWorkers": 0})
-    server = start(model={"minWorkers": 0}, settings={"memory_budget_mb": 700}).ready()
+    server = start(model={"minWorkers": 0}, settings={"memory_budget_mb": 1200}).ready()
     stream = server.stream(prompt(hold=f"2:{gate}"), path="/predictions/busy").read(1)
     page = visit(server.url)
     page.locator("select").select_option("m")

@@ -32,7 +32,7 @@ function workerRow({ id }) {
       setText(load, worker.cacheTokens ? joined(counted(worker.jobs, "job"), cache) : "");
       setText(backend, worker.backend && `${worker.backend} · `);
       setText(process, joined(threads, (worker.ranks ?? [worker]).map(place).join(", ")));
-      setText(uptime, ` · up ${age(worker.startTime)}`);
+      setText(uptime, ` · ${`up ${age(worker.startTime)}`.replaceAll(" ", "\u00a0")}`);
       progress.update(model.status !== "PENDING" && worker.loading); // The first load has the model's own bar.
     },
   };
@@ -46,7 +46,7 @@ export function workerGroup({ name }) {
   return {
     element: html("div", { class: "group" }, html("div", {}, rows.element, none, bounds), form.element),
     update(group, { model, overview }) {
-      const resting = model.state === "Asleep" ? " The next request starts one." : "";
+      const resting = model.state === "Asleep" ? ` The next request ${model.faults.length ? "tries to start" : "starts"} one.` : "";
       rows.update(group.workers, model);
       setText(none, group.workers.length ? "" : `No worker on ${name}.${resting}`);
       const origin = group.scaled ? ", as set through the API, which beats the settings" : "";
