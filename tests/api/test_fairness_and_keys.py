@@ -180,7 +180,7 @@ def test_a_deferred_request_is_in_flight_until_it_ends_and_is_its_key_s_alone(se
         headers=key("single") | {"content-type": "application/jsonlines"},
     )
     assert records(lines) == [{"generated_text": expected_text("a>", 4)}] * 3
-    server.wait_for_log("key='single' model='m' prompt_tokens=6 tokens=12")
+    server.wait_for_log("model='m' tokens=12 prompt_tokens=6 key='single'")
 
 
 def test_tokens_are_counted_by_key_and_a_key_that_has_spent_them_is_told_how_long_to_wait(server):

@@ -15,4 +15,4 @@ def load_task(properties: Mapping[str, Any], *, packed: bool = False) -> Task:
     """
     from .catalog import load
 
-    return load(properties, packed)
+    return load(properties, packed=packed)

@@ -44,7 +44,7 @@ BUILT_IN: dict[str, Callable[[str, TaskCheckpoint], Task]] = {
 }
 
 
-def load(properties: Mapping[str, Any], packed: bool) -> Task:
+def load(properties: Mapping[str, Any], *, packed: bool = False) -> Task:
     checkpoint = TaskCheckpoint(Settings.read(properties))
     name = resolve_task(checkpoint.settings.task, checkpoint.default_task(), checkpoint.config.to_dict())
     if (reason := task_unsupported_reason(name, checkpoint.config.to_dict())) or name is None:

@@ -28,7 +28,7 @@ access_log = logging.getLogger("rollserve.access")
 
 REQUEST_ID = re.compile(r"[!-~]{1,128}")
 ACCESS_LINE = "{client} {method} {path} {status} {ms} ms id={request_id}"
-ACCESS_EXTRAS = ("key", "model", "prompt_tokens", "tokens", "error")
+ACCESS_EXTRAS = ("model", "tokens", "error", "prompt_tokens", "key")  # Programs read these: a new one goes last.
 NO_CACHING = {
     "pragma": "no-cache",
     "cache-control": "no-cache, no-store, must-revalidate, private",
