@@ -104,7 +104,7 @@ def test_two_images_give_transformers_prompt_and_answer(tmp_path, kind, monkeypa
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [("gemma3", {"cache_tokens": 112}), ("gemma4", {"int8": True}), ("qwen3_vl", {}), ("qwen3_5", {"int4": True})],
+    [("gemma3", {"cache_tokens": 128}), ("gemma4", {"int8": True}), ("qwen3_vl", {}), ("qwen3_5", {"int4": True})],
 )
 def test_the_same_bits_under_load_and_another_image_never_matches(tmp_path, kind, options):
     save_vision_language(tmp_path, kind, torch.bfloat16)

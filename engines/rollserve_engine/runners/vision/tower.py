@@ -33,7 +33,9 @@ class VisionTower:
         whole = checkpoint.open_lazily(
             transformers.AutoModelForImageTextToText, (*unused, "lm_head."), attn_implementation="sdpa"
         )
-        matrices = {matrix.name.removeprefix("model.") for matrix in find_matrices(whole)}
+        # torch's own attention, which SigLIP's head has, multiplies where `Upcasting` does not see it.
+        unseen = [module.out_proj for module in whole.modules() if isinstance(module, torch.nn.MultiheadAttention)]
+        matrices = {one.name.removeprefix("model.") for one in find_matrices(whole) if one.module not in unseen}
         self._model, self._device, self._on_cpu = whole.model, device, device.type == "cpu"
         for name in OTHER_MODULES:
             setattr(self._model, name, None)
