@@ -74,6 +74,14 @@ def test_coheres_clients_get_the_scores_of_sentence_transformers(server, judge):
         v2.rerank(**RANK | {"model": "absent"})
 
 
+def test_a_request_without_a_model_goes_to_the_only_cross_encoder_and_its_tokens_are_logged(server):
+    reply = server.post({"query": QUERY, "documents": TEXTS}, "/v1/rerank", headers={"x-request-id": "unnamed"}).json()
+    assert reply["results"] == server.post(RANK | {"documents": TEXTS}, "/v1/rerank").json()["results"]
+    logged = server.wait_for_log(r"id=unnamed (.*)\n")[1]
+    assert logged == f"model='ranker' prompt_tokens={reply['usage']['prompt_tokens']}"
+    assert "name a model" in server.post({"input": QUERY}, "/v1/embeddings").text
+
+
 def test_teis_and_vllms_forms(server, judge):
     logits = scores_of(judge, activation_fn=torch.nn.Identity())
     asked = {"model": "ranker", "query": QUERY, "texts": DOCUMENTS, "raw_scores": True, "return_text": True}

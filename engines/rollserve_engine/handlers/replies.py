@@ -125,7 +125,8 @@ def reply_of(call_id: int, output: Output, *, streams: bool = False) -> Reply:
         return Reply(call_id, int(output.code), headers, None)
     body = b"" if part is None or output.code in (204, 304) else bytes(as_bytes(part))
     error = _error_in(output, body) if output.code >= 400 else None
-    return Reply(call_id, int(output.code), headers, body, error, bad_request=output.message == BAD_INPUT)
+    prompt_tokens = output.prompt_tokens if type(output.prompt_tokens) is int else None  # A handler may set anything.
+    return Reply(call_id, int(output.code), headers, body, error, output.message == BAD_INPUT, prompt_tokens)
 
 
 class ReplyStream:

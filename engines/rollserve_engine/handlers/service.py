@@ -260,6 +260,7 @@ class HuggingFaceService:
                 outputs[index] = _failure(error)
         for index, result in zip(requests, self._task.run(list(requests.values())) if requests else (), strict=True):
             outputs[index] = _failure(result) if isinstance(result, Exception) else _success(result, batch[index])
+            outputs[index].prompt_tokens = requests[index].prompt_tokens
         return [outputs[index] for index in range(len(batch))]
 
 

@@ -68,6 +68,7 @@ class Reply(Message):
     body: bytes | None
     error: str | None = None  # for the log, and for APIs with their own shape of error
     bad_request: bool = False
+    prompt_tokens: int | None = None
 
 
 @dataclass

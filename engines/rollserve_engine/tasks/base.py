@@ -11,6 +11,7 @@ Work = TypeVar("Work")  # a request that has been checked and tokenized
 @dataclass
 class TaskRequest:
     document: Any  # the decoded body: usually {"inputs": ..., "parameters": {...}}, but it may be anything
+    prompt_tokens: int | None = None  # set by a task that counts them
 
 
 @dataclass
@@ -63,12 +64,16 @@ class BatchingTask(Task, Generic[Work]):
     def compute(self, works: list[Work]) -> list[Any]:
         """One result for each. It may be called again with a work that was part of a failed call."""
 
+    def count_tokens(self, work: Work) -> int | None:
+        return None
+
     def run(self, requests: Sequence[TaskRequest]) -> list[Any]:
         results: dict[int, Any] = {}
         works: dict[int, Work] = {}
         for index, request in enumerate(requests):
             try:
                 works[index] = self.prepare(request.document)
+                request.prompt_tokens = self.count_tokens(works[index])
             except Exception as error:
                 results[index] = error
         if works:

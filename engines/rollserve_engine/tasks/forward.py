@@ -147,6 +147,9 @@ class ForwardTask(BatchingTask[Work]):
 
     forward: SharedForward
 
+    def count_tokens(self, work: Work) -> int | None:
+        return sum(row.tokens for row in work.rows) or None  # An image has none.
+
     def compute(self, works: list[Work]) -> list[Any]:
         results = self.forward.run([row for work in works for row in work.rows])
         return [work.finish([results[row] for row in work.rows]) for work in works]

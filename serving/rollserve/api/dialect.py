@@ -15,6 +15,7 @@ from ..http.context import context_of, status_of
 from ..http.error_rates import ErrorRates
 from ..http.guards import bearer_token, named_key
 from ..models.model import Model
+from ..models.profile import Kind
 from ..models.registry import Registry
 from .inference import InferenceRequest, properties_of
 from .selection import ADAPTER_FIELD, choose_model, served_names
@@ -60,10 +61,10 @@ class Dialect(ABC):
             response.headers["www-authenticate"] = "Bearer"
         return response
 
-    async def read_json(self, request: Request) -> tuple[Model, InferenceRequest]:
+    async def read_json(self, request: Request, kind: Kind | None = None) -> tuple[Model, InferenceRequest]:
         """For an API whose body is JSON, with a `model` field that names a model or an adapter."""
         body = Body(await read_bytes(request, self.settings.max_request_size))
-        model, adapter = choose_model(self.registry, Fields("the body", await body.document()).text("model"))
+        model, adapter = choose_model(self.registry, Fields("the body", await body.document()).text("model"), kind)
         properties = properties_of(request, self.settings)
         query = [pair for pair in request.query_params.multi_items() if pair[0] == ADAPTER_FIELD]
         return model, InferenceRequest(body, context_of(request.scope), properties, query, adapter_as_model=adapter)

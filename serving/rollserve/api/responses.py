@@ -63,7 +63,7 @@ class GenerationResponse(ModelResponse):
             renderer.request, formatter_call, client=client, allow_while_draining=allow_while_draining
         )
         if not request.only_tokenize:
-            context.generation = self._request
+            context.generation, context.is_tokenized = self._request, True
 
     def cancel(self, error: ServingError) -> None:
         self._dispatcher.end(self._request, error)
@@ -179,6 +179,7 @@ class HandlerResponse(ModelResponse):
 
     async def _reply(self, head: Reply, chunk: bytes) -> AsyncGenerator[bytes]:
         self.status_code, self.raw_headers, self.streams = head.status, _raw(head.headers), head.body is None
+        self.context.is_tokenized = bool(head.prompt_tokens)
         if head.error is not None:
             if self._invocation.call.strict and head.status in (424, 507):
                 raise _as_error(head)

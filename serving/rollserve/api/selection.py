@@ -5,6 +5,7 @@ from rollserve_engine.schemas.request import GenerationRequest
 
 from ..errors import BadRequest, InvalidInput
 from ..models.model import Model
+from ..models.profile import Kind
 from ..models.registry import Registry
 
 ADAPTER_HEADERS = ("x-amzn-sagemaker-adapter-identifier", "adapter")  # the first wins
@@ -33,8 +34,8 @@ def adapter_named(model: Model, wanted: object) -> str | None:
     return next(filter(model.adapters.get, readings), None)
 
 
-def choose_model(registry: Registry, wanted: str | None) -> tuple[Model, str | None]:
-    """The model that a `model` field means, and the adapter if it names one."""
+def choose_model(registry: Registry, wanted: str | None, kind: Kind | None = None) -> tuple[Model, str | None]:
+    """The model that a `model` field means, and the adapter if it names one. `kind` is what the route needs."""
     models = registry.models
     matches = [model.name for model in models if wanted in served_names(model)]
     holders = [] if matches else [model for model in models if adapter_named(model, wanted)]
@@ -49,7 +50,20 @@ def choose_model(registry: Registry, wanted: str | None) -> tuple[Model, str | N
             return model, None
     if wanted in PLACEHOLDER_NAMES and not matches:
         wanted = None
+    if not wanted:
+        return _default_model(registry, kind), None
     return registry.choose(matches[0] if matches and wanted not in matches else wanted), None
+
+
+def _default_model(registry: Registry, kind: Kind | None) -> Model:
+    """Where there are several, the only one of that kind: TEI's clients cannot name a model."""
+    try:
+        return registry.choose(None)
+    except BadRequest:
+        names = {model.name for model in registry.models if kind and model.profile.kind is kind}
+        if len(names) != 1:
+            raise
+        return registry.choose(names.pop())
 
 
 def split_adapters(document: object) -> tuple[object, list[str | None]]:

@@ -51,7 +51,8 @@ class RequestContext:
     address: str = ""
     account: Account | None = None  # of its named key
     secret: str | None = field(default=None, repr=False)  # the key that it was let in with
-    prompt_tokens: int = 0  # estimated from the body's size, where a handler replies
+    prompt_tokens: int = 0
+    is_tokenized: bool = False  # Otherwise `prompt_tokens` is an estimate from the body's size.
     cached_tokens: int = 0
     generation: Request | None = None  # the last, if its body has several lines
 
@@ -141,7 +142,7 @@ class RequestContextMiddleware:
             "status": status,
             "ms": round(seconds * 1000, 1),
             "model": context.model,
-            "prompt_tokens": context.prompt_tokens if context.generation or context.account else 0,
+            "prompt_tokens": context.prompt_tokens if context.is_tokenized or context.account else 0,
             "tokens": context.tokens,
             "error": str(error) if error else None,
         }

@@ -83,6 +83,7 @@ def _http_attributes(scope: Scope, context: RequestContext) -> Attributes:
         "error.type": context.error and type(context.error).__name__,
         "gen_ai.provider.name": context.model and NAME,
         "gen_ai.request.model": context.model,
+        "gen_ai.usage.input_tokens": context.prompt_tokens if context.is_tokenized else None,
         "rollserve.request.id": context.id,
         "rollserve.key": context.key_name,
     }
@@ -97,7 +98,6 @@ def _generation_attributes(request: Request, context: RequestContext) -> Attribu
         "gen_ai.request.choice.count": generation.copies,
         "gen_ai.response.finish_reasons": stats.finish_reasons,
         "gen_ai.response.time_to_first_chunk": stats.first_token and stats.first_token - request.arrived,
-        "gen_ai.usage.input_tokens": context.prompt_tokens,
         "gen_ai.usage.cache_read.input_tokens": context.cached_tokens,
         "gen_ai.usage.output_tokens": context.tokens,
         "rollserve.resumptions": stats.resumptions,

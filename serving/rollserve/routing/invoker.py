@@ -331,7 +331,7 @@ class Invoker:
                 other.timer.restart()
         head = invocation.head
         if not isinstance(head, Delegated):  # The engine counts those exactly.
-            invocation.client.count(invocation.tokens, 0)
+            invocation.client.count((head and head.prompt_tokens) or invocation.tokens, 0)
         if not (error or invocation.pinned_to) and isinstance(head, Reply) and head.status < 400:
             self._metrics.answered(invocation.arrived)
         self.end(invocation, error)

@@ -60,6 +60,7 @@ class Output:
         self.stream_output_formatter: Callable[[Any], Any] | None = None
         self.finalize_function: Callable[..., Any] | None = None
         self.finalize_args: tuple[Any, ...] = ()
+        self.prompt_tokens: int | None = None  # as a built-in task counted them
 
     def __str__(self) -> str:
         return f"Output({self.code}, {self.message!r}, properties={self.properties}, parts={self.content.keys})"

@@ -9,6 +9,7 @@ from rollserve_engine.metadata.tasks import SPEECH
 from ...errors import InvalidInput
 from ...http.body import MULTIPART, Body
 from ...http.context import context_of
+from ...models.profile import Kind
 from ..dialect import Dialect
 from ..inference import InferenceRequest, invoke_task, properties_of
 from ..openai.routes import OpenAiApi
@@ -28,7 +29,7 @@ class AudioApi(Dialect):
         body = await Body.read(request, self.settings.max_request_size)
         if body.media_type != MULTIPART or "file" not in dict(body.form):
             raise InvalidInput("the body must be a multipart form with a `file`, as from `curl -F file=@a.wav`", "file")
-        model, _ = choose_model(self.registry, body.form_value("model") or None)
+        model, _ = choose_model(self.registry, body.form_value("model") or None, Kind.SPEECH)
         plan = (await model.spec()).plan
         if not plan.has_own_handler and plan.task != SPEECH:
             raise InvalidInput(f"model {model.title} serves {plan.task}, not {SPEECH}", "model")

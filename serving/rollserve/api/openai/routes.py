@@ -15,6 +15,7 @@ from ...errors import ContextLengthExceeded, GenerationFailed, InvalidInput, Mod
 from ...http.responses import compact_json_response, json_response
 from ...logs import Sanitizer, secrets_of
 from ...models.model import Model
+from ...models.profile import Kind
 from ..dialect import Dialect
 from ..inference import generate, submit
 from ..selection import choose_model, served_names, versioned_name
@@ -52,7 +53,7 @@ class OpenAiApi(Dialect):
         return await generate(model, inference, partial(parse_openai, model, is_chat="/chat/" in request.scope["path"]))
 
     async def embed(self, request: Request) -> Response:
-        model, inference = await self.read_json(request)
+        model, inference = await self.read_json(request, Kind.EMBEDDING)
         plan = (await model.spec()).plan
         if not plan.has_own_handler:
             if plan.task not in EMBEDDING_TASKS:

@@ -13,6 +13,7 @@ from rollserve_engine.schemas.tokenizing import ROUTE_PROPERTY
 
 from ...errors import GenerationFailed, InvalidInput, ServingError
 from ...http.responses import compact_json_response
+from ...models.profile import Kind
 from ...planning.mode import Mode
 from ..dialect import Dialect
 from ..inference import invoke_task, submit
@@ -40,7 +41,7 @@ class RetrievalApi(Dialect):
         return compact_json_response({"message": message}, status)
 
     async def answer(self, has_form: Callable[[object], bool], fields: str, request: Request) -> Response:
-        model, inference = await self.read_json(request)
+        model, inference = await self.read_json(request, Kind.RERANK)
         plan = (await model.spec()).plan
         if not plan.has_own_handler:
             if plan.task != "text-classification":
