@@ -4,7 +4,6 @@ import json
 import os
 import random
 import signal
-import socket
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +15,7 @@ import psutil
 import torch
 
 from tests.support.checkpoints import CORPUS, FUSED, SMOLLM2, save_tiny
-from tests.support.server import Server, is_gone, wait_until, write_properties
+from tests.support.server import Server, free_port, is_gone, wait_until, write_properties
 from tests.support.vision import SMOLVLM, image_part, picture, save_vision_language
 
 from .storm import STORMY_SHARE, Report
@@ -80,11 +79,6 @@ def make_chats(chance, count):
         document |= {"max_tokens": chance.randint(8, 120), "ignore_eos": True, "seed": index, "temperature": index % 2}
         chats.append(Chat(chance.choice(allowed if chance.random() < 0.9 else list(KEYS)), document))
     return chats
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 class Tenants:

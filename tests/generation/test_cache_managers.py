@@ -66,11 +66,7 @@ def storm(simulation, seed):
             prompt = chance.choice(stems)[: chance.randint(1, length - 1)]
             added = simulation.add(prompt, chance.randint(1, length - len(prompt)), *chance.choice(clients))
             stems.append(simulation.live[added].tokens)
-        simulation.schedule()
-        for id in chance.sample(list(simulation.flying), chance.randint(0, len(simulation.flying))):
-            simulation.land(id)
-        if (grounded := sorted(simulation.live.keys() - simulation.flying)) and chance.random() < 0.1:
-            simulation.drop(chance.choice(grounded))
+        simulation.step_at_random(chance)
     simulation.finish()
     assert sorted(simulation.pool.allocate() for _ in range(simulation.pool.size)) == list(range(simulation.pool.size))
 

@@ -77,6 +77,13 @@ class Simulation:
             self.land(id)
         return plan
 
+    def step_at_random(self, chance):
+        self.schedule()
+        for id in chance.sample(list(self.flying), chance.randint(0, len(self.flying))):
+            self.land(id)
+        if (grounded := sorted(self.live.keys() - self.flying)) and chance.random() < 0.1:
+            self.drop(chance.choice(grounded))
+
     def finish(self):
         while self.live:
             assert self.step().chunks or not self.live or self.schedule().chunks, "nothing can run"
@@ -104,11 +111,7 @@ def test_no_block_is_leaked_or_owned_twice_in_any_order_of_completion(seed, bloc
             simulation.add(
                 chance.choice(stems)[:length], chance.randint(1, blocks * BLOCK - length), *chance.choice(clients)
             )
-        simulation.schedule()
-        for id in chance.sample(list(simulation.flying), chance.randint(0, len(simulation.flying))):
-            simulation.land(id)
-        if (grounded := sorted(simulation.live.keys() - simulation.flying)) and chance.random() < 0.1:
-            simulation.drop(chance.choice(grounded))
+        simulation.step_at_random(chance)
     simulation.finish()
     pool = simulation.scheduler.pool
     assert sorted(pool.allocate() for _ in range(blocks)) == list(range(blocks))

@@ -21,7 +21,7 @@ from rollserve.http.context import RequestContext
 from rollserve.http.guards import RequireKey
 from rollserve.http.listener import overlaps
 from rollserve.http.tls import self_signed
-from tests.support.server import TIMEOUT, body
+from tests.support.server import TIMEOUT, body, free_port
 
 PEM = serialization.Encoding.PEM
 
@@ -91,11 +91,6 @@ def test_each_address_serves_only_its_own_api(start, tmp_path_factory):
 )
 def test_addresses_that_are_one_place(one, other, same):
     assert overlaps(ADDRESS.parse(one), ADDRESS.parse(other)) == same
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def test_two_spellings_of_one_port_are_explained(start):

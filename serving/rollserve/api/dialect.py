@@ -9,7 +9,7 @@ from starlette.routing import Route
 
 from rollserve_engine.schemas.fields import Fields
 
-from ..errors import RateLimited, ServingError, Unauthorized, Unavailable
+from ..errors import GenerationFailed, InvalidInput, RateLimited, ServingError, Unauthorized, Unavailable
 from ..http.body import Body, read_bytes
 from ..http.context import context_of, status_of
 from ..http.error_rates import ErrorRates
@@ -21,6 +21,11 @@ from .inference import InferenceRequest, properties_of
 from .selection import ADAPTER_FIELD, choose_model, served_names
 
 RETRY_AFTER_SECONDS = 1
+
+
+def usual_status(error: ServingError, status: int) -> int:
+    """DJL's 424 stands for both a bad input and a failed generation, which most APIs tell apart."""
+    return 400 if isinstance(error, InvalidInput) else 500 if isinstance(error, GenerationFailed) else status
 
 
 class Dialect(ABC):

@@ -14,11 +14,11 @@ from rollserve_engine.schemas.openai.renderers import ResponseMetadata
 from rollserve_engine.schemas.rendering import Renderer
 from rollserve_engine.schemas.request import GenerationRequest
 
-from ...errors import ContextLengthExceeded, GenerationFailed, InvalidInput, QueueFull, ServingError
+from ...errors import ContextLengthExceeded, InvalidInput, QueueFull, ServingError
 from ...http.bounded_json import run_parser
 from ...http.guards import bearer_token
 from ...http.responses import compact_json_response
-from ..dialect import Dialect
+from ..dialect import Dialect, usual_status
 from ..openai.translation import answer, count_tokens
 from ..selection import served_names
 from .parsing import parse
@@ -41,7 +41,7 @@ class AnthropicApi(Dialect):
 
     @staticmethod
     def render_error(error: ServingError, status: int, message: str) -> Response:
-        status = 400 if isinstance(error, InvalidInput) else 500 if isinstance(error, GenerationFailed) else status
+        status = usual_status(error, status)
         if isinstance(error, QueueFull) and status == QueueFull.status:
             status = OVERLOADED
         if isinstance(error, ContextLengthExceeded):  # It has no code of its own, so clients know it by these words.

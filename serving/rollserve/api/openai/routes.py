@@ -11,12 +11,12 @@ from starlette.routing import Route
 from rollserve_engine.schemas.openai.renderers import error_document
 from rollserve_engine.schemas.rendering import Document
 
-from ...errors import ContextLengthExceeded, GenerationFailed, InvalidInput, ModelNotFound, RateLimited, ServingError
+from ...errors import ContextLengthExceeded, InvalidInput, ModelNotFound, RateLimited, ServingError
 from ...http.responses import compact_json_response, json_response
 from ...logs import Sanitizer, secrets_of
 from ...models.model import Model
 from ...models.profile import Kind
-from ..dialect import Dialect
+from ..dialect import Dialect, usual_status
 from ..inference import generate, submit
 from ..selection import choose_model, served_names, versioned_name
 from .parsing import parse_openai
@@ -44,7 +44,7 @@ class OpenAiApi(Dialect):
 
     @staticmethod
     def render_error(error: ServingError, status: int, message: str) -> Response:
-        status = 400 if isinstance(error, InvalidInput) else 500 if isinstance(error, GenerationFailed) else status
+        status = usual_status(error, status)
         code = next((code for kind, code in ERROR_CODES.items() if isinstance(error, kind)), None)
         return compact_json_response(error_document(status, message, code, getattr(error, "parameter", None)), status)
 

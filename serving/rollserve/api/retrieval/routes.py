@@ -11,11 +11,11 @@ from starlette.routing import Route
 from rollserve_engine.schemas.retrieval import asks_for_ranking, asks_for_scores
 from rollserve_engine.schemas.tokenizing import ROUTE_PROPERTY
 
-from ...errors import GenerationFailed, InvalidInput, ServingError
+from ...errors import InvalidInput, ServingError
 from ...http.responses import compact_json_response
 from ...models.profile import Kind
 from ...planning.mode import Mode
-from ..dialect import Dialect
+from ..dialect import Dialect, usual_status
 from ..inference import invoke_task, submit
 from .tokenizing import parse_detokenize, parse_tokenize
 
@@ -37,7 +37,7 @@ class RetrievalApi(Dialect):
 
     @staticmethod
     def render_error(error: ServingError, status: int, message: str) -> Response:
-        status = 400 if isinstance(error, InvalidInput) else 500 if isinstance(error, GenerationFailed) else status
+        status = usual_status(error, status)
         return compact_json_response({"message": message}, status)
 
     async def answer(self, has_form: Callable[[object], bool], fields: str, request: Request) -> Response:
