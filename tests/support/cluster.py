@@ -13,11 +13,10 @@ from pathlib import Path
 import httpx
 import psutil
 
+from .network import NAMESPACE, PIPES
 from .server import REPOSITORY, TIMEOUT, Server, is_gone, wait_until
 
-NAMESPACE = (sys.executable, "-P", str(Path(__file__).with_name("namespace.py")))
 NODE = (sys.executable, "-P", str(Path(__file__).with_name("ray_node.py")))
-PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 
 
 class ClusterServer(Server):

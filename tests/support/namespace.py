@@ -1,12 +1,15 @@
 """A network namespace with only loopback, in which a test can start processes.
 
-`python namespace.py` makes one, says whether it could, and keeps it until its input closes.
+`python namespace.py` makes one, says whether it could, and keeps it until its input closes. It then kills
+whatever still runs there, so a test that is itself killed leaves nothing behind.
 `python namespace.py PID COMMAND...` becomes the command, in that process's namespace.
 """
 
+import contextlib
 import ctypes
 import fcntl
 import os
+import signal
 import socket
 import struct
 import sys
@@ -39,15 +42,34 @@ def enter(pid):
             with open(theirs) as file:
                 if libc.setns(file.fileno(), 0):
                     raise OSError(ctypes.get_errno(), f"cannot enter {theirs}")
-    assert [name for _, name in socket.if_nameindex()] == ["lo"]
+
+
+def residents():
+    """The other processes of this namespace."""
+    found, own = [], os.readlink("/proc/self/ns/net")
+    for pid in {int(name) for name in os.listdir("/proc") if name.isdigit()} - {os.getpid()}:
+        with contextlib.suppress(OSError):
+            if os.readlink(f"/proc/{pid}/ns/net") == own:
+                found.append(pid)
+    return found
+
+
+def hold():
+    try:
+        isolated = create()
+    except PermissionError:
+        isolated = False
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C ends the test, which closes the input.
+    print("isolated" if isolated else "refused", flush=True)
+    sys.stdin.read()
+    while isolated and (pids := residents()):
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
         enter(sys.argv[1])
-        os.execv(sys.argv[2], sys.argv[2:])
-    try:
-        print("isolated" if create() else "refused", flush=True)
-    except PermissionError:
-        print("refused", flush=True)
-    sys.stdin.read()
+        os.execvp(sys.argv[2], sys.argv[2:])
+    hold()

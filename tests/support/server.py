@@ -138,8 +138,12 @@ class Server:
 
         return wait_until(found, f"{pattern!r} in the log", timeout=2 * TIMEOUT)
 
+    def reachable(self, url):
+        """Where the test finds what the server calls by this URL."""
+        return url
+
     def listening(self, **options):
-        self.url = self.wait_for_log(r"Listening on (\S+)")[1]
+        self.url = self.reachable(self.wait_for_log(r"Listening on (\S+)")[1])
         if self.client is None:
             limits = httpx.Limits(max_connections=None)
             self.client = httpx.Client(base_url=self.url, timeout=TIMEOUT, limits=limits, trust_env=False, **options)
