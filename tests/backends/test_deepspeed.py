@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import subprocess
 import sys
 
 import psutil
@@ -11,14 +10,13 @@ import pytest
 import torch
 import transformers
 
-from rollserve_engine.metadata.architectures import SHARDABLE_TYPES, max_ranks
 from tests.backends.test_served_parity import CRAMPED, check_parity
 from tests.support import checkpoints
 from tests.support.checkpoints import SERVED, SMOLLM2, assert_greedy, save_tiny, transformers_model
 from tests.support.server import REPOSITORY, TIMEOUT, Stream, is_gone, text_of, wait_until, write_properties
 
 TWO_RANKS = {"engine": "DeepSpeed", "option.tensor_parallel_degree": 2}
-SERVED_SHARDED = ("qwen2", "gpt_neox", "gpt_bigcode")
+SERVED_SHARDED = ("qwen2", "gpt_bigcode", "qwen3_next", "opt")
 
 REPORT = {"option.max_rolling_batch_size": 32}
 METRICS = {"gpu.minWorkers": 1, "gpu.maxWorkers": 1, "log_model_metric": "true", "metrics_aggregation": 10}
@@ -55,30 +53,12 @@ def test_two_ranks_give_the_tokens_of_one_process(start, tmp_path, name):
     directory = tiny_model(tmp_path, name, CRAMPED | TWO_RANKS)
     server = start().ready()
     assert f"DeepSpeed on 2 rank(s), {'fused' if name in checkpoints.FUSED else 'flat'} runner" in server.log
+    assert "The ranks exchange their sums through shared memory" in server.log
+    first, second = (
+        {cpu for one in rank.threads() for cpu in os.sched_getaffinity(one.id)} for rank in ranks_of(server)
+    )
+    assert not first & second
     check_parity(server, directory)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["dense", "quantized"])
-def test_every_shardable_architecture_agrees_with_transformers(tmp_path, kind):
-    """In one pair of processes, since importing takes far longer than loading. A load makes the comparison."""
-    names = [
-        name for name, (family, shape) in SERVED.items() if max_ranks({"model_type": family, "n_head": 2, **shape})
-    ]
-    assert {SERVED[name][0] for name in names} == SHARDABLE_TYPES
-    directories = [save_tiny(tmp_path / f"{name}-{kind}", *SERVED[name]) for name in names]
-    command = [sys.executable, "-m", "tests.support.ranks", tmp_path / "store"]
-    ranks = [
-        subprocess.Popen([*command, rank, *directories], cwd=REPOSITORY, stdout=subprocess.PIPE, text=True)
-        for rank in "01"
-    ]
-    try:
-        pattern = rf"DeepSpeed on 2 rank\(s\), (\w+) runner.* {'float32' if kind == 'dense' else '8-bit'} weights"
-        runners = [re.findall(pattern, rank.communicate()[0]) for rank in ranks]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    assert runners == [["fused" if name in checkpoints.FUSED else "flat" for name in names]] * 2
 
 
 @pytest.mark.slow
@@ -178,15 +158,16 @@ def test_starcoder_streams_under_the_settings_that_did_not(start, tmp_path, sett
 
 @pytest.mark.slow
 def test_what_autotp_cannot_shard_runs_in_one_process(start, tmp_path):
-    directory = tiny_model(tmp_path, "gpt2", CRAMPED | TWO_RANKS)
+    directory = tiny_model(tmp_path, "gpt2", CRAMPED | TWO_RANKS, activation_function="relu")
     server = start().ready()
     assert "AutoTP cannot shard this gpt2 model" in server.log
     assert len(ranks_of(server)) == 1
     check_parity(server, directory)
 
 
-def test_without_the_extra_the_error_gives_the_install_command(start, tmp_path):
-    tiny_model(tmp_path, "llama", TWO_RANKS)
+@pytest.mark.slow
+def test_without_the_extra_a_model_that_needs_autotp_gives_the_install_command(start, tmp_path):
+    tiny_model(tmp_path, "opt", TWO_RANKS)
     # To Python, a module that is None is one that cannot be found.
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['deepspeed'] = None")
     server = start(variables={"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])})

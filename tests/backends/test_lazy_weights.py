@@ -11,6 +11,7 @@ CUTS = {
     "rows": lambda weight: torch.cat([weight[2:4], weight[6:8]]),
     "whole_groups": lambda weight: weight[:, 32:],
     "half_a_group": lambda weight: weight[:, 48:],
+    "a_quarter": lambda weight: weight[:, 40:],
     "none": lambda weight: weight,
 }
 
@@ -23,5 +24,5 @@ def test_each_cut_of_a_stand_in_is_made_of_the_lazy_weight(caplog):
             model[name].data = cut(model[name])
     for name, cut in CUTS.items():
         assert torch.equal(model[name].dequantized(), cut(whole[name].dequantized()))
-        assert is_quantized(model[name]) == (name != "half_a_group")
+        assert is_quantized(model[name]) == (name != "a_quarter")
     assert "1 shards" in caplog.text

@@ -6,6 +6,8 @@ from torch.testing import assert_close
 
 from rollserve_engine.kernels.cpu.kernels import CpuKernels
 from rollserve_engine.kernels.interface import Rows
+from rollserve_engine.kernels.lazy_tensor import is_quantized
+from rollserve_engine.weights.views import take_columns
 from tests.kernels.test_cpu_kernels import REFERENCE, TARGETS
 from tests.support.quantized import SCHEMES, random_weight
 
@@ -52,6 +54,15 @@ def test_codes_are_held_and_multiplied_as_stored(target, scheme):
         assert_near(row, expected, 1e-4)
     for rows in range(14):
         assert torch.equal(ours(x[1 : 1 + rows]), together[1 : 1 + rows])
+
+
+@pytest.mark.parametrize("scheme", ["q4_k", "q6_k", "awq", "table", "rows"])
+@pytest.mark.parametrize("start", [192, pytest.param(96, marks=pytest.mark.slow)])
+def test_a_rank_keeps_the_codes_of_columns_that_begin_inside_a_block(host, scheme, start):
+    weight, x = random_weight(scheme, 40, 600), exact_rows(7, 600 - start)
+    shard, expected = take_columns(weight, slice(start, 600)), weight.dequantized()[:, start:]
+    assert is_quantized(shard)
+    assert_near(host.pack([shard])(x), x @ expected.T, 1e-4)
 
 
 @pytest.mark.parametrize(("scheme", "tolerance"), [("q4_0", 0.04), ("q8_0", 0.03)])

@@ -46,6 +46,8 @@ def test_a_layout_that_does_not_fit_gives_both_numbers(settings, error):
 
 LLAMA = {"model_type": "llama", "num_attention_heads": 9, "num_key_value_heads": 3}
 STARCODER = {"model_type": "gpt_bigcode", "n_head": 48, "num_key_value_heads": 1, "multi_query": True}
+FLAT_LLAMA = LLAMA | {"hidden_act": "gelu"}
+PHI3 = {"model_type": "phi3", "num_attention_heads": 32, "auto_map": {"AutoModelForCausalLM": "own.Model"}}
 NAMED = {"engine": "DeepSpeed"}
 
 
@@ -59,12 +61,33 @@ NAMED = {"engine": "DeepSpeed"}
         ({"rolling_batch": "deepspeed", "tensor_parallel_degree": "max"}, 0, LLAMA, (1, True), None),
         ({"entry_point": "djl_python.deepspeed", "tensor_parallel_degree": 2}, 0, LLAMA, (2, True), None),
         ({"engine": "MPI", "tensor_parallel_degree": 4}, 0, LLAMA, (1, False), "only engine=DeepSpeed"),
-        (NAMED | {"tensor_parallel_degree": 8}, 0, LLAMA, (3, True), "lowered to 3, as many as it has heads"),
+        (NAMED | {"tensor_parallel_degree": 8}, 0, FLAT_LLAMA, (3, True), "lowered to 3, as many as it has heads"),
+        ({"runner": "flat"}, 4, LLAMA, (3, True), "lowered to 3"),
+        ({}, 8, LLAMA, (8, True), None),
+        ({}, 16, LLAMA, (9, True), "lowered to 9"),
+        ({}, 4, {"model_type": "qwen3_next", "num_attention_heads": 16, "linear_num_key_heads": 2}, (2, True), "to 2"),
+        ({}, 2, {"model_type": "gemma3", "text_config": {"model_type": "gemma3_text"}}, (2, True), None),
+        (
+            {},
+            2,
+            {"model_type": "qwen2_vl", "num_attention_heads": 12, "rope_scaling": {"type": "mrope"}},
+            (2, True),
+            None,
+        ),
+        ({}, 2, PHI3, (2, True), None),
+        ({"trust_remote_code": True}, 2, PHI3, (1, False), "split by layers"),
+        ({}, 2, PHI3 | {"rope_scaling": {"type": "spiral"}}, (1, False), "split by layers"),
         (NAMED | {"tensor_parallel_degree": 8}, 0, STARCODER, (4, True), "lowered to 4, the number of cores"),
         ({}, 8, STARCODER, (8, True), None),
-        (NAMED | {"tensor_parallel_degree": 2}, 0, STARCODER | {"multi_query": False}, (1, False), "cannot shard"),
-        ({}, 2, {"model_type": "gpt2", "n_head": 12}, (1, False), "split by layers over 2 GPUs"),
-        ({}, 2, LLAMA | {"num_key_value_heads": 1}, (1, False), "split by layers"),
+        (NAMED | {"tensor_parallel_degree": 2}, 0, {"model_type": "bloom", "n_head": 8}, (1, False), "cannot shard"),
+        (
+            {},
+            2,
+            {"model_type": "gpt2", "n_head": 12, "activation_function": "relu"},
+            (1, False),
+            "split by layers over 2 GPUs",
+        ),
+        ({}, 2, FLAT_LLAMA | {"num_key_value_heads": 1}, (1, False), "split by layers"),
     ],
 )
 def test_ranks_and_back_end(settings, gpus, config, expected, warning):

@@ -49,7 +49,7 @@ FILES = {
         ("dense", "quantize=awq", 0, "int4", "NOTE quantize=awq is served as int4: these bfloat16 weights are rounded"),
         ("dense", "quantize=fp8", 0, "int8", "NOTE quantize=fp8 is served as int8"),
         ("dense", "quantize=int4", 1, "", "WARNING option.quantize IS NOT APPLIED on a GPU"),
-        ("dense", "quantize=int4 engine=DeepSpeed", 0, "int8", "WARNING .* is served as int8 under DeepSpeed"),
+        ("dense", "quantize=int4 engine=DeepSpeed", 0, "int4", ""),
         ("AWQ", "engine=DeepSpeed", 0, "", ""),
         ("dense", "kv_cache_dtype=int8", 1, "", "WARNING option.kv_cache_dtype IS NOT APPLIED on a GPU"),
         ("dense", "kv_cache_dtype=int8 rolling_batch=disable", 0, "", "WARNING kv_cache_dtype has no effect"),

@@ -1,34 +1,57 @@
-"""`python -m tests.support.ranks STORE RANK DIRECTORY...` is one of two ranks that load each checkpoint in turn.
+"""Real ranks without a server. Tests share the processes, since importing takes far longer than a load."""
 
-A directory whose name ends in `-quantized` is read as a `WidenedCheckpoint`.
-"""
+import functools
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 
-import sys
-from dataclasses import replace
-
-import pytest
 import torch
 
-from rollserve_engine.backends.deepspeed.autotp import AutoTensorParallel
+from rollserve_engine.backends.deepspeed import shared_region
 from rollserve_engine.backends.deepspeed.group import RankGroup
-from rollserve_engine.backends.huggingface.backend import HuggingFaceBackend
 from rollserve_engine.protocol.config import EngineConfig
-from tests.support.widened import read_as_quantized
+
+CPU = torch.device("cpu")
+TIMEOUT = 600
+this_rank = {}
 
 
-def main(store, rank, *directories):
-    config, cpu = (
-        EngineConfig("", 4, 1, rank=int(rank), ranks=2, rank_timeout=120, cache_tokens=128),
-        torch.device("cpu"),
-    )
-    tp_group = AutoTensorParallel(RankGroup(config, torch.distributed.FileStore(store, 2), cpu), cpu)
-    for directory in directories:
-        with pytest.MonkeyPatch.context() as monkeypatch:
-            if directory.endswith("-quantized"):
-                read_as_quantized(monkeypatch)
-            backend = HuggingFaceBackend(replace(config, model_path=directory), lambda progress: None, tp_group)
-        print(backend.description)
+def _join(store, rank, size, shares_memory):
+    if not shares_memory:  # as on different machines
+        shared_region.share_memory = lambda *how: None
+    config = EngineConfig("", 1, 1, rank=rank, ranks=size, rank_timeout=TIMEOUT)
+    this_rank["group"] = RankGroup(config, torch.distributed.FileStore(store, size), CPU)
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def _call(function, *arguments, **options):
+    return function(this_rank["group"], *arguments, **options)
+
+
+class Ranks:
+    def __init__(self, pools):
+        self.pools = pools
+
+    def submit(self, rank, function, *arguments, **options):
+        """`function` gets the rank's group first."""
+        return self.pools[rank].submit(functools.partial(_call, function, *arguments, **options))
+
+    def run(self, function, *arguments, **options):
+        futures = [self.submit(rank, function, *arguments, **options) for rank in range(len(self.pools))]
+        return [future.result(TIMEOUT) for future in futures]
+
+
+@contextmanager
+def start_ranks(folder, size, shares_memory=True):
+    pools = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in range(size)]
+    try:
+        joins = [
+            pool.submit(_join, str(folder / "store"), rank, size, shares_memory) for rank, pool in enumerate(pools)
+        ]
+        for join in joins:
+            join.result(TIMEOUT)
+        yield Ranks(pools)
+    finally:
+        for pool in pools:
+            for process in pool._processes.values():
+                process.kill()
+            pool.shutdown()

@@ -23,27 +23,28 @@ class WithEveryPart(MatrixSource):
 
 
 @pytest.mark.parametrize(
-    ("columns", "order", "keeps_codes"),
+    ("columns", "order", "block"),
     [
-        (range(64), None, True),
-        (range(64, 176), None, True),
-        (range(32, 128), None, False),
-        (range(96), None, False),
-        ([*range(64), *range(128, 176)], None, False),
-        (range(64), torch.arange(176).flip(0), False),
+        (slice(0, 64), None, 64),
+        (slice(64, 176), None, 64),
+        (slice(32, 128), None, 32),
+        (slice(96, 176), None, 32),
+        (slice(0, 48), None, None),
+        (slice(8, 176), None, None),
+        (slice(0, 64), torch.arange(176).flip(0), None),
     ],
 )
-def test_columns_keep_their_codes_if_they_are_whole_blocks(columns, order, keeps_codes):
-    matrix, ids = LazyTensor.of(WithEveryPart(order), torch.float32)[1:], torch.tensor(columns)
-    taken = take_columns(matrix, ids)
-    assert is_quantized(taken) == keeps_codes
-    assert torch.equal(taken.dequantized(), matrix.dequantized()[:, ids])
+def test_columns_keep_their_codes_in_blocks_that_fit_the_cut(columns, order, block):
+    matrix = LazyTensor.of(WithEveryPart(order), torch.float32)[1:]
+    taken = take_columns(matrix, columns)
+    assert (is_quantized(taken) and taken.runs[0].source.scheme.block) == (block or False)
+    assert torch.equal(taken.dequantized(), matrix.dequantized()[:, columns])
 
 
 def test_rows_keep_their_codes():
-    matrix, ids = LazyTensor.of(WithEveryPart(), torch.float32), torch.tensor([0, 1, 4, 5, 2])
-    assert is_quantized(take_rows(matrix, ids))
-    assert torch.equal(take_rows(matrix, ids).dequantized(), matrix.dequantized()[ids])
+    matrix, rows = LazyTensor.of(WithEveryPart(), torch.float32), [slice(0, 2), slice(4, 6), slice(2, 3)]
+    assert is_quantized(take_rows(matrix, rows))
+    assert torch.equal(take_rows(matrix, rows).dequantized(), matrix.dequantized()[[0, 1, 4, 5, 2]])
 
 
 def test_a_transposed_matrix_can_be_read_by_its_own_rows():

@@ -3,7 +3,6 @@
 import importlib
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 
 from ..generation.backend import Backend, LoadError, Report
 from ..protocol.config import EngineConfig
@@ -27,15 +26,10 @@ def import_backend(config: EngineConfig, report: Report) -> Callable[[], Backend
 
 
 def _import_deepspeed(config: EngineConfig, report: Report) -> Callable[[], Backend]:
-    if not find_spec("deepspeed"):
-        raise LoadError(
-            "this model asks for DeepSpeed, which is not installed; "
-            'in the folder of rollserve, run: pip install ".[deepspeed]"'
-        )
     from .deepspeed.group import open_store
 
     # First, so that the other ranks do their slow imports while we do ours.
     store = open_store(config, report)
     from .deepspeed.backend import DeepSpeedBackend
 
-    return partial(DeepSpeedBackend, config, report, store)
+    return partial(DeepSpeedBackend.join, config, report, store)

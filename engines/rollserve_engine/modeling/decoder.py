@@ -1,7 +1,7 @@
 """A whole decoder: its embedding, the program of its layers, and its head."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -81,11 +81,20 @@ class Decoder:
         head, embedding = (root / HEAD).matrix, (decoder / family.embedding).matrix
         if identity(head.weight) == identity(embedding.weight):
             both = NamedMatrix([*head.names, *embedding.names], head.weight)
-            self.head = self._embedding = packer.pack([both], Role.HEAD, (root / HEAD).bias)
+            self.head = self._embedding = self.program.pack_vocabulary(both, Role.HEAD, (root / HEAD).bias)
         else:
-            self.head, self._embedding = root.pack([HEAD], Role.HEAD), packer.pack([embedding], Role.EMBEDDING)
+            self.head = self.program.pack_vocabulary(head, Role.HEAD, (root / HEAD).bias)
+            self._embedding = self.program.pack_vocabulary(embedding, Role.EMBEDDING)
         self.program.embed_tokens(self._embedding, self.program.residual, description.embedding_scale)
+        self._sum_embeddings = self._sum_over_ranks([out for _, out, _ in self.program.embeddings])
+        self._sum_deepstack = self._sum_over_ranks(self._deepstack)
         self.packed = weights.finish(description)
+
+    def _sum_over_ranks(self, buffers: list[Tensor]) -> Callable[[], None]:
+        program, collectives = self.program, self.program.packer.collectives
+        if not collectives:
+            return lambda: None
+        return program.kernels.program([collectives.all_reduce(buffer, buffer, program.rows) for buffer in buffers])
 
     def _add_deepstack(self, index: int) -> None:
         """Qwen3-VL adds more of an image's features after each of the first layers."""
@@ -109,6 +118,7 @@ class Decoder:
         for table, out, scale in program.embeddings:
             out[:rows] = table.lookup(token_ids) if scale == 1 else table.lookup(token_ids) * scale
         self._place_features(pictured, features)
+        self._sum_embeddings()
         if self._positions:
             program.residual[:rows] += self._positions.lookup(positions)
         for rope, tables in program.rotary_tables.items():
@@ -124,5 +134,9 @@ class Decoder:
         self._has_deepstack_rows = bool(rows)
         if rows:
             buffers = self.program.residual, *self._deepstack
-            for buffer, part in zip(buffers, torch.cat(features).chunk(len(buffers), dim=1), strict=True):
-                buffer[rows] = part.to(buffer)
+            if self.program.packer.rank:  # Only rank 0 has the features, and the sums bring them here.
+                self.program.residual[rows] = 0
+            else:
+                for buffer, part in zip(buffers, torch.cat(features).chunk(len(buffers), dim=1), strict=True):
+                    buffer[rows] = part.to(buffer)
+            self._sum_deepstack()

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..kernels.collectives import Collectives
 from ..kernels.interface import Kernels, Linear
 from ..kernels.lazy_tensor import LazyTensor
 from ..metadata.description import Description
@@ -23,7 +24,7 @@ class Recorder(Packer, Mapping[str, Tensor]):
     """Stands between a decoder and both its packer and its weights."""
 
     def __init__(self, packer: Packer, weights: Mapping[str, Tensor]) -> None:
-        super().__init__(packer.kernels)
+        super().__init__(packer.kernels, packer.collectives)
         self._packer, self._weights = packer, weights
         self._read: set[str] = set()
         self._shapes: dict[str, Tensor] = {}
@@ -43,7 +44,7 @@ class Recorder(Packer, Mapping[str, Tensor]):
     def pack(
         self, parts: Sequence[NamedMatrix], role: Role, bias: Tensor | None = None, *, gated: bool = False
     ) -> Linear[Any]:
-        for names, _ in parts:
+        for names, *_ in parts:
             self._shapes |= dict.fromkeys(names, torch.empty(self._weights[names[0]].shape, device="meta"))
         self._linears.append(self._packer.pack(parts, role, bias, gated=gated))
         return self._linears[-1]
@@ -62,8 +63,10 @@ class Recorder(Packer, Mapping[str, Tensor]):
 
 
 class Replayer(Packer):
-    def __init__(self, kernels: Kernels[Any], linears: Sequence[Linear[Any]]) -> None:
-        super().__init__(kernels)
+    def __init__(
+        self, kernels: Kernels[Any], collectives: Collectives[Any] | None, linears: Sequence[Linear[Any]]
+    ) -> None:
+        super().__init__(kernels, collectives)
         self._linears = iter(linears)
 
     def pack(

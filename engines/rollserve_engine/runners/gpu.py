@@ -15,7 +15,7 @@ from .base import PagedRunner, flatten
 from .cache import RunnerCache
 from .checking import TOLERANCE
 from .fused import FusedRunner
-from .probe import Probe, deviation
+from .probe import Probe
 from .tensor_parallel import TensorParallelGroup
 
 log = logging.getLogger(__name__)
@@ -86,4 +86,4 @@ def _run_trial_steps(runner: PagedRunner, probe: Probe) -> float:
     for start, end in ((0, BLOCK_SIZE - 2), (BLOCK_SIZE - 2, BLOCK_SIZE - 1), (BLOCK_SIZE - 1, BLOCK_SIZE)):
         chunk = Chunk(0, tokens[start:end], start, [0], end - start)
         logits.append(runner.forward(flatten([chunk], runner.kernels.device)).float().cpu())
-    return deviation(torch.cat(logits), probe.expected[0, :BLOCK_SIZE])
+    return probe.deviation(torch.cat(logits)[None])

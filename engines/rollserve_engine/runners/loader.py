@@ -31,8 +31,8 @@ from .fallback.runner import FallbackRunner
 from .fused import FusedRunner
 from .matrices import code_bits, held_bytes, log_dequantized, replace_dense_matrices, widen
 from .packed_weight import pack_in_place
-from .probe import STEPS, Probe, deviation
-from .tensor_parallel import RowParallelPacker, RowParallelShard, TensorParallelGroup
+from .probe import STEPS, Probe
+from .tensor_parallel import RowParallelPacker, TensorParallelGroup
 
 log = logging.getLogger(__name__)
 
@@ -93,7 +93,8 @@ class Loader:
         self._open_as = torch.float32 if self._adapter and config.dtype == "fp32" else None
         self._keeps_codes = device.type == "cpu" and not config.split_over
         self._int4 = config.int4 and self._keeps_codes
-        self._lazy = self._int4 or checkpoint.quantization is not None
+        # Opened whole, a model has its experts copied into stacks, for which no one rank need have room.
+        self._lazy = self._int4 or checkpoint.quantization is not None or config.ranks > 1
         model = checkpoint.open_for_runner(self._open_as, lazily=self._lazy)
         self.generation_config, self.parameters = model.generation_config, int(model.num_parameters())
         self._vector_dtype = model.get_input_embeddings().weight.dtype
@@ -118,10 +119,10 @@ class Loader:
             size = self._adapter.dequantize_targets(model, self.weight_dtype)
             log_dequantized(size if self._checkpoint.quantization else 0, "where the adapter is merged into them")
             wrapped = self._adapter.attach(model)
-            unmerged = Probe(model, self.weight_dtype, self._report, self._tokenizer)
+            unmerged = self._probe(model, self._tokenizer)
             model = self._adapter.merge(wrapped)
-            self.probe = Probe(model, self.weight_dtype, self._report, self._tokenizer)
-            error = deviation(self.probe.expected, unmerged.expected)
+            self.probe = self._probe(model, self._tokenizer)
+            error = unmerged.deviation(self.probe.expected)
             if error > TOLERANCE[self.weight_dtype]:
                 hint = rounding_hint(self.weight_dtype)
                 raise LoadError(f"merging the adapter changes its logits by {error:.1%}{hint}")
@@ -132,12 +133,23 @@ class Loader:
         dense_size = 1 if self.int8 else self.weight_dtype.itemsize
         self.weight_bytes = held_bytes(model, dense_size) if self._keeps_codes else self.parameters * dense_size
         if self._int4 or not self._adapter:
-            self.probe = Probe(model, self.weight_dtype, self._report, self._tokenizer)
+            self.probe = self._probe(model, self._tokenizer)
+
+    def _probe(self, model: Any, tokenizer: Any = None) -> Probe:
+        """Transformers' forward reads all the weights, so only rank 0 runs it."""
+        return Probe(model, self.weight_dtype, self._report, tokenizer, judges=self._tp_group.rank == 0)
 
     def _inspect(self, model: Any) -> None:
         """Its weights are not yet rounded by `option.quantize`."""
         self._model_config = model.config.to_dict()
         self._unsupported_reasons = {"fused": _fused_unsupported_reason(model), "flat": flat.unsupported_reason(model)}
+        if self._tp_group.size > 1 and not self._unsupported_reasons["flat"]:
+            try:
+                self._tp_group.check_can_shard(model)
+            except LoadError as error:
+                if self._unsupported_reasons["fused"] or self._config.runner == "flat":
+                    raise
+                self._unsupported_reasons["flat"] = str(error)
 
     def _quantized(self, model: Any) -> Any:
         """Apply `option.quantize=int4` to each dense matrix. Nothing is read before a forward or a runner needs it."""
@@ -286,20 +298,17 @@ class Loader:
             kernels = gpu.triton_kernels(self._device, self.weight_dtype)
         else:
             kernels = make_kernels(self._device, self.weight_dtype, self._config, self.parameters, fixed_point=fastest)
-        runner = self._build(name, Packer(kernels), max_rows)
+        runner = self._build(name, Packer(kernels, self._tp_group.collectives), max_rows)
         self._report(LoadProgress("compiling and checking kernels"))
         self._check.verify(runner, can_step_down=fastest)
         return runner
 
     def _build(self, name: str, packer: Packer, max_rows: int) -> PagedRunner:
-        if name == FusedRunner.name and not (self._adapter or self._int4 or self._tp_group.shards):
-            weights = self._stored_weights()
-        else:
+        if name == flat.FlatRunner.name:
             model = self._take_model()
-            packer = RowParallelPacker(packer, self._shard(model))
-            if name == flat.FlatRunner.name:
-                return flat.FlatRunner(model, packer, self._report)
-            weights = model.state_dict()
+            packer = RowParallelPacker(packer, self._shard(model)) if packer.collectives else packer
+            return flat.FlatRunner(model, packer, self._report)
+        weights = self._take_model().state_dict() if self._adapter or self._int4 else self._stored_weights()
         return FusedRunner(describe(self._model_config), weights, packer, max_rows, self._report)
 
     def _stored_weights(self) -> Mapping[str, Tensor]:
@@ -314,5 +323,6 @@ class Loader:
             for name, weight in (all_lazy(weights) if self._lazy else weights).items()
         }
 
-    def _shard(self, model: Any) -> dict[str, RowParallelShard]:
+    def _shard(self, model: Any) -> dict[str, slice]:
+        self._report(LoadProgress("importing DeepSpeed"))
         return self._tp_group.shard(model)

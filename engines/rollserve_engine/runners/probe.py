@@ -106,7 +106,10 @@ def _beginnings(vocabulary: int, tokenizer: Any) -> list[list[int]]:
 class Probe:
     """Two prompts, of text and of random ids, and the logits that transformers' own forward gives them in float32."""
 
-    def __init__(self, model: Any, weight_dtype: torch.dtype, report: Report, tokenizer: Any = None) -> None:
+    def __init__(
+        self, model: Any, weight_dtype: torch.dtype, report: Report, tokenizer: Any = None, *, judges: bool = True
+    ) -> None:
+        """One that does not judge has no logits and finds no deviation. It feeds a rank as another's probe does."""
         vocabulary = len(model.get_input_embeddings().weight)
         if model.config.is_encoder_decoder:  # Its two sides may have a vocabulary each.
             vocabulary = min(vocabulary, len(model.get_output_embeddings().weight))
@@ -122,6 +125,9 @@ class Probe:
         for tensor in (*model.parameters(), *model.buffers()):
             if id(tensor) not in matrices and tensor.is_floating_point():
                 tensor.data = tensor.data.float()
+        self._judges, self.expected, self.vocabulary_size = judges, torch.empty(2, LENGTH, 0), vocabulary
+        if not judges:
+            return
 
         def count(index: int) -> Callable[..., None]:
             def hook(*_: object) -> None:
@@ -161,10 +167,14 @@ class Probe:
             ]
             rows = runner.forward(flatten(chunks, runner.kernels.device))
             for chunk, own in zip(chunks, rows.split(lengths), strict=True):
-                logits[chunk.id, chunk.start :][: len(own)] = own
+                logits[chunk.id, chunk.start :][: len(own)] = own if self._judges else 0
             done = [before + length for before, length in zip(done, lengths, strict=True)]
-        squares = _squared_errors(logits, self.expected)
+        squares = _squared_errors(logits, self.expected) if self._judges else torch.zeros(1)
         return Deviation(math.sqrt(squares.mean()), math.sqrt(squares.where(self._is_text, 0).max()))
+
+    def deviation(self, logits: Tensor) -> float:
+        """Of logits for so many of the prompts, and of their first positions, as it has."""
+        return deviation(logits, self.expected[: len(logits), : logits.shape[1]]) if self._judges else 0.0
 
 
 def _squared_errors(logits: Tensor, expected: Tensor) -> Tensor:

@@ -115,7 +115,7 @@ def serve(
 def follow(channel: Channel, backend: Backend) -> NoReturn:
     """The loop of every rank but the first."""
     trim_memory()
-    channel.send([Ready(backend.description)])
+    channel.send([Ready(backend.description, mapped_from=backend.mapped_from, mapped_bytes=backend.mapped_bytes)])
     while True:
         while not channel.inbox.empty():
             if isinstance(message := channel.inbox.get(), SetThreads):

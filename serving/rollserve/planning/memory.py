@@ -67,12 +67,11 @@ class MemoryEstimate:
         """Whether quantized weights become floats again."""
         return bool(device.gpus) or self.plain
 
-    def rounds_to(self, settings: ModelSettings, device: Device, parallel: ParallelConfig) -> str | None:
+    def rounds_to(self, settings: ModelSettings, device: Device) -> str | None:
         """`option.quantize`, where it applies."""
         if device.gpus or self.plain or self.weights.quantized:
             return None
-        # A rank's share of a row may end inside one of int4's super-blocks, and would then be held in 16 bits.
-        return "int8" if parallel.deepspeed and settings.rounds_to else settings.rounds_to
+        return settings.rounds_to
 
     def has_int8_cache(self, settings: ModelSettings, device: Device) -> bool:
         is_paged = self.paged and not self.plain and settings.runner != "fallback"
@@ -82,12 +81,12 @@ class MemoryEstimate:
         speculates = self.paged and not (self.plain or self.state_bytes) and settings.speculative_length != 0
         return bool(settings.speculative_model_quantization) and speculates and not device.gpus
 
-    def can_draft_for_itself(self, settings: ModelSettings, device: Device, parallel: ParallelConfig) -> bool:
+    def can_draft_for_itself(self, settings: ModelSettings, device: Device) -> bool:
         """Whether a 4-bit copy would be any smaller."""
-        return not self.weights.quantized and self.rounds_to(settings, device, parallel) != "int4"
+        return not self.weights.quantized and self.rounds_to(settings, device) != "int4"
 
     def footprint(self, settings: ModelSettings, device: Device, parallel: ParallelConfig) -> Footprint:
-        rounds_to = self.rounds_to(settings, device, parallel)
+        rounds_to = self.rounds_to(settings, device)
 
         def float_size(stored: StoredWeights) -> int:
             return ASKED_BYTES.get(settings.dtype, 4 if self.plain and not device.gpus else stored.dense_size)
@@ -109,7 +108,7 @@ class MemoryEstimate:
         weights = held(self.weights, rounds_to)
         if not self.quantizes_draft(settings, device):
             weights += held(self.draft, rounds_to)
-        elif settings.speculative_draft_model or self.can_draft_for_itself(settings, device, parallel):
+        elif settings.speculative_draft_model or self.can_draft_for_itself(settings, device):
             weights += held(self.draft if settings.speculative_draft_model else self.weights, "int4")
         in_windows = (settings.max_rolling_batch_size + 1) * (self.window + (settings.prefill_tokens or WINDOW_SLACK))
         dropped = max(0, tokens - in_windows) * self.window_vectors if self.paged and not self.plain else 0

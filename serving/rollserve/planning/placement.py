@@ -9,7 +9,8 @@ from importlib import metadata
 from itertools import product
 from typing import Any, NamedTuple
 
-from rollserve_engine.metadata.architectures import Config, max_ranks
+from rollserve_engine.metadata.architectures import Config
+from rollserve_engine.metadata.ranks import autotp_max_ranks, fused_max_ranks
 
 from ..config.findings import Finding, warning
 from ..config.properties import ConfigError, Entry
@@ -191,7 +192,9 @@ def plan_parallelism(
         why = "the back end is your own" if settings.backend_class else "on a CPU, only engine=DeepSpeed starts ranks"
         return ParallelConfig(warning=f"{asked} has no effect: {why}" if degree > 1 else None)
 
-    heads = max_ranks(config)
+    runs_own_code = settings.trust_remote_code and config.get("auto_map")
+    may_be_fused = settings.runner in ("auto", "fused") and not runs_own_code
+    heads = (may_be_fused and fused_max_ranks(config)) or autotp_max_ranks(config)
     if heads is None or heads == 1 < len(device.gpus):
         how = f"split by layers over {degree} GPUs" if len(device.gpus) > 1 else "without DeepSpeed"
         return ParallelConfig(

@@ -11,7 +11,7 @@ from ..config.settings.model import OTHER_SCHEMES
 from ..config.settings.table import bare
 from .memory import MemoryEstimate
 from .mode import HandlerPlan, Mode
-from .placement import OTHER_MACHINE, Device, ParallelConfig
+from .placement import OTHER_MACHINE, Device
 from .weights import StoredWeights
 
 # The values that name a format at any width. All others name a width.
@@ -26,7 +26,7 @@ ELSEWHERE = f"remove it, or {OTHER_MACHINE}"
 
 
 def diagnose_precision(
-    config: ModelConfig, plan: HandlerPlan, memory: MemoryEstimate | None, device: Device, parallel: ParallelConfig
+    config: ModelConfig, plan: HandlerPlan, memory: MemoryEstimate | None, device: Device
 ) -> Iterator[Finding]:
     """`memory` is None while the checkpoint is not on disk."""
     settings, origin = config.settings, config.origin("model_id")
@@ -41,7 +41,7 @@ def diagnose_precision(
     if plan.mode is not Mode.ROLLING:
         return
     if settings.quantize and not config.handler.mentions(bare(config.sources["quantize"].key)):
-        yield from _quantize(config, memory.weights if memory else None, device, parallel)
+        yield from _quantize(config, memory.weights if memory else None, device)
     if settings.speculative_model_quantization:
         origin, problem = (
             config.origin("speculative_model_quantization"),
@@ -49,9 +49,7 @@ def diagnose_precision(
         )
         if device.gpus:
             yield warning(origin, f"{problem} on a GPU", ELSEWHERE)
-        elif memory and not (
-            settings.speculative_draft_model or memory.can_draft_for_itself(settings, device, parallel)
-        ):
+        elif memory and not (settings.speculative_draft_model or memory.can_draft_for_itself(settings, device)):
             yield warning(origin, f"{problem}: the model is quantized itself", "remove it, or name a draft model")
     if settings.kv_cache_dtype == "int8":
         origin, problem = config.origin("kv_cache_dtype"), "option.kv_cache_dtype IS NOT APPLIED"
@@ -67,9 +65,7 @@ def _agrees(name: str, rounds_to: str | None, stored: StoredWeights) -> bool:
     return rounds_to in [f"int{bits}" for bits in stored.bits]
 
 
-def _quantize(
-    config: ModelConfig, stored: StoredWeights | None, device: Device, parallel: ParallelConfig
-) -> Iterator[Finding]:
+def _quantize(config: ModelConfig, stored: StoredWeights | None, device: Device) -> Iterator[Finding]:
     settings, entry = config.settings, config.sources["quantize"]
     if stored and stored.quantized:
         if not _agrees(entry.value.lower(), settings.rounds_to, stored):
@@ -78,9 +74,6 @@ def _quantize(
     elif device.gpus:
         problem = "option.quantize IS NOT APPLIED on a GPU: the weights need their full memory there"
         yield warning(entry.origin, problem, ELSEWHERE)
-    elif parallel.deepspeed and settings.rounds_to == "int4":
-        problem = f"{as_written(entry)} is served as int8 under DeepSpeed"
-        yield warning(entry.origin, problem, "set option.quantize=int8, or serve it without DeepSpeed")
     elif stored and settings.quantize in OTHER_SCHEMES:
         problem = f"{as_written(entry)} is served as {settings.rounds_to}: these {stored.format} weights are rounded"
         yield note(entry.origin, f"{problem} at load")

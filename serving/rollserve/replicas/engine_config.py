@@ -41,7 +41,7 @@ def engine_config(
     gpus = [f"cuda:{index}" for index in range(len(device.gpus))]
     timeouts = settings.connect_timeout, settings.request_timeout, settings.route_timeout
     swarm = SwarmConfig(list(settings.initial_peers), settings.dht_prefix, *timeouts)
-    rounds_to = spec.memory.rounds_to(settings, device, parallelism)
+    rounds_to = spec.memory.rounds_to(settings, device)
     return EngineConfig(
         model_path=str(spec.path),
         adapter_path=str(spec.adapter) if spec.adapter else None,

@@ -8,7 +8,7 @@ from rollserve_engine.protocol.control import Ready
 
 from ..errors import LoadFailed
 from ..planning.mode import Mode, needs_checkpoint
-from ..planning.placement import Device, ParallelConfig
+from ..planning.placement import Device
 from ..planning.spec import ModelSpec
 from .engine_config import engine_config
 from .launcher import Launcher
@@ -37,14 +37,14 @@ class _Load:
 
 
 async def pack(spec: ModelSpec) -> Ready:
-    """For one process on this machine's CPU. No handler is run. Raises LoadFailed."""
-    launcher, load, device = Launcher(gpus=[]), _Load(), Device()
-    config = engine_config(spec, device, ParallelConfig(), 0, launcher.cores, 1)
-    assert config.packed_cache
-    config = replace(
-        config, handling=None, prefix_cache=None, packed_cache=replace(config.packed_cache, is_shared=True)
-    )
-    worker = Worker(spec.name, device, [config], lambda *how: launcher.spawn(spec, device, *how), spec.settings, load)
+    """For one worker on this machine's CPU. No handler is run. Raises LoadFailed."""
+    assert spec.packed_cache
+    launcher, load, device, cache = Launcher(gpus=[]), _Load(), Device(), replace(spec.packed_cache, is_shared=True)
+    parallel = launcher.parallelism(spec, device)
+    threads = max(1, launcher.cores // parallel.ranks)
+    configs = [engine_config(spec, device, parallel, rank, threads, 1) for rank in range(parallel.ranks)]
+    configs = [replace(config, handling=None, prefix_cache=None, packed_cache=cache) for config in configs]
+    worker = Worker(spec.name, device, configs, lambda *how: launcher.spawn(spec, device, *how), spec.settings, load)
     fault = await load.ended
     if not worker.ready:
         raise LoadFailed(str(fault) if worker.startup_failure else f"the worker {fault}")

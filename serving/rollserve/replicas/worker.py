@@ -115,7 +115,7 @@ class Worker:
         self.calls: set[int] = set()  # that its handler has not finished
         self.last_used = time.monotonic()
         self.ready_at, self.load_seconds = 0.0, 0.0
-        self.mapped_from, self.mapped_bytes = "", 0  # as in `Ready`
+        self.mapped_from, self.mapped_bytes = "", 0  # as in `Ready`; the bytes are those of all its ranks
         self.startup_failure: StartupFailed | None = None  # its own reason for not loading
 
         self._listener, self._configs = listener, configs
@@ -236,12 +236,13 @@ class Worker:
         if rank and (handling := self._configs[0].handling) and handling.distributed:
             self._heard_from(rank)
         self._first_ready = self._first_ready if rank else message
+        self.mapped_from = self.mapped_from if rank else message.mapped_from
+        self.mapped_bytes += message.mapped_bytes
         if not self._loading:
             self.monitor.stop()
             self._heartbeat.restart()
             self.state, self.ready, self.ready_at = WorkerState.READY, self._first_ready, time.monotonic()
             self.load_seconds, self.last_used = self.ready_at - self.last_used, self.ready_at
-            self.mapped_from, self.mapped_bytes = message.mapped_from, message.mapped_bytes
             self._listener.on_worker_ready(self)
 
     def _exited(self, rank: int, how: str) -> None:

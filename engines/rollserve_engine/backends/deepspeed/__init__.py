@@ -1,1 +1,1 @@
-"""The back end that shards a transformers checkpoint over several ranks with DeepSpeed's AutoTP."""
+"""The back end that runs a model tensor parallel, on several ranks."""

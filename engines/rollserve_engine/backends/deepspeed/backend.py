@@ -4,6 +4,8 @@ import logging
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from typing import Self
 
 from torch import distributed
 
@@ -14,8 +16,8 @@ from ...protocol.control import LoadProgress
 from ...runners.base import flatten, open_device
 from ..huggingface.backend import HuggingFaceBackend
 from .adapters import RankAdapters
-from .autotp import AutoTensorParallel
-from .group import RankGroup, RankLost
+from .group import RankGroup
+from .torch_collectives import RankLost
 
 log = logging.getLogger(__name__)
 
@@ -34,19 +36,32 @@ def _fatal() -> Iterator[None]:
 
 
 class DeepSpeedBackend(HuggingFaceBackend):
-    def __init__(self, config: EngineConfig, report: Report, store: distributed.Store) -> None:
+    @classmethod
+    def join(cls, config: EngineConfig, report: Report, store: distributed.Store) -> Self:
         device = open_device(config.device)
         report(LoadProgress("waiting for the other ranks"))
-        self._group = RankGroup(config, store, device)
-        report(LoadProgress("importing DeepSpeed"))
-        super().__init__(config, report, AutoTensorParallel(self._group, device))
+        return cls(config, report, RankGroup(config, store, device))
+
+    def __init__(self, config: EngineConfig, report: Report, group: RankGroup) -> None:
+        self._group = group
+        if (threads := self._fit(config.threads)) < config.threads:
+            log.info("Rank 0 takes %d thread(s) and not %d, since it is pinned to so few CPUs", threads, config.threads)
+        super().__init__(replace(config, threads=threads), report, self._group)
         if self.adapters and self._group.size > 1:
             self.adapters = RankAdapters(self.adapters, self._group.rank, self._group.size)
+
+    def _fit(self, threads: int) -> int:
+        return min(threads, self._group.max_threads or threads)
+
+    def set_threads(self, threads: int) -> None:
+        super().set_threads(self._fit(threads))
 
     def _step(self, chunks: Sequence[Chunk]) -> list[Result]:
         with _fatal():
             self._group.broadcast_step(chunks)
-            return self._compute(chunks)
+            results = self._compute(chunks)
+            self._group.check_ranks()
+            return results
 
     def keep_alive(self) -> None:
         with _fatal():

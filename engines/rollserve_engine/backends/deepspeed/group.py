@@ -1,11 +1,13 @@
-"""The ranks of one worker, and all that passes between them. It needs neither a launcher nor MPI."""
+"""The ranks of one worker: how they meet, and what passes between them. It needs neither a launcher nor MPI."""
 
+import logging
 import os
 import socket
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import psutil
 import torch
@@ -15,18 +17,17 @@ from ...generation.backend import LoadError
 from ...generation.sequence import Chunk
 from ...protocol.base import Message
 from ...protocol.config import EngineConfig, Rendezvous
+from ...runners.tensor_parallel import TensorParallelGroup
+from . import pinning
+from .steps import decode_step, encode_step
+from .torch_collectives import RankLost, TorchCollectives, all_reduce
 
+if TYPE_CHECKING:
+    from ...kernels.cpu.shared_memory import SharedMemoryCollectives
 
-class RankLost(Exception):
-    """A collective failed. All later ones would too, so the whole group must start again."""
+log = logging.getLogger(__name__)
 
-
-@contextmanager
-def _collective() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise RankLost(str(error).splitlines()[0]) from error
+BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 def interface_of(host: str) -> str:
@@ -52,56 +53,73 @@ def open_store(config: EngineConfig, announce: Callable[[Message], None]) -> dis
     return store
 
 
-def encode_step(chunks: Sequence[Chunk]) -> list[int]:
-    numbers = []
-    for chunk in chunks:
-        numbers += [chunk.start, chunk.logit_count, chunk.adapter, chunk.dropped_blocks]
-        for listed in (chunk.tokens, chunk.blocks, chunk.window_blocks):
-            numbers += [len(listed), *listed]
-    return numbers
-
-
-def decode_step(numbers: list[int]) -> list[Chunk]:
-    chunks, rest = [], iter(numbers)
-    for start in rest:
-        logit_count, adapter, dropped = islice(rest, 3)
-        tokens, blocks, window = (list(islice(rest, next(rest))) for _ in range(3))
-        chunks.append(
-            Chunk(0, tokens, start, blocks, logit_count, adapter, window_blocks=window, dropped_blocks=dropped)
-        )
-    return chunks
-
-
-class RankGroup:
+class RankGroup(TensorParallelGroup):
     def __init__(self, config: EngineConfig, store: distributed.Store, device: torch.device) -> None:
-        self.rank, self.size = config.rank, config.ranks
+        self.rank, self.size, self._device = config.rank, config.ranks, device
         for library in ("GLOO", "NCCL"):
             os.environ.setdefault(f"{library}_SOCKET_IFNAME", interface_of(config.host))
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        # Steps always travel over gloo: a rank that waits in NCCL keeps a core and its GPU busy.
+        # Steps never travel over NCCL: a rank that waits there keeps a core and its GPU busy.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         timeout = timedelta(seconds=config.rank_timeout)
         distributed.init_process_group(backend, store=store, rank=self.rank, world_size=self.size, timeout=timeout)
+        self.max_threads: int | None = None
+        self._shared: SharedMemoryCollectives | None = None
+        if device.type == "cpu" and self.size > 1 and self.all_agree(sys.platform == "linux"):
+            from .shared_region import share_memory
 
-    def all_reduce(self, tensor: Tensor) -> Tensor:
-        with _collective():
-            distributed.all_reduce(tensor)
-        return tensor
+            self._pin(store)
+            self._shared = share_memory(config, store, self.all_agree)
+        self._link = self._shared or TorchCollectives(device)
+        self.collectives = self._link if self.size > 1 else None
+        self.description = f"DeepSpeed on {self.size} rank(s), "
+        if self.collectives:
+            log.info("The ranks exchange their sums through %s", self.collectives.description)
+
+    def _pin(self, store: distributed.Store) -> None:
+        """The ranks that may use the same cores of the same machine divide them."""
+        allowed = sorted(os.sched_getaffinity(0))
+        own = f"{BOOT_ID.read_text() if BOOT_ID.exists() else socket.gethostname()} {allowed}"
+        store.set(f"cores {self.rank}", own)
+        neighbours = [rank for rank in range(self.size) if store.get(f"cores {rank}").decode() == own]
+        if not 1 < len(neighbours) <= len(cores := pinning.find_cores(allowed)):
+            return
+        shares = dict(zip(neighbours, pinning.divide_cores(cores, len(neighbours)), strict=True))
+        try:
+            pinning.pin(cpus := pinning.cpus_of(shares[self.rank]))
+        except OSError as error:
+            log.warning("The ranks are not pinned to cores: %s", error)
+            return
+        self.max_threads = len(cpus)
+        places = (f"rank {rank} to {pinning.describe_cores(share)}" for rank, share in shares.items())
+        log.info("Pinned %s", ", ".join(places))
 
     def all_reduce_max(self, value: float) -> float:
-        tensor = torch.tensor(value, dtype=torch.float64)
-        with _collective():
-            distributed.all_reduce(tensor, distributed.ReduceOp.MAX)
-        return float(tensor)
+        return float(all_reduce(torch.tensor(value, dtype=torch.float64), distributed.ReduceOp.MAX))
+
+    def exclusive_scan(self, counts: Tensor) -> Tensor:
+        by_rank = counts.new_zeros(self.size, *counts.shape)
+        by_rank[self.rank] = counts
+        return all_reduce(by_rank)[: self.rank].sum(0)
+
+    def check_can_shard(self, model: Any) -> None:
+        from . import autotp
+
+        autotp.check_can_shard(model, self.size)
+
+    def shard(self, model: Any) -> dict[str, slice]:
+        from . import autotp
+
+        return autotp.shard(model, self._device)
+
+    def check_ranks(self) -> None:
+        """A program that has lost a rank still runs to its end, and its results are wrong."""
+        if self._shared and (failure := self._shared.failure):
+            raise RankLost(failure)
 
     def broadcast_step(self, chunks: Sequence[Chunk] = ()) -> list[Chunk]:
-        """Rank 0's chunks, on every rank. Every rank must answer, so an empty step shows that all are alive."""
-        numbers = encode_step(chunks)
-        length = int(self.all_reduce_max(len(numbers)))
-        if not length:
-            return []
-        tensor = torch.tensor(numbers) if numbers else torch.empty(length, dtype=torch.int64)
-        with _collective():
-            distributed.broadcast(tensor, 0)
-        return decode_step(tensor.tolist())
+        """Rank 0's chunks, on the other ranks. All must answer, so an empty step shows that all are alive."""
+        numbers = self._link.broadcast(encode_step(chunks))
+        self.check_ranks()
+        return decode_step(numbers) if self.rank else []

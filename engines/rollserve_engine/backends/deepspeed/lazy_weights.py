@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import groupby
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,12 @@ from ...runners.matrices import replace_weights
 from ...weights.views import take_columns, take_rows
 
 log = logging.getLogger(__name__)
+
+
+def _ranges(ids: Tensor) -> list[slice]:
+    """Each run of consecutive ids."""
+    runs = [list(run) for _, run in groupby(enumerate(ids.long().tolist()), lambda entry: entry[1] - entry[0])]
+    return [slice(run[0][1], run[-1][1] + 1) for run in runs]
 
 
 @contextmanager
@@ -29,8 +36,9 @@ def stand_ins(model: nn.Module) -> Iterator[None]:
         if (whole := originals.get(name)) is None:
             return cut
         if cut.shape[1] == whole.shape[1]:
-            return take_rows(whole, cut[:, 0].long())
-        return take_columns(whole, cut[0].long())
+            return take_rows(whole, _ranges(cut[:, 0]))
+        (columns,) = _ranges(cut[0])
+        return take_columns(whole, columns)
 
     replace_weights(model, stand_in)
     yield

@@ -68,7 +68,7 @@ def _load_model(
 
         cache_kernels(config.packed_cache)
         if may_be_cached(files, config):
-            return CachedLoad(files, config, max_rows, report).run(config.packed_cache, first_load)
+            return CachedLoad(files, config, max_rows, report, tp_group).run(config.packed_cache, first_load)
     return first_load(report)
 
 

@@ -42,6 +42,8 @@ class ImageSupport:
     def load(self, runner: Runner, dtype: torch.dtype, report: Report) -> ImageEncoder | None:
         model_config, config = self._files.stated_config, self._config
         self.why_not = self.why_not or no_images_reason(model_config, config.max_images, runner.name) or ""
+        if config.rank:  # Rank 0 runs the tower, and gives the others its features.
+            return None
         if not self.why_not:
             from ...runners.vision.encoder import TowerEncoder
             from ...runners.vision.tower import VisionTower

@@ -10,15 +10,18 @@ from ..layers.experts import Mixture, router_logits
 from ..layers.mlp import Mlp
 from ..layers.norm import normalize, normed_residual
 from ..program import Scope
+from ..sharding import Sharded
 from .family import Family
 
 PER_LAYER_INPUTS = "per-layer inputs"
 
 
-def _project(scope: Scope, name: str, role: Role, x: Tensor) -> Tensor:
-    program = scope.program
-    branch = program.buffer("branch", program.residual.shape[1])
-    program.ops.append(scope.pack([name], role).multiply(x, branch, program.rows))
+def _branch(scope: Scope) -> Tensor:
+    return scope.program.buffer("branch", scope.program.residual.shape[1])
+
+
+def _project(scope: Scope, name: str, role: Role, x: Sharded) -> Tensor:
+    scope.project(name, role, x, branch := _branch(scope))
     return branch
 
 
@@ -49,7 +52,8 @@ def _per_layer_input(scope: Scope, index: int) -> Tensor:
     gated = program.buffer("per-layer gate", gate.outputs)
     program.ops.append(gate.multiply(program.residual, gated, program.rows))
     program.ops.append(program.kernels.gate(gated, own, gated, program.rows, Gate.TANH_GELU))
-    return _project(scope, "per_layer_projection", Role.OTHER, gated)
+    program.ops.append(scope.pack(["per_layer_projection"], Role.OTHER).multiply(gated, _branch(scope), program.rows))
+    return _branch(scope)
 
 
 def _layer(scope: Scope, layer: Layer) -> None:
@@ -75,7 +79,8 @@ def _per_layer_inputs(scope: Scope, description: Description) -> None:
     program, projection = scope.program, scope.pack(["per_layer_model_projection"], Role.OTHER)
     inputs = program.carried[PER_LAYER_INPUTS] = program.buffer(PER_LAYER_INPUTS, projection.outputs)
     embedded = program.buffer("per-layer embeddings", projection.outputs)
-    program.embed_tokens(scope.pack(["embed_tokens_per_layer"], Role.EMBEDDING), embedded, width**0.5)
+    table = program.pack_vocabulary((scope / "embed_tokens_per_layer").matrix, Role.EMBEDDING)
+    program.embed_tokens(table, embedded, width**0.5)
     program.ops.append(projection.multiply(program.residual, inputs, program.rows))
     # Dividing the projection by the root of its inputs' count changes only what the norm's epsilon is worth.
     by_layer, epsilon = inputs.unflatten(1, (-1, width)), description.final_norm.epsilon * projection.inputs

@@ -1,4 +1,7 @@
-"""A mixture of experts, in place of an MLP or beside one."""
+"""A mixture of experts, in place of an MLP or beside one.
+
+Each rank has some channels of every expert, so the ranks have equal work whichever experts a step chooses.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +13,8 @@ from ...metadata.description import Activation, Layer
 from ...metadata.roles import Role
 from ..packing import NamedMatrix
 from ..program import Scope
-from .mlp import Mlp, apply_gate
+from ..sharding import divide_aligned
+from .mlp import Mlp, apply_gate, up_rows
 
 
 @dataclass(frozen=True)
@@ -56,29 +60,35 @@ class Mixture:
             program.ops.append(router.multiply(ups, sorted_rows, both))
             program.ops.append(apply_gate(program.kernels, layer, both, inner, router.sorted_rows))
         program.ops.append(router.multiply(downs, inner, sorted_rows))
-        program.ops.append(router.combine(sorted_rows, out, program.rows, accumulate=accumulate))
+        program.sum_over_ranks(
+            lambda into, adds: router.combine(sorted_rows, into, program.rows, accumulate=adds),
+            out,
+            accumulate=accumulate,
+        )
 
     def _pack(self, scope: Scope, layer: Layer, index: int) -> tuple[Linear[Any], Linear[Any]]:
-        gated = layer.activation is Activation.GATED_SILU
-        if "gate_up_proj" not in scope:
-            up = (scope / index).pack(self.stored_expert.up, Role.EXPERT_UP, gated=gated)
-            return up, (scope / index).pack([self.stored_expert.down], Role.EXPERT_DOWN)
+        program, gated, stacked = scope.program, layer.activation is Activation.GATED_SILU, "gate_up_proj" in scope
+        own = scope / index / self.stored_expert.down
+        down, down_bias = self._from_stack(scope, "down_proj", index) if stacked else (own.matrix, own.bias)
+        channels = divide_aligned(down.weight.shape[1], program.packer)
+        if stacked:
+            matrix, bias = self._from_stack(scope, "gate_up_proj", index)
+            up = program.pack([matrix], Role.EXPERT_UP, bias, up_rows(layer, channels), gated=gated)
+        else:
+            up = (scope / index).pack(self.stored_expert.up, Role.EXPERT_UP, up_rows(layer, channels), gated=gated)
+        return up, program.pack_columns(down, Role.EXPERT_DOWN, down_bias, channels)
 
-        def from_stack(name: str, role: Role, *, gated: bool) -> Linear[Any]:
-            weight = scope.tensor(name)[index]
-            bias = scope.tensor(f"{name}_bias")[index] if f"{name}_bias" in scope else None
-            matrix = NamedMatrix([scope.path + name], weight.T if self.transposed else weight)
-            return scope.program.packer.pack([matrix], role, bias, gated=gated)
-
-        up = from_stack("gate_up_proj", Role.EXPERT_UP, gated=gated)
-        return up, from_stack("down_proj", Role.EXPERT_DOWN, gated=False)
+    def _from_stack(self, scope: Scope, name: str, index: int) -> tuple[NamedMatrix, Tensor | None]:
+        weight = scope.tensor(name)[index]
+        bias = scope.tensor(f"{name}_bias")[index] if f"{name}_bias" in scope else None
+        return NamedMatrix([scope.path + name], weight.T if self.transposed else weight), bias
 
 
 def _add_shared_expert(scope: Scope, layer: Layer, x: Tensor) -> None:
     """Every row takes it, as much as a gate of its own says."""
     program, expert = scope.program, Mlp("shared_expert")
     inner, gate = expert.activate(scope, layer, x), router_logits(scope, "shared_expert_gate", x)
-    program.ops.append(program.kernels.gate(gate, inner, inner, program.rows, Gate.SIGMOID))
+    program.ops.append(program.kernels.gate(gate, inner.x, inner.x, program.rows, Gate.SIGMOID))
     expert.add_output(scope, inner)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +14,17 @@ from ...kernels.reference import TorchKernels
 from ...metadata.lora import HIGHEST_RANK
 from ...metadata.roles import Role
 from ...modeling.packing import NamedMatrix, Packer
+from ...weights.views import take_rows
 from .targets import TargetModule
+
+WHOLE: Sequence[slice] = [slice(None)]
+
+
+class Shard(NamedTuple):
+    """What this rank has of a target."""
+
+    inputs: Sequence[slice]
+    outputs: Sequence[slice]
 
 
 @dataclass(eq=False)
@@ -91,9 +101,10 @@ class LoraLinear(Linear[Any]):
 
 
 class LoraLayers(Packer):
-    def __init__(self, targets: Mapping[str, TargetModule], kernels: Kernels[Any], max_rows: int) -> None:
-        super().__init__(kernels)
+    def __init__(self, targets: Mapping[str, TargetModule], packer: Packer, max_rows: int) -> None:
+        super().__init__(kernels := packer.kernels, packer.collectives)
         self._targets = targets
+        self.shards: dict[str, Shard] = {}  # of the matrices that are divided among ranks
         self.token_rows, self.logit_rows = LoraMapping(kernels, max_rows), LoraMapping(kernels, max_rows)
         self.head = next((target.number for target in targets.values() if target.is_head), None)
         self.scratch = cache(kernels.buffer)  # Layers run one at a time, so they share it.
@@ -102,13 +113,18 @@ class LoraLayers(Packer):
         self, parts: Sequence[NamedMatrix], role: Role, bias: Tensor | None = None, *, gated: bool = False
     ) -> Linear[Any]:
         stacked, first, embeds = [], 0, False
-        for names, weight in parts:
-            for target in filter(None, (self._targets.get(name.removesuffix(".weight")) for name in names)):
+        for part in parts:
+            for name in (name.removesuffix(".weight") for name in part.names):
+                if (target := self._targets.get(name)) is None:
+                    continue
+                if part.rows or part.columns:
+                    rows, columns = part.rows or WHOLE, [part.columns] if part.columns else WHOLE
+                    self.shards[name] = Shard(rows, columns) if target.is_embedding else Shard(columns, rows)
                 if target.is_embedding:
                     embeds = True
                 else:
-                    stacked.append(StackedMatrix(target.number, first, len(weight)))
-            first += len(weight)
+                    stacked.append(StackedMatrix(target.number, first, part.outputs))
+            first += part.outputs
         if not (stacked or embeds):
             return super().pack(parts, role, bias, gated=gated)
         return LoraLinear(super().pack(parts, role, bias), self, stacked, gated, embeds)
@@ -119,6 +135,8 @@ class LoraLayers(Packer):
     def hold(self, id: int, factors: Mapping[str, Factors]) -> LoadedAdapter:
         products, embedding = {}, None
         for name, pair in factors.items():
+            if shard := self.shards.get(name):
+                pair = Factors(take_rows(pair.down, shard.inputs), take_rows(pair.up.T, shard.outputs).T)
             if self._targets[name].is_embedding:
                 embedding = Factors(*(half.to(self.kernels.device, self.kernels.dtype).contiguous() for half in pair))
             else:

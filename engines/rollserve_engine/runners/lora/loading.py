@@ -11,9 +11,7 @@ from ...kernels.low_rank import Factors
 from ...modeling.packing import Packer
 from ...protocol.control import LoadProgress
 from ..loader import Loader
-from ..probe import Probe
-from ..tensor_parallel import RowParallelShard
-from .layers import LoraLayers
+from .layers import LoraLayers, Shard
 from .runner import LoraRunner
 from .targets import TargetModule, find_targets, shape_of
 
@@ -56,7 +54,7 @@ class LoraLoader(Loader):
             for name, pair in self._trial.items()
         ]
         # Its prompts are random: on a token with outliers, a random adapter would swamp the model.
-        self._trial_probe = Probe(model, self.weight_dtype, self._report) if hooks else self.probe
+        self._trial_probe = self._probe(model) if hooks else self.probe
         for hook in hooks:
             hook.remove()
 
@@ -68,23 +66,21 @@ class LoraLoader(Loader):
         return runner
 
     def _build(self, name: str, packer: Packer, max_rows: int) -> LoraRunner:
-        layers = LoraLayers(self._targets, packer.kernels, max_rows)
-        self._shards = dict.fromkeys(self._targets, (slice(None), slice(None)))
-        inner = super()._build(name, layers, max_rows)
-        return LoraRunner(inner, layers, self._targets, self._shards)
+        self._layers = layers = LoraLayers(self._targets, packer, max_rows)
+        return LoraRunner(super()._build(name, layers, max_rows), layers, self._targets)
 
-    def _shard(self, model: Any) -> dict[str, RowParallelShard]:
+    def _shard(self, model: Any) -> dict[str, slice]:
         row_parallel = super()._shard(model)
-        self._shards = self._find_shards(model)
+        self._layers.shards |= self._find_shards(model)
         return row_parallel
 
-    def _find_shards(self, model: Any) -> dict[str, tuple[slice, slice]]:
+    def _find_shards(self, model: Any) -> dict[str, Shard]:
         """Assumes that each rank's shard of a matrix follows the previous rank's. The trial adapter checks that."""
         own = torch.tensor([shape_of(model.get_submodule(name)) for name in self._targets])
         whole = torch.tensor([(target.inputs, target.outputs) for target in self._targets.values()])
         firsts = torch.minimum(self._tp_group.exclusive_scan(own), whole - own)
         return {
-            name: (slice(first[0], end[0]), slice(first[1], end[1]))
+            name: Shard([slice(first[0], end[0])], [slice(first[1], end[1])])
             for name, first, end in zip(self._targets, firsts.tolist(), (firsts + own).tolist(), strict=True)
         }
 

@@ -18,15 +18,8 @@ from .targets import TargetModule
 class LoraRunner(PagedRunner):
     """Its steps are never recorded as CUDA graphs, which would replay one step's choice of adapters."""
 
-    def __init__(
-        self,
-        inner: PagedRunner,
-        layers: LoraLayers,
-        targets: Mapping[str, TargetModule],
-        shards: Mapping[str, tuple[slice, slice]],
-    ) -> None:
-        """`shards` are the inputs and outputs that this rank has of each matrix."""
-        self._inner, self._layers, self._targets, self._shards = inner, layers, targets, shards
+    def __init__(self, inner: PagedRunner, layers: LoraLayers, targets: Mapping[str, TargetModule]) -> None:
+        self._inner, self._layers, self._targets = inner, layers, targets
         self.name, self.kernels, self.length_cap = inner.name, inner.kernels, inner.length_cap
         self.cache_layout, self.short_rope_length = inner.cache_layout, inner.short_rope_length
         self.held: dict[int, Any] = {}
@@ -39,11 +32,7 @@ class LoraRunner(PagedRunner):
         return self.hold(adapter.id, factors)
 
     def hold(self, id: int, factors: Mapping[str, Factors]) -> LoadedAdapter:
-        own = {}
-        for name, (down, up) in factors.items():
-            inputs, outputs = self._shards[name]
-            own[name] = Factors(down[inputs], up[:, outputs])
-        return self._layers.hold(id, own)
+        return self._layers.hold(id, factors)
 
     def attach(self, cache: RunnerCache) -> None:
         self._inner.attach(cache)

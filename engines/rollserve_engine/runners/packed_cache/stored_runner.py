@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...generation.backend import Report
 from ...generation.sequence import Chunk
+from ...kernels.collectives import Collectives
 from ...kernels.cpu.jit.threads import ThreadTeam
 from ...kernels.cpu.kernels import CpuKernels
 from ...modeling.recording import PackedModel, Replayer
@@ -37,13 +38,8 @@ class Index(NamedTuple):
     extra: Any
 
 
-class MappedRunner(NamedTuple):
-    runner: FusedRunner
-    size: int
-    logits_width: int
-
-
-def _probe(runner: FusedRunner) -> tuple[bytes, int]:
+def probe(runner: FusedRunner) -> tuple[bytes, int]:
+    """The digest of some logits, and their width. All ranks must run it together."""
     runner.allocate(CacheSize(1, state_slots=1))
     logits = runner.forward(flatten([Chunk(0, PROBE, 0, [0], len(PROBE))], runner.kernels.device))
     runner.kernels.argmax_with_logprob(logits)  # Every step needs that kernel too.
@@ -85,17 +81,17 @@ class RunnerWriter:
     def __init__(self, runner: FusedRunner) -> None:
         self._runner, self._tensors, self._model = runner, TensorFileWriter(), io.BytesIO()
         _Pickler(self._model, self._tensors).dump(runner.packed)
-        self.size = self._tensors.size
+        self.size, (self._logits, _) = self._tensors.size, probe(runner)
 
     def write(self, folder: Path, extra: Any, report: Report) -> None:
         """`extra` is pickled with it."""
-        kernels, (logits, _) = self._runner.kernels, _probe(self._runner)
+        kernels = self._runner.kernels
         assert isinstance(kernels, CpuKernels)
         checksums = self._tensors.write(
             folder / TENSORS, lambda done: report(LoadProgress("storing the packed weights", done, self.size, "bytes"))
         )
         data = pickle.dumps(
-            Index(*kernels.precision, kernels.cache_dtype, logits, checksums, self._model.getvalue(), extra)
+            Index(*kernels.precision, kernels.cache_dtype, self._logits, checksums, self._model.getvalue(), extra)
         )
         (folder / INDEX).write_bytes(hashlib.sha256(data).digest() + data)
 
@@ -108,7 +104,10 @@ def read_index(folder: Path) -> Index:
     return index
 
 
-def map_runner(folder: Path, index: Index, threads: int, max_rows: int, report: Report) -> MappedRunner:
+def map_runner(
+    folder: Path, index: Index, threads: int, max_rows: int, collectives: Collectives[Any] | None, report: Report
+) -> tuple[FusedRunner, int]:
+    """And its size. It is still to be probed."""
     size = (folder / TENSORS).stat().st_size
     tensors = map_checked(
         folder / TENSORS, index.checksums, lambda done: report(LoadProgress("mapping the weights", done, size, "bytes"))
@@ -116,13 +115,8 @@ def map_runner(folder: Path, index: Index, threads: int, max_rows: int, report: 
     kernels = CpuKernels(index.weight_dtype, threads, fixed_point=index.fixed_point)
     kernels.cache_dtype = index.cache_dtype
     model: PackedModel = _Unpickler(index.model, tensors, kernels.team).load()
-    description, packer = (
-        replace(model.description, tied=False),
-        Replayer(kernels, model.linears),
-    )  # It is tied already.
+    description = replace(model.description, tied=False)  # It is tied already.
+    packer = Replayer(kernels, collectives, model.linears)
     runner = FusedRunner(description, model.weights, packer, max(max_rows, len(PROBE)), lambda progress: None)
     runner.set_threads(threads)
-    logits, width = _probe(runner)
-    if logits != index.logits:
-        raise DamagedEntry("its logits are not those that were stored")
-    return MappedRunner(runner, size, width)
+    return runner, size

@@ -118,7 +118,7 @@ def _memory(plan: ModelPlan) -> Iterator[Document]:
                 "cacheTokens": need.cache_tokens,
                 "processBytes": need.process,
                 "statedBy": need.stated and need.stated[0],
-                "roundedTo": memory.rounds_to(settings, device, parallel),
+                "roundedTo": memory.rounds_to(settings, device),
                 "widened": bool(stored.widened or (stored.quantized and memory.dequantizes(device))),
                 "cacheDtype": "int8" if memory.has_int8_cache(settings, device) else "auto",
             }

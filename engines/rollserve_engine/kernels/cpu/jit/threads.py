@@ -27,12 +27,17 @@ SPINS_BEFORE_YIELD = 2000
 YIELDS_BEFORE_SLEEP = 4000  # outlasts the Python between two steps, so a busy worker's helpers stay awake
 
 
+def pause(code: Code) -> None:
+    """Tell the processor that this loop only waits."""
+    if binding.get_process_triple().startswith("x86"):
+        code.call("llvm.x86.sse2.pause", VOID)
+
+
 def _wait_while(code: Code, condition: Callable[[], Value]) -> None:
     spins = Variable(code.value(0))
     with code.repeat_while(condition):
         spins.set(spins + 1)
-        if binding.get_process_triple().startswith("x86"):
-            code.call("llvm.x86.sse2.pause", VOID)
+        pause(code)
         with code.when(spins > SPINS_BEFORE_YIELD):
             code.call("sched_yield", I32)
 
