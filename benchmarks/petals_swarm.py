@@ -1,6 +1,9 @@
-"""`python -m benchmarks.petals_swarm`: start-up times and tokens/s of SmolLM2 on a two-server swarm on loopback."""
+"""`python -m benchmarks.petals_swarm`: SmolLM2 on swarms of two servers, ours against Petals' own, over HTTP.
 
-import contextlib
+Every swarm is timed through rollserve's client. The part with a delay takes what the tests between hosts take: network
+namespaces, iproute2, nftables, vde-switch and vde-wirefilter.
+"""
+
 import os
 import re
 import statistics
@@ -8,94 +11,187 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
+from benchmarks import prompts
 from benchmarks.checkpoint import ModelFolder
 from benchmarks.contenders.http_server import answer_all
+from benchmarks.harness import check_token_counts, running_order
 from benchmarks.machine import cpu_description, usable_cores
-from benchmarks.prompts import load_vocabulary
 from benchmarks.workspace import REPOSITORY, BenchmarkError, Command, log_tail
 from rollserve.client.endpoint import Endpoint
 from rollserve.client.load_generator import BenchTarget
 from rollserve.client.stats import summarize
-from rollserve.client.workloads import Workload
+from rollserve.client.workloads import BenchRequest, Workload
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROLLSERVE = (sys.executable, "-m", "rollserve")
-WORKLOADS = [Workload("swarm", clients, clients, own_tokens=(32, 32), new_tokens=(32, 32)) for clients in (1, 4)]
-WARM_UP = Workload("warm-up", clients=1, requests=1, own_tokens=(32, 32), new_tokens=(4, 4))
-ROUNDS = 3
+ROUNDS, TOKENS = 3, 32
+LOOPBACK_TARGETS = {1: 2.0, 8: 3.0}  # by the number of requests at a time
+DELAY_MS, SPECULATION_TARGET = 30, 2.0
+WARM_UP = Workload("warm-up", clients=1, requests=1, own_tokens=(TOKENS, TOKENS), new_tokens=(4, 4))
+NO_DRAFTS = "option.speculative_length=0\n"
+OURS = "ours"
 _START_SECONDS = 600
 
 
-class _Started(NamedTuple):
-    seconds: float
-    announcement: re.Match[str]
+class Process:
+    """A rollserve command, until `running` closes."""
 
+    def __init__(
+        self, running: ExitStack, log: Path, command: Command, variables: Mapping[str, str], inside: Sequence[str] = ()
+    ) -> None:
+        self._log, self._began = log, time.perf_counter()
+        with log.open("wb") as output:
+            environment = {**os.environ, **variables, "HF_HUB_OFFLINE": "1"}
+            self._process = subprocess.Popen(
+                [*inside, *ROLLSERVE, *command], stdout=output, stderr=output, env=environment
+            )
+        running.callback(self._process.wait)
+        running.callback(self._process.terminate)
 
-@contextlib.contextmanager
-def _running(command: Command, ready: str, log: Path, variables: Mapping[str, str]) -> Iterator[_Started]:
-    began = time.perf_counter()
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            [*ROLLSERVE, *command], stdout=output, stderr=output, env={**os.environ, **variables}
-        )
-    try:
-        while not (announcement := re.search(ready, log.read_text(errors="replace"), re.DOTALL)):
-            if process.poll() is not None or time.perf_counter() - began > _START_SECONDS:
-                raise BenchmarkError(f"rollserve {command[0]} did not start. {log_tail(log)}")
+    def wait_for(self, pattern: str) -> str:
+        """The pattern's group, once the log has it."""
+        while not (found := re.search(pattern, self._log.read_text(errors="replace"), re.DOTALL)):
+            if self._process.poll() is not None or time.perf_counter() - self._began > _START_SECONDS:
+                raise BenchmarkError(f"rollserve did not start. {log_tail(self._log)}")
             time.sleep(0.05)
-        yield _Started(time.perf_counter() - began, announcement)
-    finally:
-        process.terminate()
-        process.wait()
+        return found[1]
+
+    def cpu_seconds(self) -> float:
+        root = psutil.Process(self._process.pid)
+        return sum(sum(one.cpu_times()[:2]) for one in (root, *root.children(recursive=True)))
 
 
-def _speeds(url: str) -> Iterator[tuple[str, str]]:
-    vocabulary, target = load_vocabulary(ModelFolder.fetch(MODEL).tokenizer_file), BenchTarget(Endpoint(url), "bench")
+class Speed(NamedTuple):
+    tokens_per_second: float
+    cpu_per_token: float  # seconds, of the client and the servers together
 
-    def run(workload: Workload, seed: int) -> tuple[float, float]:
-        traces = answer_all(target, workload.draw(vocabulary, seed), workload.clients)
-        waits = (trace.token_times[0] - trace.sent_at for trace in traces)
-        return summarize(traces).tokens_per_second, statistics.median(waits)
-
-    run(WARM_UP, 0)
-    for workload in WORKLOADS:
-        rate, wait = map(statistics.median, zip(*(run(workload, seed) for seed in range(ROUNDS)), strict=True))
-        figures = f"{rate:.1f} tokens/s in all; first token after {wait:.2f} s"
-        yield f"{workload.clients} at a time, 32 tokens in and 32 out", figures
+    def __str__(self) -> str:
+        return f"{self.tokens_per_second:.1f} tokens/s, {self.cpu_per_token * 1000:.0f} ms of CPU each"
 
 
-def measure(folder: Path) -> Iterator[tuple[str, str]]:
-    # The swarm's environment and the weights come first, from the usual caches, and are not timed.
-    if subprocess.call([*ROLLSERVE, "prepare", REPOSITORY / "examples/petals"], stdout=sys.stderr):
-        raise BenchmarkError("rollserve prepare failed")
-    up = ["swarm", "up", MODEL, "--servers", "2", "--port", "0"]
-    with _running(up, r"(engine=.*)\nCtrl-C", folder / "swarm.log", {}) as swarm:
-        yield "`rollserve swarm up`, with the environment built", f"{swarm.seconds:.0f} s"
-        (folder / "bench").mkdir()
-        (folder / "bench/serving.properties").write_text(swarm.announcement[1])
-        serve: Command = ["serve", "-s", folder / "bench", "--port", "0"]
-        empty = {"DJL_VENV_DIR": str(folder / "environments"), "PIP_NO_CACHE_DIR": "1"}
-        with _running(serve, r"Ready on (\S+),", folder / "first.log", empty) as server:
-            yield "First `rollserve serve`, which builds the environment", f"{server.seconds:.0f} s"
-        with _running(serve, r"Ready on (\S+),", folder / "second.log", empty) as server:
-            yield "Second `rollserve serve`", f"{server.seconds:.0f} s"
-            yield from _speeds(server.announcement[1])
+class Served(NamedTuple):
+    target: BenchTarget
+    processes: Sequence[Process]
+
+    def time(self, requests: Sequence[BenchRequest], clients: int) -> Speed:
+        before = sum(process.cpu_seconds() for process in self.processes)
+        traces = answer_all(self.target, requests, clients)
+        spent = sum(process.cpu_seconds() for process in self.processes) - before
+        check_token_counts(requests, traces)
+        return Speed(summarize(traces).tokens_per_second, spent / sum(trace.new_tokens for trace in traces))
+
+
+def _medians(
+    served: Mapping[str, Served], requests: Callable[[int], Sequence[BenchRequest]], clients: int
+) -> dict[str, Speed]:
+    """They take turns, and in each round get the same requests."""
+    speeds: dict[str, list[Speed]] = {name: [] for name in served}
+    for number, name in running_order(list(served), ROUNDS):
+        speeds[name].append(served[name].time(requests(number), clients))
+        print(f"{clients} at a time, {name}: {speeds[name][-1]}", file=sys.stderr)
+    return {name: Speed(*map(statistics.median, zip(*own, strict=True))) for name, own in speeds.items()}
+
+
+def _row(what: str, ours: Speed, against: str, theirs: Speed, target: float) -> str:
+    ratio = ours.tokens_per_second / theirs.tokens_per_second
+    verdict = f"{target:g}x, {'met' if ratio >= target else 'missed'}"
+    return f"| {what} | {ours} | {against} | {theirs} | {ratio:.1f}x | {verdict} |"
+
+
+def _serve(
+    running: ExitStack, store: Path, models: Mapping[str, str], inside: Sequence[str] = ()
+) -> tuple[Process, str]:
+    """`models` has the settings of each. Returns the server and its URL."""
+    for name, settings in models.items():
+        (store / name).mkdir(parents=True)
+        (store / name / "serving.properties").write_text(settings)
+    server = Process(running, store.with_suffix(".log"), ["serve", "-s", store, "--port", "0"], {}, inside)
+    return server, server.wait_for(r"Ready on (\S+),")
+
+
+def _settings(swarm: Process) -> str:
+    return swarm.wait_for(r"(engine=.*)\nCtrl-C")
+
+
+def on_loopback(folder: Path, checkpoint: ModelFolder) -> Iterator[str]:
+    """No drafts are sent, since a model may well repeat random words. Each row has the best stock swarm for it."""
+    variables: dict[str, dict[str, str]] = {OURS: {}} | {
+        f"stock servers in {precision}, {threads} thread{'s' * (threads > 1)} each": {
+            "OPTION_DTYPE": dtype,
+            "OPTION_THREADS": str(threads),
+        }
+        for dtype, precision in (("fp32", "float32"), ("bf16", "bfloat16"))
+        for threads in sorted({max(1, usable_cores() // 2), usable_cores()})
+    }
+    vocabulary, served = prompts.load_vocabulary(checkpoint.tokenizer_file), {}
+    with ExitStack() as running:
+        for index, (name, own) in enumerate(variables.items()):
+            print(f"Starting {name}", file=sys.stderr)
+            up = ["swarm", "up", MODEL, "--servers", "2", "--port", "0", *(() if name == OURS else ("--stock",))]
+            swarm = Process(running, folder / f"swarm{index}.log", up, own)
+            server, url = _serve(running, folder / f"client{index}", {"bench": _settings(swarm) + NO_DRAFTS})
+            served[name] = Served(BenchTarget(Endpoint(url), "bench"), (swarm, server))
+            served[name].time(WARM_UP.draw(vocabulary, 0), 1)
+        for clients, target in LOOPBACK_TARGETS.items():
+            workload = Workload("swarm", clients, max(2, clients), (TOKENS, TOKENS), (TOKENS, TOKENS))
+            speeds = _medians(served, partial(workload.draw, vocabulary), clients)
+            ours, best = speeds.pop(OURS), max(speeds, key=speeds.__getitem__)
+            yield _row(f"Loopback, {clients} at a time, {TOKENS} tokens in and out", ours, best, speeds[best], target)
+
+
+def with_delay(folder: Path, checkpoint: ModelFolder) -> Iterator[str]:
+    """The client and each server have a host of their own."""
+    passages = prompts.editing(checkpoint)
+    with import_module("tests.support.network").Network(DELAY_MS) as network, ExitStack() as running:
+        print("Starting a swarm on three hosts", file=sys.stderr)
+        first, second, client = (network.add_host() for _ in range(3))
+        variables = {"OPTION_THREADS": str(max(1, usable_cores() // 2))}
+        up = ["swarm", "up", MODEL, "--servers", "1", "--blocks", "0:15", "--host", first.address]
+        swarm = Process(running, folder / "first.log", up, variables, first.inside)
+        settings, peers = _settings(swarm), swarm.wait_for(r"initial_peers=(\S+)")
+        join = ["swarm", "join", MODEL, "--peers", peers, "--blocks", "15:30", "--host", second.address]
+        joined = Process(running, folder / "second.log", join, variables, second.inside)
+        joined.wait_for("(Ctrl-C)")
+        models = {"drafts": settings, "plain": settings + NO_DRAFTS}
+        server, url = _serve(running, folder / "client", models, client.inside)
+        endpoint = Endpoint(client.forward(url))
+        served = {name: Served(BenchTarget(endpoint, name), (swarm, joined, server)) for name in models}
+        for one in served.values():
+            one.time([replace(passages[0], new_tokens=4)], 1)
+        speeds = _medians(served, lambda number: [passages[(number - 1) % len(passages)]], 1)
+    what = f"{DELAY_MS} ms each way between hosts, editing a passage"
+    yield _row(what, speeds["drafts"], "our servers without speculation", speeds["plain"], SPECULATION_TARGET)
+
+
+PARTS = {"loopback": on_loopback, "delay": with_delay}
 
 
 def main() -> None:
+    if unknown := set(sys.argv[1:]) - PARTS.keys():
+        sys.exit(f"{unknown.pop()} is not a part; name any of {', '.join(PARTS)}, or none for all")
+    # The swarm's environment and the weights come first, from the usual caches.
+    if subprocess.call([*ROLLSERVE, "prepare", REPOSITORY / "examples/petals"], stdout=sys.stderr):
+        sys.exit("rollserve prepare failed")
+    checkpoint = ModelFolder.fetch(MODEL)
+    print(f"{Path(MODEL).name}, with the client and both servers on {usable_cores()} cores of {cpu_description()}.")
+    print(f"Each figure is the median of {ROUNDS} rounds.\n")
+    print("| Workload | Our servers | Against | Their speed | Ratio | Target |\n|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         try:
-            rows = list(measure(Path(folder)))
+            for part in sys.argv[1:] or PARTS:
+                print("\n".join(PARTS[part](Path(folder), checkpoint)), flush=True)
         except BenchmarkError as error:
             sys.exit(str(error))
-    print(f"{Path(MODEL).name} in float32, with the client and both servers on {usable_cores()} cores")
-    print(f"of {cpu_description()}. Speeds are the median of {ROUNDS} rounds.\n\n| What | Measured |\n|---|---|")
-    for name, figure in rows:
-        print(f"| {name} | {figure} |")
 
 
 if __name__ == "__main__":

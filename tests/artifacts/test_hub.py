@@ -161,7 +161,6 @@ def test_a_tag_brings_one_gguf_model_which_then_loads_without_the_hub(server, hu
         hub.requests.clear()
         assert (load(server, model_id), downloaded(hub)) == (None, wanted)
     assert "no GGUF files for the tag Q3; write org/m-GGUF:TAG, with one of Q8_0, Q2_K" in load(server, "org/m-GGUF:Q3")
-    assert "Petals cannot run a GGUF" in load(server, "org/m-GGUF:Q2_K", rolling_batch="petals", initial_peers="public")
 
     hub.pages.clear()
     assert load(server, "org/m-GGUF:Q8_0") is load(server, "org/m-GGUF") is None

@@ -16,13 +16,13 @@ from rollserve_engine.backends.petals.backend import PetalsBackend
 from rollserve_engine.backends.petals.export import export
 from rollserve_engine.backends.petals.swarm import CacheFull, ServerFailed, TooLong, Unreachable
 from rollserve_engine.backends.petals.tokenizer import open_tokenizer
-from rollserve_engine.generation.backend import LoadError
+from rollserve_engine.generation.backend import Drafter, LoadError
 from rollserve_engine.generation.engine import Engine
 from rollserve_engine.metadata.swarm import ServerInfo
 from rollserve_engine.protocol.config import EngineConfig, SwarmConfig
 from rollserve_engine.protocol.generate import Advanced, Failed, Generate, GeneratedToken, Preempted
 from rollserve_engine.protocol.sampling_params import SamplingParams
-from tests.support.checkpoints import CORPUS, GROUPED, rope, save_tiny, sentencepiece_tokenizer
+from tests.support.checkpoints import CORPUS, GROUPED, VOCABULARY, rope, save_tiny, sentencepiece_tokenizer
 from tests.support.server import TIMEOUT, wait_until
 
 PROMPT, LENGTH = list(range(5, 16)), 12
@@ -33,19 +33,19 @@ TEMPLATE = (
 
 
 class FakeServer:
-    def __init__(self, start, end, room=1000, limit=1000, name=None):
-        self.info = ServerInfo(f"peer-{id(self)}", start, end, name=name)
+    def __init__(self, start, end, room=1000, limit=1000, name=None, rewinds=False):
+        self.info = ServerInfo(f"peer-{id(self)}", start, end, name=name, rewinds=rewinds)
         self.room, self.limit = room, limit
         self.dead = self.frozen = self.broken = False
-        self.hops, self.reservations = set(), []
+        self.hops, self.reservations, self.steps = set(), [], []
 
 
 class FakeHop:
     def __init__(self, server, span, length):
         self.server, self.length, self.blocks = server, length, range(span.start, span.server.end)
-        self.seen, self.sums = 0, dict.fromkeys(self.blocks, 0)
+        self.seen, self.inputs = 0, {}
 
-    async def step(self, states):
+    async def step(self, states, start=0, long_rope=False):
         server = self.server
         if server.frozen:
             await asyncio.Future()
@@ -58,11 +58,14 @@ class FakeHop:
                 raise CacheFull(server.info)
             server.hops.add(self)
             server.reservations.append(self.length)
-        self.seen += states.shape[1]
+        assert start == self.seen or (start < self.seen and server.info.rewinds)
+        server.steps.append((start - self.seen, states.shape[1]))
+        self.seen = start + states.shape[1]
         assert self.seen <= self.length
         for block in self.blocks if states.numel() else ():
-            sums = (states * 100).long().cumsum(1) + self.sums[block]  # Whole numbers add up alike in any chunks.
-            self.sums[block], states = sums[:, -1:], (sums % 101 - 50) / 50
+            whole = (states * 100).long()  # Whole numbers add up alike in any chunks.
+            self.inputs[block] = torch.cat([self.inputs.get(block, whole)[:, :start], whole], 1)
+            states = (self.inputs[block].cumsum(1)[:, start:] % 101 - 50) / 50
         return states
 
     async def close(self):
@@ -171,6 +174,52 @@ def test_a_stream_fails_over_to_servers_with_other_spans(connect, expected):
     assert client.backend.trouble is None
 
 
+class Guesser(Drafter):
+    """Its drafts begin with two right tokens, and go on with a wrong one."""
+
+    first_estimate = 0.9
+
+    def __init__(self, text):
+        self.text = text
+
+    def propose(self, sequence, sampler, count):
+        ahead = self.text[len(sequence.tokens) :]
+        return [*ahead[:2], *(token ^ 1 for token in ahead[2:3])][:count]
+
+    def release(self, sequence_id):
+        pass
+
+
+def with_drafts(client, expected):
+    client.backend.drafters = [Guesser(PROMPT + expected)]
+    client.engine = Engine(client.backend, 8)
+    client.add(1)
+    return client
+
+
+@pytest.mark.parametrize("all_rewind", [True, False])
+def test_drafts_are_sent_only_on_a_route_that_rewinds(connect, expected, all_rewind):
+    first = FakeServer(0, 2, rewinds=True)
+    client = with_drafts(connect(first, FakeServer(2, 4, rewinds=all_rewind)), expected)
+    client.run()
+    assert client.tokens(1) == expected
+    assert ((-1, 4) in first.steps) == all_rewind
+    assert (client.engine.take_status().accepted_draft_tokens > 0) == all_rewind
+
+
+@pytest.mark.parametrize("spare_rewinds", [True, False])
+def test_a_draft_fails_over(connect, expected, spare_rewinds):
+    whole = FakeServer(0, 4, rewinds=True)
+    client = with_drafts(
+        connect(whole, FakeServer(0, 2, rewinds=True), FakeServer(2, 4, rewinds=spare_rewinds)), expected
+    )
+    client.run(lambda: len(client.tokens(1)) > 1)
+    assert whole.steps[-1] == (0, 4)
+    whole.dead = True
+    client.run()
+    assert client.tokens(1) == expected
+
+
 def test_a_frozen_route_holds_up_no_other_and_a_cancellation_ends_it(connect, expected):
     servers = FakeServer(0, 4), FakeServer(0, 4)
     client = connect(*servers)
@@ -270,12 +319,15 @@ def test_a_load_says_what_is_wrong_with_the_swarm(connect, checkpoint, tmp_path)
     assert trouble(FakeServer(0, 4), prefix="typo").endswith("of typo; the swarm has m (option.dht_prefix)")
     assert trouble(FakeServer(0, 4, name="rollserve 0000")).endswith("is not used, since it runs another model")
     save_tiny(tmp_path, "llama", GROUPED | {"num_hidden_layers": 4} | rope("default", rope_theta=5e5))
-    (tmp_path / "exported").symlink_to(checkpoint / "exported")
+    (tmp_path / "exported").mkdir()
+    export(str(tmp_path), tmp_path / "exported", trust_remote_code=False)
     assert "stock Petals ignores this checkpoint's rope_parameters" in trouble(FakeServer(0, 4), folder=tmp_path)
 
 
-def test_the_exported_tokenizer_is_the_checkpoints(checkpoint):
-    ours, theirs = open_tokenizer(checkpoint / "exported")[0], transformers.AutoTokenizer.from_pretrained(checkpoint)
+@pytest.mark.parametrize("for_users_code", [False, True])
+def test_the_exported_tokenizer_is_the_checkpoints(checkpoint, for_users_code):
+    ours, _ = open_tokenizer(checkpoint / "exported", VOCABULARY, for_users_code)
+    theirs = transformers.AutoTokenizer.from_pretrained(checkpoint)
     assert [ours.encode(text) for text in CORPUS] == [theirs.encode(text) for text in CORPUS]
     messages = [{"role": "user", "content": "<é> "}]
     for options in ({"add_generation_prompt": True}, {"continue_final_message": True}):

@@ -4,8 +4,6 @@ import json
 import os
 import re
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -15,12 +13,11 @@ import transformers
 from rollserve.swarm.addresses import LOOPBACK_PEER
 from tests.support import checkpoints
 from tests.support.checkpoints import CORPUS, GROUPED, SMOLLM2, assert_greedy, rope, save_tiny, transformers_model
-from tests.support.server import REPOSITORY, TIMEOUT, body, wait_until, write_properties
-from tests.support.swarm import Site, SwarmClient, family_of, wait_for_end
+from tests.support.server import TIMEOUT, body, wait_until, write_properties
+from tests.support.swarm import EXAMPLE, SwarmClient, family_of, prepared_site, wait_for_end
 
 pytestmark = pytest.mark.slow
 
-EXAMPLE = REPOSITORY / "examples/petals"
 CACHE_TOKENS, LENGTH = 512, 24
 UP = ("up", SMOLLM2, "--servers", 2, "--cache-tokens", CACHE_TOKENS)
 PETALS, LOCAL = "/predictions/m", "/predictions/local"
@@ -28,6 +25,8 @@ PROMPTS = ["Once upon a time", CORPUS[0] + " " + CORPUS[2], "def fibonacci(n):",
 MISSING = "no server of the swarm holds blocks 15:30 of the 30 of SmolLM2-135M-Instruct-hf"
 TINY = {
     "llama": GROUPED | rope("linear", rope_theta=300.0, factor=2.0) | {"attention_bias": True},
+    "llama_gelu": GROUPED | {"hidden_act": "gelu"},
+    "qwen3_moe": checkpoints.FUSED["qwen3_moe"][1],
     "bloom": {"hidden_size": 48, "n_layer": 2, "n_head": 4},
     "falcon": {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "num_kv_heads": 2}
     | {"new_decoder_architecture": True},
@@ -36,9 +35,7 @@ TINY = {
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    variables = {"ROLLSERVE_CACHE_DIR": str(tmp_path_factory.mktemp("cache é"))}
-    subprocess.run([sys.executable, "-m", "rollserve", "prepare", EXAMPLE], env=os.environ | variables, check=True)
-    with Site(variables) as site:
+    with prepared_site(tmp_path_factory) as site:
         yield site
 
 
@@ -51,7 +48,7 @@ def hosts(site):
 @pytest.fixture(scope="module")
 def server(site, hosts, tmp_path_factory):
     home = tmp_path_factory.mktemp("client")
-    local = {"option.model_id": SMOLLM2, "option.dtype": "fp32", "option.output_formatter": "jsonlines"}
+    local = {"option.model_id": SMOLLM2, "option.output_formatter": "jsonlines"}
     write_properties(home / "models/local/serving.properties", local)
     file = write_properties(home / "models/m/serving.properties", {}) / "serving.properties"
     more = "option.route_timeout=8\noption.max_rolling_batch_prefill_tokens=16\n"
@@ -194,7 +191,10 @@ def test_checkpoints_saved_by_todays_transformers_give_its_tokens(site, hosts, t
         settings["option.chat_template"] = "{{ messages[0].content }}"
         folder = write_properties(tmp_path / f"models/{kind}/serving.properties", settings)
         save_tiny(
-            folder, kind, options, tokenizer=checkpoints.sentencepiece_tokenizer(folder) if kind == "llama" else None
+            folder,
+            kind.removesuffix("_gelu"),
+            options,
+            tokenizer=checkpoints.sentencepiece_tokenizer(folder) if kind == "llama" else None,
         )
         if kind == "llama":
             transformers_model(folder).save_pretrained(tmp_path / "shards", max_shard_size="50KB")

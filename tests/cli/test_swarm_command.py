@@ -16,7 +16,8 @@ CONFIG = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4, "n
 @pytest.mark.parametrize(
     ("kind", "arguments", "message"),
     [
-        ("gpt2", "up . --port 0", "Petals lacks the architecture 'gpt2'"),
+        ("opt", "up . --port 0", "a swarm lacks the architecture 'opt'"),
+        ("qwen3", "up . --port 0 --stock", "Petals' own blocks lack the architecture 'qwen3'"),
         ("llama", "up . --port 0 --servers 3", "--servers is 3, but the model has only 2 blocks"),
         ("llama", "up . --port TAKEN", "cannot listen on port TAKEN of 127.0.0.1"),
         ("llama", "join . --blocks 1:3", "--blocks must be START:END within 0:2, not '1:3'"),

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollserve_engine.generation.backend import Drafter
+from rollserve_engine.generation.backend import ROW_COST, Drafter
 from rollserve_engine.generation.engine import Engine
 from rollserve_engine.generation.sequence import Sequence
 from rollserve_engine.generation.speculation.speculator import AcceptanceRate, PromptLookup
@@ -100,14 +100,14 @@ def test_lookup(tokens, draft):
 
 def test_drafts_grow_with_success_and_stop_after_misses_or_in_a_large_batch():
     assert (
-        AcceptanceRate(PromptLookup(), 20, 20).best_length(7, 1)
+        AcceptanceRate(PromptLookup(), 20, 20).best_length(7, 1, ROW_COST)
         == 7
-        > AcceptanceRate(PromptLookup()).best_length(7, 1)
+        > AcceptanceRate(PromptLookup()).best_length(7, 1, ROW_COST)
         > 0
     )
     assert (
-        AcceptanceRate(PromptLookup(), 0, 4).best_length(7, 1)
-        == AcceptanceRate(PromptLookup(), 20, 20).best_length(7, 16)
+        AcceptanceRate(PromptLookup(), 0, 4).best_length(7, 1, ROW_COST)
+        == AcceptanceRate(PromptLookup(), 20, 20).best_length(7, 16, 16 * ROW_COST)
         == 0
     )
 

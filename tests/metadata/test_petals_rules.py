@@ -10,11 +10,19 @@ from rollserve.models.store import locate
 from rollserve.planning.placement import Machine
 from rollserve.planning.planner import Planner
 from rollserve.swarm.addresses import LOOPBACK_PEER
-from rollserve_engine.metadata.petals import default_prefix, is_misread, signature, translate
+from rollserve_engine.metadata.petals import (
+    default_prefix,
+    is_misread,
+    petals_unsupported_reason,
+    signature,
+    stock_unsupported_reason,
+    translate,
+)
 from rollserve_engine.metadata.swarm import ServerInfo, cheapest_route, divide, gaps, weakest
 
 LLAMA = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2}
 FALCON = LLAMA | {"model_type": "falcon", "new_decoder_architecture": True}
+QWEN, GEMMA4 = (LLAMA | {"model_type": kind} for kind in ("qwen3", "gemma4_text"))
 BLOCKS = 8
 SPANS = st.lists(st.lists(st.integers(0, BLOCKS), min_size=2, max_size=2, unique=True).map(sorted), max_size=6)
 
@@ -26,13 +34,14 @@ def servers(*spans):
 @pytest.mark.parametrize(
     ("config", "settings", "message"),
     [
-        ({"model_type": "gpt2"}, {}, "Petals lacks the architecture 'gpt2': it has only llama, bloom, falcon"),
-        (LLAMA | {"rope_scaling": {"rope_type": "llama3", "factor": 8}}, {}, "no 'llama3' RoPE scaling"),
-        (LLAMA | {"rope_parameters": {"rope_type": "yarn"}}, {}, "no 'yarn' RoPE scaling"),
-        (LLAMA | {"rope_parameters": {"partial_rotary_factor": 0.5}}, {}, "no partial_rotary_factor"),
-        (LLAMA | {"head_dim": 32}, {}, "head_dim is 32, and it can only do 16"),
-        (LLAMA | {"mlp_bias": True}, {}, "mlp_bias is True"),
-        (LLAMA | {"quantization_config": {"quant_method": "awq"}}, {}, "quantized"),
+        ({"model_type": "opt"}, {}, "a swarm lacks the architecture 'opt': it has bloom, falcon, gemma2, "),
+        (QWEN | {"rope_scaling": {"rope_type": "novel"}}, {}, "no 'novel' RoPE scaling"),
+        (QWEN | {"hidden_act": "relu"}, {}, "the activation is 'relu'"),
+        (QWEN | {"quantization_config": {"quant_method": "hqq"}}, {}, r"quantized \(hqq\)"),
+        (QWEN | {"auto_map": {"AutoModelForCausalLM": "a.B"}}, {"trust_remote_code": True}, "a model's own code"),
+        (GEMMA4 | {"num_kv_shared_layers": 1}, {}, r"keys and values of earlier ones \(num_kv_shared_layers\)"),
+        ({"model_type": "gemma4", "text_config": GEMMA4 | {"hidden_size_per_layer_input": 8}}, {}, "own embeddings"),
+        (FALCON | {"quantization_config": {"quant_method": "awq"}}, {}, "quantized"),
         (LLAMA | {"architectures": ["LlamaForSequenceClassification"]}, {}, "does not generate text"),
         (FALCON | {"activation": "relu"}, {}, "activation is relu"),
         (FALCON | {"new_decoder_architecture": False}, {}, "only the layout of Falcon-40B"),
@@ -55,6 +64,21 @@ def test_errors_come_before_any_environment(tmp_path, monkeypatch, config, setti
     with pytest.raises(LoadFailed, match=message):
         planner.prepare(lambda progress: None)
     assert not (tmp_path / "environments").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "no 'llama3' RoPE scaling"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "no partial_rotary_factor"),
+        ({"head_dim": 32}, "head_dim is 32, and it can only do 16"),
+        ({"mlp_bias": True}, "mlp_bias is True"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+    ],
+)
+def test_only_our_blocks_run_later_llamas(change, message):
+    assert message in stock_unsupported_reason(LLAMA | change)
+    assert petals_unsupported_reason(LLAMA | change) is None
 
 
 def test_both_spellings_of_rope_mean_the_same():

@@ -86,11 +86,8 @@ def test_a_setting_is_applied_or_explained(tmp_path, stored, lines, gpus, told, 
     assert (set(plan.findings), spec.memory) == (set(checked.plan.findings), checked.plan.memory)
 
 
-@pytest.mark.parametrize(
-    ("stored", "said"),
-    [("AWQ", "its weights are quantized"), ("older AWQ", "cannot run quantized"), ("F16", "cannot run a GGUF model")],
-)
-def test_petals_takes_only_dense_safetensors(tmp_path, stored, said):
+@pytest.mark.parametrize("stored", ["AWQ", "older AWQ", "Q4_0"])
+def test_a_swarm_takes_quantized_weights(tmp_path, stored):
     write_files(tmp_path, FILES[stored]() | {"serving.properties": "engine=Petals\noption.initial_peers=public"})
     plan = Planner(locate(str(tmp_path), tmp_path), tmp_path, load_server_config(None, [], {}), Machine(2, 0)).check()
-    assert [(finding.level.name, said in finding.problem) for finding in plan.findings] == [("ERROR", True)]
+    assert plan.findings == []

@@ -1,9 +1,11 @@
 """Runs `rollserve swarm` and its clients in a network namespace with only loopback, where the machine allows one."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -13,9 +15,15 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
+
+from rollserve.artifacts.environments.interpreter import find_interpreter
+from rollserve.config.model import load_model_config
 
 from .cluster import NAMESPACE, PIPES
-from .server import OUTSIDE_SETTINGS, TIMEOUT, Server, is_gone, wait_until
+from .server import OUTSIDE_SETTINGS, REPOSITORY, TIMEOUT, Server, is_gone, wait_until
+
+EXAMPLE = REPOSITORY / "examples/petals"
 
 
 def family_of(pid):
@@ -75,6 +83,30 @@ class Command:
             wait_for_end(family)
 
 
+class Driver:
+    """See petals_driver.py."""
+
+    def __init__(self, site, role):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("ROLLSERVE_CACHE_DIR", site.variables["ROLLSERVE_CACHE_DIR"])
+            python = find_interpreter(load_model_config(EXAMPLE, (), {}).settings, None, lambda progress: None)
+        command = [*site.inside, python.executable, "-P", Path(__file__).with_name("petals_driver.py"), role]
+        variables = os.environ | site.variables | python.variables_with({})
+        self._process = subprocess.Popen(command, env=variables, start_new_session=True, **PIPES)
+
+    def send(self, **arguments):
+        print(json.dumps(arguments), file=self._process.stdin, flush=True)
+
+    def receive(self):
+        reply = json.loads(self._process.stdout.readline())
+        assert "error" not in reply, reply["error"]
+        return reply["answer"]
+
+    def stop(self):
+        with self._process:
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+
 class Site:
     def __init__(self, variables):
         self.variables = variables | {"HF_HUB_OFFLINE": "1"}
@@ -82,7 +114,7 @@ class Site:
         self._running = contextlib.ExitStack()
         self._namespace = subprocess.Popen(NAMESPACE, **PIPES)
         isolated = self._namespace.stdout.readline().strip() == "isolated"
-        inside = (*NAMESPACE, str(self._namespace.pid)) if isolated else ()
+        self.inside = inside = (*NAMESPACE, str(self._namespace.pid)) if isolated else ()
         self.rollserve = (*inside, sys.executable, "-m", "rollserve")
         if not isolated:
             warnings.warn("This machine allows no network namespace: the swarm runs on its loopback", stacklevel=1)
@@ -95,6 +127,11 @@ class Site:
         self._running.callback(command.stop)
         return command
 
+    def driver(self, role):
+        driver = Driver(self, role)
+        self._running.callback(driver.stop)
+        return driver
+
     def __enter__(self):
         return self
 
@@ -104,3 +141,10 @@ class Site:
         finally:
             self._namespace.communicate()
             shutil.rmtree(self._directory)
+
+
+def prepared_site(tmp_path_factory):
+    """Petals' environment is built once for a run of the tests."""
+    variables = {"ROLLSERVE_CACHE_DIR": str(tmp_path_factory.getbasetemp() / "Petals cache é")}
+    subprocess.run([sys.executable, "-m", "rollserve", "prepare", EXAMPLE], env=os.environ | variables, check=True)
+    return Site(variables)

@@ -21,6 +21,7 @@ from .sequence import Chunk
 from .tokenizer import Tokenizer
 
 Report = Callable[[Message], None]  # sends progress to the front end during a load
+ROW_COST = 0.07  # of one more row, as a share of a small step, which is bound by reading the weights
 
 
 class LoadError(Exception):
@@ -139,6 +140,10 @@ class Backend(ABC):
 
     def announce(self, sequence_id: int, prompt_length: int, max_length: int) -> None:  # noqa: B027 - few care
         """A sequence is about to start, or to start again after a preemption. It will not pass `max_length` tokens."""
+
+    def row_cost(self, sequence_id: int, batch_size: int) -> float:
+        """What a draft token of this sequence costs all that run, as a share of a step. Infinite forbids drafts."""
+        return ROW_COST * batch_size
 
     @abstractmethod
     def submit(self, chunks: Sequence[Chunk]) -> None:

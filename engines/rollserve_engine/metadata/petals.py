@@ -1,19 +1,24 @@
-"""Which checkpoints Petals can run, and how its transformers 4.34 must be told about them."""
+"""Which checkpoints a swarm can run, on our blocks or on Petals' own, and how their servers are told apart."""
 
 import hashlib
 import json
 import re
+from dataclasses import fields, is_dataclass
 from typing import Any
 
-from .architectures import GENERATING_SUFFIXES, Config, read_size
+from .architectures import GENERATING_SUFFIXES, Config, read_size, unsupported_reason
+from .description import Description
+from .families import READERS, TEXT_MODELS
+from .layers import activation_name
+from .rope import SCALINGS
 
-TYPES = ("llama", "bloom", "falcon")
+STOCK_TYPES = frozenset({"llama", "bloom", "falcon"})
 DEFAULT_THETA = 10000.0
 PUBLIC = "public"  # in place of addresses
 ADDRESS = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/[^/\s,]+/(tcp|udp)/\d+(/[\w-]+)*/p2p/[1-9A-HJ-NP-Za-km-z]{40,}")
-TOKENIZER_VARIABLE = "ROLLSERVE_TOKENIZER"  # names the folder of the exported tokenizer
+TOKENIZER_VARIABLE = "ROLLSERVE_TOKENIZER"  # names the folder of the exported tokenizer and reference
 SIGNATURE = "rollserve "  # begins the public name of a server that `rollserve swarm` started
-BLOCK_WEIGHT = re.compile(r"(?:model\.|transformer\.)?(?:layers|h)\.(\d+)\.(.+)")
+BLOCK_WEIGHT = re.compile(r"(?:(?:model|transformer|gpt_neox|language_model|text_model)\.)*(?:layers|h)\.(\d+)\.(.+)")
 
 
 def _rope(config: Config) -> dict[str, Any]:
@@ -27,16 +32,21 @@ def _rope(config: Config) -> dict[str, Any]:
     }
 
 
+def decoder_config(config: Config) -> Config:
+    """A vision-language model runs as its text model."""
+    return config.get("text_config") or config
+
+
 def block_count(config: Config) -> int:
-    return read_size(config, "num_hidden_layers", "n_layer")
+    return read_size(decoder_config(config), "num_hidden_layers", "n_layer")
 
 
 def width(config: Config) -> int:
-    return read_size(config, "n_embed", "hidden_size")
+    return read_size(decoder_config(config), "n_embed", "n_embd", "hidden_size")
 
 
 def context_length(config: Config) -> int:
-    return read_size(config, "max_position_embeddings", "seq_length") or 2048
+    return read_size(decoder_config(config), "max_position_embeddings", "n_positions", "seq_length") or 2048
 
 
 def block_of(weight: str) -> int | None:
@@ -45,13 +55,51 @@ def block_of(weight: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def petals_unsupported_reason(config: Config) -> str | None:
+def petals_unsupported_reason(config: Config, trust_remote_code: bool = False) -> str | None:
+    """Why neither our blocks nor Petals' own can run it, as far as config.json shows. A load looks further."""
+    kind, why_not_stock = config.get("model_type"), stock_unsupported_reason(config)
+    if not why_not_stock:
+        return None
+    if kind in STOCK_TYPES - READERS.keys():
+        return why_not_stock
+    text = decoder_config(config) if kind in TEXT_MODELS else config
+    if (inner := text.get("model_type", kind)) not in READERS:
+        return f"a swarm lacks the architecture {inner!r}: it has {', '.join(sorted(STOCK_TYPES | READERS.keys()))}"
+    reason = _unsupported_by_our_blocks(
+        text, trust_remote_code and "AutoModelForCausalLM" in (config.get("auto_map") or ())
+    )
+    return unsupported_reason(config) or (reason and f"a swarm cannot run this {kind} checkpoint: {reason}")
+
+
+def _unsupported_by_our_blocks(config: Config, has_own_code: bool) -> str | None:
+    activation, rope = activation_name(config), _rope(config)["kind"]
+    if has_own_code:
+        return "it does not run a model's own code; without option.trust_remote_code it computes transformers' model"
+    if not block_count(config):
+        return "its config.json does not give the number of its layers"
+    if activation != str(None) and activation not in READERS[config["model_type"]].activations:
+        return f"the activation is {activation!r}"
+    if rope not in (*SCALINGS, "su", "mrope"):  # transformers renames these two.
+        return f"it has no {rope!r} RoPE scaling"
+    return indivisible_reason(config)
+
+
+def indivisible_reason(config: Config) -> str | None:
+    """Only hidden states go from one server to the next."""
+    if config.get("num_kv_shared_layers"):
+        return "its last layers read the keys and values of earlier ones (num_kv_shared_layers), on other servers"
+    if config.get("hidden_size_per_layer_input"):
+        return "each layer needs the tokens' own embeddings (hidden_size_per_layer_input), which no server is sent"
+    return None
+
+
+def stock_unsupported_reason(config: Config) -> str | None:
     """transformers 4.34 ignores the fields that it does not know, so each of these would give wrong text in silence."""
     kind = config.get("model_type")
-    if kind not in TYPES:
-        return f"Petals lacks the architecture {kind!r}: it has only {', '.join(TYPES)}"
+    if kind not in STOCK_TYPES:
+        return f"Petals' own blocks lack the architecture {kind!r}: they have only {', '.join(sorted(STOCK_TYPES))}"
     reason = _unsupported_feature(config)
-    return reason and f"Petals cannot run this {kind} checkpoint: {reason}"
+    return reason and f"Petals' own blocks cannot run this {kind} checkpoint: {reason}"
 
 
 def _unsupported_feature(config: Config) -> str | None:
@@ -102,12 +150,32 @@ def is_misread(config: Config) -> bool:
     return read[0] != meant["rope_theta"] or (bool(meant["rope_scaling"]) and not read[1])
 
 
+def misread_reason(config: Config) -> str | None:
+    return "stock Petals ignores this checkpoint's rope_parameters" if is_misread(config) else None
+
+
 def signature(config: Config) -> str:
-    """The public name of our servers, so that a client can tell which of them compute its model."""
+    """The public name of our servers of a model that stock ones run too. It tells a client which compute its own."""
     meant = translate(config)
     facts = [config["model_type"], block_count(config), width(config), config.get("vocab_size")]
     facts += [meant["rope_theta"], meant["rope_scaling"]]
     return SIGNATURE + hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:8]
+
+
+def _canonical(value: object) -> object:
+    """The same on every platform, and after a field with a default is added."""
+    if is_dataclass(value):
+        given = ((field, getattr(value, field.name)) for field in fields(value))
+        return {field.name: _canonical(own) for field, own in given if own != field.default}
+    if isinstance(value, tuple):
+        return list(map(_canonical, value))
+    return f"{value:.6g}" if isinstance(value, int | float) else str(value)
+
+
+def fused_signature(description: Description, weights_digest: str) -> str:
+    """The same for any other model: all that its layers compute, and a sample of its weights."""
+    facts = json.dumps([_canonical(description), weights_digest], sort_keys=True)
+    return SIGNATURE + hashlib.sha256(facts.encode()).hexdigest()[:16]
 
 
 def default_prefix(name: str, config: Config) -> str:

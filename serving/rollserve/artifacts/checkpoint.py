@@ -30,7 +30,6 @@ CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 COPY_ALL = "copy all of the checkpoint's files"
 CONVERT = "name the checkpoint in transformers' format"
-UNQUANTIZED = "name the unquantized checkpoint"
 # What may lie there instead of weights that transformers reads, by the first pattern that a name matches.
 OTHER_WEIGHTS = {
     "consolidated*.*": ("its weights are in Mistral's or Meta's own format", CONVERT),
@@ -99,10 +98,6 @@ def read_gguf(file: Path) -> GgufModel:
         raise LoadFailed(str(error), error.fix) from error
     except OSError as error:
         raise LoadFailed(f"cannot read {error.filename}: {error.strerror}", "let the server's user read it") from error
-
-
-def gguf_in_a_swarm() -> LoadFailed:
-    return LoadFailed("Petals cannot run a GGUF model", UNQUANTIZED)
 
 
 def shards_of(index: Path, needs: WeightFilter | None) -> list[str]:

@@ -178,7 +178,7 @@ def fetch(
     if (adapter_config := checkpoint.adapter_in(path)) is not None:
         adapter, location = path, _base(path, adapter_config, directory)
         path = _bring(location, replace(settings, revision=adapter_config.get("revision")), report, check, needs)
-    if files := _gguf_files(path, adapter, needs):
+    if files := _gguf_files(path, adapter):
         check(files.config)
         return files
     config = _read_config(settings, location, path, is_base=bool(adapter))
@@ -191,13 +191,11 @@ def _files(path: Path, config: dict[str, Any], adapter: Path | None, needs: Weig
     return Files(path, sum(file.stat().st_size for file in weights), config, adapter, weights)
 
 
-def _gguf_files(path: Path, adapter: Path | None, needs: WeightFilter | None) -> Files | None:
+def _gguf_files(path: Path, adapter: Path | None) -> Files | None:
     """None unless the path is a GGUF file, or a directory that stands for one."""
     file = checkpoint.gguf_in(path) if path.is_dir() else path
     if file is None:
         return None
-    if needs:
-        raise checkpoint.gguf_in_a_swarm()
     model = checkpoint.read_gguf(file)
     size = sum(part.stat().st_size for part in model.files)
     return Files(model.files[0], size, dict(model.config), adapter, tuple(model.files), model)
@@ -287,7 +285,7 @@ def preview(
             path = _on_disk(location, adapter_config.get("revision"))
         adapter = seen.path if seen.adapter else None
         is_snapshot = location.kind is LocationKind.HUB and path and path.is_dir()  # It may have other tags' files.
-        if path and not is_snapshot and (files := _gguf_files(path, adapter, needs)):
+        if path and not is_snapshot and (files := _gguf_files(path, adapter)):
             return seen._replace(config=files.config, files=None if from_hub and adapter else files)
         is_whole = location.kind is LocationKind.DIRECTORY and not (from_hub and location.path == seen.path)
         if path and (is_whole or (path / CONFIG).is_file()):

@@ -38,6 +38,10 @@ def server_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--dht-prefix", help="The model's name in the swarm. Default: as Petals names it."),
         click.option("--device", help="Such as cpu or cuda:0. Default: the GPUs in turn, or else the CPU."),
         click.option("--cache-tokens", type=click.IntRange(1), help="Each server's cache. Default: at least 16384."),
+        click.option("--quantize", type=click.Choice(["int8", "int4"]), help="Round the blocks' weights, on a CPU."),
+        click.option(
+            "--stock", is_flag=True, help="Run Petals' own blocks, which are slower and can be trained through."
+        ),
         click.option("-v", "--verbose", is_flag=True, help="Show Petals' own log."),
     ]
     for option in reversed(options):
@@ -46,7 +50,7 @@ def server_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @contextlib.contextmanager
-def _swarm_host(model: str | None, dht_prefix: str | None = None, verbose: bool = False) -> Iterator["SwarmHost"]:
+def _swarm_host(model: str | None, verbose: bool = False, **settings: Any) -> Iterator["SwarmHost"]:
     from ..models.store import locate
     from ..swarm.host import SwarmHost
 
@@ -58,7 +62,7 @@ def _swarm_host(model: str | None, dht_prefix: str | None = None, verbose: bool 
         swarm_host = SwarmHost(
             source, ProgressPrinter("swarm"), lambda line: click.echo(line, err=True) if verbose else None
         )
-        swarm_host.settings = replace(swarm_host.settings, dht_prefix=dht_prefix or swarm_host.settings.dht_prefix)
+        swarm_host.settings = replace(swarm_host.settings, **{name: value for name, value in settings.items() if value})
         yield swarm_host
     except (ConfigError, LoadFailed, OSError) as error:
         raise click.ClickException(str(error)) from error
@@ -69,6 +73,13 @@ def _peers(given: str | None, swarm_host: "SwarmHost") -> tuple[str, ...]:
     if reason := invalid_peers_reason(peers):
         raise click.ClickException(f"--peers: {reason}")
     return peers
+
+
+def _parse_blocks(text: str, total: int) -> range:
+    start, _, end = text.partition(":")
+    if not (start.isdecimal() and end.isdecimal() and int(start) < int(end) <= total):
+        raise LoadFailed(f"--blocks must be START:END within 0:{total}, not {text!r}")
+    return range(int(start), int(end))
 
 
 def _escape(value: str) -> str:
@@ -103,21 +114,36 @@ def swarm() -> None:
 @swarm.command()
 @server_options
 @click.option("--servers", "count", type=click.IntRange(1), default=2, help="How many share the blocks. Default: 2.")
+@click.option("--blocks", metavar="START:END", help="Those of this machine, if others will join. Default: all.")
 @click.option("--port", type=PORTS, default=PORT, help=f"Default: {PORT}; the servers take the next ones. 0 picks any.")
-def up(model: str, host: Host, dht_prefix: str | None, verbose: bool, count: int, port: int, **server: Any) -> None:
+def up(
+    model: str,
+    host: Host,
+    dht_prefix: str | None,
+    quantize: str | None,
+    stock: bool,
+    verbose: bool,
+    count: int,
+    blocks: str | None,
+    port: int,
+    **server: Any,
+) -> None:
     """Start a bootstrap peer, and servers that share MODEL's blocks.
 
     MODEL is a hub id or a directory. Prints the lines for serving.properties.
     """
 
-    def choose(prefix: str, blocks: int) -> list[range]:
-        if count > blocks:
-            raise LoadFailed(f"--servers is {count}, but the model has only {blocks} blocks")
-        return divide(blocks, count)
+    def choose(prefix: str, total: int) -> list[range]:
+        own = _parse_blocks(blocks, total) if blocks else range(total)
+        if count > len(own):
+            raise LoadFailed(
+                f"--servers is {count}, but {'--blocks' if blocks else 'the model'} has only {len(own)} blocks"
+            )
+        return [own[span.start : span.stop] for span in divide(len(own), count)]
 
-    with _swarm_host(model, dht_prefix, verbose) as swarm_host:
+    with _swarm_host(model, verbose, dht_prefix=dht_prefix, quantize=quantize) as swarm_host:
         first, *others = [listen_address(host, port and port + index) for index in range(count + 1)]
-        local = swarm_host.fetch(choose)
+        local = swarm_host.fetch(choose, stock)
         with swarm_host.nodes() as nodes:
             servers = swarm_host.start_servers(nodes, local)
             peers = swarm_host.bootstrap(nodes, host, first)
@@ -141,6 +167,8 @@ def join(
     model: str,
     host: Host,
     dht_prefix: str | None,
+    quantize: str | None,
+    stock: bool,
     verbose: bool,
     peers: str | None,
     blocks: str | None,
@@ -156,19 +184,16 @@ def join(
                 raise LoadFailed(f"the swarm has {', '.join(models)}, not {prefix}; give --dht-prefix, or --blocks")
             present = [one for one in models[prefix].servers if one.state != "unreachable"] if models else []
             return [weakest(present, total)]
-        start, _, end = blocks.partition(":")
-        if not (start.isdecimal() and end.isdecimal() and int(start) < int(end) <= total):
-            raise LoadFailed(f"--blocks must be START:END within 0:{total}, not {blocks!r}")
-        return [range(int(start), int(end))]
+        return [_parse_blocks(blocks, total)]
 
-    with _swarm_host(model, dht_prefix, verbose) as swarm_host:
+    with _swarm_host(model, verbose, dht_prefix=dht_prefix, quantize=quantize) as swarm_host:
         addresses = _peers(peers, swarm_host)
         if addresses == ("public",):
             raise LoadFailed("only a private swarm can be joined as a server")
         if host.is_loopback and not any(map(is_loopback, addresses)):
             raise LoadFailed("the swarm is on other machines; give --host, an address of this one that they can reach")
         listen = listen_address(host, port)
-        local = swarm_host.fetch(choose)
+        local = swarm_host.fetch(choose, stock)
         with swarm_host.nodes() as nodes:
             servers = swarm_host.start_servers(nodes, local)
             _wait_until_stopped(nodes, swarm_host.serve(nodes, servers, local, addresses, [listen], **server))
@@ -197,8 +222,10 @@ def status(peers: str | None, as_json: bool) -> int:
 def _show(prefix: str, blocks: int, servers: list[ServerInfo], missing: list[range]) -> None:
     name = prefix if str(prefix).isprintable() else ascii(prefix)  # Any peer may have made it up.
     click.echo(f"{name}: {blocks} blocks, " + (f"no server holds {format_spans(missing)}" if missing else "no gaps"))
-    click.echo(f"  {'Blocks':8}{'State':13}{'Ping':9}{'Free cache':15}Peer")
+    click.echo(f"  {'Blocks':8}{'State':13}{'Ping':9}{'Free cache':15}{'Weights':10}{'Rewinds':9}Peer")
     for server in servers:
         ping = "" if server.round_trip is None else f"{server.round_trip * 1000:.0f} ms"
         cache = "" if server.free_tokens is None else f"{server.free_tokens} tokens"
-        click.echo(f"  {f'{server.start}:{server.end}':8}{server.state:13}{ping:9}{cache:15}{server.peer}")
+        weights = server.weights if (server.weights or "").isalnum() else ""
+        about = f"{server.state:13}{ping:9}{cache:15}{weights:10}{'yes' if server.rewinds else 'no':9}"
+        click.echo(f"  {f'{server.start}:{server.end}':8}{about}{server.peer}")

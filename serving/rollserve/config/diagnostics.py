@@ -147,7 +147,6 @@ def _petals(config: Config, handler: HandlerSource) -> Iterator[Finding]:
         "gpu_memory_utilization",
         "quantize",
         "kv_cache_dtype",
-        "speculative_length",
         "speculative_draft_model",
         "speculative_model_quantization",
     )

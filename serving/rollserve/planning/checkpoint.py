@@ -9,7 +9,9 @@ from pathlib import Path
 from rollserve_engine.metadata import lora
 from rollserve_engine.metadata.architectures import Config
 from rollserve_engine.metadata.auto_classes import model_type_unsupported_reason
+from rollserve_engine.metadata.families import READERS
 from rollserve_engine.metadata.files import INDEX, DamagedFile, read_header, refuse_lfs_pointer, weights_entry
+from rollserve_engine.metadata.petals import STOCK_TYPES
 from rollserve_engine.metadata.quantization.config import (
     OTHER_CHECKPOINT,
     QuantizationError,
@@ -19,7 +21,7 @@ from rollserve_engine.metadata.quantization.config import (
 )
 from rollserve_engine.metadata.quantization.runtimes import has_runtime
 
-from ..artifacts.checkpoint import ADAPTER_CONFIG, CONFIG, COPY_ALL, UNQUANTIZED, read_config, refuse_dangling_link
+from ..artifacts.checkpoint import ADAPTER_CONFIG, CONFIG, COPY_ALL, read_config, refuse_dangling_link
 from ..artifacts.fetch import Files
 from ..config.findings import Finding, warning
 from ..config.settings.model import ModelSettings
@@ -78,8 +80,8 @@ def check_files(files: Files, settings: ModelSettings, plan: HandlerPlan) -> Sto
         if files.gguf:  # It was checked when it was read, and the files beside it do not count.
             return describe_weights(files)
         weights = _check_weights(files, settings)
-        if not settings.names_petals:  # Its worker reads these with our own code.
-            _check_json(files.path / CONFIG)
+        _check_json(files.path / CONFIG)
+        if not settings.names_petals:  # It reads an index with our own code.
             _check_index(files)
         if settings.trust_remote_code:
             _check_code(files)
@@ -108,8 +110,9 @@ def file_warnings(files: Files) -> Iterator[Finding]:
 def _check_weights(files: Files, settings: ModelSettings) -> StoredWeights:
     names = [name for file in files.weights for name in read_header(file)]
     weights = describe_weights(files)
-    if weights.quantized and settings.names_petals:
-        raise LoadFailed(f"Petals cannot run quantized weights ({weights.format})", UNQUANTIZED)
+    if weights.quantized and settings.names_petals and files.config.get("model_type") in STOCK_TYPES - READERS.keys():
+        problem = f"Petals' own blocks cannot run quantized weights ({weights.format})"
+        raise LoadFailed(problem, "name the unquantized checkpoint")
     runs_own_code = settings.trust_remote_code and files.config.get("auto_map")
     if not (runs_own_code or weights.quantized or stored_quantization(files.config)):
         for suffix, method in PACKED_TENSORS.items():

@@ -2,12 +2,12 @@
 
 import os
 import sys
-from importlib import metadata
 from pathlib import Path
 
 from rollserve_engine.metadata import petals
 from rollserve_engine.metadata.architectures import Config
 from rollserve_engine.storage.cache import Report, file_digest
+from rollserve_engine.storage.fingerprints import fingerprint, software_digest
 
 from ..artifacts.checkpoint import ConfigCheck, WeightFilter
 from ..artifacts.fetch import Files, fetch
@@ -54,19 +54,26 @@ def fetch_blocks(
 
 
 def client_memory(config: Config) -> MemoryEstimate:
-    """The embeddings and the head, in float32."""
-    return unknown_weights(2 * config.get("vocab_size", 0) * petals.width(config) * 4)
+    """The embedding and the head."""
+    decoder = petals.decoder_config(config)
+    matrices = 1 if config.get("tie_word_embeddings") or decoder.get("tie_word_embeddings") else 2
+    itemsize = 2 if (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16") else 4
+    return unknown_weights(matrices * decoder.get("vocab_size", 0) * petals.width(config) * itemsize)
 
 
-def export_tokenizer(settings: ModelSettings, checkpoint: Path, report: Report) -> Path:
+def export(settings: ModelSettings, checkpoint: Path, report: Report) -> Path:
+    """A folder with the tokenizer, and with what today's transformers computes for the client's part of the model."""
     from ..artifacts.environments.steps import Steps, cached_build
+
+    options = str(settings.trust_remote_code), settings.dtype
 
     def build(folder: Path) -> None:
         command = [sys.executable, "-P", "-m", EXPORT, str(checkpoint.absolute()), str(folder)]
         variables = os.environ | {"HF_HUB_OFFLINE": "1", "TRANSFORMERS_VERBOSITY": "error"}
         steps = Steps(folder, report, settings.model_loading_timeout)
-        steps.run("reading the tokenizer", [*command, str(settings.trust_remote_code)], variables, Path.cwd())
+        steps.run("reading the tokenizer and the head", [*command, *options], variables, Path.cwd())
 
-    files = [file for file in sorted(checkpoint.iterdir()) if file.suffix in TOKENIZER_FILES and file.is_file()]
-    recipe = [metadata.version("transformers"), settings.trust_remote_code, {f.name: file_digest(f) for f in files}]
+    texts = sorted(checkpoint.iterdir()) if checkpoint.is_dir() else []
+    digests = {file.name: file_digest(file) for file in texts if file.suffix in TOKENIZER_FILES and file.is_file()}
+    recipe = [software_digest(), options, digests, fingerprint(checkpoint).content]
     return cached_build("tokenizer", recipe, build, report)

@@ -344,7 +344,7 @@ class Planner:
         if config is None:
             return True
         if settings.names_petals:
-            reason = petals_unsupported_reason(config)
+            reason = petals_unsupported_reason(config, settings.trust_remote_code)
         elif handling.mode is Mode.ROLLING:
             reason = unsupported_reason(config)
         else:

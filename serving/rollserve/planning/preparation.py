@@ -73,7 +73,7 @@ def with_local_parts(spec: ModelSpec, report: Report) -> ModelSpec:
     _check_fetched(spec)
     settings, variables = spec.settings, {}
     if settings.names_petals:
-        variables[TOKENIZER_VARIABLE] = str(petals.export_tokenizer(settings, spec.path, report))
+        variables[TOKENIZER_VARIABLE] = str(petals.export(settings, spec.path, report))
         # A client mostly waits, and its threads should not spin on cores that a server may need.
         variables["OMP_WAIT_POLICY"] = environ.get("OMP_WAIT_POLICY", "PASSIVE")
     interpreter = find_interpreter(settings, spec.directory, report)

@@ -20,15 +20,15 @@ Message = dict[str, Any]
 class SwarmNode(ChildProcess):
     """Reads its configuration as a line of JSON, reports in lines of JSON, and shuts down when its stdin closes."""
 
-    def __init__(self, role: str, name: str, nodes: "SwarmNodes") -> None:
+    def __init__(self, role: str, name: str, nodes: "SwarmNodes", interpreter: Interpreter) -> None:
         def receive(line: bytes) -> None:
             with contextlib.suppress(ValueError):  # What a library printed as it was imported.
                 nodes.messages.put((self, dict(json.loads(line))))
 
-        self.name = name
+        self.name, self.is_done = name, False  # A node that has done its work may end.
         super().__init__(
-            [nodes.interpreter.executable, "-P", "-m", NODE_MODULE, role],
-            {**ENGINE_VARIABLES, **os.environ, **nodes.interpreter.variables_with({}), "HF_HUB_OFFLINE": "1"},
+            [interpreter.executable, "-P", "-m", NODE_MODULE, role],
+            {**ENGINE_VARIABLES, **os.environ, **interpreter.variables_with({}), "HF_HUB_OFFLINE": "1"},
             on_output=lambda line: nodes.on_output(f"{name}: {line}"),
             on_exit=lambda how: nodes.messages.put((self, {"ended": how})),
             on_message=receive,
@@ -44,18 +44,20 @@ class SwarmNodes:
         self.messages: SimpleQueue[tuple[SwarmNode, Message]] = SimpleQueue()
         self._nodes: list[SwarmNode] = []
 
-    def start(self, role: str, name: str) -> SwarmNode:
+    def start(self, role: str, name: str, interpreter: Interpreter | None = None) -> SwarmNode:
         """It does its slow imports at once, and then waits to be configured."""
-        self._nodes.append(node := SwarmNode(role, name, self))
+        self._nodes.append(node := SwarmNode(role, name, self, interpreter or self.interpreter))
         return node
 
-    def next_report(self) -> tuple[SwarmNode, Message]:
-        return self.messages.get()
+    def next_report(self, timeout: float | None = None) -> tuple[SwarmNode, Message]:
+        while (report := self.messages.get(timeout=timeout))[0].is_done:
+            pass
+        return report
 
     def next_progress(self) -> tuple[SwarmNode, Message]:
         """Raises LoadFailed if a node fails, or if none reports anything within the timeout."""
         try:
-            node, message = self.messages.get(timeout=self._timeout)
+            node, message = self.next_report(self._timeout)
         except Empty:
             stall = f"no progress for {self._timeout:g} s (option.model_loading_timeout); --verbose shows more"
             raise LoadFailed(stall) from None

@@ -4,12 +4,10 @@ Petals' own client is left out. Its failover does not work, it cannot be cancell
 """
 
 import asyncio
-import contextlib
 import math
 import re
 import time
-import uuid
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -17,23 +15,23 @@ from typing import Any
 import torch
 from hivemind import P2P, MSGPackSerializer, PeerID, deserialize_torch_tensor, serialize_torch_tensor
 from hivemind.dht import DHTNode
-from hivemind.proto.runtime_pb2 import ExpertRequest
+from hivemind.proto.runtime_pb2 import ExpertRequest, ExpertResponse
 from petals.constants import PUBLIC_INITIAL_PEERS
 from petals.data_structures import ServerState
-from petals.server.handler import TransformerConnectionHandler
 from petals.utils.dht import _get_remote_module_infos, compute_spans
-from petals.utils.packaging import pack_args_kwargs
 from petals.utils.ping import ping
 from torch import Tensor
 
 from ...metadata.petals import PUBLIC
 from ...metadata.swarm import RemoteSpan, ServerInfo
+from . import wire
 from .shims import NO_NAT_OR_RELAY
 from .swarm import CacheFull, ServerFailed, TooLong, Unreachable
 
 STARTUP_TIMEOUT = 30
 PING_INTERVAL, MAX_REFUSED_PINGS = 1.0, 2
 LOOKUPS = SimpleNamespace(num_workers=32)  # stands in for the DHT process that Petals' lookup expects
+NO_PROMPTS_OR_BEAMS = [serialize_torch_tensor(torch.empty(0, dtype=dtype)) for dtype in (torch.float32, torch.int64)]
 
 
 class PetalsNetwork:
@@ -97,6 +95,8 @@ class PetalsNetwork:
                 about.public_name,
                 blocks_per_second=about.inference_rps,
                 free_tokens=free and free // (2 * max(1, span.length)),
+                rewinds={wire.VERSION, wire.REWINDS} <= set((about.version or "").split()),
+                weights=about.torch_dtype if about.quant_type in (None, "none") else about.quant_type,
             )
         return await asyncio.gather(*(self._ping(server) for server in found.values() if server.state != "offline"))
 
@@ -113,29 +113,34 @@ class PetalsHop:
     def __init__(self, node: Any, timeouts: dict[str, float], prefix: str, span: RemoteSpan, length: int) -> None:
         self._server, self._timeouts = span.server, timeouts
         self._node, self._peer = node, PeerID.from_base58(span.server.peer)
-        self._stub = TransformerConnectionHandler.get_stub(node.p2p, self._peer)
         self._uid = " ".join(f"{prefix}.{block}" for block in range(span.start, span.server.end))
         self._opening = {"max_length": length, "points": 0.0, "active_adapter": None}
-        self._id = str(uuid.uuid4())
-        self._requests: asyncio.Queue[Any] = asyncio.Queue()
-        self._replies: Any = None
+        self._position = 0
+        self._stream: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
-    async def step(self, states: Tensor) -> Tensor:
-        tensors, structure = pack_args_kwargs(states, torch.empty(0), torch.empty(0, dtype=torch.int64))
-        metadata = {"session_id": self._id, "step_id": str(uuid.uuid4()), "args_structure": structure}
+    async def step(self, states: Tensor, start: int = 0, long_rope: bool = False) -> Tensor:
+        metadata: dict[str, Any] = {} if self._stream else dict(self._opening)
+        if start != self._position:
+            assert self._server.rewinds  # Any other would pass over the field, and give wrong text.
+            metadata[wire.START] = start
+        if long_rope:
+            metadata[wire.LONG_ROPE] = True
+        self._position = start + states.shape[1]
         request = ExpertRequest(
             uid=self._uid,
-            tensors=[serialize_torch_tensor(tensor) for tensor in tensors],
-            metadata=MSGPackSerializer.dumps(metadata if self._replies else metadata | self._opening),
+            tensors=[serialize_torch_tensor(states), *NO_PROMPTS_OR_BEAMS],
+            metadata=MSGPackSerializer.dumps(metadata) if metadata else b"",
         )
-        self._requests.put_nowait(request)
         timer = "connect_timeout"
         try:
-            if self._replies is None:
+            if self._stream is None:
                 async with asyncio.timeout(self._timeouts[timer]):
-                    self._replies = await self._stub.rpc_inference(self._send())
+                    self._stream = (await self._node.p2p.call_binary_stream_handler(self._peer, wire.INFERENCE))[1:]
             timer = "request_timeout"
-            reply = await self._receive()
+            wire.send(self._stream[1], request)
+            reply, refusal = await self._receive(self._stream[0])
+            if reply is None:
+                raise RuntimeError(refusal.message)
             result: Tensor = deserialize_torch_tensor(reply.tensors[0])
         except TimeoutError as error:
             seconds = self._timeouts[timer]
@@ -150,13 +155,13 @@ class PetalsHop:
             raise ServerFailed(self._server, f"answered {list(states.shape)} with {list(result.shape)}")
         return result
 
-    async def _receive(self) -> Any:
+    async def _receive(self, reader: asyncio.StreamReader) -> Any:
         async with asyncio.timeout(self._timeouts["request_timeout"]):
             try:
                 async with asyncio.timeout(None) as alive:
                     watcher = asyncio.create_task(self._watch(alive))
                     try:
-                        return await anext(self._replies)
+                        return await P2P.receive_protobuf(ExpertResponse, reader)
                     finally:
                         watcher.cancel()
             except TimeoutError:
@@ -173,19 +178,14 @@ class PetalsHop:
             refused = refused + 1 if failed and time.monotonic() - began < timeout else 0
         alive.reschedule(0)
 
-    async def _send(self) -> AsyncIterator[Any]:
-        while True:
-            yield await self._requests.get()
-
     async def close(self) -> None:
         """Hangs up, which frees the server's cache, and waits for no answer."""
-        if self._replies is not None:
-            with contextlib.suppress(Exception):
-                await self._replies.aclose()
+        if self._stream:
+            self._stream[1].close()
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, StopAsyncIteration | ConnectionError):
+    if isinstance(error, EOFError | ConnectionError):
         return "the connection was closed"
-    text = re.sub(r"^Failed to call handler `\S+` at \w+: |^Daemon failed to start: [\d/: ]*", "", str(error))
+    text = re.sub(r"^Daemon failed to start: [\d/: ]*", "", str(error))
     return " ".join(text.split())[:200] or type(error).__name__

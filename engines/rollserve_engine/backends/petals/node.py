@@ -1,4 +1,5 @@
-"""`python -m ...node ROLE` is one process of `rollserve swarm`: the bootstrap peer, a server, or a lookup.
+"""`python -m ...node ROLE` is one process of `rollserve swarm`: the bootstrap peer, a server, a lookup, or the
+forward of today's transformers that the servers are checked against.
 
 It reads its arguments as one line of JSON, and lives until its input closes. Its reports are lines of JSON.
 """
@@ -12,6 +13,7 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, NoReturn
 
 from ...generation.backend import LoadError
@@ -81,20 +83,46 @@ async def _list_models(parent: Parent) -> None:
     parent.report(models=models)
 
 
+def _record_reference(parent: Parent) -> None:
+    from .model.forward import record_reference
+    from .server.arguments import choose_device
+
+    arguments = parent.arguments()
+    device = choose_device(arguments["device"])
+    int4_threads = arguments["threads"] if arguments["int4"] and device == "cpu" else 0
+    part = Path(arguments["path"]), range(*arguments["blocks"]), arguments["dtype"], device
+    if reference := record_reference(*part, int4_threads, lambda block: parent.report(block=block)):
+        reference.save(Path(arguments["folder"]))
+    parent.report(rounds=bool(reference and device == "cpu" and not reference.quantized))
+
+
 def _serve(parent: Parent) -> None:
-    from .server import serve
+    from .model.reference import Reference
+    from .server import fused, stock
+    from .server.arguments import ServerArguments
 
     def on_ready(peer: str, go_offline: Callable[[], object]) -> None:
         parent.on_exit = go_offline
         parent.report(peer=peer)
 
-    serve(parent.arguments(), lambda block: parent.report(loading=block), on_ready)
+    def on_loading(block: int) -> None:
+        parent.report(loading=block)
+
+    arguments = ServerArguments(**parent.arguments())
+    if reference := Reference.find(Path(arguments.reference)):
+        fused.serve(arguments, reference, on_loading, on_ready)
+    else:
+        stock.serve(arguments, on_loading, on_ready)
 
 
 def main(role: str) -> None:
     parent = Parent()
     logging.basicConfig(format="%(levelname)s %(message)s")
+    logging.getLogger("rollserve_engine").setLevel(logging.INFO)
     try:
+        if role == "reference":
+            _record_reference(parent)
+            _end()
         shims.apply("INFO")
         if role == "server":
             _serve(parent)

@@ -24,27 +24,38 @@ class SessionState(Enum):
 
 class InferenceSession:
     def __init__(
-        self, swarm: Swarm, embed: Callable[[list[int]], Tensor], prompt_length: int, max_length: int, chunk_size: int
+        self,
+        swarm: Swarm,
+        embed: Callable[[list[int], int], Tensor],
+        prompt_length: int,
+        max_length: int,
+        chunk_size: int,
     ) -> None:
         self.state = SessionState.STEPPING
         self._swarm, self._embed, self._chunk_size = swarm, embed, chunk_size
         self._prompt_length, self._max_length = prompt_length, max_length
         self._tokens: list[int] = []
         self._hops: list[tuple[str, Hop]] = []
-        self._reserved = 0
+        self._reserved, self._long_rope = 0, False
+        # Of its route. These may be read from another thread.
+        self.rewinds = False
+        self.network_share = 0.0  # of its last step's time
+        self._round_trips = 0.0
 
-    async def step(self, tokens: list[int]) -> Tensor:
-        """The last block's output for these further tokens. Raises SwarmError."""
+    async def step(self, tokens: list[int], start: int, long_rope: bool = False) -> Tensor:
+        """The last block's output for these tokens, which replace any from `start` on. Raises SwarmError."""
         failures: Counter[str] = Counter()
-        began, start = time.monotonic(), len(self._tokens)
-        self._tokens += tokens
+        began, self._long_rope = time.monotonic(), long_rope
+        if start < len(self._tokens) and not self.rewinds:  # The route has changed under a draft.
+            await self.close()
+        self._tokens[start:] = tokens
         while True:
             try:
                 if len(self._tokens) > self._reserved:
                     await self._open(began)
                     for first in range(0, start, self._chunk_size):
-                        await self._compute(self._tokens[first : min(start, first + self._chunk_size)])
-                states = await self._compute(tokens)
+                        await self._compute(self._tokens[first : min(start, first + self._chunk_size)], first)
+                states = await self._compute(tokens, start)
             except HopError as failure:
                 self.state = SessionState.ROUTING
                 await self.close()
@@ -65,10 +76,11 @@ class InferenceSession:
         for _, hop in hops:
             await hop.close()
 
-    async def _compute(self, tokens: list[int]) -> Tensor:
-        states = self._embed(tokens)
+    async def _compute(self, tokens: list[int], start: int) -> Tensor:
+        states, began = self._embed(tokens, start), time.perf_counter()
         for _, hop in self._hops:
-            states = await hop.step(states)
+            states = await hop.step(states, start, self._long_rope)
+        self.network_share = min(1.0, self._round_trips / (time.perf_counter() - began))
         return states
 
     async def _open(self, began: float) -> None:
@@ -99,7 +111,9 @@ class InferenceSession:
         """Reserve cache for `length` tokens on each server, or return the errors of those that will not."""
         self._hops = [(span.server.peer, self._swarm.network.hop(self._swarm.prefix, span, length)) for span in route]
         self._swarm.sessions.update(peer for peer, _ in self._hops)
-        outcomes = await asyncio.gather(*(hop.step(self._embed([])) for _, hop in self._hops), return_exceptions=True)
+        outcomes = await asyncio.gather(
+            *(hop.step(self._embed([], 0)) for _, hop in self._hops), return_exceptions=True
+        )
         rejections: list[HopError] = []
         for outcome in outcomes:
             if isinstance(outcome, TooLong) and outcome.limit < length:
@@ -112,5 +126,6 @@ class InferenceSession:
         if rejections:
             await self.close()
         else:
-            self._reserved = length
+            self._reserved, self.rewinds = length, all(span.server.rewinds for span in route)
+            self._round_trips = sum(span.server.round_trip or 0 for span in route)
         return rejections

@@ -6,12 +6,11 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from ...metadata.architectures import Config
-from ...metadata.petals import SIGNATURE, block_count, is_misread, signature
+from ...metadata.petals import SIGNATURE
 from ...metadata.swarm import RemoteSpan, ServerInfo, cheapest_route, format_spans, gaps
 from ...protocol.control import Coverage, SwarmServer
 
@@ -52,10 +51,21 @@ class TooLong(HopError):
         self.limit = limit
 
 
-class Hop(Protocol):
-    """An inference session on one server. Its first step, which may have no tokens, reserves its cache."""
+class Model(NamedTuple):
+    """What tells the servers of the client's model from others."""
 
-    async def step(self, states: Tensor) -> Tensor: ...
+    blocks: int
+    signature: str
+    why_not_stock: str | None = None
+
+
+class Hop(Protocol):
+    """An inference session on one server. Its first step, which may have no tokens, reserves its cache.
+
+    A step begins where the last one ended, or earlier if the server rewinds.
+    """
+
+    async def step(self, states: Tensor, start: int = 0, long_rope: bool = False) -> Tensor: ...
     async def close(self) -> None: ...
 
 
@@ -69,14 +79,14 @@ class Network(Protocol):
 class Swarm:
     """For use on one event loop. Only `trouble` and `coverage` may be read from elsewhere."""
 
-    def __init__(self, network: Network, prefix: str, config: Config, route_timeout: float) -> None:
-        self.network, self.prefix, self.blocks = network, prefix, block_count(config)
+    def __init__(self, network: Network, prefix: str, model: Model, route_timeout: float) -> None:
+        self.network, self.prefix, self.blocks = network, prefix, model.blocks
         self.trouble: str | None = None
         self.coverage = Coverage(prefix, self.blocks, [])
         self.limits: dict[str, int] = {}  # the longest session of each server that has told us
         self.sessions: Counter[str] = Counter()  # ours, on each server
         self.admission = asyncio.Lock()  # sessions that wait for room in a cache take it in turn
-        self._config, self._route_timeout = config, route_timeout
+        self._model, self._route_timeout = model, route_timeout
         self._servers: list[ServerInfo] = []
         self._hint = ""
         self._refresh_started = 0.0
@@ -134,11 +144,11 @@ class Swarm:
         if server.state != "online":
             return f"it is {server.state}"
         if (server.name or "").startswith(SIGNATURE):
-            return None if server.name == signature(self._config) else "it runs another model"
+            return None if server.name == self._model.signature else "it runs another model"
         if models.get(self.prefix, self.blocks) != self.blocks:
             return f"it runs a model of {models[self.prefix]} blocks"
-        if is_misread(self._config):
-            return "stock Petals ignores this checkpoint's rope_parameters; start it with `rollserve swarm join`"
+        if self._model.why_not_stock:
+            return f"{self._model.why_not_stock}; start it with `rollserve swarm join`"
         return None
 
     def _describe_gaps(self, servers: list[ServerInfo]) -> str | None:

@@ -1,62 +1,42 @@
 """The tokenizer that `export` wrote, with chat templates rendered as today's transformers renders them."""
 
-import functools
 import json
-import re
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NoReturn
-
-import jinja2
-import jinja2.sandbox
-from transformers import PreTrainedTokenizerFast
+from typing import Any
 
 from ...generation.tokenizer import Tokenizer
+from ...metadata.architectures import eos_ids
+from ...runners.packed_cache.stored_tokenizer import StoredTokenizer
 from .export import SETTINGS, TOKENIZER
 
-GENERATION_TAG = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")  # marks text for training
+
+def _for_users_code(stored: StoredTokenizer, file: Path) -> Any:
+    """That may call any method of a transformers tokenizer."""
+    from transformers import PreTrainedTokenizerFast
+
+    class ExportedTokenizer(PreTrainedTokenizerFast):
+        def apply_chat_template(  # type: ignore[override]
+            self, conversation: list[Any], chat_template: str | None = None, tokenize: bool = True, **variables: Any
+        ) -> str | list[int]:
+            """That of transformers 4.34 drops the variables, and makes a template up where there is none."""
+            if not (template := chat_template or self.chat_template):
+                raise ValueError("this model has no chat template")
+            own = None if template is stored.chat_template else template
+            text = stored.apply_chat_template(conversation, chat_template=own, **variables)
+            return list(self.encode(text, add_special_tokens=False)) if tokenize else text
+
+    tokenizer = ExportedTokenizer(tokenizer_file=str(file), **stored.special_tokens_map)  # type: ignore[no-untyped-call]
+    tokenizer.chat_template = stored.chat_template
+    return tokenizer
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-@functools.cache
-def _compile(template: str) -> jinja2.Template:
-    jinja = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    jinja.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-    return jinja.from_string(GENERATION_TAG.sub(r"\1\2with\3", template))
-
-
-class ExportedTokenizer(PreTrainedTokenizerFast):
-    def apply_chat_template(  # type: ignore[override]
-        self,
-        conversation: list[Any],
-        chat_template: str | None = None,
-        tokenize: bool = True,
-        continue_final_message: bool = False,
-        **variables: Any,
-    ) -> str | list[int]:
-        """That of transformers 4.34 drops the variables, and makes a template up where there is none."""
-        if not (template := chat_template or self.chat_template):
-            raise ValueError("this model has no chat template")
-        given = {"add_generation_prompt": False, "tools": None, "documents": None, **self.special_tokens_map}
-        text = _compile(template).render(given | variables, messages=conversation)
-        if continue_final_message:
-            last = conversation[-1]["content"]
-            last = last if last in text else last.strip()  # The template may have trimmed it.
-            text = text[: text.rindex(last) + len(last)]
-        return list(self.encode(text, add_special_tokens=False)) if tokenize else text
-
-
-def open_tokenizer(folder: Path) -> tuple[Tokenizer, int | None]:
-    """The tokenizer, and its own end-of-text id."""
+def open_tokenizer(folder: Path, vocabulary_size: int, for_users_code: bool = False) -> tuple[Tokenizer, list[int]]:
+    """The tokenizer, and the ids that end a text."""
     settings = json.loads((folder / SETTINGS).read_bytes())
-    tokenizer = ExportedTokenizer(tokenizer_file=str(folder / TOKENIZER), **settings["special_tokens"])  # type: ignore[no-untyped-call]
-    tokenizer.chat_template = settings["chat_template"]
-    wrapped = Tokenizer(tokenizer)
-    wrapped.special_ids |= frozenset(settings["special_ids"])
-    return wrapped, settings["eos_token_id"]
+    special = settings["special_ids"], settings["bos_token_id"], settings["special_tokens"]
+    definition = (folder / TOKENIZER).read_text("utf-8")
+    stored = StoredTokenizer(definition, settings["encodes_special_tokens"], *special, settings["chat_template"])
+    tokenizer = Tokenizer(stored)
+    if for_users_code:
+        tokenizer.original = _for_users_code(stored, folder / TOKENIZER)
+    return tokenizer, eos_ids(settings["configured_eos"], settings["eos_token_id"], vocabulary_size)

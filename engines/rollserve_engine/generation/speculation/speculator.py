@@ -16,7 +16,6 @@ from ..sampler import Sampler
 from ..scheduling.scheduler import Scheduler
 from ..sequence import Chunk, Sequence
 
-ROW_COST = 0.07  # of one more row, as a share of a small step, which is bound by reading the weights
 MIN_SPEEDUP = 1.05
 DECAY = 0.85  # of an acceptance rate's counts, for each draft
 IDLE_DECAY = 0.97  # the same for a step without a draft, so that a drafter that has missed is tried again
@@ -55,10 +54,10 @@ class AcceptanceRate:
     hits: float = 0.0
     tries: float = 0.0
 
-    def best_length(self, max_length: int, batch_size: int) -> int:
+    def best_length(self, max_length: int, batch_size: int, row_cost: float) -> int:
         """The draft length with the best expected speed-up. A draft helps one sequence, and delays them all."""
         chance = (self.hits + self.drafter.first_estimate) / (self.tries + 1)
-        cost = (ROW_COST + self.drafter.cost) * batch_size
+        cost = row_cost + self.drafter.cost * batch_size
         gains = accumulate(chance**length for length in range(1, max_length + 1))
         speedups = [(1 + gain) / (1 + length * cost) for length, gain in enumerate(gains, 1)]
         return speedups.index(max(speedups)) + 1 if max(speedups, default=0) > MIN_SPEEDUP else 0
@@ -104,7 +103,7 @@ class Speculator:
         if chunk.id not in self._rates:
             self._rates[chunk.id] = list(map(AcceptanceRate, self._drafters))
         for rate in self._rates[chunk.id]:
-            count = rate.best_length(max_length, batch_size)
+            count = rate.best_length(max_length, batch_size, self._backend.row_cost(chunk.id, batch_size))
             if count and (tokens := rate.drafter.propose(sequence, job.sampler, count)):
                 chunk = self._scheduler.append_draft(sequence, chunk, tokens)
                 if len(chunk.tokens) > 1:

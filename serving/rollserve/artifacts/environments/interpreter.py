@@ -25,8 +25,8 @@ log = logging.getLogger("rollserve.load")
 ENGINE_PACKAGES = ("rollserve_engine", "djl_python")
 PETALS_PINS = Path(__file__).with_name("petals.txt")
 MAX_PYTHON_FOR_PETALS = (3, 12)  # the last that numpy 1 has wheels for
-# The server's very build of torch, a tokenizers that reads today's files, and the engine of structured output.
-SHARED_WITH_PETALS = ("torch", "tokenizers", "llguidance")
+# The server's very build of torch, a tokenizers that reads today's files, and what our kernels and readers need.
+SHARED_WITH_PETALS = ("torch", "llvmlite", "tokenizers", "llguidance", "gguf")
 
 
 def find_interpreter(settings: ModelSettings, directory: Path | None, report: Report) -> Interpreter:

@@ -229,8 +229,6 @@ def _download_once(
     sizes = {file.rfilename: file.size or 0 for file in about.siblings or ()}
     files = list(sizes)
     parts = _gguf_parts(model_id, files)
-    if parts and needs:
-        raise checkpoint.gguf_in_a_swarm()
     if missing := [name for name in parts if name not in sizes]:
         raise LoadFailed(f"{model_id} is split, and lacks its part {missing[0]}", "name another file")
     if not (parts or CONFIG in files or ADAPTER_CONFIG in files):

@@ -171,8 +171,8 @@ class ModelSettings:
     speculative_length: int | None = setting(
         "option.speculative_length", COUNT, None, aliases=("num_speculative_tokens",), scope=Scope.ROLLING
     )
-    """The most [draft tokens](models.md#speculation) in a step; 0 is off. Unset: 7 on a CPU, and on a GPU only with a
-    draft model."""
+    """The most [draft tokens](models.md#speculation) in a step; 0 is off. Unset: 7 on a CPU, 15 on a swarm, and on a
+    GPU only with a draft model."""
     speculative_draft_model: str | None = setting(
         "option.speculative_draft_model", TEXT, None, aliases=("speculative_model",), scope=Scope.ROLLING
     )

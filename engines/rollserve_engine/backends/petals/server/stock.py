@@ -5,7 +5,6 @@ import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from hivemind.p2p import P2PDaemonError
@@ -16,32 +15,25 @@ from petals.server.server import Server
 from petals.utils.convert_block import QuantType
 from torch import Tensor
 
-from ...generation.backend import LoadError
-from ...metadata.petals import context_length, signature, translate
-from .model_parts import read_block
-from .shims import NO_NAT_OR_RELAY
+from ....metadata.petals import BLOCK_WEIGHT, context_length, signature, translate
+from ..model.weights import read_part
+from ..shims import NO_NAT_OR_RELAY
+from .arguments import RECORD_SECONDS, UPDATE_PERIOD, OnReady, ServerArguments
 
 DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-UPDATE_PERIOD, RECORD_SECONDS, HEALTH_PERIOD = 10, 60, 5
+HEALTH_PERIOD = 5
 
 
-def _device(arguments: dict[str, Any]) -> str:
-    gpus = torch.cuda.device_count()
-    return str(arguments["device"] or (f"cuda:{arguments['index'] % gpus}" if gpus else "cpu"))
-
-
-def serve(
-    arguments: dict[str, Any], on_loading: Callable[[int], None], on_ready: Callable[[str, Callable[[], object]], None]
-) -> None:
-    """`on_ready` gets the server's peer id, and a function that tells the swarm that it is going offline."""
-    torch.set_num_threads(arguments["threads"])
-    folder, (start, end), device = Path(arguments["path"]), arguments["blocks"], _device(arguments)
+def serve(arguments: ServerArguments, on_loading: Callable[[int], None], on_ready: OnReady) -> None:
+    torch.set_num_threads(arguments.threads)
+    folder, device = Path(arguments.path), arguments.chosen_device
     config = json.loads((folder / "config.json").read_bytes())
+    cache_tokens = arguments.cache_for(context_length(config))
 
     def read(_: str, prefix: str, **options: object) -> dict[str, Tensor]:
         block = int(prefix.split(".")[-2])
         on_loading(block)
-        return read_block(folder, block)
+        return {BLOCK_WEIGHT.sub(r"\2", name): weight.clone() for name, weight in read_part(folder, [block]).items()}
 
     # Its own reader wants the old names, and takes a damaged file as a reason to download for ever.
     from_pretrained._load_state_dict_from_repo = read
@@ -51,28 +43,28 @@ def serve(
         try:
             server = Server(
                 converted_model_name_or_path=translated,
-                initial_peers=arguments["peers"],
-                dht_prefix=arguments["prefix"],
+                initial_peers=arguments.peers,
+                dht_prefix=arguments.prefix,
                 public_name=signature(config),
-                block_indices=f"{start}:{end}",
+                block_indices=f"{arguments.start}:{arguments.end}",
                 device=device,
-                torch_dtype=DTYPES.get(arguments["dtype"], "float32" if device == "cpu" else "auto"),
+                torch_dtype=DTYPES.get(arguments.dtype, "float32" if device == "cpu" else "auto"),
                 quant_type=QuantType.NONE,
-                attn_cache_tokens=arguments["cache_tokens"],
-                inference_max_length=min(arguments["cache_tokens"], context_length(config)),
-                max_batch_size=arguments["cache_tokens"],
+                attn_cache_tokens=cache_tokens,
+                inference_max_length=min(cache_tokens, context_length(config)),
+                max_batch_size=cache_tokens,
                 num_handlers=1,
                 update_period=UPDATE_PERIOD,
                 expiration=RECORD_SECONDS,
                 mean_balance_check_period=HEALTH_PERIOD,
-                host_maddrs=[arguments["listen"]],
+                host_maddrs=[arguments.listen],
                 throughput=1.0,  # or it runs a speed test on the internet
                 skip_reachability_check=True,
                 reachable_via_relay=False,
                 **NO_NAT_OR_RELAY,
             )
         except P2PDaemonError as error:
-            raise LoadError(f"cannot join the swarm at {', '.join(arguments['peers'])}: {error}") from error
+            raise arguments.cannot_join(error) from error
 
     def report_ready() -> None:
         while server.module_container is None:
