@@ -241,7 +241,7 @@ def test_missing_blocks_are_named_and_service_returns(connect, expected):
     client.run(lambda: client.tokens(1))
     last.dead = True
     client.run()
-    missing = "no server of the swarm holds blocks 3:4 of the 4 of m"
+    missing = f"no server of the swarm holds blocks 3:4 of the 4 of m; server {last.info} failed: on cue"
     assert client.of(1, Failed)[0].message == f"gave up after 0.3 s (option.route_timeout): {missing}"
     assert client.engine.take_status().trouble == missing
     client.network.servers.append(FakeServer(2, 4))

@@ -142,7 +142,8 @@ def test_killing_one_that_has_none_gives_a_bounded_error_until_another_joins(sit
     os.kill(hosts[1].pids["15:30"], signal.SIGKILL)
     status = site.swarm("status")
     assert f"gave up after 8 s (option.route_timeout): {MISSING}" in json.dumps(stream.read().records[-1])
-    assert (server.describe()["status"], server.describe()["error"]) == ("Unhealthy", MISSING)
+    assert server.describe()["status"] == "Unhealthy"
+    assert server.describe()["error"].startswith(f"{MISSING}; server ")
     assert hosts[1].process.wait(TIMEOUT) == 1
 
     hosts.append(site.swarm("join", SMOLLM2))

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..metadata.description import Description
-from .decoder import _by_model_name
+from .decoder import by_model_name
 from .families import FAMILIES
 from .program import Program, Scope
 
@@ -23,7 +23,7 @@ def record_blocks(
     family = FAMILIES[description.model_type]
     if description.text_model:
         family = family._replace(decoder=f"{family.decoder}.{description.text_model}")
-    root = Scope(program, _by_model_name(weights, family, tied=False))
+    root = Scope(program, by_model_name(weights, family, tied=False))
     layers, ops = replace(root / family.decoder / family.layers, transposed=family.transposed), {}
     for block in blocks:
         on_block(block)

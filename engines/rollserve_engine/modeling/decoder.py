@@ -28,7 +28,7 @@ HEAD = "lm_head"
 _TEXT_MODEL = re.compile(r"(model\.)?(language_model|text_model)\.(model\.)?|model\.(?=(embed_tokens|layers|norm)\.)")
 
 
-def _by_model_name(weights: Mapping[str, Tensor], family: Family, tied: bool) -> dict[str, Tensor]:
+def by_model_name(weights: Mapping[str, Tensor], family: Family, tied: bool) -> dict[str, Tensor]:
     """Under the names of a transformers model, whichever way the files have them."""
     named = {}
     for name, weight in weights.items():
@@ -60,7 +60,7 @@ class Decoder:
         if description.text_model:
             family = family._replace(decoder=f"{family.decoder}.{description.text_model}")
         self._logit_softcap = description.logit_softcap
-        packer = weights = Recorder(packer, _by_model_name(weights, family, description.tied))
+        packer = weights = Recorder(packer, by_model_name(weights, family, description.tied))
         width = len(weights[f"{family.decoder}.{family.final_norm}.weight"])
         self.program = Program(packer, width, max_rows)
         root = Scope(self.program, weights)

@@ -15,7 +15,7 @@ from .base import Batch, PagedRunner, StateLost
 from .cache import RunnerCache
 
 
-def _bind(op: Any, cache: RunnerCache) -> list[Any]:
+def bind(op: Any, cache: RunnerCache) -> list[Any]:
     if not isinstance(op, CacheCall):
         return [op]
     if isinstance(op.arguments, Attend):
@@ -40,8 +40,7 @@ class FusedRunner(PagedRunner):
         ops, cut = self._program.ops, self._program.mixing_ops
         self._cache = cache
         self._through_attention, self._after_attention = (
-            self.kernels.program([bound for op in part for bound in _bind(op, cache)])
-            for part in (ops[:cut], ops[cut:])
+            self.kernels.program([bound for op in part for bound in bind(op, cache)]) for part in (ops[:cut], ops[cut:])
         )
         self._graphs: Callable[[], None] | None = None
 

@@ -91,6 +91,7 @@ class Swarm:
         self._hint = ""
         self._refresh_started = 0.0
         self._failed_at: dict[str, float] = {}
+        self._losses: dict[str, str] = {}  # by peer; kept while blocks are missing, since its record expires
         self._no_route_since: float | None = None
         self._stale, self._refreshed, self._freed = asyncio.Event(), asyncio.Event(), asyncio.Event()
 
@@ -114,6 +115,13 @@ class Swarm:
         self.coverage = Coverage(self.prefix, self.blocks, listed)
         self._refresh_started = started
         self._failed_at = {peer: at for peer, at in self._failed_at.items() if at > started - PENALTY_DURATION}
+        for server in reasons:
+            if server.state == "unreachable":
+                self._losses.setdefault(server.peer, f"server {server} does not answer")
+            elif self._failed_at.get(server.peer, 0) <= started:
+                self._losses.pop(server.peer, None)
+        if not gaps(self._usable(), self.blocks):
+            self._losses.clear()
         trouble = self._describe_gaps(self._servers)
         if trouble != self.trouble:
             log.log(logging.WARNING if trouble else logging.INFO, "%s", trouble or "Every block has a server again")
@@ -154,14 +162,15 @@ class Swarm:
     def _describe_gaps(self, servers: list[ServerInfo]) -> str | None:
         if not (missing := gaps(servers, self.blocks)):
             return None
-        spans = format_spans(missing)
-        return f"no server of the swarm holds blocks {spans} of the {self.blocks} of {self.prefix}{self._hint}"
+        spans, causes = format_spans(missing), "".join(f"; {loss}" for loss in list(self._losses.values())[-3:])
+        return f"no server of the swarm holds blocks {spans} of the {self.blocks} of {self.prefix}{causes}{self._hint}"
 
     def on_failure(self, failure: ServerFailed) -> None:
         """The server is not used until a later refresh finds it alive."""
         if self._failed_at.get(failure.peer, 0) <= self._refresh_started:
             log.warning("Rerouting: %s", failure)
         self._failed_at[failure.peer] = time.monotonic()
+        self._losses.setdefault(failure.peer, str(failure))
         self._stale.set()
 
     def _usable(self) -> list[ServerInfo]:

@@ -18,7 +18,7 @@ from ....modeling.blocks import record_blocks
 from ....modeling.packing import Packer
 from ....modeling.program import Program
 from ....runners.cache import CacheSize, RunnerCache
-from ....runners.fused import _bind
+from ....runners.fused import bind
 from ....runners.probe import BLOCKS_EACH, STEPS
 from ....weights.dense import all_lazy
 from .checking import build_checked, relative_error, require_agreement
@@ -49,7 +49,7 @@ class BlockRunner:
 
     def allocate(self, size: CacheSize) -> None:
         self.cache = cache = RunnerCache(self.kernels, self.cache_layout, size)
-        bound = {block: [one for op in ops for one in _bind(op, cache)] for block, ops in self._ops.items()}
+        bound = {block: [one for op in ops for one in bind(op, cache)] for block, ops in self._ops.items()}
         self._program_of = lru_cache(KEPT_PROGRAMS)(
             lambda blocks: self.kernels.program([op for block in blocks for op in bound[block]])
         )
