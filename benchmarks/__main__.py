@@ -22,7 +22,7 @@ from benchmarks.parts.families.models import FAMILIES
 from benchmarks.records import Failure, MachineRecord, RunRecords
 from benchmarks.reporting import page, tables
 from benchmarks.reporting.targets import judge
-from benchmarks.suite import DEFAULT_PARTS, PARTS, run_suite
+from benchmarks.suite import PARTS, run_suite
 from benchmarks.workspace import REPOSITORY, BenchmarkError, Workspace
 from rollserve.client.endpoint import Endpoint
 from rollserve.client.http import ClientError
@@ -87,10 +87,12 @@ def _connect(url: str, models: list[str], _workspace: Workspace, checkpoint: Mod
     callback=_take_quick_defaults,
     help="Only the headline: one round on a Q4_0 file. Other options still apply.",
 )
-@click.option("--parts", default=",".join(DEFAULT_PARTS), callback=_names_from(PARTS), help="Also: ranks.")
+@click.option("--parts", default=",".join(PARTS), callback=_names_from(PARTS))
 @click.option("--models", default=f"{SMALL},{LARGE}", callback=_names_from(None), help="Hub names or local folders.")
 @click.option("--flat-models", default=FLAT, callback=_names_from(None), help="For the part `flat`, without targets.")
-@click.option("--four-bit-model", default=FOUR_BIT, help="For `4-bit`, `divergence`, `restarts` and `fairness`.")
+@click.option(
+    "--four-bit-model", default=FOUR_BIT, help="For `4-bit`, `divergence`, `restarts`, `fairness` and `ranks`."
+)
 @click.option("--families", default=",".join(FAMILIES), callback=_names_from(FAMILIES), help="For the part `families`.")
 @click.option("--reference", default=SMALL, help="The one model for generate() and growth; it drafts for the others.")
 @click.option("--contenders", default=",".join(_CONTENDERS), callback=_names_from(_CONTENDERS))

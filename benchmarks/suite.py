@@ -46,7 +46,6 @@ _FOR_EACH_MODEL: dict[str, Callable[[Harness], None]] = {
     speculation.PART: speculation.measure,
     "long-prompt": long_prompt.measure,
     "growth": growth.measure,
-    "ranks": ranks.measure,
     "start": start.measure,
 }
 PARTS = [
@@ -56,12 +55,12 @@ PARTS = [
     family_speed.PART,
     restarts.PART,
     fairness.PART,
+    ranks.PART,
     "front-end",
     embeddings.PART,
     *_FOR_EACH_MODEL,
     "flat",
 ]
-DEFAULT_PARTS = [part for part in PARTS if part != "ranks"]
 
 
 def run_suite(
@@ -83,6 +82,11 @@ def run_suite(
         _on_model(run, four_bit_model, {restarts.PART: restarts.measure}, has_targets=False)
     if fairness.PART in parts and four_bit_model:
         _on_model(run, four_bit_model, {fairness.PART: fairness.measure}, has_targets=False)
+    if ranks.PART in parts:
+        precisions: dict[str, Sequence[str]] = {four_bit_model: [four_bit.Q4_0]}
+        for model, own in (precisions | dict.fromkeys(models[-1:], ranks.PRECISIONS)).items():
+            if model:
+                _on_model(run, model, {ranks.PART: partial(ranks.measure, own)}, has_targets=False)
     if family_speed.PART in parts:
         for family in families:
             _on_family(run, family)

@@ -13,7 +13,6 @@ from benchmarks.workspace import Workspace
 OURS, INT8, DEFAULTS, DRAFTED = "rollserve", "rollserve-int8", "rollserve-defaults", "rollserve-draft"
 SELF_DRAFTED = "rollserve-own-draft"
 FLAT, UNCHUNKED, GENERATE = "rollserve-flat", "openvino-unchunked", "generate"
-RANKS = {f"rollserve-ranks-{count}": count for count in (1, 2)}
 NAMED_PEER = "peer:"  # Begins the name of a server that the user gave with --peer.
 
 Prepare = Callable[[Workspace, ModelFolder], Contender]
@@ -30,7 +29,6 @@ OUR_OPTIONS = {
     INT8: [NO_SPECULATION, "option.quantize=int8"],
     FLAT: [NO_SPECULATION, "option.runner=flat"],
     DEFAULTS: [],
-    **{name: [NO_SPECULATION, "engine=DeepSpeed", f"option.tensor_parallel_degree={n}"] for name, n in RANKS.items()},
 }
 PREPARE: dict[str, Prepare] = {
     **PEERS,

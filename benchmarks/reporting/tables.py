@@ -6,13 +6,12 @@ from collections.abc import Iterable
 
 from benchmarks import roofline
 from benchmarks.contenders.four_bit import LABELS as FOUR_BIT_LABELS
-from benchmarks.contenders.registry import DEFAULTS, DRAFTED, OURS, RANKS, SELF_DRAFTED, labels
+from benchmarks.contenders.registry import DEFAULTS, DRAFTED, OURS, SELF_DRAFTED, labels
 from benchmarks.parts.front_end import BARE, FRONT_END
 from benchmarks.parts.growth import DIMENSIONS
-from benchmarks.parts.ranks import RANK_MEMORY, RANK_WORKLOADS
 from benchmarks.parts.speculation import CHAT, EDITING
 from benchmarks.records import NO_MODEL, Failure, Finished, MachineRecord, RunRecords, Setup
-from benchmarks.reporting import embeddings, fairness, families, four_bit, restarts
+from benchmarks.reporting import embeddings, fairness, families, four_bit, ranks, restarts
 from benchmarks.reporting.markdown import megabytes, rate_cell, short_name, table
 from benchmarks.reporting.targets import FRONT_END_TARGET, TARGETS, fastest_peer, judge
 from benchmarks.reporting.verdicts import MEGABYTE, Verdict
@@ -28,8 +27,8 @@ _MAX_REASON_LENGTH = 200
 
 
 def render(results: RunRecords) -> str:
-    sixteen_bit = (_headline, _targets, _throughput, _latency, _speculation, _growth, _ranks)
-    own_targets = (four_bit.render, families.render, restarts.render, fairness.render, embeddings.render)
+    sixteen_bit = (_headline, _targets, _throughput, _latency, _speculation, _growth)
+    own_targets = (part.render for part in (four_bit, families, restarts, fairness, ranks, embeddings))
     sections = (_summary, _failures, *own_targets, *sixteen_bit, _setups)
     return "\n\n".join(filter(None, (section(results) for section in sections)))
 
@@ -175,19 +174,6 @@ def _growth(results: RunRecords) -> str:
             )
     header = ["What grows", "Size", "Time, s", "The job's arithmetic", "Share", "Memory added, MB", "The job's KV, MB"]
     return table("Growth", header, rows)
-
-
-def _ranks(results: RunRecords) -> str:
-    rows = [
-        [
-            short_name(model),
-            str(RANKS[name]),
-            ", ".join(map(megabytes, results.values(model, RANK_MEMORY, name, "own_bytes"))),
-            *(rate_cell(results, model, workload, name, spread=True) for workload in RANK_WORKLOADS),
-        ]
-        for model, name in _measured(results, RANKS, RANK_WORKLOADS)
-    ]
-    return table("DeepSpeed", ["Model", "Ranks", "Memory of each, MB", *RANK_WORKLOADS], rows)
 
 
 def _setups(results: RunRecords) -> str:

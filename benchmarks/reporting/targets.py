@@ -13,7 +13,7 @@ from benchmarks.parts.sampling import SAMPLING
 from benchmarks.parts.speculation import CHAT, EDITING
 from benchmarks.parts.start import SCRIPT, START
 from benchmarks.records import NO_MODEL, ModelRecord, RunRecords
-from benchmarks.reporting import embeddings, fairness, families, four_bit, restarts
+from benchmarks.reporting import embeddings, fairness, families, four_bit, ranks, restarts
 from benchmarks.reporting.verdicts import (
     MEMORY_ALLOWANCE,
     Comparison,
@@ -120,5 +120,5 @@ def judge(results: RunRecords) -> list[Verdict]:
     cases = [(target, model) for target in TARGETS for model in results.models if model.has_targets]
     cases.append((FRONT_END_TARGET, ModelRecord(NO_MODEL, 0, has_targets=True)))
     verdicts = [Verdict(target, one.name, found) for target, one in cases if (found := target.compare(results, one))]
-    parts = (four_bit, families, restarts, fairness, embeddings)
+    parts = (four_bit, families, restarts, fairness, ranks, embeddings)
     return [verdict for part in parts for verdict in part.judge(results)] + verdicts

@@ -26,9 +26,10 @@ class _Table:
 
     def up_to(self, end: int) -> tuple[Tensor, Tensor]:
         if end > self._length:
-            self._length = max(1 << (end - 1).bit_length(), SHORTEST_TABLE)
-            angles = torch.arange(self._length, device=self._frequencies.device)[:, None] * self._frequencies
+            length = max(1 << (end - 1).bit_length(), SHORTEST_TABLE)
+            angles = torch.arange(length, device=self._frequencies.device)[:, None] * self._frequencies
             self._values = angles.cos() * self._amplitude, angles.sin() * self._amplitude
+            self._length = length  # Only now, since a step that runs out of memory is tried again.
         return self._values
 
 
