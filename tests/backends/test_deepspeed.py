@@ -3,17 +3,21 @@
 import os
 import re
 import signal
+import subprocess
 import sys
 
+import peft
 import psutil
 import pytest
 import torch
 import transformers
 
+from tests.api.test_images import chat
 from tests.backends.test_served_parity import CRAMPED, check_parity
 from tests.support import checkpoints
-from tests.support.checkpoints import SERVED, SMOLLM2, assert_greedy, save_tiny, transformers_model
+from tests.support.checkpoints import SERVED, SMOLLM2, assert_greedy, save_adapter, save_tiny, transformers_model
 from tests.support.server import REPOSITORY, TIMEOUT, Stream, is_gone, text_of, wait_until, write_properties
+from tests.support.vision import image_part, picture, save_vision_language
 
 TWO_RANKS = {"engine": "DeepSpeed", "option.tensor_parallel_degree": 2}
 SERVED_SHARDED = ("qwen2", "gpt_bigcode", "qwen3_next", "opt")
@@ -74,6 +78,36 @@ def test_the_example_serves_in_16_bits(start):
     server = start("-s", REPOSITORY / "examples/deepspeed").ready()
     assert re.search(r"DeepSpeed on 2 rank\(s\), fused runner, .* bfloat16 weights", server.log)
     assert server.generate("1, 2, 3, 4,", 2) == " 5"
+
+
+@pytest.mark.slow
+def test_prepare_packs_each_share_and_the_server_maps_them(start, tmp_path):
+    directory, variables = (
+        tiny_model(tmp_path, "llama", TWO_RANKS),
+        {"SERVING_PACKED_CACHE_DIR": str(tmp_path / "packed")},
+    )
+    command = [sys.executable, "-m", "rollserve", "prepare", directory]
+    subprocess.run(command, env=os.environ | variables, check=True, timeout=TIMEOUT)
+    prepared = {str(file): file.stat().st_mtime_ns for file in (tmp_path / "packed").rglob("tensors")}
+    ranks = ranks_of(start(variables=variables).ready())
+    mapped = [part.path for rank in ranks for part in rank.memory_maps() if part.path.endswith("/tensors")]
+    assert len(mapped) == 2
+    assert {path: os.stat(path).st_mtime_ns for path in mapped} == prepared
+
+
+@pytest.mark.slow
+def test_an_image_under_an_adapter_of_the_tower_fails_alone(start, tmp_path):
+    directory = write_properties(tmp_path / "models/m/serving.properties", TWO_RANKS | {"option.enable_lora": "true"})
+    model = save_vision_language(directory, "gemma3")
+    save_adapter(
+        directory / "adapters/both", model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+    )
+    server = start().ready()
+    ranks, path = ranks_of(server), "/v1/chat/completions"
+    assert "changes the vision tower" in server.post(chat(image_part(picture(1)), adapters="both"), path).text
+    for document in (chat(image_part(picture(1))), chat("Hello", adapters="both")):
+        assert server.post(document, path).status_code == 200
+    assert ranks_of(server) == ranks
 
 
 @pytest.mark.slow

@@ -85,6 +85,10 @@ class Runner(ABC):
     @abstractmethod
     def set_threads(self, threads: int) -> None: ...
 
+    def why_refused(self, chunk: Chunk) -> str | None:
+        """Why `forward` would fail on it, where that is known beforehand."""
+        return None
+
     def announce(self, sequence_id: int, prompt_length: int) -> None:  # noqa: B027 - a paged runner keeps nothing per sequence
         """A sequence is about to start."""
 

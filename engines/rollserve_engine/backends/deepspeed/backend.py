@@ -57,11 +57,13 @@ class DeepSpeedBackend(HuggingFaceBackend):
         super().set_threads(self._fit(threads))
 
     def _step(self, chunks: Sequence[Chunk]) -> list[Result]:
+        refused = {chunk.id: reason for chunk in chunks if (reason := self.runner.why_refused(chunk))}
+        accepted = [chunk for chunk in chunks if chunk.id not in refused]
         with _fatal():
-            self._group.broadcast_step(chunks)
-            results = self._compute(chunks)
+            self._group.broadcast_step(accepted)
+            results = iter(self._compute(accepted) if accepted else ())
             self._group.check_ranks()
-            return results
+        return [Result(chunk.id, error=refused[chunk.id]) if chunk.id in refused else next(results) for chunk in chunks]
 
     def keep_alive(self) -> None:
         with _fatal():

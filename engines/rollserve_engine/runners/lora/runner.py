@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ...generation.sequence import Chunk
 from ...kernels.low_rank import Factors
 from ...metadata.vision import is_in_vision_tower
 from ...protocol.sampling_params import LoraRequest
@@ -37,10 +38,15 @@ class LoraRunner(PagedRunner):
     def attach(self, cache: RunnerCache) -> None:
         self._inner.attach(cache)
 
+    def why_refused(self, chunk: Chunk) -> str | None:
+        if chunk.images and chunk.adapter in self._change_vision_tower:
+            return "the adapter changes the vision tower, which only a merged checkpoint can do"
+        return None
+
     def forward(self, batch: Batch) -> Tensor:
         layers, held = self._layers, self.held
-        if any(chunk.images and chunk.adapter in self._change_vision_tower for chunk in batch.chunks):
-            raise ValueError("the adapter changes the vision tower, which only a merged checkpoint can do")
+        if reason := next(filter(None, map(self.why_refused, batch.chunks)), None):
+            raise ValueError(reason)
         # The probe's chunks name no adapter, so the trial adapter is held under the id 0.
         chosen = [(held[chunk.adapter] if chunk.adapter else held.get(0), chunk) for chunk in batch.chunks]
         layers.token_rows.choose([(adapter, len(chunk.tokens)) for adapter, chunk in chosen])
