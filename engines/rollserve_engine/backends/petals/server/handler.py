@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Collection
+from collections.abc import Collection
 from contextlib import closing
-from typing import Any
+from typing import Any, AsyncIterator  # noqa: UP035 - hivemind knows a stream only by this one
 
 import torch
 from hivemind import (
