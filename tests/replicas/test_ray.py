@@ -9,16 +9,31 @@ import time
 import psutil
 import pytest
 
-from rollserve_engine.metadata.machine import usable_cores
+from rollserve_engine.metadata.machine import available_memory, usable_cores
 from tests.support.checkpoints import SERVED, assert_greedy, byte_level_tokenizer, save_tiny, transformers_model
 from tests.support.cluster import Cluster, ClusterServer
 from tests.support.scripted import expected_text, prompt
-from tests.support.server import TIMEOUT, is_gone, scripted_model, text_of, wait_until, write_properties
+from tests.support.server import (
+    TIMEOUT,
+    body,
+    handler_model,
+    is_gone,
+    scripted_model,
+    text_of,
+    wait_until,
+    write_properties,
+)
 
 pytestmark = pytest.mark.slow
 
 ACTOR, WORKER = "ray::Relay", "rollserve_engine.worker"
 SAMPLING = {"seed": 5, "temperature": 1.3, "top_k": 9, "repetition_penalty": 1.4}
+HANDLER = """
+    from djl_python import Output
+
+    def handle(inputs):
+        return None if inputs.is_empty() else Output().add("served")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -129,6 +144,39 @@ def test_shutdown_does_not_wait_for_a_silent_node(start, cluster):
     with contextlib.suppress(psutil.NoSuchProcess):
         actor.resume()
     wait_until(lambda: is_gone(worker["pid"]), "the worker to end")
+
+
+def test_a_silent_node_is_named_and_avoided_before_ray_has_noticed(start, cluster):
+    server = start({"option.predict_timeout": 5}).ready()
+    (actor,) = cluster.running(ACTOR)
+    actor.suspend()
+    server.wait_for_log(r"\(option.predict_timeout\), and was killed; node second did not answer")
+    assert server.generate("say=again>") == "again"
+    assert nodes_of(server) == ["head"]
+    with contextlib.suppress(psutil.NoSuchProcess):
+        actor.resume()
+
+
+def test_a_group_that_is_too_large_for_the_last_node_waits_for_another(start, cluster, tmp_path):
+    settings = {"engine": "DeepSpeed", "option.tensor_parallel_degree": 2, "retry_threshold": 1, "queue_timeout": 1}
+    one_rank_fits = {"required_memory_mb": int(1.35 * available_memory()) >> 20}
+    handler_model(tmp_path / "models/m", HANDLER, settings | one_rank_fits)
+    server = start().ready()
+    cluster.stop_node("second")
+    server.wait_for_log("a new worker could not start")
+    refusal = server.post({})
+    assert refusal.status_code == 503
+    assert "(queue_timeout): worker 1 lost rank" in refusal.text
+    assert "; the next could not start: on node head: not enough memory" in refusal.text
+    cluster.start_node("second")
+    wait_until(lambda: server.describe()["status"] == "Healthy", "service to return")
+    assert server.post({}).text == "served"
+
+
+def test_a_wait_for_resources_is_not_held_against_the_model(start):
+    server = start({"option.threads": 3, "option.model_loading_timeout": 2, "minWorkers": 0}).ready()
+    assert "while waiting for 3 CPU(s) in the Ray cluster" in server.post(body("a>")).text
+    assert server.describe()["status"] == "Healthy"
 
 
 def test_waiting_for_resources_is_a_bounded_phase(start):

@@ -71,5 +71,6 @@ def hold():
 if __name__ == "__main__":
     if sys.argv[1:]:
         enter(sys.argv[1])
+        os.environ["RES_OPTIONS"] = "attempts:0"  # The machine's name server is not in here.
         os.execvp(sys.argv[2], sys.argv[2:])
     hold()

@@ -147,6 +147,6 @@ class Network:
 class HostServer(Server):
     """`rollserve serve` on a host, with a client outside."""
 
-    def __init__(self, host, home, *flags, **options):
-        super().__init__(home, *flags, command=(*host.inside, sys.executable, "-m", "rollserve"), **options)
+    def __init__(self, host, home, *flags, command=(sys.executable, "-m", "rollserve"), **options):
+        super().__init__(home, *flags, command=(*host.inside, *command), **options)
         self.reachable = functools.cache(host.forward)

@@ -2,6 +2,7 @@
 
 import sys
 
+from ray._private import ray_constants, services
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
@@ -12,6 +13,13 @@ QUICK_TO_NOTICE = {"health_check_initial_delay_ms": 0, "health_check_period_ms":
 class QuietNode(Node):
     def start_api_server(self, **options):
         """With the dashboard and usage statistics off, it still probes cloud metadata and reports that they are off."""
+
+
+def allow_joining(parameters, head):
+    """A RAY_START_HOOK. The variable that stops Ray from seeking a route to a public resolver also forbids joining."""
+    ray_constants.ENABLE_RAY_CLUSTER = not head
+    find_address = services.node_ip_address_from_perspective
+    services.node_ip_address_from_perspective = lambda address=None: find_address(parameters.gcs_address)
 
 
 def main(name, directory, head=None):

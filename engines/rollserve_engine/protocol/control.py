@@ -48,6 +48,7 @@ class Ready(Message):
 class StartupFailed(Message):
     message: str
     out_of_memory: bool = False
+    is_shortage: bool = False  # its node could not afford it, so nothing was tried
 
 
 @dataclass

@@ -78,7 +78,8 @@ class Pool:
         self.failure: ServingError | None = None
         self.closed: ServingError | None = None  # why no more requests are admitted
         self.faults: deque[Fault] = deque(maxlen=FAULTS_KEPT)  # why workers ended, or could not start
-        self.lost_a_worker = False  # and none has become ready since
+        self._loss: str | None = None  # how a worker was lost, while none has become ready since
+        self._shortage: ServingError | None = None  # what the latest start lacked, until one gets all its processes
         self.last_ready: Ready | None = None  # It still describes a model that sleeps.
         self._queue = queue
         self._adapters: AdapterTable | None = None
@@ -104,9 +105,23 @@ class Pool:
 
     @property
     def trouble(self) -> str | None:
-        """Why no worker can serve for now, though they live."""
+        """Why no worker can serve for now, though the model has not failed."""
         reasons = [worker.status.trouble for worker in self.workers if worker.state is WorkerState.READY]
-        return reasons[0] if reasons and all(reasons) else None
+        return reasons[0] if reasons and all(reasons) else self.outage
+
+    @property
+    def lost_a_worker(self) -> bool:
+        return self._loss is not None
+
+    @property
+    def outage(self) -> str | None:
+        """How the last worker was lost, and what keeps the next from loading."""
+        if not self._loss or self.ready_count():
+            return None
+        if self._shortage:
+            return f"{self._loss}; the next could not start: {self._shortage}"
+        awaited = next((worker.awaited for worker in self.workers if worker.awaited), None)
+        return awaited and f"{self._loss}; the next is waiting for {awaited}"
 
     @property
     def waits_for_memory(self) -> bool:
@@ -239,7 +254,11 @@ class Pool:
             if worker.state is WorkerState.DRAINING and not worker.in_flight:
                 worker.stop()
         self._launcher.divide_cores(self.settings, self._cpu_workers())
-        self._queue.pause_timers(any(worker.state is WorkerState.LOADING for worker in self.workers))
+        loading = [worker for worker in self.workers if worker.state is WorkerState.LOADING]
+        if any(all(process.pid for process in worker.processes) for worker in loading):
+            self._shortage = None
+        # A lost node may never come back, so the wait for it is no load.
+        self._queue.pause_timers(any(not (self._loss and (self._shortage or worker.awaited)) for worker in loading))
         if self._tick is None:
             self._tick = asyncio.get_running_loop().call_later(TICK, self._on_tick)
 
@@ -301,7 +320,7 @@ class Pool:
         ready = worker.ready
         sizes = f"; context of {ready.max_length} tokens, cache of {ready.cache_tokens}" if ready.max_length else ""
         log.info("%s is ready: %s, %d thread(s)%s", worker.name, ready.description, worker.threads, sizes)
-        self._has_served, self.last_ready, self.lost_a_worker = True, ready, False
+        self._has_served, self.last_ready, self._loss, self._shortage = True, ready, None, None
         self._launcher.gpu_memory.invalidate()
         if self._spec:
             self._launcher.prepare_spare(self._spec, worker.device, at_once=False)
@@ -328,18 +347,19 @@ class Pool:
             for line in worker.failed_process.last_lines:
                 log.error("%s last wrote: %s", worker.name, line)
         if worker.ready:
-            self.lost_a_worker = True
+            self._loss = f"worker {worker.id} {fault}"
             self._note_fault(f"Worker {worker.id} {fault}")
             self._count_failure(f"a worker {fault}")
-        elif worker.startup_failure:
-            self._start_failed((OutOfMemory if worker.startup_failure.out_of_memory else LoadFailed)(fault))
+        elif failure := worker.startup_failure:
+            error = (OutOfMemory if failure.out_of_memory else LoadFailed)(fault)
+            self._start_failed(error, is_shortage=failure.is_shortage)
         else:
-            self._start_failed(LoadFailed(f"the worker {fault}"))
+            self._start_failed(LoadFailed(f"the worker {fault}"), is_shortage=bool(worker.awaited))
 
     def _start_failed(self, error: LoadFailed, *, is_shortage: bool = False) -> None:
-        """`is_shortage`: the machine could not afford a process, which says nothing against the model."""
+        """`is_shortage`: the machine or cluster could not afford a process, which says nothing against the model."""
         may_pass = is_shortage or isinstance(error, OutOfMemory)
-        self._start_error = error
+        self._start_error, self._shortage = error, error if is_shortage else None
         self._change.set()
         # What has never worked will not work on a second try; but memory may come free for a model at zero workers.
         if not self._has_served and not (self.has_min_workers and may_pass):

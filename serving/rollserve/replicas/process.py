@@ -46,6 +46,14 @@ class Process(Protocol):
     @property
     def node(self) -> str | None: ...
 
+    @property
+    def awaited(self) -> str | None:
+        """The resources that it cannot begin without, while its cluster has not granted them."""
+
+    @property
+    def out_of_reach(self) -> bool:
+        """Whether its node never confirmed its end."""
+
     def kill(self) -> None:
         """End it and all that it has started. May be called at any time, and again."""
 
@@ -53,7 +61,8 @@ class Process(Protocol):
 class WorkerProcess(ChildProcess):
     """The socket is one of a pair, so it has no path to guard or clean up, and it closes when either side dies."""
 
-    node = None
+    node = awaited = None
+    out_of_reach = False
 
     def __init__(
         self,

@@ -149,6 +149,10 @@ class Worker:
     def dying(self) -> bool:
         return self.state is WorkerState.ENDING or self._heartbeat.share_left < NEARLY_STUCK
 
+    @property
+    def awaited(self) -> str | None:
+        return next((process.awaited for process in self.processes if process.awaited), None)
+
     def send(self, message: Message) -> None:
         self._links[0].send(message)
 
@@ -258,4 +262,5 @@ class Worker:
             timer.stop()
         for link in self._links:
             link.close()
-        self._listener.on_worker_exit(self, None if self._stopped_on_purpose else self._fault)
+        silent = sorted({f"; node {process.node} did not answer" for process in self.processes if process.out_of_reach})
+        self._listener.on_worker_exit(self, None if self._stopped_on_purpose else f"{self._fault}{''.join(silent)}")

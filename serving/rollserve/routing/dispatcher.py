@@ -58,6 +58,7 @@ class Dispatcher:
         self.clock = Clock()  # for waits: it stands still while a worker loads
         self.requests: dict[int, Request] = {}
         self.waits_for_memory: Callable[[], bool] = lambda: False
+        self.outage: Callable[[], str | None] = lambda: None
         self._settings, self._workers, self._metrics, self._changed = settings, workers, metrics, changed
         self._shares = Shares()
         self._untokenized: FairQueue[Request] = FairQueue()
@@ -366,6 +367,8 @@ class Dispatcher:
             # By default this timer and the one that finds a frozen worker run out together; let the restart go first.
             if is_served() or any(worker.dying for worker in self._workers):
                 deadline.restart()
+            elif outage := self.outage():
+                give_up(QueueTimeout(f"no worker was ready within {limit:g} s (queue_timeout): {outage}"))
             else:
                 what = "memory, which other models hold," if self.waits_for_memory() else wanted
                 give_up(QueueTimeout(f"no {what} came free within {limit:g} s (queue_timeout)"))

@@ -28,6 +28,7 @@ class Router:
         self.pool = pool = make_pool(self)
         self.dispatcher = Dispatcher(settings, pool.workers, metrics, pool.schedule_reconcile)
         self.dispatcher.waits_for_memory = lambda: pool.waits_for_memory
+        self.dispatcher.outage = lambda: pool.outage
         self.invoker = Invoker(settings, pool.workers, metrics, pool.schedule_reconcile, self.dispatcher.wait_deadline)
         self.control_requests = ControlRequests(self.invoker, pool.workers)
         self._held_open = 0

@@ -11,7 +11,7 @@ from rollserve_engine.protocol.config import EngineConfig
 from rollserve_engine.protocol.control import LoadProgress, StartupFailed
 from rollserve_engine.protocol.frames import HEADER, FrameReader, encode
 
-from ...errors import ServingError
+from ...errors import OutOfMemory, ServingError
 from ...planning.spec import ModelSpec
 from ...threads import in_thread
 from ..process import WorkerProcess, rank_variables
@@ -96,7 +96,8 @@ class Relay:
             self._process = WorkerProcess(spec.interpreter.executable, write, variables, exited.set_result)
         except Exception as error:
             reason = str(error) if isinstance(error, ServingError) else f"{type(error).__name__}: {error}"
-            self._add_frames(encode([StartupFailed(f"on node {node}: {reason}")]))
+            too_large = isinstance(error, OutOfMemory)
+            self._add_frames(encode([StartupFailed(f"on node {node}: {reason}", too_large, is_shortage=too_large)]))
             self._end("could not start")
             return
         self._update.pid = self._process.pid

@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 from importlib.util import find_spec
+from typing import Any
 
 from ...config.properties import ConfigError
 from ...threads import in_thread
@@ -12,7 +13,13 @@ from ..launcher import Launcher
 
 PROBE_TIMEOUT = 3
 JOIN_TIMEOUT = 30
-LOOPBACK = ("localhost", "127.0.0.1", "::1")
+
+log = logging.getLogger("rollserve.cluster")
+
+
+def _log_notice(notice: dict[str, Any], **options: object) -> None:
+    """Ray would print it on our standard output, in colour, with pages of its own log."""
+    log.warning("Ray says: %s", " ".join(notice["lines"]).partition("\n")[0])
 
 
 def _join(address: str) -> Launcher:
@@ -26,10 +33,11 @@ def _join(address: str) -> Launcher:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a call while disconnected would start a local cluster
     os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"] = "1"  # it would take SIGTERM from the server
-    if host in LOOPBACK:  # Ray would swap it for the address that has a route to a public resolver.
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    # Or it seeks a route to a public resolver, and swaps a loopback address for that route's.
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     import ray
 
+    ray._private.worker.print_to_stdstream = _log_notice  # type: ignore[assignment]
     try:
         ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:

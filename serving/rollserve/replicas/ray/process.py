@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from rollserve_engine.protocol.control import LoadProgress
@@ -39,11 +39,15 @@ class Reservation:
 
     def __str__(self) -> str:
         each = f"{self._cpus} CPU(s)" + (f" and {self._gpus:g} GPU(s)" if self._gpus else "")
-        return each if self._ranks == 1 else f"{self._ranks} times {each}"
+        return (each if self._ranks == 1 else f"{self._ranks} times {each}") + " in the Ray cluster"
 
     def create_actor(self, rank: int) -> Any:
         strategy = self._strategy(rank)
         return RelayActor.options(num_cpus=self._cpus, num_gpus=self._gpus, scheduling_strategy=strategy).remote()
+
+    def is_granted(self) -> bool:
+        """Ray tells this of a group alone. A single actor shows it by answering."""
+        return self._group is not None and placement_group_table(self._group)["state"] == "CREATED"
 
     def release(self, actor: Any) -> None:
         """Once for each rank, with None if it got no actor."""
@@ -98,11 +102,13 @@ class RemoteProcess:
         self.cores = 0  # of its node, once it has one
         self.threads = 0  # that it loads with
         self.ended = False
+        self.awaited: str | None = None
+        self.out_of_reach = False
         self.socket, self._relay_end = socket.socketpair()
         self._name, self.rank, self._reservation, self._nodes = name, rank, reservation, nodes
         self._assign, self._on_exit = assign, on_exit
         self._loop = asyncio.get_running_loop()
-        self._killed = False
+        self._killed = self._granted = False
         self._actor: Any = None
         self._sender = threading.Thread(target=self._send_frames, daemon=True)
 
@@ -112,7 +118,13 @@ class RemoteProcess:
     def kill(self) -> None:
         if not self._killed:
             self._killed = True
-            self._loop.call_later(KILL_GRACE, self._report_exit, "was given up, since its node did not answer")
+            self._loop.call_later(KILL_GRACE, self._give_up)
+
+    def _give_up(self) -> None:
+        if not self.ended and self.node and self.node_id:
+            self.out_of_reach = True
+            self._nodes.suspect(self.node_id)
+        self._report_exit("was given up, since its node did not answer")
 
     def _report_exit(self, how: str) -> None:
         if not self.ended:
@@ -141,13 +153,17 @@ class RemoteProcess:
             log.warning("%s: cannot give its resources back to Ray: %s", self._name, error)
 
     def _explain(self, error: Exception) -> str:
-        reason = " ".join(str(error).split())
+        self.awaited, reason = None, " ".join(str(error).split())
         if self.node is None or self.node_id is None:
             return f"could not be placed by Ray ({reason})"
         self._nodes.suspect(self.node_id)
+        with contextlib.suppress(Exception):  # The watcher logs that the nodes cannot be listed.
+            self._nodes.refresh()
+        if death := self._nodes.dead.get(self.node_id):
+            return f"was lost with node {self.node} ({death})"
         return f"was lost with node {self.node}, or with its actor there ({reason})"
 
-    def _get(self, call: Any, *, abandon: bool = False) -> Any:
+    def _get(self, call: Any, *, abandon: bool = False, meanwhile: Callable[[], None] = lambda: None) -> Any:
         """Wait for a call's result. A kill meanwhile goes to the actor, or with `abandon` ends the wait."""
         forwarded = False
         while not (self.ended or (self._killed and abandon)):
@@ -156,12 +172,22 @@ class RemoteProcess:
                 forwarded = True
             with contextlib.suppress(GetTimeoutError):
                 return ray.get(call, timeout=KILL_POLL)
+            meanwhile()
         raise Stopped
 
+    def _note_wait(self) -> None:
+        was_granted, self._granted = self._granted, self._reservation.is_granted()
+        if self._granted and not was_granted:  # The load's timer starts again, however long the wait was.
+            self._relay_end.sendall(encode([LoadProgress("starting its Ray actors")]))
+        # While Ray holds the reservation for a silent node, there may well be room elsewhere.
+        self.awaited = None if self._granted or self._nodes.has_suspect else str(self._reservation)
+
     def _place(self) -> None:
-        self._relay_end.sendall(encode([LoadProgress(f"waiting for {self._reservation} in the Ray cluster")]))
+        self._relay_end.sendall(encode([LoadProgress(f"waiting for {self._reservation}")]))
+        self.awaited = str(self._reservation)
         self._actor = self._reservation.create_actor(self.rank)
-        node_id, cores = self._get(self._actor.locate.remote(), abandon=True)
+        node_id, cores = self._get(self._actor.locate.remote(), abandon=True, meanwhile=self._note_wait)
+        self.awaited = None
         if node_id not in self._nodes.live:
             self._nodes.refresh()
         node = self._nodes.live[node_id]
