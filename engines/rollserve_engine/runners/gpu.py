@@ -21,8 +21,12 @@ from .tensor_parallel import TensorParallelGroup
 log = logging.getLogger(__name__)
 
 
+def is_gpu(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 def wants_triton(device: torch.device, config: EngineConfig) -> bool:
-    return device.type == "cuda" and not config.split_over
+    return is_gpu(device) and not config.split_over
 
 
 def triton_kernels(device: torch.device, dtype: torch.dtype) -> Kernels[Any]:

@@ -1,8 +1,4 @@
-"""Times rollserve on one GPU beside its own torch kernels and `generate()`: `python -m benchmarks.gpu`.
-
-The weights are random, so that a large model needs no download. Every request runs to a fixed length, so they do not
-change the work.
-"""
+"""Times rollserve on one GPU beside its own torch kernels and `generate()`: `python -m benchmarks.gpu`."""
 
 import os
 import shutil
@@ -22,32 +18,17 @@ import transformers
 from benchmarks.checkpoint import ModelFolder
 from benchmarks.contenders import rollserve
 from benchmarks.drivers.static_batches import StaticBatches
+from benchmarks.gpu.figures import Answer
+from benchmarks.gpu.random_llama import SHAPES, save_random
 from benchmarks.harness import check_token_counts
 from benchmarks.prompts import load_vocabulary
 from benchmarks.workspace import BenchmarkError, Workspace
 from rollserve.client.stats import Trace, summarize
 from rollserve.client.workloads import WORKLOADS, BenchRequest, WordList, Workload
 
-Answer = Callable[[Sequence[BenchRequest], int], list[Trace]]
-
-_FIELDS = (
-    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
-    *("vocab_size", "tie_word_embeddings"),
-)
-SHAPES = {"SmolLM2-135M": (576, 1536, 30, 9, 3, 49152, True), "Llama-3-8B": (4096, 14336, 32, 32, 8, 128256, False)}
+DEFAULT_SHAPES = ("SmolLM2-135M", "Llama-3-8B")
 CONTENDERS = ("rollserve", "torch-kernels", "generate")
 _WARM_UP = Workload("warm-up", clients=16, requests=16, own_tokens=(32, 160), new_tokens=(4, 8))
-
-
-def save_random(shape: str, tokenizer: Any, folder: Path) -> None:
-    fields: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=True))
-    config = transformers.LlamaConfig(**fields, max_position_embeddings=8192, eos_token_id=tokenizer.eos_token_id)
-    torch.manual_seed(0)
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.lm_head.weight.data[len(tokenizer) :] /= 100  # Ids that the tokenizer lacks must never win.
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
 
 
 @contextmanager
@@ -93,7 +74,7 @@ def _measure(name: str, workspace: Workspace, checkpoint: ModelFolder, rounds: i
 
 @click.command(context_settings={"show_default": True})
 @click.option("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="A Hub name or a local folder.")
-@click.option("--shape", "shapes", multiple=True, default=list(SHAPES), type=click.Choice(list(SHAPES)))
+@click.option("--shape", "shapes", multiple=True, default=DEFAULT_SHAPES, type=click.Choice(list(SHAPES)))
 @click.option("--contender", "contenders", multiple=True, default=CONTENDERS, type=click.Choice(CONTENDERS))
 @click.option("--rounds", default=5, type=click.IntRange(min=1), help="Of each workload, for rollserve.")
 @click.option("--peer-rounds", default=1, type=click.IntRange(min=1), help="The same for the others, which are slow.")
@@ -105,7 +86,7 @@ def main(tokenizer: str, shapes: Sequence[str], contenders: Sequence[str], round
     for shape in shapes:
         with tempfile.TemporaryDirectory() as scratch:
             workspace, folder = Workspace(Path(scratch)), Path(scratch, "model")
-            save_random(shape, transformers.AutoTokenizer.from_pretrained(tokenizer), folder)
+            save_random(SHAPES[shape], transformers.AutoTokenizer.from_pretrained(tokenizer), folder)
             for name in contenders:
                 turns = rounds if name == "rollserve" else peer_rounds
                 click.echo(f"{shape}, {name}: {_measure(name, workspace, ModelFolder(shape, folder), turns)}")

@@ -10,28 +10,9 @@ from torch.testing import assert_close
 from rollserve_engine.kernels.cuda.plan import Extent, padded_extents
 from rollserve_engine.kernels.interface import BLOCK_SIZE, AttentionConfig, CacheShape, Rows, Span
 from rollserve_engine.kernels.reference import TorchKernels, attention
-from tests.support.gpu import DEVICE, DTYPES, HAS_GPU, triton_kernels
+from tests.support.gpu import HAS_GPU, assert_near, noise
 
 REFERENCE = TorchKernels(torch.device("cpu"), torch.float32)
-# TF32 would be off by a hundred times the first.
-TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, on lanes that are masked
-
-
-@pytest.fixture(params=DTYPES, ids=str)
-def kernels(request):
-    torch.manual_seed(0)
-    return triton_kernels(request.param)
-
-
-def noise(kernels, *shape):
-    return torch.randn(shape).to(DEVICE, kernels.dtype)
-
-
-def assert_near(ours, expected):
-    tolerance = TOLERANCE[ours.dtype]
-    assert_close(ours.float().cpu(), expected, atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize(("heads", "width", "turned"), [(3, 6, 6), (3, 16, 4), (40, 70, 70), (1, 4100, 4100)])

@@ -1,0 +1,1 @@
+"""Measurements on one GPU, on random weights."""

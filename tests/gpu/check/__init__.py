@@ -1,0 +1,1 @@
+"""`make gpu-check`. It needs only the standard library, so that it can say what else a machine lacks."""
