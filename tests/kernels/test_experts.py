@@ -32,7 +32,7 @@ def mixture(kernels, parts, normalized=True):
         rows.value = count = len(given)
         x[:count], logits[:count] = given, scores
         program()
-        return out[:count].clone()
+        return out[:count].to("cpu", copy=True)
 
     return run
 

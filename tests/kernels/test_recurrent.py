@@ -29,10 +29,11 @@ def run(kernels, shape, steps, spoilt=None):
     for step in steps:
         lengths = [sum(update[0] for update in updates) for updates in step]
         x = torch.cat([own[len(done) :][:length] for own, done, length in zip(inputs, outputs, lengths, strict=False)])
-        out = torch.empty(len(x), heads * shape.value_width)
+        x = x.to(kernels.device, kernels.dtype)
+        out = x.new_empty(len(x), heads * shape.value_width)
         cache.begin_step(step)
         kernels.program(cache.gated_delta(1, *x.split([shape.channels, heads, heads], dim=1), out, weights))()
-        for done, rows in zip(outputs, out.split(lengths), strict=False):
+        for done, rows in zip(outputs, out.float().cpu().split(lengths), strict=False):
             done.extend(rows)
     return [torch.stack(rows) for rows in outputs]
 

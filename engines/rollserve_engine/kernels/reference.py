@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import torch
@@ -33,11 +33,21 @@ TorchOp = Callable[[], object]
 
 # Bounds the keys that one batched attention call gathers from the cache.
 GATHERED_TOKENS = 1 << 16
+SCORES_AT_ONCE = 1 << 25  # A long prompt's queries attend a few at a time, so that no more scores are held than this.
 GATES: dict[Gate, Callable[[Tensor], Tensor]] = {
     Gate.TANH_GELU: partial(functional.gelu, approximate="tanh"),
     Gate.SILU: functional.silu,
     Gate.SIGMOID: torch.sigmoid,
 }
+
+
+def joined(weights: Sequence[Tensor], device: torch.device, dtype: torch.dtype, consumed: Consumed) -> Tensor:
+    sizes = [len(part) for part in weights]
+    weight = torch.empty(sum(sizes), weights[0].shape[1], device=device, dtype=dtype)
+    for part, rows in zip(weights, weight.split(sizes), strict=True):
+        rows.copy_(part)  # `torch.cat` would leave a lazy weight lazy, to be dequantized in every step.
+        consumed(part)
+    return weight
 
 
 class TorchLinear(Linear[TorchOp]):
@@ -64,8 +74,9 @@ class SpanGroup(NamedTuple):
     """Spans of equal length, which attend in one call."""
 
     rows: Tensor  # [spans, length]
-    distance: Tensor  # [spans, length, context]: query position minus key position
+    positions: Tensor  # [spans, length]
     slots: Tensor  # [spans, context]
+    earliest: int  # of the positions
     bidirectional: bool
 
 
@@ -122,8 +133,8 @@ class TorchCache(SlotCache):
         written = torch.minimum(context, positions[:, -1:])
         slots = torch.tensor(tables, device=self.device).gather(1, written // BLOCK_SIZE) * BLOCK_SIZE
         bidirectional = len(members) == 1 and members[0][1].bidirectional
-        rows, distance = first_rows[:, None] + offsets, positions[..., None] - context
-        return SpanGroup(rows, distance, slots + written % BLOCK_SIZE, bidirectional)
+        rows, earliest = first_rows[:, None] + offsets, min(span.start for _, span in members)
+        return SpanGroup(rows, positions, slots + written % BLOCK_SIZE, earliest, bidirectional)
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, out: Tensor, rule: AttentionConfig) -> list[TorchOp]:
         keys, values = self.keys[layer], self.values[layer]
@@ -133,18 +144,35 @@ class TorchCache(SlotCache):
                 keys[self.slots] = k[: len(self.slots)].to(keys.dtype)
                 values[self.slots] = v[: len(self.slots)].to(values.dtype)
             for group in self.groups:
-                distance = group.distance.clamp(min=0) if rule.bidirectional and group.bidirectional else group.distance
-                out[group.rows] = attention(q[group.rows], keys[group.slots], values[group.slots], distance, rule)
+                _attend_in_slices(group, q, keys, values, out, rule)
 
         return [run]
 
 
+def _attend_in_slices(
+    group: SpanGroup, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, rule: AttentionConfig
+) -> None:
+    first_key = 0 if rule.window is None else max(0, group.earliest - rule.window + 1)
+    slots = group.slots[:, first_key:]
+    k, v = keys[slots].float(), values[slots].to(q.dtype)
+    context = torch.arange(first_key, group.slots.shape[1], device=q.device)
+    at_once = max(1, SCORES_AT_ONCE // (slots.numel() * q.shape[1]))
+    for rows, positions in zip(group.rows.split(at_once, 1), group.positions.split(at_once, 1), strict=True):
+        distance = positions[..., None] - context
+        if rule.bidirectional and group.bidirectional:
+            distance.clamp_(min=0)
+        out[rows] = attention(q[rows], k, v, distance, rule)
+
+
 def attention(q: Tensor, k: Tensor, v: Tensor, distance: Tensor, rule: AttentionConfig) -> Tensor:
-    """Grouped-query attention over [spans, tokens, heads, width] tensors."""
+    """Grouped-query attention over [spans, tokens, heads, width] tensors.
+
+    `distance` is [spans, queries, keys]: the query's position minus the key's.
+    """
     grouped = q.unflatten(2, (k.shape[2], -1)).float()
-    scores = torch.einsum("sqhgd,skhd->shgqk", grouped, k.float()) * rule.scale
+    scores = torch.einsum("sqhgd,skhd->shgqk", grouped, k.float()).mul_(rule.scale)
     if rule.softcap:
-        scores = torch.tanh(scores / rule.softcap) * rule.softcap
+        scores = scores.div_(rule.softcap).tanh_().mul_(rule.softcap)
     masked = distance < 0 if rule.window is None else (distance < 0) | (distance >= rule.window)
     scores.masked_fill_(masked[:, None, None], -torch.inf)
     if rule.sinks is None:
@@ -156,20 +184,22 @@ def attention(q: Tensor, k: Tensor, v: Tensor, distance: Tensor, rule: Attention
 
 
 class TorchRouter(Router[TorchOp]):
-    """It waits for the device to learn which experts were chosen, so it cannot be part of a CUDA graph."""
+    """Its `multiply` waits for the device to learn which experts were chosen, so it cannot be part of a CUDA graph."""
 
     def __init__(self, routing: Routing, device: torch.device) -> None:
         self._routing, self.sorted_rows = routing, Rows(0)
         self._scales = (torch.ones(routing.experts) if routing.scales is None else routing.scales).float().to(device)
+        self._bounds = torch.arange(routing.experts + 1, device=device)
 
     def route(self, logits: Tensor, x: Tensor, out: Tensor, rows: Rows) -> TorchOp:
-        experts, top_k, normalized, _ = self._routing
+        _, top_k, normalized, _ = self._routing
 
         def run() -> None:
             weights, chosen = logits[: rows.value].float().softmax(-1).topk(top_k)
             self._weights = (weights / weights.sum(-1, keepdim=True) if normalized else weights) * self._scales[chosen]
-            order = chosen.flatten().argsort(stable=True)
-            self._places, self._counts = order.argsort().view_as(chosen), chosen.flatten().bincount(minlength=experts)
+            by_expert, order = chosen.flatten().sort(stable=True)
+            self._places = order.argsort().view_as(chosen)
+            self._offsets = torch.searchsorted(by_expert, self._bounds, out_int32=True)  # of each expert's rows
             self.sorted_rows.value = len(order)
             out[: len(order)] = x[order // top_k]
 
@@ -177,11 +207,9 @@ class TorchRouter(Router[TorchOp]):
 
     def multiply(self, experts: Sequence[Linear[TorchOp]], x: Tensor, out: Tensor) -> TorchOp:
         def run() -> None:
-            first = 0
-            for expert, count in zip(experts, self._counts.tolist(), strict=True):
-                if count:
-                    out[first : first + count] = expert(x[first : first + count])
-                first += count
+            for expert, (first, end) in zip(experts, pairwise(self._offsets.tolist()), strict=True):
+                if first < end:
+                    out[first:end] = expert(x[first:end])
 
         return run
 
@@ -195,6 +223,11 @@ class TorchKernels(Kernels[TorchOp]):
         self.device, self.dtype, self.cache_dtype = device, dtype, dtype
         self.description = f"torch kernels on {device}"
 
+    @property
+    def waits_for_device(self) -> bool:
+        """Whether a step's work may depend on more than its size, so that it cannot be recorded as a CUDA graph."""
+        return True
+
     def pack(
         self,
         weights: Sequence[Tensor],
@@ -203,12 +236,8 @@ class TorchKernels(Kernels[TorchOp]):
         gated: bool = False,
         role: Role = Role.OTHER,
         consumed: Consumed = no_op,
-    ) -> TorchLinear:
-        sizes = [len(part) for part in weights]
-        weight = torch.empty(sum(sizes), weights[0].shape[1], device=self.device, dtype=self.dtype)
-        for part, rows in zip(weights, weight.split(sizes), strict=True):
-            rows.copy_(part)  # `torch.cat` would leave a lazy weight lazy, to be dequantized in every step.
-            consumed(part)
+    ) -> Linear[TorchOp]:
+        weight = joined(weights, self.device, self.dtype, consumed)
         return TorchLinear(weight, None if bias is None else bias.to(self.device, self.dtype), gated)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, rows: Rows) -> TorchOp:

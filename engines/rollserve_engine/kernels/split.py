@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..metadata.roles import Role
 from .interface import AttentionConfig, CacheShape, Consumed, PagedCache, Span, no_op
-from .reference import TorchCache, TorchKernels, TorchLinear, TorchOp
+from .reference import TorchCache, TorchKernels, TorchLinear, TorchOp, joined
 
 
 class OtherDeviceLinear(TorchLinear):
@@ -73,8 +73,8 @@ class SplitKernels(TorchKernels):
         """Runners pack in the order of the layers."""
         device = self._devices[min(self._packed * len(self._devices) // self._total_weights, len(self._devices) - 1)]
         self._packed += sum(weight.numel() for weight in weights)
-        linear = TorchKernels(device, self.dtype).pack(weights, bias, gated=gated, consumed=consumed)
-        return OtherDeviceLinear(linear.weight, linear.bias, gated)
+        bias = None if bias is None else bias.to(device, self.dtype)
+        return OtherDeviceLinear(joined(weights, device, self.dtype, consumed), bias, gated)
 
     def cache(self, shapes: Sequence[CacheShape], blocks: int) -> PagedCache[TorchOp]:
         return SplitCache(shapes, blocks, self._devices, self.cache_dtype)

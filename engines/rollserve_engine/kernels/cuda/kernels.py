@@ -1,41 +1,21 @@
-"""The kernels of one GPU: cuBLAS for the matrix products, and Triton for everything between them."""
+"""The kernels of one GPU: cuBLAS for the products over dense matrices, and Triton for nearly everything else."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from ...metadata.roles import Role
-from ..interface import CacheShape, Consumed, Rows, no_op
-from ..reference import TorchKernels, TorchLinear, TorchOp
+from ..formats import split_by_format
+from ..interface import CacheShape, Consumed, Linear, Routing, Rows, StateShape, no_op
+from ..reference import TorchKernels, TorchOp, joined
 from . import rowwise
 from .cache import TritonCache
+from .experts import TritonRouter
+from .linear import CardLinear
+from .matrix import Format, Matrix
 from .rowwise import ELEMENTS, lanes_for, row_stride
-
-
-class DirectLinear(TorchLinear):
-    """Writes straight into the buffer that it is given."""
-
-    def multiply(self, x: Tensor, out: Tensor, rows: Rows, *, accumulate: bool = False) -> TorchOp:
-        weight, bias, transposed, out_row = self.weight, self.bias, self.weight.T, row_stride(out)
-
-        def gate() -> None:
-            product = functional.linear(x[: rows.value], weight, bias)
-            rowwise.gate[rows.value, -(-self.outputs // ELEMENTS)](product, out, out_row, self.outputs, ELEMENTS)
-
-        def add() -> None:
-            total = out[: rows.value].addmm_(x[: rows.value], transposed)
-            if bias is not None:
-                total.add_(bias)
-
-        if self.gated:
-            return self.multiply_in_python(x, out, rows, accumulate) if accumulate else gate
-        if accumulate:
-            return add
-        if bias is None:
-            return lambda: torch.mm(x[: rows.value], transposed, out=out[: rows.value])
-        return lambda: torch.addmm(bias, x[: rows.value], transposed, out=out[: rows.value])
+from .states import TritonStateCache
 
 
 class TritonKernels(TorchKernels):
@@ -43,6 +23,11 @@ class TritonKernels(TorchKernels):
         super().__init__(device, dtype)
         self.description = f"Triton kernels on {device}"
         self._anchor = self.buffer(1, 1)
+        self._routers: list[TritonRouter] = []
+
+    @property
+    def waits_for_device(self) -> bool:
+        return any(router.waits for router in self._routers)
 
     def check_launch(self) -> None:
         """Raise if Triton cannot build and launch a kernel here, as when there is no C compiler."""
@@ -57,9 +42,18 @@ class TritonKernels(TorchKernels):
         gated: bool = False,
         role: Role = Role.OTHER,
         consumed: Consumed = no_op,
-    ) -> TorchLinear:
-        linear = super().pack(weights, bias, gated=gated, consumed=consumed)
-        return DirectLinear(linear.weight, linear.bias, gated)
+    ) -> Linear[TorchOp]:
+        matrices = []
+        for like, parts in split_by_format(weights):
+            if like:
+                matrices.append(Matrix.of_codes(like, parts, self.device))
+            else:
+                dense = joined(parts, self.device, self.dtype, consumed)
+                matrices.append(Matrix(Format(), len(dense), dense.shape[1], {"low": dense}))
+        if bias is not None:
+            for matrix, own in zip(matrices, bias.split([matrix.outputs for matrix in matrices]), strict=True):
+                matrix.fields["bias"] = own.to(self.device, self.dtype, copy=True)
+        return CardLinear(matrices, gated, self.dtype)
 
     def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float, out: Tensor, rows: Rows) -> TorchOp:
         weight = weight.to(self.device, self.dtype, copy=True)
@@ -72,6 +66,13 @@ class TritonKernels(TorchKernels):
         (heads, width), half = x.shape[1:], cos.shape[1]
         shape = (row_stride(x), heads, width, half, ELEMENTS)
         return lambda: rowwise.rotate[rows.value, -(-heads * half // ELEMENTS)](x, cos, sin, *shape)
+
+    def router(self, routing: Routing, max_rows: int) -> TritonRouter:
+        self._routers.append(TritonRouter(routing, self.device))
+        return self._routers[-1]
+
+    def state_cache(self, shapes: Sequence[StateShape], slots: int) -> TritonStateCache:
+        return TritonStateCache(shapes, slots, self.device)
 
     def cache(self, shapes: Sequence[CacheShape], blocks: int) -> TritonCache:
         return TritonCache(shapes, blocks, self.device, self.cache_dtype)
