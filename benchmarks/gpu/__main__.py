@@ -5,10 +5,9 @@ import shutil
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 import click
@@ -23,8 +22,8 @@ from benchmarks.gpu.random_llama import SHAPES, save_random
 from benchmarks.harness import check_token_counts
 from benchmarks.prompts import load_vocabulary
 from benchmarks.workspace import BenchmarkError, Workspace
-from rollserve.client.stats import Trace, summarize
-from rollserve.client.workloads import WORKLOADS, BenchRequest, WordList, Workload
+from rollserve.client.stats import summarize
+from rollserve.client.workloads import WORKLOADS, WordList, Workload
 
 DEFAULT_SHAPES = ("SmolLM2-135M", "Llama-3-8B")
 CONTENDERS = ("rollserve", "torch-kernels", "generate")

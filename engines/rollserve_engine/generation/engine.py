@@ -13,6 +13,7 @@ from .guide import Guide
 from .image_queue import ImageQueue
 from .mask_wait import MaskWait
 from .request_state import RequestState
+from .scheduling.back_off import BackOff, StepOutOfMemory
 from .scheduling.block_pool import BlockPool
 from .scheduling.cache_manager import CacheManager
 from .scheduling.recurrent_state import RecurrentStateManager
@@ -51,6 +52,7 @@ class Engine:
             other_caches=_other_caches(capacity, shares_prefixes),
             heavy_rows=capacity.heavy_rows,
         )
+        self._back_off = BackOff(self.scheduler, bool(capacity.state_slots) or not capacity.shares_prefixes)
         self.jobs: dict[int, RequestState] = {}
         self._cancelled_in_flight: set[int] = set()
         self._events: list[Message] = []
@@ -92,9 +94,7 @@ class Engine:
 
     def schedule(self) -> list[Chunk]:
         output = self.scheduler.schedule()
-        for job_id in output.preempted:
-            self.backend.release(job_id)
-            self._events.append(Preempted(job_id))
+        self._release_preempted(output.preempted)
         for job_id in output.admitted:
             self.backend.announce(job_id, self.jobs[job_id].prompt_length, self.jobs[job_id].max_length)
             self._events.append(Advanced(job_id))
@@ -106,11 +106,28 @@ class Engine:
         self._prefix_hit_tokens += output.prefix_hit_tokens
         return output.chunks
 
+    def _release_preempted(self, job_ids: list[int]) -> None:
+        for job_id in job_ids:
+            self.backend.release(job_id)
+            self._events.append(Preempted(job_id))
+
+    def _compute(self, chunks: list[Chunk]) -> list[Result]:
+        self._back_off.calm_steps += 1
+        try:
+            if chunks:
+                self.backend.submit(self._speculator.add_drafts(chunks))
+            return self.backend.collect()
+        except StepOutOfMemory as error:
+            for chunk in chunks:
+                self._speculator.drafts.pop(chunk.id, None)
+            if (preempted := self._back_off.shrink(chunks)) is None:
+                return [Result(chunk.id, error=f"out of memory even in a step of its own: {error}") for chunk in chunks]
+            self._release_preempted(preempted)
+            return []
+
     def run(self, chunks: list[Chunk]) -> None:
         started = time.monotonic()
-        if chunks:
-            self.backend.submit(self._speculator.add_drafts(chunks))
-        results = self.backend.collect()
+        results = self._compute(chunks)
         self._events += self.backend.take_notices()
         results = self._mask_wait.take_ready(results, idle=not chunks)
         self._update(self._speculator.set_drafts_aside(results))
@@ -144,6 +161,7 @@ class Engine:
     def _remove(self, job: RequestState) -> None:
         job_id = job.sequence.id
         self.scheduler.remove(job.sequence)
+        self._back_off.sequence_ended()
         self.backend.release(job_id)
         self._speculator.release(job_id)
         self._mask_wait.guides.pop(job_id, None)

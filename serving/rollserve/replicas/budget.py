@@ -1,7 +1,9 @@
 """One memory budget for each device, which all models share. Models that do not fit together take turns."""
 
+import asyncio
 import contextlib
 import logging
+import sys
 import time
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple, Protocol
@@ -10,9 +12,10 @@ import psutil
 
 from ..config.settings.value_types import MB
 from ..errors import OutOfMemory
-from ..planning.memory import Footprint, require_memory
-from ..planning.placement import Device, ParallelConfig, WorkerGroup
+from ..planning.memory import require_memory
+from ..planning.placement import Device, WorkerGroup
 from ..planning.spec import ModelSpec
+from .needs import Need, cache_share
 from .worker import Worker, WorkerState
 
 log = logging.getLogger("rollserve.pool")
@@ -20,6 +23,8 @@ log = logging.getLogger("rollserve.pool")
 # In seconds. A client that sends one request after another leaves shorter gaps than the first.
 IDLE_AFTER, SHORTEST_TURN, LONGEST_TURN = 0.5, 2.0, 30.0
 TURN_PER_LOAD = 4  # So models that take turns spend at most a fifth of the time on loading.
+NEIGHBOUR_WAIT = 10.0  # in seconds. A download may take far longer.
+MOST_POSSIBLE = 64  # of one model's workers on one GPU, whatever its maximum says
 
 
 class Tenant(Protocol):
@@ -28,20 +33,16 @@ class Tenant(Protocol):
     name: str
     groups: list[WorkerGroup]
     workers: list[Worker]
+    planned: ModelSpec | None  # once its files have been fetched
 
     def schedule_reconcile(self) -> None: ...
 
 
-class Need(NamedTuple):
-    """Of one worker."""
+class Grant(NamedTuple):
+    """What a worker on a GPU was given."""
 
-    spec: ModelSpec
-    device: Device
-    parallel: ParallelConfig
-
-    @property
-    def footprint(self) -> Footprint:
-        return self.spec.memory.footprint(self.spec.settings, self.device, self.parallel)
+    extra: int  # bytes of cache, beyond its footprint
+    capacity: int  # what was free then, and what the other workers held
 
 
 def _overlap(one: Device, other: Device) -> bool:
@@ -76,6 +77,7 @@ class MemoryBudget:
         self._measure, self._cpu_limit = measure, cpu_limit
         self.tenants: list[Tenant] = []
         self.needs: dict[Worker, Need] = {}
+        self._grants: dict[Worker, Grant] = {}
         self._claims: dict[tuple[Tenant, Device], Need] = {}  # of those that wait for room, in their order
 
     def _on(self, device: Device) -> list[Worker]:
@@ -85,7 +87,14 @@ class MemoryBudget:
         """Mapped weights count once."""
         mapped = [(one.mapped_from, self.needs[one].footprint.weights) for one in workers if one.mapped_from]
         repeated = sum(size for _, size in mapped) - sum(dict(mapped).values())
-        return sum(self.needs[worker].footprint.total for worker in workers) - repeated
+        return sum(self.needs[worker].footprint.total + self._extra(worker) for worker in workers) - repeated
+
+    def _extra(self, worker: Worker) -> int:
+        """What its cache holds of a GPU beyond its footprint, or at most will."""
+        if worker not in self._grants:
+            return 0
+        tokens = worker.ready.cache_tokens if worker.ready else sys.maxsize
+        return min(self._grants[worker].extra, self.needs[worker].extra_bytes(tokens))
 
     def usage(self, workers: Collection[Worker]) -> Usage:
         """Mapped weights count once."""
@@ -105,7 +114,7 @@ class MemoryBudget:
         staying = [worker for worker in self._on(device) if worker not in without]
         loading = [worker for worker in staying if worker.state is WorkerState.LOADING]
         if device.gpus:
-            free += self._estimated(without) - self._estimated(loading)
+            free = self._free_on_gpu(device, free) + self._estimated(without)
         else:
             free += sum(map(_own_bytes, without)) - max(0, self._estimated(loading) - sum(map(_own_bytes, loading)))
             # The system counts mapped files as free, but a model whose weights it drops hardly runs.
@@ -113,6 +122,14 @@ class MemoryBudget:
         if self._cpu_limit and not device.gpus:
             free = min(free, self._cpu_limit - self._estimated(staying))
         return max(0, free)
+
+    def _free_on_gpu(self, device: Device, measured: int) -> int:
+        """Nothing tells how much a loading worker has taken yet, so the count goes on from when it started."""
+        workers = self._on(device)
+        loading = [worker for worker in workers if worker.state is WorkerState.LOADING]
+        if loading and loading[-1].device == device and (grant := self._grants.get(loading[-1])):
+            return min(measured, grant.capacity - self._estimated(workers))
+        return measured - self._estimated(loading)
 
     def _spare_workers(self, device: Device, asking: Tenant) -> Iterator[Worker]:
         """Those that are leaving, and those of other models beyond their minimum."""
@@ -126,7 +143,13 @@ class MemoryBudget:
     def _require(self, need: Need, free: int | None, workers: int) -> None:
         if free is not None:
             free += self.shared_bytes(need) * workers
-            require_memory(need.spec.memory, need.spec.settings, need.device, need.parallel, free, workers)
+            try:
+                require_memory(need.spec.memory, need.spec.settings, need.device, need.parallel, free, workers)
+            except OutOfMemory as refusal:
+                if not (held := sum(map(self._extra, self._on(need.device))) // MB):
+                    raise
+                caches = f"other workers' caches hold {held} MB that their option.kv_cache_tokens would free"
+                raise OutOfMemory(f"{refusal.problem}, and {caches}", refusal.fix) from None
 
     def check_could_fit(self, tenant: Tenant, need: Need, workers: int = 1) -> None:
         """Raises OutOfMemory unless there would be room with every worker gone that may go."""
@@ -141,11 +164,49 @@ class MemoryBudget:
             free = max(0, free - need.footprint.total) if _overlap(place, device) else free
         return free
 
+    async def wait_for_neighbours(self, tenant: Tenant) -> None:
+        """Until the sizes are known of the other models that are being loaded onto its GPUs."""
+        cards, deadline = (
+            {group.device for group in tenant.groups if group.device.gpus},
+            time.monotonic() + NEIGHBOUR_WAIT,
+        )
+
+        def is_awaited(other: Tenant) -> bool:
+            return not other.planned and any(group.device in cards for group in other.groups)
+
+        while any(map(is_awaited, self.tenants)) and time.monotonic() < deadline:  # noqa: ASYNC110 - it is rare and short
+            await asyncio.sleep(0.05)
+
+    def _yet_to_start(self, asking: Tenant, need: Need) -> tuple[list[Need], list[Need]]:
+        """The device's other workers that a minimum calls for, and those that a load may."""
+        certain, possible = [], []
+        for tenant in self.tenants:
+            for group in (group for group in tenant.groups if group.device == need.device):
+                own = [worker for worker in self._on(need.device) if worker in tenant.workers]
+                started = len(own) + (tenant is asking)
+                theirs = need._replace(spec=tenant.planned) if tenant.planned else need  # the best guess that there is
+                certain += [theirs] * (group.min_workers - started)
+                possible += [theirs] * min(MOST_POSSIBLE, group.max_workers - max(started, group.min_workers))
+        return certain, possible
+
     def check_fits(self, tenant: Tenant, need: Need) -> int | None:
-        """Raises OutOfMemory unless there is room now. Returns what that leaves for the worker's cache."""
+        """Raises OutOfMemory unless there is room now. Returns the most that the worker's cache may take."""
         self._require(need, free := self._free_for(tenant, need.device), 1)
-        footprint = need.footprint
-        return None if free is None else free + self.shared_bytes(need) - footprint.total + footprint.cache
+        if free is None:
+            return None
+        spare = free + self.shared_bytes(need) - need.footprint.total
+        if need.device.gpus:
+            whole = (self.free_bytes(need.device) or 0) - need.footprint.total  # `cache_share` counts those that wait.
+            whole -= need.spec.settings.gpu_reserved_memory_mb * MB
+            spare = min(spare, cache_share(need, whole, len(self._on(need.device)), *self._yet_to_start(tenant, need)))
+        return spare + need.footprint.cache
+
+    def add(self, worker: Worker, need: Need, cache_bytes: int | None) -> None:
+        """`cache_bytes` is what `check_fits` gave."""
+        if need.device.gpus and cache_bytes is not None:
+            capacity = (self.free_bytes(need.device) or 0) + self._estimated(self._on(need.device))
+            self._grants[worker] = Grant(cache_bytes - need.footprint.cache, capacity)
+        self.needs[worker] = need
 
     def claim(self, tenant: Tenant, need: Need) -> bool:
         """Whether there is room now. If not, others are told to make it, and the tenant is to ask again."""
@@ -185,5 +246,6 @@ class MemoryBudget:
 
     def release(self, worker: Worker) -> None:
         del self.needs[worker]
+        self._grants.pop(worker, None)
         for tenant, _ in self._claims:
             tenant.schedule_reconcile()

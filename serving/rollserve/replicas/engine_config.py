@@ -3,6 +3,7 @@
 from rollserve_engine.protocol.config import EngineConfig, HandlerConfig, SwarmConfig
 from rollserve_engine.schemas.rendering import OUTPUT_FORMATTERS
 
+from ..config.settings.model import GPU_UTILIZATION
 from ..planning.mode import async_style, falls_through, needs_checkpoint
 from ..planning.placement import Device, ParallelConfig, runs_on_every_rank
 from ..planning.spec import ModelSpec
@@ -75,7 +76,7 @@ def engine_config(
         max_length=settings.max_model_len,
         prefill_tokens=settings.prefill_tokens,
         cache_tokens=settings.kv_cache_tokens,
-        gpu_memory_utilization=settings.gpu_memory_utilization,
+        gpu_memory_utilization=settings.gpu_memory_utilization or GPU_UTILIZATION,
         prefix_caching=settings.prefix_caching,
         max_images=settings.max_images,
         mm_processor_kwargs=settings.mm_processor_kwargs or {},

@@ -14,9 +14,10 @@ from ..errors import LoadFailed, Shortage
 from ..planning.memory import PROCESS_BYTES
 from ..planning.placement import Device, Gpu, Machine, ParallelConfig, find_gpus, plan_parallelism
 from ..planning.spec import ModelSpec
-from .budget import MemoryBudget, Need, Tenant
+from .budget import MemoryBudget, Tenant
 from .engine_config import engine_config
 from .gpu_memory import GpuMemory
+from .needs import Need
 from .process import Exited, Process, WorkerProcess, log_output, rank_variables
 from .spare import Spare
 from .worker import Worker, WorkerListener, WorkerState
@@ -84,12 +85,12 @@ class Launcher:
         ranks = need.parallel.ranks
         threads = self.threads_each(spec.settings, workers * ranks)
         with _as_load_failure():
-            free, neighbours = self.budget.check_fits(tenant, need), self._neighbours(need)
-            free, tokens = free and free // ranks, need.footprint.cache_tokens
+            for_cache, neighbours = self.budget.check_fits(tenant, need), self._neighbours(need)
+            free, tokens = for_cache and for_cache // ranks, need.footprint.cache_tokens
             configs = [engine_config(spec, device, need.parallel, rank, threads, neighbours) for rank in range(ranks)]
             configs = [replace(config, free_memory=free, min_cache_tokens=tokens) for config in configs]
             worker = Worker(spec.name, device, configs, partial(self.spawn, spec, device), spec.settings, listener)
-        self.budget.needs[worker] = need
+        self.budget.add(worker, need, for_cache)
         return worker
 
     def _neighbours(self, need: Need) -> int:
@@ -97,6 +98,8 @@ class Launcher:
         most = self.max_workers_on(need.device)
         if (free := self.budget.free_bytes(need.device)) is None:
             return most
+        if need.device.gpus:  # The budget has divided the card already.
+            return 1
         running = sum(worker.device == need.device for worker in self.budget.needs)
         return max(1, min(most, running + free // need.footprint.total))
 

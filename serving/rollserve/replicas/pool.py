@@ -87,7 +87,8 @@ class Pool:
         self._launcher, self._budget, self._metrics = launcher, launcher.budget, metrics
         self._never_give_up, self._gave_up = never_give_up, gave_up
         self._failures = Backoff(settings.retry_reset_time)
-        self._spec: ModelSpec | None = None
+        self.planned: ModelSpec | None = None
+        self._spec: ModelSpec | None = None  # Workers start once it is set.
         self._has_served = False
         self._start_error: ServingError | None = None
         self.stopped = False
@@ -159,6 +160,8 @@ class Pool:
             await self._launcher.gpu_memory.update()
 
     async def start(self, spec: ModelSpec) -> None:
+        self.planned = spec
+        await self._budget.wait_for_neighbours(self)
         await self._measure_memory(self.groups)
         for group in self.groups:
             try:

@@ -33,7 +33,9 @@ def run_module(arguments, log, deadline, variables=None):
     if time.monotonic() >= deadline:
         return Ending(None)
     roots = [REPOSITORY, REPOSITORY / "serving", REPOSITORY / "engines", os.environ.get("PYTHONPATH")]
-    variables = os.environ | OFFLINE | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, roots)))} | (variables or {})
+    variables = (
+        os.environ | OFFLINE | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, roots)))} | (variables or {})
+    )
     with log.open("wb") as output:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
         command = [sys.executable, "-m", *map(str, arguments)]

@@ -249,9 +249,12 @@ class Scheduler:
                 return False
         return True
 
-    def _preempt(self, sequence: Sequence, output: SchedulerOutput) -> None:
+    def requeue(self, sequence: Sequence) -> None:
         self.remove(sequence)
         insort(self.waiting, sequence, key=by_rank)
+
+    def _preempt(self, sequence: Sequence, output: SchedulerOutput) -> None:
+        self.requeue(sequence)
         output.preempted.append(sequence.id)
 
     def _outgrew_short_rope(self, sequence: Sequence) -> bool:
@@ -300,8 +303,7 @@ class Scheduler:
         if succeeded:
             sequence.count_hit()
         else:
-            self.remove(sequence)
-            insort(self.waiting, sequence, key=by_rank)
+            self.requeue(sequence)
 
     def _find_hit(self, sequence: Sequence) -> int | None:
         """How many blocks the prefix cache stands in for. None if a neighbour is about to add to them."""

@@ -95,7 +95,9 @@ class Matrix:
     def of_codes(cls, like: MatrixSource, parts: Sequence[Tensor], device: torch.device) -> Self:
         """They pass through the host a few rows at a time."""
         assert like.scheme
-        pieces = [piece for part in parts if isinstance(part, LazyTensor) for run in part.runs for piece in run.pieces()]
+        pieces = [
+            piece for part in parts if isinstance(part, LazyTensor) for run in part.runs for piece in run.pieces()
+        ]
         *firsts, outputs = accumulate((piece.rows for piece in pieces), initial=0)
         fields: dict[str, Tensor] = {}
         for first, piece in zip(firsts, pieces, strict=True):

@@ -37,6 +37,7 @@ DTYPES = value_types.choice(
     **dict.fromkeys(("bfloat16", "torch.bfloat16"), "bf16"),
     **dict.fromkeys(QUANTIZED_DTYPES, "auto"),
 )
+GPU_UTILIZATION = 0.9
 EIGHT_BIT = ("bitsandbytes", "bitsandbytes8", "dynamic_int8", "static_int8", "smoothquant", "eetq", "w8a8", "true")
 # The names of other programs' schemes, and what each makes of weights that are not quantized yet.
 OTHER_SCHEMES = {
@@ -242,14 +243,14 @@ class ModelSettings:
         "option.allowed_media_domains", value_types.WORDS, (), server_wide=True, scope=Scope.ROLLING
     )
     """Hosts, each with a port or without, from which a chat's images may be fetched."""
-    gpu_memory_utilization: float = setting(
+    gpu_memory_utilization: float | None = setting(
         "option.gpu_memory_utilization",
         value_types.FRACTION,
-        0.9,
+        None,
         variables=("CUDA_MEMORY_FRACTION",),
         scope=Scope.ROLLING,
     )
-    """The share of a GPU's memory that may be filled."""
+    """The share of a GPU's memory that a worker may fill. Unset: 0.9, less [room for other models](gpus.md#memory)."""
     threads: int | None = setting("option.threads", POSITIVE, None)
     """Each CPU worker's threads. Unset: the workers divide the usable cores."""
     runner: str = setting("option.runner", RUNNERS, "auto", scope=Scope.ROLLING)
