@@ -141,7 +141,7 @@ def multiply(
             )
             column = first + tl.arange(0, INPUTS)
             if ROWS == 1:
-                # Loaded as a vector, it takes the tile's layout. As a matrix it would send the tile through shared memory.
+                # As a vector it takes the tile's layout. As a matrix it would send the tile through shared memory.
                 given = tl.load(x + tl.cast(first_row, tl.int64) * x_row + column, column < inputs, 0.0)
                 terms = tile.to(tl.float32) * given.to(tl.float32)[None, :]
                 sums += tl.sum(tl.reshape(terms, [OUTPUTS, INPUTS // 32, 32]), 2)
