@@ -249,9 +249,8 @@ def test_a_gguf_model_is_given_its_format_and_its_memory(check, run, tmp_path, p
     assert "502 MB a worker on the CPU: 0 of weights, 2 of cache for 2048 tokens, 500 to run" in run(path).stdout
 
     on_gpu = check(path, gpus=2)
-    (memory,) = on_gpu["models"][0]["memory"]
-    assert (memory["weightBytes"], memory["widened"]) == (2 * (matrices + norms), True)
-    assert "on a GPU its quantized weights (GGUF, Q4_0) are widened" in findings(on_gpu)[0]["problem"]
+    (same,) = on_gpu["models"][0]["memory"]
+    assert (same["weightBytes"], same["widened"], findings(on_gpu)) == (memory["weightBytes"], False, [])
 
 
 def test_a_model_that_is_too_large_for_this_machine_is_a_warning(check, tmp_path):

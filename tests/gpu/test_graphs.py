@@ -15,7 +15,7 @@ from tests.support.in_process import run_staggered, tokens_of
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", ["qwen2"])
+@pytest.mark.parametrize("name", ["qwen2", "qwen3_next"])
 def test_graphs_of_every_size_give_the_tokens_of_transformers(tmp_path, triton, name):
     model, chance = transformers_model(save_tiny(tmp_path, *SERVED[name])), random.Random(0)
     lengths, length = (chance.choices([1, 5, 40, 130, 200], k=24), 50) if HAS_GPU else ([3, 1, 2], 6)

@@ -161,7 +161,7 @@ def test_a_forward_that_fails_halfway_harms_no_other_request(tmp_path):
 
     def fail_once(*_):
         hook.remove()
-        raise MemoryError
+        raise RuntimeError
 
     hook = backend.runner._model._model.model.layers[1].register_forward_pre_hook(fail_once)
     events = [event for event in events if event.id != 7] + run_steps(engine)

@@ -44,13 +44,13 @@ def test_the_reference_forward_is_exact_and_leaves_every_matrix_lazy(tmp_path, n
 
 
 def test_kernels_that_take_no_codes_get_dense_weights_and_the_log_gives_the_cost(tmp_path, monkeypatch, caplog):
-    """A model that is split over devices runs on the torch kernels, as on a GPU."""
+    """A model that is split over devices runs on the torch kernels."""
     read_as_quantized(monkeypatch)
     backend = load(save_tiny(tmp_path, *MODELS["llama"]), split_over=["cpu"])
     assert "fused runner" in backend.description
     assert "float32 weights (dequantized from widened)" in backend.description
     assert type(backend.runner._decoder.head.weight) is torch.Tensor
-    assert "only the CPU kernels multiply codes" in caplog.text
+    assert "torch's kernels cannot multiply codes" in caplog.text
     torch.testing.assert_close(logits_of(backend, IDS), logits(dequantized_model(tmp_path)), atol=1e-3, rtol=0)
 
 

@@ -104,7 +104,7 @@ def test_a_step_that_fails_halfway_is_not_run_again_on_the_changed_state(tmp_pat
 
     def fail_once():
         monkeypatch.undo()
-        raise MemoryError
+        raise RuntimeError
 
     monkeypatch.setattr(backend.runner, "_after_attention", fail_once)
     assert [type(event) for event in run_steps(engine)] == [Failed, Failed]

@@ -1,16 +1,15 @@
 """How a handler's exception reaches its caller."""
 
+from ..metadata.machine import is_out_of_memory
 from ..schemas.request import InvalidRequest
 from .djl.outputs import Output
 
 OUT_OF_MEMORY = 507
 BAD_INPUT = "invalid input"
-MEMORY_WORDS = ("CUDA out of memory", "CUDA error: out of memory", "can't allocate memory")
 
 
 def status_of(error: BaseException) -> int:
-    by_name = type(error).__name__ in ("OutOfMemoryError", "MemoryError")
-    return OUT_OF_MEMORY if by_name or any(words in str(error) for words in MEMORY_WORDS) else 424
+    return OUT_OF_MEMORY if is_out_of_memory(error) else 424
 
 
 def describe(error: BaseException) -> str:

@@ -2,10 +2,23 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path("/")
+# As torch, CUDA, Triton, cuBLAS and NCCL say it.
+MEMORY_WORDS = re.compile(
+    r"cuda[^\n]{0,20}out of memory|CUBLAS_STATUS_ALLOC_FAILED|can't allocate memory", re.IGNORECASE
+)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """Or was raised from an error that is."""
+    if error is None:
+        return False
+    by_type = isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError"
+    return by_type or bool(MEMORY_WORDS.search(str(error))) or is_out_of_memory(error.__cause__)
 
 
 def _read(path: Path) -> str:

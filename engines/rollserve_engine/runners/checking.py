@@ -35,7 +35,7 @@ class RunnerCheck:
     tp_group: TensorParallelGroup
     device: torch.device
     int8: bool  # `option.quantize=int8`, which the probe's logits do not have
-    has_codes: bool  # The kernels multiply quantized weights, which the probe's logits have too.
+    has_codes: bool  # The CPU's kernels multiply quantized weights, which the probe's logits have too.
 
     @property
     def _rounds_activations(self) -> bool:

@@ -8,11 +8,12 @@ import torch
 from ..generation.backend import LoadError, Report
 from ..generation.sequence import Chunk
 from ..kernels.interface import BLOCK_SIZE, Kernels
-from ..kernels.reference import TorchCache
+from ..kernels.reference import TorchKernels
+from ..metadata.machine import is_out_of_memory
 from ..protocol.config import EngineConfig
 from ..protocol.control import LoadProgress
 from .base import PagedRunner, flatten
-from .cache import RunnerCache
+from .cache import CacheSize, RunnerCache
 from .checking import TOLERANCE
 from .fused import FusedRunner
 from .probe import Probe
@@ -20,9 +21,27 @@ from .tensor_parallel import TensorParallelGroup
 
 log = logging.getLogger(__name__)
 
+AMPERE = (8, 0)  # the compute capability that Triton and bfloat16 need
+# The rows of two steps. With those of the trial steps, they take every route that a product has.
+LARGER_STEPS = (64, 80)
+
 
 def is_gpu(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else AMPERE
+
+
+def usable_dtype(dtype: torch.dtype, device: torch.device, *, is_asked_for: bool) -> torch.dtype:
+    if dtype != torch.bfloat16 or capability(device) >= AMPERE:
+        return dtype
+    lack = "this GPU has compute capability {}.{}, and bfloat16 needs 8.0".format(*capability(device))
+    if is_asked_for:
+        raise LoadError(f"option.dtype=bf16 cannot be served: {lack}; set fp16 or fp32, or remove it")
+    log.warning("The model runs in float16, which some models overflow: %s", lack)
+    return torch.float16
 
 
 def wants_triton(device: torch.device, config: EngineConfig) -> bool:
@@ -39,20 +58,44 @@ def warn_triton_disabled(reason: str) -> None:
     log.warning("The Triton kernels are disabled, and torch's are several times slower: %s", reason)
 
 
-def triton_works(device: torch.device, tp_group: TensorParallelGroup) -> bool:
-    """Asked before any weight is packed, so that a missing compiler does not cost a second load."""
-    reason = None
+def _why_no_triton(device: torch.device) -> str | None:
+    if capability(device) < AMPERE:
+        return "they need compute capability 8.0, and this GPU has {}.{}".format(*capability(device))
     try:
         from ..kernels.cuda.kernels import TritonKernels
 
         TritonKernels(device, torch.float32).check_launch()
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         needs = "it needs a C compiler, Python's headers and a folder that it can write to"
-        reason = f"Triton does not run here ({needs}): {type(error).__name__}: {error}"
+        return f"Triton does not run here ({needs}): {type(error).__name__}: {error}"
+    return None
+
+
+def triton_works(device: torch.device, tp_group: TensorParallelGroup) -> bool:
+    """Asked before any weight is packed, so that a missing compiler does not cost a second load."""
+    reason = _why_no_triton(device)
     if tp_group.all_reduce_max(reason is not None):
         warn_triton_disabled(reason or "Triton does not run on another rank")
         return False
     return True
+
+
+def check_every_route(runner: PagedRunner, probe: Probe, max_rows: int, tp_group: TensorParallelGroup) -> None:
+    """Codes and experts have a kernel for each size of step. This compiles them all, and raises if one is wrong."""
+    runner.allocate(CacheSize(sequences := max(LARGER_STEPS) // BLOCK_SIZE, state_slots=sequences))
+    errors = {"one token": _run_trial_steps(runner, probe)}
+    for rows in sorted({min(rows, max_rows) for rows in LARGER_STEPS}):
+        lengths = [min(BLOCK_SIZE, rows - first) for first in range(0, rows, BLOCK_SIZE)]
+        chunks = [Chunk(id, probe.prompts[0][:length], 0, [id], length) for id, length in enumerate(lengths)]
+        logits = runner.forward(flatten(chunks, runner.kernels.device)).float().cpu()
+        errors[f"{rows} tokens"] = max(
+            probe.deviation(own[None]) for own in logits.split(lengths) if len(own) == BLOCK_SIZE
+        )
+    for size, own in errors.items():
+        if (error := tp_group.all_reduce_max(own)) > TOLERANCE[runner.kernels.dtype]:
+            raise LoadError(f"in a step of {size}, its logits differ from transformers' by {error:.1%}")
 
 
 def prepare(runner: PagedRunner, cache: RunnerCache, probe: Probe, config: EngineConfig, report: Report) -> bool:
@@ -64,13 +107,10 @@ def prepare(runner: PagedRunner, cache: RunnerCache, probe: Probe, config: Engin
     one_gpu = config.ranks == 1 and not config.split_over
     if not (config.cuda_graphs and one_gpu and isinstance(runner, FusedRunner)):
         return False
-    if any(isinstance(part, TorchCache) for part in cache.paged.values()):
-        return False
-    if cache.states:
-        log.warning("CUDA graphs are not recorded for recurrent layers, which run on torch's kernels")
-        return False
-    if probe.has_experts:
-        log.warning("CUDA graphs are not recorded for a mixture of experts, since each step chooses its own")
+    assert isinstance(runner.kernels, TorchKernels)
+    if runner.kernels.waits_for_device:
+        why = "torch's kernels, and experts that differ in format or in the order of their inputs, wait for the GPU"
+        log.warning("CUDA graphs are not recorded: %s", why)
         return False
     report(LoadProgress("recording CUDA graphs"))
     try:

@@ -4,8 +4,7 @@ import gc
 import logging
 import weakref
 from collections.abc import Mapping
-from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,12 +15,14 @@ from ..kernels.lazy_tensor import LazyTensor
 from ..kernels.reference import TorchKernels
 from ..kernels.split import SplitKernels
 from ..metadata.families import TEXT_MODELS, describe, fused_unsupported_reason
+from ..metadata.machine import is_out_of_memory
 from ..metadata.quantization.int4 import int4_scheme
 from ..metadata.roles import Role
 from ..modeling.packing import Packer
 from ..protocol.config import EngineConfig
 from ..protocol.control import LoadProgress
 from ..weights.dense import all_lazy
+from ..weights.widening import WidenedMatrix
 from . import flat, gpu
 from .base import DTYPES, PagedRunner, Runner
 from .checking import TOLERANCE, RunnerCheck, rounding_hint
@@ -36,13 +37,15 @@ from .tensor_parallel import RowParallelPacker, TensorParallelGroup
 
 log = logging.getLogger(__name__)
 
+NO_CODES = "torch's kernels cannot multiply codes"
+
 
 def choose_dtype(name: str, stored: torch.dtype, device: torch.device) -> torch.dtype:
     wanted = DTYPES.get(name, stored)
-    if device.type == "cpu" and wanted != stored and wanted.itemsize == stored.itemsize:
+    if not gpu.is_gpu(device) and wanted != stored and wanted.itemsize == stored.itemsize:
         log.info("option.dtype=%s: the weights stay %s, which is as small and loses nothing", name, stored)
         return stored
-    return wanted
+    return gpu.usable_dtype(wanted, device, is_asked_for=name in DTYPES)
 
 
 def make_kernels(
@@ -55,7 +58,7 @@ def make_kernels(
 ) -> Kernels[Any]:
     if config.split_over:
         return SplitKernels([device, *map(torch.device, config.split_over)], weight_dtype, total_weights)
-    if device.type != "cpu":
+    if gpu.is_gpu(device):
         return TorchKernels(device, weight_dtype)
     from ..kernels.cpu.kernels import CpuKernels
 
@@ -87,14 +90,19 @@ class Loader:
         self._tokenizer, self._tp_group = tokenizer, tp_group
         self._checkpoint, self._config, self._device, self._report = checkpoint, config, device, report
         self._adapter = checkpoint.adapter
-        self.int8 = config.int8 and device.type == "cpu"
+        self._on_gpu = gpu.is_gpu(device)
+        self._triton = gpu.wants_triton(device, config) and gpu.triton_works(device, tp_group)
+        self.int8 = config.int8 and not self._on_gpu  # The CPU's kernels do that rounding themselves.
         report(LoadProgress("opening the weights"))
         # An adapter is merged in the precision that the model is opened in.
         self._open_as = torch.float32 if self._adapter and config.dtype == "fp32" else None
-        self._keeps_codes = device.type == "cpu" and not config.split_over
-        self._int4 = config.int4 and self._keeps_codes
+        self._keeps_codes = self._triton if self._on_gpu else not config.split_over
+        asked = "int4" if config.int4 else "int8" if config.int8 and self._on_gpu else None
+        self._rounds_to = asked if self._keeps_codes else None
+        if asked and not self._rounds_to:
+            log.warning("option.quantize is not applied: %s", NO_CODES)
         # Opened whole, a model has its experts copied into stacks, for which no one rank need have room.
-        self._lazy = self._int4 or checkpoint.quantization is not None or config.ranks > 1
+        self._lazy = bool(self._rounds_to) or checkpoint.quantization is not None or config.ranks > 1
         model = checkpoint.open_for_runner(self._open_as, lazily=self._lazy)
         self.generation_config, self.parameters = model.generation_config, int(model.num_parameters())
         self._vector_dtype = model.get_input_embeddings().weight.dtype
@@ -109,8 +117,11 @@ class Loader:
             self._record_reference(checkpoint.open_for_runner(torch.float32))
             self._model = None
         if self._code_bits and not self._keeps_codes:
-            size = self.parameters * self.weight_dtype.itemsize // config.ranks
-            log_dequantized(size, "since only the CPU kernels multiply codes")
+            self._give_up_codes()
+
+    def _give_up_codes(self) -> None:
+        self._keeps_codes, self.weight_bytes = False, self.parameters * self.weight_dtype.itemsize
+        log_dequantized(self.weight_bytes // self._config.ranks, f"since {NO_CODES}")
 
     def _record_reference(self, model: Any) -> None:
         """Merge the adapter, and record the logits that a runner must match."""
@@ -132,7 +143,7 @@ class Loader:
         self._code_bits = code_bits(model)
         dense_size = 1 if self.int8 else self.weight_dtype.itemsize
         self.weight_bytes = held_bytes(model, dense_size) if self._keeps_codes else self.parameters * dense_size
-        if self._int4 or not self._adapter:
+        if self._rounds_to or not self._adapter:
             self.probe = self._probe(model, self._tokenizer)
 
     def _probe(self, model: Any, tokenizer: Any = None) -> Probe:
@@ -152,12 +163,16 @@ class Loader:
                 self._unsupported_reasons["flat"] = str(error)
 
     def _quantized(self, model: Any) -> Any:
-        """Apply `option.quantize=int4` to each dense matrix. Nothing is read before a forward or a runner needs it."""
-        if self._int4:
+        """Apply `option.quantize` to each dense matrix. Nothing is read before a forward or a runner needs it."""
+        if self._rounds_to:
             replace_dense_matrices(model, self._quantize)
         return model
 
     def _quantize(self, matrix: LazyTensor, name: str, role: Role, layer: int | None) -> Tensor:
+        if self._rounds_to == "int8":
+            shape = len(matrix), matrix.shape[1]
+            source = WidenedMatrix(shape, lambda start, stop: cast(LazyTensor, matrix[start:stop]).dequantized())
+            return matrix if role is Role.ROUTER else LazyTensor.of(source, matrix.dtype)
         from ..weights.int4 import RoundedMatrix
 
         scheme = int4_scheme(role, matrix.shape[1])
@@ -171,11 +186,11 @@ class Loader:
             return f"{dense} weights" + (f" (dequantized from {origin})" if self._code_bits else "")
         *narrower, widest = map(str, self._code_bits)
         bits = f"{', '.join(narrower)} and {widest}" if narrower else widest
-        return f"{bits}-bit weights ({', '.join(filter(None, (origin, 'int4' if self._int4 else None)))})"
+        return f"{bits}-bit weights ({', '.join(filter(None, (origin, self._rounds_to)))})"
 
     @property
     def _check(self) -> RunnerCheck:
-        has_codes = bool(self._code_bits) and self._keeps_codes
+        has_codes = bool(self._code_bits) and self._keeps_codes and not self._on_gpu  # There no activation is rounded.
         return RunnerCheck(self.probe, self._tp_group, self._device, self.int8, has_codes)
 
     def _open(self, dtype: torch.dtype | None) -> Any:
@@ -206,6 +221,8 @@ class Loader:
                         self._check.try_int8_cache(runner)
                     return runner
                 except Exception as error:
+                    if is_out_of_memory(error):  # A slower runner would need no less.
+                        raise
                     if not (single_rank or isinstance(error, LoadError)):
                         raise  # The other ranks may not have failed, so we cannot try the next runner together.
                     reason = _cause(error)
@@ -229,7 +246,7 @@ class Loader:
 
     def _build_fallback(self, max_rows: int) -> FallbackRunner:
         # One GPU gains nothing from packing, and transformers knows which of a model's weights must stay float32.
-        if self._device.type == "cpu" or self._config.split_over:
+        if not self._on_gpu or self._config.split_over:
             try:
                 return self._calibrate(*self._pack_model(), max_rows)
             except LoadError as error:
@@ -261,13 +278,9 @@ class Loader:
         log.info("The fallback runner's logits are within %.3f%% of transformers'", error * 100)
         return runner
 
-    @cached_property
-    def _triton(self) -> bool:
-        return gpu.wants_triton(self._device, self._config) and gpu.triton_works(self._device, self._tp_group)
-
     @property
     def _fixed_point(self) -> bool:
-        if self._device.type != "cpu" or self._config.split_over or self.int8 or self.weight_dtype.itemsize != 2:
+        if self._on_gpu or self._config.split_over or self.int8 or self.weight_dtype.itemsize != 2:
             return False
         from ..kernels.cpu.jit.target import host_target
         from ..kernels.cpu.matmul.dot_products import integers_are_faster
@@ -280,7 +293,7 @@ class Loader:
         try:
             return self._build_and_check(name, max_rows, fastest=True)
         except Exception as error:
-            if self._config.ranks > 1 and not isinstance(error, LoadError):
+            if is_out_of_memory(error) or (self._config.ranks > 1 and not isinstance(error, LoadError)):
                 raise
             reason = _cause(error)
         gc.collect()
@@ -288,6 +301,8 @@ class Loader:
         # Only now is it clear that the kernels were at fault, and not the runner.
         if self._triton:
             gpu.warn_triton_disabled(reason)
+            if self._code_bits:
+                self._give_up_codes()
         else:
             log.warning("Fixed point is disabled, and float32 is slower on batches: %s", reason)
         return runner
@@ -301,6 +316,8 @@ class Loader:
         runner = self._build(name, Packer(kernels, self._tp_group.collectives), max_rows)
         self._report(LoadProgress("compiling and checking kernels"))
         self._check.verify(runner, can_step_down=fastest)
+        if fastest and self._triton and (self._code_bits or self.probe.has_experts):
+            gpu.check_every_route(runner, self.probe, max_rows, self._tp_group)
         return runner
 
     def _build(self, name: str, packer: Packer, max_rows: int) -> PagedRunner:
@@ -308,7 +325,7 @@ class Loader:
             model = self._take_model()
             packer = RowParallelPacker(packer, self._shard(model)) if packer.collectives else packer
             return flat.FlatRunner(model, packer, self._report)
-        weights = self._take_model().state_dict() if self._adapter or self._int4 else self._stored_weights()
+        weights = self._take_model().state_dict() if self._adapter or self._rounds_to else self._stored_weights()
         return FusedRunner(describe(self._model_config), weights, packer, max_rows, self._report)
 
     def _stored_weights(self) -> Mapping[str, Tensor]:

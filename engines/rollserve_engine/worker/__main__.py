@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
+from ..metadata.machine import is_out_of_memory
 from ..protocol.config import EngineConfig, Preload
 from ..protocol.control import StartupFailed
 from .channel import Channel
@@ -46,8 +47,9 @@ def main(descriptor: int) -> None:
     except StartupError as error:
         channel.send([StartupFailed(str(error), error.out_of_memory)])
     except Exception as error:
-        log.exception("The load failed")
-        channel.send([StartupFailed(f"{type(error).__name__}: {error}", isinstance(error, MemoryError))])
+        if not is_out_of_memory(error):  # Where it ran out tells nothing.
+            log.exception("The load failed")
+        channel.send([StartupFailed(f"{type(error).__name__}: {error}", is_out_of_memory(error))])
     else:
         try:
             run()

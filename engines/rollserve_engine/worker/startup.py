@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from ..imports import gc_paused
+from ..metadata.machine import is_out_of_memory
 from ..protocol.base import Message
 from ..protocol.config import EngineConfig
 from ..protocol.control import PACKING, LoadProgress
@@ -72,5 +73,5 @@ def start_backend(channel: Channel, config: EngineConfig) -> "Backend":
             backend.tokenizer.use_chat_template(config.chat_template)
         backend.tokenizer.content_format = config.chat_template_content_format
     except LoadError as error:
-        raise StartupError(str(error)) from error
+        raise StartupError(str(error), out_of_memory=is_out_of_memory(error)) from error
     return backend

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from rollserve_engine.metadata.architectures import Config, flat_unsupported_reason, read_size
 from rollserve_engine.metadata.families import READERS
 from rollserve_engine.metadata.quantization import int4
+from rollserve_engine.metadata.quantization.scheme import WIDENED
 
 from ..config.settings.model import ModelSettings
 from ..config.settings.value_types import MB
@@ -23,7 +24,10 @@ WINDOW_SLACK = 256  # tokens that a sequence holds beyond its sliding window
 CACHE_STEP = 256  # tokens; no smaller cache is advised
 SCALE_BYTES = 4  # in an 8-bit cache, for each key and each value of a head
 ASKED_BYTES = {"fp32": 4, "fp16": 2, "bf16": 2}
-ROUNDED_BYTES = {"int8": 1, "int4": int4.BITS_PER_WEIGHT / 8}
+ROUNDED_BYTES = {
+    "cpu": {"int8": 1, "int4": int4.BITS_PER_WEIGHT / 8},
+    "gpu": {"int8": WIDENED.bits_per_weight / 8, "int4": int4.BITS_PER_WEIGHT / 8},
+}
 
 
 class Footprint(NamedTuple):
@@ -63,40 +67,45 @@ class MemoryEstimate:
     window_vectors: int = 0  # their part of `cache_vectors`
     state_bytes: int = 0  # of one sequence's recurrent state
 
-    def dequantizes(self, device: Device) -> bool:
-        """Whether quantized weights become floats again."""
-        return bool(device.gpus) or self.plain
+    def why_dequantized(self, settings: ModelSettings, device: Device, parallel: ParallelConfig) -> str | None:
+        """Where quantized weights become floats again, if they do."""
+        if self.plain:
+            return "in plain mode"
+        if device.gpus and (not self.paged or settings.runner == "fallback"):
+            return "on a GPU's fallback runner"
+        return "in a split by layers" if len(device.gpus) > parallel.ranks else None
 
-    def rounds_to(self, settings: ModelSettings, device: Device) -> str | None:
+    def rounds_to(self, settings: ModelSettings, device: Device, parallel: ParallelConfig) -> str | None:
         """`option.quantize`, where it applies."""
-        if device.gpus or self.plain or self.weights.quantized:
-            return None
-        return settings.rounds_to
+        return (
+            None if self.weights.quantized or self.why_dequantized(settings, device, parallel) else settings.rounds_to
+        )
 
     def has_int8_cache(self, settings: ModelSettings, device: Device) -> bool:
         is_paged = self.paged and not self.plain and settings.runner != "fallback"
         return settings.kv_cache_dtype == "int8" and is_paged and not device.gpus
 
-    def quantizes_draft(self, settings: ModelSettings, device: Device) -> bool:
+    def quantizes_draft(self, settings: ModelSettings) -> bool:
         speculates = self.paged and not (self.plain or self.state_bytes) and settings.speculative_length != 0
-        return bool(settings.speculative_model_quantization) and speculates and not device.gpus
+        return bool(settings.speculative_model_quantization) and speculates
 
-    def can_draft_for_itself(self, settings: ModelSettings, device: Device) -> bool:
+    def can_draft_for_itself(self, settings: ModelSettings, device: Device, parallel: ParallelConfig) -> bool:
         """Whether a 4-bit copy would be any smaller."""
-        return not self.weights.quantized and self.rounds_to(settings, device) != "int4"
+        return not self.weights.quantized and self.rounds_to(settings, device, parallel) != "int4"
 
     def footprint(self, settings: ModelSettings, device: Device, parallel: ParallelConfig) -> Footprint:
-        rounds_to = self.rounds_to(settings, device)
+        rounds_to = self.rounds_to(settings, device, parallel)
 
         def float_size(stored: StoredWeights) -> int:
             return ASKED_BYTES.get(settings.dtype, 4 if self.plain and not device.gpus else stored.dense_size)
 
         def held(stored: StoredWeights, rounds_to: str | None) -> int:
             size = float_size(stored)
-            codes = stored.quantized * size if self.dequantizes(device) else stored.quantized_bytes
-            return codes + int(stored.dense * ROUNDED_BYTES.get(rounds_to or "", size))
+            is_widened = self.why_dequantized(settings, device, parallel)
+            codes = stored.quantized * size if is_widened else stored.quantized_bytes
+            return codes + int(stored.dense * ROUNDED_BYTES[device.kind].get(rounds_to or "", size))
 
-        vector = self.head_width * (2 if rounds_to == "int8" else float_size(self.weights))
+        vector = self.head_width * (2 if rounds_to == "int8" and not device.gpus else float_size(self.weights))
         if self.has_int8_cache(settings, device):
             vector = self.head_width + SCALE_BYTES
         tokens = settings.kv_cache_tokens or min(MIN_CACHE_TOKENS, settings.max_model_len or MIN_CACHE_TOKENS)
@@ -106,9 +115,9 @@ class MemoryEstimate:
         elif settings.required_memory_mb:
             stated = "required_memory_mb", settings.required_memory_mb * MB
         weights = held(self.weights, rounds_to)
-        if not self.quantizes_draft(settings, device):
+        if not self.quantizes_draft(settings):
             weights += held(self.draft, rounds_to)
-        elif settings.speculative_draft_model or self.can_draft_for_itself(settings, device):
+        elif settings.speculative_draft_model or self.can_draft_for_itself(settings, device, parallel):
             weights += held(self.draft if settings.speculative_draft_model else self.weights, "int4")
         in_windows = (settings.max_rolling_batch_size + 1) * (self.window + (settings.prefill_tokens or WINDOW_SLACK))
         dropped = max(0, tokens - in_windows) * self.window_vectors if self.paged and not self.plain else 0

@@ -283,7 +283,7 @@ class Planner:
         named = named and named_directory(named, settings)
         plan.findings += diagnose(self._config, handling, self._directory, named if plan.checkpoint else None)
         for group, parallel in zip(plan.groups, plan.parallelism, strict=True):
-            plan.findings += diagnose_precision(self._config, handling, plan.memory, group.device)
+            plan.findings += diagnose_precision(self._config, handling, plan.memory, group.device, parallel)
             if parallel.warning:
                 origin = self._config.origin(
                     "tensor_parallel_degree", "pipeline_parallel_degree", "engine", "entry_point"

@@ -24,7 +24,7 @@ class StoredWeights:
     dense: int = 0  # a count of weights
     dense_size: int = 4  # the bytes of each
     quantized: int = 0  # a count of weights
-    quantized_bytes: int = 0  # in a CPU worker's memory
+    quantized_bytes: int = 0  # in a worker's memory
     method: Method | None = None
     bits: tuple[int, ...] = ()  # those that the format is known by
     widened: str | None = None  # says what has no kernel, and what that costs

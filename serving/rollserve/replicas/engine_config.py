@@ -42,7 +42,7 @@ def engine_config(
     gpus = [f"cuda:{index}" for index in range(len(device.gpus))]
     timeouts = settings.connect_timeout, settings.request_timeout, settings.route_timeout
     swarm = SwarmConfig(list(settings.initial_peers), settings.dht_prefix, *timeouts)
-    rounds_to = spec.memory.rounds_to(settings, device)
+    rounds_to = spec.memory.rounds_to(settings, device, parallelism)
     return EngineConfig(
         model_path=str(spec.path),
         adapter_path=str(spec.adapter) if spec.adapter else None,
@@ -66,7 +66,7 @@ def engine_config(
         int4=rounds_to == "int4",
         int8_cache=spec.memory.has_int8_cache(settings, device),
         draft_path=str(spec.draft) if spec.draft else None,
-        draft_int4=bool(settings.speculative_model_quantization) and not gpus,
+        draft_int4=bool(settings.speculative_model_quantization),
         speculative_length=settings.speculative_length,
         lora=settings.enable_lora,
         max_cpu_loras=settings.max_cpu_loras,

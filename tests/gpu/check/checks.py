@@ -27,11 +27,13 @@ CHECKS = [
     Check("Triton kernels", "tests/gpu/test_kernels.py", shards=2),
     Check("Quantized products", "tests/gpu/test_products.py", shards=4),
     Check("Experts and recurrent state", "tests/gpu/test_experts.py tests/gpu/test_recurrent.py", shards=2),
-    Check("Whole models", "tests/gpu/test_models.py"),
+    Check("Whole models", "tests/gpu/test_models.py", shards=2),
+    Check("Quantized models", "tests/gpu/test_quantized_models.py", shards=3),
     Check("Graphs", "tests/gpu/test_graphs.py", "in Triton's interpreter, with a stand-in for each graph"),
     Check("NCCL", "tests/gpu/test_ranks.py", "over gloo, on the CPU's kernels"),
     Check("Killed worker", "tests/gpu/test_killed_worker.py"),
     Check("LoRA", "tests/gpu/test_lora.py"),
+    Check("Memory", "tests/gpu/test_memory.py", "on the CPU, with torch's error raised by hand"),
     Check("Sampler", "tests/gpu/test_sampler.py tests/generation/test_batch_sampler.py", "on the CPU"),
 ]
 

@@ -9,12 +9,14 @@ import torch
 
 from ...generation import batch_sampler
 from ...generation.backend import Adapters, Backend, Capacity, LoadError, Report, Result
+from ...generation.scheduling.back_off import StepOutOfMemory
 from ...generation.scheduling.sliding_window import longest_chunk
 from ...generation.sequence import Chunk
 from ...generation.speculation.draft_model import DraftModel
 from ...generation.speculation.speculator import PromptLookup
 from ...generation.tokenizer import Tokenizer
 from ...kernels.interface import BLOCK_SIZE
+from ...metadata.machine import is_out_of_memory
 from ...protocol.base import Message
 from ...protocol.config import EngineConfig
 from ...protocol.control import LoadProgress
@@ -50,7 +52,7 @@ def _draft_length(config: EngineConfig, runner: Runner) -> int:
         return 0
     if config.speculative_length is not None:
         return config.speculative_length
-    return DEFAULT_DRAFT_LENGTH if config.device == "cpu" or config.draft_path else 0
+    return DEFAULT_DRAFT_LENGTH if config.device == "cpu" or config.draft_path or config.draft_int4 else 0
 
 
 def _load_model(
@@ -97,11 +99,10 @@ class HuggingFaceBackend(Backend):
         if isinstance(runner, PagedRunner):
             self._cache = cache = runner.allocate(size)
             window = runner.cache_layout.window if size.window_blocks else None
-            if device.type == "cuda":
+            if model.probe:  # as after every load on a GPU
                 from ...runners import gpu
 
-                assert model.probe
-                graphs = gpu.prepare(runner, cache, model.probe, config, report)
+                graphs = gpu.is_gpu(device) and gpu.prepare(runner, cache, model.probe, config, report)
         self.samples_on_device = device.type == "cuda"
         self.capacity = Capacity(
             size.blocks,
@@ -219,6 +220,8 @@ class HuggingFaceBackend(Backend):
         try:
             return self._compute(chunks)
         except Exception as error:
+            if is_out_of_memory(error):
+                raise StepOutOfMemory(str(error) or type(error).__name__) from error
             if len(chunks) == 1 or isinstance(error, StateLost):
                 log.exception("The forward pass failed")
                 reason = f"the forward pass failed: {type(error).__name__}: {error}"

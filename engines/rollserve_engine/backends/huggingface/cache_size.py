@@ -23,7 +23,13 @@ DEFAULT_CONTEXT = 2048  # for a model whose config gives no limit
 # The rest of a computer's free memory is left to other programs and to the steps themselves.
 CPU_CACHE_SHARE = 0.5
 GPU_STEP_RESERVE = 2 << 30
+SMALLEST_STEP = 256 << 20  # A cache that is asked for, or that the budget has counted on, may leave only this.
+CUDA_CONTEXT = 500 << 20  # what a process holds of a card beside torch's tensors
 SLOTS_PER_SEQUENCE = 4  # of recurrent state: its own, and checkpoints
+
+
+class NoRoomForCache(LoadError, MemoryError):
+    pass
 
 
 def _context_length(text_config: Config, config: EngineConfig, runner: Runner) -> int:
@@ -41,24 +47,26 @@ def _context_length(text_config: Config, config: EngineConfig, runner: Runner) -
     return int(min(limit, wanted))
 
 
-def _gpu_free_bytes(gpu: torch.device, config: EngineConfig) -> int:
+def _gpu_bytes(gpu: torch.device, config: EngineConfig) -> tuple[int, int]:
+    """The most that a cache could take, and what it takes unless it is told otherwise."""
     free, total = torch.cuda.mem_get_info(gpu)
-    return free - max(GPU_STEP_RESERVE, int(total * (1 - config.gpu_memory_utilization)))
+    allowed = int(total * config.gpu_memory_utilization) - torch.cuda.memory_reserved(gpu) - CUDA_CONTEXT
+    return free - SMALLEST_STEP, min(free - GPU_STEP_RESERVE, allowed)
 
 
 def _free_bytes(config: EngineConfig, runner: Runner) -> tuple[int, float]:
     """And the share of them that the cache takes unless it is told otherwise."""
-    kernels = runner.kernels
+    kernels, budgeted = runner.kernels, math.inf if config.free_memory is None else config.free_memory
     if kernels.device.type != "cuda":
-        budgeted = math.inf if config.free_memory is None else config.free_memory
         return int(min(available_memory(), budgeted)), config.memory_share * CPU_CACHE_SHARE
     torch.cuda.empty_cache()
-    if not isinstance(runner, PagedRunner):
-        return _gpu_free_bytes(kernels.device, config), config.memory_share
-    # Each GPU holds an equal number of layers, so the fullest one decides.
-    layers = len(runner.cache_layout.attention) or 1
-    gpus = [device for device in kernels.devices if device.type == "cuda"]
-    return min(_gpu_free_bytes(gpu, config) for gpu in gpus) * layers // -(-layers // len(gpus)), config.memory_share
+    gpus, parts = [kernels.device], 1.0
+    if isinstance(runner, PagedRunner):  # Each GPU holds an equal number of layers, so the fullest one decides.
+        layers = len(runner.cache_layout.attention) or 1
+        gpus = [device for device in kernels.devices if device.type == "cuda"]
+        parts = layers / -(-layers // len(gpus))
+    most, usual = (min(sizes) * parts for sizes in zip(*(_gpu_bytes(gpu, config) for gpu in gpus), strict=True))
+    return int(most), max(0, min(usual * config.memory_share, budgeted)) / max(most, 1)
 
 
 def _divide(room: int, block_bytes: int, window_bytes: int, one_sequence: int, windows: int) -> int:
@@ -85,7 +93,7 @@ def _cache_size(config: EngineConfig, runner: Runner, max_length: int, per_windo
         size = CacheSize(blocks := -(-config.cache_tokens // BLOCK_SIZE), min(blocks, windows), slots)
         needed = blocks * (block_bytes - window_bytes) + size.window_blocks * window_bytes + slots * sizes.per_state
         if needed > free:
-            raise LoadError(
+            raise NoRoomForCache(
                 f"option.kv_cache_tokens={config.cache_tokens} needs {needed / 1e6:.0f} MB, "
                 f"but {max(free, 0) / 1e6:.0f} MB are free"
             )
@@ -98,7 +106,9 @@ def _cache_size(config: EngineConfig, runner: Runner, max_length: int, per_windo
     if window_blocks < min(blocks, per_window):  # Not even one window fits, so no sequence will outgrow it.
         blocks, window_blocks = room // block_bytes, 0
     if blocks < 1:
-        raise LoadError(f"after the weights, {max(free, 0) / 1e6:.0f} MB are free: too little for a key-value cache")
+        raise NoRoomForCache(
+            f"after the weights, {max(free, 0) / 1e6:.0f} MB are free: too little for a key-value cache"
+        )
     return CacheSize(blocks, window_blocks, slots)
 
 

@@ -118,8 +118,10 @@ def _memory(plan: ModelPlan) -> Iterator[Document]:
                 "cacheTokens": need.cache_tokens,
                 "processBytes": need.process,
                 "statedBy": need.stated and need.stated[0],
-                "roundedTo": memory.rounds_to(settings, device),
-                "widened": bool(stored.widened or (stored.quantized and memory.dequantizes(device))),
+                "roundedTo": memory.rounds_to(settings, device, parallel),
+                "widened": bool(
+                    stored.widened or (stored.quantized and memory.why_dequantized(settings, device, parallel))
+                ),
                 "cacheDtype": "int8" if memory.has_int8_cache(settings, device) else "auto",
             }
 
