@@ -17,9 +17,8 @@ import torch
 from benchmarks.contenders import rollserve
 from benchmarks.drivers.static_batches import StaticBatches
 from benchmarks.gpu.random_llama import DEVICE, SHAPES, Shape, made_up_tokenizer, save_random
-from benchmarks.harness import check_token_counts
 from benchmarks.prompts import load_vocabulary
-from benchmarks.workspace import Workspace
+from benchmarks.workspace import BenchmarkError, Workspace
 from rollserve.client.stats import Speed, Trace, summarize
 from rollserve.client.workloads import BenchRequest, Workload
 
@@ -68,7 +67,8 @@ def _timer(answer: Answer, model: Path) -> Callable[[Workload], Speed]:
 
     def run(workload: Workload) -> Speed:
         traces = answer(requests := workload.draw(words, 0), workload.clients)
-        check_token_counts(requests, traces)
+        if sum(trace.new_tokens for trace in traces) != sum(request.new_tokens for request in requests):
+            raise BenchmarkError(f"the workload {workload.name} got another number of tokens than it asked for")
         return summarize(traces)
 
     run(WARM_UP)
@@ -90,7 +90,10 @@ def _serving(model: Path, *options: str) -> Iterator[rollserve.Rollserve]:
 def served(name: str, weights: str, options: Sequence[str], shape: Shape, folder: Path) -> Figures:
     began = time.monotonic()
     with _serving(folder / weights, *options) as server:
-        yield f"{name} runs on", server.wait_until_loaded().backend or ""
+        backend = server.wait_until_loaded().backend or ""
+        if DEVICE == "cuda" and "on cuda" not in backend:
+            raise BenchmarkError(f"the server has not found the GPU, as when nvidia-smi is missing: {backend}")
+        yield f"{name} runs on", backend
         yield f"{name} load", time.monotonic() - began
         run = _timer(server.answer, folder / weights)
         per_token = run(STREAM).per_token

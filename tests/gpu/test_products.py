@@ -5,7 +5,8 @@ import torch
 
 from rollserve_engine.kernels.interface import Rows
 from rollserve_engine.kernels.reference import TorchKernels
-from tests.support.gpu import DEVICE, HAS_GPU, TOLERANCE, noise, triton_kernels
+from rollserve_engine.weights.views import take_columns
+from tests.support.gpu import DEVICE, HAS_GPU, TOLERANCE, needs_gpu, noise, triton_kernels
 from tests.support.quantized import SCHEMES, random_weight
 
 REFERENCE = TorchKernels(torch.device("cpu"), torch.float32)
@@ -21,8 +22,7 @@ def kernels():
 
 
 def assert_near(ours, expected):
-    error = (ours.float().cpu() - expected).abs().max() / expected.square().mean().sqrt()
-    assert error < 2 * TOLERANCE[ours.dtype]
+    assert (ours.float().cpu() - expected).abs().max() < TOLERANCE[ours.dtype] * expected.abs().max()
 
 
 def check_routes(kernels, weights, *, biased=False, gated=False, routes=ROUTES):
@@ -50,6 +50,12 @@ def test_codes_take_the_memory_that_the_planner_counts(kernels, scheme):
     assert sum(values.nbytes for values in matrix.fields.values()) == SCHEMES[scheme].bytes(8 * 4096)
 
 
+@pytest.mark.parametrize(("scheme", "columns"), [("q4_k", (96, 288)), ("awq", (48, 240)), ("rows", (7, 107))])
+def test_a_ranks_share_of_the_columns_has_finer_groups(kernels, scheme, columns):
+    linear = check_routes(kernels, [take_columns(random_weight(scheme, 9, 512), slice(*columns))], routes=(1, 5))
+    assert linear.parts[0].format.bits
+
+
 def test_float32_is_not_rounded():
     check_routes(triton_kernels(torch.float32), [random_weight("q5_k", 20, 300)])
 
@@ -60,7 +66,7 @@ def test_a_large_matrix_is_read_in_pieces_and_dequantized_in_slabs(kernels, monk
     check_routes(kernels, [random_weight("awq", 150, 256)], biased=True, routes=[70])
 
 
-@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+@needs_gpu
 def test_a_matrix_of_a_real_size(kernels):
     check_routes(kernels, [random_weight("awq", 4096, 14336)], routes=(1, 16, 64, 300))
 

@@ -1,5 +1,6 @@
 """Where the Triton kernels run in tests: on the GPU if there is one, or else under Triton's interpreter."""
 
+import dataclasses
 import functools
 import os
 
@@ -34,7 +35,19 @@ def load_as_on_a_card(monkeypatch):
 
         monkeypatch.setattr(gpu, "is_gpu", lambda device: True)
         monkeypatch.setattr("rollserve_engine.kernels.cuda.cache.Recorder", lambda device: record)
+        _take_few_programs(monkeypatch)
     return kernels
+
+
+def _take_few_programs(monkeypatch):
+    """The interpreter's time goes by the number of programs. The tests of single kernels keep the real tiles."""
+    from rollserve_engine.kernels.cuda import matrix, states
+
+    for name in ("TILES", "EXPERT_TILES"):
+        monkeypatch.setattr(matrix, name, [matrix.Tile(tile.rows, 256, 128) for tile in getattr(matrix, name)])
+    monkeypatch.setattr(matrix, "FLOAT32_TILE", matrix.Tile(64, 256, 128))
+    monkeypatch.setattr(matrix, "DEQUANTIZED_TILE", (256, 128))
+    monkeypatch.setattr(states, "SEQUENCES_AT_ONCE", 2)
 
 
 class OnACard:
@@ -60,11 +73,22 @@ def assert_near(ours, expected):
 @functools.cache
 def _interpret():
     os.environ["TRITON_INTERPRET"] = "1"
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime import interpreter
     from triton.runtime.jit import JITFunction
 
+    # It would work out whether each sum overflows, and then look at that only when debugging.
+    builder, patch_tensor = interpreter.interpreter_builder, interpreter._patch_lang_tensor
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+    def with_index(tensor, scope):
+        """Triton 3.6 takes `int` of an array of one element, which NumPy refuses since 2.4."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    interpreter._patch_lang_tensor = with_index
+
     # Torch may have imported Triton already, and the functions of its library are then marked for the compiler.
-    interpreted = functools.cache(InterpretedFunction)
+    interpreted = functools.cache(interpreter.InterpretedFunction)
     JITFunction.__call__ = lambda self, *args, **kwargs: interpreted(self.fn)(*args, **kwargs)
 
     from rollserve_engine.kernels.cuda import cache

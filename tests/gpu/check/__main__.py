@@ -50,6 +50,8 @@ def run(options, scratch):
     measures, shape = SPEED in options.only, targets.choose_shape(cards, scratch)
     deadline, tests_deadline = began + seconds, began + seconds * (TESTS_SHARE if cards and measures else 1)
 
+    machine.stand_in_for_install(scratch / "site")
+
     def measure(step):
         return targets.measure(step, shape, scratch, logs, deadline)
 

@@ -30,10 +30,10 @@ CHECKS = [
     Check("Whole models", "tests/gpu/test_models.py", shards=2),
     Check("Quantized models", "tests/gpu/test_quantized_models.py", shards=3),
     Check("Graphs", "tests/gpu/test_graphs.py", "in Triton's interpreter, with a stand-in for each graph"),
-    Check("NCCL", "tests/gpu/test_ranks.py", "over gloo, on the CPU's kernels"),
+    Check("NCCL", "tests/gpu/test_ranks.py", "without NCCL: a server on the CPU, and the interpreter over gloo"),
     Check("Killed worker", "tests/gpu/test_killed_worker.py"),
     Check("LoRA", "tests/gpu/test_lora.py"),
-    Check("Memory", "tests/gpu/test_memory.py", "on the CPU, with torch's error raised by hand"),
+    Check("Memory", "tests/gpu/test_memory.py", "on the CPU, with torch's error raised on purpose"),
     Check("Sampler", "tests/gpu/test_sampler.py tests/generation/test_batch_sampler.py", "on the CPU"),
 ]
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 REPOSITORY = Path(__file__).parents[3]
+PROJECT = tomllib.loads((REPOSITORY / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 FOR_TESTS = ["pytest", "hypothesis", "triton"]
 GIB = 1 << 30
 # In a process of its own, which gives the card's memory back.
@@ -60,9 +61,16 @@ def software():
     return ", ".join([f"Python {platform.python_version()}", *versions])
 
 
+def stand_in_for_install(folder):
+    """The server asks for its own version, which a clone has only in its pyproject.toml."""
+    if not _version("rollserve"):
+        (info := folder / f"rollserve-{PROJECT['version']}.dist-info").mkdir(parents=True)
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: rollserve\nVersion: {PROJECT['version']}\n")
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(folder)]))
+
+
 def unmet_requirements():
-    declared = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
-    for requirement in (*declared, *FOR_TESTS):
+    for requirement in (*PROJECT["dependencies"], *FOR_TESTS):
         name, lowest = re.match(r"([\w-]+)(?:>=([\d.]+))?", requirement).groups()
         if not (version := _version(name)):
             yield f"`{requirement}` (missing)"

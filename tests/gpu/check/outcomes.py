@@ -3,12 +3,15 @@
 import json
 import os
 
-LINES = 40  # of a failure
+
+def _explain(report):
+    """The log has the cause of a step down."""
+    return "\n".join([*report.longreprtext.splitlines()[-30:], *report.caplog.splitlines()[-10:]])
 
 
 def _note(test, outcome, why=""):
     with open(os.environ["GPU_CHECK_OUTCOMES"], "a", encoding="utf-8") as file:
-        print(json.dumps([test, outcome, "\n".join(why.splitlines()[-LINES:])]), file=file)
+        print(json.dumps([test, outcome, why]), file=file)
 
 
 def pytest_collection_finish(session):
@@ -20,7 +23,7 @@ def pytest_collection_finish(session):
 
 def pytest_collectreport(report):
     if report.failed:
-        _note(report.nodeid, "failed", report.longreprtext)
+        _note(report.nodeid, "failed", _explain(report))
 
 
 def pytest_runtest_logstart(nodeid):
@@ -31,6 +34,6 @@ def pytest_runtest_logreport(report):
     if report.skipped:
         _note(report.nodeid, "skipped", report.longrepr[2].removeprefix("Skipped: "))
     elif report.failed:
-        _note(report.nodeid, "failed", report.longreprtext)
+        _note(report.nodeid, "failed", _explain(report))
     elif report.when == "call":
         _note(report.nodeid, "passed")

@@ -14,7 +14,8 @@ SHAPE, SMALL_SHAPE, REHEARSED_SHAPE = "Llama-3-8B", "Llama-3.2-1B", "tiny"
 CARDS = ("H100", "H200")
 ROOM = 30 * GIB  # that the large shape needs, on the card and on the disk
 WRITING = "checkpoints"
-STEPS = ("limits", "16-bit", "generate", "4-bit", "default")  # The last gives no verdict.
+SPARE_STEP = "default"  # No verdict depends on it, so it gets only the time that is left.
+STEPS = ("limits", "16-bit", "generate", "4-bit", SPARE_STEP)
 
 
 class Target(NamedTuple):
@@ -56,7 +57,7 @@ def choose_shape(cards, scratch):
 def measure(step, shape, scratch, logs, deadline):
     ending = run_module(["benchmarks.gpu.figures", step, shape, scratch], logs / f"measure-{step}.log", deadline)
     if ending.status is None:
-        return Outcome(step, "not run", OUT_OF_TIME)
+        return Outcome(step, "skipped" if step == SPARE_STEP else "not run", OUT_OF_TIME)
     return Outcome.of_failure(step, ending.tail) if ending.status else Outcome(step, "passed")
 
 

@@ -60,7 +60,7 @@ class Format(NamedTuple):
 def _words(values: Tensor, bits: int) -> Tensor:
     while bits < 8:
         values, bits = values[:, ::2] | values[:, 1::2] << bits, 2 * bits
-    return values.contiguous().view(torch.int32)
+    return values.flatten().contiguous().view(torch.int32).view(len(values), -1)
 
 
 def _packed(rows: QuantizedRows, device: torch.device) -> dict[str, Tensor]:

@@ -155,7 +155,7 @@ class ModelSettings:
         variables=("HF_MODEL_QUANTIZE",),
         scope=Scope.ROLLING,
     )
-    """`int4` or `int8` [rounds the weights](quantization.md) at load, on a CPU. `awq`, `gptq` and DJL's other 4-bit
+    """`int4` or `int8` [rounds the weights](quantization.md) at load. `awq`, `gptq` and DJL's other 4-bit
     names give `int4`; `fp8` and its 8-bit names give `int8`. A quantized checkpoint is served as it is stored."""
     load_in_8bit: bool = setting("option.load_in_8bit", BOOLEAN, False, scope=Scope.ROLLING)
     """Older for `int8`."""
@@ -181,7 +181,7 @@ class ModelSettings:
     speculative_model_quantization: str | None = setting(
         "option.speculative_model_quantization", value_types.or_else(DRAFT_QUANTIZE, None), None, scope=Scope.ROLLING
     )
-    """`int4` quantizes the draft model, on a CPU. If none is named, a 4-bit copy of the model drafts for it."""
+    """`int4` quantizes the draft model. If none is named, a 4-bit copy of the model drafts for it."""
 
     rolling_batch: str | None = setting("option.rolling_batch", BATCHERS, None)
     """`disable` is plain mode; other names run the rolling batcher, and `deepspeed` and `petals` select those back
