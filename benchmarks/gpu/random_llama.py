@@ -51,7 +51,7 @@ SHAPES = {
     "SmolLM2-135M": Shape(576, 1536, 30, 9, 3, 49152, True),
     "Llama-3.2-1B": Shape(2048, 8192, 16, 32, 8, 128256, True),
     "Llama-3-8B": Shape(4096, 14336, 32, 32, 8, 128256),
-    "tiny": Shape(128, 256, 2, 4, 2, 4096),
+    "tiny": Shape(128, 256, 2, 4, 2, 20000),
 }
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

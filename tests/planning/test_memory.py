@@ -62,7 +62,7 @@ def test_24_gb_of_weights_are_admitted_to_a_24_gb_machine_as_int4():
         (PYTHIA, 60_000, {"workers": 3}, "^it would fit with 2 workers, or with option.quantize=int8"),
         (PYTHIA, INT4_MB + 2000, {}, r"fit with option.quantize=int4 and option.kv_cache_dtype=int8 \(\d+ MB\)$"),
         (PYTHIA, 4_000, {}, "^no setting would make it fit, not even option.quantize=int4 and .*tokens=256"),
-        (PYTHIA, 22_000, {"device": Device((0,))}, "^no setting would make it fit, not even option.kv_cache_tokens"),
+        (PYTHIA, 22_000, {"device": Device((0,))}, r"^it would fit with option.quantize=int8 \(14759 MB\), or"),
         (PYTHIA, 22_000, {"required_memory_mb": 30_000}, "^lower required_memory_mb"),
         (replace(PYTHIA, plain=True), 22_000, {}, r"^no setting would make it fit, not even option.dtype=bf16 \("),
         (PACKED, 7_000, {}, "^no setting would make it fit, not even option.kv_cache_dtype=int8 and"),

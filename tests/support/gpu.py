@@ -58,7 +58,7 @@ class OnACard:
         from rollserve_engine.backends.huggingface.backend import HuggingFaceBackend
 
         load_as_on_a_card(pytest.MonkeyPatch())
-        return HuggingFaceBackend.load(config, report)
+        return HuggingFaceBackend.load(dataclasses.replace(config, packed_cache=None), report)
 
 
 def noise(kernels, *shape):

@@ -166,15 +166,13 @@ class MemoryBudget:
 
     async def wait_for_neighbours(self, tenant: Tenant) -> None:
         """Until the sizes are known of the other models that are being loaded onto its GPUs."""
-        cards, deadline = (
-            {group.device for group in tenant.groups if group.device.gpus},
-            time.monotonic() + NEIGHBOUR_WAIT,
-        )
+        cards = {group.device for group in tenant.groups if group.device.gpus}
+        deadline = time.monotonic() + NEIGHBOUR_WAIT
 
         def is_awaited(other: Tenant) -> bool:
             return not other.planned and any(group.device in cards for group in other.groups)
 
-        while any(map(is_awaited, self.tenants)) and time.monotonic() < deadline:  # noqa: ASYNC110 - it is rare and short
+        while any(map(is_awaited, self.tenants)) and time.monotonic() < deadline:  # noqa: ASYNC110 - rare and short
             await asyncio.sleep(0.05)
 
     def _yet_to_start(self, asking: Tenant, need: Need) -> tuple[list[Need], list[Need]]:

@@ -59,12 +59,12 @@ def cache_share(need: Need, spare: int, running: int, certain: Sequence[Need], p
         return 0
     step = STEP_BYTES * len(need.device.gpus)
     spare -= step * (running + 1) + sum(other.footprint.total + step for other in certain)
-    sharing = [need, *certain]
+    weights = sum(one.weight for one in (need, *certain))
+    modest = sum(one.extra_bytes(MODEST_TOKENS) for one in (need, *certain))
     for other in possible:
-        left = spare - other.footprint.total - step
-        if left >= sum(one.extra_bytes(MODEST_TOKENS) for one in (*sharing, other)):
-            spare, sharing = left, [*sharing, other]
-    weights = sum(one.weight for one in sharing)
+        left, wanted = spare - other.footprint.total - step, modest + other.extra_bytes(MODEST_TOKENS)
+        if left >= wanted:
+            spare, modest, weights = left, wanted, weights + other.weight
     share = max(0, int(spare * need.weight / weights))
     if need.spec.settings.gpu_memory_utilization:
         return share

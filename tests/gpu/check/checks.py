@@ -23,10 +23,14 @@ ON_EVERY_DEVICE = "tests/runners/test_runners.py tests/runners/test_fallback.py 
 # The longest come first.
 CHECKS = [
     Check("Architectures", f"{ON_EVERY_DEVICE} -k cuda", None, shards=4),
-    Check("Compiling", "tests/gpu/test_compiles.py", "for compute capability 8.0 and 9.0, with nothing launched"),
-    Check("Triton kernels", "tests/gpu/test_kernels.py", shards=2),
-    Check("Quantized products", "tests/gpu/test_products.py", shards=4),
-    Check("Experts and recurrent state", "tests/gpu/test_experts.py tests/gpu/test_recurrent.py", shards=2),
+    Check(
+        "Compiling", "tests/gpu/kernels/test_compiles.py", "for compute capability 8.0 and 9.0, with nothing launched"
+    ),
+    Check("Triton kernels", "tests/gpu/kernels/test_kernels.py", shards=2),
+    Check("Quantized products", "tests/gpu/kernels/test_products.py", shards=4),
+    Check(
+        "Experts and recurrent state", "tests/gpu/kernels/test_experts.py tests/gpu/kernels/test_recurrent.py", shards=2
+    ),
     Check("Whole models", "tests/gpu/test_models.py", shards=2),
     Check("Quantized models", "tests/gpu/test_quantized_models.py", shards=3),
     Check("Graphs", "tests/gpu/test_graphs.py", "in Triton's interpreter, with a stand-in for each graph"),

@@ -19,7 +19,7 @@ KERNELS = {"rms_norm", "rotate", "store", "attend", "merge", "gate", "multiply",
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_and_fits_a_small_card(tmp_path, capability):
     variables = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "tests.gpu.compiling", str(capability)]
+    command = [sys.executable, "-m", "tests.gpu.kernels.compiling", str(capability)]
     done = subprocess.run(command, cwd=REPOSITORY, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     compiled = list(map(json.loads, done.stdout.splitlines()))

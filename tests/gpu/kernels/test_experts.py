@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from tests.gpu.test_products import REFERENCE, assert_near, kernels  # noqa: F401 - a fixture
+from tests.gpu.kernels.test_products import REFERENCE, assert_near, kernels  # noqa: F401 - a fixture
 from tests.kernels.test_experts import EXPERTS, LOGITS, WEIGHTS, WIDTH, X, mixture
 from tests.support.quantized import random_weight
 

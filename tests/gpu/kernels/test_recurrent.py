@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from rollserve_engine.kernels.interface import StateShape
-from tests.gpu.test_products import REFERENCE
+from tests.gpu.kernels.test_products import REFERENCE
 from tests.kernels.test_recurrent import IN_PIECES, run
 from tests.support.gpu import HAS_GPU, TOLERANCE, triton_kernels
 
