@@ -1,4 +1,4 @@
-"""`python -m tests.gpu.kernels.compiling CAPABILITY` compiles every kernel, and prints what each takes of a multiprocessor.
+"""`python -m tests.gpu.kernels.compiling CAPABILITY` compiles every kernel, and prints what each one takes.
 
 The compiler needs no GPU, only a name for one. The shapes are those of real models.
 """
