@@ -5,8 +5,8 @@ import time
 import pytest
 
 from tests.gpu.check import report, targets
-from tests.gpu.check.checks import Check, Outcome, run_shard, verdict
-from tests.gpu.check.machine import GIB, Card
+from tests.gpu.check.checks import CHECKS, Check, Outcome, run_shard, verdict
+from tests.gpu.check.machine import GIB, REPOSITORY, Card
 
 H100 = Card("NVIDIA H100 80GB HBM3", 80 * GIB, "9.0")
 FIGURES = {"bandwidth": 3e12, "matrix rate": 8e14, "bytes for a token": 15e9, "operations for a prompt token": 14e9}
@@ -20,6 +20,12 @@ def test_lacks(): import absent_package
 def test_crashes(): os._exit(1)
 def test_is_never_reached(): pass
 """
+
+
+def test_every_file_of_gpu_tests_is_in_a_check():
+    """`make test-slow` runs them only through the checks."""
+    files = {str(file.relative_to(REPOSITORY)) for file in (REPOSITORY / "tests/gpu").rglob("test_*.py")}
+    assert files <= {word for check in CHECKS for word in check.tests.split()}
 
 
 @pytest.mark.slow

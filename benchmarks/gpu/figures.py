@@ -25,10 +25,11 @@ from rollserve.client.workloads import BenchRequest, Workload
 Answer = Callable[[Sequence[BenchRequest], int], list[Trace]]
 Figures = Iterator[tuple[str, float | str]]
 
-CLIENTS, PROMPT_TOKENS, PROMPTS = 64, 2048, 16
+CLIENTS, PROMPTS = 64, 16
+PROMPT_TOKENS, NEW_TOKENS = (2048, 128) if DEVICE == "cuda" else (64, 8)  # A rehearsal's figures are not used.
 WARM_UP = Workload("warm-up", clients=CLIENTS, requests=CLIENTS, own_tokens=(32, 160), new_tokens=(2, 4))
-STREAM = Workload("stream", clients=1, requests=3, own_tokens=(32, 32), new_tokens=(128, 128))
-CROWD = Workload("crowd", clients=CLIENTS, requests=2 * CLIENTS, own_tokens=(32, 160), new_tokens=(32, 128))
+STREAM = Workload("stream", clients=1, requests=3, own_tokens=(32, 32), new_tokens=(NEW_TOKENS, NEW_TOKENS))
+CROWD = Workload("crowd", CLIENTS, 2 * CLIENTS, own_tokens=(32, 160), new_tokens=(NEW_TOKENS // 4, NEW_TOKENS))
 LONG_PROMPTS = Workload("prompts", 4, PROMPTS, own_tokens=(PROMPT_TOKENS, PROMPT_TOKENS), new_tokens=(1, 1))
 GRAPHS = "option.enforce_eager=false"
 
