@@ -4,6 +4,7 @@ It is a memfd, passed over a Unix socket with an abstract name. Neither is in an
 limit it, and it ends with the last rank, however that ends. Only its own network namespace can reach the socket.
 """
 
+import ctypes
 import logging
 import mmap
 import os
@@ -20,6 +21,7 @@ from ...protocol.config import EngineConfig
 log = logging.getLogger(__name__)
 
 ADDRESS_KEY = "shared memory"
+MFD_CLOEXEC = 1
 CREDENTIALS = struct.Struct("iII")  # process, user and group
 
 
@@ -29,12 +31,20 @@ def _is_own_user(connection: socket.socket) -> bool:
     return bool(user == os.getuid())
 
 
+def _memfd() -> int:
+    """Through the C library, since conda's Pythons are built without `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"rollserve ranks", MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"memfd_create: {os.strerror(ctypes.get_errno())}")
+    return descriptor
+
+
 def _offer(listener: socket.socket, address: bytes, ranks: int) -> list[int]:
     """The region's descriptor, and an eventfd for each rank. Nothing, if a sandbox forbids any of it."""
     try:
         listener.bind(address)
         listener.listen()
-        os.ftruncate(region := os.memfd_create("rollserve ranks"), region_bytes(ranks))
+        os.ftruncate(region := _memfd(), region_bytes(ranks))
         return [region, *(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK) for _ in range(ranks))]
     except OSError as error:
         log.warning("The ranks cannot share memory, which makes them much slower: %s", error)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...metadata.roles import Role
+from ..formats import split_by_format
 from ..interface import CacheShape, Consumed, Gate, Kernels, Linear, Routing, Rows, StateShape, in_order, no_op
 from . import rowwise
 from .attention.cache import CpuCache, dense_heads
@@ -18,7 +19,7 @@ from .jit.threads import ThreadTeam
 from .matmul.fixed_point import FixedPointLinear
 from .matmul.groups.linear import GroupLinear
 from .matmul.linear import PackedLinear, PanelLinear
-from .matmul.stacked import StackedLinear, split_by_format
+from .matmul.stacked import StackedLinear
 from .memory import CACHE_LINE, Arena
 from .recurrent import CpuStateCache
 from .sampling import NativeSampler

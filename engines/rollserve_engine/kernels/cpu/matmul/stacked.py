@@ -9,36 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...interface import Linear, Rows
-from ...lazy_tensor import LazyTensor
-from ...quantized import MatrixSource
 from .. import rowwise
 from ..jit.compiler import Grid, NativeOp, kernel
 from ..jit.target import Target
 from ..memory import shared_scratch
-
-
-def _same_format(a: MatrixSource | None, b: MatrixSource | None) -> bool:
-    if a is None or b is None:
-        return a is b
-    if a.order is None or b.order is None:
-        return a.scheme == b.scheme and a.order is b.order
-    return a.scheme == b.scheme and torch.equal(a.order, b.order)
-
-
-def split_by_format(weights: Sequence[Tensor]) -> list[tuple[MatrixSource | None, list[Tensor]]]:
-    """Runs of rows that one product can hold, each with a source that shows its format, or None if it is dense."""
-    formats: list[tuple[MatrixSource | None, list[Tensor]]] = []
-    for weight in weights:
-        pieces: list[tuple[MatrixSource | None, Tensor]] = [(None, weight)]
-        if isinstance(weight, LazyTensor) and not weight.transposed and any(run.source.scheme for run in weight.runs):
-            pieces = [
-                (run.source if run.source.scheme else None, LazyTensor([run], weight.dtype)) for run in weight.runs
-            ]
-        for source, piece in pieces:
-            if not (formats and _same_format(formats[-1][0], source)):
-                formats.append((source, []))
-            formats[-1][1].append(piece)
-    return formats
 
 
 class StackedLinear(Linear[NativeOp]):
