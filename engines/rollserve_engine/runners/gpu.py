@@ -34,10 +34,15 @@ def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else AMPERE
 
 
+def _why_too_old(device: torch.device) -> str | None:
+    if capability(device) >= AMPERE:
+        return None
+    return "Triton and bfloat16 need compute capability 8.0, and this GPU has {}.{}".format(*capability(device))
+
+
 def usable_dtype(dtype: torch.dtype, device: torch.device, *, is_asked_for: bool) -> torch.dtype:
-    if dtype != torch.bfloat16 or capability(device) >= AMPERE:
+    if dtype != torch.bfloat16 or not (lack := _why_too_old(device)):
         return dtype
-    lack = "this GPU has compute capability {}.{}, and bfloat16 needs 8.0".format(*capability(device))
     if is_asked_for:
         raise LoadError(f"option.dtype=bf16 cannot be served: {lack}; set fp16 or fp32, or remove it")
     log.warning("The model runs in float16, which some models overflow: %s", lack)
@@ -49,6 +54,8 @@ def wants_triton(device: torch.device, config: EngineConfig) -> bool:
 
 
 def triton_kernels(device: torch.device, dtype: torch.dtype) -> Kernels[Any]:
+    if reason := _why_too_old(device):
+        raise LoadError(reason)
     from ..kernels.cuda.kernels import TritonKernels
 
     return TritonKernels(device, dtype)
@@ -59,8 +66,8 @@ def warn_triton_disabled(reason: str) -> None:
 
 
 def _why_no_triton(device: torch.device) -> str | None:
-    if capability(device) < AMPERE:
-        return "they need compute capability 8.0, and this GPU has {}.{}".format(*capability(device))
+    if reason := _why_too_old(device):
+        return reason
     try:
         from ..kernels.cuda.kernels import TritonKernels
 
