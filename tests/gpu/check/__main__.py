@@ -46,6 +46,7 @@ def start_check(pool, check, cards, logs, deadline):
 
 def run(options, scratch):
     began, cards, logs = time.monotonic(), machine.find_cards(), options.out.absolute() / "logs"
+    (file := options.out / "report.md").unlink(missing_ok=True)  # An earlier run's must not pass for this one's.
     seconds = 60 * (options.minutes or (MINUTES if cards else REHEARSAL_MINUTES))
     measures, shape = SPEED in options.only, targets.choose_shape(cards, scratch)
     deadline, tests_deadline = began + seconds, began + seconds * (TESTS_SHARE if cards and measures else 1)
@@ -74,7 +75,7 @@ def run(options, scratch):
 
     figures = targets.read_figures(scratch)
     summary, failures = report.render(cards, results, steps, figures, shape, time.monotonic() - began)
-    (file := options.out / "report.md").write_text(summary + failures, encoding="utf-8")
+    file.write_text(summary + failures, encoding="utf-8")
     print(f"{failures}\n{summary}\nThe report is {file}, beside the logs.")
     kinds = {outcome.kind for outcomes in (*results.values(), steps) for outcome in outcomes}
     return bool(kinds & {"failed", "not run"}) or (machine.has_driver() and not cards)
@@ -83,4 +84,7 @@ def run(options, scratch):
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as folder:
-        sys.exit(run(parse(), Path(folder)))
+        try:
+            sys.exit(run(parse(), Path(folder)))
+        except KeyboardInterrupt:
+            sys.exit("The check was interrupted, and has written only its logs.")
