@@ -124,7 +124,7 @@ def _settings(swarm: Process) -> str:
 
 
 def on_loopback(folder: Path, checkpoint: ModelFolder) -> Iterator[str]:
-    """No drafts are sent, since a model may well repeat random words. Each row has the best stock swarm for it."""
+    """No drafts are sent, since a model may well repeat random words. A trial picks the stock swarm for a row."""
     variables: dict[str, dict[str, str]] = {OURS: {}} | {
         f"stock servers in {precision}, {threads} thread{'s' * (threads > 1)} each": {
             "OPTION_DTYPE": dtype,
@@ -144,9 +144,14 @@ def on_loopback(folder: Path, checkpoint: ModelFolder) -> Iterator[str]:
             served[name].time(WARM_UP.draw(vocabulary, 0), 1)
         for clients, target in LOOPBACK_TARGETS.items():
             workload = Workload("swarm", clients, max(2, clients), (TOKENS, TOKENS), (TOKENS, TOKENS))
-            speeds = _medians(served, partial(workload.draw, vocabulary), clients)
-            ours, best = speeds.pop(OURS), max(speeds, key=speeds.__getitem__)
-            yield _row(f"Loopback, {clients} at a time, {TOKENS} tokens in and out", ours, best, speeds[best], target)
+            requests = partial(workload.draw, vocabulary)
+            trials = {name: served[name].time(requests(0), clients) for name in served if name != OURS}
+            for name, speed in trials.items():
+                print(f"{clients} at a time, a trial of {name}: {speed}", file=sys.stderr)
+            best = max(trials, key=trials.__getitem__)
+            speeds = _medians({name: served[name] for name in (OURS, best)}, requests, clients)
+            what = f"Loopback, {clients} at a time, {TOKENS} tokens in and out"
+            yield _row(what, speeds[OURS], best, speeds[best], target)
 
 
 def with_delay(folder: Path, checkpoint: ModelFolder) -> Iterator[str]:

@@ -36,3 +36,27 @@ def test_a_mistake_is_named_at_once(tmp_path, kind, arguments, message):
     assert run.returncode == 1
     assert message.replace("TAKEN", port) in run.stderr
     assert not (tmp_path / "environments").exists()
+
+
+SECURE = {"SAGEMAKER_SECURE_MODE": "true", "SAGEMAKER_UNTRUSTED_CHANNELS": "."}
+
+
+@pytest.mark.parametrize(
+    ("model", "variables", "message"),
+    [
+        (".", SECURE | {"SAGEMAKER_SECURITY_CONTROLS": "DISALLOW_PICKLE_FILES"}, "a pickle file"),
+        (".", SECURE | {"SAGEMAKER_SECURITY_CONTROLS": "DISALLOW_REQUIREMENTS_TXT"}, "own requirements.txt"),
+        (".", SECURE | {"SAGEMAKER_SECURITY_CONTROLS": "DISALLOW_PICKLES"}, "not a control"),
+        ("no/such", {"DJL_OFFLINE": "true", "HF_HUB_OFFLINE": "1"}, "cannot be downloaded in offline mode"),
+    ],
+)
+def test_secure_and_offline_modes_hold(tmp_path, model, variables, message):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    for name in ("pytorch_model.bin", "requirements.txt"):
+        (tmp_path / name).write_text("never-read")
+    variables = os.environ | variables | {"DJL_VENV_DIR": str(tmp_path / "environments"), "PIP_NO_INDEX": "1"}
+    command = [sys.executable, "-m", "rollserve", "swarm", "up", model, "--port", "0"]
+    run = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+    assert run.returncode == 1
+    assert message in run.stderr
+    assert not (tmp_path / "environments").exists()

@@ -23,7 +23,7 @@ from ..artifacts.fetch import Files
 from ..artifacts.locations import Source
 from ..config.model import load_model_config
 from ..config.properties import Entry
-from ..config.server import examine_server_config
+from ..config.server import load_server_config
 from ..errors import LoadFailed
 from ..planning import secure_mode
 from ..planning.caches import packed_cache
@@ -64,7 +64,7 @@ class SwarmHost:
     def __init__(self, source: Source | None, report: Report, wrote: Callable[[str], object]) -> None:
         """Raises ConfigError. The model's own settings count, as they do for a client."""
         source = source or Source("", "", None)
-        server = examine_server_config(None, [], os.environ)
+        server = load_server_config(None, [], os.environ)
         self.directory = fetch_directory(source, server, report)
         config = load_model_config(self.directory, (*source.overrides, *NO_CLIENT), os.environ)
         self.settings = replace(config.settings, engine="Petals")
@@ -142,7 +142,7 @@ class SwarmHost:
             rounds = not local.stock and self._record_reference(nodes, local, folder, common)
             if settings.rounds_to and not rounds:
                 log.warning(
-                    "%s IS NOT APPLIED: only our blocks round weights, on a CPU and if dense", settings.quantize
+                    "%s rounds nothing here: it is for unquantized weights in our own blocks, on a CPU", settings.quantize
                 )
             for index, (server, span) in enumerate(zip(servers, local.spans, strict=True)):
                 server.configure(

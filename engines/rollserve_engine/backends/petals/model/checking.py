@@ -49,7 +49,7 @@ def build_checked(
         try:
             return build(make())
         except Exception as error:
-            log.info("The fastest kernels are not used: %s", error)
+            log.warning("The fastest kernels are not used: %s", error)
         gc.collect()
     return build(plain())
 

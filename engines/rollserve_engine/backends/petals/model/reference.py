@@ -23,10 +23,6 @@ class Reference:
     states: list[Tensor]
     logits: Tensor | None  # only for the client's part: those of the first few states
 
-    @property
-    def text_config(self) -> dict[str, Any]:
-        return dict(self.config.get("text_config") or self.config)
-
     def save(self, folder: Path) -> None:
         torch.save(vars(self), folder / FILE)
 

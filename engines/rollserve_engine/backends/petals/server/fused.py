@@ -145,6 +145,7 @@ async def _drop_lost_clients(node: Any, handler: TransformerConnectionHandler) -
         connected = {peer.peer_id for peer in await node.p2p.list_peers()}
         for writer, client in streams.items():
             if client not in connected:
+                log.info("A client is gone, and its session is closed")
                 writer.close()
 
 
