@@ -11,7 +11,7 @@ import pytest
 import transformers
 
 from rollserve.swarm.addresses import LOOPBACK_PEER
-from tests.support import checkpoints
+from tests.support import checkpoints, gguf_files
 from tests.support.checkpoints import CORPUS, GROUPED, SMOLLM2, assert_greedy, rope, save_tiny, transformers_model
 from tests.support.server import TIMEOUT, body, wait_until, write_properties
 from tests.support.swarm import EXAMPLE, SwarmClient, family_of, prepared_site, wait_for_end
@@ -26,7 +26,6 @@ MISSING = "no server of the swarm holds blocks 15:30 of the 30 of SmolLM2-135M-I
 TINY = {
     "llama": GROUPED | rope("linear", rope_theta=300.0, factor=2.0) | {"attention_bias": True},
     "llama_gelu": GROUPED | {"hidden_act": "gelu"},
-    "qwen3_moe": checkpoints.FUSED["qwen3_moe"][1],
     "bloom": {"hidden_size": 48, "n_layer": 2, "n_head": 4},
     "falcon": {"hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4, "num_kv_heads": 2}
     | {"new_decoder_architecture": True},
@@ -203,10 +202,16 @@ def test_checkpoints_saved_by_todays_transformers_give_its_tokens(site, hosts, t
             for file in (tmp_path / "shards").glob("model*"):
                 file.rename(folder / file.name)
         joined.append(site.swarm("join", folder, "--blocks", "0:2"))
+    gguf = gguf_files.tiny_model("qwen3_moe")
+    folder = write_properties(tmp_path / "models/gguf/serving.properties", settings)
+    gguf_files.write(folder / "m.gguf", *gguf_files.convert(gguf))
+    joined.append(site.swarm("join", folder, "--blocks", "0:2"))
     for command in joined:
         command.ready()
     with SwarmClient(site, tmp_path) as server:
         server.ready()
+        tokens = ids_of(server.stream(CORPUS[0], LENGTH, "/predictions/gguf"))
+        assert_greedy(gguf, checkpoints.byte_level_tokenizer().encode(CORPUS[0]), tokens, LENGTH)
         for kind in TINY:
             folder, text = tmp_path / "models" / kind, " ".join(CORPUS)
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

@@ -1,7 +1,7 @@
 """The families of the fused runner: it reads a config into a `Description`, or says what in it none can hold."""
 
 from collections.abc import Callable, Set
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from . import layers
 from .architectures import Config, all_rope_parameters
@@ -95,6 +95,38 @@ def fused_unsupported_reason(config: Config) -> str | None:
     for rope in all_rope_parameters(config):
         if rope.get("rope_type") not in SCALINGS:
             return f"it does not know the RoPE parameters {rope}"
+    return None
+
+
+def declared_unsupported_reason(whole: Any) -> str | None:
+    """The same for an instance of a transformers config class."""
+    config = whole.text_config if whole.model_type in TEXT_MODELS else whole
+    declared, values = {"model_type", *vars(type(config)).get("__annotations__", ())}, config.to_dict()
+    return fused_unsupported_reason({name: values.get(name) for name in declared})
+
+
+def stated_decoder(whole: Config) -> Config:
+    """The part of a config.json that is the decoder's, with its `model_type`."""
+    kind = whole.get("model_type", "")
+    if kind not in TEXT_MODELS:
+        return whole
+    config = whole.get("text_config") or whole
+    if config.get("model_type") in READERS or f"{kind}_text" not in READERS:
+        return config
+    return {**config, "model_type": f"{kind}_text"}
+
+
+def stated_unsupported_reason(whole: Config) -> str | None:
+    """The same, as far as a config.json shows it without transformers' defaults."""
+    config = stated_decoder(whole)
+    if (reader := READERS.get(config.get("model_type", ""))) is None:
+        return f"it knows only {', '.join(READERS)}"
+    if layers.activation_name(config) not in (*reader.activations, str(None)):
+        return f"the activation is {layers.activation_name(config)!r}"
+    for rope in all_rope_parameters(config) or [config.get("rope_scaling") or {}]:
+        # transformers renames the last two.
+        if (kind := rope.get("rope_type") or rope.get("type") or "default") not in (*SCALINGS, "mrope", "su"):
+            return f"it has no {kind!r} RoPE scaling"
     return None
 
 

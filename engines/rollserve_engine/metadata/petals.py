@@ -8,9 +8,7 @@ from typing import Any
 
 from .architectures import GENERATING_SUFFIXES, Config, read_size, unsupported_reason
 from .description import Description
-from .families import READERS, TEXT_MODELS
-from .layers import activation_name
-from .rope import SCALINGS
+from .families import READERS, stated_decoder, stated_unsupported_reason
 
 STOCK_TYPES = frozenset({"llama", "bloom", "falcon"})
 DEFAULT_THETA = 10000.0
@@ -32,21 +30,16 @@ def _rope(config: Config) -> dict[str, Any]:
     }
 
 
-def decoder_config(config: Config) -> Config:
-    """A vision-language model runs as its text model."""
-    return config.get("text_config") or config
-
-
 def block_count(config: Config) -> int:
-    return read_size(decoder_config(config), "num_hidden_layers", "n_layer")
+    return read_size(stated_decoder(config), "num_hidden_layers", "n_layer")
 
 
 def width(config: Config) -> int:
-    return read_size(decoder_config(config), "n_embed", "n_embd", "hidden_size")
+    return read_size(stated_decoder(config), "n_embed", "n_embd", "hidden_size")
 
 
 def context_length(config: Config) -> int:
-    return read_size(decoder_config(config), "max_position_embeddings", "n_positions", "seq_length") or 2048
+    return read_size(stated_decoder(config), "max_position_embeddings", "n_positions", "seq_length") or 2048
 
 
 def block_of(weight: str) -> int | None:
@@ -62,26 +55,19 @@ def petals_unsupported_reason(config: Config, trust_remote_code: bool = False) -
         return None
     if kind in STOCK_TYPES - READERS.keys():
         return why_not_stock
-    text = decoder_config(config) if kind in TEXT_MODELS else config
+    text = stated_decoder(config)
     if (inner := text.get("model_type", kind)) not in READERS:
         return f"a swarm lacks the architecture {inner!r}: it has {', '.join(sorted(STOCK_TYPES | READERS.keys()))}"
-    reason = _unsupported_by_our_blocks(
-        text, trust_remote_code and "AutoModelForCausalLM" in (config.get("auto_map") or ())
-    )
+    reason = _unsupported_by_our_blocks(config, trust_remote_code)
     return unsupported_reason(config) or (reason and f"a swarm cannot run this {kind} checkpoint: {reason}")
 
 
-def _unsupported_by_our_blocks(config: Config, has_own_code: bool) -> str | None:
-    activation, rope = activation_name(config), _rope(config)["kind"]
-    if has_own_code:
+def _unsupported_by_our_blocks(config: Config, trust_remote_code: bool) -> str | None:
+    if trust_remote_code and "AutoModelForCausalLM" in (config.get("auto_map") or ()):
         return "it does not run a model's own code; without option.trust_remote_code it computes transformers' model"
     if not block_count(config):
         return "its config.json does not give the number of its layers"
-    if activation != str(None) and activation not in READERS[config["model_type"]].activations:
-        return f"the activation is {activation!r}"
-    if rope not in (*SCALINGS, "su", "mrope"):  # transformers renames these two.
-        return f"it has no {rope!r} RoPE scaling"
-    return indivisible_reason(config)
+    return stated_unsupported_reason(config) or indivisible_reason(stated_decoder(config))
 
 
 def indivisible_reason(config: Config) -> str | None:

@@ -1,9 +1,7 @@
 """Among how many ranks a model can be divided, judged from its config.json."""
 
-from .architectures import Config, all_rope_parameters, read_size
-from .families import READERS, TEXT_MODELS
-from .layers import activation_name
-from .rope import SCALINGS
+from .architectures import Config, read_size
+from .families import stated_decoder, stated_unsupported_reason
 
 # Those whose forward is tested under AutoTP. On others it refuses, or passes its start-up and then fails or hangs.
 AUTOTP_TYPES = frozenset(
@@ -26,14 +24,8 @@ def autotp_max_ranks(config: Config) -> int | None:
 
 def fused_max_ranks(whole: Config) -> int | None:
     """Each rank needs a query head. None if the file shows that the fused runner will not take the model."""
-    kind = whole.get("model_type", "")
-    config = whole.get("text_config") or whole if kind in TEXT_MODELS else whole
-    if (reader := READERS.get(config.get("model_type", "")) or READERS.get(f"{kind}_text")) is None:
+    if stated_unsupported_reason(whole):
         return None
-    ropes = all_rope_parameters(config) or [config.get("rope_scaling") or {}]
-    if activation_name(config) not in (*reader.activations, str(None)) or any(
-        (rope.get("rope_type") or rope.get("type") or "default") not in (*SCALINGS, "mrope", "su") for rope in ropes
-    ):
-        return None
+    config = stated_decoder(whole)
     heads = read_size(config, "num_attention_heads", "n_head") or USUAL_HEADS
     return min(heads, read_size(config, "linear_num_key_heads") or heads)

@@ -19,7 +19,7 @@ class ServerInfo:
     blocks_per_second: float | None = None
     free_tokens: int | None = None  # of its cache
     rewinds: bool = False  # A session can go back to an earlier token, which speculation needs.
-    weights: str | None = None  # how it holds them, such as bfloat16 or int4
+    weights: str = "unknown"  # how it holds them, such as bfloat16 or int4
 
     def __str__(self) -> str:
         return f"...{self.peer[-6:]} (blocks {self.start}:{self.end})"

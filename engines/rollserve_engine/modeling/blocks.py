@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..metadata.description import Description
 from .decoder import by_model_name
-from .families import FAMILIES
+from .families import family_of
 from .program import Program, Scope
 
 
@@ -20,9 +20,7 @@ def record_blocks(
     on_block: Callable[[int], None],
 ) -> dict[int, list[Any]]:
     """Each block's part of `program.ops`. It reads and writes `program.residual`, and needs nothing else of another."""
-    family = FAMILIES[description.model_type]
-    if description.text_model:
-        family = family._replace(decoder=f"{family.decoder}.{description.text_model}")
+    family = family_of(description)
     root = Scope(program, by_model_name(weights, family, tied=False))
     layers, ops = replace(root / family.decoder / family.layers, transposed=family.transposed), {}
     for block in blocks:

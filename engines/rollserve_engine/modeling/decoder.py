@@ -15,7 +15,7 @@ from ..metadata.description import Description
 from ..metadata.roles import Role
 from ..protocol.control import PACKING, LoadProgress
 from ..weights.mapping import drop_pages
-from .families import FAMILIES
+from .families import family_of
 from .families.family import Family
 from .image_inputs import image_rows, mrope_positions
 from .layers.norm import normed_residual
@@ -56,9 +56,7 @@ class Decoder:
         self, description: Description, weights: Mapping[str, Tensor], packer: Packer, max_rows: int, report: Report
     ) -> None:
         """The weights are freed as they are packed."""
-        family = FAMILIES[description.model_type]
-        if description.text_model:
-            family = family._replace(decoder=f"{family.decoder}.{description.text_model}")
+        family = family_of(description)
         self._logit_softcap = description.logit_softcap
         packer = weights = Recorder(packer, by_model_name(weights, family, description.tied))
         width = len(weights[f"{family.decoder}.{family.final_norm}.weight"])

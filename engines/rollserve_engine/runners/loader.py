@@ -14,7 +14,7 @@ from ..kernels.interface import Kernels
 from ..kernels.lazy_tensor import LazyTensor
 from ..kernels.reference import TorchKernels
 from ..kernels.split import SplitKernels
-from ..metadata.families import TEXT_MODELS, describe, fused_unsupported_reason
+from ..metadata.families import declared_unsupported_reason, describe
 from ..metadata.machine import is_out_of_memory
 from ..metadata.quantization.int4 import int4_scheme
 from ..metadata.roles import Role
@@ -72,9 +72,7 @@ def _cause(error: Exception) -> str:
 def _fused_unsupported_reason(model: Any) -> str | None:
     if not type(model).__module__.startswith("transformers.models."):
         return "the model runs code of its own"
-    config = model.config.text_config if model.config.model_type in TEXT_MODELS else model.config
-    declared, values = vars(type(config)).get("__annotations__", {}).keys() | {"model_type"}, config.to_dict()
-    return fused_unsupported_reason({name: values.get(name) for name in declared})
+    return declared_unsupported_reason(model.config)
 
 
 class Loader:

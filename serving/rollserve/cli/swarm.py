@@ -226,6 +226,5 @@ def _show(prefix: str, blocks: int, servers: list[ServerInfo], missing: list[ran
     for server in servers:
         ping = "" if server.round_trip is None else f"{server.round_trip * 1000:.0f} ms"
         cache = "" if server.free_tokens is None else f"{server.free_tokens} tokens"
-        weights = server.weights if (server.weights or "").isalnum() else ""
-        about = f"{server.state:13}{ping:9}{cache:15}{weights:10}{'yes' if server.rewinds else 'no':9}"
+        about = f"{server.state:13}{ping:9}{cache:15}{server.weights:10}{'yes' if server.rewinds else 'no':9}"
         click.echo(f"  {f'{server.start}:{server.end}':8}{about}{server.peer}")

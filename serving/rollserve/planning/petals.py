@@ -6,6 +6,7 @@ from pathlib import Path
 
 from rollserve_engine.metadata import petals
 from rollserve_engine.metadata.architectures import Config
+from rollserve_engine.metadata.families import stated_decoder
 from rollserve_engine.storage.cache import Report, file_digest
 from rollserve_engine.storage.fingerprints import fingerprint, software_digest
 
@@ -55,7 +56,7 @@ def fetch_blocks(
 
 def client_memory(config: Config) -> MemoryEstimate:
     """The embedding and the head."""
-    decoder = petals.decoder_config(config)
+    decoder = stated_decoder(config)
     matrices = 1 if config.get("tie_word_embeddings") or decoder.get("tie_word_embeddings") else 2
     itemsize = 2 if (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16") else 4
     return unknown_weights(matrices * decoder.get("vocab_size", 0) * petals.width(config) * itemsize)

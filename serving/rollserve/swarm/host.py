@@ -142,7 +142,8 @@ class SwarmHost:
             rounds = not local.stock and self._record_reference(nodes, local, folder, common)
             if settings.rounds_to and not rounds:
                 log.warning(
-                    "%s rounds nothing here: it is for unquantized weights in our own blocks, on a CPU", settings.quantize
+                    "%s rounds nothing here: it is for unquantized weights in our own blocks, on a CPU",
+                    settings.quantize,
                 )
             for index, (server, span) in enumerate(zip(servers, local.spans, strict=True)):
                 server.configure(

@@ -139,7 +139,7 @@ class PetalsBackend(Backend):
             await asyncio.sleep(RETRY_INTERVAL)
             await swarm.refresh()
         if route := swarm.route():
-            log.info("The route is %s", " -> ".join(str(span.server) for span in route))
+            log.info("The route is %s", " -> ".join(f"{one} in {one.weights}" for one, _ in route))
             # This opens the connections too.
             probe = InferenceSession(swarm, self._model.embed, 0, TOO_LONG, 1)
             with contextlib.suppress(HopError):

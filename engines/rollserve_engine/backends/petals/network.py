@@ -87,6 +87,7 @@ class PetalsNetwork:
         for span in compute_spans(records, min_state=ServerState.OFFLINE).values():
             about, peer = span.server_info, span.peer_id.to_base58()
             free = about.cache_tokens_left  # It counts keys and values, for each block.
+            weights = about.torch_dtype if about.quant_type in (None, "none") else about.quant_type
             found[peer] = ServerInfo(
                 peer,
                 span.start,
@@ -96,7 +97,7 @@ class PetalsNetwork:
                 blocks_per_second=about.inference_rps,
                 free_tokens=free and free // (2 * max(1, span.length)),
                 rewinds={wire.VERSION, wire.REWINDS} <= set((about.version or "").split()),
-                weights=about.torch_dtype if about.quant_type in (None, "none") else about.quant_type,
+                weights=weights if (weights or "").isalnum() else "unknown",  # Any peer may have made it up.
             )
         return await asyncio.gather(*(self._ping(server) for server in found.values() if server.state != "offline"))
 

@@ -1,5 +1,7 @@
 """A file for each family of decoders, and the table of them by `model_type`."""
 
+from ...metadata.description import Description
+from .family import Family
 from .gemma import GEMMA
 from .gpt2 import GPT2, GPT_BIGCODE
 from .gpt_neox import GPT_NEOX
@@ -24,3 +26,9 @@ FAMILIES = {
     "gpt2": GPT2,
     "gpt_bigcode": GPT_BIGCODE,
 }
+
+
+def family_of(description: Description) -> Family:
+    """A vision-language model's decoder lies one module further in."""
+    family = FAMILIES[description.model_type]
+    return family._replace(decoder=f"{family.decoder}.{description.text_model}") if description.text_model else family

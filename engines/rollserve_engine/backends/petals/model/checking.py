@@ -14,6 +14,7 @@ from ....generation.backend import LoadError
 from ....kernels.interface import Kernels
 from ....kernels.reference import TorchKernels
 from ....runners.checking import INT8_TOLERANCE, TOLERANCE, rounding_hint
+from ....runners.tensor_parallel import TensorParallelGroup
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +26,11 @@ EXPERTS_QUANTILE = 0.75
 def _kernel_choices(device: torch.device, dtype: torch.dtype, threads: int) -> list[Callable[[], Kernels[Any]]]:
     """The fastest first."""
     if device.type != "cpu":
-        from ....runners.gpu import triton_kernels
+        from ....runners import gpu
 
-        return [partial(triton_kernels, device, dtype), partial(TorchKernels, device, dtype)]
+        dtype = gpu.usable_dtype(dtype, device, is_asked_for=False)
+        makers = [gpu.triton_kernels] if gpu.triton_works(device, TensorParallelGroup()) else []
+        return [*(partial(make, device, dtype) for make in makers), partial(TorchKernels, device, dtype)]
     from ....kernels.cpu.jit.target import host_target
     from ....kernels.cpu.kernels import CpuKernels
     from ....kernels.cpu.matmul.dot_products import integers_are_faster

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from ....generation.backend import LoadError
 from ....metadata import petals
 from ....metadata.architectures import Config
-from ....metadata.families import READERS, TEXT_MODELS, describe, fused_unsupported_reason
+from ....metadata.families import READERS, declared_unsupported_reason, describe, stated_decoder
+from ....runners.base import open_device
 from ....runners.checkpoint import Checkpoint
 from ....runners.loader import choose_dtype
 from ....runners.matrices import find_matrices, replace_dense_matrices
@@ -43,13 +44,6 @@ class PartialCheckpoint(Checkpoint):
 
 class _Done(Exception):
     """Ends a forward after the last block that is wanted."""
-
-
-def _why_not_fused(config: Any) -> str | None:
-    text = config.text_config if config.model_type in TEXT_MODELS else config
-    declared, values = {"model_type", *vars(type(text)).get("__annotations__", ())}, text.to_dict()
-    reason = fused_unsupported_reason({name: values.get(name) for name in declared})
-    return reason or petals.indivisible_reason(values)
 
 
 def _open_part(checkpoint: Checkpoint, present: Mapping[str, Tensor], blocks: range) -> Any:
@@ -111,14 +105,14 @@ def record_reference(
         return None
     checkpoint = open_checkpoint(str(path), trust_remote_code=False)
     quantized = checkpoint.quantization is not None
-    if reason := _why_not_fused(checkpoint.config):
+    config = json.loads(json.dumps(checkpoint.config.to_dict(), default=str))
+    if reason := declared_unsupported_reason(checkpoint.config) or petals.indivisible_reason(stated_decoder(config)):
         if quantized or petals.stock_unsupported_reason(stated):
             raise LoadError(f"a swarm cannot run this {checkpoint.config.model_type} checkpoint: {reason}")
         return None
-    config = json.loads(json.dumps(checkpoint.config.to_dict(), default=str))
     present = read_part(path, (None, *blocks))
     stored = (checkpoint if path.is_file() else PartialCheckpoint(checkpoint, present)).matrix_dtype()
-    weight_dtype, model = choose_dtype(dtype, stored, torch.device(device)), _open_part(checkpoint, present, blocks)
+    weight_dtype, model = choose_dtype(dtype, stored, open_device(device)), _open_part(checkpoint, present, blocks)
     if int4 := bool(int4_threads) and not quantized:
         replace_dense_matrices(
             model,

@@ -47,7 +47,13 @@ class Announcer:
             end_block=arguments.end,
             public_name=reference.signature,
             torch_dtype=str(reference.weight_dtype).removeprefix("torch."),
-            quant_type="int4" if reference.int4 else "int8" if arguments.int8 else "none",
+            quant_type="int4"
+            if reference.int4
+            else "int8"
+            if arguments.int8
+            else "quantized"
+            if reference.quantized
+            else "none",
             using_relay=False,
         )
 
