@@ -2,9 +2,9 @@
 
 import logging
 import os
-import sysconfig
 from functools import partial
 from importlib import metadata
+from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -81,7 +81,8 @@ def _petals_environment(python: PythonInfo, requirements: Requirements | None, r
     pins = [line for line in PETALS_PINS.read_text().splitlines() if line and not line.startswith("#")]
     versions = {name: metadata.version(name) for name in SHARED_WITH_PETALS}
     linked: dict[str, metadata.Distribution] = {}
-    if python.abi == sysconfig.get_config_var("SOABI"):
+    # Not from sysconfig, which in Python 3.11 answers None while another load's thread is first reading it.
+    if f".{python.abi}.so" in EXTENSION_SUFFIXES:
         linked = virtualenv.with_dependencies(SHARED_WITH_PETALS, {Requirement(pin).name for pin in pins})
     entries = [entry for name in sorted(linked) for entry in virtualenv.top_level_entries(linked[name])]
     wheels = requirements.wheels if requirements else None
