@@ -58,9 +58,12 @@ class Swarm:
         return known
 
     def generate(self, path, folder, quantize=None):
-        known, client = self.serve(path, folder / "reference", quantize), self._drivers[-1]
+        return self.ask(self.serve(path, folder / "reference", quantize), folder)
+
+    def ask(self, known, folder):
+        client = self._drivers[-1]
         (exported := folder / "exported").mkdir()
-        export(str(path), exported, trust_remote_code=False)
+        export(known["path"], exported, trust_remote_code=False)
         client.send(**known, exported=str(exported), prompts=PROMPTS, length=LENGTH)
         return client.receive()
 
@@ -139,24 +142,22 @@ def test_in_16_8_and_4_bits_each_token_is_nearly_the_best(swarm, tmp_path, quant
         assert shortfalls.max() < allowed * logits.std()  # A random token falls short by 3.
 
 
-def test_petals_own_client_takes_a_route_through_our_server_and_a_stock_one(swarm, tmp_path):
+def test_our_client_and_petals_own_take_a_route_through_our_server_and_a_stock_one(swarm, tmp_path):
     client, path = swarm.site.driver("stock_client"), save_tiny(tmp_path / "model", "llama", GROUPED)
     known = swarm.serve(path, tmp_path / "reference", servers=1)
     join = "join", path, "--peers", *swarm.peers, "--dht-prefix", known["prefix"], "--blocks", "1:2", "--stock"
     swarm.site.swarm(*join).ready()
+    # Our client is first, since it waits for the stock server's record. It sends no drafts on this route.
+    model, reply = transformers_model(path), swarm.ask(known, tmp_path)
+    assert_is_transformers(model, reply)
+    assert reply["drafted"] == 0
+
     prompts = [list(range(5, 25)), list(range(40, 60))]
     client.send(**known, prompts=prompts, length=8)
-    reply, model, ids = client.receive(), transformers_model(path), torch.tensor(prompts)
+    reply, ids = client.receive(), torch.tensor(prompts)
     for prompt, tokens in zip(prompts, reply["greedy"], strict=True):
         assert_greedy(model, prompt, tokens, 8, min_new_tokens=8)
     assert reply["beams"] == model.generate(ids[:1], num_beams=3, max_new_tokens=8, min_new_tokens=8)[0, 20:].tolist()
     for logits in reply["logits"]:
         torch.testing.assert_close(torch.tensor(logits), model(ids).logits[:, -1], atol=1e-3, rtol=0)
     assert "no backward pass; start one with `rollserve swarm join --stock`" in reply["refusal"]
-
-    # Ours takes the same route, and sends no drafts on it.
-    (exported := tmp_path / "exported").mkdir()
-    export(str(path), exported, trust_remote_code=False)
-    swarm._drivers[-1].send(**known, exported=str(exported), prompts=PROMPTS, length=LENGTH)
-    assert_is_transformers(model, reply := swarm._drivers[-1].receive())
-    assert reply["drafted"] == 0
