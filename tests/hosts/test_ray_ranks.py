@@ -8,16 +8,16 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.checkpoints import SERVED, assert_greedy, byte_level_tokenizer, save_tiny, transformers_model
+from tests.support.checkpoints import SERVED, save_tiny
 from tests.support.network import Network
-from tests.support.recipe import Machine, shell_blocks
+from tests.support.recipe import PROMPT, Machine, assert_as_in_one_process, shell_blocks
 from tests.support.server import TIMEOUT, body, is_gone, wait_until, write_properties
 
 pytestmark = pytest.mark.slow
 
 PREAMBLE, HEAD, JOIN, SERVE = shell_blocks("docs/clusters.md", "Two machines")
 STARTED = "Ray runtime started"
-MODEL, PROMPT = "deepspeed", "The quick brown"
+MODEL = "deepspeed"
 # The delay makes a stream last some seconds on any machine, so a cut finds it under way.
 DELAY_MS, LENGTH = 3, 60
 QUEUE_TIMEOUT = 10
@@ -74,16 +74,10 @@ def ranks_of(server):
     return {rank["node"]: rank["pid"] for worker in server.workers(MODEL, "READY") for rank in worker["ranks"]}
 
 
-def assert_as_in_one_process(stream, checkpoint):
-    tokens = [record["token"]["id"] for record in stream.read().records]
-    assert len(tokens) == LENGTH, stream.records[-1]
-    assert_greedy(transformers_model(checkpoint), byte_level_tokenizer().encode(PROMPT), tokens, LENGTH)
-
-
 def test_ranks_on_two_hosts_give_the_tokens_of_one_process(server, head, second, checkpoint):
     assert ranks_of(server).keys() == {head.address, second.address}
     assert "The ranks exchange their sums through gloo" in server.log
-    assert_as_in_one_process(server.stream(PROMPT, LENGTH), checkpoint)
+    assert_as_in_one_process(server.stream(PROMPT, LENGTH), checkpoint, LENGTH)
 
 
 def test_a_short_outage_is_only_a_pause(server, second, checkpoint):
@@ -91,7 +85,7 @@ def test_a_short_outage_is_only_a_pause(server, second, checkpoint):
     with second.host.outage():
         time.sleep(2)
         assert server.workers(MODEL)[0]["jobs"] == 1
-    assert_as_in_one_process(stream, checkpoint)
+    assert_as_in_one_process(stream, checkpoint, LENGTH)
     assert ranks_of(server) == ranks
 
 
@@ -106,7 +100,7 @@ def test_with_no_spare_the_error_names_the_node_and_service_returns_with_the_lin
             assert "the next is waiting for 2 times 1 CPU(s) in the Ray cluster" in cause
     wait_until(lambda: server.describe(MODEL)["status"] == "Healthy", "service to return", 2 * TIMEOUT)
     assert "error" not in server.describe(MODEL)
-    assert_as_in_one_process(server.stream(PROMPT, LENGTH), checkpoint)
+    assert_as_in_one_process(server.stream(PROMPT, LENGTH), checkpoint, LENGTH)
     wait_until(lambda: all(map(is_gone, ranks.values())), "the old ranks to end")
 
 
@@ -114,7 +108,7 @@ def test_with_a_spare_the_stream_goes_on(server, head, second, add_node, checkpo
     spare = add_node(JOIN)
     resumptions, stream = server.metric("resumptions_total"), server.stream(PROMPT, LENGTH).read(2)
     with second.host.outage():
-        assert_as_in_one_process(stream, checkpoint)
+        assert_as_in_one_process(stream, checkpoint, LENGTH)
         assert ranks_of(server).keys() == {head.address, spare.address}
     assert server.metric("resumptions_total") == resumptions + 1
     assert "Ray says: " in server.log

@@ -7,13 +7,23 @@ import sys
 from itertools import count
 from pathlib import Path
 
+from .checkpoints import assert_greedy, byte_level_tokenizer, transformers_model
 from .network import HostServer
 from .server import OUTSIDE_SETTINGS, REPOSITORY, TIMEOUT, wait_until
+
+PROMPT = "The quick brown"
 
 
 def shell_blocks(page, heading):
     section = (REPOSITORY / page).read_text().split(f"\n## {heading}\n")[1].split("\n## ")[0]
     return re.findall(r"```sh\n(.*?)```", section, re.DOTALL)
+
+
+def assert_as_in_one_process(stream, checkpoint, length):
+    """Reads the rest of a stream that continues `PROMPT`."""
+    tokens = [record["token"]["id"] for record in stream.read().records]
+    assert len(tokens) == length, stream.records[-1]
+    assert_greedy(transformers_model(checkpoint), byte_level_tokenizer().encode(PROMPT), tokens, length)
 
 
 class Terminal:
