@@ -7,8 +7,9 @@ import signal
 import sys
 
 import psutil
+import pytest
 
-from tests.support.server import is_gone, wait_until
+from tests.support.server import body, is_gone, wait_until
 
 LIMITED = ("/bin/sh", "-c", 'ulimit -n 128; exec "$@"', "sh", sys.executable, "-m", "rollserve")
 PING = b"GET /ping HTTP/1.1\r\nHost: x\r\n\r\n"
@@ -44,3 +45,17 @@ def test_a_model_outlasts_a_time_without_descriptors(start):
     wait_until(lambda: server.log.count("Too many open files") >= 2)
     front_end.rlimit(resource.RLIMIT_NOFILE, limits)
     assert server.generate("say=again>") == "again"
+
+
+@pytest.mark.slow
+def test_a_sleeping_model_stays_healthy_after_a_shortage(start):
+    server = start(model={"minWorkers": 0}).ready()
+    assert server.generate("say=first>") == "first"
+    kill_worker(server)
+    wait_until(lambda: not server.workers(), "the worker to be missed")
+    front_end = psutil.Process(server.process.pid)
+    limits = front_end.rlimit(resource.RLIMIT_NOFILE)
+    front_end.rlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+    assert "Too many open files" in server.post(body("a>")).text  # on the connection that is still open
+    front_end.rlimit(resource.RLIMIT_NOFILE, limits)
+    assert server.describe()["status"] == "Healthy"

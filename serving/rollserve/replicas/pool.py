@@ -108,7 +108,9 @@ class Pool:
     def trouble(self) -> str | None:
         """Why no worker can serve for now, though the model has not failed."""
         reasons = [worker.status.trouble for worker in self.workers if worker.state is WorkerState.READY]
-        return reasons[0] if reasons and all(reasons) else self.outage
+        if reasons and all(reasons):
+            return reasons[0]
+        return None if self.has_min_workers else self.outage  # A model that may sleep tries again on the next request.
 
     @property
     def lost_a_worker(self) -> bool:
