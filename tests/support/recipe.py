@@ -9,7 +9,7 @@ from pathlib import Path
 
 from .checkpoints import assert_greedy, byte_level_tokenizer, transformers_model
 from .network import HostServer
-from .server import OUTSIDE_SETTINGS, REPOSITORY, TIMEOUT, wait_until
+from .server import OUTSIDE_SETTINGS, REPOSITORY, wait_for_output
 
 PROMPT = "The quick brown"
 
@@ -41,13 +41,7 @@ class Terminal:
         return self._file.read_text(errors="replace")
 
     def wait_for(self, pattern):
-        def found():
-            ended = self.process.poll() is not None
-            match = re.search(pattern, self.text)
-            assert match or not ended, f"it ended without printing {pattern!r}:\n{self.text}"
-            return match
-
-        return wait_until(found, f"{pattern!r} in {self._file}", timeout=2 * TIMEOUT)
+        return wait_for_output(self.process, self._file, pattern)
 
 
 class Machine:

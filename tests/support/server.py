@@ -30,6 +30,16 @@ def wait_until(condition, what="the condition", timeout=TIMEOUT):
     return result
 
 
+def wait_for_output(process, file, pattern):
+    def found():
+        ended = process.poll() is not None
+        match = re.search(pattern, text := file.read_text(errors="replace"))
+        assert match or not ended, f"the process exited without writing {pattern!r}:\n{text}"
+        return match
+
+    return wait_until(found, f"{pattern!r} in {file}", timeout=2 * TIMEOUT)
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
@@ -130,13 +140,7 @@ class Server:
         return self._log_file.read_text(errors="replace")
 
     def wait_for_log(self, pattern):
-        def found():
-            ended = self.process.poll() is not None
-            match = re.search(pattern, self.log)
-            assert match or not ended, f"the server exited without logging {pattern!r}:\n{self.log}"
-            return match
-
-        return wait_until(found, f"{pattern!r} in the log", timeout=2 * TIMEOUT)
+        return wait_for_output(self.process, self._log_file, pattern)
 
     def reachable(self, url):
         """Where the test finds what the server calls by this URL."""
