@@ -13,7 +13,7 @@ from tests.support.network import Network
 from tests.support.recipe import PROMPT, Machine, assert_as_in_one_process, shell_blocks
 from tests.support.server import TIMEOUT, body, is_gone, wait_until, write_properties
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]  # The first test starts every host.
 
 PREAMBLE, HEAD, JOIN, SERVE = shell_blocks("docs/clusters.md", "Two machines")
 STARTED = "Ray runtime started"

@@ -10,7 +10,7 @@ from tests.support.recipe import PROMPT, Machine, assert_as_in_one_process, shel
 from tests.support.server import TIMEOUT, wait_until
 from tests.support.swarm import prepared_site
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]  # The first test starts every host.
 
 UP, JOIN, STATUS, SERVE = shell_blocks("docs/petals.md", "Two machines")
 # The delay makes a stream last some seconds on any machine, so a cut finds it under way.
