@@ -25,8 +25,8 @@ class Ending(NamedTuple):
 
 def lacking_package(text):
     """If that is what this failure comes from, in words."""
-    found = re.search(r"No module named '?(\w+)", text)
-    return f"needs the module {found[1]}" if found and found[1] not in OUR_MODULES else None
+    found = re.search(r"No module named '?([\w.]+)", text)
+    return f"needs the module {found[1]}" if found and found[1].partition(".")[0] not in OUR_MODULES else None
 
 
 def run_module(arguments, log, deadline, variables=None):
