@@ -59,6 +59,7 @@ def run_shard(check, shard, shards, logs, deadline):
     options = ["-m", "", "-q", "--tb=short", "--continue-on-collection-errors"]
     options += ["-p", "no:cacheprovider", "-p", "tests.gpu.check.outcomes"]
     variables = {"GPU_CHECK_OUTCOMES": str(notes), "GPU_CHECK_SHARD": f"{shard}/{shards}", "OMP_NUM_THREADS": "2"}
+    variables["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # The tests need none of those that a machine happens to have.
     ending = run_module(["pytest", *check.tests.split(), *options], logs / f"{name}.log", deadline, variables)
     outcomes = {}
     for test, kind, why in map(json.loads, notes.read_text().splitlines()):
