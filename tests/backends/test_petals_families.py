@@ -25,6 +25,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.in_process import load, run_staggered, tokens_of
 from tests.support.quantized_checkpoints import copy_quantized
+from tests.support.server import TIMEOUT
 from tests.support.swarm import prepared_site
 from tests.support.vision import save_vision_language
 
@@ -41,7 +42,8 @@ PREFIXES = (f"model-{number}" for number in count())
 class Swarm:
     def __init__(self, site, folder):
         self.site, self._drivers = site, [site.driver(role) for role in ("server", "server", "client")]
-        up = site.swarm("up", save_tiny(folder, "llama", GROUPED), "--servers", 1, "--port", 0).ready()
+        model = save_tiny(folder / "first", "qwen2", GROUPED)
+        up = site.swarm("up", model, "--servers", 1, "--port", 0, "--quantize", "int4").ready()
         self.peers = re.findall(r"initial_peers=(.*)", up.output)
 
     def serve(self, path, folder, quantize=None, servers=2):
@@ -71,7 +73,7 @@ class Swarm:
 @pytest.fixture(scope="module")
 def swarm(tmp_path_factory):
     with prepared_site(tmp_path_factory) as site:
-        yield Swarm(site, tmp_path_factory.mktemp("first"))
+        yield Swarm(site, tmp_path_factory.mktemp("swarm"))
 
 
 def assert_is_transformers(model, reply):
@@ -83,6 +85,12 @@ def in_one_process(path, **options):
     """That is tested against each format's own tool."""
     events = run_staggered(Engine(load(path, **options), 4), PROMPTS, LENGTH, ignore_eos=True)
     return [tokens_of(events, job) for job in range(len(PROMPTS))]
+
+
+def test_status_shows_a_servers_precision_and_that_it_rewinds(swarm):
+    status = swarm.site.swarm("status", "--peers", *swarm.peers)
+    status.process.wait(TIMEOUT)
+    assert re.search(r"first: 2 blocks, no gaps\n.*\n +0:2 +online .* 16384 tokens +int4 +yes ", status.output)
 
 
 def test_every_family_is_among_them():

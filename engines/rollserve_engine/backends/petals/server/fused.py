@@ -136,23 +136,12 @@ async def run(
         daemon = asyncio.ensure_future(node.p2p._child.wait())
         while not (await asyncio.wait([daemon], timeout=UPDATE_PERIOD / 2))[0]:
             announcer.info.cache_tokens_left = handler.cache_tokens_left
-            await _drop_lost_clients(node, handler)
         raise LoadError("its libp2p daemon has ended")
     finally:
         announcing.cancel()
         if node.p2p._child.returncode is None:
             await announcer.announce(ServerState.OFFLINE)
         await node.p2p.shutdown()
-
-
-async def _drop_lost_clients(node: Any, handler: TransformerConnectionHandler) -> None:
-    """The daemon does not end the streams of a client that has died, and they hold their share of the cache."""
-    if streams := handler.streams:
-        connected = {peer.peer_id for peer in await node.p2p.list_peers()}
-        for writer, client in streams.items():
-            if client not in connected:
-                log.info("A client is gone, and its session is closed")
-                writer.close()
 
 
 def serve(

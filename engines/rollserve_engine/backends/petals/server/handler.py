@@ -55,7 +55,6 @@ class TransformerConnectionHandler(ServicerBase):  # type: ignore[misc]
         self._sessions, runner = sessions, sessions.runner
         self.uids = {f"{prefix}.{block}": block for block in runner.blocks}
         self.version = f"{wire.VERSION} {wire.REWINDS}" if sessions.rewinds else wire.VERSION
-        self._streams: dict[asyncio.StreamWriter, Any] = {}  # each with its client
         self._forwarding = asyncio.Lock()
 
     async def listen(self, p2p: Any) -> None:
@@ -67,10 +66,6 @@ class TransformerConnectionHandler(ServicerBase):  # type: ignore[misc]
         """Petals counts keys and values, for each block."""
         return self._sessions.free_tokens * 2 * len(self.uids)
 
-    @property
-    def streams(self) -> dict[asyncio.StreamWriter, Any]:
-        return dict(self._streams)
-
     def _blocks(self, chain: str) -> range:
         uids = chain.split(" ")
         first = self.uids.get(uids[0], 0)
@@ -79,7 +74,6 @@ class TransformerConnectionHandler(ServicerBase):  # type: ignore[misc]
         return blocks
 
     async def _on_stream(self, stream: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._streams[writer] = stream.peer_id
         with closing(writer):
             try:
                 await self._infer(reader, writer)
@@ -89,8 +83,6 @@ class TransformerConnectionHandler(ServicerBase):  # type: ignore[misc]
                 log.log(logging.DEBUG if isinstance(error, Refused) else logging.INFO, "A session failed: %r", error)
                 if not writer.is_closing():
                     wire.send(writer, RPCError(message=str(error) or type(error).__name__), P2P.ERROR_MARKER)
-            finally:
-                del self._streams[writer]
 
     async def _infer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         async def receive() -> Any:
