@@ -118,7 +118,7 @@ def test_precision_follows_the_files_and_not_the_config(tmp_path, stored, asked,
 
 def test_a_wrong_fused_runner_steps_down_to_the_flat_one(tmp_path, monkeypatch, caplog):
     model = transformers_model(save_tiny(tmp_path, *SERVED["llama_gelu"]))
-    monkeypatch.setattr(loader, "fused_unsupported_reason", lambda config: None)  # as if it had missed the activation
+    monkeypatch.setattr(loader, "declared_unsupported_reason", lambda config: None)  # as if it missed the activation
     with caplog.at_level(logging.WARNING):
         backend = load(tmp_path)
     assert backend.runner.name == "flat"
