@@ -11,6 +11,7 @@ from .description import Description
 from .families import READERS, stated_decoder, stated_unsupported_reason
 
 STOCK_TYPES = frozenset({"llama", "bloom", "falcon"})
+STOCK_ONLY_TYPES = STOCK_TYPES - READERS.keys()  # We have no layers for these.
 DEFAULT_THETA = 10000.0
 PUBLIC = "public"  # in place of addresses
 ADDRESS = re.compile(r"/(ip4|ip6|dns|dns4|dns6)/[^/\s,]+/(tcp|udp)/\d+(/[\w-]+)*/p2p/[1-9A-HJ-NP-Za-km-z]{40,}")
@@ -53,7 +54,7 @@ def petals_unsupported_reason(config: Config, trust_remote_code: bool = False) -
     kind, why_not_stock = config.get("model_type"), stock_unsupported_reason(config)
     if not why_not_stock:
         return None
-    if kind in STOCK_TYPES - READERS.keys():
+    if kind in STOCK_ONLY_TYPES:
         return why_not_stock
     text = stated_decoder(config)
     if (inner := text.get("model_type", kind)) not in READERS:

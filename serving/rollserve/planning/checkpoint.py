@@ -9,9 +9,8 @@ from pathlib import Path
 from rollserve_engine.metadata import lora
 from rollserve_engine.metadata.architectures import Config
 from rollserve_engine.metadata.auto_classes import model_type_unsupported_reason
-from rollserve_engine.metadata.families import READERS
 from rollserve_engine.metadata.files import INDEX, DamagedFile, read_header, refuse_lfs_pointer, weights_entry
-from rollserve_engine.metadata.petals import STOCK_TYPES
+from rollserve_engine.metadata.petals import STOCK_ONLY_TYPES
 from rollserve_engine.metadata.quantization.config import (
     OTHER_CHECKPOINT,
     QuantizationError,
@@ -110,7 +109,7 @@ def file_warnings(files: Files) -> Iterator[Finding]:
 def _check_weights(files: Files, settings: ModelSettings) -> StoredWeights:
     names = [name for file in files.weights for name in read_header(file)]
     weights = describe_weights(files)
-    if weights.quantized and settings.names_petals and files.config.get("model_type") in STOCK_TYPES - READERS.keys():
+    if weights.quantized and settings.names_petals and files.config.get("model_type") in STOCK_ONLY_TYPES:
         problem = f"Petals' own blocks cannot run quantized weights ({weights.format})"
         raise LoadFailed(problem, "name the unquantized checkpoint")
     runs_own_code = settings.trust_remote_code and files.config.get("auto_map")

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from rollserve_engine.metadata import petals
 from rollserve_engine.metadata.architectures import Config
-from rollserve_engine.metadata.families import READERS
 from rollserve_engine.metadata.machine import usable_cores
 from rollserve_engine.metadata.quantization.config import find_quantization
 from rollserve_engine.metadata.swarm import ServerInfo, format_spans
@@ -165,7 +164,7 @@ class SwarmHost:
 
     def _record_reference(self, nodes: SwarmNodes, local: LocalBlocks, folder: str, common: dict[str, Any]) -> bool:
         """With our own transformers, which is today's. Returns whether the blocks can follow `option.quantize`."""
-        if local.files.config.get("model_type") in petals.STOCK_TYPES - READERS.keys():
+        if local.files.config.get("model_type") in petals.STOCK_ONLY_TYPES:
             return False
         node, blocks = nodes.start("reference", "transformers' forward", Interpreter()), local.blocks
         int4 = self.settings.rounds_to == "int4"

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import groupby
 
 import torch
 from torch import Tensor, nn
@@ -11,14 +10,9 @@ from torch import Tensor, nn
 from ...kernels.lazy_tensor import LazyTensor, is_quantized
 from ...runners.matrices import replace_weights
 from ...weights.views import take_columns, take_rows
+from .ranges import consecutive
 
 log = logging.getLogger(__name__)
-
-
-def _ranges(ids: Tensor) -> list[slice]:
-    """Each run of consecutive ids."""
-    runs = [list(run) for _, run in groupby(enumerate(ids.long().tolist()), lambda entry: entry[1] - entry[0])]
-    return [slice(run[0][1], run[-1][1] + 1) for run in runs]
 
 
 @contextmanager
@@ -36,8 +30,8 @@ def stand_ins(model: nn.Module) -> Iterator[None]:
         if (whole := originals.get(name)) is None:
             return cut
         if cut.shape[1] == whole.shape[1]:
-            return take_rows(whole, _ranges(cut[:, 0]))
-        (columns,) = _ranges(cut[0])
+            return take_rows(whole, consecutive(cut[:, 0].long().tolist()))
+        (columns,) = consecutive(cut[0].long().tolist())
         return take_columns(whole, columns)
 
     replace_weights(model, stand_in)

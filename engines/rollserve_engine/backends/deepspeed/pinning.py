@@ -3,11 +3,12 @@
 import os
 from collections.abc import Collection
 from contextlib import suppress
-from itertools import groupby, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from ...metadata.machine import ROOT
+from .ranges import consecutive
 
 # A rank gives up, or takes, so much of an equal share of the cores in order to end where a NUMA node ends.
 NODE_SLACK = 0.25
@@ -47,8 +48,8 @@ def cpus_of(cores: list[Core]) -> list[int]:
 
 
 def describe_cores(cores: list[Core]) -> str:
-    runs = [[cpu for _, cpu in run] for _, run in groupby(enumerate(cpus_of(cores)), lambda pair: pair[1] - pair[0])]
-    cpus = ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    runs = [(run.start, run.stop - 1) for run in consecutive(cpus_of(cores))]
+    cpus = ",".join(f"{first}-{last}" if first < last else str(first) for first, last in runs)
     return f"CPU {cpus} (NUMA node {','.join(map(str, sorted({core.node for core in cores})))})"
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ....generation.backend import LoadError
 from ....metadata import petals
 from ....metadata.architectures import Config
-from ....metadata.families import READERS, declared_unsupported_reason, describe, stated_decoder
+from ....metadata.families import declared_unsupported_reason, describe, stated_decoder
 from ....runners.base import open_device
 from ....runners.checkpoint import Checkpoint
 from ....runners.loader import choose_dtype
@@ -101,7 +101,7 @@ def record_reference(
     With `int4_threads`, the blocks are rounded to 4 bits.
     """
     stated = {} if path.is_file() else json.loads((path / "config.json").read_bytes())
-    if stated.get("model_type") in petals.STOCK_TYPES - READERS.keys():
+    if stated.get("model_type") in petals.STOCK_ONLY_TYPES:
         return None
     checkpoint = open_checkpoint(str(path), trust_remote_code=False)
     quantized = checkpoint.quantization is not None
